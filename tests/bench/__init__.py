@@ -1,0 +1,1 @@
+"""Benchmarks beside other job queues. Run `python -m tests.bench --help`."""

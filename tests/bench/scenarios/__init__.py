@@ -1,0 +1,27 @@
+"""A scenario runs trials, and yields their figures with the targets that they should meet."""
+
+from tests.bench.scenarios import coordination, databases, peers, replicas, schedules, volume
+
+SCENARIOS = {
+    "throughput": peers.throughput,
+    "latency": peers.latency,
+    "enqueue": peers.enqueue,
+    "enqueue-many": volume.enqueue_many,
+    "tenfold": volume.tenfold,
+    "memory": volume.memory,
+    "unserved": volume.unserved,
+    "replicas": replicas.replicas,
+    "idle": schedules.idle,
+    "lateness": schedules.lateness,
+    "due-together": schedules.due_together,
+    "limit": coordination.limit,
+    "batch": coordination.batch,
+    "pgbouncer": databases.pgbouncer,
+    "sqlite": databases.sqlite,
+    "mariadb": databases.mariadb,
+    # These share a large database, and come last so that its upkeep disturbs no other.
+    "million": volume.million,
+    "admin": volume.admin,
+    "snapshot": volume.snapshot,
+}
+WITH_PEERS = ("throughput", "latency", "enqueue")

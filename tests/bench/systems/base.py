@@ -1,0 +1,32 @@
+import sys
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from django.core.management import call_command
+from django.db import connection, transaction
+
+MANAGE = [sys.executable, "-m", "django"]
+
+
+class System(ABC):
+    """What a trial needs of a job queue. A job is a handler's name and a number."""
+
+    worker: ClassVar[list[str]]
+    # The FROM clause that finds the jobs that are "waiting", "running" and "done".
+    rows: ClassVar[dict[str, str]]
+
+    def install(self) -> None:
+        call_command("migrate", run_syncdb=True, verbosity=0)
+
+    @abstractmethod
+    def enqueue(self, handler: str, n: int) -> None: ...
+
+    def enqueue_many(self, handler: str, jobs: range) -> None:
+        with transaction.atomic():
+            for n in jobs:
+                self.enqueue(handler, n)
+
+    def count(self, state: str) -> int:
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT count(*) FROM {self.rows[state]}")
+            return int(cursor.fetchone()[0])

@@ -1,0 +1,52 @@
+import statistics
+import time
+from collections.abc import Iterator
+
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.test import Client
+from django.urls import reverse
+
+from django_zmsched.models import Job
+from tests.bench.systems.base import System
+
+APP = "django_zmsched"
+STATES = ("pending", "running", "published", "done", "dead", "cancelled")
+
+
+def open_pages(system: System, times: int) -> dict[str, float]:
+    """The median milliseconds that each page takes."""
+    client = Client()
+    client.force_login(User.objects.create_superuser("operator"))
+    return {
+        label: statistics.median(_open(client, url) for _ in range(times))
+        for label, url in _pages()
+    }
+
+
+def _pages() -> Iterator[tuple[str, str]]:
+    yield "index", reverse("admin:app_list", args=[APP])
+    for model in admin.site._registry:
+        if model._meta.app_label == APP:
+            changelist = reverse(f"admin:{APP}_{model._meta.model_name}_changelist")
+            yield f"list of {model._meta.verbose_name_plural}", changelist
+    jobs = reverse(f"admin:{APP}_job_changelist")
+    job = Job.objects.filter(state="dead").earliest("id")
+    for state in STATES:
+        yield f"{state} jobs", f"{jobs}?state={state}"
+    yield "search for an id", f"{jobs}?q={job.pk}"
+    yield "search for a name", f"{jobs}?q={job.name}"
+    yield "search with no match", f"{jobs}?q=no-such-job"
+    yield "one job", reverse(f"admin:{APP}_job_change", args=[job.pk])
+
+
+def _open(client: Client, url: str) -> float:
+    began = time.monotonic()
+    response = client.get(url, follow=True)
+    elapsed = time.monotonic() - began
+    # The admin answers a filter it does not know, or a lack of rights, by redirecting to a page
+    # that would be timed in place of this one.
+    diverted = any("e=1" in to or "/login/" in to for to, _ in response.redirect_chain)
+    if response.status_code != 200 or diverted:
+        raise RuntimeError(f"{url} gave {response.status_code} after {response.redirect_chain}.")
+    return elapsed * 1000

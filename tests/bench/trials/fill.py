@@ -1,0 +1,86 @@
+"""Large tables in seconds: make one row the ordinary way, and have PostgreSQL copy it."""
+
+from datetime import timedelta
+
+from django.db import connection, models
+
+from django_zmsched import enqueue
+from django_zmsched.models import Job, Schedule
+from tests.bench.project import tasks
+from tests.bench.systems.base import System
+from tests.bench.trials.workers import Workers, expect
+
+# Inside the default retention, or the worker would be measured while it prunes.
+HISTORY = timedelta(days=6)
+
+AGE = "(%(count)s - copy) * %(step)s"
+MILLISECONDS = f"(extract(epoch FROM now() - {AGE}) * 1000)::bigint"
+ORDERED_UUID = f"""overlay(
+    replace(gen_random_uuid()::text, '-', '')
+    PLACING lpad(to_hex({MILLISECONDS}), 12, '0') || '7' FROM 1
+)::uuid"""
+
+
+def history(system: System, finished: int, future: int, dead: int) -> None:
+    done_job, dead_job = tasks.noop.enqueue(n=0), tasks.give_up.enqueue()
+    with Workers(system) as workers:
+        workers.wait_until(
+            lambda: Job.objects.filter(state__in=["done", "dead"]).count() == 2, "two jobs ended"
+        )
+    clone(done_job, finished, over=HISTORY)
+    clone(dead_job, dead, over=HISTORY)
+    clone(tasks.noop.using(delay=timedelta(days=30)).enqueue(n=0), future, over=HISTORY)
+    settle()
+
+
+def other_name(system: System, count: int) -> None:
+    clone(enqueue("bench.unknown", {"n": 0}), count, over=timedelta(hours=1))
+    settle()
+
+
+def other_queue(system: System, count: int) -> None:
+    clone(tasks.noop.using(queue="other").enqueue(n=0), count, over=timedelta(hours=1))
+    settle()
+
+
+def stored_schedules(system: System, count: int) -> None:
+    tasks.noop.schedule("tenant", every=timedelta(days=20), payload={"n": 0})
+    clone(Schedule.objects.get(), count, over=HISTORY)
+    settle()
+
+
+def clone(original: models.Model, count: int, over: timedelta) -> None:
+    """Make `count` rows of one, with their dates spread back over a period."""
+    meta, quote = original._meta, connection.ops.quote_name
+    fields = [
+        field
+        for field in meta.concrete_fields
+        if not isinstance(field, models.AutoField) and not field.generated
+    ]
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {meta.db_table} ({', '.join(quote(field.column) for field in fields)})"
+            f" SELECT {', '.join(map(_copy_of, fields))}"
+            f" FROM {meta.db_table} AS original, generate_series(1, %(count)s - 1) AS copy"
+            f" WHERE original.{quote(meta.pk.column)} = %(pk)s",
+            {"count": count, "step": over / count, "pk": original.pk},
+        )
+        expect(cursor.rowcount + 1, count, "rows")
+
+
+def _copy_of(field: models.Field) -> str:
+    column = f"original.{connection.ops.quote_name(field.column)}"
+    if isinstance(field, models.DateTimeField):
+        return f"{column} - {AGE}"
+    if field.primary_key:
+        return ORDERED_UUID
+    if field.model is Schedule and field.name == "name":
+        return f"{column} || copy"
+    return column
+
+
+def settle() -> None:
+    """Do now the upkeep that the fill would otherwise bring on in the middle of a measurement."""
+    with connection.cursor() as cursor:
+        cursor.execute("VACUUM ANALYZE")
+        cursor.execute("CHECKPOINT")
