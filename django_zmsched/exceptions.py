@@ -1,0 +1,48 @@
+from datetime import timedelta
+
+
+class InvalidSchedule(ValueError):
+    """A cron expression or a time zone cannot be read."""
+
+
+class InvalidPayload(ValueError):
+    """A job's arguments cannot be stored, or do not fit its handler."""
+
+
+class InvalidOption(ValueError, TypeError):
+    """An option is unknown, or its value cannot be used."""
+
+
+class Aborted(Exception):
+    """The run was told to stop; `reason` says why."""
+
+    def __init__(self, reason: str, message: str = "") -> None:
+        super().__init__(message or f"the run was aborted: {reason}")
+        self.reason = reason
+
+
+class LeaseLost(Aborted):
+    """The run no longer owns its lease or its claim."""
+
+    def __init__(self, message: str = "the run no longer holds its lease") -> None:
+        super().__init__("lease-lost", message)
+
+
+class Retry(Exception):
+    """Spend this attempt and try again, `after` a duration or else by the job's backoff."""
+
+    def __init__(self, *args: object, after: timedelta | float | None = None) -> None:
+        super().__init__(*args)
+        self.after = after
+
+
+class Snooze(Exception):
+    """Run again `after` a duration, without spending an attempt."""
+
+    def __init__(self, after: timedelta | float) -> None:
+        super().__init__(after)
+        self.after = after
+
+
+class GiveUp(Exception):
+    """End the job as dead, whatever attempts it has left."""

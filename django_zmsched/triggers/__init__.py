@@ -1,0 +1,1 @@
+"""Calendar arithmetic, in pure functions that take the instant."""

@@ -1,0 +1,143 @@
+"""Turns wall times into instants. croniter finds the dates; zones are resolved here."""
+
+import math
+import reprlib
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator, Sequence
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from functools import cache, lru_cache
+from zoneinfo import ZoneInfo, available_timezones
+
+from croniter import croniter
+
+from .. import values
+from ..exceptions import InvalidSchedule
+from .dialect import Expression, parse
+
+DAY = timedelta(days=1)
+#: Instants as a Unix time and the ascending offsets from it.
+Stretch = tuple[int, Sequence[int]]
+
+
+class CronTrigger:
+    """The instants of a cron expression in a time zone."""
+
+    def __init__(self, expression: str, time_zone: str | tzinfo = "UTC") -> None:
+        self._parsed = parse(expression)
+        self._zone = zone(time_zone)
+        self.expression = " ".join(expression.split())
+        self.time_zone = str(self._zone)
+
+    def __repr__(self) -> str:
+        return f"CronTrigger({self.expression!r}, time_zone={self.time_zone!r})"
+
+    def next_after(self, instant: datetime) -> datetime:
+        """The first instant strictly after `instant`, in UTC."""
+        if not isinstance(instant, datetime) or instant.utcoffset() is None:
+            raise InvalidSchedule(f"next_after() needs an aware datetime, not {instant!r}")
+        base, offsets, first = next(self._after(instant))
+        return datetime.fromtimestamp(base + offsets[first], UTC)
+
+    def _between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
+        """How many instants lie in (after, until], and the newest `keep`; a day at a step."""
+        count = 0
+        newest: deque[int] = deque(maxlen=keep)
+        for base, offsets, first in self._after(after):
+            end = max(first, bisect_right(offsets, _unix(until) - base))
+            count += end - first
+            newest.extend(base + each for each in offsets[max(first, end - keep) : end])
+            if end < len(offsets):
+                break
+        return count, [datetime.fromtimestamp(each, UTC) for each in newest]
+
+    def _after(self, instant: datetime) -> Iterator[tuple[int, Sequence[int], int]]:
+        """Disjoint stretches in order, each with the index of its first instant after `instant`."""
+        after = _unix(instant)
+        # A wall time moved out of a gap can land up to a day after its own date.
+        day = instant.astimezone(self._zone).date() - 3 * DAY
+        while True:
+            day = _next_date(self._parsed.dates, day)
+            base, offsets = _instants_on(self._parsed, self._zone, day)
+            # Near a transition, wall order is not instant order: the next date may interleave.
+            while not _steady(self._zone, day) and _next_date(self._parsed.dates, day) == day + DAY:
+                day += DAY
+                other, more = _instants_on(self._parsed, self._zone, day)
+                offsets = sorted({*offsets, *(other - base + each for each in more)})
+            if (first := bisect_right(offsets, after - base)) < len(offsets):
+                yield base, offsets, first
+
+
+def zone(name: object) -> tzinfo:
+    if name is UTC or isinstance(name, ZoneInfo):
+        name = str(name)
+    if not isinstance(name, str):
+        raise InvalidSchedule(f"time_zone must be a name like 'Europe/Berlin', not {name!r}")
+    spelled = name.strip().lower()
+    if spelled == "utc":
+        return UTC  # Needs no zone data.
+    if spelled not in _zones():
+        hint = values.suggestion(name, _zones().values())
+        if not _zones():
+            hint = "; this system has no zone data, so install the tzdata package"
+        raise InvalidSchedule(f"unknown time_zone {reprlib.repr(name)}{hint}")
+    return ZoneInfo(_zones()[spelled])
+
+
+@cache
+def _zones() -> dict[str, str]:
+    # "localtime" is the host's own zone, on which replicas could disagree.
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
+
+
+def _unix(instant: datetime) -> int:
+    return math.floor(instant.replace(microsecond=0).timestamp())
+
+
+@lru_cache(maxsize=16_384)
+def _next_date(dates: tuple[tuple[str, str, str], ...], after: date) -> date:
+    return min(
+        croniter(
+            f"0 0 {day} {month} {weekday}",
+            datetime.combine(after, time()),
+            day_or=False,
+            max_years_between_matches=100,
+        )
+        .get_next(datetime)
+        .date()
+        for day, month, weekday in dates
+    )
+
+
+def _steady(zone: tzinfo, day: date) -> bool:
+    edges = [time(fold=0), time(fold=1), time(23, 59, 59, fold=0), time(23, 59, 59, fold=1)]
+    return len({datetime.combine(day, edge, zone).utcoffset() for edge in edges}) == 1
+
+
+@lru_cache(maxsize=1024)
+def _times(hours: Sequence[int], minutes: Sequence[int], seconds: Sequence[int]) -> list[int]:
+    return [h * 3600 + m * 60 + s for h in hours for m in minutes for s in seconds]
+
+
+def _instants_on(parsed: Expression, zone: tzinfo, day: date) -> Stretch:
+    if _steady(zone, day):
+        midnight = _unix(datetime.combine(day, time(), zone))
+        return midnight, _times(parsed.hours, parsed.minutes, parsed.seconds)
+    return _instants_around_transition(parsed, zone, day)
+
+
+@lru_cache(maxsize=32)
+def _instants_around_transition(parsed: Expression, zone: tzinfo, day: date) -> Stretch:
+    real_time = len(parsed.hours) == 24
+    minutes: set[int] = set()
+    for hour in parsed.hours:
+        for minute in parsed.minutes:
+            # Fold 0 is the earlier of a repeated time, and moves a skipped one forward by the gap.
+            first, second = (
+                _unix(datetime.combine(day, time(hour, minute, fold=fold), zone)) for fold in (0, 1)
+            )
+            if not real_time:
+                minutes.add(first)
+            elif first <= second:
+                minutes.update((first, second))
+    return 0, sorted(minute + second for minute in minutes for second in parsed.seconds)

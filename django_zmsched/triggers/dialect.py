@@ -1,0 +1,161 @@
+"""Reads a cron expression into plain lists of values."""
+
+import re
+import reprlib
+from dataclasses import dataclass
+
+from ..exceptions import InvalidSchedule
+
+MAX_LENGTH = 1000
+MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_ITEM = re.compile(r"(?:\*|(?P<low>\w+)(?:-(?P<high>\w+))?)(?:/(?P<step>\d+))?", re.ASCII)
+_NTH = re.compile(r"(?P<day>\d+|[a-z]{3})(?:#(?P<nth>\d+)|l)", re.ASCII)
+_LONGEST_MONTH = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    low: int
+    high: int
+    words: str = ""
+
+    def refuse(self, text: str, why: str) -> InvalidSchedule:
+        return InvalidSchedule(f"{self.name} field {text.upper()!r}: {why}")
+
+    def value(self, word: str) -> int:
+        if word in (words := self.words.split()):
+            return words.index(word) + self.low
+        if not word.isdigit() or not self.low <= int(word) <= self.high:
+            names = f" or a name, {words[0].upper()} to {words[-1].upper()}" if words else ""
+            raise self.refuse(word, f"expected a number from {self.low} to {self.high}{names}")
+        return int(word)
+
+    def expand(self, items: list[str]) -> tuple[int, ...]:
+        return tuple(sorted({value for item in items for value in self._item(item)}))
+
+    def _item(self, item: str) -> range:
+        match = _ITEM.fullmatch(item)
+        if not match:
+            raise self.refuse(item, "expected *, a value, a range or a step, such as 1-5 or */15")
+        step = int(match["step"] or 1)
+        if not step:
+            raise self.refuse(item, "a step cannot be zero")
+        if not match["low"]:
+            return range(self.low, self.high + 1, step)
+        low = self.value(match["low"])
+        if match["step"] and not match["high"]:
+            raise self.refuse(item, f"a step needs a range; write {low}-{self.high}/{step}")
+        high = self.value(match["high"]) if match["high"] else low
+        if self is WEEKDAY and high == 0 < low:
+            high = 7
+        if high < low:
+            split = f"{low}-{self.high},{self.low}-{high}"
+            raise self.refuse(item, f"the range is reversed; to wrap around, write {split}")
+        return range(low, high + 1, step)
+
+
+SECOND = Field("second", 0, 59)
+MINUTE = Field("minute", 0, 59)
+HOUR = Field("hour", 0, 23)
+DAY = Field("day of month", 1, 31)
+MONTH = Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec")
+WEEKDAY = Field("day of week", 0, 7, "sun mon tue wed thu fri sat")
+
+
+@dataclass(frozen=True)
+class Expression:
+    #: The six fields in lower case, seconds first.
+    fields: tuple[str, ...]
+    seconds: tuple[int, ...]
+    minutes: tuple[int, ...]
+    hours: tuple[int, ...]
+    #: (day of month, month, day of week) in croniter's spelling; a date matches any one of them.
+    dates: tuple[tuple[str, str, str], ...]
+
+    @property
+    def restricts_both_days(self) -> bool:
+        return "*" not in (self.fields[3], self.fields[5])
+
+
+def parse(expression: object) -> Expression:
+    try:
+        second, minute, hour, day, month, weekday = fields = _split(expression)
+        return Expression(
+            fields=tuple(fields),
+            seconds=SECOND.expand(second.split(",")),
+            minutes=MINUTE.expand(minute.split(",")),
+            hours=HOUR.expand(hour.split(",")),
+            dates=_dates(day, month, weekday),
+        )
+    except InvalidSchedule as error:
+        shown = repr(expression[:80]) if isinstance(expression, str) else reprlib.repr(expression)
+        raise InvalidSchedule(f"bad cron expression {shown}: {error}") from None
+
+
+def _split(expression: object) -> list[str]:
+    if not isinstance(expression, str):
+        raise InvalidSchedule("expected a string")
+    if len(expression) > MAX_LENGTH:
+        raise InvalidSchedule(f"it is longer than {MAX_LENGTH:,} characters")
+    text = expression.strip().lower()
+    if text.startswith("@"):
+        if text not in MACROS:
+            raise InvalidSchedule(f"the macros are {', '.join(MACROS)}, each alone")
+        text = MACROS[text]
+    fields = text.split()
+    if len(fields) not in (5, 6):
+        raise InvalidSchedule(
+            f"expected 5 fields, or 6 with seconds first (there is no year), found {len(fields)}"
+        )
+    if len(fields) == 6 and re.fullmatch(r"\d{4}", fields[5]):
+        raise InvalidSchedule("there is no year field; of six fields, the first is the second")
+    return fields if len(fields) == 6 else ["0", *fields]
+
+
+def _listed(numbers: tuple[int, ...] | list[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def _dates(day: str, month: str, weekday: str) -> tuple[tuple[str, str, str], ...]:
+    items = day.split(",")
+    days = DAY.expand([item for item in items if item != "l"])
+    months = MONTH.expand(month.split(","))
+    if nth := _nth_weekday(weekday):
+        if day != "*":
+            raise WEEKDAY.refuse(weekday, "# and L need * as the day of month")
+        return (("*", _listed(months), nth),)
+
+    weekdays = _listed(sorted({each % 7 for each in WEEKDAY.expand(weekday.split(","))}))
+    longest = max(_LONGEST_MONTH[each - 1] for each in months)
+    by_day = [_listed([each for each in days if each <= longest]), "L" if "l" in items else ""]
+    # Vixie's rule: either field may match, unless one of them starts with a star.
+    if day.startswith("*") or weekday.startswith("*"):
+        dates = [(each, _listed(months), weekdays) for each in by_day if each]
+    else:
+        dates = [(each, _listed(months), "*") for each in by_day if each]
+        dates.append(("*", _listed(months), weekdays))
+    if not dates:
+        raise DAY.refuse(day, f"that date never comes in month {month.upper()}")
+    return tuple(dates)
+
+
+def _nth_weekday(weekday: str) -> str | None:
+    if match := _NTH.fullmatch(weekday):
+        day = WEEKDAY.value(match["day"]) % 7
+        if match["nth"] is None:
+            return f"L{day}"
+        if not 1 <= int(match["nth"]) <= 5:
+            raise WEEKDAY.refuse(weekday, "the number after # must be from 1 to 5")
+        return f"{day}#{int(match['nth'])}"
+    if any(_NTH.fullmatch(item) for item in weekday.split(",")):
+        raise WEEKDAY.refuse(weekday, "# and L stand alone in their field")
+    return None

@@ -1,0 +1,108 @@
+"""Decides what to do about a schedule that has come due. Every kind of schedule goes through it."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from .cron import CronTrigger
+
+MAX_CATCH_UP = 1000
+_TICK = timedelta(microseconds=1)
+
+
+class Busy(NamedTuple):
+    """When the schedule's last run began, and ended if it has."""
+
+    since: datetime
+    until: datetime | None
+
+
+class Skip(NamedTuple):
+    reason: str
+    first: datetime
+    last: datetime
+    instants: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    next_at: datetime
+    fire: datetime | None = None
+    skips: list[Skip] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Timing:
+    trigger: CronTrigger | timedelta
+    tolerance: timedelta = timedelta(seconds=60)
+    catch_up: str = "none"
+    #: How long after each nominal instant the run starts.
+    offset: timedelta = timedelta()
+
+    def __str__(self) -> str:
+        if isinstance(self.trigger, CronTrigger):
+            return f"{self.trigger.expression} ({self.trigger.time_zone})"
+        return f"every {self.trigger.total_seconds():.10g} s"
+
+    def local(self, instant: datetime) -> datetime:
+        zone = self.trigger._zone if isinstance(self.trigger, CronTrigger) else UTC
+        return instant.astimezone(zone)
+
+    def after(self, instant: datetime) -> datetime:
+        if isinstance(self.trigger, CronTrigger):
+            return self.trigger.next_after(instant)
+        return instant + self.trigger
+
+    def plan(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
+        """`next_at` is the first instant that is not yet accounted for."""
+        if isinstance(self.trigger, timedelta):
+            return self._plan_interval(self.trigger, next_at, now, busy)
+        if busy and next_at + self.offset > busy.since:
+            # Instants that came during the run, even if they are looked at only after its end.
+            end = now if busy.until is None else min(now, busy.until - _TICK)
+            overlap = self.skip("still-running", next_at, end)
+            if busy.until is None:
+                return overlap
+            rest = self._plan_cron(self.trigger, overlap.next_at, now)
+            return replace(rest, skips=overlap.skips + rest.skips)
+        if busy and busy.until is None:
+            # These are older than the run, so they are being caught up and wait their turn.
+            return Plan(next_at) if self.catch_up == "all" else self.skip("missed", next_at, now)
+        return self._plan_cron(self.trigger, next_at, now)
+
+    def skip(self, reason: str, next_at: datetime, now: datetime) -> Plan:
+        """Pass over everything that is due."""
+        if next_at + self.offset > now:
+            return Plan(next_at)
+        if isinstance(self.trigger, timedelta):
+            return Plan(now + self.trigger, skips=[Skip(reason, next_at, next_at, 1)])
+        count, newest = self.trigger._between(next_at, now - self.offset, keep=1)
+        last = newest[0] if newest else next_at
+        return Plan(self.after(last), skips=[Skip(reason, next_at, last, count + 1)])
+
+    def _plan_cron(self, trigger: CronTrigger, next_at: datetime, now: datetime) -> Plan:
+        horizon = now - self.offset
+        if next_at > horizon:
+            return Plan(next_at)
+        keep = MAX_CATCH_UP if self.catch_up == "all" else 1
+        _, newest = trigger._between(next_at, horizon, keep)
+        fire = [next_at, *newest][-keep:][0]
+        if self.catch_up == "none" and horizon - fire > self.tolerance:
+            return self.skip("missed", next_at, now)
+        missed = self.skip("missed", next_at, fire + self.offset - _TICK)
+        return Plan(self.after(fire), fire, missed.skips)
+
+    def _plan_interval(
+        self, every: timedelta, next_at: datetime, now: datetime, busy: Busy | None
+    ) -> Plan:
+        # Until the run's end is known, `now + every` is the earliest that the next can be due.
+        if busy:
+            next_at = max(next_at, (busy.until or now) + every)
+        return Plan(now + every, next_at) if next_at + self.offset <= now else Plan(next_at)
+
+
+def offset(name: str, jitter: timedelta) -> timedelta:
+    """A delay below `jitter` that every replica derives alike; `hash()` differs by process."""
+    fraction = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
+    return timedelta(milliseconds=int(jitter.total_seconds() * 1000 * fraction))
