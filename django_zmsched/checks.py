@@ -1,0 +1,105 @@
+"""System checks. They make no query, so that they work before `migrate`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings as django_settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, router
+
+from . import conf, middleware, registry
+from .models import Job
+from .schedulespec import ScheduleSpec
+from .triggers import dialect
+
+
+def check_project(**kwargs: Any) -> list[CheckMessage]:
+    found = registry.discover()
+    return [
+        *(Error(problem, id="zmsched.E001") for problem in found.problems),
+        *(Error(problem, id="zmsched.E002") for problem in registry.setting_problems()),
+        *_dotted_paths(),
+        *_database(),
+        *(warning for spec in found.schedules.values() for warning in _surprises(spec)),
+    ]
+
+
+def _dotted_paths() -> Iterator[CheckMessage]:
+    settings = conf.settings()
+    builders = [middleware.hooks, conf.lease_store] + [
+        lambda name=name: conf.transport(name) for name in settings.queues
+    ]
+    for build in builders:
+        try:
+            build()
+        except ImproperlyConfigured as error:
+            yield Error(str(error), id="zmsched.E002")
+
+
+def _database() -> Iterator[CheckMessage]:
+    ours = apps.get_app_config("django_zmsched").get_models()
+    alias = router.db_for_write(Job)
+    link = connections[alias]
+    options = link.settings_dict["OPTIONS"]
+    if len(aliases := {router.db_for_write(model) for model in ours}) > 1:
+        yield Error(
+            f"The routers send django_zmsched's writes to {', '.join(sorted(aliases))}.",
+            hint="Route by app_label: one transaction has to span its tables.",
+            id="zmsched.E003",
+        )
+    elif not router.allow_migrate_model(alias, Job):
+        yield Error(
+            f"The routers send django_zmsched's writes to {alias!r}, but not its migrations.",
+            hint="Have allow_migrate() agree with db_for_write().",
+            id="zmsched.E003",
+        )
+    if link.vendor not in ("postgresql", "mysql", "sqlite"):
+        yield Error(
+            f"Database {alias!r} is {link.display_name}, which django_zmsched does not support.",
+            hint="Route the app to PostgreSQL, MySQL, MariaDB or SQLite.",
+            id="zmsched.E004",
+        )
+    if not link.settings_dict["AUTOCOMMIT"]:
+        yield Error(
+            f"Database {alias!r} has AUTOCOMMIT off, so no claim or heartbeat would be committed.",
+            hint="Remove AUTOCOMMIT, and use ATOMIC_REQUESTS or transaction.atomic().",
+            id="zmsched.E005",
+        )
+    if pool := options.get("pool"):
+        sizes = pool if isinstance(pool, dict) else {}
+        size, slots = sizes.get("max_size") or sizes.get("min_size", 4), conf.settings().concurrency
+        if size < slots:
+            yield Warning(
+                f"The pool of {alias!r} has {size} connections for {slots} job slots, so jobs "
+                "will wait for one another, and fail if the pool's timeout passes.",
+                hint=f"Set OPTIONS['pool'] to {{'max_size': {slots}}} or more, "
+                "or lower ZMSCHED['CONCURRENCY'].",
+                id="zmsched.W003",
+            )
+
+
+def _surprises(spec: ScheduleSpec) -> Iterator[CheckMessage]:
+    if not spec.definition.cron:
+        return
+    expression = dialect.parse(spec.definition.cron)
+    if expression.restricts_both_days:
+        starred = any(expression.fields[each].startswith("*") for each in (3, 5))
+        rule = "both match, since one starts with *" if starred else "either one matches"
+        yield Warning(
+            f"{spec.name}: {spec.definition.cron!r} restricts both the day of the month and the "
+            f"day of the week, and fires when {rule}.",
+            hint="That is crontab's rule; Celery always wants both. For 'the third Friday', "
+            "write FRI#3.",
+            id="zmsched.W001",
+        )
+    follows_wall_time = len(expression.hours) < 24 or expression.fields[3:] != ("*", "*", "*")
+    local = django_settings.TIME_ZONE
+    if follows_wall_time and not spec.zone_given and local not in ("UTC", "Etc/UTC"):
+        yield Warning(
+            f"{spec.name}: {spec.definition.cron!r} has no time_zone, so it is read in UTC, "
+            f"and not in TIME_ZONE ({local}).",
+            hint=f"Say time_zone={local!r}, or time_zone='UTC'.",
+            id="zmsched.W002",
+        )

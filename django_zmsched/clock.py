@@ -1,0 +1,46 @@
+"""Time as the loops see it. The database's own time is `store.db.now()`."""
+
+import time
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from threading import Event
+from typing import Protocol
+
+
+class Clock(Protocol):
+    def now(self) -> datetime:
+        """The current instant, aware."""
+
+    def wait(self, seconds: float, wake: Event) -> None:
+        """Block until `seconds` have passed or `wake` is set. Returning early is allowed."""
+
+
+class SystemClock:
+    def now(self) -> datetime:
+        return datetime.now(UTC)
+
+    def wait(self, seconds: float, wake: Event) -> None:
+        wake.wait(min(seconds, 3600))
+
+
+SYSTEM = SystemClock()
+
+#: The clock given to the Scheduler or Worker that this code runs under.
+given: ContextVar[Clock] = ContextVar("zmsched_clock", default=SYSTEM)
+#: The FakeClocks that are entered, which every thread follows.
+entered: list[Clock] = []
+
+
+def current() -> Clock:
+    clock = given.get()
+    return entered[-1] if clock is SYSTEM and entered else clock
+
+
+def elapsed(clock: Clock) -> float:
+    """Seconds from an arbitrary start, which a step of the host's clock does not disturb."""
+    return time.monotonic() if clock is SYSTEM else clock.now().timestamp()
+
+
+def wait_until(clock: Clock, deadline: float, wake: Event) -> None:
+    while not wake.is_set() and (left := deadline - elapsed(clock)) > 0:
+        clock.wait(left, wake)

@@ -1,0 +1,143 @@
+"""The ZMSCHED setting, read lazily so that `override_settings` works."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from . import values
+from .exceptions import InvalidOption
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Queue:
+    concurrency: int | None = None
+    transport: str | None = None
+
+
+@dataclass(frozen=True)
+class Retention:
+    finished: timedelta = timedelta(days=7)
+    dead: timedelta = timedelta(days=90)
+    runs: timedelta = timedelta(days=30)
+
+
+@dataclass(frozen=True)
+class Settings:
+    lease: float = 60
+    grace: float = 15
+    concurrency: int = 8
+    poll_interval: float = 1
+    resume_after: float | None = 60
+    modules: tuple[str, ...] = ("tasks",)
+    lease_store: str = "django_zmsched.DatabaseLeaseStore"
+    middleware: tuple[str, ...] = ()
+    job_defaults: Mapping[str, Any] = field(default_factory=dict)
+    retention: Retention = Retention()
+    queues: Mapping[str, Queue] = field(default_factory=dict)
+
+
+def _pause(value: object, what: str) -> float:
+    return values.span(value, what).total_seconds()
+
+
+def _section(value: object, what: str, readers: Mapping[str, values.Reader]) -> dict[str, Any]:
+    given = values.mapping(value, what)
+    try:
+        return values.read_all(given, readers, kind="key")
+    except InvalidOption as error:
+        raise InvalidOption(f"{what}: {error}") from None
+
+
+def _retention(value: object, what: str) -> Retention:
+    readers = dict.fromkeys(["finished", "dead", "runs"], values.span)
+    return Retention(**_section(value, what, readers))
+
+
+def _queues(value: object, what: str) -> dict[str, Queue]:
+    readers: dict[str, values.Reader] = {"concurrency": values.count, "transport": values.name}
+    return {
+        values.queue(name, f"a name in {what}"): Queue(
+            **_section(options, f"{what}[{name!r}]", readers)
+        )
+        for name, options in values.mapping(value, what).items()
+    }
+
+
+_READERS: dict[str, values.Reader] = {
+    "LEASE": values.seconds,
+    "GRACE": _pause,
+    "CONCURRENCY": values.count,
+    "POLL_INTERVAL": values.seconds,
+    "RESUME_AFTER": values.optional(_pause),
+    "MODULES": values.names,
+    "LEASE_STORE": values.name,
+    "MIDDLEWARE": values.names,
+    "JOB_DEFAULTS": values.mapping,
+    "RETENTION": _retention,
+    "QUEUES": _queues,
+}
+_caches: list[Any] = []
+
+
+def cached(function: Callable[[], T]) -> Callable[[], T]:
+    """Remember a value until the settings that it may depend on change."""
+    remembered = cache(function)
+    _caches.append(remembered)
+    return remembered
+
+
+@receiver(setting_changed)
+def _forget(setting: str, **kwargs: object) -> None:
+    if setting in {"ZMSCHED", "INSTALLED_APPS", "DATABASE_ROUTERS", "TASKS", "USE_TZ"}:
+        for remembered in _caches:
+            remembered.cache_clear()
+
+
+@cached
+def read() -> tuple[Settings, list[str]]:
+    """The usable settings, and what is wrong with the others."""
+    given = getattr(django_settings, "ZMSCHED", {})
+    if not isinstance(given, Mapping):
+        return Settings(), [str(values.refuse("ZMSCHED", "a dict", given))]
+    problems: list[str] = []
+    usable = values.read_all(given, _READERS, problems, kind="setting")
+    return (
+        Settings(**{name.lower(): value for name, value in usable.items()}),
+        [f"ZMSCHED: {problem}" for problem in problems],
+    )
+
+
+def settings() -> Settings:
+    return read()[0]
+
+
+def build(path: str, what: str, *methods: str) -> Any:
+    """Instantiate the class that a setting names. It must have each of `methods`."""
+    try:
+        found = import_string(path)
+        made = found() if callable(found) else found
+    except Exception as error:
+        raise ImproperlyConfigured(f"ZMSCHED: {what} {path!r} cannot be used: {error}") from error
+    for method in methods:
+        if not callable(getattr(made, method, None)):
+            raise ImproperlyConfigured(f"ZMSCHED: {what} {path!r} has no {method}() method")
+    return made
+
+
+def lease_store() -> Any:
+    return build(settings().lease_store, "LEASE_STORE", "acquire", "renew", "release")
+
+
+def transport(queue: str) -> Any:
+    path = settings().queues[queue].transport
+    return path and build(path, f"the transport of queue {queue!r}", "publish")

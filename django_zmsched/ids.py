@@ -1,0 +1,16 @@
+import os
+import threading
+import time
+
+_lock = threading.Lock()
+_last = 0
+
+
+def new() -> str:
+    """A version 7 UUID, in hex. Those of one process ascend, so ties run in the order enqueued."""
+    global _last
+    with _lock:
+        # Milliseconds, and below them twelve bits that count within one.
+        _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
+    tail = int.from_bytes(os.urandom(8)) >> 2 | 1 << 63
+    return f"{tick >> 12:012x}7{tick & 0xFFF:03x}{tail:016x}"

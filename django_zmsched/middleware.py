@@ -1,0 +1,45 @@
+"""Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"]."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from . import conf, context, payloads
+from .prepared import Prepared, correlation_id
+
+Around = Callable[[context.Context], AbstractContextManager[Any]]
+
+
+@conf.cached
+def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
+    """The `on_enqueue` methods, and the `around` methods from the outermost in."""
+    instances = {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+    for path, each in instances.items():
+        if not hasattr(each, "on_enqueue") and not hasattr(each, "around"):
+            raise ImproperlyConfigured(
+                f"ZMSCHED: MIDDLEWARE {path!r} has neither on_enqueue() nor around()"
+            )
+    return (
+        [each.on_enqueue for each in instances.values() if hasattr(each, "on_enqueue")],
+        [each.around for each in instances.values() if hasattr(each, "around")],
+    )
+
+
+def outgoing(prepared: Prepared) -> Prepared:
+    """The job as it is to be stored, with what it takes over from its surroundings."""
+    on_enqueue, parent = hooks()[0], context.active.get()
+    if not on_enqueue and parent is None:
+        return prepared
+    prepared = replace(prepared, metadata=dict(prepared.metadata))
+    if parent is not None and prepared.correlation_id is None:
+        prepared.correlation_id = parent.correlation_id
+    for hook in on_enqueue:
+        hook(prepared)
+    if on_enqueue:
+        payloads.encode(prepared.metadata, "metadata")
+        if prepared.correlation_id is not None:
+            prepared.correlation_id = correlation_id(prepared.correlation_id, "correlation_id")
+    return prepared

@@ -1,0 +1,63 @@
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from .schema import ExactCharField
+
+
+class Lease(models.Model):
+    key = ExactCharField(_("name"), max_length=255, primary_key=True)
+    holder = ExactCharField(_("holder"), max_length=255)
+    expires_at = models.DateTimeField(_("expires at"))
+    released = models.BooleanField(default=False)
+
+    class Meta:
+        verbose_name = _("lease")
+        verbose_name_plural = _("leases")
+        default_permissions = ["view", "change"]
+
+    def __str__(self) -> str:
+        return str(self.key)
+
+
+class Replica(models.Model):
+    """A running process. Its claims live as long as it beats; ids ascend in order of start."""
+
+    name = ExactCharField(_("name"), max_length=100)
+    started_at = models.DateTimeField(_("started at"))
+    beat_at = models.DateTimeField(_("last beat"))
+    expires_at = models.DateTimeField(_("expires at"))
+    #: Written once: its schedules' fingerprints, its job names, its queues and its slots.
+    serves = models.JSONField(default=dict)
+    busy = models.IntegerField(_("busy slots"), default=0)
+    #: By job id. On the job's own row it would break `mark_done()` under REPEATABLE READ.
+    progress = models.JSONField(default=dict)
+    trouble = models.TextField(_("trouble"), default="")
+
+    class Meta:
+        verbose_name = _("replica")
+        verbose_name_plural = _("replicas")
+        default_permissions = []
+        constraints = [models.UniqueConstraint(fields=["name"], name="zmsched_replica_name")]
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+class Sample(models.Model):
+    """What one replica finished in one minute, so that charts never scan the jobs."""
+
+    minute = models.DateTimeField()
+    replica = ExactCharField(max_length=100)
+    done = models.IntegerField(default=0)
+    failed = models.IntegerField(default=0)
+    #: How many jobs fell in each bucket of due lag, by the bucket's upper bound in seconds.
+    lags = models.JSONField(default=dict)
+
+    class Meta:
+        default_permissions = []
+        constraints = [
+            models.UniqueConstraint(fields=["minute", "replica"], name="zmsched_sample_minute")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.replica} at {self.minute}"

@@ -1,0 +1,279 @@
+import time
+from typing import Any, NamedTuple
+
+from django.db import models, router
+from django.utils.translation import gettext_lazy as _
+
+from .. import payloads, values
+from .cluster import Replica
+from .schema import ExactCharField, PartialIndex
+
+UNFINISHED = ("pending", "running", "published")
+
+
+class Progress(NamedTuple):
+    done: float
+    total: float | None
+
+
+class Job(models.Model):
+    """One accepted job. `store.lifecycle` holds every way in which it changes."""
+
+    class State(models.TextChoices):
+        PENDING = "pending", _("pending")
+        RUNNING = "running", _("running")
+        PUBLISHED = "published", _("published")
+        DONE = "done", _("done")
+        DEAD = "dead", _("dead")
+        CANCELLED = "cancelled", _("cancelled")
+
+    id = models.UUIDField(primary_key=True)
+    name = ExactCharField(_("name"), max_length=200)
+    queue = ExactCharField(_("queue"), max_length=100, default="default")
+    priority = models.IntegerField(_("priority"), default=0)
+    state = ExactCharField(_("state"), max_length=10, choices=State, default="pending")
+    reason = models.CharField(_("reason"), max_length=20, default="")
+    #: Where a pending job waits: `later` for its time, `held` for a limit, `ready` for a slot.
+    stage = ExactCharField(max_length=5, default="ready")
+    #: Raised whenever a claim is given or taken away; an owner's writes must match it.
+    token = models.IntegerField(default=0)
+    attempts = models.IntegerField(_("attempts"), default=0)
+    crashes = models.SmallIntegerField(default=0)
+    replica = ExactCharField(_("replica"), max_length=100, null=True)
+
+    enqueued_at = models.DateTimeField(_("enqueued at"))
+    due_at = models.DateTimeField(_("due at"))
+    next_attempt_at = models.DateTimeField(_("next attempt at"))
+    #: Empty once the job has started.
+    expires_at = models.DateTimeField(_("expires at"), null=True)
+    started_at = models.DateTimeField(_("started at"), null=True)
+    finished_at = models.DateTimeField(_("finished at"), null=True)
+
+    dedupe_key = models.TextField(_("dedupe key"), null=True)
+    coalesce_key = models.TextField(_("coalesce key"), null=True)
+    #: Of either key. Keys are too long to index, and must not be compared by a collation.
+    key_digest = ExactCharField(max_length=40, null=True)
+    #: The key's kind and the job's name, for as long as the key is held.
+    key_scope = ExactCharField(max_length=210, null=True)
+    dedupe_seconds = models.BigIntegerField(default=0)
+
+    correlation_id = ExactCharField(_("correlation id"), max_length=200, null=True)
+    limit_key = ExactCharField(_("limit"), max_length=200, null=True)
+    batch_id = models.UUIDField(_("batch"), null=True)
+
+    # Text, because PostgreSQL's JSON type reorders keys and respells numbers.
+    payload_json = models.TextField(default="{}")
+    metadata_json = models.TextField(null=True)
+    options_json = models.TextField(null=True)
+    result_json = models.TextField(null=True)
+    progress_json = models.TextField(null=True)
+    history_json = models.TextField(null=True)
+    error_type = ExactCharField(_("error"), max_length=200, default="")
+    error = models.TextField(_("traceback"), default="")
+
+    #: Whether the enqueue that returned this instance made the job.
+    created = False
+
+    class Meta:
+        verbose_name = _("job")
+        verbose_name_plural = _("jobs")
+        default_permissions = ["view", "change"]
+        permissions = [("view_job_data", "Can view payloads, results and tracebacks")]
+        # All partial, so that a job pays only for the indexes of its state and its features.
+        indexes = [
+            PartialIndex(
+                name="zmsched_job_ready",
+                fields=["queue", "name", "-priority", "next_attempt_at", "id"],
+                where={"state": "pending", "stage": "ready"},
+            ),
+            PartialIndex(
+                name="zmsched_job_later",
+                fields=["next_attempt_at"],
+                where={"state": "pending", "stage": "later"},
+            ),
+            PartialIndex(
+                name="zmsched_job_expiring",
+                fields=["expires_at"],
+                where={"state": "pending", "expires_at__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_running", fields=["replica"], where={"state": "running"}
+            ),
+            PartialIndex(
+                name="zmsched_job_published",
+                fields=["next_attempt_at"],
+                where={"state": "published"},
+            ),
+            PartialIndex(
+                name="zmsched_job_finished",
+                fields=["state", "dedupe_seconds", "finished_at"],
+                where={"finished_at__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_key",
+                fields=["key_digest", "key_scope"],
+                where={"key_digest__isnull": False},
+                unique=True,
+            ),
+            PartialIndex(
+                name="zmsched_job_correlation",
+                fields=["correlation_id"],
+                where={"correlation_id__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_limited",
+                fields=["limit_key", "state", "stage", "-priority", "next_attempt_at", "id"],
+                where={"limit_key__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_ordered",
+                fields=["limit_key", "due_at", "id"],
+                where={"state": "pending", "limit_key__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_batch",
+                fields=["batch_id", "state"],
+                where={"batch_id__isnull": False},
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.id}"
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in UNFINISHED
+
+    @property
+    def payload(self) -> Any:
+        return payloads.decode(self.payload_json)
+
+    @property
+    def metadata(self) -> Any:
+        return payloads.decode(self.metadata_json or "{}")
+
+    @property
+    def result(self) -> Any:
+        return payloads.decode(self.result_json or "null")
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """What happened between the enqueue and the end, each with its `at` and `event`."""
+        return list(payloads.decode(self.history_json or "[]"))
+
+    @property
+    def progress(self) -> Progress | None:
+        """The last `(done, total)` that the handler reported. While it runs, this is a query."""
+        reported = payloads.decode(self.progress_json or "null")
+        if self.state == "running":
+            owner = Replica.objects.using(router.db_for_write(Job)).filter(name=self.replica)
+            reported = (owner.values_list("progress", flat=True).first() or {}).get(str(self.id))
+        return Progress(*reported) if reported else None
+
+    def wait(self, timeout: values.Duration | None = None) -> "Job":
+        """Refresh the job until it has finished, or raise `TimeoutError`."""
+        seconds = values.span(values.LONGEST if timeout is None else timeout, "timeout")
+        deadline, pause = time.monotonic() + seconds.total_seconds(), 0.005
+        while not self._reload().finished:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"job {self} is still {self.state} after {seconds}")
+            time.sleep(min(pause := min(pause * 1.5, 0.25), left))
+        return self
+
+    def cancel(self) -> bool:
+        """Cancel the job, in the caller's transaction. False if it has finished."""
+        from ..store import ledger
+
+        return self._changed(ledger.cancel(models.Q(pk=self.pk)))
+
+    def replay(self) -> bool:
+        """Revive a dead job, with its attempts reset. False if it is not dead."""
+        from ..store import ledger
+
+        return self._changed(ledger.replay(models.Q(pk=self.pk)))
+
+    def _changed(self, count: int) -> bool:
+        try:
+            self._reload()
+        except Job.DoesNotExist:
+            return False
+        return bool(count)
+
+    def _reload(self) -> "Job":
+        self.refresh_from_db(using=router.db_for_write(Job))
+        return self
+
+
+class Batch(models.Model):
+    id = models.UUIDField(primary_key=True)
+    #: `open` until its members have finished, then `done` or `failed`.
+    state = ExactCharField(_("state"), max_length=10, default="open")
+    total = models.IntegerField(_("jobs"), default=0)
+    created_at = models.DateTimeField(_("created at"))
+    finished_at = models.DateTimeField(_("finished at"), null=True)
+    then_json = models.TextField(null=True)
+    on_failure_json = models.TextField(null=True)
+    callback_id = models.UUIDField(_("callback"), null=True)
+
+    class Meta:
+        verbose_name = _("batch")
+        verbose_name_plural = _("batches")
+        default_permissions = ["view", "change"]
+        indexes = [models.Index(fields=["state", "finished_at"], name="zmsched_batch_state")]
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    @property
+    def jobs(self) -> models.QuerySet[Job]:
+        return Job.objects.using(router.db_for_write(Job)).filter(batch_id=self.id).order_by("id")
+
+
+class LimitKey(models.Model):
+    """The lock under which one key's jobs are let through, and the memory of its rate."""
+
+    key = ExactCharField(_("key"), max_length=200, primary_key=True)
+    #: The limit that was last applied, so that a deploy which changes it is noticed.
+    policy = models.CharField(_("limit"), max_length=200, default="")
+    #: Ids of jobs that were let through and may not have started yet.
+    admitted = models.JSONField(default=list)
+    #: Unix times, none earlier than the start that it stands for.
+    starts = models.JSONField(default=list)
+    idle_at = models.DateTimeField()
+
+    class Meta:
+        verbose_name = _("limit")
+        verbose_name_plural = _("limits")
+        default_permissions = ["view"]
+
+    def __str__(self) -> str:
+        return str(self.key)
+
+
+class Nudge(models.Model):
+    """Asks for a look at a limit's key. Only ever inserted, so callers share no row lock."""
+
+    limit_key = ExactCharField(max_length=200)
+    limit_name = ExactCharField(max_length=100)
+    at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = []
+        indexes = [
+            models.Index(fields=["at"], name="zmsched_nudge_due"),
+            models.Index(fields=["limit_key"], name="zmsched_nudge_key"),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.limit_key)
+
+
+class PausedQueue(models.Model):
+    name = ExactCharField(max_length=100, primary_key=True)
+    paused_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = []
+
+    def __str__(self) -> str:
+        return str(self.name)

@@ -1,0 +1,99 @@
+from dataclasses import fields
+from datetime import timedelta
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from ..schedulespec import Definition
+from .schema import ExactCharField
+
+
+class Schedule(models.Model):
+    """The state of a cluster schedule, with a copy of the definition that holds."""
+
+    name = ExactCharField(_("name"), max_length=401)
+    #: Of the definition in the code. A stored schedule has none: the row is its definition.
+    fingerprint = ExactCharField(max_length=20, default="")
+
+    cron = models.CharField(_("cron expression"), max_length=1000, default="", blank=True)
+    every = models.DurationField(_("interval"), null=True, blank=True)
+    time_zone = models.CharField(_("time zone"), max_length=100, default="UTC")
+    tolerance = models.DurationField(_("tolerance"), default=timedelta(seconds=60))
+    catch_up = models.CharField(_("catch up"), max_length=10, default="none")
+    jitter = models.DurationField(_("jitter"), default=timedelta())
+    enabled = models.BooleanField(_("enabled"), default=True)
+    job_name = ExactCharField(_("job"), max_length=200, default="")
+    payload_json = models.TextField(default="{}")
+    expires = models.DurationField(_("expires"), null=True, blank=True)
+
+    #: The cursor: every instant before this one is accounted for.
+    next_at = models.DateTimeField(_("next instant"))
+    #: When to look at the row next; never, if it is disabled or broken.
+    fire_at = models.DateTimeField(null=True)
+    paused = models.BooleanField(_("paused"), default=False)
+    run_requested = models.BooleanField(default=False)
+    last_run_id = models.UUIDField(null=True)
+    last_job_id = models.UUIDField(null=True)
+    error = models.TextField(_("error"), default="")
+
+    class Meta:
+        verbose_name = _("schedule")
+        verbose_name_plural = _("schedules")
+        constraints = [models.UniqueConstraint(fields=["name"], name="zmsched_schedule_name")]
+        indexes = [
+            models.Index(fields=["fire_at"], name="zmsched_schedule_due"),
+            models.Index(fields=["fingerprint"], name="zmsched_schedule_coded"),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    @property
+    def stored(self) -> bool:
+        return not self.fingerprint
+
+    @property
+    def definition(self) -> Definition:
+        return Definition(**{each.name: getattr(self, each.name) for each in fields(Definition)})
+
+
+class Run(models.Model):
+    """What became of one instant of a cluster schedule, or of `count` instants in a row."""
+
+    class Outcome(models.TextChoices):
+        RUNNING = "running", _("running")
+        DONE = "done", _("done")
+        FAILED = "failed", _("failed")
+        TIMED_OUT = "timed-out", _("timed out")
+        LOST = "lost", _("lost")
+        MISSED = "missed", _("missed")
+        STILL_RUNNING = "still-running", _("still running")
+        PAUSED = "paused", _("paused")
+        ENQUEUED = "enqueued", _("enqueued")
+
+    id = models.UUIDField(primary_key=True)
+    name = ExactCharField(_("schedule"), max_length=401)
+    scheduled_for = models.DateTimeField(_("scheduled for"))
+    outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome)
+    count = models.BigIntegerField(_("instants"), default=1)
+    #: The last of the instants, when there are several.
+    through = models.DateTimeField(_("through"), null=True)
+    manual = models.BooleanField(_("run by hand"), default=False)
+    replica = ExactCharField(_("replica"), max_length=100, default="")
+    started_at = models.DateTimeField(_("started at"), null=True)
+    #: Empty for as long as the run is the active one, even past its timeout.
+    finished_at = models.DateTimeField(_("finished at"), null=True)
+    job_id = models.UUIDField(_("job"), null=True)
+    error = models.TextField(_("error"), default="")
+
+    class Meta:
+        verbose_name = _("run")
+        verbose_name_plural = _("runs")
+        default_permissions = ["view"]
+        indexes = [
+            models.Index(fields=["name", "scheduled_for"], name="zmsched_run_history"),
+            models.Index(fields=["finished_at"], name="zmsched_run_finished"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.scheduled_for}"

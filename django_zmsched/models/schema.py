@@ -1,0 +1,55 @@
+"""A field and an index that mean the same on every database. Migrations import them."""
+
+from typing import TYPE_CHECKING, Any
+
+from django.db import models
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
+from django.db.backends.ddl_references import Statement
+
+if TYPE_CHECKING:
+    CharField = models.CharField[Any, Any]
+else:
+    CharField = models.CharField
+
+
+class ExactCharField(CharField):
+    """Compared byte by byte. MySQL's default takes `a`, `A` and `á` for one name."""
+
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
+        collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
+        return {**super().db_parameters(connection), "collation": collation}
+
+
+class PartialIndex(models.Index):
+    """Covers the rows that match `where`. MySQL has no such thing, so there its columns lead."""
+
+    def __init__(
+        self, *, fields: list[str], name: str, where: dict[str, Any], unique: bool = False
+    ) -> None:
+        super().__init__(fields=fields, name=name)
+        self.where = where
+        self.unique = unique
+
+    def deconstruct(self) -> Any:
+        path, args, kwargs = super().deconstruct()
+        return path, args, {**kwargs, "where": self.where, "unique": self.unique}
+
+    def create_sql(
+        self,
+        model: type[models.Model],
+        schema_editor: BaseDatabaseSchemaEditor,
+        using: str = "",
+        **kwargs: Any,
+    ) -> Statement:
+        if schema_editor.connection.features.supports_partial_indexes:
+            index = models.Index(
+                fields=self.fields, name=self.name, condition=models.Q(**self.where)
+            )
+        else:
+            leading = [column for column in self.where if "__" not in column]
+            index = models.Index(fields=[*leading, *self.fields], name=self.name)
+        statement = index.create_sql(model, schema_editor, using, **kwargs)
+        if self.unique:
+            statement.template = statement.template.replace("INDEX", "UNIQUE INDEX", 1)
+        return statement

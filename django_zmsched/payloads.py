@@ -1,0 +1,160 @@
+"""JSON for arguments and results, with tags for the types that JSON lacks."""
+
+import json
+import math
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, tzinfo
+from decimal import Decimal
+from typing import Any, NoReturn
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from django.db.models import Model
+
+from .exceptions import InvalidPayload
+from .values import UNSTORABLE
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 64
+TAG = "$zmsched"
+
+
+class _Refused(Exception):
+    def __init__(self, why: str) -> None:
+        self.why = why
+        self.path: list[str | int] = []
+
+
+class _Flattener:
+    """Turns a value into plain JSON types, and stops as soon as it is surely too large."""
+
+    __slots__ = ("room",)
+
+    def __init__(self, room: float) -> None:
+        self.room = room
+
+    def flatten(self, value: Any, depth: int) -> Any:
+        self.room -= len(value) + 2 if isinstance(value, str) else 2
+        if self.room < -2:
+            raise _Refused("takes the payload over 1 MiB; store it elsewhere and pass its id")
+        if value is None:
+            return None
+        if isinstance(value, str):
+            if UNSTORABLE.search(value):
+                raise _Refused("contains NUL or a lone surrogate")
+        elif isinstance(value, int):
+            if value.bit_length() > 14_000:  # Python refuses to print or parse more.
+                raise _Refused("is an integer of over 4,000 digits")
+        elif isinstance(value, float):
+            if not math.isfinite(value):
+                raise _Refused("is NaN or infinite")
+        elif isinstance(value, dict | list | tuple):
+            return self._container(value, depth)
+        else:
+            return _tagged(value)
+        return value
+
+    def _container(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...], depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise _Refused(f"is nested over {MAX_DEPTH} levels deep, or contains itself")
+        keyed = isinstance(value, dict)
+        flat = {}
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if keyed:
+                if not isinstance(place, str):
+                    raise _Refused(f"has a key of type {type(place).__name__}; keys are strings")
+                self.flatten(place, depth)
+            try:
+                flat[place] = self.flatten(item, depth + 1)
+            except _Refused as refused:
+                refused.path.insert(0, place)
+                raise
+        if not keyed:
+            return list(flat.values())
+        return {TAG: ["dict", list(flat.items())]} if TAG in flat else flat
+
+
+def _zone_key(zone: tzinfo | None) -> str | None:
+    return zone.key if isinstance(zone, ZoneInfo) else None
+
+
+def _tagged(value: object) -> dict[str, list[Any]]:
+    if isinstance(value, datetime | time):
+        kind = "datetime" if isinstance(value, datetime) else "time"
+        return {TAG: [kind, value.isoformat(), _zone_key(value.tzinfo), value.fold]}
+    if isinstance(value, date):
+        return {TAG: ["date", value.isoformat()]}
+    if isinstance(value, timedelta):
+        return {TAG: ["timedelta", value.days, value.seconds, value.microseconds]}
+    if isinstance(value, Decimal):
+        if not value.is_finite():
+            raise _Refused("is NaN or infinite")
+        return {TAG: ["decimal", str(value)]}
+    if isinstance(value, UUID):
+        return {TAG: ["uuid", str(value)]}
+    if isinstance(value, Model):
+        raise _Refused(f"is a model instance ({type(value).__name__}); pass its primary key")
+    raise _Refused(f"is of type {type(value).__name__}, which JSON cannot hold")
+
+
+def _datetime(text: str, zone: str | None, fold: int) -> datetime:
+    read = datetime.fromisoformat(text)
+    return read.replace(tzinfo=ZoneInfo(zone) if zone else read.tzinfo, fold=fold)
+
+
+def _time(text: str, zone: str | None, fold: int) -> time:
+    read = time.fromisoformat(text)
+    return read.replace(tzinfo=ZoneInfo(zone) if zone else read.tzinfo, fold=fold)
+
+
+_REVIVERS: dict[str, Callable[..., Any]] = {
+    "datetime": _datetime,
+    "time": _time,
+    "date": date.fromisoformat,
+    "timedelta": timedelta,
+    "decimal": Decimal,
+    "uuid": UUID,
+    "dict": dict,
+}
+
+
+def _revive(found: dict[str, Any]) -> Any:
+    if TAG not in found:
+        return found
+    kind, *parts = found[TAG]
+    return _REVIVERS[kind](*parts)
+
+
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_loads = json.JSONDecoder(object_hook=_revive).decode
+
+
+def _refuse(what: str, path: list[str | int], why: str) -> NoReturn:
+    steps = [repr(step[:40] if isinstance(step, str) else step) for step in path[:6]]
+    where = "".join(f"[{step}]" if at else f" {step}" for at, step in enumerate(steps))
+    raise InvalidPayload(f"{what}{where} {why}") from None
+
+
+def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
+    """Messages name the place of a fault and never its value, since they reach logs."""
+    try:
+        flat = _Flattener(limit).flatten(value, 0)
+    except _Refused as refused:
+        _refuse(what, refused.path, refused.why)
+    text = _dumps(flat)
+    if len(text) * 4 > limit and len(text.encode()) > limit:
+        largest = sorted(flat, key=lambda k: len(_dumps(flat[k]))) if isinstance(flat, dict) else []
+        _refuse(what, largest[-1:], "takes the payload over 1 MiB")
+    return text
+
+
+def decode(text: str) -> Any:
+    try:
+        return _loads(text)
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise InvalidPayload(f"the stored JSON cannot be read ({type(error).__name__})") from None
+
+
+def same(first: str, second: str) -> bool:
+    """Whether two encoded payloads differ at most in the order of their keys."""
+    return len({json.dumps(json.loads(text), sort_keys=True) for text in (first, second)}) == 1

@@ -1,0 +1,53 @@
+"""Helpers for your own tests."""
+
+import threading
+from datetime import UTC, datetime
+from typing import Self
+
+from . import clock, registry, values
+from .jobspec import DeclaredJob
+from .models import Job
+from .runtime.observers import OnError
+from .runtime.worker import Worker
+from .store import db
+
+__all__ = ["FakeClock", "drain", "enqueued"]
+
+
+class FakeClock:
+    """A clock that moves only when told to. While entered, it is the database's time too."""
+
+    def __init__(self, now: datetime | None = None) -> None:
+        self._now = datetime.now(UTC) if now is None else values.instant(now, "now")
+
+    def now(self) -> datetime:
+        return self._now
+
+    def advance(self, duration: values.Duration) -> None:
+        self._now += values.span(duration, "duration")
+
+    def wait(self, seconds: float, wake: threading.Event) -> None:
+        wake.wait(0.002)  # Whoever waits reads the clock again, and so sees an advance.
+
+    def __enter__(self) -> Self:
+        clock.entered.append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        clock.entered.remove(self)
+
+
+def drain(*, on_error: OnError | None = None) -> int:
+    """Run the jobs that are due, and those that they enqueue, here. Returns how many ran."""
+    known = registry.project()
+    strays = [job for name, job in registry.strays.items() if name not in known.jobs]
+    tasks = registry.Registry([*registry.task_modules(), *strays]) if strays else known
+    return Worker(tasks, on_error=on_error)._run_here()
+
+
+def enqueued(job: DeclaredJob | str | None = None) -> list[Job]:
+    """The stored jobs, in any state and in the order enqueued: all, or those of one job."""
+    jobs = db.rows(Job).order_by("id")
+    if job is not None:
+        jobs = jobs.filter(name__in=[job] if isinstance(job, str) else job._spec.names)
+    return list(jobs)
