@@ -1,0 +1,178 @@
+"""The whole life of a job. Each function changes a locked row in memory; `changes.save` writes it.
+
+    enqueue -> pending (later -> held -> ready) -> running -> done
+                  ^                                  |  |
+                  +--- retry, snooze, hand back, ----+  +---> dead
+                       lose, move, replace, replay
+
+A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
+`cancelled`. Three steps are too frequent for model instances and have their own statements:
+`sweeps.promote`, `claims.claim`, and the plain success of `claims.complete` and `claims.mark_done`.
+"""
+
+import math
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from .. import payloads
+from ..models import Job
+
+MAX_EVENTS = 50
+#: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
+_FOLDED = ("snoozed", "handed-back", "not-published", "cancel-too-late")
+#: Lost this often, a job runs alone in its process; lost twice more while alone, it is dead.
+RUNS_ALONE, CRASHED = 2, 4
+
+
+class Failure(NamedTuple):
+    kind: str
+    traceback: str
+
+
+def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
+    if at > now:
+        return "later"
+    return "held" if limit_key else "ready"
+
+
+def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime | None:
+    return due_at + expires if isinstance(expires, timedelta) else expires
+
+
+def options(job: Job) -> dict[str, Any]:
+    return dict(payloads.decode(job.options_json or "{}"))
+
+
+def note(job: Job, now: datetime, event: str, **details: Any) -> None:
+    history = job.history
+    if event in _FOLDED and history and history[-1]["event"] == event:
+        details["times"] = history.pop().get("times", 1) + 1
+    history.append({"at": now, "event": event, "token": job.token, **details})
+    job.history_json = payloads.encode(history[-MAX_EVENTS:], "history", math.inf)
+
+
+def noted(job: Job, event: str, token: int) -> bool:
+    return any(each["event"] == event and each["token"] == token for each in job.history)
+
+
+def times(job: Job, event: str) -> int:
+    return sum(each.get("times", 1) for each in job.history if each["event"] == event)
+
+
+def _wait(job: Job, now: datetime, until: datetime) -> None:
+    # A new token takes the claim from whoever holds one: their writes now match nothing.
+    job.token += 1
+    job.state, job.reason = "pending", ""
+    job.stage = stage_for(until, now, job.limit_key)
+    job.next_attempt_at = until
+    job.replica = job.started_at = job.finished_at = None
+
+
+def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
+    job.token += 1
+    job.state, job.reason, job.finished_at = state, reason, now
+    if job.coalesce_key is not None:
+        job.key_scope = None
+
+
+def succeed(job: Job, now: datetime, result_json: str | None) -> None:
+    job.attempts += 1
+    job.result_json, job.error_type, job.error = result_json, "", ""
+    end(job, now, "done")
+
+
+def _started(job: Job) -> None:
+    job.expires_at, job.crashes = None, 0
+
+
+def spend_attempt(job: Job, now: datetime, event: str, failure: Failure) -> None:
+    """Record a failure. The claim stays, as it must while a timed-out handler still runs."""
+    _started(job)
+    job.attempts += 1
+    job.error_type, job.error = failure
+    details = {"attempt": job.attempts, "replica": job.replica, "started_at": job.started_at}
+    note(job, now, event, due_at=job.next_attempt_at, traceback=failure.traceback, **details)
+
+
+def retry(job: Job, now: datetime, delay: timedelta) -> None:
+    _wait(job, now, now + delay)
+
+
+def snooze(job: Job, now: datetime, delay: timedelta) -> None:
+    _started(job)
+    note(job, now, "snoozed", until=now + delay)
+    _wait(job, now, now + delay)
+
+
+def hand_back(job: Job, now: datetime, *, started: bool) -> None:
+    """Return a claim that was not used up. It spends nothing and keeps its place in line."""
+    if started:
+        job.expires_at = None
+        note(job, now, "handed-back", replica=job.replica)
+    _wait(job, now, min(now, job.next_attempt_at))
+    if not started:
+        job.stage = "ready"  # If it has a limit, it still has the room that it was given.
+
+
+def refile(job: Job, now: datetime, limit_key: str) -> None:
+    """Put a job under a limit that its enqueuer did not know of."""
+    job.limit_key = limit_key
+    _wait(job, now, min(now, job.next_attempt_at))
+
+
+def lose(job: Job, now: datetime) -> None:
+    """Its replica died. No attempt is spent, since a neighbour may have been the cause."""
+    if noted(job, "running-alone", job.token):
+        job.crashes += 1
+    elif job.crashes < RUNS_ALONE and not noted(job, "timed-out", job.token):
+        job.crashes += 1 if job.started_at else 0  # A relay's claim runs no handler.
+    if job.started_at:
+        job.expires_at = None
+    note(job, now, "lost", replica=job.replica)
+    _wait(job, now, min(now, job.next_attempt_at))
+
+
+def publish(job: Job, now: datetime, patience: timedelta) -> None:
+    note(job, now, "published", replica=job.replica)
+    job.state, job.next_attempt_at = "published", now + patience
+
+
+def pick_up(job: Job, now: datetime, replica: str) -> None:
+    job.token += 1
+    job.state, job.replica, job.started_at = "running", replica, now
+    job.next_attempt_at = min(now, job.next_attempt_at)
+
+
+def unpublish(job: Job, now: datetime, event: str, delay: timedelta, **details: Any) -> None:
+    """The message was not sent, or was never picked up. No attempt is spent."""
+    note(job, now, event, **details)
+    _wait(job, now, now + delay)
+
+
+def _start_over(job: Job, now: datetime, at: datetime) -> None:
+    job.attempts = job.crashes = 0
+    job.progress_json = None
+    _wait(job, now, at)
+
+
+def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
+    note(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
+    job.due_at, job.expires_at = due_at, expiry(options(job).get("expires"), due_at)
+    _start_over(job, now, due_at)
+
+
+def hurry(job: Job, now: datetime) -> None:
+    """Skip the rest of a wait. The date and the attempts stay as they are."""
+    note(job, now, "hurried", was=job.next_attempt_at)
+    _wait(job, now, now)
+
+
+def cancel(job: Job, now: datetime) -> None:
+    note(job, now, "cancelled", state=job.state)
+    end(job, now, "cancelled", "requested")
+
+
+def replay(job: Job, now: datetime) -> None:
+    note(job, now, "replayed", reason=job.reason)
+    job.expires_at = None
+    _start_over(job, now, now)

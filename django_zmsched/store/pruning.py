@@ -1,0 +1,67 @@
+"""Deletes what has outlived its retention, a batch at a time."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet
+
+from .. import conf
+from ..models import Batch, Job, Lease, LimitKey, Run, Sample
+from ..models.jobs import UNFINISHED
+from . import db
+
+SUCCESSES_KEPT = 1000
+SAMPLES_KEPT = timedelta(days=2)
+
+
+def prune(since: datetime | None = None) -> Iterator[int]:
+    """Yields the size of each batch. Only schedules that ran after `since` have surplus history."""
+    for expired in _expired(db.now(), since):
+        while expired.exists() and (deleted := _delete_batch(expired)):
+            yield deleted
+
+
+@db.transactional
+def _delete_batch(expired: QuerySet[Any]) -> int:
+    # Locked and tested again, so that a job which is being revived is left alone.
+    ids = list(db.unlocked(expired).values_list("pk", flat=True)[: db.BATCH])
+    db.rows(expired.model).filter(pk__in=ids).only("pk").delete()
+    return len(ids)
+
+
+def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
+    retention = conf.settings().retention
+    callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=UNFINISHED)
+    needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
+    for state in ("done", "cancelled", "dead"):
+        kept = retention.dead if state == "dead" else retention.finished
+        jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
+        # One range of the index for each length of dedupe, so held keys are not even read.
+        for seconds in db.distinct(jobs, "dedupe_seconds"):
+            cutoff = now - max(kept, timedelta(seconds=seconds))
+            old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)
+            yield old.exclude(batch_id__in=needed)
+
+    members = db.rows(Job).filter(batch_id=OuterRef("pk"))
+    closed = Q(state__in=["done", "failed"], finished_at__lte=now - retention.finished)
+    yield db.rows(Batch).filter(closed, ~Exists(members), ~Exists(callback))
+    limited = db.rows(Job).filter(limit_key=OuterRef("pk"), state__in=UNFINISHED)
+    yield db.rows(LimitKey).filter(~Exists(limited), idle_at__lte=now)
+    yield db.rows(Sample).filter(minute__lte=now - SAMPLES_KEPT)
+    yield db.rows(Lease).filter(expires_at__lte=now - max(retention.runs, timedelta(days=1)))
+    yield db.rows(Run).filter(finished_at__lte=now - retention.runs)
+    yield from _surplus_successes(since)
+
+
+def _surplus_successes(since: datetime | None) -> Iterator[QuerySet[Run]]:
+    successes = db.rows(Run).filter(outcome__in=["done", "enqueued"], finished_at__isnull=False)
+    recent = successes
+    if since:
+        recent = successes.filter(name__in=successes.filter(finished_at__gte=since).values("name"))
+    crowded = recent.values("name").annotate(kept=Count("pk")).filter(kept__gt=SUCCESSES_KEPT)
+    for name in crowded.values_list("name", flat=True):
+        own = successes.filter(name=name)
+        newest = own.order_by("-scheduled_for").values_list("scheduled_for", flat=True)
+        for oldest_kept in newest[SUCCESSES_KEPT - 1 : SUCCESSES_KEPT]:
+            yield own.filter(scheduled_for__lt=oldest_kept)
