@@ -1,0 +1,139 @@
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import BaseCommand, CommandError, CommandParser
+from django.utils.autoreload import get_child_arguments
+
+from ... import conf, registry, values
+from ...exceptions import InvalidOption
+from ...runtime import supervisor
+from ...runtime.orders import Orders
+from ...runtime.process import Process
+from ...runtime.scheduler import Scheduler
+from ...runtime.worker import Worker
+from .. import startup
+
+logger = logging.getLogger("django_zmsched")
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
+    return int(text)
+
+
+class Command(BaseCommand):
+    help = "Fire schedules and run jobs. Run it in every replica."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add("--queues", metavar="A,B", help="Serve only these queues.")
+        add("--concurrency", type=_count, metavar="N", help="Jobs at a time, in each process.")
+        add("--processes", type=_count, metavar="N", help="Run N processes under a supervisor.")
+        add("--no-schedules", action="store_true", help="Fire no schedules.")
+        add("--no-jobs", action="store_true", help="Run no jobs.")
+        add("--burst", action="store_true", help="Exit once nothing is due.")
+        add("--max-jobs", type=_count, metavar="N", help="End a process after N jobs.")
+        add("--max-memory", type=_count, metavar="MB", help="End a process that grows past this.")
+        add("--reload", action="store_true", help="Restart when the code changes (development).")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        if options["no_schedules"] and options["no_jobs"]:
+            raise CommandError("--no-schedules and --no-jobs together leave nothing to do.")
+        if options["max_memory"] and sys.platform == "win32":
+            raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
+        orders = Orders()
+        # Taken out, or a handler that runs this command would take itself for a child.
+        report_to = os.environ.pop(supervisor.REPORT_TO, None)
+        try:
+            with orders.from_signals(), _console_logging(options["verbosity"]):
+                self._run(orders, Path(report_to) if report_to else None, options)
+        except (ImproperlyConfigured, InvalidOption) as error:
+            raise CommandError(error) from None
+
+    def _run(self, orders: Orders, report_to: Path | None, options: dict[str, Any]) -> None:
+        tasks, queues = registry.load(None), _queues(options["queues"])
+        if report_to:
+            orders.from_supervisor()
+        database = startup.DatabaseCheck()
+        database.verify()
+        if not report_to and options["verbosity"]:
+            self._describe(tasks, database, queues, options)
+        while options["burst"] and not database.verify():
+            orders.wait(0.1)
+            if orders.stop:
+                return
+
+        if not report_to and (options["processes"] or options["reload"]):
+            command = [os.fspath(each) for each in get_child_arguments()]
+            size = options["processes"] or 1
+            supervisor.Supervisor(command, size, orders, burst=options["burst"]).run()
+            return
+        process = Process(
+            None if options["no_schedules"] else Scheduler(tasks, leases=conf.lease_store()),
+            None
+            if options["no_jobs"]
+            else Worker(tasks, concurrency=options["concurrency"], queues=queues),
+            orders,
+            verify=database.verify,
+            report_to=report_to,
+            **{each: options[each] for each in ("burst", "reload", "max_jobs", "max_memory")},
+        )
+        process.run()
+        self._exit(process, supervisor.RECYCLED if report_to and process.recycled else 0)
+
+    def _describe(
+        self,
+        tasks: registry.Registry,
+        database: startup.DatabaseCheck,
+        queues: list[str] | None,
+        options: dict[str, Any],
+    ) -> None:
+        lines: list[str] = []
+        if not options["no_schedules"]:
+            lines += startup.schedule_lines(tasks, database.next_instants)
+        if not options["no_jobs"]:
+            slots = options["concurrency"] or conf.settings().concurrency
+            lines += startup.job_lines(tasks, queues, slots)
+        self.stdout.write("\n".join(lines))
+        self.stdout.flush()
+
+    def _exit(self, process: Process, status: int) -> None:
+        if process.abandons_handlers() and getattr(self, "_called_from_command_line", False):
+            # Their claims are released, and Python's exit would wait for threads that they started.
+            logging.shutdown()
+            sys.stdout.flush()
+            os._exit(status)
+        if status:
+            sys.exit(status)
+
+
+def _queues(given: str | None) -> list[str] | None:
+    if given is None:
+        return None
+    names = [values.queue(each, "a queue") for each in given.split(",") if each.strip()]
+    if not names:
+        raise CommandError("--queues names no queue.")
+    return names
+
+
+@contextmanager
+def _console_logging(verbosity: int) -> Iterator[None]:
+    """Unless the project has its own plans for our logs."""
+    handler, level = logging.StreamHandler(), logger.level
+    if not logger.hasHandlers():
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(level or [logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

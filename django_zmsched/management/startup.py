@@ -1,0 +1,102 @@
+"""What `runscheduler` verifies and prints before it works."""
+
+import logging
+import threading
+import time
+from collections.abc import Collection, Iterator
+from datetime import datetime
+
+from django.core.management import CommandError
+from django.db import Error
+from django.db.migrations.executor import MigrationExecutor
+
+from .. import clock, conf
+from ..models import Job, Schedule
+from ..registry import Registry
+from ..runtime import executor, links
+from ..store import db
+from ..values import suggestion
+
+logger = logging.getLogger("django_zmsched")
+
+
+def require_tables() -> None:
+    link = db.connection()
+    migrations = MigrationExecutor(link)
+    ours = migrations.loader.graph.leaf_nodes("django_zmsched")
+    if Job._meta.db_table not in link.introspection.table_names() or migrations.migration_plan(
+        ours
+    ):
+        where = "" if db.alias() == "default" else f" --database {db.alias()}"
+        raise CommandError(f"django_zmsched is not migrated. Run: manage.py migrate{where}")
+    if link.vendor == "mysql" and not link.features.has_select_for_update_skip_locked:
+        raise CommandError("This server has no SKIP LOCKED. Use MariaDB 10.6 or MySQL 8, or later.")
+
+
+class DatabaseCheck:
+    """Waits for the database in a thread, so that signals and per-replica schedules need not."""
+
+    def __init__(self) -> None:
+        self.passed = False
+        #: By fingerprint.
+        self.next_instants: dict[str, datetime] = {}
+        self._failure: Exception | None = None
+        self._tried = threading.Event()
+        if executor.must_run_here():
+            self._check()
+        else:
+            threading.Thread(target=self._keep_trying, daemon=True).start()
+            self._tried.wait(5)
+
+    def verify(self) -> bool:
+        if self._failure:
+            raise self._failure
+        return self.passed
+
+    def _check(self) -> None:
+        require_tables()
+        coded = db.rows(Schedule).filter(fingerprint__gt="")
+        self.next_instants, self.passed = dict(coded.values_list("fingerprint", "next_at")), True
+
+    def _keep_trying(self) -> None:
+        link = links.install("loop", conf.settings().lease)
+        while not (self.passed or self._failure):
+            try:
+                with links.guarded(link):
+                    self._check()
+            except Error as error:
+                if not self._tried.is_set():
+                    logger.warning("Waiting for the database: %s", " ".join(str(error).split()))
+                self._tried.set()
+                time.sleep(0.5)
+            except Exception as error:
+                self._failure = error
+            finally:
+                links.drop(link)
+        self._tried.set()
+
+
+def schedule_lines(registry: Registry, stored: dict[str, datetime]) -> Iterator[str]:
+    now = clock.current().now()
+    yield "Schedules:" if registry.schedules else "Schedules: none in the code"
+    width = max(map(len, registry.schedules), default=0)
+    for name, spec in sorted(registry.schedules.items()):
+        timing, next_at = spec.timing, stored.get(spec.fingerprint)
+        if next_at is None or (spec.definition.cron and next_at < now):
+            next_at = timing.after(now)
+        when = f"next {timing.local(next_at).isoformat(' ', 'seconds')}"
+        when = when if spec.definition.enabled else "disabled"
+        yield f"  {name:{width}}  {timing}, {spec.runs}, {when}"
+
+
+def job_lines(registry: Registry, queues: Collection[str] | None, slots: int) -> Iterator[str]:
+    specs = sorted(set(registry.jobs.values()), key=lambda spec: spec.name)
+    yield "Jobs:" if specs else "Jobs: none"
+    width = max((len(spec.name) for spec in specs), default=0)
+    for spec in specs:
+        yield f"  {spec.name:{width}}  queue {spec.queue}"
+    declared = {spec.queue for spec in specs} | conf.settings().queues.keys()
+    served = ", ".join(sorted(queues or declared)) or "default"
+    yield f"Queues: {served}{'' if queues else ' and any other'}; {slots} jobs at a time"
+    for queue in sorted(set(queues or ()) - declared):
+        yield f"  No job or setting names the queue {queue!r}{suggestion(queue, declared)}"

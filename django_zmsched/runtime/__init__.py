@@ -1,0 +1,1 @@
+"""The threads of a replica. Start at `scheduler` and `worker`."""

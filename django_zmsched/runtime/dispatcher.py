@@ -1,0 +1,208 @@
+"""Decides what to claim: queues take turns, and no more than the slots can start soon."""
+
+import math
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping
+from itertools import chain, zip_longest
+
+from .. import conf
+from ..context import Claim
+from ..store import claims, lifecycle, wakeups
+from .attempt import UNSTARTED, Attempt
+from .backlog import Backlog
+from .chores import Chores
+from .recorder import Recorder
+from .relay import Relay
+
+#: A claim locks as many rows of each name as it may take, so many names make it smaller.
+_MOST_LOCKED = 6000
+#: While jobs flow, seconds between two looks at the chores.
+_CHORES_EVERY = 0.05
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        *,
+        replica: str,
+        lease: float,
+        names: Collection[str],
+        queues: Collection[str] | None,
+        attempt: Callable[[Claim], Attempt],
+        backlog: Backlog,
+        recorder: Recorder,
+        chores: Chores,
+        relays: Mapping[str, Relay],
+    ) -> None:
+        self._replica, self._lease, self._names, self._queues = replica, lease, names, queues
+        self._attempt, self._backlog, self._recorder = attempt, backlog, recorder
+        self._chores, self._relays = chores, relays
+        self._caps = {n: q.concurrency for n, q in conf.settings().queues.items() if q.concurrency}
+        #: How many more jobs it may start before the process is recycled.
+        self.budget: float = math.inf
+        self.started = 0
+        #: When the last turn began that found nothing to do and nothing held.
+        self.idle_at = -math.inf
+        self.turn = threading.Lock()
+        self.heard = False
+        self._served_last: dict[str, int] = {}
+        self._suspects: deque[Attempt] = deque()
+        self._alone: Attempt | None = None
+        self._chores_at = self._chores_due = -math.inf
+        self._strays_at = time.monotonic()
+        self._misses = 0
+
+    def poll(self, *, eager: bool = True) -> float:
+        """Unless `eager`, it claims nothing ahead and does the chores before every claim."""
+        with self.turn:
+            try:
+                return self._poll(eager)
+            except Exception:
+                self._strays_at = -math.inf
+                raise
+            finally:
+                if self._backlog.closed:
+                    self.hand_back()
+
+    def _poll(self, eager: bool) -> float:
+        began, was_empty = time.monotonic(), not self._recorder.held
+        heard, self.heard = self.heard, False
+        if began - self._strays_at > self._lease / 3:
+            self._recorder.return_strays()
+            self._strays_at = began
+        delays = [conf.settings().poll_interval]
+        # Before the claim if one is known to be due: it may bring a job that goes first.
+        chores_first = began >= self._chores_due or not eager
+        if chores_first:
+            delays.append(self._do_chores())
+        self._backlog.shed_overdue()
+        claimed = 0 if self._isolating() else self._claim(self._backlog.ahead() * eager, delays)
+        if not chores_first:
+            if claimed and began - self._chores_at < _CHORES_EVERY:
+                delays.append(_CHORES_EVERY)
+            elif claimed and heard:
+                self._chores_due = began  # Not now, while the job that woke us is starting.
+            else:
+                delays.append(self._do_chores())
+        if heard:
+            delays.append(wakeups.QUIET)
+        delays.append(self._backlog.shed_overdue())
+        if was_empty and not claimed and not self._recorder.held and min(delays) > 0:
+            self.idle_at = began
+        return min(delays)
+
+    def _do_chores(self) -> float:
+        delay = self._chores.do()
+        self._chores_at = time.monotonic()
+        self._chores_due = self._chores_at + delay
+        return delay
+
+    def _claim(self, ahead: int, delays: list[float]) -> int:
+        backlog = self._backlog
+        full = backlog.slots + ahead
+        # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
+        backlog.low_water = low_water = full - 1 - ahead // 2
+        room = min(full - len(backlog.unfinished), self.budget)
+        if len(backlog.unfinished) > low_water:
+            room = 0
+        if room <= 0 and not self._relays:
+            return 0
+        lanes = self._lanes()
+        relayed = sum(self._relay(q, lanes.pop(q), delays) for q in lanes.keys() & self._relays)
+        taken: list[list[Attempt]] = []
+        unfinished = Counter(a.claim.queue for a in list(backlog.unfinished)) if self._caps else {}
+        more = capped = False
+        turns = sorted(lanes, key=lambda queue: self._served_last.get(queue, 0))
+        try:
+            for place, queue in enumerate(turns):
+                share = math.ceil(room / (len(turns) - place))
+                share = min(share, max(backlog.slots, _MOST_LOCKED // len(lanes[queue])))
+                if queue in self._caps and self._caps[queue] - unfinished.get(queue, 0) <= share:
+                    share, capped = self._caps[queue] - unfinished.get(queue, 0), True
+                if share <= 0:
+                    continue
+                claimed = claims.claim(self._replica, queue, lanes[queue], share)
+                taken.append(self._accept(claimed))
+                room, more = room - len(claimed), more or len(claimed) == share
+                self._misses = 0 if claimed else self._misses + 1
+                self._served_last[queue] = max(self._served_last.values(), default=0) + 1
+        finally:
+            attempts = taken[0] if len(taken) == 1 else [*filter(None, chain(*zip_longest(*taken)))]
+            self._start(attempts)
+        self._served_last = {queue: self._served_last.get(queue, 0) for queue in turns}
+        if capped:
+            backlog.low_water = math.inf
+        elif not lanes:
+            backlog.low_water = -1
+        else:
+            backlog.low_water = low_water
+        if (more and len(backlog.unfinished) <= low_water) or self._suspects:
+            delays.append(0)
+        elif lanes:
+            # Rows that another claim or a caller has locked are soon free again.
+            delays.append(0.01 * 2 ** min(self._misses, 8) if taken else _CHORES_EVERY * 5)
+        return relayed + len(attempts)
+
+    def _lanes(self) -> dict[str, list[str]]:
+        lanes = {
+            queue: [name for name in names if name in self._names]
+            for queue, names in claims.lanes().items()
+            if self._queues is None or queue in self._queues
+        }
+        return {queue: names for queue, names in lanes.items() if names}
+
+    def _accept(self, claimed: list[Claim]) -> list[Attempt]:
+        """The attempts that can start beside others."""
+        attempts = list(map(self._attempt, claimed))
+        self._recorder.held.update(attempts)
+        fit = []
+        for attempt in attempts:
+            if objection := attempt.objection():
+                self._recorder.submit(attempt, objection)
+            elif attempt.claim.crashes >= lifecycle.RUNS_ALONE and attempt.claim.started_at:
+                self._suspects.append(attempt)
+            else:
+                fit.append(attempt)
+        return fit
+
+    def _start(self, attempts: list[Attempt]) -> None:
+        self.started += len(attempts)
+        self.budget -= len(attempts)
+        self._backlog.put(attempts)
+
+    def _relay(self, queue: str, names: list[str], delays: list[float]) -> int:
+        relay = self._relays[queue]
+        if not (room := relay.room()):
+            delays.append(_CHORES_EVERY * 2)
+            return 0
+        claimed = claims.claim(self._replica, queue, names, room, to_run=False)
+        relay.put(self._accept(claimed))
+        delays.append(0 if len(claimed) == room else _CHORES_EVERY)
+        return len(claimed)
+
+    def _isolating(self) -> bool:
+        """Run the suspects one by one, each when every other result has been written."""
+        if self._alone in self._recorder.held:
+            return True
+        self._alone = None
+        if self._suspects and len(self._recorder.held) == len(self._suspects):
+            noted = claims.note_running_alone(self._suspects[0].key)
+            suspect = self._suspects.popleft()
+            if noted:
+                self._alone = suspect
+                self._start([suspect])
+            else:
+                self._recorder.submit(suspect, UNSTARTED)
+        return bool(self._suspects or self._alone)
+
+    def awaits_results(self) -> bool:
+        """Whether the results just written may let a suspect start, or complete a batch."""
+        last = self._chores.batches_open and not self._recorder.held
+        return bool(self._suspects or self._alone or last)
+
+    def hand_back(self) -> None:
+        self._backlog.shed()
+        while self._suspects:
+            self._recorder.submit(self._suspects.popleft(), UNSTARTED)

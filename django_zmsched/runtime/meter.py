@@ -1,0 +1,64 @@
+"""What a replica has done since it started, for the charts and for /metrics."""
+
+import threading
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+#: The upper bounds, in seconds, of every histogram's buckets. One more bucket takes the rest.
+BOUNDS = (
+    *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+    *(60, 120, 300, 900, 3600, 21600, 86400),
+)
+
+
+class Meter:
+    """Series are named by a metric and its labels' values, which come from the code alone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts: Counter[tuple[str, ...]] = Counter()
+        #: The buckets' counts, and last the sum.
+        self._histograms: dict[tuple[str, ...], list[float]] = defaultdict(
+            lambda: [0] * (len(BOUNDS) + 2)
+        )
+
+    def count(self, *series: str, by: int = 1) -> None:
+        with self._lock:
+            self._counts[series] += by
+
+    def observe(self, *series: str, seconds: Iterable[float]) -> None:
+        with self._lock:
+            buckets = self._histograms[series]
+            for value in seconds:
+                buckets[bisect_left(BOUNDS, value)] += 1
+                buckets[-1] += value if value > 0 else 0
+
+    def snapshot(self) -> dict[str, list[Any]]:
+        """As JSON, so that a supervisor can add up its children's."""
+        with self._lock:
+            return {
+                "counts": [[series, count] for series, count in self._counts.items()],
+                "histograms": [[series, [*each]] for series, each in self._histograms.items()],
+            }
+
+    def absorb(self, snapshot: dict[str, list[Any]]) -> None:
+        with self._lock:
+            self._counts.update({tuple(series): count for series, count in snapshot["counts"]})
+            for series, buckets in snapshot["histograms"]:
+                own = self._histograms[tuple(series)]
+                own[:] = map(sum, zip(own, buckets, strict=True))
+
+    def totals(self) -> Counter[str]:
+        """Jobs `done` and `failed`, and by the bound of their due lag, over all names."""
+        totals: Counter[str] = Counter()
+        with self._lock:
+            for (metric, *labels), count in self._counts.items():
+                if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
+                    totals["done" if labels[-1] == "done" else "failed"] += count
+            for (metric, *_), buckets in self._histograms.items():
+                if metric == "due_lag":
+                    for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):
+                        totals[str(bound)] += count
+        return totals

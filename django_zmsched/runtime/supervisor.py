@@ -1,0 +1,136 @@
+"""Keeps N replicas running as child processes. They are started anew, never forked."""
+
+import logging
+import os
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .. import conf
+from .meter import Meter
+from .orders import HURRY, STOP, Orders
+from .service import LAST_WRITES, LINGER
+from .vitals import Vitals
+
+logger = logging.getLogger("django_zmsched")
+
+#: Set for a child, to the file in which it reports.
+REPORT_TO = "ZMSCHED_REPORT_TO"
+#: A child's exit status when it has ended in order to be replaced.
+RECYCLED = 75
+_START_UP = 120
+_LONGEST_BACKOFF = 30
+
+
+class Child:
+    def __init__(self, command: list[str], report: Path) -> None:
+        self.vitals = Vitals(unready=["it is starting"])
+        self.started = self._heard = time.monotonic()
+        self._report, self._written = report, 0
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, REPORT_TO: str(report)},
+            start_new_session=True,  # Ctrl-C reaches it once, through us.
+        )
+
+    def order(self, order: bytes) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):
+            self.process.stdin.write(order)
+
+    def listen(self) -> None:
+        with suppress(OSError):
+            if (written := self._report.stat().st_mtime_ns) != self._written:
+                self.vitals = Vitals.read(self._report)
+                self._written, self._heard = written, time.monotonic()
+
+    def silent(self) -> bool:
+        """As when a handler is stuck in C and holds the GIL: no thread of the child can act."""
+        limit = max(conf.settings().lease, 2) + conf.settings().grace
+        return time.monotonic() - self._heard > (limit if self._written else _START_UP)
+
+    def forget(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self._report.unlink(missing_ok=True)
+
+
+class Supervisor:
+    def __init__(self, command: list[str], size: int, orders: Orders, *, burst: bool) -> None:
+        self._command, self._size, self._orders, self._burst = command, size, orders, burst
+        self._children: list[Child] = []
+        #: What the children that have gone had counted, so that no counter goes back.
+        self._departed = Meter()
+        self._spawned = self._failures = 0
+        self._not_before = 0.0
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory(prefix="zmsched-") as folder:
+            try:
+                while not self._orders.stop and (self._size or self._children):
+                    self._tend()
+                    self._replenish(Path(folder))
+                    self._orders.wait(0.1)
+            finally:
+                self._stop()
+
+    def _replenish(self, folder: Path) -> None:
+        # A child that is retiring takes no work, so its replacement need not wait for it.
+        working = sum(not child.vitals.retiring for child in self._children)
+        if time.monotonic() >= self._not_before:
+            for _ in range(min(self._size - working, 2 * self._size - len(self._children))):
+                self._spawned += 1
+                self._children.append(Child(self._command, folder / f"{self._spawned}.json"))
+
+    def _tend(self) -> None:
+        for child in list(self._children):
+            status = child.process.poll()
+            child.listen()
+            if status is not None:
+                self._children.remove(child)
+                self._departed.absorb(child.vitals.meter)
+                child.forget()
+                self._note_exit(child, status)
+            elif child.silent():
+                logger.error("Process %d has stopped responding; killing it", child.process.pid)
+                child.process.kill()
+
+    def _note_exit(self, child: Child, status: int) -> None:
+        if status == 0 and self._burst:
+            self._size -= 1
+        elif status not in (0, RECYCLED) and not self._orders.stop:
+            brief = time.monotonic() - child.started < _LONGEST_BACKOFF
+            self._failures = self._failures + 1 if brief else 1
+            pause = min(0.125 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
+            self._not_before = time.monotonic() + pause
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            logger.error(
+                "Process %d died with %s; restarting in %g s", child.process.pid, how, pause
+            )
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + conf.settings().grace + LINGER + LAST_WRITES + 1
+        while self._children:
+            for child in self._children:
+                child.order(HURRY if self._orders.hurry else STOP)
+                if time.monotonic() > deadline:
+                    child.process.kill()
+            self._orders.wait(0.05)
+            self._tend()
+
+    def vitals(self) -> Vitals:
+        """A stuck child is about to be replaced, so only that no child works is an ailment."""
+        meter, children = Meter(), [child.vitals for child in list(self._children)]
+        for snapshot in [self._departed.snapshot(), *(each.meter for each in children)]:
+            meter.absorb(snapshot)
+        ailments = [one for each in children for one in each.ailments]
+        unready = [one for each in children for one in each.unready] or ["no process is running"]
+        return Vitals(
+            ailments if all(each.ailments for each in children) else [],
+            unready if self._orders.stop or all(each.unready for each in children) else [],
+            meter=meter.snapshot(),
+        )

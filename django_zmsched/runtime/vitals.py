@@ -1,0 +1,28 @@
+"""How a process is doing, as it tells its supervisor or an HTTP probe."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from .meter import Meter
+
+
+@dataclass(frozen=True)
+class Vitals:
+    #: What a restart would cure. Finding this out never asks the database.
+    ailments: list[str] = field(default_factory=list)
+    #: Why it is not taking work, if it is not.
+    unready: list[str] = field(default_factory=list)
+    #: It is finishing its work in order to be replaced.
+    retiring: bool = False
+    meter: dict[str, Any] = field(default_factory=lambda: Meter().snapshot())
+
+    def write(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(**json.loads(path.read_text()))

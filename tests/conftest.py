@@ -1,0 +1,73 @@
+import os
+from datetime import UTC, datetime
+
+import pytest
+from django.db import connection
+
+from django_zmsched import registry
+from django_zmsched.testing import FakeClock
+from tests.support.replicas import Fleet, database_of
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*vendors): run on these databases alone")
+    config.addinivalue_line("markers", "once: needs no particular database, so run with SQLite")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselected and not skipped, so that a skip always means that something is not installed."""
+
+    def belongs(item):
+        if only := item.get_closest_marker("only"):
+            return connection.vendor in only.args
+        uses_database = {"db", "transactional_db"} & set(item.fixturenames)
+        uses_database = uses_database or item.get_closest_marker("django_db") or item.cls
+        anywhere = item.get_closest_marker("once") or not uses_database
+        return connection.vendor == "sqlite" or not anywhere
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skip for want of a program, except in CI, where it must be there."""
+
+    def check(installed, what):
+        if not installed:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+    return check
+
+
+@pytest.fixture(autouse=True)
+def _no_strays():
+    yield
+    registry.strays.clear()
+
+
+@pytest.fixture
+def clock():
+    with FakeClock(datetime(2026, 1, 14, 10, 0, tzinfo=UTC)) as fake:
+        yield fake
+
+
+@pytest.fixture
+def fleet(transactional_db, tmp_path):
+    processes = Fleet(tmp_path, database_of(connection))
+    yield processes
+    processes.close()
+
+
+@pytest.fixture
+def running(transactional_db):
+    """Shuts down the schedulers and workers that it is given, when the test ends."""
+    services = []
+
+    def adopt(service):
+        services.append(service)
+        return service
+
+    yield adopt
+    for service in services:
+        service.shutdown(0)

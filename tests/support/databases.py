@@ -1,0 +1,25 @@
+"""Django's settings for a database URL."""
+
+import tempfile
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+ENGINES = {"postgres": "postgresql", "postgresql": "postgresql", "mysql": "mysql"}
+
+
+def from_url(url, label="zmsched"):
+    """`label` keeps apart the test databases of runs that share a server."""
+    parts = urlsplit(url)
+    if parts.scheme == "sqlite":
+        # A file, so that other processes can open it. Otherwise these are Django's defaults.
+        path = parts.path or str(Path(tempfile.gettempdir(), f"{label}.sqlite3"))
+        return {"ENGINE": "django.db.backends.sqlite3", "NAME": path, "TEST": {"NAME": path}}
+    return {
+        "ENGINE": f"django.db.backends.{ENGINES[parts.scheme]}",
+        "NAME": parts.path.lstrip("/"),
+        "USER": unquote(parts.username or ""),
+        "PASSWORD": unquote(parts.password or ""),
+        "HOST": parts.hostname,
+        "PORT": parts.port or "",
+        "TEST": {"NAME": f"test_{label}"},
+    }
