@@ -1,0 +1,152 @@
+"""Dedupe and coalesce keys, alone and under concurrent callers."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+from django.db import connection, transaction
+
+from django_zmsched import Fixed, Worker, enqueue, enqueue_many, job
+from django_zmsched.models import Job
+from django_zmsched.testing import drain, enqueued
+from tests.app.models import Effect
+from tests.app.tasks import note, record
+from tests.support.threads import in_thread, uncommitted
+from tests.support.waiting import until
+
+
+def test_a_dedupe_key_is_held_in_every_state_until_dedupe_for(db, clock):
+    first = record.using(dedupe_key="k").enqueue("first")
+    repeat = record.using(dedupe_key="k").enqueue("second")
+    assert (repeat, repeat.created, repeat.payload) == (first, False, {"key": "first"})
+    drain()
+    clock.advance(timedelta(days=90, seconds=-1))
+    assert record.using(dedupe_key="k").enqueue("x").state == "done" and record.find("k") == first
+    assert enqueue_many([record.using(dedupe_key="k").prepare("x")]) == 0
+    clock.advance(1)
+    assert record.find("k") is None
+    assert enqueue_many([record.using(dedupe_key="k").prepare("x")]) == 1
+    assert record.find("k") != first
+
+
+def test_dedupe_for_may_be_zero_and_the_handlers_code_decides(db):
+    brief = job(name="brief", dedupe_for=0)(lambda: None)
+    enqueue("brief", dedupe_key="k")
+    assert not brief.using(dedupe_key="k").enqueue().created
+    drain()
+    assert brief.using(dedupe_key="k").enqueue().created
+
+
+def test_keys_are_exact(db):
+    keys = ["a", "A", "á", "a ", " a", "😀" * 1000, "😀" * 999 + "😁"]
+    assert all(record.using(dedupe_key=key).enqueue("x").created for key in keys)
+    assert [record.find(key).dedupe_key for key in keys] == keys
+    assert record.using(coalesce_key="a").enqueue("x").created
+
+
+def test_two_names_with_one_key_are_two_jobs_with_two_idempotency_keys(db):
+    seen = set()
+    for name in ("one", "One"):
+        job(name=name)(lambda ctx: seen.add(ctx.idempotency_key)).using(dedupe_key="k").enqueue()
+    assert (drain(), len(seen)) == (2, 2)
+
+
+def test_a_key_stored_under_an_alias_still_holds(db):
+    old = enqueue("old", dedupe_key="k")
+    new = job(name="new", aliases=["old"])(lambda: None)
+    assert new.using(dedupe_key="k").enqueue() == old == new.find("k")
+    assert enqueue_many([new.using(dedupe_key="k").prepare()]) == 0
+    assert new.cancel("k")
+
+
+@pytest.mark.parametrize("commit", [False, True])
+def test_a_repeat_waits_for_the_first_caller_and_keeps_its_transaction(transactional_db, commit):
+    asking = threading.Event()
+
+    def second():
+        with transaction.atomic():
+            asking.set()
+            sent = record.using(dedupe_key="k").enqueue("second")
+            note("after")
+            return sent
+
+    with uncommitted(lambda: record.using(dedupe_key="k").enqueue("first"), commit=commit):
+        waiting = in_thread(second)
+        asking.wait(30)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.1)
+    assert waiting.result(30).created is not commit
+    assert [each.payload["key"] for each in enqueued()] == ["first" if commit else "second"]
+    assert Effect.objects.get().key == "after"
+
+
+def test_many_coalesce_into_one_and_one_more_while_it_runs_even_if_that_fails(db):
+    runs = []
+
+    @job(backoff=Fixed(0))
+    def reindex(ctx):
+        runs.append(ctx.job_id)
+        if len(runs) == 1:
+            assert [again.enqueue().created for _ in range(2)] == [True, False]
+            raise ValueError
+
+    again = reindex.using(coalesce_key="42")
+    assert [again.enqueue().created for _ in range(3)] == [True, False, False]
+    assert enqueue_many(again.prepare() for _ in range(3)) == 0
+    drain()
+    assert (len(runs), len(set(runs))) == (3, 2)
+    assert [each.state for each in enqueued()] == ["done", "done"]
+
+
+def test_a_cancelled_job_frees_its_coalesce_key(db):
+    record.using(coalesce_key="k").enqueue("a").cancel()
+    assert record.using(coalesce_key="k").enqueue("a").created
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(running, in_bulk):
+    @job
+    def count():
+        return Effect.objects.count()
+
+    joining = count.using(coalesce_key="k")
+    sent = joining.enqueue()
+
+    def join():
+        enqueue_many([joining.prepare()]) if in_bulk else joining.enqueue()
+        note("late")
+
+    worker = running(Worker([count]))
+    with uncommitted(join):
+        worker.start()
+        if connection.vendor != "sqlite":  # There, the worker waits for the one write lock.
+            until(lambda: worker._dispatcher._misses >= 2)
+    assert sent.wait(30).result == 1 and len(enqueued()) == 1
+
+
+PRODUCER = """
+import random
+from django.db import transaction
+from django_zmsched import enqueue_many
+from tests.app.tasks import record
+
+keys = random.sample(range(1000), 1000)
+created = 0
+if {in_bulk}:
+    created = enqueue_many(record.using(dedupe_key=str(key)).prepare("x") for key in keys)
+else:
+    for key in sorted(keys):
+        with transaction.atomic():
+            created += record.using(dedupe_key=str(key)).enqueue("x").created
+print("created", created)
+"""
+
+
+@pytest.mark.only("postgresql")
+def test_eight_processes_enqueue_the_same_thousand_keys(fleet):
+    producers = [
+        fleet.manage("shell", "-v0", "-c", PRODUCER.format(in_bulk=each % 4 == 0))
+        for each in range(8)
+    ]
+    assert [each.wait(180) for each in producers] == [0] * 8
+    assert sum(int(each.output.split()[-1]) for each in producers) == 1000 == Job.objects.count()

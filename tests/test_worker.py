@@ -1,0 +1,344 @@
+"""A worker with its real threads."""
+
+import asyncio
+import contextvars
+import threading
+import time
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.db import connection, transaction
+from django.db.backends.signals import connection_created
+from django.utils import timezone, translation
+
+from django_zmsched import (
+    DatabaseLeaseStore,
+    Fixed,
+    Runtime,
+    Scheduler,
+    Worker,
+    cron,
+    enqueue_many,
+    job,
+)
+from django_zmsched.models import Job, Replica, Sample
+from tests.app.models import Effect
+from tests.app.tasks import note, record
+from tests.support.threads import in_thread, uncommitted
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def _quick(settings):
+    settings.ZMSCHED = {"POLL_INTERVAL": 0.1}
+
+
+@pytest.fixture
+def work(running):
+    def start(*tasks, **options):
+        worker = running(Worker(tasks, **options))
+        worker.start()
+        return worker
+
+    return start
+
+
+def states():
+    return Counter(Job.objects.values_list("state", flat=True))
+
+
+def test_sync_and_async_jobs_each_run_once(running):
+    seen = []
+
+    @job
+    async def asynchronous(number):
+        seen.append(number)
+
+    synchronous = job(lambda number: seen.append(number))
+    enqueue_many((synchronous, asynchronous)[n // 7 % 2].prepare(n) for n in range(3000))
+    assert running(Worker([synchronous, asynchronous])).run_once() == 3000
+    assert (sorted(seen), states()) == (list(range(3000)), {"done": 3000})
+    assert not Replica.objects.exists()
+    assert sum(each.done for each in Sample.objects.all()) == 3000
+
+
+def test_async_handlers_share_a_loop_and_their_orm_calls_run_side_by_side(running):
+    together, loops = threading.Barrier(3, timeout=30), set()
+
+    @job
+    async def handler():
+        loops.add(asyncio.get_running_loop())
+        await sync_to_async(together.wait)()
+        await Effect.objects.acreate(key="a")
+
+    enqueue_many(handler.prepare() for _ in range(6))
+    running(Worker([handler], concurrency=3)).run_once()
+    assert (states(), len(loops), Effect.objects.count()) == ({"done": 6}, 1, 6)
+
+
+def test_concurrency_of_the_worker_and_of_a_queue(work, settings):
+    settings.ZMSCHED = {"QUEUES": {"ocr": {"concurrency": 2}}}
+    release, inside = threading.Event(), []
+
+    @job
+    def hold(queue):
+        inside.append(queue)
+        release.wait(30)
+
+    enqueue_many(hold.using(queue=q).prepare(q) for q in ["ocr"] * 9 + ["a"] * 9 + ["unserved"])
+    worker = work(hold, concurrency=6, queues=["ocr", " a"])
+    until(lambda: len(inside) == 6)
+    assert (Counter(inside), states()["running"]) == ({"ocr": 2, "a": 4}, 6)
+    release.set()
+    worker.run_once()
+    assert states() == {"done": 18, "pending": 1}
+
+
+LITTER = {
+    "open atomic": lambda: (transaction.atomic().__enter__(), note("lost")),
+    "autocommit off": lambda: (transaction.set_autocommit(False), note("lost")),
+    "closed": lambda: (note("kept"), connection.close()),
+    "closed underneath": lambda: (note("kept"), connection.connection.close()),
+    "bad query": lambda: connection.cursor().execute("SELECT nonsense"),
+}
+
+
+@pytest.mark.parametrize("litter", LITTER)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_next_job_finds_a_usable_connection(running, litter, is_async):
+    def mess():
+        LITTER[litter]()
+
+    async def async_mess():
+        await sync_to_async(mess)()
+
+    first = job(name="mess", attempts=1)(async_mess if is_async else mess)
+    messy, _ = first.enqueue(), record.enqueue("next")
+    running(Worker([first, record], concurrency=1)).run_once()
+    kept = litter.startswith("closed")
+    assert [each.key for each in Effect.objects.order_by("pk")] == ["kept"] * kept + ["next"]
+    assert messy.wait(0).state == ("done" if kept else "dead")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_jobs_do_not_reconnect(running, is_async):
+    opened = []
+
+    def count(connection, **kwargs):
+        opened.append(getattr(connection, "zmsched_role", None))
+
+    async def write(key):
+        await Effect.objects.acreate(key=key)
+
+    handler = job(write) if is_async else record
+    enqueue_many(handler.prepare("a") for _ in range(30))
+    connection_created.connect(count)
+    running(Worker([handler], concurrency=2)).run_once()
+    # On MySQL, Django opens one more for each thread, to learn the server's version.
+    assert Effect.objects.count() == 30 and opened.count("handler") <= 4
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_nothing_leaks_between_jobs(running, is_async):
+    variable, seen = contextvars.ContextVar("variable", default="clean"), []
+
+    def dirty():
+        seen.append(
+            (variable.get(), translation.get_language(), timezone.get_current_timezone_name())
+        )
+        variable.set("dirty"), translation.activate("de"), timezone.activate("Asia/Tokyo")
+
+    async def async_dirty():
+        await sync_to_async(dirty)()
+
+    handler = job(async_dirty if is_async else dirty)
+    enqueue_many(handler.prepare() for _ in range(3))
+    running(Worker([handler], concurrency=1)).run_once()
+    assert seen == [("clean", "en-us", "UTC")] * 3
+
+
+@pytest.mark.parametrize("how", ["raises", "swallows"])
+def test_a_marker_that_is_rolled_back_is_retried(running, how):
+    @job(backoff=Fixed(0))
+    def pay(ctx):
+        with transaction.atomic():
+            note("paid", ctx.attempt)
+            ctx.mark_done()
+            if ctx.attempt == 1:
+                1 / 0 if how == "raises" else transaction.set_rollback(True)
+        return "receipt"
+
+    sent = pay.enqueue()
+    running(Worker([pay])).run_once()
+    assert (sent.wait(0).attempts, sent.result, Effect.objects.get().detail) == (2, "receipt", "2")
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_an_error_after_the_marker_has_committed_leaves_the_job_done(running, atomic):
+    @job(atomic=atomic, backoff=Fixed(0))
+    def pay(ctx):
+        with transaction.atomic():
+            note("paid")
+            transaction.on_commit(lambda: 1 / 0)
+            ctx.mark_done()
+
+    sent, errors = pay.enqueue(), []
+    running(Worker([pay], on_error=lambda *args: errors.append(type(args[2])))).run_once()
+    assert (sent.wait(0).state, Effect.objects.count(), errors) == ("done", 1, [ZeroDivisionError])
+
+
+def test_a_timed_out_job_keeps_its_slot_and_claim_until_it_ends(work):
+    release, runs, errors = threading.Event(), [], []
+
+    @job(timeout=0.05, backoff=Fixed(0), attempts=2)
+    def deaf(ctx):
+        runs.append(ctx.attempt)
+        if ctx.attempt == 1:
+            release.wait(30)
+            return ctx.signal.reason
+        return "second"
+
+    sent, waiting = deaf.enqueue(), record.enqueue("a")
+    work(deaf, record, concurrency=1, on_error=lambda *args: errors.append(type(args[2])))
+    until(lambda: Job.objects.get(pk=sent.pk).attempts == 1)
+    assert (states(), runs) == ({"running": 1, "pending": 1}, [1])
+    release.set()
+    assert (sent.wait(30).result, sent.attempts, waiting.wait(30).state) == ("second", 2, "done")
+    assert [each["event"] for each in sent.history] == ["timed-out"] and errors == [TimeoutError]
+
+
+def test_an_async_job_is_cancelled_at_its_timeout(running):
+    @job(timeout=0.05, attempts=1)
+    async def slow():
+        await asyncio.sleep(60)
+
+    sent = slow.enqueue()
+    running(Worker([slow])).run_once()
+    assert (sent.wait(0).reason, sent.error_type) == ("attempts-exhausted", "TimeoutError")
+
+
+def test_progress_shows_while_the_job_runs(work):
+    release = threading.Event()
+    reporting = job(lambda ctx: (ctx.progress(1, 3), release.wait(30)))
+    sent = reporting.enqueue()
+    work(reporting)
+    until(lambda: Job.objects.get().progress == (1, 3))
+    release.set()
+    assert sent.wait(30).progress == (1, 3)
+
+
+def test_a_delayed_job_starts_by_itself_and_not_early(work):
+    work(record)
+    sent = record.using(delay=0.3).enqueue("a").wait(30)
+    assert sent.started_at >= sent.due_at
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_an_uncommitted_cancel_stalls_no_other_result(work):
+    release = threading.Event()
+    hold = job(lambda: release.wait(30))
+    locked, *others = [hold.enqueue() for _ in range(4)]
+    work(hold)
+    until(lambda: states() == {"running": 4})
+    with uncommitted(locked.cancel, commit=False):
+        release.set()
+        assert [each.wait(30).state for each in others] == ["done"] * 3
+    assert (locked.wait(30).state, locked.attempts) == ("done", 1)
+
+
+def test_slow_jobs_are_not_hoarded_and_an_urgent_one_goes_first(work):
+    turns, order = threading.Semaphore(0), []
+
+    @job
+    def task(kind):
+        if kind != "quick":
+            order.append(kind)
+            turns.acquire(timeout=30)
+
+    enqueue_many(task.prepare(kind) for kind in ["quick"] * 2000 + ["slow"] * 500)
+    worker = work(task, concurrency=2)
+    until(lambda: states() == {"done": 2000, "running": 2, "pending": 498})
+    assert worker._dispatcher.started > 2002  # It did claim ahead.
+    assert not Job.objects.filter(state="pending", attempts__gt=0).exists()
+    task.using(priority=1).enqueue("urgent")
+    turns.release()
+    until(lambda: len(order) == 3)
+    assert order[2] == "urgent"
+    turns.release(1000)
+
+
+def test_a_schedule_fires_though_every_slot_is_busy(running):
+    release, fired = threading.Event(), threading.Event()
+    hold = job(lambda: release.wait(30))
+    enqueue_many(hold.prepare() for _ in range(3))
+    task = cron("* * * * * *", runs="once-per-cluster")(lambda: states()["running"] and fired.set())
+    scheduler = Scheduler([task], leases=DatabaseLeaseStore())
+    runtime = running(Runtime(schedulers=[scheduler], workers=[Worker([hold], concurrency=1)]))
+    runtime.start(), runtime.start()
+    assert fired.wait(20) and Replica.objects.count() == 1
+    release.set()
+    runtime.shutdown(), runtime.shutdown()
+    assert not Replica.objects.exists()
+
+
+def test_shutdown_waits_for_a_job_and_claims_no_other(work):
+    release = threading.Event()
+    hold = job(lambda: release.wait(30))
+    hold.enqueue(), hold.enqueue()
+    worker = work(hold, concurrency=1)
+    until(worker._running)
+    stopping = in_thread(worker.shutdown)
+    until(lambda: worker._backlog.closed)
+    release.set()
+    stopping.result(30)
+    assert states() == {"done": 1, "pending": 1}
+
+
+@pytest.mark.parametrize("obedient", [True, False])
+def test_work_handed_back_at_shutdown_spends_nothing(work, obedient):
+    release, signals = threading.Event(), []
+
+    @job
+    def hold(ctx):
+        signals.append(ctx.signal)
+        ctx.signal.wait(30) if obedient else release.wait(30)
+
+    sent = hold.enqueue()
+    worker = work(hold, grace=60)
+    until(lambda: signals)
+    patient = in_thread(worker.shutdown, 3600)
+    until(lambda: worker._stopping)
+    worker.shutdown(0)
+    sent.refresh_from_db()
+    assert (sent.state, sent.attempts, sent.crashes) == ("pending", 0, 0)
+    assert signals[0].reason == "shutdown"
+    release.set(), patient.result(30)
+
+
+def test_a_longer_grace_is_not_granted(work):
+    hold = job(lambda ctx: ctx.signal.wait(3600))
+    hold.enqueue()
+    worker = work(hold, grace=0.05)
+    until(worker._running)
+    in_thread(worker.shutdown, 3600).result(30)
+    assert states() == {"pending": 1}
+
+
+def test_a_started_worker_follows_the_fake_clock_and_prunes(work, clock):
+    sent = record.using(delay=timedelta(days=420)).enqueue("a")
+    work(record)
+    clock.advance(timedelta(days=420))
+    assert sent.wait(30).finished_at == clock.now()
+    clock.advance(timedelta(days=7))
+    until(lambda: not Job.objects.exists())
+
+
+@pytest.mark.only("postgresql")
+def test_listen_wakes_a_worker_that_would_not_poll_for_an_hour(fleet):
+    process = fleet.start(zmsched={"POLL_INTERVAL": 3600, "LEASE": 3600})
+    process.says("Queues:")
+    for _ in range(3):
+        sent = [record.enqueue(str(time.time())) for _ in range(5)]
+        assert [each.wait(30).state for each in sent] == ["done"] * 5
