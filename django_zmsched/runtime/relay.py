@@ -1,7 +1,9 @@
 """Publishes the ids of a queue's due jobs, for another fleet to run."""
 
 import logging
+import math
 import threading
+import time
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Protocol
@@ -16,10 +18,14 @@ logger = logging.getLogger("django_zmsched")
 #: Messages of one queue that may wait at the broker. The rest wait in the table, in order.
 MOST_OUTSTANDING = 1000
 _AT_A_TIME = 100
+#: While the broker fails, one job probes it this often, and the others are left alone.
+_PROBE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Message:
+    """What is published for a job. Its arguments stay in the table."""
+
     job_id: str
     token: int
     name: str
@@ -40,21 +46,20 @@ class Relay:
         self._meter = meter
         self._batches: SimpleQueue[list[Attempt] | None] = SimpleQueue()
         self._failing = self._closed = False
+        self._probe_at = -math.inf
         self.unsent: set[Attempt] = set()
         threading.Thread(target=self._run, name="zmsched-relay", daemon=True).start()
 
     def room(self) -> int:
-        if self.unsent:
+        if self.unsent or time.monotonic() < self._probe_at:
             return 0
-        return max(0, min(_AT_A_TIME, MOST_OUTSTANDING - messages.outstanding(self._queue)))
+        # Read before the claim: a query that failed after it would strand the claimed jobs.
+        self._clocked = db.now(), time.monotonic()
+        most = 1 if self._failing else _AT_A_TIME
+        return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
 
     def put(self, attempts: list[Attempt]) -> None:
         if attempts:
-            now = db.now()
-            lags = [
-                (now - a.claim.due_at).total_seconds() for a in attempts if not a.claim.attempts
-            ]
-            self._meter.observe("enqueue_lag", self._queue, seconds=lags)
             self.unsent.update(attempts)
             self._batches.put(attempts)
 
@@ -85,9 +90,13 @@ class Relay:
         except Exception as error:
             if not self._failing:
                 logger.exception("Queue %s cannot publish, and will keep trying", self._queue)
-            self._failing = True
+            self._failing, self._probe_at = True, time.monotonic() + _PROBE_SECONDS
             self._meter.count("publishes", self._queue, "failed")
             return Verdict("unpublished", type(error).__name__)
         self._failing = False
+        if not claim.attempts:
+            now, then = self._clocked
+            lag = (now - claim.due_at).total_seconds() + time.monotonic() - then
+            self._meter.observe("enqueue_lag", self._queue, seconds=[lag])
         self._meter.count("publishes", self._queue, "acknowledged")
         return Verdict("published")

@@ -1,8 +1,16 @@
 """The rows behind a relay's messages."""
 
+from collections.abc import Collection
+
+from django.db.models import Q
+
 from ..context import Claim
 from ..models import Job
 from . import changes, db, lifecycle
+
+
+class Locked(Exception):
+    """Somebody is changing the row, so it is too early to tell what the message is worth."""
 
 
 def outstanding(queue: str) -> int:
@@ -10,15 +18,17 @@ def outstanding(queue: str) -> int:
 
 
 @db.transactional
-def pick_up(id: str, token: int, replica: str) -> Claim | None:
+def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim | None:
     """Claim a relayed job for a worker of the fleet, unless the message is a duplicate or stale."""
-    job = db.rows(Job).select_for_update().filter(pk=id).first()
-    if job is None:
-        return None
     # The message can outrun the relay's mark. And any message will do for a published job,
     # so that a fleet slower than our patience still gets on.
-    unmarked = job.state == "running" and job.token == token and job.started_at is None
-    if job.state != "published" and not unmarked:
+    waiting = Q(state="published") | Q(state="running", token=token, started_at=None)
+    candidate = db.rows(Job).filter(waiting, pk=id)
+    job = next(iter(db.unlocked(candidate)), None)
+    if job is None and candidate.exists():
+        raise Locked
+    # A job that this code lacks stays published, and is sent again when nobody has picked it up.
+    if job is None or job.name not in names:
         return None
     lifecycle.pick_up(job, now := db.now(), replica)
     changes.save([job], now)

@@ -1,0 +1,1 @@
+"""Integrations with other libraries. Each needs its own extra, and none is loaded unasked."""

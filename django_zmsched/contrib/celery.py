@@ -1,0 +1,87 @@
+"""Runs the jobs of a queue on a Celery fleet. It can be imported before Django is set up."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import extras
+
+with extras.required("celery", "The relay to Celery"):
+    from celery import Celery, signals
+
+if TYPE_CHECKING:
+    from ..runtime.relay import Message
+
+__all__ = ["CeleryTransport", "register"]
+
+_TASK = "django_zmsched.run"
+_PATIENCE = 10
+#: Unless the app says otherwise. Left alone, a client waits for a silent broker for ever.
+_TRANSPORT_OPTIONS = {
+    "max_retries": 0,
+    "confirm_publish": True,
+    "read_timeout": _PATIENCE,
+    "write_timeout": _PATIENCE,
+    "socket_timeout": _PATIENCE,
+    "socket_connect_timeout": _PATIENCE,
+}
+_app: Celery | None = None
+
+
+def register(app: Celery) -> None:
+    """Let this app's workers run relayed jobs, and `CeleryTransport` publish to its broker."""
+    global _app
+    _app = app
+    # Acknowledged early: our table knows what is unfinished, and needs no redelivery.
+    app.task(name=_TASK, shared=False, ignore_result=True, acks_late=False)(_run)
+    signals.worker_process_shutdown.connect(_leave)
+    signals.worker_shutdown.connect(_leave)
+
+
+def _run(job_id: str, token: int, name: str, **others: object) -> None:
+    from ..runtime import fleet
+
+    fleet.of_this_process().run(job_id, token, name)
+
+
+def _leave(**signal: object) -> None:
+    if fleet := sys.modules.get("django_zmsched.runtime.fleet"):
+        fleet.leave()
+
+
+class CeleryTransport:
+    """Publishes to the Celery queue of the same name, and "default" to Celery's default queue."""
+
+    def __init__(self) -> None:
+        if _app is None:
+            raise ImproperlyConfigured(
+                "no Celery app is registered; call django_zmsched.contrib.celery.register(app) "
+                "where the app is made, and import that module in the project's __init__.py"
+            )
+        self._app = _app
+        self._connection: Any = None
+
+    def publish(self, message: Message) -> None:
+        conf = self._app.conf
+        if self._connection is None:
+            options = {**_TRANSPORT_OPTIONS, **conf.broker_transport_options}
+            self._connection = self._app.connection_for_write(transport_options=options)
+        try:
+            self._app.send_task(
+                _TASK,
+                kwargs=asdict(message),
+                queue=conf.task_default_queue if message.queue == "default" else message.queue,
+                shadow=message.name,
+                connection=self._connection,
+                ignore_result=True,
+                retry=False,
+                confirm_timeout=_PATIENCE,
+            )
+        except Exception:
+            broken, self._connection = self._connection, None
+            broken.collect()
+            raise
