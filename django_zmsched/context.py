@@ -180,6 +180,13 @@ class JobContext:
 
 Context = JobContext | ScheduleContext
 active: ContextVar[Context | None] = ContextVar("zmsched_context", default=None)
+#: The correlation id that `contrib.correlation.correlate()` has set.
+correlation: ContextVar[str | None] = ContextVar("zmsched_correlation", default=None)
+
+
+def correlation_id() -> str | None:
+    ctx = active.get()
+    return correlation.get() or (ctx.correlation_id if ctx else None)
 
 
 def current_context() -> JobContext | ScheduleContext | None:

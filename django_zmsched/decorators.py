@@ -21,7 +21,7 @@ from typing import (
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
 
-from . import registry, schedulespec, values
+from . import djangotasks, registry, schedulespec, values
 from .backoff import Backoff
 from .context import JobContext
 from .exceptions import InvalidPayload
@@ -208,7 +208,8 @@ def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:
         raise TypeError(f"{decorator} needs arguments: when to run, and runs=...")
 
     def record(target: T) -> T:
-        setattr(target, MARK, (declaration, *vars(target).get(MARK, ())))
+        holder = djangotasks.function_of(target) or target  # A task itself is frozen.
+        setattr(holder, MARK, (declaration, *vars(holder).get(MARK, ())))
         return target
 
     return record

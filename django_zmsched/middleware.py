@@ -30,12 +30,11 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
 
 def outgoing(prepared: Prepared) -> Prepared:
     """The job as it is to be stored, with what it takes over from its surroundings."""
-    on_enqueue, parent = hooks()[0], context.active.get()
-    if not on_enqueue and parent is None:
+    on_enqueue, inherited = hooks()[0], context.correlation_id()
+    if not on_enqueue and inherited is None:
         return prepared
     prepared = replace(prepared, metadata=dict(prepared.metadata))
-    if parent is not None and prepared.correlation_id is None:
-        prepared.correlation_id = parent.correlation_id
+    prepared.correlation_id = prepared.correlation_id or inherited
     for hook in on_enqueue:
         hook(prepared)
     if on_enqueue:

@@ -15,7 +15,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import module_has_submodule
 
-from . import conf, jobspec, schedulespec, values
+from . import conf, djangotasks, jobspec, schedulespec, values
 from .handlers import Handler
 from .jobspec import DeclaredJob, JobSpec, dotted_path
 from .limits import Limit
@@ -57,11 +57,25 @@ class Registry:
                     self._add(found)
             elif issubclass(type(found), FunctionType | DeclaredJob) or _wraps_schedule(found):
                 self._add(found)
+            elif djangotasks.function_of(found):
+                self._add_django_task(found)
+
+    def _add_django_task(self, task: Any) -> bool:
+        if job := djangotasks.job_of(task):
+            return self._add(job)
+        if _own(task.func):
+            self.problems.append(
+                f"{task.module_path}: a schedule over @task needs "
+                "django_zmsched.backend.ZmschedBackend in TASKS, under any alias"
+            )
+        return False
 
     def _add(self, task: Any) -> bool:
         """Whether it declares anything."""
         if task in self:
             return True
+        if djangotasks.function_of(task):
+            return self._add_django_task(task)
         if isinstance(task, DeclaredJob):
             self._seen[id(task)] = task
             self._add_job(task)

@@ -103,6 +103,8 @@ class Firing:
         prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
         prepared.due_at = min(self._now, instant + row.definition.timing(row.name).offset)
         prepared.options["scheduled_for"] = instant
+        if not row.stored:
+            prepared.options["schedule"] = row.name
         try:
             return middleware.outgoing(prepared)
         except Exception:

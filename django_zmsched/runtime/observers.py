@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from .. import signals
-from ..context import Context, JobContext
+from ..context import Context, JobContext, active
 from ..store.lifecycle import Failure
 from ..values import UNSTORABLE
 
@@ -65,7 +65,8 @@ def failure(error: BaseException) -> Failure:
         text = f"{kind}: (its traceback cannot be shown)"
     if len(text) > MAX_TRACEBACK:
         text = f"{text[: MAX_TRACEBACK // 2]}\n[...]\n{text[-MAX_TRACEBACK // 2 :]}"
-    return Failure(UNSTORABLE.sub("\ufffd", kind[:200]), UNSTORABLE.sub("\ufffd", text))
+    path = f"{type(error).__module__}.{kind}"
+    return Failure(*(UNSTORABLE.sub("\ufffd", each) for each in (kind[:200], text, path[:400])))
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,11 @@ class Observers:
     def failed(self, ctx: Context, error: BaseException, sequel: str = "") -> None:
         instant = (ctx.scheduled_for or ctx.due_at) if isinstance(ctx, JobContext) else None
         instant = instant or ctx.scheduled_for
+        previous = active.set(ctx)  # So that an observer can ask current_context() which run.
         if not _observed(self.on_error, ctx.name, instant, error):
             log(logging.ERROR, ctx, f"failed{sequel}", error)
             _send(signals.task_failed, name=ctx.name, scheduled_for=instant, error=error)
+        active.reset(previous)
 
     def skipped(self, skipped: Skipped) -> None:
         if _observed(self.on_skipped, skipped):

@@ -27,6 +27,7 @@ RUNS_ALONE, CRASHED = 2, 4
 class Failure(NamedTuple):
     kind: str
     traceback: str
+    class_path: str
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
@@ -89,8 +90,9 @@ def spend_attempt(job: Job, now: datetime, event: str, failure: Failure) -> None
     """Record a failure. The claim stays, as it must while a timed-out handler still runs."""
     _started(job)
     job.attempts += 1
-    job.error_type, job.error = failure
+    job.error_type, job.error = failure.kind, failure.traceback
     details = {"attempt": job.attempts, "replica": job.replica, "started_at": job.started_at}
+    details["class_path"] = failure.class_path
     note(job, now, event, due_at=job.next_attempt_at, traceback=failure.traceback, **details)
 
 
