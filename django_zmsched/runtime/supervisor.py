@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -65,6 +66,8 @@ class Supervisor:
         self._children: list[Child] = []
         #: What the children that have gone had counted, so that no counter goes back.
         self._departed = Meter()
+        #: Held while a child's counts move there, or a scrape would see them twice or not at all.
+        self._departing = threading.Lock()
         self._spawned = self._failures = 0
         self._not_before = 0.0
 
@@ -91,8 +94,9 @@ class Supervisor:
             status = child.process.poll()
             child.listen()
             if status is not None:
-                self._children.remove(child)
-                self._departed.absorb(child.vitals.meter)
+                with self._departing:
+                    self._children.remove(child)
+                    self._departed.absorb(child.vitals.meter)
                 child.forget()
                 self._note_exit(child, status)
             elif child.silent():
@@ -124,8 +128,10 @@ class Supervisor:
 
     def vitals(self) -> Vitals:
         """A stuck child is about to be replaced, so only that no child works is an ailment."""
-        meter, children = Meter(), [child.vitals for child in list(self._children)]
-        for snapshot in [self._departed.snapshot(), *(each.meter for each in children)]:
+        with self._departing:
+            children = [child.vitals for child in list(self._children)]
+            meter, departed = Meter(), self._departed.snapshot()
+        for snapshot in [departed, *(each.meter for each in children)]:
             meter.absorb(snapshot)
         ailments = [one for each in children for one in each.ailments]
         unready = [one for each in children for one in each.unready] or ["no process is running"]

@@ -13,7 +13,7 @@ from django.utils.autoreload import get_child_arguments
 
 from ... import conf, registry, values
 from ...exceptions import InvalidOption
-from ...runtime import supervisor
+from ...runtime import http, supervisor
 from ...runtime.orders import Orders
 from ...runtime.process import Process
 from ...runtime.scheduler import Scheduler
@@ -42,6 +42,7 @@ class Command(BaseCommand):
         add("--burst", action="store_true", help="Exit once nothing is due.")
         add("--max-jobs", type=_count, metavar="N", help="End a process after N jobs.")
         add("--max-memory", type=_count, metavar="MB", help="End a process that grows past this.")
+        add("--http", metavar="HOST:PORT", help="Serve /livez, /readyz and /metrics.")
         add("--reload", action="store_true", help="Restart when the code changes (development).")
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -53,7 +54,11 @@ class Command(BaseCommand):
         # Taken out, or a handler that runs this command would take itself for a child.
         report_to = os.environ.pop(supervisor.REPORT_TO, None)
         try:
-            with orders.from_signals(), _console_logging(options["verbosity"]):
+            with (
+                orders.from_signals(),
+                _console_logging(options["verbosity"]),
+                http.serving(None if report_to else options["http"]) as self._probes,
+            ):
                 self._run(orders, Path(report_to) if report_to else None, options)
         except (ImproperlyConfigured, InvalidOption) as error:
             raise CommandError(error) from None
@@ -74,7 +79,9 @@ class Command(BaseCommand):
         if not report_to and (options["processes"] or options["reload"]):
             command = [os.fspath(each) for each in get_child_arguments()]
             size = options["processes"] or 1
-            supervisor.Supervisor(command, size, orders, burst=options["burst"]).run()
+            children = supervisor.Supervisor(command, size, orders, burst=options["burst"])
+            self._probes.vitals = children.vitals
+            children.run()
             return
         process = Process(
             None if options["no_schedules"] else Scheduler(tasks, leases=conf.lease_store()),
@@ -86,6 +93,7 @@ class Command(BaseCommand):
             report_to=report_to,
             **{each: options[each] for each in ("burst", "reload", "max_jobs", "max_memory")},
         )
+        self._probes.vitals = process.vitals
         process.run()
         self._exit(process, supervisor.RECYCLED if report_to and process.recycled else 0)
 
