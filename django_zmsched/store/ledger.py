@@ -1,6 +1,6 @@
 """What callers and operators do to accepted jobs. These wait for locks, and join a transaction."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
 from django.db.models import Q
@@ -47,6 +47,17 @@ def replay(which: Q) -> int:
 def hurry(which: Q) -> int:
     waits = _if(lambda job: job.state == "pending" and job.stage == "later", lifecycle.hurry)
     return _apply(which, waits)
+
+
+def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
+    """Act on all that match, a transaction a batch. Yields how many each batch changed."""
+    matching = db.rows(Job).filter(which).order_by("pk").values_list("pk", flat=True)
+    # Up to the newest that matches now, or a busy queue would keep this going for ever.
+    if newest := matching.last():
+        rest = matching = matching.filter(pk__lte=newest)
+        while ids := list(rest[: db.BATCH]):
+            yield action(which & Q(pk__in=ids))
+            rest = matching.filter(pk__gt=ids[-1])
 
 
 def _if(
