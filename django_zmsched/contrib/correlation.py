@@ -1,0 +1,69 @@
+"""One id for a request, the jobs that follow from it, and their log lines."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from uuid import uuid4
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.http import HttpRequest
+
+from .. import context, prepared
+
+__all__ = ["CorrelationIdFilter", "RequestIdMiddleware", "correlate"]
+
+#: A client chooses the header, and the id goes into logs.
+_SAFE = re.compile(r"[\w.:=@/+-]{1,200}", re.ASCII)
+
+
+@contextmanager
+def correlate(correlation_id: str) -> Iterator[None]:
+    """Give this id to the jobs enqueued, and the lines logged, within the block."""
+    previous = context.correlation.set(prepared.correlation_id(correlation_id, "correlation_id"))
+    try:
+        yield
+    finally:
+        context.correlation.reset(previous)
+
+
+class CorrelationIdFilter(logging.Filter):
+    """Gives every record a `correlation_id`, which is "-" where there is none."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        # Django logs an error response after the middleware has returned, but with the request.
+        record.correlation_id = (
+            getattr(record, "correlation_id", None)
+            or context.correlation_id()
+            or getattr(getattr(record, "request", None), "correlation_id", "-")
+        )
+        return True
+
+
+class RequestIdMiddleware:
+    """For Django's MIDDLEWARE: correlates by the request's X-Request-ID, or else by a new id."""
+
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
+        self._get_response = get_response
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+
+    def __call__(self, request: HttpRequest) -> Any:
+        if self._is_async:
+            return self._respond_async(request)
+        with _correlated(request):
+            return self._get_response(request)
+
+    async def _respond_async(self, request: HttpRequest) -> Any:
+        with _correlated(request):
+            return await self._get_response(request)
+
+
+def _correlated(request: HttpRequest) -> AbstractContextManager[None]:
+    given = request.headers.get("X-Request-ID", "")
+    vars(request)["correlation_id"] = chosen = given if _SAFE.fullmatch(given) else uuid4().hex
+    return correlate(chosen)

@@ -1,0 +1,90 @@
+"""One trace from a request or a schedule's firing, through the enqueue, to each attempt."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .. import extras
+from ..context import Context, JobContext
+from ..exceptions import Retry, Snooze
+from ..prepared import Prepared
+
+with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
+    from opentelemetry import context, propagate, trace
+    from opentelemetry.trace import SpanKind, StatusCode
+
+__all__ = ["OpenTelemetryMiddleware"]
+
+#: Where a job's metadata holds the propagator's headers.
+_CARRIER = "opentelemetry"
+
+
+class OpenTelemetryMiddleware:
+    """For ZMSCHED["MIDDLEWARE"]. It uses the global tracer provider and propagator."""
+
+    def __init__(self) -> None:
+        self._tracer = trace.get_tracer("django_zmsched")
+
+    def on_enqueue(self, prepared: Prepared) -> None:
+        attributes = _attributes(
+            prepared.name,
+            {
+                "messaging.operation.type": "send",
+                "messaging.destination.name": prepared.queue,
+                "messaging.message.conversation_id": prepared.correlation_id,
+                "zmsched.schedule": prepared.options.get("schedule"),
+            },
+        )
+        carrier: dict[str, str] = {}
+        with self._tracer.start_as_current_span(
+            f"enqueue {prepared.name}", kind=SpanKind.PRODUCER, attributes=attributes
+        ):
+            propagate.inject(carrier)
+        if carrier:
+            prepared.metadata[_CARRIER] = carrier
+
+    @contextmanager
+    def around(self, ctx: Context) -> Iterator[None]:
+        job = ctx if isinstance(ctx, JobContext) else None
+        attributes = _attributes(
+            ctx.name,
+            {
+                "messaging.operation.type": job and "process",
+                "messaging.message.id": job and str(job.job_id),
+                "messaging.message.conversation_id": ctx.correlation_id,
+                "zmsched.attempt": job and job.attempt,
+                "zmsched.scheduled_for": ctx.scheduled_for and ctx.scheduled_for.isoformat(),
+            },
+        )
+        carrier = job and job.metadata.get(_CARRIER)
+        # Attached, and not only the span's parent, so that baggage reaches the handler too.
+        previous = context.attach(propagate.extract(carrier if isinstance(carrier, dict) else {}))
+        try:
+            with self._tracer.start_as_current_span(
+                f"run {ctx.name}",
+                kind=SpanKind.CONSUMER if job else SpanKind.INTERNAL,
+                attributes=attributes,
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    yield
+                except BaseException as error:
+                    _describe(span, ctx, error)
+                    raise
+        finally:
+            context.detach(previous)
+
+
+def _attributes(name: str, others: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in others.items() if value is not None}
+    return {"messaging.system": "zmsched", "zmsched.name": name, **given}
+
+
+def _describe(span: trace.Span, ctx: Context, error: BaseException) -> None:
+    if ctx.signal.reason:
+        span.set_attribute("zmsched.aborted", ctx.signal.reason)
+    if not isinstance(error, Retry | Snooze) and ctx.signal.reason not in ("cancelled", "shutdown"):
+        span.record_exception(error)
+        span.set_attribute("error.type", type(error).__qualname__)
+        span.set_status(StatusCode.ERROR)
