@@ -2,10 +2,9 @@
 
 import threading
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
-from . import clock, registry, values
-from .jobspec import DeclaredJob
+from . import clock, djangotasks, registry, values
 from .models import Job
 from .runtime.observers import OnError
 from .runtime.worker import Worker
@@ -45,8 +44,9 @@ def drain(*, on_error: OnError | None = None) -> int:
     return Worker(tasks, on_error=on_error)._run_here()
 
 
-def enqueued(job: DeclaredJob | str | None = None) -> list[Job]:
-    """The stored jobs, in any state and in the order enqueued: all, or those of one job."""
+def enqueued(job: Any = None) -> list[Job]:
+    """The stored jobs, in any state and in the order enqueued: all, or of a job, task or name."""
+    job = djangotasks.job_of(job) if djangotasks.function_of(job) else job
     jobs = db.rows(Job).order_by("id")
     if job is not None:
         jobs = jobs.filter(name__in=[job] if isinstance(job, str) else job._spec.names)

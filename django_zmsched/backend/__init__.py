@@ -1,0 +1,86 @@
+"""A backend for `django.tasks`. It is built when a task is imported, so models load lazily."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import UUID
+
+from django.core.checks import CheckMessage, Error
+
+from .. import djangotasks, jobspec, registry, values
+from ..prepared import prepare, read_options
+from . import results
+from .framework import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist, task_enqueued
+from .jobs import TaskHandler, TaskJob, declared
+
+__all__ = ["ZmschedBackend"]
+
+_OPTIONS = {
+    option: jobspec._DEFAULTABLE[option]
+    for option in ("attempts", "backoff", "retry_on", "timeout", "atomic")
+}
+
+
+class ZmschedBackend(BaseTaskBackend):
+    supports_async_task = True
+    supports_defer = True
+    supports_get_result = True
+    supports_priority = True
+
+    def enqueue(
+        self, task: Task[Any, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> TaskResult[Any, Any]:
+        from .. import enqueueing
+
+        self.validate_task(task)
+        job = djangotasks.job_of(_as_declared(task))
+        assert isinstance(job, TaskJob)
+        registry.expect(job)
+        options = {"queue": task.queue_name, "priority": int(task.priority)}
+        payload = results.payload(args, kwargs)
+        prepared = prepare(
+            job.name, job._spec, payload, read_options({**options, "due_at": task.run_after})
+        )
+        if self.alias != job.task.backend:
+            own = self._job_options([])
+            prepared.options = {"backend": self.alias, "attempts": own["attempts"]}
+            prepared.options["timeout"] = own.get("timeout", job._spec.timeout)
+        result = results.of(enqueueing.submit(prepared), task, payload)
+        task_enqueued.send(type(self), task_result=result)
+        return result
+
+    def get_result(self, result_id: str) -> TaskResult[Any, Any]:
+        from ..models import Job
+        from ..store import db
+
+        try:
+            job = db.rows(Job).get(pk=UUID(str(result_id)))
+        except (ValueError, Job.DoesNotExist):
+            raise TaskResultDoesNotExist(result_id) from None
+        # Looked up and never imported, so that a row cannot name just any function.
+        stray = registry.strays.get(job.name)
+        spec = registry.project().jobs.get(job.name) or (stray._spec if stray else None)
+        if spec is None or not isinstance(spec.handler, TaskHandler):
+            raise TaskResultDoesNotExist(result_id)
+        return results.of(job, results.as_enqueued(spec.handler.task, job), job.payload)
+
+    def check(self, **kwargs: Any) -> list[CheckMessage]:
+        self._job_options(problems := list[str]())
+        return [Error(f"TASKS[{self.alias!r}]: {each}", id="zmsched.E002") for each in problems]
+
+    def _job_options(self, problems: list[str]) -> dict[str, Any]:
+        return {"attempts": 1, **values.read_all(self.options, _OPTIONS, problems)}
+
+    def _declare(self, task: Task[Any, Any]) -> TaskJob:
+        """The registry's hook. A function is one job, however many tasks `using()` makes of it."""
+        if task.func not in (jobs := declared()):
+            task = _as_declared(task)
+            jobs.setdefault(task.func, TaskJob(task, self._job_options([]), type(self)))
+        return jobs[task.func]
+
+
+def _as_declared(task: Task[Any, Any]) -> Task[Any, Any]:
+    found: Any = getattr(sys.modules.get(task.func.__module__), task.func.__name__, None)
+    return found if djangotasks.function_of(found) is task.func else task

@@ -1,0 +1,95 @@
+"""Between a job's row and the framework's view of it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .. import payloads
+from ..exceptions import Aborted
+from ..jobspec import dotted_path
+from .framework import Task, TaskError, TaskResult, TaskResultStatus, normalize_json
+
+if TYPE_CHECKING:
+    from ..models import Job
+
+#: A payload is the keyword arguments, with any positional ones under this key.
+ARGS = "*"
+
+_STATUSES = {
+    "pending": TaskResultStatus.READY,
+    "published": TaskResultStatus.READY,
+    "running": TaskResultStatus.RUNNING,
+    "done": TaskResultStatus.SUCCESSFUL,
+    "dead": TaskResultStatus.FAILED,
+    "cancelled": TaskResultStatus.FAILED,
+}
+
+
+def as_json(value: object) -> Any:
+    """What the framework accepts, as JSON gives it back: a key of 1 becomes "1"."""
+    return json.loads(json.dumps(normalize_json(value)))
+
+
+def payload(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(as_json({ARGS: args, **kwargs} if args else kwargs))
+
+
+def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    kwargs = dict(payload)
+    return kwargs.pop(ARGS, []), kwargs
+
+
+def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
+    return task.using(
+        priority=job.priority,
+        queue_name=job.queue,
+        run_after=None if job.due_at == job.enqueued_at else job.due_at,
+        backend=payloads.decode(job.options_json or "{}").get("backend"),
+    )
+
+
+def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult[Any, Any]:
+    status = _STATUSES[job.state]
+    if job.state == "running" and job.started_at is None:  # A relay has it.
+        status = TaskResultStatus.READY
+    failures = [each for each in job.history if "class_path" in each]
+    # A replay starts the count again, and a long history loses its beginning.
+    failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
+    errors = [
+        TaskError(exception_class_path=each["class_path"], traceback=each["traceback"])
+        for each in failures
+    ]
+    if job.state == "cancelled" or job.reason == "crashed":
+        why = f"The job is {job.state}: {job.reason}"
+        errors.append(TaskError(exception_class_path=dotted_path(Aborted), traceback=why))
+    tries = [(each["replica"], each["started_at"]) for each in failures]
+    # A timeout is recorded while its attempt still runs.
+    running = status == TaskResultStatus.RUNNING and job.token not in {f["token"] for f in failures}
+    if running or job.state == "done":
+        tries.append((job.replica, job.started_at))
+    # The framework counts attempts by this list.
+    workers = [""] * (job.attempts + running - len(tries)) + [replica for replica, _ in tries]
+    args, kwargs = arguments(payload)
+    result: TaskResult[Any, Any] = TaskResult(
+        task=task,
+        id=str(job.id),
+        status=status,
+        enqueued_at=job.enqueued_at,
+        started_at=tries[0][1] if tries else None,
+        last_attempted_at=tries[-1][1] if tries else None,
+        finished_at=job.finished_at,
+        args=args,
+        kwargs=kwargs,
+        backend=task.backend,
+        errors=errors,
+        worker_ids=workers,
+    )
+    return update(result, _return_value=job.result)
+
+
+def update(result: TaskResult[Any, Any], **fields: object) -> TaskResult[Any, Any]:
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)  # It is frozen; the framework does the same.
+    return result
