@@ -1,0 +1,1 @@
+"""One small application, on Celery and on django-zmsched."""
