@@ -10,6 +10,7 @@ import pytest
 import redis
 from django.db import transaction
 from django.utils import timezone
+from opentelemetry.sdk.trace import TracerProvider
 
 from django_zmsched import Worker, enqueue
 from django_zmsched.models import Job, Replica
@@ -20,8 +21,9 @@ from tests.app import relayed, tasks
 from tests.app.celery import RELAYED, start_worker
 from tests.app.models import Effect
 from tests.support.servers import Redis
-from tests.support.threads import in_thread
+from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
+from tests.test_http import Served
 
 ZMSCHED = {**RELAYED, "MODULES": [*RELAYED["MODULES"], "relayed"], "LEASE": 1.5}
 record = tasks.record.using(queue="relayed")
@@ -205,7 +207,25 @@ def test_celerys_soft_limit_is_a_timeout_and_a_cold_shutdown_spends_nothing(site
     until(lambda: len((tmp_path / "started").read_text().split()) == 2)
     worker.signal(signal.SIGQUIT)
     worker.wait()
-    assert reaches(job, "published").attempts == 0
+    assert (reaches(job, "published").attempts, job.crashes) == (0, 0)
+
+
+@on_postgres
+def test_a_trace_crosses_the_broker_and_the_relay_is_measured(site, settings):
+    middleware = ["django_zmsched.contrib.opentelemetry.OpenTelemetryMiddleware"]
+    settings.ZMSCHED = {**settings.ZMSCHED, "MIDDLEWARE": middleware}
+    served = Served(site.fleet, zmsched=ZMSCHED, CELERY_BROKER_URL=site.broker.url)
+    with TracerProvider().get_tracer("web").start_as_current_span("request") as request:
+        job = reaches(relayed.traced.enqueue(), "published")
+    assert served.metric("published_jobs") == 1
+    site.worker(pool="solo", zmsched={"MIDDLEWARE": middleware})
+
+    assert reaches(job, "done").result == request.get_span_context().trace_id
+    assert served.metric("publishes_total", queue="relayed", outcome="acknowledged") >= 1
+    assert served.metric("enqueue_lag_seconds_count", queue="relayed") >= 1
+    site.broker.stop()
+    record.enqueue("refused")
+    until(lambda: served.metric("publishes_total", queue="relayed", outcome="failed"))
 
 
 class Memory:
@@ -256,7 +276,7 @@ def test_a_slow_fleet_is_not_flooded(clock, sent, monkeypatch):
 
 def test_a_failing_broker_is_probed_by_one_job_at_a_time(sent, monkeypatch):
     monkeypatch.setattr(Memory, "up", False)
-    first = record.using(delay=0).enqueue("first")
+    first = record.enqueue("first")
     until(lambda: "not-published" in events(first))
     with transaction.atomic():
         jobs = [record.enqueue("waiting") for _ in range(5)]
@@ -267,12 +287,29 @@ def test_a_failing_broker_is_probed_by_one_job_at_a_time(sent, monkeypatch):
     assert [reaches(job, "published").attempts for job in [first, *jobs]] == [0] * 6
 
 
+def test_a_garbled_message_fails_alone(sent):
+    with pytest.raises(ValueError, match="UUID"):
+        in_thread(deliver, relay.Message("7", 1, "record", "relayed", "")).result(30)
+
+
 def test_a_name_that_the_fleet_lacks_spends_nothing(sent, caplog):
     job = reaches(enqueue("relayed.context", queue="relayed"), "published")
     deliver(sent[0])
 
     assert (job._reload().state, job.attempts) == ("published", 0)
     assert "is not in this worker's code" in caplog.text
+
+
+@on_postgres
+def test_a_message_waits_for_a_change_that_is_not_committed_and_holds_up_no_other(sent):
+    locked, free = (reaches(record.enqueue(key), "published") for key in ("locked", "free"))
+    with uncommitted(locked.cancel, commit=False):
+        waiting = in_thread(deliver, sent[0])
+        until(lambda: far_end.of_this_process()._deliveries)
+        deliver(sent[1])
+        assert (free._reload().state, waiting.done()) == ("done", False)
+
+    reaches(locked, "done")
 
 
 def test_a_suspect_runs_alone_in_a_pool_of_threads(sent, tmp_path):

@@ -1,5 +1,6 @@
 """The far end of a relay: a replica inside another system's worker, which claims when told to."""
 
+import contextvars
 import logging
 import math
 import os
@@ -8,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
+from uuid import UUID
 
 from .. import middleware, registry
 from ..store import claims, lifecycle, messages
@@ -51,10 +53,13 @@ class Fleet(Service):
 
     def run(self, job_id: str, token: int, name: str) -> None:
         """Return when the job's result is stored, since the host may then end the process."""
+        # A garbled message must fail here, since our loop would retry it for ever.
+        delivery = _Delivery(str(UUID(job_id)), int(token))
         if name not in self._jobs:
             logger.warning("Job %s %s is not in this worker's code, and will wait", name, job_id)
-        self.start()
-        self._deliveries.add(delivery := _Delivery(job_id, token))
+        # Or our threads would keep the first message's trace and Sentry scope for good.
+        contextvars.Context().run(self.start)
+        self._deliveries.add(delivery)
         self._wake()
         try:
             self._wait(delivery)
@@ -155,6 +160,8 @@ class Fleet(Service):
             self._suspect = None
             self._recorder.submit(suspect, UNSTARTED)
         self._recorder.abandon()
+        for delivery in list(self._deliveries):
+            delivery.over.set()
         self._recorder.return_strays()
         self._heartbeat.leave(self)
 

@@ -16,17 +16,24 @@ class Gauges(NamedTuple):
 
 def read() -> Gauges:
     now = db.now()
-    running = db.rows(Job).filter(state="running")
-    alive = db.rows(Replica).filter(expires_at__gt=now).values("name")
     return Gauges(
-        (now - oldest_due(now)).total_seconds(),
-        running.exclude(replica__in=alive).count(),
-        running.filter(started_at=None).count(),
+        (now - _oldest_due(now)).total_seconds(),
+        stale_claims(now),
+        unpublished_claims(),
         db.rows(Job).filter(state="published").count(),
     )
 
 
-def oldest_due(now: datetime) -> datetime:
+def stale_claims(now: datetime) -> int:
+    alive = db.rows(Replica).filter(expires_at__gt=now).values("name")
+    return db.rows(Job).filter(state="running").exclude(replica__in=alive).count()
+
+
+def unpublished_claims() -> int:
+    return db.rows(Job).filter(state="running", started_at=None).count()
+
+
+def _oldest_due(now: datetime) -> datetime:
     """Or `now`. What a pause or a limit holds back waits on purpose, and does not count."""
     pending = db.rows(Job).filter(state="pending")
     paused = set(db.rows(PausedQueue).values_list("name", flat=True))

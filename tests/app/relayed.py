@@ -17,6 +17,13 @@ def context(ctx):
     return [ctx.correlation_id, ctx.metadata]
 
 
+@job(name="relayed.traced", queue="relayed")
+def traced():
+    from opentelemetry.trace import get_current_span
+
+    return get_current_span().get_span_context().trace_id
+
+
 @job(name="relayed.async", queue="relayed")
 async def asynchronous():
     await asyncio.sleep(0)
