@@ -1,13 +1,16 @@
 import statistics
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 
 from django.contrib import admin
 from django.contrib.auth.models import User
 from django.test import Client
 from django.urls import reverse
 
-from django_zmsched.models import Job
+from django_zmsched.models import Job, Sample
+from django_zmsched.reports.jobs import STAGES
+from django_zmsched.store import db
 from tests.bench.systems.base import System
 
 APP = "django_zmsched"
@@ -16,6 +19,7 @@ STATES = ("pending", "running", "published", "done", "dead", "cancelled")
 
 def open_pages(system: System, times: int) -> dict[str, float]:
     """The median milliseconds that each page takes."""
+    _sample_a_day(replicas=10)
     client = Client()
     client.force_login(User.objects.create_superuser("operator"))
     return {
@@ -24,8 +28,20 @@ def open_pages(system: System, times: int) -> dict[str, float]:
     }
 
 
+def _sample_a_day(replicas: int) -> None:
+    now = db.now().replace(second=0, microsecond=0)
+    lags = {"0.005": 700, "0.01": 200, "0.025": 60, "0.1": 30, "1": 10}
+    Sample.objects.bulk_create(
+        Sample(minute=now - timedelta(minutes=ago), replica=f"bench:{n}", done=1000, lags=lags)
+        for ago in range(24 * 60)
+        for n in range(replicas)
+    )
+
+
 def _pages() -> Iterator[tuple[str, str]]:
-    yield "index", reverse("admin:app_list", args=[APP])
+    overview = reverse("admin:app_list", args=[APP])
+    yield "overview", overview
+    yield "overview of a day", f"{overview}?period=day"
     for model in admin.site._registry:
         if model._meta.app_label == APP:
             changelist = reverse(f"admin:{APP}_{model._meta.model_name}_changelist")
@@ -34,6 +50,13 @@ def _pages() -> Iterator[tuple[str, str]]:
     job = Job.objects.filter(state="dead").earliest("id")
     for state in STATES:
         yield f"{state} jobs", f"{jobs}?state={state}"
+    for stage in STAGES:
+        yield f"{stage} jobs", f"{jobs}?stage={stage}"
+    yield "page 20 of done jobs", f"{jobs}?state=done&p=20"
+    yield "dead jobs by error", reverse(f"admin:{APP}_job_dead")
+    yield "jobs of a rare name", f"{jobs}?name={job.name}"
+    yield "jobs of an empty queue", f"{jobs}?queue=no-such-queue"
+    yield "pending jobs of an empty queue", f"{jobs}?state=pending&queue=no-such-queue"
     yield "search for an id", f"{jobs}?q={job.pk}"
     yield "search for a name", f"{jobs}?q={job.name}"
     yield "search with no match", f"{jobs}?q=no-such-job"

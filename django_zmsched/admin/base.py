@@ -1,0 +1,172 @@
+"""What all of the pages share. They use the admin's frame, rights and log, and not its forms."""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from django.contrib import admin, messages
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.contrib.admin.utils import quote, unquote
+from django.core.exceptions import BadRequest, PermissionDenied, ValidationError
+from django.db import router, transaction
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.text import capfirst
+from django.utils.translation import gettext as _
+
+from .. import values
+from ..store import db
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+PAGE_SIZE = 50
+#: Answers with a page of its own, or with None to go back to where the request came from.
+Operation = Callable[[HttpRequest], HttpResponse | None]
+
+
+class Pager(NamedTuple):
+    number: int
+    more: bool
+
+
+def page_number(request: HttpRequest) -> int:
+    typed = request.GET.get("p", "")
+    return max(1, int(typed)) if typed.isdecimal() and len(typed) < 6 else 1
+
+
+def paged(request: HttpRequest, rows: QuerySet[Any]) -> tuple[list[Any], Pager]:
+    """One row too many tells whether there is another page, without a count."""
+    number = page_number(request)
+    found = list(rows[(number - 1) * PAGE_SIZE : number * PAGE_SIZE + 1])
+    return found[:PAGE_SIZE], Pager(number, len(found) > PAGE_SIZE)
+
+
+def sees_data(request: HttpRequest) -> bool:
+    return request.user.has_perm("django_zmsched.view_job_data")  # type: ignore[union-attr]
+
+
+def require(allowed: bool) -> None:
+    if not allowed:
+        raise PermissionDenied
+
+
+class Pages(ModelAdmin):
+    """A list, a page for each row, and operations that are posted to the list."""
+
+    def listing(self, request: HttpRequest) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def detail(self, request: HttpRequest, row: Any) -> HttpResponse:
+        raise NotImplementedError
+
+    def operations(self) -> Mapping[str, Operation]:
+        return {}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return db.rows(self.model)
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("", self.changelist_view, "changelist"),
+            self.route("<path:object_id>/change/", self.change_view, "change"),
+        ]
+
+    def route(self, pattern: str, view: Callable[..., HttpResponse], name: str) -> URLPattern:
+        @wraps(view)
+        def guarded(request: HttpRequest, **kwargs: str) -> HttpResponse:
+            typed = [*kwargs.values(), *request.GET.values(), *request.POST.values()]
+            if any(map(values.UNSTORABLE.search, typed)):
+                raise BadRequest("NUL cannot be stored or searched for")
+            return view(request, **kwargs)
+
+        # Even under ATOMIC_REQUESTS, an action on many jobs must commit batch by batch.
+        unwrapped = transaction.non_atomic_requests(router.db_for_write(self.model))(guarded)
+        name = f"django_zmsched_{self.opts.model_name}_{name}"
+        return path(pattern, self.admin_site.admin_view(unwrapped), name=name)
+
+    def url(self, page: str = "changelist", row: Any = None, model: str = "") -> str:
+        name = f"admin:django_zmsched_{model or self.opts.model_name}_{page}"
+        return reverse(name, args=[quote(row.pk)] if row else [], current_app=self.admin_site.name)
+
+    def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        shared = {
+            "opts": self.opts,
+            "title": capfirst(self.opts.verbose_name_plural),
+            "list_url": self.url(),
+            "here": request.get_full_path(),
+            "may_change": self.has_change_permission(request),
+            "sees_data": sees_data(request),
+            "now": db.now(),
+        }
+        context = {**self.admin_site.each_context(request), **shared, **context}
+        return TemplateResponse(request, f"admin/django_zmsched/{template}.html", context)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        if request.method == "POST":
+            return self._operate(request)
+        return self.render(request, f"{self.opts.model_name}_list", **self.listing(request))
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        row = self.get_object(request, unquote(object_id))
+        return self.detail(request, row) if row else self.gone(request)
+
+    def gone(self, request: HttpRequest) -> HttpResponse:
+        text = _("There is no such %s. It may have been pruned.") % self.opts.verbose_name
+        self.message_user(request, text, messages.WARNING)
+        return HttpResponseRedirect(self.url())
+
+    def _operate(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_change_permission(request))
+        if not (operation := self.operations().get(request.POST.get("action", ""))):
+            raise BadRequest("unknown action")
+        return operation(request) or HttpResponseRedirect(self._origin(request))
+
+    def _origin(self, request: HttpRequest) -> str:
+        origin = request.POST.get("next", "")
+        return origin if url_has_allowed_host_and_scheme(origin, None) else request.get_full_path()
+
+    def selected(self, request: HttpRequest) -> QuerySet[Any]:
+        try:
+            return db.rows(self.model).filter(pk__in=request.POST.getlist(ACTION_CHECKBOX_NAME))
+        except (ValidationError, ValueError):
+            raise BadRequest("malformed id") from None
+
+    def confirm(
+        self, request: HttpRequest, title: str, text: str, button: str, form: Any = None
+    ) -> HttpResponse:
+        """A page that posts the same again, with `post=yes` and the fields of `form`."""
+        own = {"csrfmiddlewaretoken", "post", *(form.fields if form else ())}
+        carried = [(k, v) for k, each in request.POST.lists() if k not in own for v in each]
+        context = {"text": text, "button": button, "form": form, "back": self._origin(request)}
+        return self.render(request, "confirm", title=title, carried=carried, **context)
+
+    def log_other(self, request: HttpRequest, what: str, message: str) -> None:
+        """For an action on something that is not one row."""
+        LogEntry.objects.create(
+            user_id=request.user.pk,
+            content_type=get_content_type_for_model(self.model),
+            object_id="",
+            object_repr=what[:200],
+            action_flag=CHANGE,
+            change_message=message,
+        )
+
+    def tell(self, request: HttpRequest, worked: object, text: str, otherwise: str) -> None:
+        level = messages.SUCCESS if worked else messages.WARNING
+        self.message_user(request, text if worked else otherwise, level)

@@ -1,0 +1,170 @@
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import BadRequest
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+from django.urls import URLPattern
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from .. import payloads, registry, values
+from ..exceptions import InvalidOption, InvalidPayload
+from ..models import Job
+from ..models.jobs import UNFINISHED
+from ..reports import jobs, queues, timeline, words
+from ..reports.replicas import Cluster
+from ..store import db, ledger
+from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, require, sees_data
+from .forms import MoveForm
+
+#: By action: its button, what the log says, and the jobs to which it applies.
+_ACTIONS = {
+    "run": (gettext_lazy("Run now"), gettext_lazy("Run now."), Q(state="pending", stage="later")),
+    "move": (gettext_lazy("Move"), gettext_lazy("Moved."), Q(state__in=UNFINISHED)),
+    "replay": (gettext_lazy("Replay"), gettext_lazy("Replayed."), jobs.in_state("dead")),
+    "cancel": (gettext_lazy("Cancel"), gettext_lazy("Cancelled."), Q(state__in=UNFINISHED)),
+}
+
+
+def _filter(request: HttpRequest) -> jobs.Filter:
+    try:
+        return jobs.Filter(**{f.name: request.GET.get(f.name, "") for f in fields(jobs.Filter)})
+    except ValueError as error:
+        raise BadRequest(error) from None
+
+
+def pretty(stored: str) -> str:
+    try:
+        return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
+    except InvalidPayload:
+        return stored
+
+
+class JobAdmin(Pages):
+    def get_urls(self) -> list[URLPattern]:
+        return [self.route("dead/", self.dead_view, "dead"), *super().get_urls()]
+
+    def listing(self, request: HttpRequest) -> dict[str, Any]:
+        chosen, number, now = _filter(request), page_number(request), db.now()
+        rows, tally = chosen.page(now, (number - 1) * PAGE_SIZE, PAGE_SIZE)
+        return {
+            "filter": chosen,
+            "rows": [(job, timeline.standing(job, now)) for job in rows],
+            "tally": tally,
+            "pager": Pager(number, tally.capped or tally.number > number * PAGE_SIZE),
+            "states": Job.State.choices,
+            "names": sorted(registry.project().jobs)[:500],
+            "queues": sorted(queues.known()),
+            "narrowed": {
+                field: value
+                for field, value in chosen.given.items()
+                if field not in ("q", "state", "name", "queue")
+            },
+        }
+
+    def dead_view(self, request: HttpRequest) -> HttpResponse:
+        require(self.has_view_or_change_permission(request))
+        return self.render(request, "dead", title=_("Dead jobs"), groups=jobs.dead_groups())
+
+    def detail(self, request: HttpRequest, row: Job) -> HttpResponse:
+        cluster = Cluster.read()
+        stored = {
+            _("Payload"): row.payload_json,
+            _("Result"): row.result_json,
+            _("Metadata"): row.metadata_json,
+        }
+        return self.render(
+            request,
+            "job",
+            title=row.name,
+            job=row,
+            progress=row.progress,
+            standing=timeline.standing(row, cluster.now),
+            explanation=timeline.explain(row, cluster),
+            entries=timeline.entries(row),
+            data={k: pretty(v) for k, v in stored.items() if v and sees_data(request)},
+        )
+
+    def operations(self) -> Mapping[str, Operation]:
+        return {
+            "run": partial(self._act, "run", ledger.hurry),
+            "move": self._move,
+            "replay": partial(self._act, "replay", ledger.replay),
+            "cancel": partial(self._act, "cancel", ledger.cancel),
+            "pause_queue": partial(self._pause_queue, True),
+            "resume_queue": partial(self._pause_queue, False),
+        }
+
+    def _move(self, request: HttpRequest) -> HttpResponse | None:
+        form = MoveForm(request.POST if "due_at" in request.POST else None)
+        if form.is_valid():
+            move = partial(ledger.move, due_at=form.cleaned_data["due_at"])
+            try:
+                return self._act("move", move, request)
+            except InvalidOption as error:
+                form.add_error("due_at", str(error))
+        return self._ask("move", request, form)
+
+    def _ask(self, action: str, request: HttpRequest, form: Any = None) -> HttpResponse | None:
+        if _across(request):
+            chosen = _filter(request)
+            text = _(
+                "This applies to every job that matches, on all pages: %(tally)s (%(filter)s)."
+            )
+            text %= {
+                "tally": chosen.page(db.now(), 0, 0)[1],
+                "filter": ", ".join(map("=".join, chosen.given.items())) or _("no filter"),
+            }
+        elif count := self.selected(request).count():
+            text = ngettext("This applies to %s job.", "This applies to %s jobs.", count) % count
+        else:
+            self.message_user(request, _("Select some jobs first."), messages.WARNING)
+            return None
+        button = str(_ACTIONS[action][0])
+        return self.confirm(request, _("Jobs: %s") % button, text, button, form)
+
+    def _act(
+        self, action: str, change: Callable[[Q], int], request: HttpRequest
+    ) -> HttpResponse | None:
+        _button, logged, applies = _ACTIONS[action]
+        changed = 0
+        if _across(request) and "post" in request.POST:
+            chosen = _filter(request)
+            try:
+                for count in ledger.in_batches(change, chosen.which(db.now()) & applies):
+                    changed += count
+            finally:  # The batches before a failure have been committed.
+                what = _("%(count)s jobs matching ?%(filter)s")
+                what %= {"count": changed, "filter": urlencode(chosen.given)}
+                self.log_other(request, what, str(logged))
+        elif not _across(request) and (rows := list(self.selected(request).only("name"))):
+            for job in rows:
+                if change(Q(pk=job.pk)):
+                    changed += 1
+                    self.log_change(request, job, str(logged))
+        else:
+            return self._ask(action, request)
+        text = ngettext("%s job was changed.", "%s jobs were changed.", changed)
+        unchanged = _("No job was changed: the action does not apply in their state.")
+        self.tell(request, changed, f"{logged} {text % words.count(changed)}", unchanged)
+        return None
+
+    def _pause_queue(self, pause: bool, request: HttpRequest) -> None:
+        try:
+            name = values.queue(request.POST.get("queue", ""), "queue")
+        except InvalidOption as error:
+            raise BadRequest(error) from None
+        text = (_("Queue %s is paused.") if pause else _("Queue %s is resumed.")) % name
+        if changed := (ledger.pause_queue if pause else ledger.resume_queue)(name):
+            self.log_other(request, _("Queue %s") % name, text)
+        self.tell(request, changed, text, _("Queue %s was already so.") % name)
+
+
+def _across(request: HttpRequest) -> bool:
+    return request.POST.get("select_across") == "1"

@@ -1,0 +1,110 @@
+"""What is wrong, in words, the gravest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from django.db.models import Exists, OuterRef
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ..models import Job, Run, Schedule
+from ..store import db
+from . import jobs, words
+from .queues import CAP, Census
+from .replicas import Cluster
+from .schedules import LATE
+
+_MOST = 5
+
+
+@dataclass(frozen=True)
+class Problem:
+    #: `error` when work has stopped flowing somewhere, or else `warning`.
+    level: str
+    text: str
+    #: The model whose list shows more, and the query for that list.
+    model: str = ""
+    query: dict[str, str] = field(default_factory=dict)
+
+
+def find(cluster: Cluster, census: Census) -> list[Problem]:
+    found = [*_replicas(cluster), *_queues(cluster, census), *_jobs(cluster), *_schedules(cluster)]
+    return sorted(found, key=lambda problem: problem.level != "error")
+
+
+def _replicas(cluster: Cluster) -> Iterator[Problem]:
+    if not cluster.working:
+        yield Problem("error", cluster.health()[1])
+    for replica in cluster.replicas:
+        facts = {"name": replica.name, "trouble": replica.trouble}
+        if replica.name not in cluster.live:
+            facts["age"] = words.span(cluster.now - replica.beat_at)
+            yield Problem("warning", _("Replica %(name)s has been silent for %(age)s.") % facts)
+        elif replica.trouble:
+            yield Problem("error", _("Replica %(name)s is in trouble: %(trouble)s.") % facts)
+
+
+def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
+    for queue in census.queues:
+        waited = cluster.now - (queue.oldest_due or cluster.now)
+        facts = {"queue": queue.name, "age": words.span(waited), "due": queue.counts["due"]}
+        due = {"stage": "due", "queue": queue.name}
+        if queue.paused:
+            text = _("Queue %(queue)s is paused, with %(due)s due.")
+            yield Problem("warning", text % facts, "job", due)
+        elif waited > LATE:
+            text = _("Queue %(queue)s is behind: its oldest due job has waited %(age)s.")
+            yield Problem("error", text % facts, "job", due)
+    # With no replica at all, every name is unhandled, and that has been said.
+    for (name, lane), count in census.unhandled.most_common(_MOST if cluster.working else 0):
+        text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
+        text %= {"name": name, "queue": lane, "due": words.count(count)}
+        yield Problem("error", text, "job", {"stage": "due", "name": name, "queue": lane})
+    if stale := census.stale_claims:
+        text = ngettext(
+            "%s job is claimed by a replica that has stopped beating.",
+            "%s jobs are claimed by replicas that have stopped beating.",
+            stale,
+        )
+        yield Problem("error", text % words.count(stale), "job", {"state": "running"})
+
+
+def _jobs(cluster: Cluster) -> Iterator[Problem]:
+    published = db.rows(Job).filter(state="published").order_by("next_attempt_at")
+    for job in published.only("history_json", "queue")[:1]:
+        sent = [each["at"] for each in job.history if each["event"] == "published"]
+        if sent and cluster.now - sent[-1] > LATE:
+            text = _("A job of queue %(queue)s was published %(age)s ago, and is not picked up.")
+            text %= {"queue": job.queue, "age": words.span(cluster.now - sent[-1])}
+            yield Problem("error", text, "job", {"state": "published"})
+    since = cluster.now - timedelta(days=1)
+    recent = [part.filter(finished_at__gt=since) for part in jobs.newest_finished("dead")]
+    if died := sum(part[: CAP + 1].count() for part in recent):
+        text = ngettext("%s job died in the last day.", "%s jobs died in the last day.", died)
+        tally = words.Tally(min(died, CAP), died > CAP)
+        yield Problem("warning", text % str(tally), "job", {"state": "dead"})
+
+
+def _schedules(cluster: Cluster) -> Iterator[Problem]:
+    table = db.rows(Schedule)
+    for name in table.filter(fire_at=None).exclude(error="").values_list("name", flat=True)[:_MOST]:
+        text = _("Schedule %s is broken, and does not fire.") % name
+        yield Problem("error", text, "schedule", {"q": name})
+    if any("schedules" in replica.serves for replica in cluster.working):
+        late = table.filter(fire_at__lt=cluster.now - LATE, paused=False)
+        ours = late.filter(fingerprint="") | late.filter(name__in=cluster.declared)
+        for name, fire_at in ours.order_by("fire_at").values_list("name", "fire_at")[:_MOST]:
+            assert fire_at is not None
+            text = _("Schedule %(name)s is %(age)s overdue.")
+            text %= {"name": name, "age": words.span(cluster.now - fire_at)}
+            yield Problem("error", text, "schedule", {"q": name})
+    elif cluster.working and table.filter(fire_at__isnull=False).exists():
+        yield Problem("error", _("No live replica runs schedules."), "schedule")
+    bad = db.rows(Run).filter(
+        pk=OuterRef("last_run_id"), outcome__in=["failed", "timed-out", "lost"]
+    )
+    failing = table.filter(Exists(bad), name__in=cluster.declared)
+    for name in failing.values_list("name", flat=True)[:_MOST]:
+        text = _("The last run of schedule %s did not succeed.") % name
+        yield Problem("warning", text, "schedule", {"q": name})

@@ -1,0 +1,92 @@
+"""How much work there is, by queue and state."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db.models import Count, Min, Q, QuerySet
+
+from .. import conf, registry
+from ..models import Job
+from ..store import db
+from . import jobs
+from .replicas import Cluster
+from .words import Tally
+
+#: Future and finished jobs pile up without being a problem, so they are counted only this far.
+CAP = 10_000
+COLUMNS = ("due", "held", "later", "running", "published", "done", "dead", "cancelled")
+
+
+@dataclass
+class Queue:
+    name: str
+    paused: bool
+    counts: dict[str, Tally]
+    oldest_due: datetime | None
+
+
+@dataclass
+class Census:
+    queues: list[Queue] = field(default_factory=list)
+    totals: dict[str, Tally] = field(default_factory=dict)
+    #: By name and queue, the due jobs that no live replica would claim.
+    unhandled: Counter[tuple[str, str]] = field(default_factory=Counter)
+    stale_claims: int = 0
+    #: Claimed by a relay, and not yet at the broker.
+    unpublished: int = 0
+
+    @property
+    def oldest_due(self) -> datetime | None:
+        return min((each.oldest_due for each in self.queues if each.oldest_due), default=None)
+
+
+def known() -> set[str]:
+    declared = {spec.queue for spec in registry.project().jobs.values()}
+    return declared | conf.settings().queues.keys()
+
+
+def census(cluster: Cluster) -> Census:
+    found, now, table = Census(), cluster.now, db.rows(Job)
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    oldest: dict[str, datetime] = {}
+    for due in jobs.waiting("due", now):
+        lanes = table.filter(due).values_list("queue", "name")
+        for queue, name, count, since in lanes.annotate(Count("id"), Min("next_attempt_at")):
+            counts["due"][queue] += count
+            oldest[queue] = min(since, oldest.get(queue, since))
+            if not cluster.handles(name, queue):
+                found.unhandled[name, queue] += count
+    claims = table.filter(state="running").values_list("queue", "replica")
+    for queue, replica, count, started in claims.annotate(Count("id"), Count("started_at")):
+        counts["running"][queue] += count
+        found.unpublished += count - started
+        found.stale_claims += 0 if replica in cluster.live else count
+    for column, which in (
+        ("held", jobs.waiting("held", now)[0]),
+        ("published", Q(state="published")),
+    ):
+        counts[column].update(dict(table.filter(which).values_list("queue").annotate(Count("id"))))
+
+    later = table.filter(*jobs.waiting("later", now)).order_by("next_attempt_at")
+    capped = {"later": _count_some([later], counts["later"])}
+    for state in ("done", "dead", "cancelled"):
+        capped[state] = _count_some(jobs.newest_finished(state), counts[state])
+
+    for name in sorted(known().union(cluster.paused_queues, *counts.values())):
+        tallies = {each: Tally(counts[each][name], capped.get(each, False)) for each in COLUMNS}
+        found.queues.append(Queue(name, name in cluster.paused_queues, tallies, oldest.get(name)))
+    found.totals = {each: Tally(counts[each].total(), capped.get(each, False)) for each in COLUMNS}
+    return found
+
+
+def _count_some(parts: Iterable[QuerySet[Job]], by_queue: Counter[str]) -> bool:
+    """Returns whether there are more than were counted."""
+    for part in parts:
+        room = CAP - by_queue.total()
+        queues = list(part.values_list("queue", flat=True)[: room + 1])
+        by_queue.update(queues[:room])
+        if len(queues) > room:
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""Who is running, and what they have declared."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Self
+
+from django.utils.translation import gettext as _
+
+from ..models import PausedQueue, Replica
+from ..store import db
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One look at the replicas, by which a whole page is judged."""
+
+    now: datetime
+    replicas: list[Replica]
+
+    @classmethod
+    def read(cls) -> Self:
+        return cls(db.now(), list(db.rows(Replica).order_by("id")))
+
+    @cached_property
+    def live(self) -> dict[str, Replica]:
+        return {each.name: each for each in self.replicas if each.expires_at > self.now}
+
+    @cached_property
+    def working(self) -> list[Replica]:
+        """The live ones that schedule or claim. A fleet's workers only run what they are sent."""
+        return [each for each in self.live.values() if "fleet" not in each.serves]
+
+    @cached_property
+    def paused_queues(self) -> set[str]:
+        return set(db.rows(PausedQueue).values_list("name", flat=True))
+
+    @cached_property
+    def declared(self) -> set[str]:
+        return {name for each in self.working for name in each.serves.get("schedules", ())}
+
+    @cached_property
+    def local_schedules(self) -> dict[tuple[str, str], int]:
+        """By name and timing, on how many replicas each once-per-replica schedule runs."""
+        found = [pair for each in self.working for pair in each.serves.get("local", {}).items()]
+        return {pair: found.count(pair) for pair in sorted(set(found))}
+
+    def handles(self, name: str, queue: str) -> bool:
+        return any(
+            name in each.serves.get("jobs", ()) and queue in (each.serves.get("queues") or [queue])
+            for each in self.working
+        )
+
+    def state_of(self, replica: Replica) -> str:
+        if replica.name not in self.live:
+            return "silent"
+        return "troubled" if replica.trouble else "live"
+
+    def health(self) -> tuple[bool, str]:
+        if not self.working:
+            return False, _("No replica is running. Start one with manage.py runscheduler.")
+        if fit := sum(not each.trouble for each in self.working):
+            counts = {"fit": fit, "live": len(self.working)}
+            return True, _("Replicas working: %(fit)s of %(live)s.") % counts
+        troubles = "; ".join(f"{each.name}: {each.trouble}" for each in self.working)
+        return False, _("No replica is working. %s") % troubles

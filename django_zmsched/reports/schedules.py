@@ -1,0 +1,111 @@
+"""Schedules, their runs and their leases."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from django.db.models import QuerySet
+from django.utils.translation import gettext as _
+
+from ..models import Lease, Run, Schedule
+from ..store import db
+from ..triggers.timing import Timing
+from . import words
+from .replicas import Cluster
+
+#: Work that has been due for longer than this is reported.
+LATE = timedelta(minutes=1)
+
+
+def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
+    instants = [first]
+    while len(instants) < count:
+        instants.append(timing.after(instants[-1]))
+    return [timing.local(instant) for instant in instants]
+
+
+def rows() -> QuerySet[Schedule]:
+    return db.rows(Schedule).defer("payload_json").order_by("name")
+
+
+@dataclass
+class Summary:
+    row: Schedule
+    cluster: Cluster
+
+    @cached_property
+    def _timing(self) -> Timing | None:
+        row = self.row
+        try:
+            # Not `row.definition`, which would fetch the payload.
+            plain = Schedule(cron=row.cron, every=row.every, time_zone=row.time_zone)
+            return plain.definition.timing(row.name)
+        except (ValueError, OverflowError):
+            return None
+
+    @cached_property
+    def state(self) -> str:
+        row = self.row
+        if row.error or self._timing is None:
+            return "broken"
+        if not row.enabled:
+            return "disabled"
+        if not row.stored and row.name not in self.cluster.declared:
+            return "inert"
+        if row.paused:
+            return "paused"
+        return "overdue" if row.fire_at and self.cluster.now - row.fire_at > LATE else "active"
+
+    @property
+    def runnable(self) -> bool:
+        return self.state not in ("broken", "disabled", "inert")
+
+    @property
+    def explanation(self) -> str:
+        return {
+            "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
+            "disabled": _("The code declares it with enabled=False."),
+            "inert": _("No live replica declares it. Its history and its pause are kept."),
+            "paused": _("Instants are passed over until it is resumed."),
+            "overdue": _("It is due, but no replica has fired it. See whether its lease is held."),
+        }.get(self.state, "")
+
+    @property
+    def trigger(self) -> str:
+        return _("every %s") % words.span(self.row.every) if self.row.every else self.row.cron
+
+    @property
+    def description(self) -> str:
+        return words.describe(self.row.cron) if self._timing and not self.row.every else ""
+
+    @property
+    def next_at(self) -> datetime | None:
+        return self.row.next_at if self.state in ("active", "overdue") else None
+
+    @property
+    def upcoming(self) -> list[datetime]:
+        return upcoming(self._timing, self.next_at) if self._timing and self.next_at else []
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The most recent first."""
+        history = db.rows(Run).filter(name=self.row.name).defer("error")
+        return list(history.order_by("-scheduled_for")[:15])
+
+
+def why(run: Run) -> str:
+    """What became of an instant, where its outcome does not say it all."""
+    return {
+        "failed": _("The handler raised an error."),
+        "timed-out": _("The handler outlasted its timeout."),
+        "lost": _("Its replica died, or lost the lease, during the run."),
+        "missed": _("No replica could start it within the tolerance."),
+        "still-running": _("Skipped, because the run before it had not ended."),
+        "paused": _("Skipped, because the schedule was paused."),
+    }.get(run.outcome, "")
+
+
+def lease_state(lease: Lease, now: datetime) -> str:
+    if lease.released:
+        return "released"
+    return "held" if lease.expires_at > now else "expired"

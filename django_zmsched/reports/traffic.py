@@ -1,0 +1,44 @@
+"""Throughput, failures and due lag over time, from the replicas' samples."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from ..models import Sample
+from ..store import db
+
+#: By name, how many points a period has and how long each is.
+PERIODS = {"hour": (60, timedelta(minutes=1)), "day": (72, timedelta(minutes=20))}
+#: Stands for the bucket that has no upper bound.
+_LONGEST_LAG = 86400.0
+
+
+@dataclass
+class Point:
+    at: datetime
+    done: int = 0
+    failed: int = 0
+    lags: Counter[str] = field(default_factory=Counter)
+
+    def lag(self, percentile: int) -> float | None:
+        """The upper bound, in seconds, of the bucket in which this percentile falls."""
+        left = self.lags.total() * percentile / 100
+        for bound in sorted(self.lags, key=float):
+            if (left := left - self.lags[bound]) <= 0:
+                return min(float(bound), _LONGEST_LAG)
+        return None
+
+
+def over(period: str, now: datetime) -> tuple[list[Point], Point]:
+    """The points, oldest first, and their sum."""
+    count, step = PERIODS[period]
+    start = now - timedelta(seconds=now.timestamp() % step.total_seconds()) - step * (count - 1)
+    start = (start + timedelta(seconds=1)).replace(second=0, microsecond=0)
+    points, total = [Point(start + step * n) for n in range(count)], Point(start)
+    samples = db.rows(Sample).filter(minute__gte=start, minute__lte=now)
+    for minute, done, failed, lags in samples.values_list("minute", "done", "failed", "lags"):
+        for point in points[(minute - start) // step], total:
+            point.done += done
+            point.failed += failed
+            point.lags.update(lags)
+    return points, total

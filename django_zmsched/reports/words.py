@@ -1,0 +1,97 @@
+"""Times, counts and schedules, as people read and type them."""
+
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from django.utils import timezone, translation
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+
+from .. import values
+from ..exceptions import InvalidOption
+from ..triggers import dialect
+
+
+class Tally(NamedTuple):
+    """A count that may have stopped early."""
+
+    number: int = 0
+    capped: bool = False
+
+    def __str__(self) -> str:
+        return count(self.number) + "+" * self.capped
+
+
+def count(number: int) -> str:
+    return number_format(number, force_grouping=True)
+
+
+def span(duration: timedelta | float) -> str:
+    """To two units: `40 ms`, `3 min 20 s`, `14 d 2 h`."""
+    seconds = abs(duration.total_seconds() if isinstance(duration, timedelta) else duration)
+    if seconds < 1:
+        return _("%s ms") % round(seconds * 1000)
+    if seconds < 10:
+        return _("%s s") % f"{seconds:.2g}"
+    units = [(86400, _("%s d")), (3600, _("%s h")), (60, _("%s min")), (1, _("%s s"))]
+    left, parts = round(seconds), []
+    for size, unit in [each for each in units if each[0] <= left][:2]:
+        whole, left = divmod(left, size)
+        parts += [unit % whole] if whole else []
+    return " ".join(parts)
+
+
+def relative(instant: datetime, now: datetime) -> str:
+    if not (seconds := round((instant - now).total_seconds())):
+        return _("now")
+    return (_("in %s") if seconds > 0 else _("%s ago")) % span(seconds)
+
+
+def stamp(instant: datetime) -> str:
+    return zoned(timezone.localtime(instant))
+
+
+def zoned(instant: datetime) -> str:
+    """In the instant's own zone."""
+    return f"{instant:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def read_instant(text: str) -> datetime:
+    """ISO 8601, with a blank or a T, with or without seconds, and with Z or an offset."""
+    typed = " ".join(text.upper().split()).replace("UTC", "Z")
+    for sign in "Z+-":
+        typed = typed.replace(f" {sign}", sign)
+    try:
+        instant = datetime.fromisoformat(typed)
+    except ValueError:
+        message = _("%(text)r is not a date; write it like 2027-03-01 09:00Z")
+        raise InvalidOption(message % {"text": text}) from None
+    if instant.tzinfo is None:
+        message = _("%(text)r has no time zone; add Z or an offset, as in %(example)s")
+        raise InvalidOption(message % {"text": text, "example": f"{instant:%Y-%m-%d %H:%M}+01:00"})
+    return values.instant(instant, "the date")
+
+
+def describe(expression: str) -> str:
+    """A cron expression in plain words, or nothing without the `describe` extra."""
+    try:
+        import cron_descriptor
+    except ImportError:
+        return ""
+    second, minute, hour, day, month, weekday = dialect.parse(expression).fields
+    days = [(day, weekday)]
+    if not day.startswith("*") and not weekday.startswith("*"):
+        # Either may match, which some versions of the library word as if both had to.
+        days = [(day, "*"), ("*", weekday)]
+    locale = translation.to_locale(translation.get_language() or "en-us")
+    options = cron_descriptor.Options(locale_code=locale, use_24hour_time_format=True)
+    try:
+        described = [
+            cron_descriptor.get_description(
+                f"{second} {minute} {hour} {of_month} {month} {of_week}".upper(), options
+            )
+            for of_month, of_week in days
+        ]
+    except Exception:
+        return ""  # The expression is valid, and is shown anyway; the words are a courtesy.
+    return _("; or: ").join(described)
