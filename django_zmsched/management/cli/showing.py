@@ -1,0 +1,184 @@
+"""The subcommands that change nothing."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ... import clock
+from ...models import Job, Lease
+from ...reports import groups, problems, queues, timeline, words
+from ...reports.jobs import Filter, searched
+from ...reports.replicas import Cluster
+from ...reports.schedules import Summary, lease_state, rows, upcoming
+from ...schedulespec import Definition
+from ...store import db
+from .output import Answer, table
+
+MOST_EXPLAINED = 20
+_JOB_FIELDS = (
+    *("id", "name", "queue", "priority", "state", "reason", "attempts", "error_type"),
+    *("dedupe_key", "coalesce_key", "correlation_id", "limit_key", "batch_id"),
+    *("enqueued_at", "due_at", "next_attempt_at", "finished_at"),
+)
+
+
+def facts_of(job: Job) -> dict[str, Any]:
+    return {field: getattr(job, field) for field in _JOB_FIELDS}
+
+
+def filter_of(options: Namespace, q: str = "") -> Filter:
+    fields = ("state", "stage", "name", "queue", "error", "batch")
+    return Filter(q=q, **{field: getattr(options, field) or "" for field in fields})
+
+
+def health(options: Namespace) -> Answer:
+    healthy, text = Cluster.read().health()
+    return Answer({"healthy": healthy, "text": text}, [text], healthy)
+
+
+def status(options: Namespace) -> Answer:
+    cluster = Cluster.read()
+    census, limits, now = queues.census(cluster), groups.busiest_keys(10), cluster.now
+    found = problems.find(cluster, census)
+    replicas = [
+        {
+            "name": each.name,
+            "state": cluster.state_of(each),
+            "busy": each.busy,
+            "slots": each.serves.get("slots"),
+            "beat_at": each.beat_at,
+        }
+        for each in cluster.replicas
+    ]
+    data = {
+        "problems": [{"level": each.level, "text": each.text} for each in found],
+        "queues": [
+            {
+                "name": queue.name,
+                "paused": queue.paused,
+                "oldest_due_at": queue.oldest_due,
+                "counts": {column: tally.number for column, tally in queue.counts.items()},
+                "capped": [column for column, tally in queue.counts.items() if tally.capped],
+            }
+            for queue in census.queues
+        ],
+        "replicas": replicas,
+        "limits": limits,
+    }
+    queue_rows = [
+        (
+            queue.name + " (paused)" * queue.paused,
+            *queue.counts.values(),
+            queue.oldest_due and words.span(now - queue.oldest_due),
+        )
+        for queue in census.queues
+    ]
+    sections = [
+        [f"{each.level}: {each.text}" for each in found] or ["Work is flowing."],
+        table(["queue", *queues.COLUMNS, "oldest due"], queue_rows),
+        table(["replica", "state", "busy", "slots", "last beat"], _values(replicas)),
+        table(["limit key", "limit", "running", "held", "oldest held"], _values(limits)),
+    ]
+    return Answer(data, [line for lines in sections if lines for line in ("", *lines)][1:])
+
+
+def _values(records: list[dict[str, Any]]) -> list[list[Any]]:
+    return [list(record.values()) for record in records]
+
+
+def schedules(options: Namespace) -> Answer:
+    cluster = Cluster.read()
+    found = [Summary(row, cluster) for row in rows().filter(name__icontains=options.search)]
+    data = [
+        {
+            "name": each.row.name,
+            "state": each.state,
+            "paused": each.row.paused,
+            "stored": each.row.stored,
+            "cron": each.row.cron or None,
+            "every": each.row.every,
+            "time_zone": each.row.time_zone,
+            "next_at": each.next_at,
+            "last_outcome": each.runs[0].outcome if each.runs else None,
+        }
+        for each in found
+    ]
+    cells = [
+        (d["name"], s.trigger, d["cron"] and d["time_zone"], s.state, s.next_at, d["last_outcome"])
+        for d, s in zip(data, found, strict=True)
+    ]
+    headings = ["name", "when", "zone", "state", "next instant", "last outcome"]
+    return Answer(data, table(headings, cells, "No schedules."))
+
+
+def next_instants(options: Namespace) -> Answer:
+    timing = Definition(cron=options.expression, time_zone=options.time_zone).timing("")
+    now = clock.current().now()
+    instants = upcoming(timing, timing.after(options.after or now), options.count)
+    cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
+    return Answer(instants, filter(None, [words.describe(options.expression), *table([], cells)]))
+
+
+def leases(options: Namespace) -> Answer:
+    found, now = list(db.rows(Lease).order_by("key")), db.now()
+    data, cells = [], []
+    for lease in found:
+        state, until = lease_state(lease, now), lease.expires_at
+        data.append(
+            {"name": lease.key, "holder": lease.holder, "state": state, "expires_at": until}
+        )
+        cells.append((lease.key, lease.holder, state, words.span(until - now) * (state == "held")))
+    return Answer(data, table(["name", "holder", "state", "time left"], cells, "No leases."))
+
+
+def jobs(options: Namespace) -> Answer:
+    now = db.now()
+    found, tally = filter_of(options, options.target or "").page(now, 0, options.count)
+    cells = [
+        (
+            *(job.id, job.name, job.queue, timeline.standing(job, now), job.attempts),
+            job.finished_at or job.next_attempt_at,
+            (job.dedupe_key or job.coalesce_key or "")[:40],
+            job.error_type,
+        )
+        for job in found
+    ]
+    headings = ["id", "name", "queue", "state", "attempts", "when", "key", "error"]
+    lines = table(headings, cells, "No job matches.")
+    if tally.capped or tally.number > len(found):
+        lines.append(f"{len(found)} of {tally}; --count shows more.")
+    return Answer([*map(facts_of, found)], lines)
+
+
+def explain(options: Namespace) -> Answer:
+    cluster, data, lines = Cluster.read(), [], []
+    matching = db.rows(Job).filter(searched(options.target)).order_by("-id")
+    found = list(matching.defer("payload_json")[: MOST_EXPLAINED + 1])
+    if not found:
+        text = f"No job has the id, key or correlation id {options.target!r}."
+        return Answer([], [f"{text} It was never committed, or has been pruned."], ok=False)
+    for job in found[:MOST_EXPLAINED]:
+        explanation, entries = timeline.explain(job, cluster), timeline.entries(job)
+        story = [entry._asdict() for entry in entries]
+        data.append({**facts_of(job), "explanation": explanation, "timeline": story})
+        lines += ["", str(job), explanation, "", *(f"  {each}" for each in _story(job, entries))]
+    if len(found) > MOST_EXPLAINED:
+        lines += ["", f"These are the newest {MOST_EXPLAINED}; `zmsched jobs` lists them all."]
+    return Answer(data, lines[1:])
+
+
+def _story(job: Job, entries: list[timeline.Entry]) -> Iterator[str]:
+    progress = job.progress
+    facts = {
+        "queue": job.queue,
+        "key": job.dedupe_key or job.coalesce_key,
+        "correlation id": job.correlation_id,
+        "limit": job.limit_key,
+        "batch": job.batch_id,
+        "progress": progress and f"{progress.done} of {progress.total or '?'}",
+    }
+    yield from table([], [fact for fact in facts.items() if fact[1]])
+    yield ""
+    yield from table([], [(entry.at, entry.text) for entry in entries])
+    if job.error:
+        yield from ["", *job.error.splitlines()]
