@@ -21,6 +21,7 @@ INSTALLED_APPS = [
     "django_zmsched",
     "testproject.billing",
     "testproject.marketplace",
+    "testproject.showcase",
 ]
 
 DATABASES = {

@@ -1,0 +1,28 @@
+from datetime import timedelta
+
+from django.db import transaction
+
+from django_zmsched import batch
+
+from . import tasks
+
+
+@transaction.atomic
+def seed() -> None:
+    for order_id, status in enumerate([410, 503, 502], start=1041):
+        delivery = tasks.deliver_webhook.using(
+            dedupe_key=f"order:{order_id}", correlation_id=f"checkout-{order_id}"
+        )
+        delivery.enqueue(order_id, status)
+    for user_id, days in [(42, 425), (43, 180), (44, 30)]:
+        reminder = tasks.send_mail.using(dedupe_key=f"renewal:{user_id}", delay=timedelta(days))
+        reminder.enqueue(user_id, "renewal")
+    tasks.export_report.using(coalesce_key="tenant:7").enqueue(tenant_id=7)
+    tasks.export_report.schedule(
+        "tenant-42", cron="0 9 * * MON", time_zone="Asia/Tokyo", payload={"tenant_id": 42}
+    )
+    batch(
+        (tasks.push_contact.prepare(7 if n % 4 else 42, n) for n in range(120)),
+        then=tasks.send_mail.prepare(1, "sync-complete"),
+        on_failure=tasks.send_mail.prepare(1, "sync-failed"),
+    )
