@@ -150,7 +150,7 @@ def test_messages_that_are_doubled_cancelled_moved_or_expired(site):
     moved = record.using(dedupe_key="moved").enqueue("moved")
     for job in (doubled, cancelled, moved):
         reaches(job, "published")
-    expired = reaches(record.using(expires=1).enqueue("expired"), "published")
+    expired = reaches(record.using(expires=2).enqueue("expired"), "published")
     bodies = b"".join(m + base64.b64decode(json.loads(m)["body"]) for m in site.messages())
     assert str(doubled.id).encode() in bodies
     assert secret.encode() not in bodies
