@@ -9,7 +9,7 @@ from django.db.models import Count, Min, Q, QuerySet
 
 from .. import conf, registry
 from ..models import Job
-from ..store import db
+from ..store import db, gauges
 from . import jobs
 from .replicas import Cluster
 from .words import Tally
@@ -58,13 +58,10 @@ def census(cluster: Cluster) -> Census:
             oldest[queue] = min(since, oldest.get(queue, since))
             if not cluster.handles(name, queue):
                 found.unhandled[name, queue] += count
-    claims = table.filter(state="running").values_list("queue", "replica")
-    for queue, replica, count, started in claims.annotate(Count("id"), Count("started_at")):
-        counts["running"][queue] += count
-        found.unpublished += count - started
-        found.stale_claims += 0 if replica in cluster.live else count
+    found.stale_claims, found.unpublished = gauges.stale_claims(now), gauges.unpublished_claims()
     for column, which in (
         ("held", jobs.waiting("held", now)[0]),
+        ("running", Q(state="running")),
         ("published", Q(state="published")),
     ):
         counts[column].update(dict(table.filter(which).values_list("queue").annotate(Count("id"))))
