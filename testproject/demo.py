@@ -81,7 +81,7 @@ def serve(port: int) -> ThreadedWSGIServer:
 
 
 def main() -> None:
-    os.environ["DJANGO_SETTINGS_MODULE"] = "testproject.settings"
+    os.environ["DJANGO_SETTINGS_MODULE"] = "testproject.showcase.settings"
     django.setup()
     from .showcase.seed import seed
 
@@ -90,7 +90,8 @@ def main() -> None:
     seed()
     server = serve(int(os.environ.get("DEMO_PORT", 8000)))
     say(f"\nAdmin: http://{HOST}:{server.server_port}/admin/django_zmsched/")
-    say(f"Login: {login}\nCtrl-C ends the demo.\n")
+    say(f"Login: {login}")
+    say("Some jobs fail on purpose, so that the admin has something to show. Ctrl-C ends it all.\n")
 
     replicas: list[Replica] = []
     stopped: SimpleQueue[int] = SimpleQueue()
@@ -104,6 +105,7 @@ def main() -> None:
         for replica in replicas:
             cleanup.callback(replica.process.terminate)
         stopped.get()
+        say("\nStopping the replicas.")
     say("The demo has ended.")
 
 

@@ -50,7 +50,7 @@ def paged(request: HttpRequest, rows: QuerySet[Any]) -> tuple[list[Any], Pager]:
 
 
 def sees_data(request: HttpRequest) -> bool:
-    return request.user.has_perm("django_zmsched.view_job_data")  # type: ignore[union-attr]
+    return request.user.has_perm("django_zmsched.view_job_data")
 
 
 def require(allowed: bool) -> None:
@@ -86,7 +86,7 @@ class Pages(ModelAdmin):
         @wraps(view)
         def guarded(request: HttpRequest, **kwargs: str) -> HttpResponse:
             typed = [*kwargs.values(), *request.GET.values(), *request.POST.values()]
-            if any(map(values.UNSTORABLE.search, typed)):
+            if any(values.UNSTORABLE.search(str(each)) for each in typed):
                 raise BadRequest("NUL cannot be stored or searched for")
             return view(request, **kwargs)
 
@@ -158,6 +158,7 @@ class Pages(ModelAdmin):
 
     def log_other(self, request: HttpRequest, what: str, message: str) -> None:
         """For an action on something that is not one row."""
+        assert request.user.pk is not None
         LogEntry.objects.create(
             user_id=request.user.pk,
             content_type=get_content_type_for_model(self.model),

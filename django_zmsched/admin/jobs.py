@@ -2,7 +2,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.contrib import messages
 from django.core.exceptions import BadRequest
@@ -23,12 +23,21 @@ from ..store import db, ledger
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, require, sees_data
 from .forms import MoveForm
 
-#: By action: its button, what the log says, and the jobs to which it applies.
+
+class _Action(NamedTuple):
+    question: object
+    logged: object
+    applies: Q
+
+
+_UNFINISHED, _WAITING = Q(state__in=UNFINISHED), Q(state="pending", stage="later")
 _ACTIONS = {
-    "run": (gettext_lazy("Run now"), gettext_lazy("Run now."), Q(state="pending", stage="later")),
-    "move": (gettext_lazy("Move"), gettext_lazy("Moved."), Q(state__in=UNFINISHED)),
-    "replay": (gettext_lazy("Replay"), gettext_lazy("Replayed."), jobs.in_state("dead")),
-    "cancel": (gettext_lazy("Cancel"), gettext_lazy("Cancelled."), Q(state__in=UNFINISHED)),
+    "run": _Action(gettext_lazy("Run jobs now?"), gettext_lazy("Run now."), _WAITING),
+    "move": _Action(gettext_lazy("Move jobs?"), gettext_lazy("Moved."), _UNFINISHED),
+    "replay": _Action(
+        gettext_lazy("Replay jobs?"), gettext_lazy("Replayed."), jobs.in_state("dead")
+    ),
+    "cancel": _Action(gettext_lazy("Cancel jobs?"), gettext_lazy("Cancelled."), _UNFINISHED),
 }
 
 
@@ -96,10 +105,16 @@ class JobAdmin(Pages):
             "run": partial(self._act, "run", ledger.hurry),
             "move": self._move,
             "replay": partial(self._act, "replay", ledger.replay),
-            "cancel": partial(self._act, "cancel", ledger.cancel),
+            "cancel": self._cancel,
             "pause_queue": partial(self._pause_queue, True),
             "resume_queue": partial(self._pause_queue, False),
         }
+
+    def _cancel(self, request: HttpRequest) -> HttpResponse | None:
+        # It cannot be undone, so it asks even about one job.
+        if "post" not in request.POST:
+            return self._ask("cancel", request)
+        return self._act("cancel", ledger.cancel, request)
 
     def _move(self, request: HttpRequest) -> HttpResponse | None:
         form = MoveForm(request.POST if "due_at" in request.POST else None)
@@ -126,13 +141,12 @@ class JobAdmin(Pages):
         else:
             self.message_user(request, _("Select some jobs first."), messages.WARNING)
             return None
-        button = str(_ACTIONS[action][0])
-        return self.confirm(request, _("Jobs: %s") % button, text, button, form)
+        return self.confirm(request, str(_ACTIONS[action].question), text, _("Confirm"), form)
 
     def _act(
         self, action: str, change: Callable[[Q], int], request: HttpRequest
     ) -> HttpResponse | None:
-        _button, logged, applies = _ACTIONS[action]
+        _question, logged, applies = _ACTIONS[action]
         changed = 0
         if _across(request) and "post" in request.POST:
             chosen = _filter(request)

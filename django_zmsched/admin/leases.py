@@ -36,6 +36,7 @@ class LeaseAdmin(Pages):
             return self.confirm(request, _("Release the lease?"), text % facts, _("Release"))
         if released := runs.force_release(lease.key, facts["holder"]):
             self.log_change(request, lease, _("Released from %(holder)s.") % facts)
-        text, late = _("%(name)s is released."), _("%(holder)s no longer holds %(name)s.")
+        text = _("The lease on %(name)s is released.")
+        late = _("The lease on %(name)s is no longer held by %(holder)s.")
         self.tell(request, released, text % facts, late % facts)
         return None

@@ -106,16 +106,23 @@ def entries(job: Job) -> list[Entry]:
     text = _("Enqueued, to run at %s.") % words.stamp(first_due)
     story = [Entry(job.enqueued_at, "enqueued", text), *map(_entry, history)]
     for entry in _present(job):
-        # Before whatever was noted after it, such as a cancel that came too late.
-        story.insert(sum(each.at <= entry.at for each in story) or 1, entry)
+        story.insert(len(story) - sum(_follows(each, entry) for each in story[1:]), entry)
     return story
+
+
+def _follows(noted: Entry, entry: Entry) -> bool:
+    return noted.at > entry.at or (noted.at == entry.at and noted.event == "cancel-too-late")
 
 
 def _present(job: Job) -> Iterator[Entry]:
     """The last attempt and the end are in the row itself."""
     if job.started_at and job.state in ("running", "done"):
         text = _("Started on %(replica)s, %(lag)s after it was due.")
-        lag = words.span(job.started_at - job.next_attempt_at)
+        since = job.next_attempt_at
+        # Once a job is published, that column holds the time at which to give up on the message.
+        if sent := [each["at"] for each in job.history if each["event"] == "published"]:
+            text, since = _("Picked up by %(replica)s, %(lag)s after it was published."), sent[-1]
+        lag = words.span(job.started_at - since)
         yield Entry(job.started_at, "started", text % {"replica": job.replica, "lag": lag})
     if job.finished_at and job.state == "done":
         took = words.span(job.finished_at - (job.started_at or job.finished_at))

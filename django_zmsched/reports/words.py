@@ -75,7 +75,7 @@ def read_instant(text: str) -> datetime:
 def describe(expression: str) -> str:
     """A cron expression in plain words, or nothing without the `describe` extra."""
     try:
-        import cron_descriptor
+        import cron_descriptor  # type: ignore[import-untyped]
     except ImportError:
         return ""
     second, minute, hour, day, month, weekday = dialect.parse(expression).fields

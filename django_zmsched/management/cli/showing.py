@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ... import clock
+from ... import clock, values
 from ...models import Job, Lease
 from ...reports import groups, problems, queues, timeline, words
 from ...reports.jobs import Filter, searched
@@ -28,7 +28,9 @@ def facts_of(job: Job) -> dict[str, Any]:
 
 def filter_of(options: Namespace, q: str = "") -> Filter:
     fields = ("state", "stage", "name", "queue", "error", "batch")
-    return Filter(q=q, **{field: getattr(options, field) or "" for field in fields})
+    given = {field: value for field in fields if (value := getattr(options, field)) is not None}
+    # An empty one is refused: an unset shell variable must not widen an action to every job.
+    return Filter(q=q, **{field: values.key(value, f"--{field}") for field, value in given.items()})
 
 
 def health(options: Namespace) -> Answer:

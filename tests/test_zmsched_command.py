@@ -1,0 +1,233 @@
+import io
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from django_zmsched.models import Job, Lease, PausedQueue
+from django_zmsched.reports import words
+from django_zmsched.store import changes, db, lifecycle
+from tests.app import tasks
+from tests.support import scenes
+from tests.support.scenes import SECRET, fresh
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def zmsched(db, clock):
+    def call(*arguments, **streams):
+        output = io.StringIO()
+        call_command("zmsched", *map(str, arguments), stdout=output, **streams)
+        return json.loads(output.getvalue()) if "--json" in arguments else output.getvalue()
+
+    return call
+
+
+@pytest.fixture
+def refusal(zmsched):
+    def call(*arguments):
+        with pytest.raises(CommandError) as caught:
+            zmsched(*arguments)
+        return caught.value.returncode, str(caught.value)
+
+    return call
+
+
+def test_health_needs_a_live_replica_without_trouble(zmsched, refusal):
+    scenes.replica("gone", silent=True)
+    scenes.replica("celery", fleet=True)
+    assert refusal("health") == (1, "No replica is running. Start one with manage.py runscheduler.")
+    scenes.replica("stuck", trouble="a handler is stuck")
+    assert refusal("health") == (1, "No replica is working. stuck: a handler is stuck")
+    scenes.replica("fit")
+    assert zmsched("health", "--json")["healthy"] is True
+
+
+def test_health_fails_while_the_process_lives_but_consumes_nothing(fleet):
+    replica = fleet.start("--concurrency=1", zmsched={"GRACE": 0.2})
+    until(lambda: fleet.manage("zmsched", "health").wait() == 0)
+    tasks.stuck.enqueue()
+    until(lambda: fleet.manage("zmsched", "health").wait() == 1)
+    assert "No replica is working" in fleet.processes[-1].output
+    assert replica.alive
+
+
+@pytest.mark.once
+def test_it_works_without_the_admin(fleet):
+    job = scenes.later()
+    process = fleet.manage("zmsched", "explain", str(job.pk), INSTALLED_APPS=["django_zmsched"])
+    assert process.wait() == 0
+    assert "Waiting for its time" in process.output
+
+
+@pytest.mark.once
+def test_an_empty_database_asks_for_migrate(fleet, tmp_path):
+    empty = {**fleet.database, "NAME": str(tmp_path / "empty.sqlite3")}
+    process = fleet.manage("zmsched", "status", database=empty)
+    assert process.wait() == 1
+    assert "manage.py migrate" in process.output
+
+
+def test_status(zmsched):
+    scenes.replica()
+    scenes.due(queue="mail")
+    assert zmsched("status").startswith("Work is flowing.\n\nQUEUE ")
+    scenes.due("unknown", queue="mail")
+    status = zmsched("status", "--json")
+    assert [problem["level"] for problem in status["problems"]] == ["error"]
+    [mail] = [queue for queue in status["queues"] if queue["name"] == "mail"]
+    assert (mail["counts"]["due"], mail["oldest_due_at"]) == (2, "2026-01-14T10:00:00+00:00")
+
+
+def test_next(zmsched, refusal):
+    options = "--time-zone=Europe/Berlin", "--after=2026-03-28 12:00Z", "--count=2", "--json"
+    instants = zmsched("next", "30 2 * * *", *options)
+    assert instants == ["2026-03-29T03:30:00+02:00", "2026-03-30T02:30:00+02:00"]
+    assert "Thu  2026-01-15 00:00:00+00:00  in 14 h" in zmsched("next", "@daily")
+    code, message = refusal("next", "61 * * * *")
+    assert (code, "minute field" in message) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "2027-03-01T09:00Z",
+        "2027-03-01 09:00:00z",
+        " 2027-03-01  09:00 UTC ",
+        "2027-03-01t10:00+01:00",
+        "2027-03-01 10:00:00.000 +0100",
+        "2027-03-01 04:00 -05",
+    ],
+)
+def test_dates_as_people_type_them(typed):
+    assert words.read_instant(typed) == datetime(2027, 3, 1, 9, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("typed", "complaint"),
+    [("2027-03-01 09:00", "no time zone"), ("2027-03-01", "no time zone"), ("soon", "not a date")],
+)
+def test_bad_dates(refusal, typed, complaint):
+    assert complaint in refusal("move", "key", "--due-at", typed)[1]
+
+
+def test_jobs(zmsched):
+    dead, keyed = scenes.dead(), scenes.later(dedupe_key="\x1b[2J")
+    assert [job["id"] for job in zmsched("jobs", "--state=dead", "--json")] == [str(dead.pk)]
+    table = zmsched("jobs", "--count=1")
+    assert str(keyed.pk) in table
+    assert "1 of 2" in table
+    assert "\x1b" not in table
+    assert SECRET not in json.dumps(zmsched("jobs", "--json"))
+
+
+def test_explain_tells_why_a_job_is_not_claimed(zmsched, refusal):
+    scenes.due(dedupe_key="k")
+    assert "no live replica handles record on queue default" in zmsched("explain", "k")
+    scenes.replica()
+    assert "waiting for a free slot" in zmsched("explain", "k")
+    zmsched("pause", "--queue=default")
+    assert "queue default is paused" in zmsched("explain", "k")
+    assert refusal("explain", "other")[0] == 1
+
+
+def test_explain_tells_of_a_cancel_that_came_too_late(zmsched, refusal):
+    scenes.ran(scenes.due(dedupe_key="k"))
+    assert refusal("cancel", "k")[0] == 1
+    [job] = zmsched("explain", "k", "--json")
+    assert job["explanation"] == "Done, at attempt 1. A request to cancel it came too late."
+    assert [each["event"] for each in job["timeline"]] == [
+        "enqueued",
+        "started",
+        "done",
+        "cancel-too-late",
+    ]
+
+
+def test_explain_follows_a_relayed_job(zmsched):
+    scenes.replica()
+    job = scenes.changed(scenes.due(), state="running", replica="web-1")
+    assert "Claimed, not published" in zmsched("explain", job.pk)
+    now, minute = db.now(), timedelta(minutes=1)
+    lifecycle.unpublish(job, now, "not-published", minute, error="OSError")
+    changes.save([job], now)
+    assert "the transport raised OSError" in zmsched("explain", job.pk)
+    lifecycle.publish(job, now, minute)
+    changes.save([job], now)
+    assert "Published, not picked up" in zmsched("explain", job.pk)
+
+
+def test_enqueue(zmsched, refusal):
+    arguments = "enqueue", "record", '{"key": "a"}', "--dedupe-key=k", "--json"
+    assert [zmsched(*arguments)["created"] for _ in range(2)] == [True, False]
+    for wrong in ["recrod"], ["record"], ["record", "{"], ["record", "[1]"]:
+        assert refusal("enqueue", *wrong)[0] == 2
+    assert Job.objects.get().payload == {"key": "a"}
+
+
+def test_move_run_cancel_and_replay(zmsched):
+    dead, job = scenes.dead(), scenes.later(dedupe_key="k")
+    zmsched("move", "k", "--due-at", "2027-03-01 09:00Z")
+    assert fresh(job).due_at == datetime(2027, 3, 1, 9, tzinfo=UTC)
+    zmsched("run", job.pk)
+    assert fresh(job).stage == "ready"
+    zmsched("cancel", "k")
+    zmsched("replay", dead.pk)
+    assert (fresh(job).state, fresh(dead).state) == ("cancelled", "pending")
+
+
+def test_an_action_never_guesses_its_jobs(zmsched, refusal):
+    one, other = scenes.later(dedupe_key="k"), tasks.fail.using(dedupe_key="k").enqueue()
+    for arguments in ["k"], [], ["--name=record"], ["k", "--all"], [""], ["--all", "--name="]:
+        assert refusal("cancel", *arguments)[0] == 2
+    assert refusal("cancel", "missing")[0] == 1
+    zmsched("cancel", "k", "--name=record")
+    assert (fresh(one).state, fresh(other).state) == ("cancelled", "pending")
+
+
+def test_all_that_match_with_a_progress_bar(zmsched, monkeypatch):
+    monkeypatch.setattr(db, "BATCH", 2)
+    for queue in ["mail"] * 3 + ["other"]:
+        scenes.later(queue=queue)
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    assert zmsched("cancel", "--all", "--queue=mail", "--json", stderr=terminal)["changed"] == 3
+    assert "] 2/3" in terminal.getvalue()
+    assert Job.objects.get(state="pending").queue == "other"
+
+
+def test_schedules_pause_resume_and_run(zmsched, refusal):
+    row = scenes.coded_schedule()
+    assert refusal("run", "nightly")[0] == 1
+    assert "did you mean 'nightly'" in refusal("pause", "nighly")[1]
+    scenes.replica(schedules={"nightly": "f"})
+    assert [zmsched("pause", "nightly", "--json")["changed"] for _ in range(2)] == [1, 0]
+    assert zmsched("schedules", "--json")[0]["state"] == "paused"
+    zmsched("resume", "nightly")
+    assert "active  2026-01-15 02:30:00 UTC" in zmsched("schedules")
+    zmsched("run", "nightly")
+    assert fresh(row).run_requested
+
+
+def test_pause_and_resume_a_queue(zmsched):
+    zmsched("pause", "--queue=default")
+    assert PausedQueue.objects.get().name == "default"
+    zmsched("resume", "--queue=default")
+    assert not PausedQueue.objects.exists()
+
+
+def test_leases_and_release(zmsched, refusal):
+    scenes.held_lease()
+    assert "nightly  web-1   held   1 min" in zmsched("leases")
+    zmsched("release", "nightly")
+    assert Lease.objects.get().released
+    assert refusal("release", "nightly")[0] == 1
+
+
+def test_prune(zmsched, clock):
+    scenes.ran(scenes.due())
+    kept = scenes.later()
+    clock.advance(timedelta(days=8))
+    assert zmsched("prune", "--json")["changed"] >= 1
+    assert list(Job.objects.all()) == [kept]
