@@ -67,6 +67,14 @@ def _database() -> Iterator[CheckMessage]:
             hint="Remove AUTOCOMMIT, and use ATOMIC_REQUESTS or transaction.atomic().",
             id="zmsched.E005",
         )
+    deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
+    if link.vendor == "sqlite" and link.settings_dict["ATOMIC_REQUESTS"] and deferred:
+        yield Warning(
+            f"With ATOMIC_REQUESTS on SQLite ({alias!r}), a request that reads and then writes "
+            "fails with 'database is locked' whenever a replica writes in between.",
+            hint="Set OPTIONS['transaction_mode'] to 'IMMEDIATE'.",
+            id="zmsched.W004",
+        )
     if pool := options.get("pool"):
         sizes = pool if isinstance(pool, dict) else {}
         size, slots = sizes.get("max_size") or sizes.get("min_size", 4), conf.settings().concurrency

@@ -139,7 +139,7 @@ def test_a_bad_stored_schedule_is_refused(options, error, said):
         {"cron": "nonsense"},
         {"time_zone": "Mars/Base"},
         {"payload_json": "[["},
-        {"payload_json": "{}"},
+        {"payload_json": "[]"},
     ],
     ids=str,
 )
@@ -154,6 +154,12 @@ def test_one_bad_row_is_shown_as_broken_and_stops_no_other(start, clock, damage)
     assert not record.schedule("bad", cron="* * * * *", payload={"key": "bad"}).error
     step(clock, 60, scheduler)
     assert [each.payload["key"] for each in enqueued()] == ["good", "bad"]
+
+
+def test_a_payload_saved_by_newer_code_does_not_break_the_schedule(start, clock):
+    job(name="record")(lambda key, new: None).schedule("t", every=60, payload={"key": 1, "new": 2})
+    step(clock, 60, start(record))
+    assert enqueued()[0].payload == {"key": 1, "new": 2} and not Schedule.objects.get().error
 
 
 def test_a_crowd_fires_once_each_in_batches_on_two_replicas(running, clock, monkeypatch):

@@ -11,6 +11,7 @@ from django_zmsched import DatabaseLeaseStore, LeaseLost, LeaseStore, Scheduler,
 from django_zmsched.models import Lease, Run
 from django_zmsched.store import runs
 from tests.app.models import Effect
+from tests.app.tasks import record
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 from tests.test_scheduler import Probe, at, history, step
@@ -123,6 +124,18 @@ def test_a_renewal_that_hangs_still_loses_the_lease_in_time(running):
     until(lambda: reasons)
     release.set()
     assert reasons == ["lease-lost"]
+
+
+def test_a_store_that_is_down_is_logged_once_and_stops_no_stored_schedule(probe, clock, caplog):
+    leases = MemoryLeases()
+    leases.acquire = lambda *args: 1 / 0
+    scheduler = probe.replica("* * * * *", leases=leases)
+    record.schedule("t", cron="* * * * *", payload={"key": "a"})
+    step(clock, 60, scheduler, scheduler)
+    assert (history(), caplog.messages) == ([("enqueued", 1)], ["The lease store failed for task"])
+    del leases.acquire
+    step(clock, 1, scheduler)
+    assert probe.fired == [at("10:01")]
 
 
 def frozen(probe, clock, before, after, **options):

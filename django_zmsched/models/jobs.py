@@ -235,6 +235,7 @@ class LimitKey(models.Model):
     key = ExactCharField(_("key"), max_length=200, primary_key=True)
     #: The limit that was last applied, so that a deploy which changes it is noticed.
     policy = models.CharField(_("limit"), max_length=200, default="")
+    shape = models.CharField(max_length=16, default="")
     #: Ids of jobs that were let through and may not have started yet.
     admitted = models.JSONField(default=list)
     #: Unix times, none earlier than the start that it stands for.

@@ -111,8 +111,9 @@ class Attempt(Execution):
         return self.handler.function(**self._arguments())
 
     def batch(self) -> Batch | None:
-        # Without a query, so that an async handler can ask.
-        return Batch(id=self.options["batch"]) if "batch" in self.options else None
+        # Its other fields load on first use, so that an async handler can ask for its jobs.
+        id = self.options.get("batch")
+        return Batch.from_db(db.alias(), ["id"], [id]) if id else None
 
     def success(self) -> claims.Success:
         seconds = dedupe_seconds(self.spec.dedupe_for) if self.claim.dedupe_key else 0

@@ -1,5 +1,6 @@
 """A scheduler's part in the cluster: which definitions hold, what is due, and the runs' ends."""
 
+import logging
 import math
 import threading
 import time
@@ -12,10 +13,12 @@ from ..registry import Registry
 from ..schedulespec import CLUSTER, ScheduleSpec
 from ..store import db, definitions, runs, schedules
 from ..store.leases import LeaseStore
-from .firing import Firing
+from .firing import Firing, release
 from .heartbeat import Heartbeat
 from .observers import Skipped
 from .schedule_run import ClusterRun
+
+logger = logging.getLogger("django_zmsched")
 
 
 class Cluster:
@@ -101,17 +104,19 @@ class Cluster:
                 self.runs[run.name] = run
                 self._launch(run)
             for skipped in fired.skipped:
-                self._report(skipped)
+                self._report(skipped, fired.store_errors.get(skipped.name))
             self._expected |= {n: at for n, at in fired.cursors.items() if n in self._expected}
             advanced = fired.advanced
             due = [each for each in due if fired.cursors and each.name not in fired.cursors]
         return advanced
 
-    def _report(self, skipped: Skipped) -> None:
+    def _report(self, skipped: Skipped, error: Exception | None = None) -> None:
         if skipped.reason == "lease-not-held":
             if self._refused.get(skipped.name) == skipped.scheduled_for:
                 return
             self._refused[skipped.name] = skipped.scheduled_for
+            if error:
+                logger.error("The lease store failed for %s", skipped.name, exc_info=error)
         self._skip(skipped)
 
     def report_races_lost(self, now: datetime) -> None:
@@ -148,7 +153,7 @@ class Cluster:
             self._disabled[run.name] = math.inf if pause is None else elapsed + pause
         with self._releasing:
             del self.runs[run.name]
-        self._leases.release(run.name, self._heartbeat().name)
+        release(self._leases, run.name, self._heartbeat().name)
 
     def abandon(self) -> None:
         """At shutdown: end the runs that are left, whose fences then fail."""

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from uuid import UUID
 
+from django.db import Error
+
 from .. import middleware, payloads
 from ..context import firing_id
+from ..exceptions import InvalidPayload
 from ..models import Run, Schedule
 from ..prepared import Prepared, prepare
 from ..registry import Registry
@@ -28,7 +31,17 @@ class Fired:
     skipped: list[Skipped] = field(default_factory=list)
     #: The next instant of each schedule that was looked at.
     cursors: dict[str, datetime] = field(default_factory=dict)
+    store_errors: dict[str, Exception] = field(default_factory=dict)
     advanced: bool = False
+
+
+def release(leases: LeaseStore, name: str, holder: str) -> None:
+    try:
+        leases.release(name, holder)
+    except Error:
+        raise
+    except Exception:
+        logger.exception("The lease of %s could not be released, and will run out", name)
 
 
 @dataclass
@@ -100,7 +113,13 @@ class Firing:
         spec = self.registry.jobs.get(row.job_name)
         options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
         given = {option: value for option, value in options.items() if value}
-        prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
+        try:
+            prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
+        except InvalidPayload:
+            # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
+            prepared = prepare(
+                row.job_name, None, arguments, {**given, "queue": spec and spec.queue}
+            )
         prepared.due_at = min(self._now, instant + row.definition.timing(row.name).offset)
         prepared.options["scheduled_for"] = instant
         if not row.stored:
@@ -130,7 +149,7 @@ class Firing:
         instant = plan.fire or (self._now if row.run_requested and not occupied else None)
         if instant is None:
             if held:
-                self.leases.release(row.name, self.holder)
+                release(self.leases, row.name, self.holder)
         elif held or self._acquire(row.name):
             run = runs.new(row.name, instant, "running", started_at=self._now)
             run.manual, run.replica, row.last_run_id = not plan.fire, self.holder, run.id
@@ -143,7 +162,15 @@ class Firing:
         self._advance(row, timing, plan, occupied)
 
     def _acquire(self, name: str) -> bool:
-        return self.leases.acquire(name, self.holder, timedelta(seconds=self.lease))
+        try:
+            return self.leases.acquire(name, self.holder, timedelta(seconds=self.lease))
+        except Error:
+            raise
+        except (
+            Exception
+        ) as error:  # A store that is down must not stop the schedules that need none.
+            self._fired.store_errors[name] = error
+            return False
 
     def _advance(self, row: Schedule, timing: Timing, plan: Plan, occupied: bool) -> None:
         for skip in plan.skips:

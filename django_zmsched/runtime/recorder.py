@@ -14,6 +14,8 @@ from .attempt import DONE, Attempt, Verdict
 from .heartbeat import Heartbeat
 
 _MOST = 5000
+#: Results longer than this are written singly, so that a statement stays small.
+_LARGE = 2000
 
 
 class Recorder:
@@ -65,7 +67,11 @@ class Recorder:
             elif attempt.committed:
                 if not attempt.atomic and (attempt.result_json or attempt.progress):
                     others.append(attempt)
-            elif attempt.progress or attempt.claim.limit_key:
+            elif (
+                attempt.progress
+                or attempt.claim.limit_key
+                or len(attempt.result_json or "") > _LARGE
+            ):
                 others.append(attempt)
             else:
                 plain.append(attempt)

@@ -55,8 +55,8 @@ class Scheduler(Service):
             _instantiate(spec)
         self._observers = Observers(on_error, on_skipped)
         self._started: set[ScheduleRun] = set()
-        #: Runs that `tick()` is to make in its own thread, while it does so.
-        self._here: list[ScheduleRun] | None = None
+        #: In the thread of a `tick()`, `.runs` collects what it fires, for it to start and await.
+        self._ticking = threading.local()
         self._local_turn, self._cluster_turn = threading.Lock(), threading.Lock()
         self._local_wake, self._cluster_wake = threading.Event(), threading.Event()
         with self._by_hand():
@@ -73,20 +73,20 @@ class Scheduler(Service):
     def tick(self) -> None:
         """Fire what is due now, and wait for the runs that this starts."""
         with self._by_hand():
-            local_by, cluster_by, before = _now(), None, set(self._started)
+            local_by, cluster_by = _now(), None
             # Again while runs start, for a schedule that is catching up.
             while self._stopping is None:
-                self._here = [] if executor.must_run_here() else None
-                self._launched: list[ScheduleRun] = []
+                fired: list[ScheduleRun] = []
+                self._ticking.runs = fired
                 try:
                     with self._local_turn:
                         self._local.fire(_now(), local_by)
                     if self._cluster:
                         cluster_by = self._tick_cluster(self._cluster, cluster_by)
                 finally:
-                    started, self._launched = [r for r in self._launched if r not in before], []
-                    self._see_through(started)
-                if not started:
+                    del self._ticking.runs
+                    self._see_through(fired)
+                if not fired:
                     break
 
     def _tick_cluster(self, cluster: Cluster, by: datetime | None) -> datetime:
@@ -102,10 +102,12 @@ class Scheduler(Service):
         return by
 
     def _see_through(self, started: list[ScheduleRun]) -> None:
-        here, self._here = self._here or [], None
-        for run in here:
-            executor.run_here(run)
-            run.end()
+        for run in started:
+            if executor.must_run_here():
+                executor.run_here(run)
+                run.end()
+            else:
+                Slot(run, self._clock, self._lease).start()
         next_upkeep = 0.0
         while True:
             finished = all(run.finished_at for run in started)
@@ -180,12 +182,10 @@ class Scheduler(Service):
     def _launch(self, run: ScheduleRun) -> None:
         self._started.difference_update([each for each in list(self._started) if each.finished_at])
         self._started.add(run)
-        if not threading.current_thread().name.startswith("zmsched-"):
-            self._launched.append(run)
-            if self._here is not None:
-                return self._here.append(run)
-        # A thread of its own, so that neither jobs nor other schedules can delay it.
-        return Slot(run, self._clock, self._lease).start()
+        if hasattr(self._ticking, "runs"):
+            self._ticking.runs.append(run)
+        else:  # In a thread of its own, so that neither jobs nor other schedules can delay it.
+            Slot(run, self._clock, self._lease).start()
 
     def _skip_local(self, spec: ScheduleSpec, skip: Skip) -> None:
         self._skip(Skipped(spec.name, spec.timing.local(skip.first), skip.reason, skip.instants))

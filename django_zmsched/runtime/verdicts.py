@@ -66,12 +66,15 @@ def fail(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> Non
     if spec.on_failure is None:
         return
     follower = spec.on_failure._spec
-    options = {"correlation_id": job.correlation_id or str(job.id)}
-    prepared = prepare(follower.name, follower, {"job_id": job.id}, options)
+    options = {"correlation_id": job.correlation_id or str(job.id), "queue": follower.queue}
+    # Nothing here may raise, or no other result of this worker would be written.
+    prepared = prepare(follower.name, None, {"job_id": job.id}, options)
     try:
+        prepared = middleware.outgoing(
+            prepare(follower.name, follower, {"job_id": job.id}, options)
+        )
         # It belongs to the failed job's tenant and trace, whatever the hooks see in this thread.
-        prepared = middleware.outgoing(prepared)
         prepared.metadata |= job.metadata
     except Exception:
-        logger.exception("A middleware failed on the on_failure of job %s, and was left out", job)
+        logger.exception("The on_failure of job %s is enqueued without its metadata", job)
     inserts.insert(prepared)

@@ -128,6 +128,8 @@ def mark_done(held: Claim, success: Success, progress_json: str | None, lease: f
             held.token,
         ],
     )
+    if not on_postgres:
+        db.limit_idling(lease)
     if marked and held.limit_key:
         changes.nudge([held.limit_key], now or db.now())
     return bool(marked)

@@ -1,6 +1,7 @@
 """The write alias, its time and its transactions."""
 
 import functools
+import math
 import random
 import sqlite3
 import threading
@@ -137,8 +138,13 @@ def idle_limit_sql(lease: float) -> str:
 
 def limit_idling(lease: float) -> None:
     """Have the server end this transaction, and free its locks, if the process freezes in it."""
-    if connection().vendor == "postgresql":
+    link: Any = connection()
+    if link.vendor == "postgresql":
         execute(f"SELECT {idle_limit_sql(lease)}")
+    elif link.vendor == "mysql" and link.mysql_is_mariadb and hasattr(link, "zmsched_role"):
+        # It outlasts the transaction, so a slot undoes it after the handler.
+        execute("SET SESSION idle_transaction_timeout = %s", [math.ceil(lease)])
+        link.zmsched_idling_limited = True
 
 
 def require_transaction(method: str) -> None:

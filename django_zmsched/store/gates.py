@@ -4,8 +4,9 @@ A limited job is claimable only after a gate has let it through, and a key's gat
 key's row lock. The room in use is counted from the jobs themselves, so no counter can drift.
 """
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from uuid import UUID
 
@@ -14,7 +15,7 @@ from django.db.models import Q
 from .. import limits
 from ..limits import Limit
 from ..models import Job, LimitKey, Nudge
-from . import changes, db, wakeups
+from . import db, wakeups
 
 #: A claimed job starts within this many seconds, or is handed back.
 START_WITHIN = 1.0
@@ -23,6 +24,18 @@ _IDLE = timedelta(hours=1)
 
 #: By job id, its state and when it was claimed to run.
 Active = dict[str, tuple[str, datetime | None]]
+#: By the name of each job in the code, its limit if it has one.
+Limits = Mapping[str, Limit | None]
+
+
+def by_name(limit_of: Limits) -> dict[str, Limit]:
+    return {limit._name: limit for limit in limit_of.values() if limit}
+
+
+def shape(limit: Limit, limit_of: Limits) -> str:
+    """Digests of the two things that decide which jobs have which key: its format, and the jobs."""
+    members = sorted(name for name, own in limit_of.items() if own == limit)
+    return "".join(hashlib.sha256(repr(p).encode()).hexdigest()[:8] for p in (limit.key, members))
 
 
 def describe(limit: Limit) -> str:
@@ -33,15 +46,20 @@ def describe(limit: Limit) -> str:
     return " ".join(part for part in parts if part)
 
 
-def admit(now: datetime, known: Mapping[str, Limit]) -> int:
+def admit(now: datetime, limit_of: Limits) -> int:
     """Look at the keys that were nudged. Returns how many were looked at."""
+    known = by_name(limit_of)
     due = db.rows(Nudge).filter(at__lte=now, limit_name__in=known).order_by("at")
     nudged = dict.fromkeys(due.values_list("limit_key", flat=True)[:5000])
     if not (keys := sorted(list(nudged)[:_KEYS_AT_A_TIME])):
         return 0
     present = set(db.rows(LimitKey).filter(pk__in=keys).values_list("pk", flat=True))
-    if missing := [LimitKey(key=key, idle_at=now + _IDLE) for key in keys if key not in present]:
-        db.retried(db.rows(LimitKey).bulk_create)(missing, ignore_conflicts=True)
+    missing = [
+        LimitKey(key=key, shape=shape(known[limits.name_of(key)], limit_of), idle_at=now + _IDLE)
+        for key in keys
+        if key not in present
+    ]
+    db.retried(db.rows(LimitKey).bulk_create)(missing, ignore_conflicts=True)
     return _admit(keys, known)
 
 
@@ -131,27 +149,3 @@ def _count_starts(gate: LimitKey, active: Active, now: float, window: int) -> No
 
 def _look_again(key: str, at: datetime) -> None:
     db.rows(Nudge).create(limit_key=key, limit_name=limits.name_of(key), at=at)
-
-
-def review(known: Mapping[str, Limit], names: Collection[str]) -> int:
-    """After a deploy: apply changed limits, and free the jobs whose code has none any more."""
-    now = db.now()
-    current = Q(pk__in=[])
-    for name, limit in known.items():
-        current |= (Q(key=name) | Q(key__startswith=f"{name}:")) & Q(policy=describe(limit))
-    stale = set(db.rows(LimitKey).exclude(current).values_list("pk", flat=True))
-    unknown = db.rows(Nudge).exclude(limit_name__in=known)
-    stale |= set(unknown.values_list("limit_key", flat=True).distinct())
-    changes.nudge((key for key in stale if limits.name_of(key) in known), now)
-    return sum(_release(key, names) for key in stale if limits.name_of(key) not in known)
-
-
-def _release(key: str, names: Collection[str]) -> int:
-    def unlimit(job: Job, now: datetime) -> None:
-        job.limit_key, job.stage = None, "ready"
-
-    held = changes.jobs().filter(limit_key=key, state="pending", stage="held")
-    released = changes.sweep(held.filter(name__in=names), unlimit)
-    if not held.exists():
-        db.rows(Nudge).filter(limit_key=key, at__lte=db.now() - _IDLE).delete()
-    return released

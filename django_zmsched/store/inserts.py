@@ -1,7 +1,7 @@
 """Accepts jobs, in the caller's transaction."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from . import changes, db, keys, lifecycle, postgres, wakeups
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
 Row = dict[str, Any]
 
-CHUNK = 2000
+CHUNK, _CHUNK_CHARACTERS = 2000, 4_000_000
 _FRESH = {
     "state": "pending",
     "reason": "",
@@ -40,12 +40,21 @@ def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
     """All or none. It is never retried, since `jobs` may be a generator."""
     created, jobs = 0, iter(jobs)
     # The first chunk is checked before any SQL; on SQLite, too, it is made outside the lock.
-    chunk = list(islice(jobs, CHUNK))
+    chunk = _next_chunk(jobs)
     with db.write():
         while chunk:
             created += len(insert_chunk(chunk, batch_id))
-            chunk = list(islice(jobs, CHUNK))
+            chunk = _next_chunk(jobs)
     return created
+
+
+def _next_chunk(jobs: Iterator[Prepared]) -> list[Prepared]:
+    chunk, size = [], 0
+    for prepared in islice(jobs, CHUNK):
+        chunk.append(prepared)
+        if (size := size + len(prepared.payload_json)) > _CHUNK_CHARACTERS:
+            break
+    return chunk
 
 
 def insert_chunk(chunk: list[Prepared], batch_id: str | None = None) -> list[str]:

@@ -31,6 +31,8 @@ def _count(text: str) -> int:
 
 class Command(BaseCommand):
     help = "Fire schedules and run jobs. Run it in every replica."
+    # Only ours: Django's model checks may query a database that is not up yet.
+    requires_system_checks = ["zmsched"]
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
