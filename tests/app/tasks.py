@@ -6,6 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+from django.db import transaction
+
 from django_zmsched import Fixed, job
 
 from .models import Effect
@@ -60,13 +62,18 @@ def gated_atomic(folder):
 @job(name="marks.early")
 def marks_early(ctx, folder):
     """Holds its own row's lock, if it is frozen after `started`."""
-    from django.db import transaction
-
     with transaction.atomic():
         note("marked")
         ctx.mark_done()
         trace(folder, "started")
         wait_for_file(folder, "go")
+
+
+@job(name="reports.progress", atomic=True)
+def reports_progress(ctx, folder):
+    note("reporting")
+    ctx.progress(1, 2)
+    wait_for_file(folder, "go")
 
 
 @job(name="long")

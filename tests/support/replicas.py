@@ -87,7 +87,11 @@ class Fleet:
     def start(self, *flags, **options):
         return self.manage("runscheduler", *flags, **options)
 
-    def close(self):
+    def kill(self):
         for process in self.processes:
             process.kill()
+
+    def close(self):
+        self.kill()
+        for process in self.processes:
             print(f"--- process {process.pid} ---\n{process.output[-6000:]}")

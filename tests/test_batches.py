@@ -1,0 +1,115 @@
+from datetime import timedelta
+
+import pytest
+from django.db import transaction
+
+from django_zmsched import GiveUp, InvalidOption, batch, job
+from django_zmsched.models import Batch, Job, Replica
+from django_zmsched.store import batches, claims, pruning, replicas
+from django_zmsched.testing import drain, enqueued
+from tests.app import limited
+from tests.app.models import Effect
+from tests.app.tasks import record
+from tests.support.threads import in_thread
+from tests.support.waiting import until
+
+
+@job
+def member(fails=False):
+    if fails:
+        raise GiveUp
+
+
+@job
+def report(ctx, word):
+    return word, [each.state for each in ctx.batch.jobs]
+
+
+def start(jobs, **using):
+    callback = report.using(**using)
+    return batch(jobs, then=callback.prepare("then"), on_failure=callback.prepare("on_failure"))
+
+
+def reports():
+    return [each.result for each in enqueued(report)]
+
+
+def test_then_is_called_when_the_last_member_is_done(db, clock):
+    started = start(member.using(delay=delay).prepare() for delay in (0, 60))
+    drain()
+    assert (started.total, reports()) == (2, [])
+    clock.advance(60), drain(), drain()
+    assert reports() == [["then", ["done", "done"]]]
+
+
+def test_an_empty_batch_calls_back(db):
+    start([]), drain()
+    assert reports() == [["then", []]]
+
+
+@pytest.mark.parametrize("fate", ["dead", "cancelled", "expired"])
+def test_any_other_end_calls_on_failure_and_a_replay_does_not_call_again(db, clock, fate):
+    odd = member.using(expires=1 if fate == "expired" else None).prepare(fails=True)
+    second = start([member.prepare(), odd]).jobs[1]
+    if fate == "cancelled":
+        second.cancel()
+    clock.advance(1), drain()
+    second.replay(), drain()
+    assert reports() == [["on_failure", ["done", "dead" if fate == "dead" else "cancelled"]]]
+
+
+def test_a_batch_joins_the_callers_transaction(db):
+    with transaction.atomic():
+        start([member.prepare()])
+        transaction.set_rollback(True)
+    assert not Job.objects.exists() and not Batch.objects.exists()
+
+
+def test_a_job_whose_key_exists_is_no_member(db):
+    member.using(dedupe_key="k", delay=3600).enqueue()
+    assert start([member.using(dedupe_key="k").prepare(), member.prepare()]).total == 1
+    drain()
+    assert reports() == [["then", ["done"]]]
+
+
+def test_a_callback_takes_no_key():
+    with pytest.raises(InvalidOption, match="then must be a job without a key"):
+        start([], dedupe_key="k")
+
+
+def test_a_crash_delays_the_callback_and_does_not_double_it(db):
+    start([member.prepare()])
+    claims.claim("dead", "default", [member.name], 1)
+    assert batches.close_finished() == 0
+    replicas.reap(), drain()
+    assert reports() == [["then", ["done"]]]
+
+
+def test_members_are_kept_until_the_callback_has_ended(db, clock):
+    start(
+        [member.prepare(), member.using(delay=timedelta(days=10)).prepare()],
+        delay=timedelta(days=10),
+    )
+    for _ in range(2):
+        drain(), clock.advance(timedelta(days=10)), list(pruning.prune())
+    drain()
+    assert reports() == [["then", ["done", "done"]]]
+    clock.advance(timedelta(days=8)), list(pruning.prune())
+    assert not Job.objects.exists() and not Batch.objects.exists()
+
+
+def test_replicas_that_see_the_end_at_once_call_back_once(transactional_db):
+    ids = [start([]).id for _ in range(20)]
+    closers = [in_thread(lambda: sum(map(batches._close, ids))) for _ in range(4)]
+    assert sum(each.result(60) for each in closers) == 20 == len(enqueued(report))
+
+
+def test_three_replicas_call_back_once_for_each_batch(fleet):
+    for _ in range(3):
+        fleet.start(zmsched={"MODULES": ["tasks", "limited"], "LEASE": 20})
+    until(lambda: Replica.objects.count() == 3, timeout=60)
+    then = limited.summary.prepare()
+    ids = [batch([record.prepare("m")] * 6, then=then).id for _ in range(15)]
+    until(lambda: Job.objects.filter(state="done").count() == 15 * 7, timeout=90)
+    summaries = Effect.objects.exclude(key="m").values_list("key", "detail")
+    assert sorted(summaries) == sorted((f"summary {id}", "6") for id in ids)

@@ -1,0 +1,42 @@
+import re
+
+from mypy import api
+
+PROGRAM = """
+from django_zmsched import JobContext, ScheduleContext, cron, job
+
+@job
+def bare(user_id: int, urgent: bool = False) -> str: return ""
+
+@job(attempts=3)
+def with_context(ctx: JobContext, user_id: int) -> int: return 1
+
+@cron("@daily", runs="once-per-cluster")
+@job
+async def durable(ctx: JobContext, region: str = "") -> None: ...
+
+bare.enqueue(7, urgent=True)
+with_context.using(delay=5).enqueue(user_id=7)
+durable.prepare("eu")
+text: str = bare(7)
+
+bare.enqueue("7")  # wrong
+bare.using(priority=1).enqueue(7, urgnt=True)  # wrong
+bare.using(dedup_key="k")  # wrong
+with_context.enqueue()  # wrong
+with_context.prepare("7")  # wrong
+with_context(7)  # wrong
+durable.enqueue(region=1)  # wrong
+number: int = bare(7)  # wrong
+"""
+
+
+def test_a_type_checker_catches_a_wrong_argument(tmp_path):
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    (config := tmp_path / "mypy.ini").write_text("[mypy]\nstrict = true\nfollow_imports = silent")
+    report = api.run(
+        ["--config-file", str(config), "--cache-dir", ".mypy_cache/user", str(program)]
+    )[0]
+    flagged = {int(line) for line in re.findall(r"program\.py:(\d+): error", report)}
+    wrong = {at for at, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert flagged == wrong, report
