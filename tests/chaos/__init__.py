@@ -1,0 +1,1 @@
+"""`make chaos`: replicas under load and under faults, and then an audit of the database."""

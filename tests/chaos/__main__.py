@@ -1,0 +1,91 @@
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import django
+
+from tests.support.databases import from_url
+from tests.support.replicas import Fleet
+from tests.support.servers import MariaDB, Postgres
+
+SERVERS = {"postgres": Postgres, "mysql": MariaDB, "sqlite": None}
+#: The promise that each guard keeps.
+GUARDS = {
+    "fence": {"each atomic effect is there exactly once", "no job cancelled in time had an effect"},
+    "cursor": {"no instant started twice"},
+    "reaper": {"each accepted job has finished"},
+}
+SHORT = "--jobs 1500 --faults 6 --seconds 15"
+PLANS = {
+    "full": [
+        "postgres --jobs 100000 --faults 200 --seconds 330 --relay",
+        "mysql --jobs 10000 --faults 40 --seconds 70",
+        "sqlite --jobs 3000 --faults 15 --seconds 60",
+    ],
+    "minute": ["postgres --jobs 10000 --faults 30 --seconds 55 --relay"],
+    "guards": [f"postgres {SHORT} --without {guard}" for guard in GUARDS],
+}
+
+
+def parse():
+    parser = argparse.ArgumentParser("make chaos ARGS=...")
+    add = parser.add_argument
+    add("what", nargs="?", default="full", choices=[*PLANS, *SERVERS], help="a plan or a database")
+    add("--seed", type=int, default=1)
+    add("--jobs", type=int, default=10_000)
+    add("--faults", type=int, default=30)
+    add("--seconds", type=float, default=60, help="how long the load lasts")
+    add("--replicas", type=int, default=3)
+    add("--relay", action="store_true", help="run some of the jobs on Celery")
+    add("--without", choices=GUARDS, help="remove a guard, and succeed only if the audit fails")
+    return parser.parse_args()
+
+
+def main(options):
+    if options.what in PLANS:
+        command = [sys.executable, "-m", "tests.chaos", "--seed", str(options.seed)]
+        return max([subprocess.call([*command, *run.split()]) for run in PLANS[options.what]])
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zmsched-chaos-")))
+        kind = SERVERS[options.what]
+        if kind and not kind.installed():
+            return f"{kind.__name__} is not installed."
+        server = kind and stack.enter_context(kind(durable=True))
+        database = from_url(server.url if server else f"sqlite://{folder}/chaos.sqlite3")
+        (starts := folder / "starts").mkdir()
+        apps = {
+            "INSTALLED_APPS": ["django_zmsched", "tests.app", "tests.chaos"],
+            "ROOT_URLCONF": None,
+        }
+        os.environ.update(
+            CHAOS_STARTS=str(starts),
+            DJANGO_SETTINGS_MODULE="tests.settings",
+            TEST_SETTINGS=json.dumps({**apps, "DATABASES": {"default": database}}),
+        )
+        django.setup()
+        from . import faults, relay, storm
+
+        options.settings = {
+            **apps,
+            "zmsched": {"LEASE": faults.LEASE, "POLL_INTERVAL": faults.POLL},
+        }
+        fleet = Fleet(folder, database)
+        stack.callback(fleet.kill)
+        celery = options.relay and stack.enter_context(relay.Celery(fleet, options.settings))
+        broken = storm.run(options, fleet, server, celery, starts)
+        if broken and not options.without:
+            fleet.close()
+    if options.without:
+        caught = GUARDS[options.without].intersection(broken)
+        print(f"Without the {options.without}, the audit {'fails' if caught else 'STILL PASSES'}.")
+        return int(not caught)
+    return int(bool(broken))
+
+
+sys.exit(main(parse()))

@@ -1,0 +1,132 @@
+"""Holds the database against what was promised. Each check returns what breaks it."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+
+from django_zmsched.models import Batch, Job, Run
+from tests.app.models import Effect
+
+from . import tasks
+
+
+class Audit:
+    def __init__(self, promises, starts):
+        self.promises, self._starts = promises, starts
+        self.states = dict(Job.objects.exclude(dedupe_key=None).values_list("dedupe_key", "state"))
+        self.effects = defaultdict(list)
+        for key, detail, at in Effect.objects.order_by("pk").values_list("key", "detail", "at"):
+            self.effects[key].append((detail, at))
+
+    def checks(self):
+        return {
+            "each accepted job has finished": self._unfinished(),
+            "each atomic effect is there exactly once": self._not_once(),
+            "each plain job ran at least once": [
+                k for k in self._done("plain") if not self.effects.get(k)
+            ],
+            "no job cancelled in time had an effect": self._despite_cancel(),
+            "a moved job took effect on its new date alone": self._on_the_old_date(),
+            "no instant started twice": self._started_twice(),
+            "every instant is accounted for": [*self._gaps("tick"), *self._gaps("durable")],
+            "an atomic run is done if and only if its effect is there": self._runs_amiss(),
+            "no limit was exceeded": [*self._over_running(), *self._over_rate()],
+            "the order was kept": self._out_of_order(),
+            "each batch called back once, after its members": self._callbacks_amiss(),
+        }
+
+    def _done(self, kind):
+        return [
+            key for key, state in self.states.items() if state == "done" and key.startswith(kind)
+        ]
+
+    def _details(self, kind):
+        return [detail for key in self._done(kind) for detail, _ in self.effects.get(key, [])]
+
+    def _unfinished(self):
+        ends = ("done", "cancelled")
+        return [
+            (k, self.states.get(k))
+            for k in self.promises.accepted
+            if self.states.get(k) not in ends
+        ]
+
+    def _not_once(self):
+        atomic = (key for key in self._done("") if not key.startswith("plain"))
+        return [key for key in atomic if len(self.effects.get(key, [])) != 1]
+
+    def _despite_cancel(self):
+        cancelled = self.promises.cancelled | {
+            k for k, s in self.states.items() if s == "cancelled"
+        }
+        return [
+            key for key in cancelled if self.effects.get(key) or self.states[key] != "cancelled"
+        ]
+
+    def _on_the_old_date(self):
+        return [
+            key
+            for key, due_at in self.promises.moved.items()
+            for detail, at in self.effects.get(key, [])
+            if float(detail) != due_at or at < due_at
+        ]
+
+    def _started_twice(self):
+        plain = [each.name for each in self._starts.iterdir() if len(each.read_text().split()) > 1]
+        durable = Counter(Job.objects.filter(name="durable").values_list("due_at", flat=True))
+        return plain + [f"durable {instant}" for instant, count in durable.items() if count > 1]
+
+    def _gaps(self, name):
+        runs = Run.objects.filter(name=name).order_by("scheduled_for")
+        seconds = [int(run.scheduled_for.timestamp()) + n for run in runs for n in range(run.count)]
+        gaps = [(name, a, b) for a, b in pairwise(seconds) if b != a + 1]
+        return gaps + list(runs.filter(outcome="running")) if seconds else [f"{name} never fired"]
+
+    def _runs_amiss(self):
+        done = Run.objects.filter(name="tick", outcome="done")
+        recorded = Counter(f"tick {run.scheduled_for.timestamp():.0f}" for run in done)
+        found = Counter({k: len(each) for k, each in self.effects.items() if k.startswith("tick")})
+        return [*(recorded - found), *(found - recorded)]
+
+    def _over_running(self):
+        """Of attempts that committed, since those had their claim from start to end."""
+        changes = defaultdict(list)
+        for tenant, began, ended in map(str.split, self._details("limited")):
+            changes[tenant] += [(float(began), 1), (float(ended), -1)]
+        for tenant, steps in changes.items():
+            running = 0
+            for at, step in sorted(steps):
+                if (running := running + step) > tasks.RUNNING:
+                    yield tenant, at
+
+    def _over_rate(self):
+        starts = sorted(map(float, self._details("rated")))
+        return [
+            at for at, later in zip(starts, starts[tasks.RATE :], strict=False) if later - at < 1
+        ]
+
+    def _out_of_order(self):
+        order = [int(key.split()[1]) for key in self.effects if key.startswith("ordered")]
+        return [(a, b) for a, b in pairwise(order) if b < a]
+
+    def _callbacks_amiss(self):
+        callbacks = {
+            b: self.effects.get(f"batch {b}", [])
+            for b in Batch.objects.values_list("pk", flat=True)
+        }
+        return [id for id, calls in callbacks.items() if [detail for detail, _ in calls] != ["0"]]
+
+
+def recoveries(kills):
+    """Seconds from each kill until the last job that it interrupted had started again."""
+    for killed_at, calm, replica, ids in kills:
+        waits = []
+        for job in Job.objects.filter(pk__in=ids):
+            events = job.history
+            lost = [
+                n for n, e in enumerate(events) if e["event"] == "lost" and e["replica"] == replica
+            ]
+            # Only jobs that then ran to their end: of the others, the restart is not on record.
+            if job.state == "done" and lost and lost[-1] == len(events) - 1:
+                waits.append(job.started_at.timestamp() - killed_at)
+        if waits:
+            yield calm, max(waits)

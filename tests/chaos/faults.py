@@ -1,0 +1,137 @@
+"""The replicas, and what is done to them."""
+
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+
+from django_zmsched.models import Job, Replica
+from tests.support.proxy import Proxy
+from tests.support.threads import in_thread
+from tests.support.waiting import until
+
+from .load import persist
+
+LEASE, POLL = 3, 0.25
+WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 3, "SIGTERM": 3, "cut": 4, "stall": 3, "database restart": 1}
+RELAY_WEIGHTS = {"Celery worker killed": 1, "broker restart": 1}
+
+#: Python that takes one guard out of a replica, to show that the audit would notice.
+SABOTAGE = {
+    "fence": """
+from django_zmsched.store import db
+execute = db.execute
+db.execute = lambda sql, *params: execute(sql.replace("AND token = %s", "AND 0 < %s"), *params)
+""",
+    "cursor": """
+from django_zmsched.store import db, schedules
+rows = lambda seen: db.rows(schedules.Schedule).filter(pk__in=[each.id for each in seen])
+schedules.take = lambda seen, now, most: list(rows(seen))
+""",
+    "reaper": """
+from django_zmsched.store import replicas
+replicas.reap = lambda: False
+""",
+}
+
+
+class Seat:
+    """A place for one replica, with its own way to the database."""
+
+    def __init__(self, start, proxy):
+        self._start, self.proxy = start, proxy
+        self.free = threading.Lock()
+        self.restart()
+
+    def restart(self):
+        self.process = self._start(self.proxy)
+
+    def name(self):
+        own = Replica.objects.filter(name__contains=f":{self.process.pid}:")
+        return persist(lambda: own.values_list("name", flat=True).first())
+
+
+class Faults(ExitStack):
+    def __init__(self, start, replicas, server, seed, relay=None):
+        super().__init__()
+        self._server, self._relay, self._chance = server, relay, random.Random(seed)
+        self._server_free, self._relay_free = threading.Lock(), threading.Lock()
+        self.seats = [
+            Seat(start, server and self.enter_context(Proxy(server.port))) for _ in range(replicas)
+        ]
+        self.injected = Counter()
+        self.unclean_exits = []
+        #: When a replica was killed, whether all else was calm, and the ids of what it held.
+        self.kills = []
+        self._threads = []
+        for seat in self.seats:
+            until(seat.name, timeout=60)
+
+    def calm_kill(self, turn):
+        """Kill a replica that has work while nothing else is wrong, and let that play out."""
+        seat = self.seats[turn % len(self.seats)]
+        name = until(seat.name)
+        until(lambda: Job.objects.filter(state="running", replica=name).exists())
+        self._kill(seat, calm=True)
+        self.injected["SIGKILL"] += 1
+        time.sleep(LEASE + 4 * POLL)
+
+    def inject(self):
+        weights = WEIGHTS if self._server else dict.fromkeys(["SIGKILL", "SIGSTOP", "SIGTERM"], 1)
+        weights = weights | (RELAY_WEIGHTS if self._relay else {})
+        [kind] = self._chance.choices(list(weights), list(weights.values()))
+        seat, ends_in_a_cut = self._chance.choice(self.seats), self._chance.random() < 0.5
+        lock, act = {
+            "SIGKILL": (seat.free, lambda: self._kill(seat)),
+            "SIGSTOP": (seat.free, lambda: self._freeze(seat)),
+            "SIGTERM": (seat.free, lambda: self._terminate(seat)),
+            "cut": (seat.free, lambda: seat.proxy.cut()),
+            "stall": (seat.free, lambda: self._stall(seat, ends_in_a_cut)),
+            "database restart": (self._server_free, lambda: _restart(self._server)),
+            "Celery worker killed": (self._relay_free, lambda: self._relay.kill_worker()),
+            "broker restart": (self._relay_free, lambda: _restart(self._relay.broker)),
+        }[kind]
+        # Faults of different replicas overlap; those of one follow each other.
+        lock.acquire()
+        self.injected[kind] += 1
+        self._threads.append(in_thread(act))
+        self._threads[-1].add_done_callback(lambda _: lock.release())
+
+    def settle(self):
+        for thread in self._threads:
+            thread.result(300)
+
+    def _kill(self, seat, calm=False):
+        name = until(seat.name, timeout=120)
+        killed_at = time.time()
+        seat.process.kill()
+        held = Job.objects.filter(state="running", replica=name).exclude(started_at=None)
+        self.kills.append(
+            (killed_at, calm, name, persist(lambda: list(held.values_list("pk", flat=True))))
+        )
+        seat.restart()
+
+    def _freeze(self, seat):
+        until(seat.name, timeout=120)
+        seat.process.signal(signal.SIGSTOP)
+        time.sleep(LEASE + 1)
+        seat.process.signal(signal.SIGCONT)
+
+    def _terminate(self, seat):
+        until(seat.name, timeout=120)
+        if status := seat.process.stop():
+            self.unclean_exits.append(status)
+        seat.restart()
+
+    def _stall(self, seat, ends_in_a_cut):
+        seat.proxy.stall()
+        time.sleep(LEASE + 1)
+        # Resumed, a statement that was long given up on reaches the server after all.
+        seat.proxy.cut() if ends_in_a_cut else seat.proxy.resume()
+
+
+def _restart(server):
+    server.crash()
+    server.start()

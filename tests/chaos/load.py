@@ -1,0 +1,92 @@
+"""Steady work, and a record of what was promised about it."""
+
+import random
+import time
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from django.db import Error, connection
+
+from django_zmsched import batch, enqueue_many
+
+from . import tasks
+
+ROUND = 0.25
+
+
+@dataclass
+class Promises:
+    accepted: set = field(default_factory=set)
+    cancelled: set = field(default_factory=set)
+    #: The last date that each moved job was given.
+    moved: dict = field(default_factory=dict)
+
+
+def persist(function):
+    """As a careful caller would: a key makes it safe to repeat a call whose outcome is unknown."""
+    deadline = time.monotonic() + 120
+    while True:
+        try:
+            return function()
+        except Error:
+            connection.close()
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+
+
+class Load:
+    def __init__(self, jobs, seconds, seed, *, relay):
+        self.promises = Promises()
+        self._jobs, self._seconds, self._relay = jobs, seconds, relay
+        self._chance, self._made = random.Random(seed), 0
+        self._slow = []
+        #: SQLite runs atomic handlers singly, so there they cannot be slow.
+        self._dawdle = 0.01 if connection.vendor == "sqlite" else 0.3
+
+    def run(self):
+        began, rounds = time.monotonic(), 0
+        while self._made < self._jobs:
+            rounds += 1
+            self._round(min(self._jobs, self._jobs * rounds * ROUND / self._seconds))
+            time.sleep(max(0, began + rounds * ROUND - time.monotonic()))
+
+    def _prepare(self, task, *args, **options):
+        self._made += 1
+        return task.using(dedupe_key=f"{task.name} {self._made}", **options).prepare(*args)
+
+    def _round(self, target):
+        self._change_minds()
+        chance, queue = self._chance, "relayed" if self._relay else "default"
+        self._slow = [
+            self._prepare(
+                tasks.atomic, self._dawdle, delay=delay, queue=chance.choice([queue, "default"])
+            )
+            for delay in (0, 0, 1)
+        ]
+        jobs = [
+            *self._slow,
+            self._prepare(tasks.plain, 0.5),
+            self._prepare(tasks.ordered),
+            *(self._prepare(tasks.rated) for _ in range(2)),
+            *(self._prepare(tasks.limited, tenant) for tenant in [chance.randrange(2)] * 3),
+            *(self._prepare(tasks.atomic, queue=queue) for _ in range(2)),
+        ]
+        members = [self._prepare(tasks.atomic) for _ in range(3)]
+        while self._made < target:
+            jobs.append(self._prepare(chance.choice([tasks.atomic, tasks.plain])))
+        persist(lambda: enqueue_many(jobs))
+        persist(lambda: batch(members, then=tasks.callback.prepare()))
+        self.promises.accepted.update(each.dedupe_key for each in [*jobs, *members])
+
+    def _change_minds(self):
+        """About the last round's slow jobs, which by now are waiting, running or just done."""
+        for key in (each.dedupe_key for each in self._slow):
+            choice = self._chance.choice(["cancel", "move", "leave"])
+            due_at = datetime.now(UTC) + timedelta(seconds=0.5)
+            if choice == "cancel" and persist(lambda key=key: tasks.atomic.cancel(key)):
+                self.promises.cancelled.add(key)
+            if choice == "move" and persist(
+                lambda k=key, at=due_at: tasks.atomic.move(k, due_at=at)
+            ):
+                self.promises.moved[key] = due_at.timestamp()

@@ -1,0 +1,95 @@
+"""One run: start the replicas, load them, harm them, let them finish, and audit."""
+
+import time
+from collections import Counter
+
+from django.core.management import call_command
+from django.db import connection
+
+from django_zmsched.models import Batch, Job, Run
+from tests.support.threads import in_thread
+
+from .audit import Audit, recoveries
+from .faults import LEASE, POLL, SABOTAGE, Faults
+from .load import Load, persist
+
+CALM_KILLS = 3
+#: Seconds without one more job finishing, after which the rest is taken for lost.
+STALLED = 10 * LEASE
+
+
+def run(options, fleet, server, relay, starts):
+    call_command("migrate", verbosity=0)
+
+    def start(proxy):
+        return fleet.start(
+            database={**fleet.database, "PORT": proxy.port} if proxy else None,
+            prelude=f"import django; django.setup()\n{SABOTAGE.get(options.without, '')}",
+            **options.settings,
+        )
+
+    began = time.monotonic()
+    with Faults(start, options.replicas, server, options.seed, relay) as faults:
+        load = Load(options.jobs, options.seconds, options.seed, relay=bool(relay))
+        loading, deadline = in_thread(load.run), time.monotonic() + options.seconds
+        for turn in range(min(CALM_KILLS, options.faults // 5)):
+            faults.calm_kill(turn)
+        while (left := options.faults - faults.injected.total()) > 0:
+            faults.inject()
+            time.sleep(max(0, deadline - time.monotonic()) / (left + 1))
+        faults.settle(), loading.result(options.seconds + 600)
+        _await_the_end()
+        faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
+    print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
+    return _report(Audit(load.promises, starts), faults)
+
+
+def _await_the_end():
+    def left():
+        unfinished = Job.objects.filter(state__in=["pending", "running", "published"])
+        return (
+            unfinished.exclude(name="durable").count() + Batch.objects.filter(state="open").count()
+        )
+
+    fewest, since = float("inf"), time.monotonic()
+    while (now_left := persist(left)) and time.monotonic() - since < STALLED:
+        if now_left < fewest:
+            fewest, since = now_left, time.monotonic()
+        time.sleep(0.25)
+
+
+def _listed(counts):
+    return ", ".join(f"{count:,} {what}" for what, count in counts.most_common())
+
+
+def _report(audit, faults):
+    instants = Counter()
+    for outcome, count in Run.objects.values_list("outcome", "count"):
+        instants[outcome] += count
+    promises = audit.promises
+    reruns = sum(len(each) - 1 for key, each in audit.effects.items() if key.startswith("plain"))
+    taken_back = Job.objects.filter(history_json__contains='"lost"').count()
+    print(f"Faults:    {faults.injected.total()}: {_listed(faults.injected)}")
+    print(
+        f"Jobs:      {len(promises.accepted):,} accepted: {_listed(Counter(audit.states.values()))}"
+    )
+    print(f"           {len(promises.moved):,} moved, {Batch.objects.count():,} batches")
+    print(
+        f"           {taken_back:,} taken back from a dead replica; {reruns:,} reruns of plain jobs"
+    )
+    print(f"Instants:  {_listed(instants)}")
+    waits = list(recoveries(faults.kills))
+    if calm := [seconds for was_calm, seconds in waits if was_calm]:
+        print(
+            f"Recovery:  {max(calm):.2f} s at worst from a kill alone (target {LEASE + 2 * POLL} s)"
+        )
+    if waits:
+        print(f"           {max(each for _, each in waits):.2f} s at worst amid the other faults")
+    checks = {**audit.checks(), "SIGTERM ended with status 0": faults.unclean_exits}
+    for promise, breaches in checks.items():
+        print(
+            f"FAILED  {promise}: {len(breaches)}, as {breaches[:3]}"
+            if breaches
+            else f"ok      {promise}"
+        )
+    return [promise for promise, breaches in checks.items() if breaches]

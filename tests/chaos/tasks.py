@@ -1,0 +1,56 @@
+import os
+import time
+
+from django_zmsched import Fixed, Limit, cron, job
+from tests.app.tasks import note, trace
+
+#: Enough for an outage to fail a job many times over without killing it.
+PATIENT = {"attempts": 200, "backoff": Fixed(0.2)}
+RUNNING, RATE = 2, 20
+
+
+@job(name="atomic", atomic=True, **PATIENT)
+def atomic(ctx, seconds=0):
+    time.sleep(seconds)
+    note(ctx.dedupe_key, ctx.due_at.timestamp())
+
+
+@job(name="plain", **PATIENT)
+def plain(ctx, seconds=0):
+    time.sleep(seconds)
+    note(ctx.dedupe_key)
+
+
+@job(name="limited", atomic=True, limit=Limit("crm", key="{tenant}", running=RUNNING), **PATIENT)
+def limited(ctx, tenant):
+    began = time.time()
+    time.sleep(0.02)
+    note(ctx.dedupe_key, f"{tenant} {began} {time.time()}")
+
+
+@job(name="rated", atomic=True, limit=Limit("api", rate=f"{RATE}/s"), **PATIENT)
+def rated(ctx):
+    note(ctx.dedupe_key, time.time())
+
+
+@job(name="ordered", atomic=True, limit=Limit("book", ordered=True), **PATIENT)
+def ordered(ctx):
+    note(ctx.dedupe_key)
+
+
+@job(name="callback", atomic=True, **PATIENT)
+def callback(ctx):
+    note(f"batch {ctx.batch.id}", ctx.batch.jobs.exclude(state="done").count())
+
+
+@cron("* * * * * *", name="tick", runs="once-per-cluster", atomic=True)
+def tick(ctx):
+    instant = f"tick {ctx.scheduled_for.timestamp():.0f}"
+    trace(os.environ["CHAOS_STARTS"], instant)
+    note(instant)
+
+
+@cron("* * * * * *", name="durable", runs="once-per-cluster")
+@job(name="durable", atomic=True, **PATIENT)
+def durable(ctx):
+    note(f"durable {ctx.scheduled_for.timestamp():.0f}")
