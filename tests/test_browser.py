@@ -84,6 +84,8 @@ def test_every_page_is_accessible_in_light_and_in_dark_on_a_phone(page):
     for url in [*lists, *details, "schedule/add/", f"schedule/{rows[-1].pk}/delete/"]:
         response = page.goto(url)
         assert (response.ok, "content-security-policy" in response.headers) == (True, True)
+        for refresh in page.get_by_label("Refresh").all():
+            refresh.uncheck()
         for scheme, width in ("light", 1280), ("dark", 375):
             page.emulate_media(color_scheme=scheme)
             page.set_viewport_size({"width": width, "height": 800})

@@ -205,7 +205,8 @@ def test_schedules_pause_resume_and_run(zmsched, refusal):
     assert [zmsched("pause", "nightly", "--json")["changed"] for _ in range(2)] == [1, 0]
     assert zmsched("schedules", "--json")[0]["state"] == "paused"
     zmsched("resume", "nightly")
-    assert "active  2026-01-15 02:30:00 UTC" in zmsched("schedules")
+    scenes.run(outcome="missed")
+    assert "active  2026-01-15 02:30:00 UTC  missed" in zmsched("schedules")
     zmsched("run", "nightly")
     assert fresh(row).run_requested
 

@@ -109,5 +109,5 @@ class ScheduleAdmin(Pages):
             summary = Summary(row, cluster)
             if asked := summary.runnable and schedules.request_run(row.name):
                 self.log_change(request, row, _("Run now."))
-            refusal = f"{_('Schedule %s cannot run.') % row} {summary.explanation}"
+            refusal = _("Schedule %s cannot run.") % row + " " + summary.explanation
             self.tell(request, asked, _("A replica will run %s now.") % row, refusal)

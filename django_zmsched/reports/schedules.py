@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from django.db.models import QuerySet
+from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
 from ..models import Lease, Run, Schedule
@@ -26,6 +26,12 @@ def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
 
 def rows() -> QuerySet[Schedule]:
     return db.rows(Schedule).defer("payload_json").order_by("name")
+
+
+def last_outcomes(schedules: QuerySet[Schedule]) -> dict[str, str | None]:
+    """In one query, for lists that are not paged."""
+    history = db.rows(Run).filter(name=OuterRef("name")).order_by("-scheduled_for")
+    return dict(schedules.values_list("name", Subquery(history.values("outcome")[:1])))
 
 
 @dataclass

@@ -94,9 +94,9 @@ def _ending(job: Job) -> str:
     }
     last = job.history[-1] if job.history else {}
     if last.get("event") == "cancel-too-late":
-        return f"{text} {_('A request to cancel it came too late.')}"
+        return text + " " + _("A request to cancel it came too late.")
     if last.get("event") == "cancelled" and last.get("state") == "running":
-        return f"{text} {_('It was already claimed, so it may have started.')}"
+        return text + " " + _("It was already claimed, so it may have started.")
     return text
 
 

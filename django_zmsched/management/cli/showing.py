@@ -9,7 +9,7 @@ from ...models import Job, Lease
 from ...reports import groups, problems, queues, timeline, words
 from ...reports.jobs import Filter, searched
 from ...reports.replicas import Cluster
-from ...reports.schedules import Summary, lease_state, rows, upcoming
+from ...reports.schedules import Summary, last_outcomes, lease_state, rows, upcoming
 from ...schedulespec import Definition
 from ...store import db
 from .output import Answer, table
@@ -90,7 +90,8 @@ def _values(records: list[dict[str, Any]]) -> list[list[Any]]:
 
 def schedules(options: Namespace) -> Answer:
     cluster = Cluster.read()
-    found = [Summary(row, cluster) for row in rows().filter(name__icontains=options.search)]
+    matching = rows().filter(name__icontains=options.search)
+    found, outcomes = [Summary(row, cluster) for row in matching], last_outcomes(matching)
     data = [
         {
             "name": each.row.name,
@@ -101,7 +102,7 @@ def schedules(options: Namespace) -> Answer:
             "every": each.row.every,
             "time_zone": each.row.time_zone,
             "next_at": each.next_at,
-            "last_outcome": each.runs[0].outcome if each.runs else None,
+            "last_outcome": outcomes.get(each.row.name),
         }
         for each in found
     ]
