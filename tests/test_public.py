@@ -1,0 +1,135 @@
+"""The public surface. A release may add to it, and never takes from it."""
+
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from django.core.management import load_command_class
+from django.urls import reverse
+
+import django_zmsched
+from django_zmsched import conf, jobspec, models, prepared, schedulespec
+
+REFERENCE = (Path(__file__).parents[1] / "docs/api.rst").read_text(encoding="utf-8")
+NAMES = {
+    "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Fixed GiveUp InvalidOption
+        InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore Limit Message
+        Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport Worker batch cron
+        current_context enqueue enqueue_many interval job""",
+    ".admin": "register",
+    ".backend": "ZmschedBackend",
+    ".contrib.celery": "CeleryTransport register",
+    ".contrib.correlation": "CorrelationIdFilter RequestIdMiddleware correlate",
+    ".contrib.opentelemetry": "OpenTelemetryMiddleware",
+    ".contrib.sentry": "SentryMiddleware",
+    ".models": "Batch Job Lease Run Schedule",
+    ".signals": "task_failed task_skipped",
+    ".testing": "FakeClock drain enqueued",
+}
+MEMBERS = {
+    "CronTrigger": "next_after",
+    "JobContext": """attempt batch correlation_id dedupe_key due_at enqueued_at idempotency_key
+        job_id mark_done metadata name progress scheduled_for signal""",
+    "JobFunction": "aenqueue cancel enqueue find move name prepare schedule unschedule using",
+    "Runtime": "shutdown start",
+    "Scheduler": "shutdown start tick",
+    "Worker": "run_once shutdown start",
+}
+PARAMETERS = {
+    "CronTrigger": "expression time_zone",
+    "Exponential": "base cap",
+    "Limit": "name key running rate ordered",
+    "Message": "job_id token name queue correlation_id",
+    "Runtime": "schedulers workers grace",
+    "Scheduler": "tasks clock leases lease grace on_error on_skipped",
+    "Skipped": "name scheduled_for reason count",
+    "Worker": "tasks clock lease grace concurrency queues on_error",
+    "batch": "jobs then on_failure",
+    "enqueue": "name payload options",
+}
+ATTRIBUTES = {
+    "Batch": "id total state jobs",
+    "Job": """id name queue priority state reason attempts enqueued_at due_at next_attempt_at
+        started_at finished_at dedupe_key coalesce_key correlation_id error payload metadata result
+        progress history created wait cancel replay""",
+    "Lease": "key holder expires_at",
+    "Run": "name scheduled_for count started_at finished_at job_id error outcome",
+    "Schedule": "name cron every time_zone next_at paused",
+}
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_names(module):
+    found = import_module(f"django_zmsched{module}")
+    assert sorted(found.__all__) == NAMES[module].split()
+    assert all(
+        getattr(found, name) and re.search(rf"\b{name}\b", REFERENCE) for name in found.__all__
+    )
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    public = [each for each in dir(getattr(django_zmsched, name)) if not each.startswith("_")]
+    assert public == MEMBERS[name].split()
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameters(name):
+    signature = inspect.signature(getattr(django_zmsched, name))
+    assert list(signature.parameters) == PARAMETERS[name].split()
+
+
+@pytest.mark.parametrize("name", ATTRIBUTES)
+def test_models(name):
+    model = getattr(models, name)
+    assert model._meta.db_table == f"django_zmsched_{name.lower()}"
+    assert [each for each in ATTRIBUTES[name].split() if not hasattr(model, each)] == []
+
+
+@pytest.mark.parametrize(
+    ("readers", "expected"),
+    [
+        (
+            conf._READERS,
+            """LEASE GRACE CONCURRENCY POLL_INTERVAL RESUME_AFTER MODULES LEASE_STORE MIDDLEWARE
+            JOB_DEFAULTS RETENTION QUEUES""",
+        ),
+        (
+            jobspec._READERS,
+            """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
+            on_failure limit""",
+        ),
+        (
+            schedulespec.DEFINING | schedulespec._RUNNING,
+            """cron every runs name aliases time_zone timeout tolerance catch_up jitter atomic
+            enabled payload expires""",
+        ),
+        (
+            prepared._READERS,
+            """dedupe_key coalesce_key due_at delay expires replace queue priority attempts timeout
+            correlation_id metadata""",
+        ),
+    ],
+    ids=["settings", "job", "schedule", "using"],
+)
+def test_options(readers, expected):
+    assert set(readers) == set(expected.split())
+
+
+def test_commands():
+    def usage(name):
+        return load_command_class("django_zmsched", name).create_parser("", name).format_help()
+
+    flags = """queues concurrency processes no-schedules no-jobs burst max-jobs max-memory http
+        reload"""
+    subcommands = """status health schedules next leases release jobs explain enqueue run cancel
+        move replay pause resume prune"""
+    assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:10] == flags.split()
+    assert re.findall(r"^    (\w+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
+
+
+@pytest.mark.parametrize("model", ["job", "schedule", "run", "lease", "batch", "limitkey"])
+def test_admin_routes(model):
+    assert reverse(f"admin:django_zmsched_{model}_changelist") == f"/admin/django_zmsched/{model}/"
