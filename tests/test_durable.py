@@ -1,6 +1,6 @@
 """Schedules that enqueue a job: those declared over `@job`, and those stored in the database."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -76,6 +76,14 @@ def test_a_durable_interval_counts_from_its_jobs_end_and_may_expire(start, clock
     assert [each.reason for each in enqueued()] == ["expired"]
     step(clock, 1, scheduler)
     assert [each.due_at for each in enqueued()] == [at("10:01"), at("10:02:25")]
+
+
+def test_a_job_is_due_at_its_instant_in_the_repeated_hour(start, clock):
+    task = cron("30 * * * *", runs=CLUSTER, time_zone="Europe/Berlin", expires=600)(job(lambda: 1))
+    clock.advance(datetime(2026, 10, 25, 1, tzinfo=UTC) - clock.now())
+    step(clock, 1800, start(task))
+    Worker([task]).run_once()
+    assert [(each.due_at, each.state) for each in enqueued()] == [(clock.now(), "done")]
 
 
 def test_a_durable_schedule_catches_up_one_job_at_a_time(start, clock):

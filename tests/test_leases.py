@@ -2,12 +2,22 @@
 
 import threading
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 from django.db.transaction import TransactionManagementError
 
-from django_zmsched import DatabaseLeaseStore, LeaseLost, LeaseStore, Scheduler, cron
+from django_zmsched import (
+    DatabaseLeaseStore,
+    LeaseLost,
+    LeaseStore,
+    Runtime,
+    Scheduler,
+    Worker,
+    cron,
+    job,
+)
 from django_zmsched.models import Lease, Run
 from django_zmsched.store import runs
 from tests.app.models import Effect
@@ -235,3 +245,18 @@ def test_an_atomic_run_rolls_back_on_error_and_on_timeout(probe, clock):
 def test_a_fence_outside_a_transaction_raises(probe, clock):
     step(clock, 60, probe.replica("* * * * *", lambda ctx: ctx.fence()))
     assert [type(each) for each in probe.errors] == [TransactionManagementError]
+
+
+def test_another_store_is_renewed_while_the_database_is_down(running, monkeypatch):
+    leases, hold = MemoryLeases(), job(lambda ctx: ctx.signal.wait(30))
+    task = cron("* * * * * *", runs="once-per-cluster")(lambda ctx: ctx.signal.wait(30))
+    hold.enqueue()
+    scheduler, worker = Scheduler([task], leases=leases, lease=1.5), Worker([hold], lease=1.5)
+    running(Runtime(schedulers=[scheduler], workers=[worker])).start()
+    [run] = until(lambda: worker._running() and scheduler._running())
+    with monkeypatch.context() as down:
+        for query in ("replicas.beat", "claims.revoked", "runs.superseded"):
+            down.setattr(f"django_zmsched.store.{query}", Mock(side_effect=OperationalError))
+        renewals = leases.renewals
+        until(lambda: leases.renewals > renewals + 3 or run.lost)
+    assert not run.lost

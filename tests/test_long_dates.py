@@ -107,6 +107,17 @@ def test_replace_revives_and_only_new_arguments_change_the_idempotency_key(db):
     assert seen[0][1] == seen[1][1] != seen[2][1]
 
 
+def test_a_handler_that_changes_its_own_job_fails_and_says_why(db):
+    @job(atomic=True, attempts=2, backoff=lambda attempt: 0)
+    def remind(ctx):
+        note("sent")
+        remind.cancel(ctx.dedupe_key)
+
+    sent = remind.using(dedupe_key="k").enqueue()
+    assert (drain(), sent.wait(0).state, Effect.objects.count()) == (2, "dead", 0)
+    assert "replaced its own job" in sent.error
+
+
 def soon():
     return datetime.now(UTC) + timedelta(seconds=0.3)
 

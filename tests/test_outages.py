@@ -174,13 +174,14 @@ def test_with_psycopg2(fleet):
 
 
 @postgres
-def test_the_heartbeat_never_waits_for_a_pool_slot(fleet, tmp_path):
+def test_neither_heartbeat_nor_schedule_waits_for_a_pool_slot(fleet, tmp_path):
     enqueue_many(tasks.gated_atomic.prepare(str(tmp_path)) for _ in range(8))
-    process = fleet.start(database={**fleet.database, "OPTIONS": {"pool": True}})
+    process = fleet.start(zmsched=TICKING, database={**fleet.database, "OPTIONS": {"pool": True}})
     process.says("has 4 connections for 8 job slots")
     until(lambda: len(marks(tmp_path, "started")) == 4)
     expiry = Replica.objects.get().expires_at
     until(lambda: Replica.objects.get().beat_at > expiry)
+    more_ticks(1)
     (tmp_path / "go").touch()
     until(lambda: Job.objects.filter(state="done", history_json=None).count() == 8)
 

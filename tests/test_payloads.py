@@ -50,7 +50,9 @@ KEYS = TEXT | st.just(payloads.TAG)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=8))
+@given(
+    st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=8)
+)
 def test_every_value_comes_back_as_itself(value):
     assert repr(payloads.decode(payloads.encode(value, "value"))) == repr(value)
 

@@ -137,7 +137,7 @@ def test_jobs_do_not_reconnect(running, is_async):
     connection_created.connect(count)
     running(Worker([handler], concurrency=2)).run_once()
     # On MySQL, Django opens one more for each thread, to learn the server's version.
-    assert Effect.objects.count() == 30 and opened.count("handler") <= 4
+    assert Effect.objects.count() == 30 and 0 < opened.count("job") <= 4
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -342,3 +342,71 @@ def test_listen_wakes_a_worker_that_would_not_poll_for_an_hour(fleet):
     for _ in range(3):
         sent = [record.enqueue(str(time.time())) for _ in range(5)]
         assert [each.wait(30).state for each in sent] == ["done"] * 5
+
+
+def test_a_handler_may_enqueue_while_it_iterates(work):
+    Effect.objects.bulk_create(Effect(key=str(number)) for number in range(40))
+
+    @job
+    def fan_out():
+        for effect in Effect.objects.filter(detail="").iterator(chunk_size=5):
+            record.using(dedupe_key=effect.key).enqueue("child", "x").wait(30)
+
+    sent = fan_out.enqueue()
+    work(fan_out, record)
+    assert (sent.wait(60).attempts, states()) == (1, {"done": 41})
+
+
+@pytest.mark.only("sqlite")
+def test_waiting_for_the_write_lock_is_no_part_of_a_timeout(work, clock):
+    slow = job(atomic=True, timeout=100, attempts=1)(lambda: clock.advance(40))
+    enqueue_many(slow.prepare() for _ in range(8))
+    work(slow, lease=3600).run_once()
+    assert states() == {"done": 8}
+
+
+@pytest.mark.only("postgresql")
+def test_a_cut_connection_retries_an_atomic_job_whatever_its_retry_on(running):
+    @job(atomic=True, retry_on=KeyError, backoff=Fixed(0))
+    def pay(ctx):
+        note("paid")
+        if ctx.attempt == 1:
+            kill = f"SELECT pg_terminate_backend({connection.connection.info.backend_pid}, 5000)"
+            in_thread(lambda: connection.cursor().execute(kill)).result(30)
+
+    sent = pay.enqueue()
+    running(Worker([pay])).run_once()
+    assert (sent.wait(0).state, sent.attempts, Effect.objects.count()) == ("done", 2, 1)
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_a_shutdown_waits_to_write_a_result_whose_row_is_locked(work):
+    release = threading.Event()
+    hold = job(lambda: release.wait(30))
+    sent, worker = hold.enqueue(), work(hold)
+    until(worker._running)
+    with uncommitted(sent.cancel, commit=False):
+        release.set()
+        stopping = in_thread(worker.shutdown)
+        with pytest.raises(TimeoutError):
+            stopping.result(0.5)
+    stopping.result(30)
+    assert sent.wait(0).state == "done"
+
+
+def test_a_suspect_does_not_keep_the_slots_empty_behind_a_long_job(work):
+    release = threading.Event()
+    hold = job(lambda: release.wait(30))
+    hold.enqueue()
+    worker = work(hold, record, lease=1)
+    until(worker._running)
+    with transaction.atomic():
+        suspect = record.enqueue("suspect")
+        Job.objects.filter(pk=suspect.pk).update(crashes=2)
+    until(lambda: worker._dispatcher._isolation)
+    record.enqueue("healthy").wait(30)
+    release.set()
+    assert [each["event"] for each in suspect.wait(30).history][-2:] == [
+        "handed-back",
+        "running-alone",
+    ]

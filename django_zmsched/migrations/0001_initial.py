@@ -84,8 +84,8 @@ class Migration(migrations.Migration):
                 ("total", models.IntegerField(default=0, verbose_name="jobs")),
                 ("created_at", models.DateTimeField(verbose_name="created at")),
                 ("finished_at", models.DateTimeField(null=True, verbose_name="finished at")),
-                ("then_json", models.TextField(null=True)),
-                ("on_failure_json", models.TextField(null=True)),
+                ("then_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
+                ("on_failure_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
                 ("callback_id", models.UUIDField(null=True, verbose_name="callback")),
             ],
             options={
@@ -150,8 +150,18 @@ class Migration(migrations.Migration):
                 ("expires_at", models.DateTimeField(null=True, verbose_name="expires at")),
                 ("started_at", models.DateTimeField(null=True, verbose_name="started at")),
                 ("finished_at", models.DateTimeField(null=True, verbose_name="finished at")),
-                ("dedupe_key", models.TextField(null=True, verbose_name="dedupe key")),
-                ("coalesce_key", models.TextField(null=True, verbose_name="coalesce key")),
+                (
+                    "dedupe_key",
+                    django_zmsched.models.schema.UnicodeTextField(
+                        null=True, verbose_name="dedupe key"
+                    ),
+                ),
+                (
+                    "coalesce_key",
+                    django_zmsched.models.schema.UnicodeTextField(
+                        null=True, verbose_name="coalesce key"
+                    ),
+                ),
                 (
                     "key_digest",
                     django_zmsched.models.schema.ExactCharField(max_length=40, null=True),
@@ -174,19 +184,24 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("batch_id", models.UUIDField(null=True, verbose_name="batch")),
-                ("payload_json", models.TextField(default="{}")),
-                ("metadata_json", models.TextField(null=True)),
-                ("options_json", models.TextField(null=True)),
-                ("result_json", models.TextField(null=True)),
-                ("progress_json", models.TextField(null=True)),
-                ("history_json", models.TextField(null=True)),
+                ("payload_json", django_zmsched.models.schema.UnicodeTextField(default="{}")),
+                ("metadata_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
+                ("options_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
+                ("result_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
+                ("progress_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
+                ("history_json", django_zmsched.models.schema.UnicodeTextField(null=True)),
                 (
                     "error_type",
                     django_zmsched.models.schema.ExactCharField(
                         default="", max_length=200, verbose_name="error"
                     ),
                 ),
-                ("error", models.TextField(default="", verbose_name="traceback")),
+                (
+                    "error",
+                    django_zmsched.models.schema.UnicodeTextField(
+                        default="", verbose_name="traceback"
+                    ),
+                ),
             ],
             options={
                 "verbose_name": "job",
@@ -312,7 +327,12 @@ class Migration(migrations.Migration):
                 ("serves", models.JSONField(default=dict)),
                 ("busy", models.IntegerField(default=0, verbose_name="busy slots")),
                 ("progress", models.JSONField(default=dict)),
-                ("trouble", models.TextField(default="", verbose_name="trouble")),
+                (
+                    "trouble",
+                    django_zmsched.models.schema.UnicodeTextField(
+                        default="", verbose_name="trouble"
+                    ),
+                ),
             ],
             options={
                 "verbose_name": "replica",
@@ -364,7 +384,10 @@ class Migration(migrations.Migration):
                 ("started_at", models.DateTimeField(null=True, verbose_name="started at")),
                 ("finished_at", models.DateTimeField(null=True, verbose_name="finished at")),
                 ("job_id", models.UUIDField(null=True, verbose_name="job")),
-                ("error", models.TextField(default="", verbose_name="error")),
+                (
+                    "error",
+                    django_zmsched.models.schema.UnicodeTextField(default="", verbose_name="error"),
+                ),
             ],
             options={
                 "verbose_name": "run",
@@ -451,7 +474,7 @@ class Migration(migrations.Migration):
                         default="", max_length=200, verbose_name="job"
                     ),
                 ),
-                ("payload_json", models.TextField(default="{}")),
+                ("payload_json", django_zmsched.models.schema.UnicodeTextField(default="{}")),
                 ("expires", models.DurationField(blank=True, null=True, verbose_name="expires")),
                 ("next_at", models.DateTimeField(verbose_name="next instant")),
                 ("fire_at", models.DateTimeField(null=True)),
@@ -459,7 +482,10 @@ class Migration(migrations.Migration):
                 ("run_requested", models.BooleanField(default=False)),
                 ("last_run_id", models.UUIDField(null=True)),
                 ("last_job_id", models.UUIDField(null=True)),
-                ("error", models.TextField(default="", verbose_name="error")),
+                (
+                    "error",
+                    django_zmsched.models.schema.UnicodeTextField(default="", verbose_name="error"),
+                ),
             ],
             options={
                 "verbose_name": "schedule",

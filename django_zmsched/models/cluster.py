@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .schema import ExactCharField
+from .schema import ExactCharField, UnicodeTextField
 
 
 class Lease(models.Model):
@@ -31,7 +31,7 @@ class Replica(models.Model):
     busy = models.IntegerField(_("busy slots"), default=0)
     #: By job id. On the job's own row it would break `mark_done()` under REPEATABLE READ.
     progress = models.JSONField(default=dict)
-    trouble = models.TextField(_("trouble"), default="")
+    trouble = UnicodeTextField(_("trouble"), default="")
 
     class Meta:
         verbose_name = _("replica")

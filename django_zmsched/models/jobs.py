@@ -6,7 +6,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import payloads, values
 from .cluster import Replica
-from .schema import ExactCharField, PartialIndex
+from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 UNFINISHED = ("pending", "running", "published")
 
@@ -49,8 +49,8 @@ class Job(models.Model):
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
 
-    dedupe_key = models.TextField(_("dedupe key"), null=True)
-    coalesce_key = models.TextField(_("coalesce key"), null=True)
+    dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
+    coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
     #: Of either key. Keys are too long to index, and must not be compared by a collation.
     key_digest = ExactCharField(max_length=40, null=True)
     #: The key's kind and the job's name, for as long as the key is held.
@@ -62,14 +62,14 @@ class Job(models.Model):
     batch_id = models.UUIDField(_("batch"), null=True)
 
     # Text, because PostgreSQL's JSON type reorders keys and respells numbers.
-    payload_json = models.TextField(default="{}")
-    metadata_json = models.TextField(null=True)
-    options_json = models.TextField(null=True)
-    result_json = models.TextField(null=True)
-    progress_json = models.TextField(null=True)
-    history_json = models.TextField(null=True)
+    payload_json = UnicodeTextField(default="{}")
+    metadata_json = UnicodeTextField(null=True)
+    options_json = UnicodeTextField(null=True)
+    result_json = UnicodeTextField(null=True)
+    progress_json = UnicodeTextField(null=True)
+    history_json = UnicodeTextField(null=True)
     error_type = ExactCharField(_("error"), max_length=200, default="")
-    error = models.TextField(_("traceback"), default="")
+    error = UnicodeTextField(_("traceback"), default="")
 
     #: Whether the enqueue that returned this instance made the job.
     created = False
@@ -211,8 +211,8 @@ class Batch(models.Model):
     total = models.IntegerField(_("jobs"), default=0)
     created_at = models.DateTimeField(_("created at"))
     finished_at = models.DateTimeField(_("finished at"), null=True)
-    then_json = models.TextField(null=True)
-    on_failure_json = models.TextField(null=True)
+    then_json = UnicodeTextField(null=True)
+    on_failure_json = UnicodeTextField(null=True)
     callback_id = models.UUIDField(_("callback"), null=True)
 
     class Meta:

@@ -5,7 +5,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..schedulespec import Definition
-from .schema import ExactCharField
+from .schema import ExactCharField, UnicodeTextField
 
 
 class Schedule(models.Model):
@@ -23,7 +23,7 @@ class Schedule(models.Model):
     jitter = models.DurationField(_("jitter"), default=timedelta())
     enabled = models.BooleanField(_("enabled"), default=True)
     job_name = ExactCharField(_("job"), max_length=200, default="")
-    payload_json = models.TextField(default="{}")
+    payload_json = UnicodeTextField(default="{}")
     expires = models.DurationField(_("expires"), null=True, blank=True)
 
     #: The cursor: every instant before this one is accounted for.
@@ -34,7 +34,7 @@ class Schedule(models.Model):
     run_requested = models.BooleanField(default=False)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)
-    error = models.TextField(_("error"), default="")
+    error = UnicodeTextField(_("error"), default="")
 
     class Meta:
         verbose_name = _("schedule")
@@ -84,7 +84,7 @@ class Run(models.Model):
     #: Empty for as long as the run is the active one, even past its timeout.
     finished_at = models.DateTimeField(_("finished at"), null=True)
     job_id = models.UUIDField(_("job"), null=True)
-    error = models.TextField(_("error"), default="")
+    error = UnicodeTextField(_("error"), default="")
 
     class Meta:
         verbose_name = _("run")

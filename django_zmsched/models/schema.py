@@ -1,4 +1,4 @@
-"""A field and an index that mean the same on every database. Migrations import them."""
+"""Fields and an index that mean the same on every database. Migrations import them."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,10 @@ from django.db.backends.ddl_references import Statement
 
 if TYPE_CHECKING:
     CharField = models.CharField[Any, Any]
+    TextField = models.TextField[Any, Any]
 else:
     CharField = models.CharField
+    TextField = models.TextField
 
 
 class ExactCharField(CharField):
@@ -18,6 +20,14 @@ class ExactCharField(CharField):
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
+        return {**super().db_parameters(connection), "collation": collation}
+
+
+class UnicodeTextField(TextField):
+    """Takes any character, also in a MySQL database whose default character set has no emoji."""
+
+    def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
+        collation = "utf8mb4_bin" if connection.vendor == "mysql" else None
         return {**super().db_parameters(connection), "collation": collation}
 
 

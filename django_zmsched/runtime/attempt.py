@@ -5,6 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from django.db import InterfaceError, OperationalError
 from django.db.transaction import TransactionManagementError
 
 from .. import payloads, values
@@ -32,6 +33,7 @@ class Verdict(NamedTuple):
 
 DONE, REVOKED, UNSTARTED = Verdict("done"), Verdict("revoked"), Verdict("unstarted")
 HANDED_BACK = Verdict("handed-back")
+_CONNECTION_ERRORS = (OperationalError, InterfaceError)
 
 
 class Owner(NamedTuple):
@@ -50,7 +52,7 @@ class Attempt(Execution):
     verdict: Verdict | None = None
     timeout_failure: Failure | None = None
     result_json: str | None = None
-    #: Whether the completion marker was written, and whether it is known to have committed.
+    #: Whether the completion marker was asked for, and whether it is known to have committed.
     marked = committed = False
     _unfit = False
 
@@ -129,10 +131,10 @@ class Attempt(Execution):
             self.check_timeout()
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
+        self.marked = True
         if not claims.mark_done(self.claim, self.success(), self.progress_json, self._owner.lease):
             self.signal._abort("lease-lost")
             raise LeaseLost(f"the claim on job {self.claim.id} is gone")
-        self.marked = True
         if not self.atomic:
             db.connection().on_commit(self._commit)
 
@@ -173,6 +175,14 @@ class Attempt(Execution):
             return self._retry(self.timeout_failure, None)
         return HANDED_BACK if self.signal.reason in ("shutdown", "timeout") else REVOKED
 
+    def revoked_itself(self) -> Verdict:
+        error = LeaseLost(
+            "the handler cancelled, moved or replaced its own job, so its transaction was rolled "
+            "back; raise Snooze to run again, or enqueue under another key"
+        )
+        observers.log(logging.ERROR, self.context(), "failed", error)
+        return self._retry(observers.failure(error), None)
+
     def _judge(self) -> Verdict:
         error = self.error
         if self.committed:
@@ -200,6 +210,8 @@ class Attempt(Execution):
             return Verdict("snoozed", delay=delay or timedelta())
         failure = observers.failure(error)
         expected = isinstance(error, (Retry, *self.spec.retry_on))
+        # A connection that breaks under our own transaction or marker is not the handler's verdict.
+        expected |= (self.atomic or self.marked) and isinstance(error, _CONNECTION_ERRORS)
         if not self._unfit and (isinstance(error, GiveUp) or not expected):
             verdict = Verdict("dead", "gave-up", failure=failure)
         else:

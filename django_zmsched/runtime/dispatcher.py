@@ -3,16 +3,17 @@
 import math
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain, zip_longest
 
 from .. import conf
 from ..context import Claim
-from ..store import claims, lifecycle, wakeups
-from .attempt import UNSTARTED, Attempt
+from ..store import claims, wakeups
+from .attempt import Attempt
 from .backlog import Backlog
 from .chores import Chores
+from .isolation import Isolation
 from .recorder import Recorder
 from .relay import Relay
 
@@ -48,8 +49,7 @@ class Dispatcher:
         self.turn = threading.Lock()
         self.heard = False
         self._served_last: dict[str, int] = {}
-        self._suspects: deque[Attempt] = deque()
-        self._alone: Attempt | None = None
+        self._isolation = Isolation(recorder, lease, lambda suspect: self._start([suspect]))
         self._chores_at = self._chores_due = -math.inf
         self._strays_at = time.monotonic()
         self._misses = 0
@@ -78,7 +78,8 @@ class Dispatcher:
         if chores_first:
             delays.append(self._do_chores())
         self._backlog.shed_overdue()
-        claimed = 0 if self._isolating() else self._claim(self._backlog.ahead() * eager, delays)
+        self._isolation.advance()
+        claimed = 0 if self._isolation else self._claim(self._backlog.ahead() * eager, delays)
         if not chores_first:
             if claimed and began - self._chores_at < _CHORES_EVERY:
                 delays.append(_CHORES_EVERY)
@@ -138,7 +139,7 @@ class Dispatcher:
             backlog.low_water = -1
         else:
             backlog.low_water = low_water
-        if (more and len(backlog.unfinished) <= low_water) or self._suspects:
+        if (more and len(backlog.unfinished) <= low_water) or self._isolation:
             delays.append(0)
         elif lanes:
             # Rows that another claim or a caller has locked are soon free again.
@@ -161,9 +162,7 @@ class Dispatcher:
         for attempt in attempts:
             if objection := attempt.objection():
                 self._recorder.submit(attempt, objection)
-            elif attempt.claim.crashes >= lifecycle.RUNS_ALONE and attempt.claim.started_at:
-                self._suspects.append(attempt)
-            else:
+            elif not (attempt.claim.crashes and self._isolation.takes(attempt)):
                 fit.append(attempt)
         return fit
 
@@ -182,27 +181,10 @@ class Dispatcher:
         delays.append(0 if len(claimed) == room else _CHORES_EVERY)
         return len(claimed)
 
-    def _isolating(self) -> bool:
-        """Run the suspects one by one, each when every other result has been written."""
-        if self._alone in self._recorder.held:
-            return True
-        self._alone = None
-        if self._suspects and len(self._recorder.held) == len(self._suspects):
-            noted = claims.note_running_alone(self._suspects[0].key)
-            suspect = self._suspects.popleft()
-            if noted:
-                self._alone = suspect
-                self._start([suspect])
-            else:
-                self._recorder.submit(suspect, UNSTARTED)
-        return bool(self._suspects or self._alone)
-
     def awaits_results(self) -> bool:
         """Whether the results just written may let a suspect start, or complete a batch."""
-        last = self._chores.batches_open and not self._recorder.held
-        return bool(self._suspects or self._alone or last)
+        return bool(self._isolation or (self._chores.batches_open and not self._recorder.held))
 
     def hand_back(self) -> None:
         self._backlog.shed()
-        while self._suspects:
-            self._recorder.submit(self._suspects.popleft(), UNSTARTED)
+        self._isolation.hand_back()

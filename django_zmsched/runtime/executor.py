@@ -70,9 +70,13 @@ class Execution(ABC):
     def _begin(self) -> Context:
         self.began = time.monotonic()
         context.active.set(ctx := self.context())
+        if self.timeout is not None and not self.atomic:
+            self._start_timing()
+        return ctx
+
+    def _start_timing(self) -> None:
         if self.timeout is not None:
             self._alarm = Alarm(self.timeout, self._time_out, clock.current())
-        return ctx
 
     def _stop_timing(self) -> None:
         if self._alarm:
@@ -121,6 +125,7 @@ def run(execution: Execution) -> None:
 def _call(execution: Execution, ctx: Context) -> None:
     if execution.atomic:
         with db.write():
+            execution._start_timing()  # Only now: on SQLite, it has waited its turn to write.
             _keep(execution, execution.call(ctx))
             execution.seal()
             execution._stop_timing()

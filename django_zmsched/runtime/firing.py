@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from django.db import Error
@@ -120,7 +120,9 @@ class Firing:
             prepared = prepare(
                 row.job_name, None, arguments, {**given, "queue": spec and spec.queue}
             )
-        prepared.due_at = min(self._now, instant + row.definition.timing(row.name).offset)
+        # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
+        start = instant.astimezone(UTC) + row.definition.timing(row.name).offset
+        prepared.due_at = min(self._now, start)
         prepared.options["scheduled_for"] = instant
         if not row.stored:
             prepared.options["schedule"] = row.name

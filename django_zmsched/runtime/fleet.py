@@ -12,9 +12,10 @@ from typing import Any
 from uuid import UUID
 
 from .. import middleware, registry
-from ..store import claims, lifecycle, messages
-from .attempt import UNSTARTED, Attempt, Owner
+from ..store import messages
+from .attempt import Attempt, Owner
 from .executor import Execution
+from .isolation import Isolation
 from .observers import Observers
 from .recorder import Recorder
 from .service import Service
@@ -47,8 +48,7 @@ class Fleet(Service):
         self._deliveries: set[_Delivery] = set()
         self._startable: SimpleQueue[Attempt | None] = SimpleQueue()
         self._slots = 0
-        self._suspect: Attempt | None = None
-        self._alone: Attempt | None = None
+        self._isolation = Isolation(self._recorder, self._lease, self._launch)
         self._strays_at = time.monotonic()
 
     def run(self, job_id: str, token: int, name: str) -> None:
@@ -96,14 +96,15 @@ class Fleet(Service):
             if time.monotonic() - self._strays_at > self._lease / 3:
                 self._recorder.return_strays()
                 self._strays_at = time.monotonic()
+            self._isolation.advance()
             for delivery in list(self._deliveries):
-                if not (self._isolating() or delivery.attempt or delivery.over.is_set()):
+                if not (self._isolation or delivery.attempt or delivery.over.is_set()):
                     delay = min(delay, self._pick_up(delivery))
-            self._isolating()
+                    self._isolation.advance()
         except Exception:
             self._strays_at = -math.inf
             raise
-        return delay
+        return min(delay, self._lease / 6) if self._isolation else delay
 
     def _pick_up(self, delivery: _Delivery) -> float:
         replica = self._heartbeat.name
@@ -118,22 +119,9 @@ class Fleet(Service):
         delivery.attempt = attempt
         if objection := attempt.objection():
             self._recorder.submit(attempt, objection)
-        elif claim.crashes >= lifecycle.RUNS_ALONE:
-            self._suspect = attempt
-        else:
+        elif not self._isolation.takes(attempt):
             self._launch(attempt)
         return math.inf
-
-    def _isolating(self) -> bool:
-        """Start a suspect once every other result is written. Nothing else starts until its own."""
-        if self._suspect and self._recorder.held == {self._suspect}:
-            noted = claims.note_running_alone(self._suspect.key)
-            self._alone, self._suspect = self._suspect, None
-            if noted:
-                self._launch(self._alone)
-            else:
-                self._recorder.submit(self._alone, UNSTARTED)
-        return self._suspect is not None or self._alone in self._recorder.held
 
     def _launch(self, attempt: Attempt) -> None:
         if self._slots < len(self._recorder.held):
@@ -150,15 +138,13 @@ class Fleet(Service):
         return [*self._recorder.running()]
 
     def _busy(self) -> bool:
-        return bool(self._recorder.held - {self._suspect})
+        return bool(self._recorder.held - {*self._isolation.suspects})
 
     def _release(self) -> None:
         while self._slots:
             self._slots -= 1
             self._startable.put(None)
-        if suspect := self._suspect:
-            self._suspect = None
-            self._recorder.submit(suspect, UNSTARTED)
+        self._isolation.hand_back()
         self._recorder.abandon()
         for delivery in list(self._deliveries):
             delivery.over.set()

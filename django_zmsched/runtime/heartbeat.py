@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from .. import clock as clocks
@@ -108,11 +109,12 @@ class Heartbeat:
             members, clock = self._members, clocks.current()
             if not members:
                 return self.lease
-            try:
+            delays: list[float] = []
+            # Each runs though another raises: a lease store may be up while the database is down.
+            with ExitStack() as afterwards:
+                for member in members:
+                    afterwards.callback(lambda each: delays.append(each._upkeep()), member)
                 self._beat_if_due(members, clock)
-            finally:
-                # A lease store of another kind may be up while the database is down.
-                delays = [member._upkeep() for member in members]
             # Twice a poll, so that a revoked claim is noticed within one.
             pace = min(conf.settings().poll_interval / 2, self.lease / 6)
             return min(pace, self._next_beat - clocks.elapsed(clock), *delays)

@@ -23,18 +23,20 @@ def patience(lease: float) -> float:
 
 
 def install(role: str, lease: float) -> Any:
-    """Give this thread its connection to the write alias, set up for a long-lived process."""
+    """Give this thread its connection to the write alias, for a `loop`, a `job` or a `schedule`."""
     link: Any = connections.create_connection(db.alias())
     options = dict(link.settings_dict["OPTIONS"])
     link.settings_dict = {**link.settings_dict, "OPTIONS": options}
     link.zmsched_role, link.zmsched_lease = role, lease
     wait = math.ceil(patience(lease))
-    if role == "loop":
-        # The heartbeat must never wait for a pool slot, and a LISTEN must not reach a borrower.
+    if role != "job":
+        # No heartbeat or schedule may wait for a pool slot, and no LISTEN may reach a borrower.
         options.pop("pool", None)
     if link.vendor == "sqlite":
         options["timeout"] = max(options.get("timeout", 0), _BUSY_SECONDS)
         options.setdefault("transaction_mode", "IMMEDIATE")
+        # An open iterator() is a read lock, under which its own loop could never write.
+        link.features.can_use_chunked_reads = False
     elif link.vendor == "postgresql":
         # Probes notice a server that has vanished, even in the middle of a handler's long query.
         probes = {"keepalives_idle": wait, "keepalives_interval": wait, "keepalives_count": 2}
@@ -96,8 +98,8 @@ class HandlerLinks:
     #: A connection that has been idle this long is tested before a handler gets it.
     _TRUSTED_SECONDS = 1.0
 
-    def __init__(self, lease: float) -> None:
-        self._own = install("handler", lease)
+    def __init__(self, role: str, lease: float) -> None:
+        self._own = install(role, lease)
         self._all: list[Any] = list(connections.all())
         self._used_at = 0.0
 

@@ -95,7 +95,7 @@ class Recorder:
             alike[attempt.name, attempt.verdict.kind].append(attempt)
         meter = self._heartbeat().meter
         for (name, kind), attempts in alike.items():
-            if kind not in ("unstarted", "refile", "published", "unpublished"):
+            if kind not in ("unstarted", "deferred", "refile", "published", "unpublished"):
                 meter.count(
                     "jobs", name, "expired" if kind == "cancelled" else kind, by=len(attempts)
                 )
@@ -143,3 +143,5 @@ class Recorder:
             if attempt.verdict is None:
                 self.submit(attempt, attempt.abandon())
         self.flush()
+        if self._unwritten:  # So that the shutdown tries again, for as long as it may.
+            raise TimeoutError("a finished job's row is locked")

@@ -107,7 +107,7 @@ class Scheduler(Service):
                 executor.run_here(run)
                 run.end()
             else:
-                Slot(run, self._clock, self._lease).start()
+                Slot(run, self._clock, self._lease, "schedule").start()
         next_upkeep = 0.0
         while True:
             finished = all(run.finished_at for run in started)
@@ -185,7 +185,7 @@ class Scheduler(Service):
         if hasattr(self._ticking, "runs"):
             self._ticking.runs.append(run)
         else:  # In a thread of its own, so that neither jobs nor other schedules can delay it.
-            Slot(run, self._clock, self._lease).start()
+            Slot(run, self._clock, self._lease, "schedule").start()
 
     def _skip_local(self, spec: ScheduleSpec, skip: Skip) -> None:
         self._skip(Skipped(spec.name, spec.timing.local(skip.first), skip.reason, skip.instants))

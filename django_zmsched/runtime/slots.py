@@ -71,9 +71,9 @@ class _Inbox(Executor):
 
 
 class Slot(threading.Thread):
-    def __init__(self, source: Source, clock: Clock, lease: float) -> None:
+    def __init__(self, source: Source, clock: Clock, lease: float, role: str = "job") -> None:
         super().__init__(name="zmsched-slot", daemon=True)
-        self._source, self._clock, self._lease = source, clock, lease
+        self._source, self._clock, self._lease, self._role = source, clock, lease, role
         self._inbox = _Inbox()
         self._sensitive = ThreadSensitiveContext()
         SyncToAsync.context_to_thread_executor[self._sensitive] = self._inbox
@@ -81,7 +81,7 @@ class Slot(threading.Thread):
 
     def run(self) -> None:
         clocks.given.set(self._clock)
-        clean, links = contextvars.copy_context(), HandlerLinks(self._lease)
+        clean, links = contextvars.copy_context(), HandlerLinks(self._role, self._lease)
         while execution := self._current or self._source.take(True):
             links.before()
             self._current = None

@@ -28,6 +28,8 @@ def apply(job: Job, attempt: Attempt, now: datetime, lease: float) -> None:
         lifecycle.spend_attempt(job, now, "timed-out", attempt.timeout_failure)
     if verdict is None:
         return  # The handler still runs, and keeps its claim.
+    if verdict.kind == "revoked":  # Yet the token matches, so the revocation was rolled back.
+        verdict = attempt.verdict = attempt.revoked_itself()
     if verdict.failure and not attempt.timeout_failure:
         lifecycle.spend_attempt(job, now, "failed", verdict.failure)
 
@@ -41,6 +43,8 @@ def apply(job: Job, attempt: Attempt, now: datetime, lease: float) -> None:
             lifecycle.snooze(job, now, verdict.delay)
         case "dead" | "cancelled":
             fail(job, now, attempt.spec, verdict.kind, verdict.reason)
+        case "deferred":
+            lifecycle.defer(job, now, verdict.delay)
         case "refile":
             lifecycle.refile(job, now, verdict.reason)
         case "published":

@@ -116,6 +116,12 @@ def hand_back(job: Job, now: datetime, *, started: bool) -> None:
         job.stage = "ready"  # If it has a limit, it still has the room that it was given.
 
 
+def defer(job: Job, now: datetime, delay: timedelta) -> None:
+    """It has to run alone, and the replica that claimed it is busy for long."""
+    note(job, now, "handed-back", replica=job.replica)
+    _wait(job, now, now + delay)
+
+
 def refile(job: Job, now: datetime, limit_key: str) -> None:
     """Put a job under a limit that its enqueuer did not know of."""
     job.limit_key = limit_key

@@ -21,5 +21,6 @@ def from_url(url, label="zmsched"):
         "PASSWORD": unquote(parts.password or ""),
         "HOST": parts.hostname,
         "PORT": parts.port or "",
-        "TEST": {"NAME": f"test_{label}"},
+        # As many older MySQL databases are. Our tables must not depend on the default.
+        "TEST": {"NAME": f"test_{label}", "CHARSET": "latin1" if parts.scheme == "mysql" else None},
     }
