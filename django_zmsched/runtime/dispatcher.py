@@ -19,8 +19,8 @@ from .relay import Relay
 
 #: A claim locks as many rows of each name as it may take, so many names make it smaller.
 _MOST_LOCKED = 6000
-#: While jobs flow, seconds between two looks at the chores.
-_CHORES_EVERY = 0.05
+#: While wake-ups keep coming, seconds between two looks at the chores.
+_CHORES_EVERY = 0.02
 
 
 class Dispatcher:
@@ -72,21 +72,20 @@ class Dispatcher:
         if began - self._strays_at > self._lease / 3:
             self._recorder.return_strays()
             self._strays_at = began
-        delays = [conf.settings().poll_interval]
-        # Before the claim if one is known to be due: it may bring a job that goes first.
-        chores_first = began >= self._chores_due or not eager
-        if chores_first:
-            delays.append(self._do_chores())
+        delays: list[float] = []
+        # Before the claim if they are due, since they may bring a job that goes first.
+        if chores_done := began >= self._chores_due or not eager:
+            self._do_chores()
         self._backlog.shed_overdue()
         self._isolation.advance()
         claimed = 0 if self._isolation else self._claim(self._backlog.ahead() * eager, delays)
-        if not chores_first:
-            if claimed and began - self._chores_at < _CHORES_EVERY:
-                delays.append(_CHORES_EVERY)
-            elif claimed and heard:
-                self._chores_due = began  # Not now, while the job that woke us is starting.
-            else:
-                delays.append(self._do_chores())
+        if not chores_done and not claimed:
+            self._do_chores()
+        elif heard and not chores_done:
+            # Not at once, while the job that woke us is starting.
+            soon = max(began + wakeups.QUIET, self._chores_at + _CHORES_EVERY)
+            self._chores_due = min(self._chores_due, soon)
+        delays.append(self._chores_due - time.monotonic())
         if heard:
             delays.append(wakeups.QUIET)
         delays.append(self._backlog.shed_overdue())
@@ -94,11 +93,10 @@ class Dispatcher:
             self.idle_at = began
         return min(delays)
 
-    def _do_chores(self) -> float:
-        delay = self._chores.do()
+    def _do_chores(self) -> None:
+        delay = min(self._chores.do(), conf.settings().poll_interval)
         self._chores_at = time.monotonic()
         self._chores_due = self._chores_at + delay
-        return delay
 
     def _claim(self, ahead: int, delays: list[float]) -> int:
         backlog = self._backlog
@@ -143,7 +141,7 @@ class Dispatcher:
             delays.append(0)
         elif lanes:
             # Rows that another claim or a caller has locked are soon free again.
-            delays.append(0.01 * 2 ** min(self._misses, 8) if taken else _CHORES_EVERY * 5)
+            delays.append(0.01 * 2 ** min(self._misses, 8) if taken else 0.25)
         return relayed + len(attempts)
 
     def _lanes(self) -> dict[str, list[str]]:
@@ -174,11 +172,11 @@ class Dispatcher:
     def _relay(self, queue: str, names: list[str], delays: list[float]) -> int:
         relay = self._relays[queue]
         if not (room := relay.room()):
-            delays.append(_CHORES_EVERY * 2)
+            delays.append(0.1)
             return 0
         claimed = claims.claim(self._replica, queue, names, room, to_run=False)
         relay.put(self._accept(claimed))
-        delays.append(0 if len(claimed) == room else _CHORES_EVERY)
+        delays.append(0 if len(claimed) == room else 0.05)
         return len(claimed)
 
     def awaits_results(self) -> bool:

@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,6 +15,8 @@ from .attempt import DONE, Attempt, Verdict
 from .heartbeat import Heartbeat
 
 _MOST = 5000
+#: Seconds from one write to the next, at the least.
+_GATHER = 0.008
 #: Results longer than this are written singly, so that a statement stays small.
 _LARGE = 2000
 
@@ -25,6 +28,7 @@ class Recorder:
         self._heartbeat, self._on_written = heartbeat, on_written
         self._unwritten: deque[Attempt] = deque()
         self._writing = threading.Lock()
+        self._polled_at = 0.0
 
     def submit(self, attempt: Attempt, verdict: Verdict | None = None) -> None:
         if verdict:
@@ -54,6 +58,12 @@ class Recorder:
         self._on_written()
         return 0 if more else 0.05 if locked else 60
 
+    def poll_gently(self) -> float:
+        """For the loop. A statement for every few jobs would cost more than the jobs do."""
+        time.sleep(max(0, self._polled_at + _GATHER - time.monotonic()))
+        self._polled_at = time.monotonic()
+        return self.poll()
+
     def flush(self) -> None:
         while self.poll() == 0:
             pass
@@ -79,7 +89,7 @@ class Recorder:
         for start in range(0, len(plain), step):
             chunk = plain[start : start + step]
             done = claims.complete([attempt.success() for attempt in chunk])
-            if len(done) < len(chunk):
+            if done < len(chunk):
                 others += chunk
         locked = set()
         apply = partial(verdicts.apply, lease=self._heartbeat().lease)

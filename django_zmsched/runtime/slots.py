@@ -7,11 +7,13 @@ An async handler runs on the process's one event loop, while its slot's thread s
 import asyncio
 import contextvars
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -22,6 +24,9 @@ from ..clock import Clock
 from . import executor
 from .executor import Execution
 from .links import HandlerLinks
+
+#: A task that starts at once saves two turns of the event loop.
+_EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 
 
 class Source(Protocol):
@@ -111,10 +116,16 @@ class Slot(threading.Thread):
     async def _stretch(self) -> None:
         """Run async handlers in a row, since going back to the thread costs more than a no-op."""
         SyncToAsync.thread_sensitive_context.set(self._sensitive)
+        loop, turns = asyncio.get_running_loop(), count(1)
         while (execution := self._current) and execution.handler.is_async:
-            await asyncio.create_task(executor.run_async(execution))
+            await asyncio.Task(executor.run_async(execution), loop=loop, **_EAGER)
             # Tidying connections and telling observers may block, and so belong to the thread.
             if self._inbox.used or execution.error or execution.signal.aborted:
                 return
             execution.end()
+            if (
+                next(turns) % 32 == 0
+            ):  # Handlers that never wait must not keep the loop to themselves.
+                self._current = None
+                await asyncio.sleep(0)
             self._current = self._source.take(False)

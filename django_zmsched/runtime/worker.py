@@ -148,12 +148,12 @@ class Worker(Service):
         loop = self._heartbeat.loop
         self._loops = [
             loop("claim", self._poll, wake=self._more),
-            loop("result", self._recorder.poll, wake=self._recorder.wake),
+            loop("result", self._recorder.poll_gently, wake=self._recorder.wake),
         ]
         self._listener = None
         if db.connection().vendor == "postgresql":
             self._listener = loop("listen", Listener(self._lease, self._hear).poll)
-        wakeups.local.add(self._more)
+        wakeups.local.add(self._hear)
         self._heartbeat.join(self)
         self._heartbeat.start()
 
@@ -169,7 +169,7 @@ class Worker(Service):
 
     def _on_written(self) -> None:
         if self._dispatcher.awaits_results():
-            self._more.set()
+            self._hear()
 
     def _quiesce(self) -> None:
         self._backlog.closed = True
@@ -185,7 +185,7 @@ class Worker(Service):
         return bool(self._backlog.unfinished) or self._dispatcher.turn.locked() or sending
 
     def _close(self, deadline: float) -> None:
-        wakeups.local.discard(self._more)
+        wakeups.local.discard(self._hear)
         self._backlog.end_slots()
         for relay in self._relays.values():
             relay.close()

@@ -74,13 +74,13 @@ def _claim(replica: str, queue: str, names: Sequence[str], most: int, to_run: bo
     return [c._replace(id=str(c.id), token=c.token + 1, started_at=started_at) for c in claimed]
 
 
-def complete(successes: Sequence[Success]) -> Collection[str]:
-    """Finish plain successes. Returns the ids written; `settle` can tell what kept the others."""
-    return postgres.complete(successes) if tuned() else _complete(successes[: db.BATCH])
+def complete(successes: Sequence[Success]) -> int:
+    """Finish plain successes. Returns how many it wrote; `settle` can tell what kept the others."""
+    return postgres.complete(successes) if tuned() else _complete(successes)
 
 
 @db.transactional
-def _complete(successes: Sequence[Success]) -> set[str]:
+def _complete(successes: Sequence[Success]) -> int:
     rows = db.unlocked(db.rows(Job).filter(pk__in=[each.id for each in successes]))
     owned = {
         (str(id), token)
@@ -102,7 +102,7 @@ def _complete(successes: Sequence[Success]) -> set[str]:
             error_type="",
             error="",
         )
-    return {id for ids in alike.values() for id in ids}
+    return sum(map(len, alike.values()))
 
 
 def mark_done(held: Claim, success: Success, progress_json: str | None, lease: float) -> bool:

@@ -117,7 +117,7 @@ def write(*, savepoint: bool = True) -> Iterator[None]:
     link = connection()
     outermost = not link.in_atomic_block
     paced = link.vendor == "sqlite" and outermost and hasattr(link, "zmsched_role")
-    with _turnstile.turn() if paced else nullcontext(), transaction.atomic(alias(), savepoint):
+    with _turnstile.turn() if paced else nullcontext(), transaction.atomic(link.alias, savepoint):
         if link.vendor == "sqlite":
             # Write first: a transaction that has read fails at once if another writer came between.
             execute(f"DELETE FROM {Lease._meta.db_table} WHERE 0")

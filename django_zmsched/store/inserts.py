@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
+from uuid import UUID
 
 from .. import ids, payloads
 from ..models import Job
@@ -24,14 +25,19 @@ _FRESH = {
     "error_type": "",
     "error": "",
 }
+_COLUMNS = [field.attname for field in Job._meta.fields]
 _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"]
 
 
 def insert(prepared: Prepared) -> Job:
     if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
         return _insert_in_transaction(prepared)
-    row = _row(prepared, db.now())
-    db.retried(_store)([row])
+    timeless = not (prepared.due_at or prepared.delay or prepared.options or db.injected_now())
+    if timeless and db.connection().vendor == "postgresql":
+        row = _row(prepared, datetime.now(UTC))
+        row |= postgres.insert_due_now(row | _FRESH)
+    else:
+        db.retried(_store)([row := _row(prepared, db.now())])
     wakeups.announce()
     return _instance(row)
 
@@ -193,9 +199,9 @@ def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
 
 
 def _instance(row: Row) -> Job:
-    job = Job(**row)
-    job.id = Job._meta.pk.to_python(job.id)
-    job._state.adding, job._state.db, job.created = False, db.alias(), True
+    stored = {**_FRESH, **row, "id": UUID(row["id"])}
+    job = Job.from_db(db.alias(), _COLUMNS, [*map(stored.get, _COLUMNS)])
+    job.created = True
     return job
 
 

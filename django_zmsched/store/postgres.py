@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +19,7 @@ JOB = Job._meta.db_table
 _BY_INDEX = (
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
 )
+_TIMESTAMPTZ = 1184
 _NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
 _READY = f"{JOB} WHERE state = 'pending' AND stage = 'ready'"
 
@@ -58,22 +59,27 @@ ORDER BY priority DESC, next_attempt_at, claimed.id
 
 # The state is tested outside the lookup, where the planner cannot prefer an index on it.
 COMPLETE = f"""
-UPDATE {JOB} job SET
+WITH done AS (UPDATE {JOB} job SET
     state = 'done', attempts = attempts + 1, finished_at = {_NOW}, error_type = '', error = '',
-    result_json = success ->> 2, dedupe_seconds = (success ->> 3)::bigint
-FROM jsonb_array_elements(%(successes)s::jsonb) success, LATERAL (
-    SELECT ctid, token, state FROM {JOB} WHERE id = (success ->> 0)::uuid
-    LIMIT 1 FOR UPDATE SKIP LOCKED
+    result_json = success.result, dedupe_seconds = success.seconds
+FROM ROWS FROM (
+    unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]),
+    json_array_elements_text(%(results)s::json), unnest(%(seconds)s::bigint[])
+) AS success (id, token, result, seconds), LATERAL (
+    SELECT ctid, token, state FROM {JOB} WHERE id = success.id LIMIT 1 FOR UPDATE SKIP LOCKED
 ) owned
-WHERE job.ctid = owned.ctid AND owned.token = (success ->> 1)::int AND owned.state = 'running'
-RETURNING success ->> 0
+WHERE job.ctid = owned.ctid AND owned.token = success.token AND owned.state = 'running'
+RETURNING 1) SELECT count(*) FROM done
 """
 
 
 def _by_index(sql: str, params: Mapping[str, Any]) -> list[Any]:
     """Several statements in one message are one transaction, which suits PgBouncer too."""
-    link = db.connection()
+    link: Any = db.connection()
     with link.cursor() as cursor, link.wrap_database_errors:
+        if driver := getattr(link.Database, "adapters", None):
+            # psycopg's own reader is in C. Django's adds a call in Python to each instant.
+            cursor.adapters.register_loader("timestamptz", driver.get_loader(_TIMESTAMPTZ, 0))
         cursor.execute(_BY_INDEX + sql, {"now": db.injected_now(), **params})
         while cursor.description is None:  # psycopg 3 starts at the first result, 2 at the last.
             cursor.nextset()
@@ -89,27 +95,64 @@ def claim(replica: str, queue: str, names: Sequence[str], most: int, to_run: boo
     return list(map(Claim._make, _by_index(CLAIM, {**params, "to_run": to_run})))
 
 
-def complete(successes: Sequence[tuple[Any, ...]]) -> set[str]:
-    # One JSON text: the driver adapts arrays element by element, which is ten times slower.
-    return {id for (id,) in _by_index(COMPLETE, {"successes": json.dumps(successes)})}
+def complete(successes: Sequence[tuple[str, int, str | None, int]]) -> int:
+    ids, tokens, results, seconds = zip(*successes, strict=True)
+    arrays = {"ids": _array(ids), "tokens": _array(tokens), "seconds": _array(seconds)}
+    [(count,)] = _by_index(COMPLETE, {**arrays, "results": json.dumps(results)})
+    return int(count)
+
+
+def _array(values: Sequence[object]) -> str:
+    """Of values that need no quoting. The driver would adapt them one by one, in Python."""
+    return f"{{{','.join(map(str, values))}}}"
 
 
 def insert(
     rows: list[dict[str, Any]], columns: list[str], constants: Mapping[str, Any], conflict: str
 ) -> set[str]:
+    """Most columns are the same throughout a chunk, and those are sent and parsed once."""
+    shared, arrays = dict(constants), {}
+    for column in columns:
+        values = [row.get(column) for row in rows]
+        if values.count(values[0]) == len(values):
+            shared[column] = values[0]
+        else:
+            arrays[column] = json.dumps(values, default=datetime.isoformat)
+    link = db.connection()
+    cast = {field.column: field.cast_db_type(link) for field in Job._meta.fields}
+    selected = [*(f"%s::{cast[c]}" for c in shared), *(f"{c}::{cast[c]}" for c in arrays)]
+    sources = ", ".join(["json_array_elements_text(%s::json)"] * len(arrays))
     sql = (
-        f"INSERT INTO {JOB} ({', '.join([*columns, *constants])}) "
-        f"SELECT {', '.join([*columns, *['%s'] * len(constants)])} "
-        f"FROM json_populate_recordset(NULL::{JOB}, %s::json)"
+        f"INSERT INTO {JOB} ({', '.join([*shared, *arrays])}) SELECT {', '.join(selected)} "
+        f"FROM ROWS FROM ({sources}) AS chunk ({', '.join(arrays)})"
     )
-    # Most rows of a chunk share their instants.
-    params = [*constants.values(), json.dumps(rows, default=lru_cache(datetime.isoformat))]
-    with db.connection().cursor() as cursor:
+    params = [*shared.values(), *arrays.values()]
+    with link.cursor() as cursor:
         if not conflict:
             cursor.execute(sql, params)
             return {row["id"] for row in rows}
         cursor.execute(f"{sql} {conflict} RETURNING replace(id::text, '-', '')", params)
         return {id for (id,) in cursor.fetchall()}
+
+
+def insert_due_now(row: Mapping[str, Any]) -> dict[str, datetime]:
+    """The commonest enqueue, without first asking the time. Returns the columns that it set."""
+    with db.connection().cursor() as cursor:
+        given = {column: value for column, value in row.items() if column not in _INSTANTS}
+        cursor.execute(_insert_due_now(tuple(given)), [*given.values()])
+        return dict.fromkeys(_INSTANTS, cursor.fetchone()[0].astimezone(UTC))
+
+
+_INSTANTS = ("enqueued_at", "due_at", "next_attempt_at")
+
+
+@lru_cache
+def _insert_due_now(columns: tuple[str, ...]) -> str:
+    values = ["%s"] * len(columns) + ["statement_timestamp()"] * len(_INSTANTS)
+    return (
+        f"INSERT INTO {JOB} ({', '.join(columns + _INSTANTS)}) VALUES ({', '.join(values)}) "
+        "RETURNING due_at"
+    )
 
 
 def share(jobs: QuerySet[Job]) -> Job | None:

@@ -1,8 +1,8 @@
 """Tells workers that there may be work. Polling finds it anyway; this only makes it quicker."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from threading import Event
 
 from django.db import Error
 
@@ -13,7 +13,7 @@ CHANNEL = "django_zmsched"
 QUIET = 0.005
 
 #: The workers of this process, which need no database to hear.
-local: set[Event] = set()
+local: set[Callable[[], object]] = set()
 _sent_at = 0.0
 
 
@@ -30,8 +30,8 @@ def announce() -> None:
 def _send() -> None:
     global _sent_at
     for wake in tuple(local):
-        wake.set()
-    if db.connection().vendor == "postgresql" and time.monotonic() - _sent_at > QUIET:
+        wake()
+    if time.monotonic() - _sent_at > QUIET and db.connection().vendor == "postgresql":
         _sent_at = time.monotonic()
         # The job is committed. An error here must not make the caller think that it is not.
         with suppress(Error):

@@ -1,4 +1,5 @@
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -96,6 +97,8 @@ class Command(BaseCommand):
             **{each: options[each] for each in ("burst", "reload", "max_jobs", "max_memory")},
         )
         self._probes.vitals = process.vitals
+        if getattr(self, "_called_from_command_line", False):
+            gc.freeze()  # Or each full collection would walk all of the project's modules.
         process.run()
         self._exit(process, supervisor.RECYCLED if report_to and process.recycled else 0)
 
