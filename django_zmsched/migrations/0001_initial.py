@@ -492,7 +492,12 @@ class Migration(migrations.Migration):
                 "verbose_name_plural": "schedules",
                 "indexes": [
                     models.Index(fields=["fire_at"], name="zmsched_schedule_due"),
-                    models.Index(fields=["fingerprint"], name="zmsched_schedule_coded"),
+                    django_zmsched.models.schema.PartialIndex(
+                        fields=["fingerprint"],
+                        name="zmsched_schedule_coded",
+                        unique=False,
+                        where={"fingerprint__gt": ""},
+                    ),
                 ],
                 "constraints": [
                     models.UniqueConstraint(fields=("name",), name="zmsched_schedule_name")

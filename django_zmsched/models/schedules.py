@@ -5,7 +5,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..schedulespec import Definition
-from .schema import ExactCharField, UnicodeTextField
+from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 
 class Schedule(models.Model):
@@ -42,7 +42,9 @@ class Schedule(models.Model):
         constraints = [models.UniqueConstraint(fields=["name"], name="zmsched_schedule_name")]
         indexes = [
             models.Index(fields=["fire_at"], name="zmsched_schedule_due"),
-            models.Index(fields=["fingerprint"], name="zmsched_schedule_coded"),
+            PartialIndex(
+                fields=["fingerprint"], name="zmsched_schedule_coded", where={"fingerprint__gt": ""}
+            ),
         ]
 
     def __str__(self) -> str:

@@ -68,13 +68,14 @@ class Summary:
 
     @property
     def explanation(self) -> str:
-        return {
+        explanations: dict[str, str] = {
             "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
             "disabled": _("The code declares it with enabled=False."),
             "inert": _("No live replica declares it. Its history and its pause are kept."),
             "paused": _("Instants are passed over until it is resumed."),
             "overdue": _("It is due, but no replica has fired it. See whether its lease is held."),
-        }.get(self.state, "")
+        }
+        return explanations.get(self.state, "")
 
     @property
     def trigger(self) -> str:

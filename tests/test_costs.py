@@ -1,0 +1,126 @@
+"""What keeps it fast, held by query counts and plans. Timings belong to `make bench`."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, enqueue_many, job
+from django_zmsched.prepared import Prepared
+from django_zmsched.runtime import links
+from django_zmsched.store import claims, db, postgres
+from tests.app.tasks import record
+from tests.support.threads import in_thread
+
+
+@contextmanager
+def queries():
+    statements = []
+    with CaptureQueriesContext(db.connection()) as captured:
+        yield statements
+    statements += [each["sql"] for each in captured if "SAVEPOINT" not in each["sql"]]
+
+
+def in_a_loop(function):
+    return in_thread(lambda: links.install("loop", 60) and function()).result(60)
+
+
+@pytest.mark.only("postgresql")
+def test_an_enqueue_is_one_statement_and_a_chunk_is_two(db):
+    with queries() as single:
+        record.enqueue("a")
+    with queries() as bulk:
+        enqueue_many(record.prepare("a") for _ in range(4000))
+    assert (len(single), len(bulk)) == (1, 4)
+
+
+@pytest.mark.only("postgresql")
+def test_notifications_wait_for_the_commit_and_are_one(db, django_capture_on_commit_callbacks):
+    with queries() as sent, django_capture_on_commit_callbacks() as hooks:
+        record.enqueue("a"), record.enqueue("b")
+    assert len(hooks) == 1 and not any("NOTIFY" in each for each in sent)
+
+
+def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transactional_db):
+    def statements_for(count):
+        with queries() as sent:
+            taken = claims.claim("replica", "default", ["record"], count)
+            assert claims.complete([claims.Success(c.id, c.token, None, 0) for c in taken]) == count
+        return len(sent)
+
+    enqueue_many(record.prepare("a") for _ in range(502))
+    _, one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 1, 500)])
+    assert one == many <= (2 if connection.vendor == "postgresql" else 12)
+
+
+def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):
+    def idle_statements(count):
+        declare = [cron("@yearly", runs="once-per-cluster", name=str(n)) for n in range(count)]
+        scheduler = Scheduler([each(lambda: None) for each in declare], leases=DatabaseLeaseStore())
+        scheduler.tick()
+        with queries() as sent:
+            scheduler._poll_cluster(scheduler._cluster)
+        scheduler.shutdown()
+        return len(sent)
+
+    assert idle_statements(10) == idle_statements(1000) == 1
+
+
+def test_an_idle_worker_asks_twice_a_poll(db):
+    dispatcher = Worker([job(lambda: None)])._dispatcher
+    dispatcher.poll()
+    with queries() as sent:
+        dispatcher.poll()
+    assert len(sent) == 2
+
+
+@pytest.fixture
+def crowded(transactional_db):
+    """Thousands of jobs of each kind that a claim has no use for, and thousands that it has."""
+    enqueue_many(record.using(delay=3600, priority=9).prepare("a") for _ in range(3000))
+    enqueue_many(Prepared("other", "{}", priority=9) for _ in range(3000))
+    enqueue_many(record.using(queue="other").prepare("a") for _ in range(3000))
+    enqueue_many(record.prepare("a") for _ in range(3000))
+
+
+def most_rows_read(plan):
+    own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return max([own, *map(most_rows_read, plan.get("Plans", []))])
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("analysed", [False, True])
+def test_postgresql_reads_only_the_rows_that_it_takes(crowded, analysed):
+    def explain(sql, **params):
+        [[[found]]] = postgres._by_index(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", params)
+        return most_rows_read(found["Plan"])
+
+    def read():
+        if analysed:
+            db.execute(f"ANALYZE {postgres.JOB}")
+        taken = claims.claim("replica", "default", ["record"], 1000)[:10]
+        ids, tens = postgres._array([each.id for each in taken]), postgres._array([1] * 10)
+        lane = {"replica": "r", "queue": "default", "names": ["record"], "to_run": True}
+        return [
+            explain(postgres.LANES),
+            explain(postgres.CLAIM, most=10, **lane),
+            explain(postgres.COMPLETE, ids=ids, tokens=tens, seconds=tens, results=json.dumps([])),
+        ]
+
+    assert in_a_loop(read) == [3, 10, 10]
+
+
+@pytest.mark.only("sqlite", "mysql")
+def test_elsewhere_a_claim_walks_the_ready_index_and_does_not_sort(crowded):
+    with queries() as sent:
+        claims.lanes(), claims.claim("replica", "default", ["record"], 10)
+    prefix = "EXPLAIN QUERY PLAN" if connection.vendor == "sqlite" else "EXPLAIN"
+    reads = [each for each in sent if each.startswith("SELECT") and "ready" in each]
+    for sql in reads:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{prefix} {sql}")
+            plan = str(cursor.fetchall())
+        assert "zmsched_job_ready" in plan and "filesort" not in plan and "B-TREE" not in plan, sql
+    assert reads
