@@ -47,11 +47,14 @@ class Dispatcher:
         #: When the last turn began that found nothing to do and nothing held.
         self.idle_at = -math.inf
         self.turn = threading.Lock()
+        #: Whether somebody has announced work since the last turn began.
         self.heard = False
         self._served_last: dict[str, int] = {}
         self._isolation = Isolation(recorder, lease, lambda suspect: self._start([suspect]))
         self._chores_at = self._chores_due = -math.inf
+        self._chores_found_work = False
         self._strays_at = time.monotonic()
+        #: Claims in a row that got nothing, because the ready rows were locked.
         self._misses = 0
 
     def poll(self, *, eager: bool = True) -> float:
@@ -89,60 +92,60 @@ class Dispatcher:
         if heard:
             delays.append(wakeups.QUIET)
         delays.append(self._backlog.shed_overdue())
-        if was_empty and not claimed and not self._recorder.held and min(delays) > 0:
+        if was_empty and not (claimed or self._recorder.held or self._chores_found_work):
             self.idle_at = began
         return min(delays)
 
     def _do_chores(self) -> None:
         delay = min(self._chores.do(), conf.settings().poll_interval)
         self._chores_at = time.monotonic()
-        self._chores_due = self._chores_at + delay
+        self._chores_due, self._chores_found_work = self._chores_at + delay, delay == 0
 
     def _claim(self, ahead: int, delays: list[float]) -> int:
-        backlog = self._backlog
+        """Fill the backlog, once half of what it holds ahead is gone."""
+        backlog, started = self._backlog, self.started
         full = backlog.slots + ahead
         # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
         backlog.low_water = low_water = full - 1 - ahead // 2
-        room = min(full - len(backlog.unfinished), self.budget)
-        if len(backlog.unfinished) > low_water:
-            room = 0
-        if room <= 0 and not self._relays:
+        unfinished = len(backlog.unfinished)
+        room = int(min(full - unfinished, self.budget)) if unfinished <= low_water else 0
+        if not room and not self._relays:
             return 0
         lanes = self._lanes()
         relayed = sum(self._relay(q, lanes.pop(q), delays) for q in lanes.keys() & self._relays)
-        taken: list[list[Attempt]] = []
-        unfinished = Counter(a.claim.queue for a in list(backlog.unfinished)) if self._caps else {}
-        more = capped = False
-        turns = sorted(lanes, key=lambda queue: self._served_last.get(queue, 0))
-        try:
-            for place, queue in enumerate(turns):
-                share = math.ceil(room / (len(turns) - place))
-                share = min(share, max(backlog.slots, _MOST_LOCKED // len(lanes[queue])))
-                if queue in self._caps and self._caps[queue] - unfinished.get(queue, 0) <= share:
-                    share, capped = self._caps[queue] - unfinished.get(queue, 0), True
-                if share <= 0:
-                    continue
-                claimed = claims.claim(self._replica, queue, lanes[queue], share)
-                taken.append(self._accept(claimed))
-                room, more = room - len(claimed), more or len(claimed) == share
-                self._misses = 0 if claimed else self._misses + 1
-                self._served_last[queue] = max(self._served_last.values(), default=0) + 1
-        finally:
-            attempts = taken[0] if len(taken) == 1 else [*filter(None, chain(*zip_longest(*taken)))]
-            self._start(attempts)
-        self._served_last = {queue: self._served_last.get(queue, 0) for queue in turns}
-        if capped:
-            backlog.low_water = math.inf
-        elif not lanes:
-            backlog.low_water = -1
+        more = self._take_turns(lanes, room)
+        if lanes.keys() & self._caps:
+            backlog.low_water = math.inf  # Any job's end may make room in its own queue.
         else:
-            backlog.low_water = low_water
+            backlog.low_water = low_water if lanes else -1
         if (more and len(backlog.unfinished) <= low_water) or self._isolation:
             delays.append(0)
-        elif lanes:
-            # Rows that another claim or a caller has locked are soon free again.
-            delays.append(0.01 * 2 ** min(self._misses, 8) if taken else 0.25)
-        return relayed + len(attempts)
+        elif lanes and room:
+            delays.append(0.01 * 2 ** min(self._misses, 8) if self._misses else 0.25)
+        return relayed + self.started - started
+
+    def _take_turns(self, lanes: dict[str, list[str]], room: int) -> bool:
+        """Share the room among the queues. Returns whether one of them may have more."""
+        held = Counter(a.claim.queue for a in list(self._backlog.unfinished) if self._caps)
+        self._served_last = {queue: self._served_last.get(queue, 0) for queue in lanes}
+        taken: list[list[Attempt]] = []
+        more = False
+        try:
+            for place, queue in enumerate(sorted(lanes, key=self._served_last.__getitem__)):
+                share = min(
+                    math.ceil(room / (len(lanes) - place)),
+                    max(self._backlog.slots, _MOST_LOCKED // len(lanes[queue])),
+                    self._caps[queue] - held[queue] if queue in self._caps else room,
+                )
+                if share > 0:
+                    claimed = claims.claim(self._replica, queue, lanes[queue], share)
+                    taken.append(self._accept(claimed))
+                    room, more = room - len(claimed), more or len(claimed) == share
+                    self._misses = 0 if claimed else self._misses + 1
+                    self._served_last[queue] = max(self._served_last.values()) + 1
+        finally:  # What was claimed must start, even if a later claim fails.
+            self._start([*filter(None, chain(*zip_longest(*taken)))])
+        return more
 
     def _lanes(self) -> dict[str, list[str]]:
         lanes = {
