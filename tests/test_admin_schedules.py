@@ -60,7 +60,7 @@ def test_words_follow_our_rule_for_days(monkeypatch):
 
 def test_pause_resume_and_run_now(admin_client):
     row = scenes.coded_schedule()
-    assert "No live replica declares it" in act(admin_client, "run", row, url=SCHEDULES).text
+    assert "It is gone from the code" in act(admin_client, "run", row, url=SCHEDULES).text
     scenes.replica(schedules={"nightly": "f"})
     act(admin_client, "pause", row, url=SCHEDULES)
     assert fresh(row).paused

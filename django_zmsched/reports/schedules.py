@@ -7,6 +7,7 @@ from functools import cached_property
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.utils.translation import gettext as _
 
+from .. import registry
 from ..models import Lease, Run, Schedule
 from ..store import db
 from ..triggers.timing import Timing
@@ -56,7 +57,9 @@ class Summary:
             return "broken"
         if not row.enabled:
             return "disabled"
-        if not row.stored and row.name not in self.cluster.declared:
+        # With no replica running, our own code still tells whether it has gone.
+        declared = row.name in self.cluster.declared or row.name in registry.project().schedules
+        if not row.stored and not declared:
             return "inert"
         if row.paused:
             return "paused"
@@ -71,9 +74,9 @@ class Summary:
         explanations: dict[str, str] = {
             "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
             "disabled": _("The code declares it with enabled=False."),
-            "inert": _("No live replica declares it. Its history and its pause are kept."),
+            "inert": _("It is gone from the code. Its history and its pause are kept."),
             "paused": _("Instants are passed over until it is resumed."),
-            "overdue": _("It is due, but no replica has fired it. See whether its lease is held."),
+            "overdue": _("It is due, but has not fired. Is a replica running, or its lease held?"),
         }
         return explanations.get(self.state, "")
 
