@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 from django.db import connection
+from django.db.models.signals import post_migrate
 
 from django_zmsched import registry
 from django_zmsched.testing import FakeClock
@@ -38,6 +39,12 @@ def require():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
 
     return check
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup):
+    """Tests that need permissions run before the first flush, so no flush has to make them anew."""
+    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
 
 
 @pytest.fixture(autouse=True)

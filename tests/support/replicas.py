@@ -35,6 +35,7 @@ class Process:
                 stderr=subprocess.STDOUT,
                 env={
                     **os.environ,
+                    "PYTHONDONTWRITEBYTECODE": "",  # Or each process would compile it all again.
                     "DJANGO_SETTINGS_MODULE": "tests.settings",
                     "TEST_SETTINGS": json.dumps(settings),
                     **(env or {}),
