@@ -72,6 +72,8 @@ class Handler:
                 f"{len(self.positional)}; arguments are stored by name"
             )
         named = dict(zip(self.positional, args, strict=False))
+        if not kwargs:
+            return named
         if twice := named.keys() & kwargs.keys():
             raise InvalidPayload(f"argument {min(twice)!r} is given twice")
         return named | kwargs

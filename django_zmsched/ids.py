@@ -12,5 +12,5 @@ def new() -> str:
     with _lock:
         # Milliseconds, and below them twelve bits that count within one.
         _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
-    tail = int.from_bytes(os.urandom(8)) >> 2 | 1 << 63
-    return f"{tick >> 12:012x}7{tick & 0xFFF:03x}{tail:016x}"
+    head = (tick >> 12) << 16 | 0x7000 | tick & 0xFFF
+    return (head << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2).to_bytes(16).hex()

@@ -34,12 +34,13 @@ class _Flattener:
         self.room = room
 
     def flatten(self, value: Any, depth: int) -> Any:
-        self.room -= len(value) + 2 if isinstance(value, str) else 2
+        is_text = isinstance(value, str)
+        self.room -= len(value) + 2 if is_text else 2
         if self.room < -2:
             raise _Refused("takes the payload over 1 MiB; store it elsewhere and pass its id")
         if value is None:
             return None
-        if isinstance(value, str):
+        if is_text:
             if UNSTORABLE.search(value):
                 raise _Refused("contains NUL or a lone surrogate")
         elif isinstance(value, int):
@@ -48,7 +49,7 @@ class _Flattener:
         elif isinstance(value, float):
             if not math.isfinite(value):
                 raise _Refused("is NaN or infinite")
-        elif isinstance(value, dict | list | tuple):
+        elif isinstance(value, (dict, list, tuple)):
             return self._container(value, depth)
         else:
             return _tagged(value)
