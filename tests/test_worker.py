@@ -24,6 +24,7 @@ from django_zmsched import (
     job,
 )
 from django_zmsched.models import Job, Replica, Sample
+from django_zmsched.store import claims, replicas
 from tests.app.models import Effect
 from tests.app.tasks import note, record
 from tests.support.threads import in_thread, uncommitted
@@ -410,3 +411,16 @@ def test_a_suspect_does_not_keep_the_slots_empty_behind_a_long_job(work):
         "handed-back",
         "running-alone",
     ]
+
+
+def test_a_replica_that_was_blocked_waits_a_lease_before_it_judges(db, clock):
+    record.enqueue("a")
+    replicas.beat(Replica(name="other"), 60, declare=True)
+    claims.claim("other", "default", ["record"], 1)
+    heartbeat = (worker := Worker([record]))._heartbeat
+    heartbeat.join(worker)
+    clock.advance(120)
+    heartbeat._beat_at -= 120
+    for seconds, expected in [(0, "running"), (59, "running"), (1, "pending")]:
+        clock.advance(seconds), heartbeat.poll()
+        assert states() == {expected: 1}
