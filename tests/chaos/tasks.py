@@ -51,6 +51,6 @@ def tick(ctx):
 
 
 @cron("* * * * * *", name="durable", runs="once-per-cluster")
-@job(name="durable", atomic=True, **PATIENT)
+@job(name="durable", atomic=True, priority=1, **PATIENT)
 def durable(ctx):
     note(f"durable {ctx.scheduled_for.timestamp():.0f}")
