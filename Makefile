@@ -44,6 +44,7 @@ $(VENV)/ready: setup.cfg tests/requirements.txt
 	@touch $@
 
 .venv-bench/ready: setup.cfg tests/bench/requirements.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 12) or sys.exit("A peer needs Django 6: make bench PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q -e ".[postgres]" -r tests/bench/requirements.txt
 	@touch $@

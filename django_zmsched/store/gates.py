@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db.models import Q
-
 from .. import limits
 from ..limits import Limit
 from ..models import Job, LimitKey, Nudge
@@ -70,12 +68,12 @@ def _admit(keys: list[str], known: Mapping[str, Limit]) -> int:
     # Nudges first: whatever change sent one of these is then visible to the reads below.
     _consume_nudges(keys)
     active: dict[str, Active] = defaultdict(dict)
-    using_room = Q(state="pending", stage="ready") | Q(state__in=["running", "published"])
-    for key, id, state, started_at in (
-        db.rows(Job)
-        .filter(using_room, limit_key__in=keys)
-        .values_list("limit_key", "id", "state", "started_at")
-    ):
+    # One snapshot, in which a job that is being claimed shows once. An OR would read the held too.
+    columns = ("limit_key", "id", "state", "started_at")
+    own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
+    claimed = [own.filter(state=state) for state in ("running", "published")]
+    using_room = own.filter(state="pending", stage="ready").union(*claimed, all=True)
+    for key, id, state, started_at in using_room:
         active[key][id.hex] = (state, started_at)
     now = db.now()
     for gate in gates:
