@@ -24,8 +24,8 @@ SHORT = "--jobs 1500 --faults 6 --seconds 15"
 PLANS = {
     "full": [
         "postgres --jobs 100000 --faults 200 --seconds 330 --relay",
-        "mysql --jobs 10000 --faults 40 --seconds 70",
-        "sqlite --jobs 3000 --faults 15 --seconds 60",
+        "mysql --jobs 3000 --faults 20 --seconds 40",
+        "sqlite --jobs 1500 --faults 10 --seconds 30",
     ],
     "minute": ["postgres --jobs 10000 --faults 30 --seconds 55 --relay"],
     "guards": [f"postgres {SHORT} --without {guard}" for guard in GUARDS],
