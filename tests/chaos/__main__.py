@@ -16,7 +16,11 @@ from tests.support.servers import MariaDB, Postgres
 SERVERS = {"postgres": Postgres, "mysql": MariaDB, "sqlite": None}
 #: The promise that each guard keeps.
 GUARDS = {
-    "fence": {"each atomic effect is there exactly once", "no job cancelled in time had an effect"},
+    "fence": {
+        "each atomic effect is there exactly once",
+        "no job cancelled in time had an effect",
+        "a moved job took effect on its new date alone",
+    },
     "cursor": {"no instant started twice"},
     "reaper": {"each accepted job has finished"},
 }
