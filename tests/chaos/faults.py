@@ -21,7 +21,9 @@ RELAY_WEIGHTS = {"Celery worker killed": 1, "broker restart": 1}
 #: Python that takes one guard out of a replica, to show that the audit would notice.
 SABOTAGE = {
     "fence": """
+from django_zmsched.runtime.attempt import Attempt
 from django_zmsched.store import db
+Attempt.seal = Attempt.mark_done  # Its look at the signal would hide most of what the token stops.
 execute = db.execute
 db.execute = lambda sql, *params: execute(sql.replace("AND token = %s", "AND 0 < %s"), *params)
 """,

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from django.db import Error, connection
 
 from django_zmsched import batch, enqueue_many
+from django_zmsched.models import Job
 
 from . import tasks
 
@@ -57,6 +58,7 @@ class Load:
 
     def _round(self, target):
         self._change_minds()
+        self._cancel_in_mid_run()
         chance, queue = self._chance, "relayed" if self._relay else "default"
         self._slow = [
             self._prepare(
@@ -78,6 +80,13 @@ class Load:
         persist(lambda: enqueue_many(jobs))
         persist(lambda: batch(members, then=tasks.callback.prepare()))
         self.promises.accepted.update(each.dedupe_key for each in [*jobs, *members])
+
+    def _cancel_in_mid_run(self):
+        """When replicas are behind, the jobs of the last round have not started."""
+        slow = Job.objects.filter(state="running", name="atomic", payload_json__contains="seconds")
+        key = persist(lambda: slow.values_list("dedupe_key", flat=True).last())
+        if key and self._chance.random() < 0.3 and persist(lambda: tasks.atomic.cancel(key)):
+            self.promises.cancelled.add(key)
 
     def _change_minds(self):
         """About the last round's slow jobs, which by now are waiting, running or just done."""
