@@ -1,12 +1,16 @@
 """One run: start the replicas, load them, harm them, let them finish, and audit."""
 
+import math
 import time
 from collections import Counter
 
 from django.core.management import call_command
 from django.db import connection
+from django.db.models import Count, Max
+from django.utils.timezone import now
 
 from django_zmsched.models import Batch, Job, Run
+from django_zmsched.models.jobs import UNFINISHED
 from tests.support.threads import in_thread
 
 from .audit import Audit, recoveries
@@ -14,7 +18,7 @@ from .faults import LEASE, POLL, SABOTAGE, Faults
 from .load import Load, persist
 
 CALM_KILLS = 3
-#: Seconds without one more job finishing, after which the rest is taken for lost.
+#: Seconds past the last date in the table without a job finishing. The rest is then lost.
 STALLED = 10 * LEASE
 
 
@@ -41,20 +45,23 @@ def run(options, fleet, server, relay, starts):
         _await_the_end()
         faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
+    if relay and relay.exits:
+        print(f"Celery:    its worker exited, and was started again, {relay.exits} times")
     return _report(Audit(load.promises, starts), faults)
 
 
 def _await_the_end():
-    def left():
-        unfinished = Job.objects.filter(state__in=["pending", "running", "published"])
-        return (
-            unfinished.exclude(name="durable").count() + Batch.objects.filter(state="open").count()
-        )
+    def look():
+        jobs = Job.objects.filter(state__in=UNFINISHED).exclude(name="durable")
+        # A message that the broker lost is sent again at this time, which can be a minute away.
+        found = jobs.aggregate(count=Count("pk"), last=Max("next_attempt_at", default=now()))
+        return found["count"] + Batch.objects.filter(state="open").count(), found["last"]
 
-    fewest, since = float("inf"), time.monotonic()
-    while (now_left := persist(left)) and time.monotonic() - since < STALLED:
-        if now_left < fewest:
-            fewest, since = now_left, time.monotonic()
+    fewest = deadline = math.inf
+    while fewest and time.time() < deadline:
+        left, last = persist(look)
+        if left < fewest:
+            fewest, deadline = left, max(time.time(), last.timestamp()) + STALLED
         time.sleep(0.25)
 
 
