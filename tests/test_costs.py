@@ -52,7 +52,20 @@ def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transacti
 
     enqueue_many(record.prepare("a") for _ in range(502))
     _, one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 1, 500)])
-    assert one == many <= (2 if connection.vendor == "postgresql" else 12)
+    assert one == many <= (2 if connection.vendor == "postgresql" else 13)
+
+
+@pytest.mark.parametrize("bulky", ["payload", "metadata"])
+def test_a_claim_ends_at_four_megabytes_and_keeps_the_order(transactional_db, bulky):
+    text = "x" * 1_000_000
+    large = record.prepare(text) if bulky == "payload" else None
+    large = large or record.using(metadata={"text": text}).prepare("a")
+    enqueue_many([record.prepare("a")] * 2 + [large] * 5 + [record.prepare("a")] * 2)
+
+    taken = in_a_loop(lambda: [claims.claim("replica", "default", ["record"], 100) for _ in "12"])
+    assert [len(each) for each in taken] == [6, 3]
+    ids = [each.id for claimed in taken for each in claimed]
+    assert ids == sorted(ids)
 
 
 def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):

@@ -168,9 +168,8 @@ class Firing:
             return self.leases.acquire(name, self.holder, timedelta(seconds=self.lease))
         except Error:
             raise
-        except (
-            Exception
-        ) as error:  # A store that is down must not stop the schedules that need none.
+        except Exception as error:
+            # A store that is down must not stop the schedules that need none.
             self._fired.store_errors[name] = error
             return False
 

@@ -123,9 +123,8 @@ class Slot(threading.Thread):
             if self._inbox.used or execution.error or execution.signal.aborted:
                 return
             execution.end()
-            if (
-                next(turns) % 32 == 0
-            ):  # Handlers that never wait must not keep the loop to themselves.
+            # Handlers that never wait must not keep the loop to themselves.
+            if next(turns) % 32 == 0:
                 self._current = None
                 await asyncio.sleep(0)
             self._current = self._source.take(False)

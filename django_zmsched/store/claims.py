@@ -4,9 +4,11 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from django.db.models import Case, F, When
+from django.db.models.functions import Coalesce, Length
 
 from ..context import Claim
 from ..models import Job, PausedQueue
@@ -55,23 +57,24 @@ def claim(
 @db.transactional
 def _claim(replica: str, queue: str, names: Sequence[str], most: int, to_run: bool) -> list[Claim]:
     ready = db.unlocked(db.rows(Job).filter(state="pending", stage="ready", queue=queue))
-    ordered = ready.order_by("-priority", "next_attempt_at", "id")
-    heads = [
-        ordered.filter(name=name).values_list("priority", "next_attempt_at", *Claim._fields)[:most]
-        for name in names
-    ]
-    chosen = list(heapq.merge(*heads, key=lambda row: (-row[0], row[1], row[2])))[:most]
-    started_at = db.now() if to_run else None
-    db.rows(Job).filter(pk__in=[row[2] for row in chosen]).update(
+    size = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
+    line = ready.order_by("-priority", "next_attempt_at", "id").values_list(-F("priority"), "next_attempt_at", "id", size)
+    ids, room = [], db.BATCH_BYTES
+    for *_, id, taken in islice(heapq.merge(*(line.filter(name=n)[:most] for n in names)), most):
+        ids.append(id)
+        if (room := room - taken) <= 0:
+            break
+    chosen = db.rows(Job).filter(pk__in=ids)
+    chosen.update(
         state="running",
         token=F("token") + 1,
         replica=replica,
-        started_at=started_at,
+        started_at=db.now() if to_run else None,
         # From here on, an enqueue with the same coalesce key makes another job.
         key_scope=Case(When(coalesce_key=None, then="key_scope")),
     )
-    claimed = (Claim._make(row[2:]) for row in chosen)
-    return [c._replace(id=str(c.id), token=c.token + 1, started_at=started_at) for c in claimed]
+    claimed = {id: Claim(str(id), *rest) for id, *rest in chosen.values_list(*Claim._fields)}
+    return [claimed[id] for id in ids]
 
 
 def complete(successes: Sequence[Success]) -> int:

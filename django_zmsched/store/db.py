@@ -26,6 +26,8 @@ M = TypeVar("M", bound=models.Model)
 
 #: Rows at a time. With a few more parameters, a statement stays under SQLite's oldest limit.
 BATCH = 900
+#: Of payloads at a time. A batch ends with the row that takes it past this.
+BATCH_BYTES = 4_000_000
 
 NOW = {
     "postgresql": "clock_timestamp()",

@@ -15,7 +15,7 @@ from . import changes, db, keys, lifecycle, postgres, wakeups
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
 Row = dict[str, Any]
 
-CHUNK, _CHUNK_CHARACTERS = 2000, 4_000_000
+CHUNK = 2000
 _FRESH = {
     "state": "pending",
     "reason": "",
@@ -58,7 +58,7 @@ def _next_chunk(jobs: Iterator[Prepared]) -> list[Prepared]:
     chunk, size = [], 0
     for prepared in islice(jobs, CHUNK):
         chunk.append(prepared)
-        if (size := size + len(prepared.payload_json)) > _CHUNK_CHARACTERS:
+        if (size := size + len(prepared.payload_json)) > db.BATCH_BYTES:
             break
     return chunk
 

@@ -22,6 +22,7 @@ _BY_INDEX = (
 _TIMESTAMPTZ = 1184
 _NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
 _READY = f"{JOB} WHERE state = 'pending' AND stage = 'ready'"
+_IN_LINE = "priority DESC, next_attempt_at, id"
 
 LANES = f"""
 WITH RECURSIVE lane AS (
@@ -43,13 +44,17 @@ WITH claimed AS (
         started_at = CASE WHEN %(to_run)s THEN {_NOW} END,
         key_scope = CASE WHEN coalesce_key IS NULL THEN key_scope END
     WHERE ctid = ANY(ARRAY(
-        SELECT head.ctid FROM unnest(%(names)s::text[]) AS lane, LATERAL (
-            SELECT ctid, priority, next_attempt_at, id
-            FROM {_READY} AND queue = %(queue)s AND name = lane
-            ORDER BY priority DESC, next_attempt_at, id LIMIT %(most)s
-            FOR UPDATE SKIP LOCKED
-        ) head
-        ORDER BY priority DESC, next_attempt_at, id LIMIT %(most)s
+        SELECT ctid FROM (
+            SELECT head.ctid, sum(size) OVER (ORDER BY {_IN_LINE} ROWS UNBOUNDED PRECEDING) - size
+            FROM unnest(%(names)s::text[]) AS lane, LATERAL (
+                SELECT ctid, priority, next_attempt_at, id,
+                    octet_length(payload_json) + coalesce(octet_length(metadata_json), 0) AS size
+                FROM {_READY} AND queue = %(queue)s AND name = lane
+                ORDER BY {_IN_LINE} LIMIT %(most)s
+                FOR UPDATE SKIP LOCKED
+            ) head
+            ORDER BY {_IN_LINE} LIMIT %(most)s
+        ) line (ctid, bytes_ahead) WHERE bytes_ahead < {db.BATCH_BYTES}
     ))
     RETURNING priority, next_attempt_at, {", ".join(Claim._fields)}
 )
