@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 import redis
+from django.core.management import call_command
 from django.db import transaction
 from django.utils import timezone
 from opentelemetry.sdk.trace import TracerProvider
@@ -272,6 +273,19 @@ def test_a_slow_fleet_is_not_flooded(clock, sent, monkeypatch):
     deliver(sent[0])
     assert job._reload().state == "done"
     reaches(behind, "published")
+
+
+def test_a_message_can_be_sent_again_at_once_and_the_job_keeps_its_due_time(clock, sent):
+    job = reaches(record.enqueue("lost"), "published")
+    clock.advance(120)
+    until(lambda: events(job).count("published") == 2)
+    clock.advance(5)
+    deliver(sent[1])
+    assert (job._reload().started_at - job.next_attempt_at).total_seconds() == 125
+
+    job = reaches(record.enqueue("flushed"), "published")
+    call_command("zmsched", "run", "--all", "--state=published")
+    until(lambda: events(job) == ["published", "hurried", "published"])
 
 
 def test_a_failing_broker_is_probed_by_one_job_at_a_time(sent, monkeypatch):

@@ -150,7 +150,7 @@ def test_explain_follows_a_relayed_job(zmsched):
     job = scenes.changed(scenes.due(), state="running", replica="web-1")
     assert "Claimed, not published" in zmsched("explain", job.pk)
     now, minute = db.now(), timedelta(minutes=1)
-    lifecycle.unpublish(job, now, "not-published", minute, error="OSError")
+    lifecycle.fail_to_publish(job, now, minute, "OSError")
     changes.save([job], now)
     assert "the transport raised OSError" in zmsched("explain", job.pk)
     lifecycle.publish(job, now, minute)

@@ -8,7 +8,6 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..models import Batch, Job, LimitKey
-from ..models.jobs import UNFINISHED
 from ..reports import groups, words
 from ..store import db, ledger
 from .base import PAGE_SIZE, Operation, Pages, paged
@@ -40,7 +39,7 @@ class BatchAdmin(Pages):
         if "post" not in request.POST:
             text = _("Its unfinished jobs are cancelled, and its on_failure job is enqueued.")
             return self.confirm(request, _("Cancel the batch?"), text, _("Cancel its jobs"))
-        unfinished = Q(batch_id=batch.id, state__in=UNFINISHED)
+        unfinished = Q(batch_id=batch.id) & ledger.APPLIES["cancel"]
         count = sum(ledger.in_batches(ledger.cancel, unfinished))
         text = ngettext("%s job was cancelled.", "%s jobs were cancelled.", count)
         text %= words.count(count)

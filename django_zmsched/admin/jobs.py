@@ -2,7 +2,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.contrib import messages
 from django.core.exceptions import BadRequest
@@ -16,28 +16,18 @@ from django.utils.translation import gettext_lazy, ngettext
 from .. import payloads, registry, values
 from ..exceptions import InvalidOption, InvalidPayload
 from ..models import Job
-from ..models.jobs import UNFINISHED
 from ..reports import jobs, queues, timeline, words
 from ..reports.replicas import Cluster
 from ..store import db, ledger
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, require, sees_data
 from .forms import MoveForm
 
-
-class _Action(NamedTuple):
-    question: object
-    logged: object
-    applies: Q
-
-
-_UNFINISHED, _WAITING = Q(state__in=UNFINISHED), Q(state="pending", stage="later")
-_ACTIONS = {
-    "run": _Action(gettext_lazy("Run jobs now?"), gettext_lazy("Run now."), _WAITING),
-    "move": _Action(gettext_lazy("Move jobs?"), gettext_lazy("Moved."), _UNFINISHED),
-    "replay": _Action(
-        gettext_lazy("Replay jobs?"), gettext_lazy("Replayed."), jobs.in_state("dead")
-    ),
-    "cancel": _Action(gettext_lazy("Cancel jobs?"), gettext_lazy("Cancelled."), _UNFINISHED),
+#: What each action asks, and what it logs.
+_WORDS = {
+    "run": (gettext_lazy("Run jobs now?"), gettext_lazy("Run now.")),
+    "move": (gettext_lazy("Move jobs?"), gettext_lazy("Moved.")),
+    "replay": (gettext_lazy("Replay jobs?"), gettext_lazy("Replayed.")),
+    "cancel": (gettext_lazy("Cancel jobs?"), gettext_lazy("Cancelled.")),
 }
 
 
@@ -141,12 +131,12 @@ class JobAdmin(Pages):
         else:
             self.message_user(request, _("Select some jobs first."), messages.WARNING)
             return None
-        return self.confirm(request, str(_ACTIONS[action].question), text, _("Confirm"), form)
+        return self.confirm(request, str(_WORDS[action][0]), text, _("Confirm"), form)
 
     def _act(
         self, action: str, change: Callable[[Q], int], request: HttpRequest
     ) -> HttpResponse | None:
-        _question, logged, applies = _ACTIONS[action]
+        logged, applies = _WORDS[action][1], ledger.APPLIES[action]
         changed = 0
         if _across(request) and "post" in request.POST:
             chosen = _filter(request)

@@ -118,11 +118,7 @@ def _present(job: Job) -> Iterator[Entry]:
     """The last attempt and the end are in the row itself."""
     if job.started_at and job.state in ("running", "done"):
         text = _("Started on %(replica)s, %(lag)s after it was due.")
-        since = job.next_attempt_at
-        # Once a job is published, that column holds the time at which to give up on the message.
-        if sent := [each["at"] for each in job.history if each["event"] == "published"]:
-            text, since = _("Picked up by %(replica)s, %(lag)s after it was published."), sent[-1]
-        lag = words.span(job.started_at - since)
+        lag = words.span(job.started_at - job.next_attempt_at)
         yield Entry(job.started_at, "started", text % {"replica": job.replica, "lag": lag})
     if job.finished_at and job.state == "done":
         took = words.span(job.finished_at - (job.started_at or job.finished_at))

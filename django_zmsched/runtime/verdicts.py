@@ -52,10 +52,8 @@ def apply(job: Job, attempt: Attempt, now: datetime, lease: float) -> None:
             waits = 2 ** min(lifecycle.times(job, "not-picked-up") + 1, 20)
             lifecycle.publish(job, now, min(timedelta(seconds=lease * waits), LONGEST_PATIENCE))
         case "unpublished":
-            delay = timedelta(
-                seconds=min(2 ** min(lifecycle.times(job, "not-published"), 20), lease)
-            )
-            lifecycle.unpublish(job, now, "not-published", delay, error=verdict.reason)
+            seconds = min(2 ** min(lifecycle.times(job, "not-published"), 20), lease)
+            lifecycle.fail_to_publish(job, now, timedelta(seconds=seconds), verdict.reason)
         case _:
             lifecycle.hand_back(job, now, started=verdict.kind != "unstarted")
 

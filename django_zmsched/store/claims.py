@@ -58,7 +58,9 @@ def claim(
 def _claim(replica: str, queue: str, names: Sequence[str], most: int, to_run: bool) -> list[Claim]:
     ready = db.unlocked(db.rows(Job).filter(state="pending", stage="ready", queue=queue))
     size = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
-    line = ready.order_by("-priority", "next_attempt_at", "id").values_list(-F("priority"), "next_attempt_at", "id", size)
+    line = ready.order_by("-priority", "next_attempt_at", "id").values_list(
+        -F("priority"), "next_attempt_at", "id", size
+    )
     ids, room = [], db.BATCH_BYTES
     for *_, id, taken in islice(heapq.merge(*(line.filter(name=n)[:most] for n in names)), most):
         ids.append(id)

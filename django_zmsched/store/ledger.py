@@ -6,8 +6,17 @@ from datetime import datetime
 from django.db.models import Q
 
 from ..models import Job, PausedQueue
+from ..models.jobs import UNFINISHED
 from ..prepared import check_expiry
 from . import changes, db, keys, lifecycle, wakeups
+
+#: The jobs that each of an operator's actions changes.
+APPLIES = {
+    "run": Q(state="pending", stage="later") | Q(state="published"),
+    "move": Q(state__in=UNFINISHED),
+    "cancel": Q(state__in=UNFINISHED),
+    "replay": Q(state="dead", finished_at__isnull=False),
+}
 
 
 def find(names: Iterable[str], dedupe_key: str) -> Job | None:
@@ -18,35 +27,30 @@ def find(names: Iterable[str], dedupe_key: str) -> Job | None:
 
 
 def move(which: Q, due_at: datetime) -> int:
-    def change(job: Job, now: datetime) -> bool:
-        if job.finished:
-            return False
+    def change(job: Job, now: datetime) -> None:
         check_expiry(lifecycle.options(job).get("expires"), due_at)
         lifecycle.move(job, now, due_at)
-        return True
 
-    return _apply(which, change)
+    return len(_apply(which & APPLIES["move"], change))
 
 
 def cancel(which: Q) -> int:
-    def change(job: Job, now: datetime) -> bool:
-        if not job.finished:
-            lifecycle.cancel(job, now)
-            return True
-        if job.state != "cancelled":
+    def change(job: Job, now: datetime) -> None:
+        if job.finished:
             lifecycle.note(job, now, "cancel-too-late", state=job.state)
-        return False
+        else:
+            lifecycle.cancel(job, now)
 
-    return _apply(which, change)
+    changed = _apply(which & ~Q(state="cancelled"), change)
+    return sum(job.state == "cancelled" for job in changed)
 
 
 def replay(which: Q) -> int:
-    return _apply(which, _if(lambda job: job.state == "dead", lifecycle.replay))
+    return len(_apply(which & APPLIES["replay"], lifecycle.replay))
 
 
 def hurry(which: Q) -> int:
-    waits = _if(lambda job: job.state == "pending" and job.stage == "later", lifecycle.hurry)
-    return _apply(which, waits)
+    return len(_apply(which & APPLIES["run"], lifecycle.hurry))
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
@@ -60,26 +64,15 @@ def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
             rest = matching.filter(pk__gt=ids[-1])
 
 
-def _if(
-    applies: Callable[[Job], bool], step: Callable[[Job, datetime], None]
-) -> Callable[[Job, datetime], bool]:
-    def change(job: Job, now: datetime) -> bool:
-        if fits := applies(job):
-            step(job, now)
-        return fits
-
-    return change
-
-
 @db.transactional
-def _apply(which: Q, change: Callable[[Job, datetime], bool]) -> int:
+def _apply(which: Q, change: Callable[[Job, datetime], None]) -> list[Job]:
     # The lock settles the race with the completion marker: one of the two sees the other's result.
     locked = list(changes.jobs().filter(which).select_for_update().order_by("pk"))
     now = db.now()
-    before = [job.history_json for job in locked]
-    changed = sum(change(job, now) for job in locked)
-    changes.save([j for j, was in zip(locked, before, strict=True) if j.history_json != was], now)
-    return changed
+    for job in locked:
+        change(job, now)
+    changes.save(locked, now)
+    return locked
 
 
 def pause_queue(name: str) -> bool:

@@ -141,20 +141,33 @@ def lose(job: Job, now: datetime) -> None:
 
 
 def publish(job: Job, now: datetime, patience: timedelta) -> None:
-    note(job, now, "published", replica=job.replica)
+    """While it is published, `next_attempt_at` says when to give up on the message."""
+    note(job, now, "published", replica=job.replica, due_at=job.next_attempt_at)
     job.state, job.next_attempt_at = "published", now + patience
+
+
+def _place_in_line(job: Job) -> datetime:
+    """When the attempt that is published, or about to be, was due."""
+    sent = [each["due_at"] for each in job.history if each["event"] == "published"]
+    place: datetime = sent[-1] if job.state == "published" else job.next_attempt_at
+    return place
 
 
 def pick_up(job: Job, now: datetime, replica: str) -> None:
     job.token += 1
+    job.next_attempt_at = _place_in_line(job)
     job.state, job.replica, job.started_at = "running", replica, now
-    job.next_attempt_at = min(now, job.next_attempt_at)
 
 
-def unpublish(job: Job, now: datetime, event: str, delay: timedelta, **details: Any) -> None:
-    """The message was not sent, or was never picked up. No attempt is spent."""
-    note(job, now, event, **details)
+def fail_to_publish(job: Job, now: datetime, delay: timedelta, error: str) -> None:
+    note(job, now, "not-published", error=error)
     _wait(job, now, now + delay)
+
+
+def recall(job: Job, now: datetime) -> None:
+    """Give up on a message that nobody picked up. It spends nothing and keeps its place in line."""
+    note(job, now, "not-picked-up")
+    _wait(job, now, min(now, _place_in_line(job)))
 
 
 def _start_over(job: Job, now: datetime, at: datetime) -> None:
@@ -170,7 +183,7 @@ def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> Non
 
 
 def hurry(job: Job, now: datetime) -> None:
-    """Skip the rest of a wait. The date and the attempts stay as they are."""
+    """Skip the rest of a wait, for its time or for a fleet. The date and the attempts stay."""
     note(job, now, "hurried", was=job.next_attempt_at)
     _wait(job, now, now)
 

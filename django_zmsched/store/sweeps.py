@@ -1,7 +1,7 @@
 """What the passing of time does to jobs."""
 
 from collections.abc import Callable, Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from django.db.models import Case, Value, When
@@ -60,7 +60,5 @@ def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime],
 
 def recall(now: datetime) -> int:
     """Take back the messages that no worker of the fleet picked up."""
-    return changes.sweep(
-        changes.jobs().filter(state="published", next_attempt_at__lte=now),
-        lambda job, now: lifecycle.unpublish(job, now, "not-picked-up", timedelta()),
-    )
+    overdue = changes.jobs().filter(state="published", next_attempt_at__lte=now)
+    return changes.sweep(overdue, lifecycle.recall)

@@ -10,7 +10,6 @@ from django.db.models import Q
 from ... import enqueueing, payloads, registry, values
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease, Schedule
-from ...models.jobs import UNFINISHED
 from ...reports import jobs, queues, timeline, words
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, rows
@@ -37,16 +36,15 @@ def enqueue(options: Namespace) -> Answer:
 
 
 def cancel(options: Namespace) -> Answer:
-    return _act(options, ledger.cancel, Q(state__in=UNFINISHED), "Cancelled")
+    return _act(options, ledger.cancel, "Cancelled")
 
 
 def move(options: Namespace) -> Answer:
-    change = partial(ledger.move, due_at=options.due_at)
-    return _act(options, change, Q(state__in=UNFINISHED), "Moved")
+    return _act(options, partial(ledger.move, due_at=options.due_at), "Moved")
 
 
 def replay(options: Namespace) -> Answer:
-    return _act(options, ledger.replay, jobs.in_state("dead"), "Replayed")
+    return _act(options, ledger.replay, "Replayed")
 
 
 def run(options: Namespace) -> Answer:
@@ -55,18 +53,17 @@ def run(options: Namespace) -> Answer:
         if summary.runnable and schedules.request_run(row.name):
             return _changed(1, f"A replica will run {row} now.")
         return _changed(0, f"Schedule {row} cannot run. {summary.explanation}", ok=False)
-    return _act(options, ledger.hurry, Q(state="pending", stage="later"), "Brought forward")
+    return _act(options, ledger.hurry, "Brought forward")
 
 
-def _act(options: Namespace, change: Callable[[Q], int], applies: Q, verb: str) -> Answer:
+def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
     if bool(options.target) == options.all:
         raise InvalidOption("give either a job's id or key, or --all with any filters")
     which = filter_of(options).which(db.now())
     if options.all:
-        total = db.rows(Job).filter(which & applies).count()
-        count = sum(
-            with_progress(ledger.in_batches(change, which & applies), total, options.stderr)
-        )
+        which &= ledger.APPLIES[options.subcommand]
+        total = db.rows(Job).filter(which).count()
+        count = sum(with_progress(ledger.in_batches(change, which), total, options.stderr))
         return _changed(count, f"{verb} {words.count(count)} job{'s' * (count != 1)}.")
     job = _one_job(options.target, which)
     if change(Q(pk=job.pk)):
