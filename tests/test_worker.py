@@ -380,6 +380,29 @@ def test_a_cut_connection_retries_an_atomic_job_whatever_its_retry_on(running):
     assert (sent.wait(0).state, sent.attempts, Effect.objects.count()) == ("done", 2, 1)
 
 
+@pytest.mark.only("mysql")
+def test_mysql_limits_idling_only_until_the_commit_or_the_end_of_the_handler(work):
+    def limited():
+        timeout = "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT @@session.{timeout} <> @@global.{timeout}")
+            return bool(cursor.fetchone()[0])
+
+    @job(backoff=lambda attempt: 0)
+    def pay(ctx):
+        before = limited()
+        with transaction.atomic():
+            ctx.mark_done()
+            during = limited()
+            transaction.set_rollback(ctx.attempt == 1)
+        return before, during, limited()
+
+    sent = pay.enqueue()
+    work(pay, concurrency=1)
+    # MariaDB's limit has no effect outside a transaction.
+    until(lambda: sent._reload().result == [False, True, connection.mysql_is_mariadb])
+
+
 @pytest.mark.only("postgresql", "mysql")
 def test_a_shutdown_waits_to_write_a_result_whose_row_is_locked(work):
     release = threading.Event()

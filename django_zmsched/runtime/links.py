@@ -140,21 +140,16 @@ class HandlerLinks:
                 drop(link)
             elif link.settings_dict["OPTIONS"].get("pool"):
                 link.close()  # There may be fewer connections in the pool than slots.
-            elif vars(link).pop("zmsched_idling_limited", False):
-                _lift_idle_limit(link)
+            else:
+                try:
+                    db.allow_idling(link)
+                except Error:
+                    drop(link)
         return error
 
     def close(self) -> None:
         for link in self._all:
             drop(link)
-
-
-def _lift_idle_limit(link: Any) -> None:
-    try:
-        with link.cursor() as cursor:
-            cursor.execute("SET SESSION idle_transaction_timeout = DEFAULT")
-    except Error:
-        drop(link)
 
 
 def _closed(link: Any) -> bool:

@@ -143,10 +143,23 @@ def limit_idling(lease: float) -> None:
     link: Any = connection()
     if link.vendor == "postgresql":
         execute(f"SELECT {idle_limit_sql(lease)}")
-    elif link.vendor == "mysql" and link.mysql_is_mariadb and hasattr(link, "zmsched_role"):
+    elif link.vendor == "mysql" and hasattr(link, "zmsched_role"):
         # It outlasts the transaction, so a slot undoes it after the handler.
-        execute("SET SESSION idle_transaction_timeout = %s", [math.ceil(lease)])
+        execute(f"SET SESSION {_idle_timeout(link)} = %s", [math.ceil(lease)])
         link.zmsched_idling_limited = True
+        if not link.mysql_is_mariadb:
+            link.on_commit(lambda: allow_idling(link), robust=True)
+
+
+def allow_idling(link: Any) -> None:
+    if vars(link).pop("zmsched_idling_limited", False):
+        with link.cursor() as cursor:
+            cursor.execute(f"SET SESSION {_idle_timeout(link)} = DEFAULT")
+
+
+def _idle_timeout(link: Any) -> str:
+    """MySQL has only the one that also ends an idle connection outside a transaction."""
+    return "idle_transaction_timeout" if link.mysql_is_mariadb else "wait_timeout"
 
 
 def require_transaction(method: str) -> None:
