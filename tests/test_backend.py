@@ -202,3 +202,8 @@ def test_a_task_outlives_the_replica_that_ran_it(fleet, tasks, tmp_path):
 
     until(lambda: all(job.state == "done" for job in enqueued()), explain=enqueued)
     assert (tasks.gated.get_result(result.id).attempts, ran(beside).return_value[0]) == (1, 1)
+
+
+def test_a_row_with_a_queue_or_priority_that_the_framework_refuses_still_runs(tasks):
+    sent = enqueue(tasks.echo.module_path, {"a": 1}, queue="gone", priority=500)
+    assert ran(tasks.echo.get_result(str(sent.id))).return_value == [[], {"a": 1}]

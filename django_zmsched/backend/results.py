@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import ImproperlyConfigured
 
 from .. import payloads
 from ..exceptions import Aborted
 from ..jobspec import dotted_path
-from .framework import Task, TaskError, TaskResult, TaskResultStatus, normalize_json
+from .framework import Task, TaskError, TaskException, TaskResult, TaskResultStatus, normalize_json
 
 if TYPE_CHECKING:
     from ..models import Job
@@ -42,12 +45,16 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
-    return task.using(
-        priority=job.priority,
-        queue_name=job.queue,
-        run_after=None if job.due_at == job.enqueued_at else job.due_at,
-        backend=payloads.decode(job.options_json or "{}").get("backend"),
-    )
+    # Each by itself: a queue may have left the settings, or the job was enqueued by name.
+    for option, value in {
+        "backend": payloads.decode(job.options_json or "{}").get("backend"),
+        "queue_name": None if job.queue == task.queue_name else job.queue,
+        "priority": None if job.priority == task.priority else job.priority,
+        "run_after": None if job.due_at == job.enqueued_at else job.due_at,
+    }.items():
+        with suppress(TaskException, ImproperlyConfigured):
+            task = task if value is None else task.using(**{option: value})
+    return task
 
 
 def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult[Any, Any]:
