@@ -153,7 +153,9 @@ def decode(text: str) -> Any:
     try:
         return _loads(text)
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-        raise InvalidPayload(f"the stored JSON cannot be read ({type(error).__name__})") from None
+        # Only the parser's own messages are sure to quote nothing of the text.
+        why = error if isinstance(error, json.JSONDecodeError) else type(error).__name__
+        raise InvalidPayload(f"the JSON cannot be read ({why})") from None
 
 
 def same(first: str, second: str) -> bool:

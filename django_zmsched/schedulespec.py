@@ -92,7 +92,7 @@ def _every(value: object, what: str) -> timedelta:
     every = values.duration(value, "the interval")
     if every > LONGEST_INTERVAL:
         raise InvalidOption(
-            "the interval is over 2,147,483,647 ms (24.8 days); use @cron for longer periods"
+            "the interval is over 2,147,483,647 ms (24.8 days); use @cron, or cron=, instead"
         )
     return every
 

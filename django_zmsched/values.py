@@ -18,7 +18,8 @@ UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 def refuse(what: str, wanted: str, value: object) -> InvalidOption:
-    return InvalidOption(f"{what} must be {wanted}, not {reprlib.repr(value)}")
+    shown = f"{value.total_seconds():g} s" if isinstance(value, timedelta) else reprlib.repr(value)
+    return InvalidOption(f"{what} must be {wanted}, not {shown}")
 
 
 def span(value: object, what: str) -> timedelta:

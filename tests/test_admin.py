@@ -165,8 +165,7 @@ def test_counts_are_capped_and_lists_read_no_payload(admin_client, monkeypatch):
 
 @pytest.mark.only("postgresql")
 def test_queries_of_jobs_can_use_the_partial_indexes(pages, admin_client):
-    states = [f"state={state}" for state in Job.State.values]
-    filters = [*states, *(f"stage={stage}" for stage in jobs.STAGES), "q=key", "limit_key=crm:7"]
+    filters = [*(f"state={state}" for state in jobs.STATES), "q=key", "limit_key=crm:7"]
     with CaptureQueriesContext(connection) as queries:
         for url in [*(f"/admin/{page}" for page in pages), *(f"{JOBS}?{f}" for f in filters)]:
             admin_client.get(url)
@@ -191,15 +190,22 @@ def test_search_and_filters(admin_client):
         ({"q": "fai"}, [dead]),
         ({"state": "pending"}, [due, keyed]),
         ({"state": "dead", "error": dead.error_type}, [dead]),
-        ({"stage": "later"}, [keyed]),
+        ({"state": " Later"}, [keyed]),
+        ({"state": "retrying"}, []),
+        ({"error": dead.error_type.lower(), "name": "fail ", "queue": " "}, [dead]),
         ({"queue": "mail", "name": "record"}, [due]),
     ]:
         assert listed(admin_client, **query) == expected, query
 
 
-@pytest.mark.parametrize("query", [{"state": "x"}, {"batch": "x"}, {"q": "\0"}])
+@pytest.mark.parametrize("query", ["state=x", "batch=x", f"q={'x' * 1001}"], ids=lambda q: q[:7])
 def test_a_bad_filter_is_refused_and_not_ignored(admin_client, query):
-    assert admin_client.get(JOBS, query).status_code == 400
+    job, url = scenes.later(), f"{JOBS}?{query}"
+    page = admin_client.get(url)
+    assert page.context["rows"] == [] and " must " in str(*page.context["messages"])
+    assert act(admin_client, "cancel", url=url, select_across="1", post="yes").status_code == 400
+    assert admin_client.get(JOBS, {"q": "\0"}).status_code == 400
+    assert fresh(job).state == "pending"
 
 
 def test_a_pruned_job_leads_to_the_list(admin_client):
@@ -271,8 +277,16 @@ def test_dead_jobs_are_grouped(admin_client):
         error = scenes.dead().error_type
     crashed = scenes.changed(scenes.dead(), error_type="", reason="crashed")
     groups = admin_client.get(f"{JOBS}dead/").context["groups"]
-    assert {group["error_type"]: group["count"] for group in groups} == {error: 3, "": 1}
+    assert {group.error_type: str(group.tally) for group in groups} == {error: "3", "": "1"}
     assert listed(admin_client, state="dead", error="-") == [crashed]
+
+
+def test_only_the_newest_dead_jobs_are_counted(admin_client, clock, monkeypatch):
+    monkeypatch.setattr(jobs, "DEAD_CAP", 2)
+    for _ in range(5):
+        scenes.dead()
+        clock.advance(1)
+    assert " 3+ " in text_of(admin_client, f"{JOBS}dead/")
 
 
 def test_limits(admin_client):

@@ -56,6 +56,19 @@ def test_words_follow_our_rule_for_days(monkeypatch):
     assert "or:" not in words.describe("0 9 */2 * FRI")
     monkeypatch.setitem(sys.modules, "cron_descriptor", None)
     assert words.describe("@daily") == ""
+    assert "django-zmsched[describe]" in words.describe_needs()
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [({"job_name": "gone"}, "is gone from the code"), ({"payload_json": "{}"}, "missing argument")],
+)
+def test_a_stored_schedule_that_a_deploy_left_behind_is_broken(admin_client, change, why):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    assert admin_client.get(SCHEDULES).context["rows"][0].state == "active"
+    Schedule.objects.update(**change)
+    assert admin_client.get(SCHEDULES).context["rows"][0].state == "broken"
+    assert why in text_of(admin_client, f"{SCHEDULES}{row.pk}/change/")
 
 
 def test_pause_resume_and_run_now(admin_client):
@@ -93,7 +106,9 @@ def test_preview_add_edit_and_delete(admin_client):
         ({"cron": "61 * * * *"}, "minute field"),
         ({"cron": ""}, "either cron or every"),
         ({"time_zone": "Mars/Base"}, "Mars/Base"),
-        ({"payload": "{"}, "JSON cannot be read"),
+        ({"tolerance": "0"}, "tolerance must be a positive duration, not 0 s"),
+        ({"expires": "-5"}, "not -5 s"),
+        ({"payload": "{"}, "line 1 column 2"),
         ({"payload": "[]"}, "payload must be"),
         ({"payload": '{"kye": 1}'}, "takes no argument"),
     ],

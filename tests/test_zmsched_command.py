@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.core.management import CommandError, call_command
 
-from django_zmsched.models import Job, Lease, PausedQueue
+from django_zmsched.models import Job, Lease, LimitKey, PausedQueue, Schedule
 from django_zmsched.reports import words
 from django_zmsched.store import changes, db, lifecycle
 from tests.app import tasks
@@ -104,6 +104,13 @@ def test_dates_as_people_type_them(typed):
     assert words.read_instant(typed) == datetime(2027, 3, 1, 9, tzinfo=UTC)
 
 
+@pytest.mark.parametrize("hour", [0, 1], ids=["CEST", "CET"])
+def test_a_date_is_read_as_it_was_printed(settings, hour):
+    settings.TIME_ZONE = "Europe/Berlin"
+    half_past_two = datetime(2027, 10, 31, hour, 30, tzinfo=UTC)
+    assert words.read_instant(words.stamp(half_past_two)) == half_past_two
+
+
 @pytest.mark.parametrize(
     ("typed", "complaint"),
     [("2027-03-01 09:00", "no time zone"), ("2027-03-01", "no time zone"), ("soon", "not a date")],
@@ -181,9 +188,63 @@ def test_an_action_never_guesses_its_jobs(zmsched, refusal):
     one, other = scenes.later(dedupe_key="k"), tasks.fail.using(dedupe_key="k").enqueue()
     for arguments in ["k"], [], ["--name=record"], ["k", "--all"], [""], ["--all", "--name="]:
         assert refusal("cancel", *arguments)[0] == 2
+    for arguments in ["cancel"], ["run"], ["move", "--due-at=2030-01-01 00:00Z"]:
+        assert "--all needs a filter" in refusal(*arguments, "--all")[1]
+    assert "did you mean 'record'" in zmsched("cancel", "--all", "--name=Record")
     assert refusal("cancel", "missing")[0] == 1
     zmsched("cancel", "k", "--name=record")
     assert (fresh(one).state, fresh(other).state) == ("cancelled", "pending")
+
+
+def test_moving_many_leaves_and_names_those_that_would_expire(zmsched, refusal):
+    expiring, free = scenes.later(expires=db.now() + timedelta(days=401)), scenes.later()
+    code, message = refusal("move", "--all", "--state=LATER ", "--due-at=2030-01-01 00:00Z")
+    assert code == 1 and message.startswith("Moved 1 job. 1 job was left")
+    assert str(expiring.pk) in message
+    assert (fresh(expiring).due_at.year, fresh(free).due_at.year) == (2027, 2030)
+
+
+def test_each_word_of_the_state_column_is_a_filter(zmsched):
+    retrying = scenes.ran(tasks.fail.enqueue())
+    held = scenes.changed(scenes.due(), stage="held", limit_key="crm")
+    claimed = scenes.changed(scenes.due(), state="running", replica="web-1")
+    later, due = scenes.later(), scenes.due()
+    for word, expected in {
+        "retrying": [retrying],
+        "later": [retrying, later],
+        "held": [held],
+        "due": [due],
+        "claimed": [claimed],
+    }.items():
+        found = zmsched("jobs", f"--state={word}", "--json")
+        assert [job["id"] for job in found] == [str(job.pk) for job in expected]
+
+
+def test_explain_names_the_job_that_holds_up_an_ordered_key(zmsched):
+    scenes.replica()
+    LimitKey.objects.create(key="book", policy="ordered", idle_at=db.now())
+    first = scenes.changed(scenes.ran(tasks.fail.enqueue()), limit_key="book")
+    second = scenes.changed(scenes.due(), stage="held", limit_key="book")
+    assert f"First in order is {first}, which is retrying." in zmsched("explain", second.pk)
+    scenes.changed(second, name="gone")
+    assert "no live replica handles gone" in zmsched("explain", second.pk)
+
+
+def test_a_job_that_nobody_handles_does_not_put_its_queue_behind(zmsched, clock):
+    scenes.replica()
+    scenes.due("unknown")
+    clock.advance(120)
+    [problem] = zmsched("status", "--json")["problems"]
+    assert problem["text"].startswith("No live replica handles unknown")
+
+
+def test_a_durable_schedule_whose_job_died_says_so(zmsched):
+    scenes.replica(schedules={"nightly": "f"})
+    row, dead = scenes.coded_schedule(job_name="fail"), scenes.dead()
+    Schedule.objects.filter(pk=row.pk).update(last_job_id=dead.pk)
+    scenes.run(outcome="enqueued", job_id=dead.pk)
+    assert zmsched("schedules", "--json")[0]["last_outcome"] == "dead"
+    assert "The last run of schedule nightly did not succeed" in zmsched("status")
 
 
 def test_all_that_match_with_a_progress_bar(zmsched, monkeypatch):
@@ -200,14 +261,16 @@ def test_all_that_match_with_a_progress_bar(zmsched, monkeypatch):
 def test_schedules_pause_resume_and_run(zmsched, refusal):
     row = scenes.coded_schedule()
     assert refusal("run", "nightly")[0] == 1
-    assert "did you mean 'nightly'" in refusal("pause", "nighly")[1]
+    for subcommand in ("pause", "run"):
+        assert "did you mean 'nightly'" in refusal(subcommand, "Nightly")[1]
     scenes.replica(schedules={"nightly": "f"})
     assert [zmsched("pause", "nightly", "--json")["changed"] for _ in range(2)] == [1, 0]
     assert zmsched("schedules", "--json")[0]["state"] == "paused"
     zmsched("resume", "nightly")
     scenes.run(outcome="missed")
     assert "active  2026-01-15 02:30:00 UTC  missed" in zmsched("schedules")
-    zmsched("run", "nightly")
+    assert refusal("run", "nightly", "--queue=mail")[0] == 1
+    zmsched("run", " nightly ")
     assert fresh(row).run_requested
 
 

@@ -84,8 +84,8 @@ class ScheduleForm(forms.Form):
         given = self.cleaned_data
         if self.errors:
             return given
-        options = {option: given[option] or None for option in self._OPTIONS}
-        if options["every"] and options["time_zone"] == "UTC":
+        options = {option: given[option] for option in self._OPTIONS if given[option] != ""}
+        if options["every"] and options.get("time_zone") == "UTC":
             del options["time_zone"]  # What the row of every interval says.
         # Whoever may not see the payload leaves it as it is.
         payload = given.get("payload", self._row.payload_json if self._row else "")
@@ -95,7 +95,7 @@ class ScheduleForm(forms.Form):
             options["payload"] = payloads.decode(payload or "{}")
             self.definition = schedulespec.stored(self.spec, options)
         except ValueError as error:
-            raise forms.ValidationError(str(error).replace("the stored JSON", "the JSON")) from None
+            raise forms.ValidationError(str(error)) from None
         names = [definitions.stored_name(each, self.key) for each in self.spec.names]
         if not self._row and db.rows(Schedule).filter(name__in=names).exists():
             self.add_error("name", _("This job already has a schedule of that name."))

@@ -10,6 +10,7 @@ from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
 from django.utils.http import urlencode
+from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
@@ -33,7 +34,8 @@ _WORDS = {
 
 def _filter(request: HttpRequest) -> jobs.Filter:
     try:
-        return jobs.Filter(**{f.name: request.GET.get(f.name, "") for f in fields(jobs.Filter)})
+        typed = {each.name: request.GET.get(each.name, "") for each in fields(jobs.Filter)}
+        return jobs.Filter(**{field: text for field, text in typed.items() if text.strip()})
     except ValueError as error:
         raise BadRequest(error) from None
 
@@ -50,14 +52,19 @@ class JobAdmin(Pages):
         return [self.route("dead/", self.dead_view, "dead"), *super().get_urls()]
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
-        chosen, number, now = _filter(request), page_number(request), db.now()
-        rows, tally = chosen.page(now, (number - 1) * PAGE_SIZE, PAGE_SIZE)
+        number, now = page_number(request), db.now()
+        try:
+            chosen = _filter(request)
+            rows, tally = chosen.page(now, (number - 1) * PAGE_SIZE, PAGE_SIZE)
+        except BadRequest as error:
+            self.message_user(request, f"{capfirst(str(error))}.", messages.ERROR)
+            chosen, rows, tally = jobs.Filter(), [], words.Tally()
         return {
             "filter": chosen,
             "rows": [(job, timeline.standing(job, now)) for job in rows],
             "tally": tally,
             "pager": Pager(number, tally.capped or tally.number > number * PAGE_SIZE),
-            "states": Job.State.choices,
+            "states": ["pending", *jobs.STAGES, "retrying", *Job.State.values[1:]],
             "names": sorted(registry.project().jobs)[:500],
             "queues": sorted(queues.known()),
             "narrowed": {
@@ -108,13 +115,14 @@ class JobAdmin(Pages):
 
     def _move(self, request: HttpRequest) -> HttpResponse | None:
         form = MoveForm(request.POST if "due_at" in request.POST else None)
-        if form.is_valid():
-            move = partial(ledger.move, due_at=form.cleaned_data["due_at"])
-            try:
-                return self._act("move", move, request)
-            except InvalidOption as error:
-                form.add_error("due_at", str(error))
-        return self._ask("move", request, form)
+        if not form.is_valid():
+            return self._ask("move", request, form)
+        expiring: set[Job] = set()
+        move = partial(ledger.move, due_at=form.cleaned_data["due_at"], expiring=expiring)
+        response = self._act("move", move, request)
+        if expiring:
+            self.message_user(request, jobs.left_unmoved(expiring), messages.WARNING)
+        return response
 
     def _ask(self, action: str, request: HttpRequest, form: Any = None) -> HttpResponse | None:
         if _across(request):
@@ -155,7 +163,7 @@ class JobAdmin(Pages):
         else:
             return self._ask(action, request)
         text = ngettext("%s job was changed.", "%s jobs were changed.", changed)
-        unchanged = _("No job was changed: the action does not apply in their state.")
+        unchanged = _("No job was changed: the action does not apply to them.")
         self.tell(request, changed, f"{logged} {text % words.count(changed)}", unchanged)
         return None
 

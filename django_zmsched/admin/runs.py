@@ -3,7 +3,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from ..models import Run
-from ..store import db
+from ..reports import schedules
 from .base import Pages, paged
 
 
@@ -13,7 +13,7 @@ class RunAdmin(Pages):
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         name, outcome = request.GET.get("name", "").strip(), request.GET.get("outcome", "")
-        runs = db.rows(Run).defer("error").order_by("-id")
+        runs = schedules.history().order_by("-id")
         if name:
             runs = runs.filter(name=name).order_by("-scheduled_for")
         found, pager = paged(request, runs.filter(outcome=outcome) if outcome else runs)

@@ -9,6 +9,7 @@ from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 UNFINISHED = ("pending", "running", "published")
+FINISHED = ("done", "dead", "cancelled")
 
 
 class Progress(NamedTuple):

@@ -1,28 +1,37 @@
 """Finds jobs. Every index of theirs is partial, so each query spells out an index's condition."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Count, Max, Q, QuerySet, Value
+from django.db.models.functions import Lower
+from django.db.models.lookups import Exact
+from django.utils.translation import ngettext
 
 from .. import registry, values
 from ..models import Job
-from ..models.jobs import UNFINISHED
+from ..models.jobs import FINISHED
 from ..store import db, keys
-from .words import Tally
+from .words import Tally, count
 
 #: A list counts this far past the start, or to the end of the page that is asked for.
 LIST_CAP = 1000
+DEAD_CAP = 100_000
 STAGES = ("due", "held", "later")
+#: Every word that a list shows for a job. `later` takes in `retrying`, and `running` `claimed`.
+STATES = (*Job.State.values, *STAGES, "retrying", "claimed")
 _HEAVY = ("payload_json", "metadata_json", "result_json", "history_json", "error")
 
 
 def in_state(state: str) -> Q:
-    return Q(state=state) if state in UNFINISHED else Q(state=state, finished_at__isnull=False)
+    if state == "claimed":
+        return Q(state="running", started_at=None)
+    return Q(state=state, finished_at__isnull=False) if state in FINISHED else Q(state=state)
 
 
 def waiting(stage: str, now: datetime) -> list[Q]:
@@ -32,6 +41,7 @@ def waiting(stage: str, now: datetime) -> list[Q]:
         "due": [Q(state="pending", stage="ready"), later & Q(next_attempt_at__lte=now)],
         "held": [Q(state="pending", stage="held", limit_key__isnull=False)],
         "later": [later & Q(next_attempt_at__gt=now)],
+        "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0)],
     }[stage]
 
 
@@ -61,13 +71,12 @@ def searched(text: str) -> Q:
     return found | Q(batch_id=id) if (id := uuid_in(text)) else found
 
 
-@dataclass(frozen=True)
+@dataclass
 class Filter:
     """Raises `ValueError` for a value that no job could have."""
 
     q: str = ""
     state: str = ""
-    stage: str = ""
     name: str = ""
     queue: str = ""
     #: The type of the last error, or `-` for none, as with a job that crashed.
@@ -77,17 +86,24 @@ class Filter:
 
     def __post_init__(self) -> None:
         for field, value in self.given.items():
-            values.key(value, field)
+            values.key(value, "the search" if field == "q" else field)
+            if field not in ("q", "limit_key"):  # Blanks count in a key.
+                setattr(self, field, values.name(value, field))
         if self.state:
-            values.choice(*Job.State.values)(self.state, "state")
-        if self.stage:
-            values.choice(*STAGES)(self.stage, "stage")
+            self.state = values.choice(*STATES)(self.state, "state")
         if self.batch and not uuid_in(self.batch):
             raise values.refuse("batch", "the id of a batch", self.batch)
 
     @property
     def given(self) -> dict[str, str]:
         return {field: value for field, value in asdict(self).items() if value}
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """If it asks for pending jobs, where they wait."""
+        if self.state == "pending":
+            return STAGES
+        return (self.state,) if self.state in (*STAGES, "retrying") else ()
 
     def which(self, now: datetime) -> Q:
         columns = {
@@ -98,11 +114,12 @@ class Filter:
         }
         which = Q(**{column: value for column, value in columns.items() if value})
         if self.error:
-            which &= Q(error_type="" if self.error == "-" else self.error)
+            # Not iexact, which on MySQL follows the column's collation.
+            which &= Q(Exact(Lower("error_type"), Lower(Value(self.error.strip("-")))))
         if self.q:
             which &= self._search()
-        if self.stage:
-            which &= Q(*waiting(self.stage, now), _connector=Q.OR)
+        if self.stages and self.state != "pending":
+            return which & Q(*waiting(self.state, now), _connector=Q.OR)
         return which & in_state(self.state) if self.state else which
 
     def _search(self) -> Q:
@@ -127,18 +144,42 @@ class Filter:
 
     def _parts(self, now: datetime) -> tuple[list[QuerySet[Job]], str]:
         jobs = db.rows(Job)
-        if self.stage or self.state == "pending":
-            stages = [self.stage] if self.stage else STAGES
-            parts = [jobs.filter(each) for stage in stages for each in waiting(stage, now)]
+        if self.stages:
+            parts = [jobs.filter(each) for stage in self.stages for each in waiting(stage, now)]
             return [part.order_by("next_attempt_at", "id") for part in parts], "next_attempt_at"
-        if self.state and self.state not in UNFINISHED:
+        if self.state in FINISHED:
             newest = newest_finished(self.state)
             return [part.order_by("-finished_at", "-id") for part in newest], "finished_at"
         return [jobs.order_by("-id")], "id"
 
 
-def dead_groups(most: int = 50) -> list[dict[str, Any]]:
-    """By name and error, the most recent first."""
-    groups = db.rows(Job).filter(in_state("dead")).values("name", "error_type")
-    counted = groups.annotate(count=Count("*"), last=Max("finished_at")).order_by("-last")
-    return [dict(group) for group in counted[:most]]
+def left_unmoved(expiring: set[Job]) -> str:
+    text = ngettext(
+        "%(count)s job was left, because it expires before that date: %(job)s.",
+        "%(count)s jobs were left, because they expire before that date; one is %(job)s.",
+        len(expiring),
+    )
+    return text % {"count": count(len(expiring)), "job": min(map(str, expiring))}
+
+
+class DeadGroup(NamedTuple):
+    name: str
+    error_type: str
+    tally: Tally
+    last: datetime
+
+
+def dead_groups(most: int = 50) -> list[DeadGroup]:
+    """Of the newest `DEAD_CAP` or so, by name and error, the most recent first."""
+    counts: Counter[tuple[str, str]] = Counter()
+    lasts: dict[tuple[str, str], datetime] = {}
+    capped = False
+    for part in newest_finished("dead"):
+        for too_old in part.values_list("finished_at", flat=True)[DEAD_CAP : DEAD_CAP + 1]:
+            part, capped = part.filter(finished_at__gte=too_old), True
+        groups = part.order_by().values_list("name", "error_type")
+        for name, error, dead, last in groups.annotate(Count("state"), Max("finished_at")):
+            counts[name, error] += dead
+            lasts[name, error] = max(last, lasts.get((name, error), last))
+    newest = sorted(lasts, key=lasts.__getitem__, reverse=True)[:most]
+    return [DeadGroup(*group, Tally(counts[group], capped), lasts[group]) for group in newest]

@@ -47,9 +47,11 @@ def _replicas(cluster: Cluster) -> Iterator[Problem]:
 
 def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
     for queue in census.queues:
-        waited = cluster.now - (queue.oldest_due or cluster.now)
+        # More slots would not help a job that nobody handles, and that is said below.
+        oldest = queue.oldest_handled if cluster.working else queue.oldest_due
+        waited = cluster.now - (oldest or cluster.now)
         facts = {"queue": queue.name, "age": words.span(waited), "due": queue.counts["due"]}
-        due = {"stage": "due", "queue": queue.name}
+        due = {"state": "due", "queue": queue.name}
         if queue.paused:
             text = _("Queue %(queue)s is paused, with %(due)s due.")
             yield Problem("warning", text % facts, "job", due)
@@ -60,7 +62,7 @@ def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
     for (name, lane), count in census.unhandled.most_common(_MOST if cluster.working else 0):
         text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
         text %= {"name": name, "queue": lane, "due": words.count(count)}
-        yield Problem("error", text, "job", {"stage": "due", "name": name, "queue": lane})
+        yield Problem("error", text, "job", {"state": "due", "name": name, "queue": lane})
     if stale := census.stale_claims:
         text = ngettext(
             "%s job is claimed by a replica that has stopped beating.",
@@ -104,7 +106,8 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
     bad = db.rows(Run).filter(
         pk=OuterRef("last_run_id"), outcome__in=["failed", "timed-out", "lost"]
     )
-    failing = table.filter(Exists(bad), name__in=cluster.declared)
+    dead = db.rows(Job).filter(pk=OuterRef("last_job_id"), state="dead")
+    failing = table.filter(Exists(bad) | Exists(dead), name__in=cluster.declared)
     for name in failing.values_list("name", flat=True)[:_MOST]:
         text = _("The last run of schedule %s did not succeed.") % name
         yield Problem("warning", text, "schedule", {"q": name})

@@ -9,6 +9,7 @@ from django.db.models import Count, Min, Q, QuerySet
 
 from .. import conf, registry
 from ..models import Job
+from ..models.jobs import FINISHED
 from ..store import db, gauges
 from . import jobs
 from .replicas import Cluster
@@ -16,7 +17,7 @@ from .words import Tally
 
 #: Future and finished jobs pile up without being a problem, so they are counted only this far.
 CAP = 10_000
-COLUMNS = ("due", "held", "later", "running", "published", "done", "dead", "cancelled")
+COLUMNS = ("due", "held", "later", "running", "published", *FINISHED)
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Queue:
     paused: bool
     counts: dict[str, Tally]
     oldest_due: datetime | None
+    #: Of the jobs that a live replica would claim.
+    oldest_handled: datetime | None
 
 
 @dataclass
@@ -51,12 +54,15 @@ def census(cluster: Cluster) -> Census:
     found, now, table = Census(), cluster.now, db.rows(Job)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     oldest: dict[str, datetime] = {}
+    handled: dict[str, datetime] = {}
     for due in jobs.waiting("due", now):
         lanes = table.filter(due).values_list("queue", "name")
         for queue, name, count, since in lanes.annotate(Count("id"), Min("next_attempt_at")):
             counts["due"][queue] += count
             oldest[queue] = min(since, oldest.get(queue, since))
-            if not cluster.handles(name, queue):
+            if cluster.handles(name, queue):
+                handled[queue] = min(since, handled.get(queue, since))
+            else:
                 found.unhandled[name, queue] += count
     found.stale_claims, found.unpublished = gauges.stale_claims(now), gauges.unpublished_claims()
     for column, which in (
@@ -68,12 +74,13 @@ def census(cluster: Cluster) -> Census:
 
     later = table.filter(*jobs.waiting("later", now)).order_by("next_attempt_at")
     capped = {"later": _count_some([later], counts["later"])}
-    for state in ("done", "dead", "cancelled"):
+    for state in FINISHED:
         capped[state] = _count_some(jobs.newest_finished(state), counts[state])
 
     for name in sorted(known().union(cluster.paused_queues, *counts.values())):
         tallies = {each: Tally(counts[each][name], capped.get(each, False)) for each in COLUMNS}
-        found.queues.append(Queue(name, name in cluster.paused_queues, tallies, oldest.get(name)))
+        paused = name in cluster.paused_queues
+        found.queues.append(Queue(name, paused, tallies, oldest.get(name), handled.get(name)))
     found.totals = {each: Tally(counts[each].total(), capped.get(each, False)) for each in COLUMNS}
     return found
 

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
+from typing import Any
 
-from django.db.models import OuterRef, QuerySet, Subquery
+from django.db.models import Case, CharField, Exists, OuterRef, QuerySet, Subquery, Value, When
+from django.db.models.functions import Length
+from django.db.models.lookups import LessThan
 from django.utils.translation import gettext as _
 
-from .. import registry
-from ..models import Lease, Run, Schedule
+from .. import payloads, registry
+from ..exceptions import InvalidPayload
+from ..models import Job, Lease, Run, Schedule
 from ..store import db
 from ..triggers.timing import Timing
 from . import words
@@ -26,13 +30,23 @@ def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
 
 
 def rows() -> QuerySet[Schedule]:
-    return db.rows(Schedule).defer("payload_json").order_by("name")
+    """With a payload only if it is short."""
+    short = Case(When(LessThan(Length("payload_json"), 2000), then="payload_json"))
+    return db.rows(Schedule).defer("payload_json").annotate(short_payload=short).order_by("name")
+
+
+def history() -> QuerySet[Any]:
+    """Runs with their `ending`: the outcome, or that the job which they enqueued did not run."""
+    job = db.rows(Job).filter(pk=OuterRef("job_id"))
+    ends = [When(Exists(job.filter(state=end)), then=Value(end)) for end in ("dead", "cancelled")]
+    ending = Case(*ends, default="outcome", output_field=CharField())
+    return db.rows(Run).defer("error").annotate(ending=ending)
 
 
 def last_outcomes(schedules: QuerySet[Schedule]) -> dict[str, str | None]:
     """In one query, for lists that are not paged."""
-    history = db.rows(Run).filter(name=OuterRef("name")).order_by("-scheduled_for")
-    return dict(schedules.values_list("name", Subquery(history.values("outcome")[:1])))
+    own = history().filter(name=OuterRef("name")).order_by("-scheduled_for")
+    return dict(schedules.values_list("name", Subquery(own.values("ending")[:1])))
 
 
 @dataclass
@@ -51,9 +65,25 @@ class Summary:
             return None
 
     @cached_property
+    def _misfit(self) -> str:
+        """Why the jobs of a stored schedule cannot run, now that the code has changed."""
+        row = self.row
+        if not row.stored:
+            return ""
+        if not (spec := registry.project().jobs.get(row.job_name)):
+            elsewhere = any(row.job_name in r.serves.get("jobs", ()) for r in self.cluster.working)
+            return "" if elsewhere else _("Its job %s is gone from the code.") % row.job_name
+        try:
+            if payload := row.short_payload if hasattr(row, "short_payload") else row.payload_json:
+                spec.handler.check(payloads.decode(payload))
+        except InvalidPayload as error:
+            return _("Its payload no longer fits its job: %s.") % error
+        return ""
+
+    @cached_property
     def state(self) -> str:
         row = self.row
-        if row.error or self._timing is None:
+        if row.error or self._timing is None or self._misfit:
             return "broken"
         if not row.enabled:
             return "disabled"
@@ -78,7 +108,7 @@ class Summary:
             "paused": _("Instants are passed over until it is resumed."),
             "overdue": _("It is due, but has not fired. Is a replica running, or its lease held?"),
         }
-        return explanations.get(self.state, "")
+        return self._misfit or explanations.get(self.state, "")
 
     @property
     def trigger(self) -> str:
@@ -99,8 +129,7 @@ class Summary:
     @cached_property
     def runs(self) -> list[Run]:
         """The most recent first."""
-        history = db.rows(Run).filter(name=self.row.name).defer("error")
-        return list(history.order_by("-scheduled_for")[:15])
+        return list(history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
 
 
 def why(run: Run) -> str:
@@ -112,7 +141,9 @@ def why(run: Run) -> str:
         "missed": _("No replica could start it within the tolerance."),
         "still-running": _("Skipped, because the run before it had not ended."),
         "paused": _("Skipped, because the schedule was paused."),
-    }.get(run.outcome, "")
+        "dead": _("Its job was enqueued, and is dead."),
+        "cancelled": _("Its job was enqueued, and was cancelled or expired."),
+    }.get(getattr(run, "ending", run.outcome), "")
 
 
 def lease_state(lease: Lease, now: datetime) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 
 from ..models import Job, LimitKey
-from ..store import db
+from ..store import changes, db
 from . import words
 from .replicas import Cluster
 
@@ -55,12 +55,15 @@ def explain(job: Job, cluster: Cluster) -> str:
             text = _("Published, not picked up. Unless a worker takes it, it is resent %(next)s.")
         case "running":
             text = _("Running on %(replica)s for %(age)s.")
-        case "held":
+        case "held" if cluster.handles(job.name, job.queue) or not cluster.working:
             policy = db.rows(LimitKey).filter(pk=job.limit_key).values_list("policy", flat=True)
             facts["limit"] = " ".join(
                 [str(job.limit_key), *(f"({each})" for each in policy if each)]
             )
             text = _("Held back by the limit %(limit)s. It starts when there is room.")
+            if "ordered" in "".join(policy) and (ahead := _first_in_order(job)):
+                facts |= {"ahead": ahead, "standing": standing(ahead, now)}
+                text += " " + _("First in order is %(ahead)s, which is %(standing)s.")
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if [each["event"] for each in job.history[-1:]] == ["not-published"]:
@@ -77,6 +80,14 @@ def explain(job: Job, cluster: Cluster) -> str:
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
     return text % facts
+
+
+def _first_in_order(job: Job) -> Job | None:
+    """Of the jobs under its key, unless that is the job itself."""
+    same_key = changes.jobs().filter(limit_key=job.limit_key)
+    first = same_key.filter(state__in=["running", "published"]).first()
+    first = first or same_key.filter(state="pending").order_by("due_at", "id").first()
+    return None if first == job else first
 
 
 def _ending(job: Job) -> str:

@@ -20,6 +20,11 @@ class Point:
     failed: int = 0
     lags: Counter[str] = field(default_factory=Counter)
 
+    def add(self, done: int, failed: int, lags: dict[str, int]) -> None:
+        self.done += done
+        self.failed += failed
+        self.lags.update(lags)
+
     def lag(self, percentile: int) -> float | None:
         """The upper bound, in seconds, of the bucket in which this percentile falls."""
         left = self.lags.total() * percentile / 100
@@ -37,8 +42,7 @@ def over(period: str, now: datetime) -> tuple[list[Point], Point]:
     points, total = [Point(start + step * n) for n in range(count)], Point(start)
     samples = db.rows(Sample).filter(minute__gte=start, minute__lte=now)
     for minute, done, failed, lags in samples.values_list("minute", "done", "failed", "lags"):
-        for point in points[(minute - start) // step], total:
-            point.done += done
-            point.failed += failed
-            point.lags.update(lags)
+        points[(minute - start) // step].add(done, failed, lags)
+    for point in points:
+        total.add(point.done, point.failed, point.lags)
     return points, total

@@ -1,6 +1,8 @@
 """Times, counts and schedules, as people read and type them."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta
+from importlib.util import find_spec
 from typing import NamedTuple
 
 from django.utils import timezone, translation
@@ -59,6 +61,12 @@ def zoned(instant: datetime) -> str:
 def read_instant(text: str) -> datetime:
     """ISO 8601, with a blank or a T, with or without seconds, and with Z or an offset."""
     typed = " ".join(text.upper().split()).replace("UTC", "Z")
+    for fold in (0, 1):  # As `stamp` prints it, with the abbreviation of the project's zone.
+        wall, _blank, abbreviation = typed.rpartition(" ")
+        with suppress(ValueError):
+            local = timezone.make_aware(datetime.fromisoformat(wall)).replace(fold=fold)
+            if local.tzname() == abbreviation:
+                return values.instant(local, "the date")
     for sign in "Z+-":
         typed = typed.replace(f" {sign}", sign)
     try:
@@ -70,6 +78,12 @@ def read_instant(text: str) -> datetime:
         message = _("%(text)r has no time zone; add Z or an offset, as in %(example)s")
         raise InvalidOption(message % {"text": text, "example": f"{instant:%Y-%m-%d %H:%M}+01:00"})
     return values.instant(instant, "the date")
+
+
+def describe_needs() -> str:
+    if find_spec("cron_descriptor"):
+        return ""
+    return _('To read this in words: pip install "django-zmsched[describe]"')
 
 
 def describe(expression: str) -> str:

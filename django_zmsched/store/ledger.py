@@ -5,6 +5,7 @@ from datetime import datetime
 
 from django.db.models import Q
 
+from ..exceptions import InvalidOption
 from ..models import Job, PausedQueue
 from ..models.jobs import UNFINISHED
 from ..prepared import check_expiry
@@ -26,12 +27,20 @@ def find(names: Iterable[str], dedupe_key: str) -> Job | None:
     return job
 
 
-def move(which: Q, due_at: datetime) -> int:
-    def change(job: Job, now: datetime) -> None:
-        check_expiry(lifecycle.options(job).get("expires"), due_at)
-        lifecycle.move(job, now, due_at)
+def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
+    """A job that would expire before that date raises, or else is left and put in `expiring`."""
 
-    return len(_apply(which & APPLIES["move"], change))
+    def change(job: Job, now: datetime) -> None:
+        try:
+            check_expiry(lifecycle.options(job).get("expires"), due_at)
+        except InvalidOption:
+            if expiring is None:
+                raise
+            expiring.add(job)
+        else:
+            lifecycle.move(job, now, due_at)
+
+    return len(set(_apply(which & APPLIES["move"], change)).difference(expiring or ()))
 
 
 def cancel(which: Q) -> int:

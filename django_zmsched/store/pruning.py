@@ -8,7 +8,7 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from .. import conf
 from ..models import Batch, Job, Lease, LimitKey, Run, Sample
-from ..models.jobs import UNFINISHED
+from ..models.jobs import FINISHED, UNFINISHED
 from . import db
 
 SUCCESSES_KEPT = 1000
@@ -34,7 +34,7 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     retention = conf.settings().retention
     callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=UNFINISHED)
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
-    for state in ("done", "cancelled", "dead"):
+    for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
         # One range of the index for each length of dedupe, so held keys are not even read.

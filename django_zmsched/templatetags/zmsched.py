@@ -15,6 +15,7 @@ from ..reports.replicas import Cluster
 register = template.Library()
 for function in (words.span, words.stamp, words.zoned, words.count, schedules.why):
     register.filter(f"zm_{function.__name__}", function)
+register.simple_tag(words.describe_needs, name="zm_describe_needs")
 
 _LABELS = {
     **dict(Job.State.choices),

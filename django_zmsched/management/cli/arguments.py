@@ -4,9 +4,8 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from datetime import datetime
 
-from ...models import Job
 from ...reports import words
-from ...reports.jobs import STAGES
+from ...reports.jobs import STATES
 from . import acting, showing
 from .output import Answer
 
@@ -25,8 +24,7 @@ def _count(text: str) -> int:
 
 
 def _filters(parser: ArgumentParser) -> None:
-    parser.add_argument("--state", choices=Job.State.values)
-    parser.add_argument("--stage", choices=STAGES, help="Where a pending job waits.")
+    parser.add_argument("--state", help=f"One of {', '.join(STATES)}.")
     parser.add_argument("--name", help="The job's name.")
     parser.add_argument("--queue")
     parser.add_argument("--error", help="The type of the last error, such as ValueError.")

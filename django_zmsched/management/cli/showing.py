@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ... import clock, values
+from ... import clock, registry, values
 from ...models import Job, Lease
 from ...reports import groups, problems, queues, timeline, words
 from ...reports.jobs import Filter, searched
@@ -27,10 +27,23 @@ def facts_of(job: Job) -> dict[str, Any]:
 
 
 def filter_of(options: Namespace, q: str = "") -> Filter:
-    fields = ("state", "stage", "name", "queue", "error", "batch")
+    fields = ("state", "name", "queue", "error", "batch")
     given = {field: value for field in fields if (value := getattr(options, field)) is not None}
     # An empty one is refused: an unset shell variable must not widen an action to every job.
     return Filter(q=q, **{field: values.key(value, f"--{field}") for field, value in given.items()})
+
+
+def misspelt(chosen: Filter) -> str:
+    """A sentence on a name or queue that the code does not know, with a blank before it."""
+    for what, typed, known in (
+        ("job", chosen.name, registry.project().jobs.keys()),
+        ("queue", chosen.queue, queues.known()),
+    ):
+        if typed and typed not in known:
+            return (
+                f" The code here names no {what} {typed!r}{values.suggestion(typed, known) or '.'}"
+            )
+    return ""
 
 
 def health(options: Namespace) -> Answer:
@@ -90,7 +103,7 @@ def _values(records: list[dict[str, Any]]) -> list[list[Any]]:
 
 def schedules(options: Namespace) -> Answer:
     cluster = Cluster.read()
-    matching = rows().filter(name__icontains=options.search)
+    matching = rows().filter(name__icontains=options.search.strip())
     found, outcomes = [Summary(row, cluster) for row in matching], last_outcomes(matching)
     data = [
         {
@@ -119,7 +132,8 @@ def next_instants(options: Namespace) -> Answer:
     now = clock.current().now()
     instants = upcoming(timing, timing.after(options.after or now), options.count)
     cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
-    return Answer(instants, filter(None, [words.describe(options.expression), *table([], cells)]))
+    described = words.describe(options.expression) or words.describe_needs()
+    return Answer(instants, filter(None, [described, *table([], cells)]))
 
 
 def leases(options: Namespace) -> Answer:
@@ -135,8 +149,8 @@ def leases(options: Namespace) -> Answer:
 
 
 def jobs(options: Namespace) -> Answer:
-    now = db.now()
-    found, tally = filter_of(options, options.target or "").page(now, 0, options.count)
+    now, chosen = db.now(), filter_of(options, options.target or "")
+    found, tally = chosen.page(now, 0, options.count)
     cells = [
         (
             *(job.id, job.name, job.queue, timeline.standing(job, now), job.attempts),
@@ -147,7 +161,7 @@ def jobs(options: Namespace) -> Answer:
         for job in found
     ]
     headings = ["id", "name", "queue", "state", "attempts", "when", "key", "error"]
-    lines = table(headings, cells, "No job matches.")
+    lines = table(headings, cells, "No job matches." + misspelt(chosen))
     if tally.capped or tally.number > len(found):
         lines.append(f"{len(found)} of {tally}; --count shows more.")
     return Answer([*map(facts_of, found)], lines)
@@ -159,7 +173,8 @@ def explain(options: Namespace) -> Answer:
     found = list(matching.defer("payload_json")[: MOST_EXPLAINED + 1])
     if not found:
         text = f"No job has the id, key or correlation id {options.target!r}."
-        return Answer([], [f"{text} It was never committed, or has been pruned."], ok=False)
+        why = "They match whole and by case. Otherwise it was never committed, or has been pruned."
+        return Answer([], [text, why], ok=False)
     for job in found[:MOST_EXPLAINED]:
         explanation, entries = timeline.explain(job, cluster), timeline.entries(job)
         story = [entry._asdict() for entry in entries]

@@ -19,6 +19,7 @@ SCENARIOS = {
     "pgbouncer": databases.pgbouncer,
     "sqlite": databases.sqlite,
     "mariadb": databases.mariadb,
+    "admin-in-trouble": volume.admin_in_trouble,
     # These share a large database, and come last so that its upkeep disturbs no other.
     "million": volume.million,
     "admin": volume.admin,

@@ -37,6 +37,16 @@ def admin(lab: Lab) -> Iterator[Figure]:
         yield Figure(f"Admin: {page}", milliseconds, "ms", ("under", 1000))
 
 
+def admin_in_trouble(lab: Lab) -> Iterator[Figure]:
+    count = lab.size(1_000_000)
+    for state in ("due", "held", "dead"):
+        with lab.site() as site:
+            site.run("fill.trouble", state=state, count=count)
+            pages = site.run("admin.open_pages", times=len(lab.rounds()))
+        page = max(pages, key=pages.get)
+        yield Figure(f"Admin, {count:,} {state}: {page}", pages[page], "ms", ("under", 1000))
+
+
 def unserved(lab: Lab) -> Iterator[Figure]:
     with lab.site() as names, lab.site() as queues:
         names.run("fill.other_name", count=lab.size(200_000))

@@ -9,12 +9,11 @@ from django.test import Client
 from django.urls import reverse
 
 from django_zmsched.models import Job, Sample
-from django_zmsched.reports.jobs import STAGES
+from django_zmsched.reports.jobs import STATES
 from django_zmsched.store import db
 from tests.bench.systems.base import System
 
 APP = "django_zmsched"
-STATES = ("pending", "running", "published", "done", "dead", "cancelled")
 
 
 def open_pages(system: System, times: int) -> dict[str, float]:
@@ -50,8 +49,6 @@ def _pages() -> Iterator[tuple[str, str]]:
     job = Job.objects.filter(state="dead").earliest("id")
     for state in STATES:
         yield f"{state} jobs", f"{jobs}?state={state}"
-    for stage in STAGES:
-        yield f"{stage} jobs", f"{jobs}?stage={stage}"
     yield "page 20 of done jobs", f"{jobs}?state=done&p=20"
     yield "dead jobs by error", reverse(f"admin:{APP}_job_dead")
     yield "jobs of a rare name", f"{jobs}?name={job.name}"

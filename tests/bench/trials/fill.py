@@ -33,6 +33,17 @@ def history(system: System, finished: int, future: int, dead: int) -> None:
     settle()
 
 
+def trouble(system: System, state: str, count: int) -> None:
+    """What an incident leaves: so many jobs that are `due`, `held` or `dead`."""
+    history(system, finished=1, future=1, dead=count if state == "dead" else 1)
+    if state != "dead":
+        waiting = tasks.noop.enqueue(n=0)
+        if state == "held":
+            Job.objects.filter(pk=waiting.pk).update(stage="held", limit_key="tenants:busy")
+        clone(waiting, count, over=timedelta(hours=1))
+        settle()
+
+
 def other_name(system: System, count: int) -> None:
     clone(enqueue("bench.unknown", {"n": 0}), count, over=timedelta(hours=1))
     settle()
