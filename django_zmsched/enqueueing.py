@@ -1,17 +1,35 @@
 """The ways in which jobs are accepted."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any, Unpack
 
 from . import middleware, registry, values
 from .exceptions import InvalidPayload
 from .models import Batch, Job
 from .prepared import Options, Prepared, prepare, read_options
-from .store import batches, inserts
+from .store import batches, db, inserts
+
+logger = logging.getLogger("django_zmsched")
 
 
 def submit(prepared: Prepared) -> Job:
     return inserts.insert(middleware.outgoing(prepared))
+
+
+def unattended(prepared: Prepared) -> Prepared:
+    """Through the middleware, for a job that a loop enqueues. It never raises.
+
+    There is no caller to tell, and a hook that expects a request must not cost the job.
+    """
+    try:
+        # A savepoint, since on PostgreSQL a hook's failed query would end the loop's transaction.
+        with db.write() if middleware.hooks()[0] else nullcontext():
+            return middleware.outgoing(prepared)
+    except Exception:
+        logger.exception("A middleware failed on job %s, and was left out", prepared.name)
+        return prepared
 
 
 def prepare_by_name(

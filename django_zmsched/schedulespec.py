@@ -71,6 +71,10 @@ class ScheduleSpec:
     atomic: bool = False
     zone_given: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
     @cached_property
     def timing(self) -> timing.Timing:
         return self.definition.timing(self.name)
@@ -181,6 +185,8 @@ def read(
     running["name"] = name
     job, handler = (target, None) if isinstance(target, JobSpec) else (None, target)
     definition = define(options, job, problems)
+    if job and name == job.name:  # It has the job's name, so it is renamed with the job.
+        running["aliases"] = tuple(dict.fromkeys([*running.get("aliases", ()), *job.aliases]))
     if handler is None:
         if running.get("runs") == REPLICA:
             problems.append(f"a schedule over @job enqueues one job, so runs must be {CLUSTER!r}")

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 
 from django_zmsched import (
     DatabaseLeaseStore,
@@ -97,6 +97,29 @@ def test_a_durable_schedule_catches_up_one_job_at_a_time(start, clock):
         step(clock, 1, scheduler, scheduler)
         assert Worker([task]).run_once() <= 1
     assert seen == [at("11:00"), at("12:00"), at("13:00")]
+
+
+def test_a_schedule_that_is_named_after_its_job_is_renamed_with_it(start, clock):
+    def deployed(**names):
+        return start(cron("*/10 * * * * *", runs=CLUSTER)(job(**names)(lambda: None)))
+
+    step(clock, 10, deployed(name="old"), deployed(name="new", aliases=["old"]))
+    assert (Job.objects.get().name, Schedule.objects.get().name) == ("new", "new")
+
+
+class NeedsARequest:
+    def on_enqueue(self, prepared):
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT tenant FROM no_such_table")
+
+
+def test_a_middleware_whose_query_fails_costs_no_job_that_a_loop_enqueues(start, clock, settings):
+    settings.ZMSCHED = {"MIDDLEWARE": [f"{__name__}.NeedsARequest"]}
+    alert = job(name="alert")(lambda job_id: None)
+    failing = job(name="failing", attempts=1, on_failure=alert)(lambda: 1 / 0)
+    step(clock, 60, start(cron("* * * * *", runs=CLUSTER)(failing)))
+    Worker([failing]).run_once()
+    assert dict(Job.objects.values_list("name", "state")) == {"failing": "dead", "alert": "done"}
 
 
 def test_a_stored_schedule_is_saved_changed_and_removed(start, clock):

@@ -13,6 +13,7 @@ from django_zmsched import DatabaseLeaseStore, Scheduler, cron, current_context,
 from django_zmsched.models import Lease, Run, Schedule
 from django_zmsched.store import pruning, schedules
 from django_zmsched.testing import FakeClock
+from tests.support import scenes
 from tests.support.waiting import until
 
 CLUSTER, REPLICA = "once-per-cluster", "once-per-replica"
@@ -308,6 +309,59 @@ def test_an_alias_takes_over_cursor_pause_and_history_from_running_old_code(prob
     assert probe.fired == [at("10:00:10"), at("10:00:20"), at("10:00:30")]
     assert set(Run.objects.values_list("name", flat=True)) == {"renamed"}
     assert Schedule.objects.get().name == "renamed"
+
+
+@pytest.mark.parametrize("row_exists", [True, False])
+def test_old_code_that_starts_after_a_rename_takes_the_row_back(probe, clock, row_exists):
+    if row_exists:
+        probe.replica("*/10 * * * * *").shutdown()
+    new = probe.replica("*/10 * * * * *", name="renamed", aliases=["task"])
+    old = probe.replica("*/10 * * * * *")
+    step(clock, 10, old, new)
+    step(clock, 10, new, old)
+    assert Schedule.objects.get().name == "task"
+    old.shutdown()
+    step(clock, 10, new)
+    assert probe.fired == [at("10:00:10"), at("10:00:20"), at("10:00:30")]
+    assert Schedule.objects.get().name == "renamed"
+
+
+def test_a_pause_outlasts_a_rename_and_its_rollback(probe, clock):
+    probe.replica("* * * * *").shutdown()
+    schedules.set_paused("task", True)
+    probe.replica("* * * * *", name="renamed", aliases=["task"]).shutdown()
+    step(clock, 60, probe.replica("* * * * *"))
+    assert (probe.fired, history()) == ([], [("paused", 1)])
+
+
+def test_a_name_that_is_no_longer_an_alias_is_free_for_another_schedule(probe, clock):
+    probe.replica("* * * * *", name="renamed", aliases=["task"]).shutdown()
+    replicas = probe.replica("* * * * *", name="renamed"), probe.replica("* * * * *")
+    step(clock, 60, *replicas)
+    replicas[0].shutdown()
+    step(clock, 60, replicas[1])
+    assert sorted(Run.objects.values_list("name", flat=True)) == ["renamed", "task", "task"]
+
+
+def test_an_instant_that_waits_out_its_jitter_is_recorded_if_the_schedule_changes(probe, clock):
+    old = probe.replica("1 10 * * *", jitter=1800)
+    step(clock, 61, old)
+    old.shutdown()
+    step(clock, 1800, probe.replica("1 10,22 * * *", jitter=1800))
+    assert (probe.fired, history()) == ([], [("missed", 1)])
+
+
+def test_after_an_outage_a_dead_replicas_run_does_not_cost_the_catching_up(probe, clock):
+    survivor = probe.replica("* * * * *", catch_up="all")
+    clock.advance(60)
+    run = scenes.run("task", "running", replica="dead", started_at=clock.now(), finished_at=None)
+    Schedule.objects.update(last_run_id=run.id, next_at=at("10:02"), fire_at=at("10:02"))
+    clock.advance(180)
+    survivor._heartbeat._wary_until = clock.now().timestamp() + 30
+    step(clock, 0, survivor)
+    assert probe.fired == []
+    step(clock, 31, survivor)
+    assert probe.fired == [at("10:02"), at("10:03"), at("10:04")]
 
 
 def test_run_now_leaves_the_cursor(probe, clock):

@@ -442,6 +442,7 @@ class Migration(migrations.Migration):
                     "fingerprint",
                     django_zmsched.models.schema.ExactCharField(default="", max_length=20),
                 ),
+                ("aliases", models.JSONField(default=list)),
                 (
                     "cron",
                     models.CharField(

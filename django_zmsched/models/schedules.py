@@ -14,6 +14,8 @@ class Schedule(models.Model):
     name = ExactCharField(_("name"), max_length=401)
     #: Of the definition in the code. A stored schedule has none: the row is its definition.
     fingerprint = ExactCharField(max_length=20, default="")
+    #: Its other names, so that code which still has one of them finds this row and its cursor.
+    aliases = models.JSONField(default=list)
 
     cron = models.CharField(_("cron expression"), max_length=1000, default="", blank=True)
     every = models.DurationField(_("interval"), null=True, blank=True)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
-from ..store.gates import START_WITHIN
+from ..store.lifecycle import START_WITHIN
 from .attempt import Attempt
 
 #: Claim ahead this many seconds of work, at the measured pace, and at most so many jobs.

@@ -8,7 +8,7 @@ from uuid import UUID
 
 from django.db import Error
 
-from .. import middleware, payloads
+from .. import enqueueing, payloads
 from ..context import firing_id
 from ..exceptions import InvalidPayload
 from ..models import Run, Schedule
@@ -126,16 +126,13 @@ class Firing:
         prepared.options["scheduled_for"] = instant
         if not row.stored:
             prepared.options["schedule"] = row.name
-        try:
-            return middleware.outgoing(prepared)
-        except Exception:
-            # There is no caller to tell, and a hook that expects a request must not cost the run.
-            logger.exception("A middleware failed on schedule %s, and was left out", row.name)
-            return prepared
+        return enqueueing.unattended(prepared)
 
     def _fire_here(self, row: Schedule, timing: Timing, last: Run | None) -> None:
         here, held = row.name in self._running, False
-        if last and last.finished_at is None and not here and not self._wary:
+        if last and last.finished_at is None and not here:
+            if self._wary:
+                return  # Its replica may have died in the outage, and then no instant overlapped.
             # Whoever gets the lease knows that the run has lost it, and ends it if no fence holds.
             held, old = self._acquire(row.name), runs.active().filter(pk=last.pk)
             if held and runs.lose(old, "its lease was taken over", self._now):

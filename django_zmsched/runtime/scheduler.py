@@ -212,7 +212,7 @@ class Scheduler(Service):
         specs = self._cluster.specs.values() if self._cluster else ()
         return {
             # Aliases too, so that older replicas stop defining the schedule under its old name.
-            "schedules": {name: s.fingerprint for s in specs for name in (s.name, *s.aliases)},
+            "schedules": {name: s.fingerprint for s in specs for name in s.names},
             "local": {
                 spec.name: str(spec.timing)
                 for spec in self._registry.schedules.values()

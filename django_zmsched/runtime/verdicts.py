@@ -1,13 +1,15 @@
 """Turns the verdict on an attempt into steps of the job's lifecycle."""
 
 import logging
+from contextlib import suppress
 from datetime import datetime, timedelta
 
-from .. import middleware
+from .. import enqueueing
+from ..exceptions import InvalidPayload
 from ..jobspec import JobSpec
 from ..models import Job
 from ..prepared import prepare
-from ..store import inserts, lifecycle
+from ..store import changes, inserts, lifecycle
 from .attempt import Attempt
 
 logger = logging.getLogger("django_zmsched")
@@ -46,6 +48,7 @@ def apply(job: Job, attempt: Attempt, now: datetime, lease: float) -> None:
         case "deferred":
             lifecycle.defer(job, now, verdict.delay)
         case "refile":
+            changes.nudge([job.limit_key], now)  # The key that it leaves has its room back.
             lifecycle.refile(job, now, verdict.reason)
         case "published":
             # Doubling, so that a fleet which is only slow is not sent the same job over and over.
@@ -70,13 +73,12 @@ def fail(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> Non
     follower = spec.on_failure._spec
     options = {"correlation_id": job.correlation_id or str(job.id), "queue": follower.queue}
     # Nothing here may raise, or no other result of this worker would be written.
-    prepared = prepare(follower.name, None, {"job_id": job.id}, options)
     try:
-        prepared = middleware.outgoing(
-            prepare(follower.name, follower, {"job_id": job.id}, options)
-        )
+        prepared = prepare(follower.name, follower, {"job_id": job.id}, options)
+    except InvalidPayload:  # The key of its limit does not fit. The attempt will say so.
+        prepared = prepare(follower.name, None, {"job_id": job.id}, options)
+    prepared = enqueueing.unattended(prepared)
+    with suppress(ValueError, TypeError):
         # It belongs to the failed job's tenant and trace, whatever the hooks see in this thread.
         prepared.metadata |= job.metadata
-    except Exception:
-        logger.exception("The on_failure of job %s is enqueued without its metadata", job)
     inserts.insert(prepared)

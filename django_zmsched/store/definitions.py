@@ -1,8 +1,10 @@
 """Writes definitions into schedules' rows: those of the code, and stored ones."""
 
+from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Q
 
@@ -11,60 +13,78 @@ from ..schedulespec import Definition, ScheduleSpec
 from . import db, runs, schedules
 
 
-def _holding() -> dict[str, str]:
-    """By name or alias, the fingerprint of the live replica that started last."""
-    holding: dict[str, str] = {}
-    live = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
-    for serves in live.values_list("serves", flat=True):
-        holding |= serves.get("schedules", {})
-    return holding
+class _Deploy:
+    """What the live replicas declare, and what the rows say."""
+
+    def __init__(self) -> None:
+        live = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
+        #: For each replica, fingerprints by name or alias.
+        self._declared: list[dict[str, str]] = [
+            serves.get("schedules", {}) for serves in live.values_list("serves", flat=True)
+        ]
+        self._holding = dict(ChainMap(*reversed(self._declared)))
+        coded = db.rows(Schedule).filter(fingerprint__gt="")
+        columns = ("name", "fingerprint", "aliases", "next_at")
+        self.rows: dict[str, Any] = {
+            row.name: row for row in coded.values_list(*columns, named=True)
+        }
+        self._renamed = [row for row in self.rows.values() if row.aliases]
+
+    def holds(self, spec: ScheduleSpec) -> bool:
+        """Whether the last replica to declare each of its names has this definition."""
+        return all(self._holding.get(name) == spec.fingerprint for name in spec.names)
+
+    def written(self, spec: ScheduleSpec) -> bool:
+        return spec.name in self.rows and self.rows[spec.name].fingerprint == spec.fingerprint
+
+    def outdated(self, spec: ScheduleSpec) -> bool:
+        if not self.written(spec) or self.rows_of(spec) != {spec.name}:
+            return True
+        return not set(spec.aliases) <= set(self.rows[spec.name].aliases)
+
+    def rows_of(self, spec: ScheduleSpec) -> set[str]:
+        """Or else a row that newer code has renamed: a second would fire each instant again."""
+        renamed = (row.name for row in self._renamed if spec.name in row.aliases)
+        own = self.rows.keys() & spec.names
+        return own or {name for name in renamed if not self._apart(name, spec.name)}
+
+    def _apart(self, name: str, alias: str) -> bool:
+        """Whether some code has let go of the alias, which is then free for another schedule."""
+        return any(name in each and each.get(alias) != each[name] for each in self._declared)
 
 
 def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, datetime]:
     """Write those definitions that hold. Returns the next instant of each that is now in force."""
-    holding = _holding()
-    ours = [spec for spec in specs if holding.get(spec.name) == spec.fingerprint]
-    rows = _coded()
-    changed = [
-        spec
-        for spec in ours
-        if rows.get(spec.name, [None])[0] != spec.fingerprint or rows.keys() & spec.aliases
-    ]
+    deploy = _Deploy()
+    changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
     for start in range(0, len(changed), 200):
         _write(changed[start : start + 200], since)
-    rows = _coded() if changed else rows
-    return {
-        spec.name: rows[spec.name][1]
-        for spec in specs
-        if rows.get(spec.name, [None])[0] == spec.fingerprint
-    }
-
-
-def _coded() -> dict[str, tuple[str, datetime]]:
-    coded = db.rows(Schedule).filter(fingerprint__gt="")
-    return {row[0]: row[1:] for row in coded.values_list("name", "fingerprint", "next_at")}
+    deploy = _Deploy() if changed else deploy
+    return {spec.name: deploy.rows[spec.name].next_at for spec in specs if deploy.written(spec)}
 
 
 @db.transactional
 def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
-    now = db.now()
-    named = db.rows(Schedule).filter(name__in=[n for s in specs for n in (s.name, *s.aliases)])
-    rows = {row.name: row for row in db.unlocked(named)}
-    locked_elsewhere = set(named.values_list("name", flat=True)) - rows.keys()
+    now, deploy = db.now(), _Deploy()
+    wanted = [name for spec in specs for name in (spec.name, *deploy.rows_of(spec))]
+    rows = {row.name: row for row in db.unlocked(db.rows(Schedule).filter(name__in=wanted))}
     # Asked again under the locks: a newer replica may have started, and written, since.
-    holding = _holding()
-    fresh = []
+    deploy, fresh = _Deploy(), []
     for spec in specs:
-        names = {spec.name, *spec.aliases}
-        if holding.get(spec.name) != spec.fingerprint or names & locked_elsewhere:
+        names = deploy.rows_of(spec) | (rows.keys() & {spec.name})
+        if not deploy.holds(spec) or names - rows.keys():
             continue
-        # A run under an old name holds the lease of that name; wait for it, or the two overlap.
-        if spec.aliases and runs.active().filter(name__in=spec.aliases).exists():
+        # A run under another name holds the lease of that name; wait for it, or the two overlap.
+        if runs.active().filter(name__in=names - {spec.name}).exists():
             continue
-        if found := [rows[name] for name in names if name in rows]:
-            _redefine(_merged(found, spec.name), spec.definition, spec.fingerprint, now)
+        if found := [rows.pop(name) for name in names]:
+            row = _merged(found, spec.name)
+            known_as = {*names, *spec.aliases, *(name for each in found for name in each.aliases)}
+            row.aliases = sorted(known_as - {spec.name})
+            _redefine(row, spec.definition, spec.fingerprint, now)
         else:
-            fresh.append(_new(spec.name, spec.definition, spec.fingerprint, since or now))
+            fresh.append(row := _new(spec.name, spec.definition, spec.fingerprint, since or now))
+            row.aliases = sorted(spec.aliases)
     db.rows(Schedule).bulk_create(fresh, ignore_conflicts=True)
 
 
@@ -91,7 +111,7 @@ def _aim(row: Schedule) -> None:
 
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
     if row.error or not definition.same_instants(row.definition):
-        schedules.pass_over(row, "paused" if row.paused else "missed", now)
+        schedules.pass_over(row, "paused" if row.paused else "missed", now, jittered=False)
         # The cursor never goes back, even if the database's clock does.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
         latest = history.values_list("scheduled_for", "through").first() or ()

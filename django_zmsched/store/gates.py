@@ -14,9 +14,8 @@ from .. import limits
 from ..limits import Limit
 from ..models import Job, LimitKey, Nudge
 from . import db, wakeups
+from .lifecycle import START_WITHIN
 
-#: A claimed job starts within this many seconds, or is handed back.
-START_WITHIN = 1.0
 _KEYS_AT_A_TIME = 100
 _IDLE = timedelta(hours=1)
 

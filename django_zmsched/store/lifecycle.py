@@ -22,6 +22,8 @@ MAX_EVENTS = 50
 _FOLDED = ("snoozed", "handed-back", "not-published", "cancel-too-late")
 #: Lost this often, a job runs alone in its process; lost twice more while alone, it is dead.
 RUNS_ALONE, CRASHED = 2, 4
+#: A claimed job starts within this many seconds, or is handed back.
+START_WITHIN = 1.0
 
 
 class Failure(NamedTuple):
@@ -111,9 +113,11 @@ def hand_back(job: Job, now: datetime, *, started: bool) -> None:
     if started:
         job.expires_at = None
         note(job, now, "handed-back", replica=job.replica)
+    held_for = (now - (job.started_at or now)).total_seconds()
     _wait(job, now, min(now, job.next_attempt_at))
-    if not started:
-        job.stage = "ready"  # If it has a limit, it still has the room that it was given.
+    # It keeps the room that its limit gave it, unless a rate may have counted it as started.
+    if not started and held_for < START_WITHIN / 2:
+        job.stage = "ready"
 
 
 def defer(job: Job, now: datetime, delay: timedelta) -> None:

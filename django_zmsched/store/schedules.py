@@ -1,7 +1,8 @@
 """The cursor, and what operators do to a schedule."""
 
 from collections.abc import Collection, Iterable
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ..models import Job, Run, Schedule
@@ -64,15 +65,20 @@ def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
     return {owners[id]: Busy(since, until) for id, since, until in jobs}
 
 
-def pass_over(row: Schedule, reason: str, now: datetime) -> None:
-    """Account for what is due without running it. The row is locked, and the caller saves it."""
+def pass_over(row: Schedule, reason: str, now: datetime, *, jittered: bool = True) -> None:
+    """Account for what is due without running it. The row is locked, and the caller saves it.
+
+    Unless `jittered`, that takes in an instant which has come, and waits out its jitter.
+    """
     if row.fire_at is None:
         return
     try:
         timing = row.definition.timing(row.name)
     except ValueError:
         return  # A broken definition has no instants.
-    plan = timing.skip(reason, row.next_at, now)
+    plan = (timing if jittered else replace(timing, offset=timedelta())).skip(
+        reason, row.next_at, now
+    )
     runs.record([runs.skipped(row.name, skip, now) for skip in plan.skips])
     row.next_at = plan.next_at
     row.fire_at = now if row.run_requested else plan.next_at + timing.offset
