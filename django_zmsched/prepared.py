@@ -109,8 +109,9 @@ def prepare(
         if spec:
             spec.handler.check(arguments)
         prepared = Prepared(name, payloads.encode(arguments, "argument"))
-        if spec:
-            prepared.limit_key = spec.limit_key(arguments)
+        if spec and spec.limit:
+            # From the arguments as a worker will see them: an enum, say, comes back as its value.
+            prepared.limit_key = spec.limit_key(payloads.decode(prepared.payload_json))
     except InvalidPayload as error:
         raise InvalidPayload(f"{name}: {error}") from None
     if spec:

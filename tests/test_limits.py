@@ -1,11 +1,14 @@
 import threading
 from datetime import timedelta
+from enum import Enum
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from django_zmsched import GiveUp, Limit, Retry, Snooze, Worker, enqueue, enqueue_many, job
 from django_zmsched.models import Job, LimitKey, Nudge, Replica
-from django_zmsched.store import claims, gates, pruning, replicas
+from django_zmsched.store import claims, gates, pruning, redeploys, replicas
 from django_zmsched.testing import drain
 from tests.app import limited
 from tests.app.models import Effect
@@ -141,6 +144,38 @@ def test_a_deploy_that_changes_a_limit_strands_no_job(db, clock, deployed):
     enqueue_many(old.prepare(n) for n in range(4))
     assert Worker([old]).run_once() == 1
     assert Worker([job(name="call", limit=deployed)(lambda n: None)]).run_once() == 3
+
+
+def test_an_enqueuer_with_another_key_strands_no_job(sync, clock):
+    old = job(name="sync", limit=Limit("one", running=1))(lambda tenant: None)
+    enqueue_many(old.prepare(n) for n in range(4))
+    assert Worker([sync]).run_once() == 4
+
+
+def test_a_key_is_made_of_the_arguments_as_they_are_stored(sync):
+    region = Enum("Region", {"EU": "eu"}, type=str)
+    assert sync.enqueue(region.EU).limit_key == "one:eu"
+
+
+def test_a_claim_that_comes_back_late_goes_through_its_rate_again(db, clock):
+    starts, limit = [], Limit("api", rate="1/m")
+    call = job(name="call", limit=limit)(lambda: starts.append(clock.now()))
+    call.enqueue(), gates.admit(clock.now(), {"call": limit})
+    [unanswered] = claims.claim("replica", "default", ["call"], 1)
+    clock.advance(2), call.enqueue(), gates.admit(clock.now(), {"call": limit})
+    clock.advance(18), claims.return_unstarted([(unanswered.id, unanswered.token)])
+    while len(starts) < 2:
+        Worker([call]).run_once(), clock.advance(15)
+    assert starts[1] - starts[0] >= timedelta(minutes=1)
+
+
+@pytest.mark.parametrize("deployed", [None, Limit("one", key="#{tenant}", running=2)])
+def test_a_deploy_costs_no_more_queries_for_more_keys(sync, clock, deployed):
+    enqueue_many(sync.prepare(n % 100) for n in range(200))
+    admit(clock)
+    with CaptureQueriesContext(connection) as queries:
+        assert redeploys.review({"sync": deployed}) == 100
+    assert len(queries) < 20
 
 
 def test_a_job_that_leaves_a_shared_limit_is_freed_and_the_other_stays_held(db, clock):

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from .. import limits
 from ..models import Job, LimitKey, Nudge
@@ -10,31 +10,52 @@ from . import changes, db, gates
 
 
 def review(limit_of: gates.Limits) -> int:
-    """Returns how many jobs were taken from under a key. Their next claim files them anew."""
+    """Returns how many jobs were taken from under a key. Their next claim files them anew.
+
+    It makes a few queries for each limit, however many keys that has.
+    """
     now, known = db.now(), gates.by_name(limit_of)
     shapes = {name: gates.shape(limit, limit_of) for name, limit in known.items()}
-    current = Q(pk__in=[])
+    outdated = db.rows(LimitKey).filter(_has_jobs("key"))
     for name, limit in known.items():
-        as_coded = Q(policy=gates.describe(limit), shape=shapes[name])
-        current |= (Q(key=name) | Q(key__startswith=f"{name}:")) & as_coded
-    unknown = db.rows(Nudge).exclude(limit_name__in=known).values_list("limit_key", flat=True)
-    stale = dict.fromkeys(unknown.distinct(), "")
-    stale |= dict(db.rows(LimitKey).exclude(current).values_list("key", "shape"))
-    changes.nudge((key for key in stale if limits.name_of(key) in known), now)
+        outdated = outdated.exclude(
+            _under(name, "key"), policy=gates.describe(limit), shape=shapes[name]
+        )
+    found = list(outdated.values_list("key", "shape"))
+    changes.nudge((key for key, _ in found if limits.name_of(key) in known), now)
+    strange = db.rows(Nudge).exclude(limit_name__in=known)
+    gone = set(strange.values_list("limit_name", flat=True).distinct())
 
     released = 0
-    for key, was in stale.items():
-        name = limits.name_of(key)
-        same_keys = name in known and was[:8] == shapes[name][:8]
-        leaving = [job for job, own in limit_of.items() if not same_keys or own != known[name]]
-        waiting = changes.jobs().filter(limit_key=key, state="pending", stage__in=["held", "later"])
-        released += (count := changes.sweep(waiting.filter(name__in=leaving), _unlimit))
-        if name in known and count < db.BATCH:
-            db.rows(LimitKey).filter(pk=key).update(shape=shapes[name])
-        elif name not in known and not waiting.exists():
-            db.rows(Nudge).filter(limit_key=key, at__lte=now - timedelta(hours=1)).delete()
+    for name, was in {(limits.name_of(key), shape) for key, shape in found}:
+        if name not in known:
+            gone.add(name)
+        elif was != shapes[name]:
+            same_keys = was[:8] == shapes[name][:8]
+            leaving = [job for job, own in limit_of.items() if not same_keys or own != known[name]]
+            keys = db.rows(LimitKey).filter(_under(name, "key"), shape=was)
+            released += (count := _release(Q(limit_key__in=keys.values("key"), name__in=leaving)))
+            if count < db.BATCH:
+                keys.update(shape=shapes[name])
+    for name in gone:
+        released += _release(_under(name, "limit_key") & Q(name__in=limit_of))
+    if gone:  # Not at once: a replica with newer code may be about to read them.
+        strange.filter(~_has_jobs("limit_key"), at__lte=now - timedelta(hours=1)).delete()
     return released
 
 
-def _unlimit(job: Job, now: datetime) -> None:
-    job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
+def _under(name: str, column: str) -> Q:
+    """The keys of a limit. A range, since SQLite's LIKE ignores case and indexes."""
+    return Q(**{column: name}) | Q(**{f"{column}__gte": f"{name}:", f"{column}__lt": f"{name};"})
+
+
+def _has_jobs(column: str) -> Exists:
+    return Exists(db.rows(Job).filter(limit_key=OuterRef(column), state="pending"))
+
+
+def _release(which: Q) -> int:
+    def unlimit(job: Job, now: datetime) -> None:
+        job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
+
+    waiting = changes.jobs().filter(which, state="pending", stage__in=["held", "later"])
+    return changes.sweep(waiting, unlimit)
