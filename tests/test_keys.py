@@ -98,6 +98,25 @@ def test_many_coalesce_into_one_and_one_more_while_it_runs_even_if_that_fails(db
     assert [each.state for each in enqueued()] == ["done", "done"]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "state"),
+    [
+        (60, None, "done"),
+        (60, 60, "done"),
+        (None, 1, "done"),
+        (900, 1, "done"),
+        (60, 1, "cancelled"),
+    ],
+)
+def test_a_coalesced_job_expires_with_the_last_who_joined_it(db, clock, first, second, state):
+    reindex = job(name="reindex")(lambda: None)
+    reindex.using(coalesce_key="42", expires=first).enqueue()
+    clock.advance(600)
+    joined = reindex.using(coalesce_key="42", expires=second).enqueue()
+    clock.advance(30), drain()
+    assert (joined.created, joined.wait(0).state) == (False, state)
+
+
 def test_a_cancelled_job_frees_its_coalesce_key(db):
     record.using(coalesce_key="k").enqueue("a").cancel()
     assert record.using(coalesce_key="k").enqueue("a").created

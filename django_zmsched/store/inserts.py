@@ -7,6 +7,8 @@ from itertools import islice
 from typing import Any
 from uuid import UUID
 
+from django.db.models import Q
+
 from .. import ids, payloads
 from ..models import Job
 from ..prepared import Prepared
@@ -136,6 +138,8 @@ def _insert_keyed(prepared: Prepared, row: Row, now: datetime) -> Job:
             continue
         if prepared.replace and existing.state != "done":
             _replace(existing, prepared, row, now)
+        elif prepared.coalesce_key and existing.expires_at:
+            _outlast(existing, row.get("expires_at"))
         return existing
 
 
@@ -151,6 +155,13 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     if prepared.replace or coalescing or vendor == "mysql":
         holders = holders.select_for_update()
     return next(iter(holders), None)
+
+
+def _outlast(job: Job, expires_at: datetime | None) -> None:
+    """A coalesced job must not expire while one of those who joined it still wants it run."""
+    sooner = Q(expires_at__lt=expires_at) if expires_at else Q()
+    if db.rows(Job).filter(sooner, pk=job.pk).update(expires_at=expires_at):
+        job.expires_at = expires_at
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
