@@ -386,3 +386,18 @@ def test_pruning_spares_the_unfinished_and_held_keys(clock):
     assert left_after(0.1) == [keyed, dead, far]
     assert left_after(82.9) == [keyed, dead, far]
     assert left_after(0.1) == [far]
+
+
+def test_queues_that_empty_and_fill_again_do_not_starve_another(db):
+    order = []
+
+    @job
+    def hop(left):
+        order.append("hop")
+        if left:
+            hop.using(queue="ab"[left % 2]).enqueue(left - 1)
+
+    bill = job(name="bill", queue="billing")(lambda: order.append("bill"))
+    bill.enqueue(), bill.enqueue(), bill.enqueue(), hop.using(queue="b").enqueue(8)
+    drain()
+    assert order[:6].count("bill") == 3

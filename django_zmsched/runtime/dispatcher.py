@@ -49,7 +49,8 @@ class Dispatcher:
         self.turn = threading.Lock()
         #: Whether somebody has announced work since the last turn began.
         self.heard = False
-        self._served_last: dict[str, int] = {}
+        #: The queues that have work, in the order of their next turns.
+        self._line: list[str] = []
         self._isolation = Isolation(recorder, lease, lambda suspect: self._start([suspect]))
         self._chores_at = self._chores_due = -math.inf
         self._chores_found_work = False
@@ -127,11 +128,11 @@ class Dispatcher:
     def _take_turns(self, lanes: dict[str, list[str]], room: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""
         held = Counter(a.claim.queue for a in list(self._backlog.unfinished) if self._caps)
-        self._served_last = {queue: self._served_last.get(queue, 0) for queue in lanes}
+        self._line = [queue for queue in dict.fromkeys([*self._line, *lanes]) if queue in lanes]
         taken: list[list[Attempt]] = []
         more = False
         try:
-            for place, queue in enumerate(sorted(lanes, key=self._served_last.__getitem__)):
+            for place, queue in enumerate(list(self._line)):
                 share = min(
                     math.ceil(room / (len(lanes) - place)),
                     max(self._backlog.slots, _MOST_LOCKED // len(lanes[queue])),
@@ -142,7 +143,8 @@ class Dispatcher:
                     taken.append(self._accept(claimed))
                     room, more = room - len(claimed), more or len(claimed) == share
                     self._misses = 0 if claimed else self._misses + 1
-                    self._served_last[queue] = max(self._served_last.values()) + 1
+                    self._line.remove(queue)
+                    self._line.append(queue)
         finally:  # What was claimed must start, even if a later claim fails.
             self._start([*filter(None, chain(*zip_longest(*taken)))])
         return more
