@@ -12,6 +12,7 @@ from django.db import connections, router
 from . import conf, middleware, registry
 from .models import Job
 from .schedulespec import ScheduleSpec
+from .store import db
 from .triggers import dialect
 
 
@@ -67,6 +68,8 @@ def _database() -> Iterator[CheckMessage]:
             hint="Remove AUTOCOMMIT, and use ATOMIC_REQUESTS or transaction.atomic().",
             id="zmsched.E005",
         )
+    if problem := db.zone_problem(link):
+        yield Error(problem, id="zmsched.E006")
     deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
     if link.vendor == "sqlite" and link.settings_dict["ATOMIC_REQUESTS"] and deferred:
         yield Warning(

@@ -253,3 +253,10 @@ def test_check_warns_of_atomic_requests_on_sqlite(monkeypatch):
 def test_check_refuses_autocommit_off(monkeypatch):
     monkeypatch.setitem(connections["default"].settings_dict, "AUTOCOMMIT", False)
     assert errors() == ["zmsched.E005"]
+
+
+@pytest.mark.parametrize(("zone", "refused"), [("Europe/Berlin", True), ("Asia/Tokyo", False)])
+def test_a_database_that_stores_ambiguous_wall_times_is_refused(fleet, zone, refused):
+    process = fleet.manage("check", database={**fleet.database, "TIME_ZONE": zone})
+    assert process.wait() == (refused and connection.vendor != "postgresql")
+    assert ("zmsched.E006" in process.output) == bool(process.wait())

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, ParamSpec, TypeVar
 
 from django.conf import settings as django_settings
@@ -40,7 +40,22 @@ NOW = {
 def alias() -> str:
     if not django_settings.USE_TZ:
         raise ImproperlyConfigured(registry.NEEDS_USE_TZ)
-    return router.db_for_write(Job)
+    if problem := zone_problem(connections[name := router.db_for_write(Job)]):
+        raise ImproperlyConfigured(problem)
+    return name
+
+
+def zone_problem(link: BaseDatabaseWrapper) -> str:
+    """Only PostgreSQL stores instants. The others get wall times in the connection's zone."""
+    zone, start = link.timezone, datetime.now(UTC)
+    offsets = {(start + timedelta(weeks=n)).astimezone(zone).utcoffset() for n in range(53)}
+    if not zone or link.vendor == "postgresql" or len(offsets) == 1:
+        return ""
+    return (
+        f"DATABASES[{link.alias!r}] has the TIME_ZONE {zone}, so it stores local times, which "
+        "name two instants when the clocks go back. Remove it, or route django_zmsched to an "
+        "alias without it."
+    )
 
 
 def connection() -> BaseDatabaseWrapper:
