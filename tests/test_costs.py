@@ -1,6 +1,7 @@
 """What keeps it fast, held by query counts and plans. Timings belong to `make bench`."""
 
 import json
+import math
 from contextlib import contextmanager
 
 import pytest
@@ -10,7 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, enqueue_many, job
 from django_zmsched.prepared import Prepared
 from django_zmsched.runtime import links
-from django_zmsched.store import claims, db, postgres
+from django_zmsched.store import claims, db, ledger, postgres
 from tests.app.tasks import record
 from tests.support.threads import in_thread
 
@@ -87,6 +88,49 @@ def test_an_idle_worker_asks_twice_a_poll(db):
     with queries() as sent:
         dispatcher.poll()
     assert len(sent) == 2
+
+
+@pytest.fixture
+def woken(transactional_db):
+    """Wakes an idle worker of one slot, whose last job was in the default queue, and runs one."""
+    first, second = (job(name=name)(lambda: None) for name in ("first", "second"))
+    worker = Worker([first, second], concurrency=1)
+
+    def wake():
+        worker._hear()
+        with queries() as sent:
+            worker._dispatcher.poll()
+        if attempt := worker._backlog.take(False):
+            attempt.end()
+            worker._recorder.flush()
+        return attempt and (attempt.claim.queue, attempt.name), sent
+
+    first.enqueue()
+    worker._dispatcher._chores.do = lambda: 60
+    in_a_loop(lambda: [wake(), wake()])
+    worker._dispatcher._chores_due = math.inf
+    return first, second, lambda: in_a_loop(wake)
+
+
+@pytest.mark.only("postgresql")
+def test_an_idle_worker_claims_in_one_statement_and_by_priority(woken):
+    first, second, wake = woken
+    first.enqueue(), second.using(priority=1).enqueue()
+    started, sent = wake()
+    assert (started, len(sent)) == (("default", "second"), 1)
+
+
+def test_an_idle_worker_heeds_a_pause(woken):
+    first, _, wake = woken
+    ledger.pause_queue("default")
+    first.enqueue()
+    assert wake()[0] is None
+
+
+def test_an_idle_worker_gives_another_queue_its_turn(woken):
+    first, second, wake = woken
+    enqueue_many([first.prepare()] * 5 + [second.using(queue="other").prepare()])
+    assert ("other", "second") in [wake()[0] for _ in range(3)]
 
 
 @pytest.fixture

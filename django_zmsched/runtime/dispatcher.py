@@ -19,6 +19,8 @@ from .relay import Relay
 
 #: A claim locks as many rows of each name as it may take, so many names make it smaller.
 _MOST_LOCKED = 6000
+#: With more names than this, seeking each costs more than asking which have work.
+_MOST_GUESSED = 100
 #: While wake-ups keep coming, seconds between two looks at the chores.
 _CHORES_EVERY = 0.02
 
@@ -51,6 +53,8 @@ class Dispatcher:
         self.heard = False
         #: The queues that have work, in the order of their next turns.
         self._line: list[str] = []
+        #: The queue that had work last, if it was the only one.
+        self._likely: str | None = None
         self._isolation = Isolation(recorder, lease, lambda suspect: self._start([suspect]))
         self._chores_at = self._chores_due = -math.inf
         self._chores_found_work = False
@@ -82,7 +86,8 @@ class Dispatcher:
             self._do_chores()
         self._backlog.shed_overdue()
         self._isolation.advance()
-        claimed = 0 if self._isolation else self._claim(self._backlog.ahead() * eager, delays)
+        claimed = self._claim_by_guess() if heard and was_empty else 0
+        claimed += 0 if self._isolation else self._claim(self._backlog.ahead() * eager, delays)
         if not chores_done and not claimed:
             self._do_chores()
         elif heard and not chores_done:
@@ -102,6 +107,16 @@ class Dispatcher:
         self._chores_at = time.monotonic()
         self._chores_due, self._chores_found_work = self._chores_at + delay, delay == 0
 
+    def _claim_by_guess(self) -> int:
+        """Start an idle worker's next job a round trip sooner, before asking what has work."""
+        if self._line or not (self._likely and self.budget) or len(self._names) > _MOST_GUESSED:
+            return 0
+        # So that the next claim follows a look at every queue, and no guess starves another.
+        self._line = [self._likely]
+        claimed = claims.claim_unasked(self._replica, self._likely, list(self._names))
+        self._start(self._accept(claimed))
+        return len(claimed)
+
     def _claim(self, ahead: int, delays: list[float]) -> int:
         """Fill the backlog, once half of what it holds ahead is gone."""
         backlog, started = self._backlog, self.started
@@ -115,6 +130,8 @@ class Dispatcher:
         lanes = self._lanes()
         relayed = sum(self._relay(q, lanes.pop(q), delays) for q in lanes.keys() & self._relays)
         more = self._take_turns(lanes, room)
+        if lanes:
+            self._likely = next(iter(lanes)) if len(lanes) == 1 else None
         if lanes.keys() & self._caps:
             backlog.low_water = math.inf  # Any job's end may make room in its own queue.
         else:

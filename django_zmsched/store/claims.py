@@ -54,6 +54,11 @@ def claim(
     return _claim(replica, queue, names, min(most, db.BATCH), to_run)
 
 
+def claim_unasked(replica: str, queue: str, names: Sequence[str]) -> list[Claim]:
+    """A queue's first job without `lanes`, where that is quicker. It heeds a pause itself."""
+    return postgres.claim(replica, queue, names, 1, True) if tuned() else []
+
+
 @db.transactional
 def _claim(replica: str, queue: str, names: Sequence[str], most: int, to_run: bool) -> list[Claim]:
     ready = db.unlocked(db.rows(Job).filter(state="pending", stage="ready", queue=queue))

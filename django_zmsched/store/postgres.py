@@ -22,6 +22,7 @@ _BY_INDEX = (
 _TIMESTAMPTZ = 1184
 _NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
 _READY = f"{JOB} WHERE state = 'pending' AND stage = 'ready'"
+_PAUSED = f"(SELECT name FROM {PausedQueue._meta.db_table})"
 _IN_LINE = "priority DESC, next_attempt_at, id"
 
 LANES = f"""
@@ -33,7 +34,7 @@ WITH RECURSIVE lane AS (
         ORDER BY queue, name LIMIT 1
     ) following
 )
-SELECT queue, name FROM lane WHERE queue NOT IN (SELECT name FROM {PausedQueue._meta.db_table})
+SELECT queue, name FROM lane WHERE queue NOT IN {_PAUSED}
 """
 
 # FOR UPDATE, and no weaker lock, so that a row which a coalescing caller shares is skipped.
@@ -43,7 +44,7 @@ WITH claimed AS (
         state = 'running', token = token + 1, replica = %(replica)s,
         started_at = CASE WHEN %(to_run)s THEN {_NOW} END,
         key_scope = CASE WHEN coalesce_key IS NULL THEN key_scope END
-    WHERE ctid = ANY(ARRAY(
+    WHERE %(queue)s NOT IN {_PAUSED} AND ctid = ANY(ARRAY(
         SELECT ctid FROM (
             SELECT head.ctid, sum(size) OVER (ORDER BY {_IN_LINE} ROWS UNBOUNDED PRECEDING) - size
             FROM unnest(%(names)s::text[]) AS lane, LATERAL (
