@@ -64,10 +64,11 @@ def tenfold(lab: Lab) -> Iterator[Figure]:
 
 
 def memory(lab: Lab) -> Iterator[Figure]:
-    yield from _memory(f"{10 * lab.backlog():,} jobs", lab.shared(_long_run)["megabytes"])
+    count = 10 * lab.backlog()
+    yield from _memory(f"{count:,} jobs", lab.shared(_long_run)["megabytes"])
     with lab.site() as site:
-        run = site.using(BENCH_DEBUG="1").run("jobs.drain_watching_memory", count=lab.backlog())
-    yield from _memory(f"{lab.backlog():,} jobs with DEBUG", run["megabytes"])
+        run = site.using(BENCH_DEBUG="1").run("jobs.drain_watching_memory", count=count)
+    yield from _memory(f"{count:,} jobs with DEBUG", run["megabytes"])
 
 
 def _memory(label: str, megabytes: list[float]) -> Iterator[Figure]:
