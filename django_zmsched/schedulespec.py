@@ -38,6 +38,9 @@ class Definition:
     jitter: timedelta = timedelta()
     enabled: bool = True
     job_name: str = ""
+    #: The job's, for a replica that fires a stored schedule without having the job's code.
+    queue: str = "default"
+    priority: int = 0
     payload_json: str = "{}"
     expires: timedelta | None = None
 
@@ -139,7 +142,7 @@ def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str])
         options["payload_json"] = _payload_json(job, payload)
     except InvalidPayload as error:
         problems.append(str(error))
-    return Definition(job_name=job.name, **options)
+    return Definition(job_name=job.name, queue=job.queue, priority=job.priority, **options)
 
 
 def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:

@@ -214,3 +214,10 @@ def test_a_running_replica_notices_a_new_stored_schedule(running, settings):
     until(lambda: scheduler._cluster._synced_among)
     record.schedule("t", every=timedelta(milliseconds=50), payload={"key": "a"})
     assert until(enqueued)[0].payload == {"key": "a"}
+
+
+def test_old_code_fires_a_stored_schedule_into_its_jobs_queue(start, clock):
+    old = start()
+    job(name="invoice", queue="billing", priority=5)(lambda: None).schedule("42", every=60)
+    step(clock, 60, old)
+    assert list(Job.objects.values_list("queue", "priority")) == [("billing", 5)]

@@ -351,6 +351,17 @@ def test_an_instant_that_waits_out_its_jitter_is_recorded_if_the_schedule_change
     assert (probe.fired, history()) == ([], [("missed", 1)])
 
 
+@pytest.mark.parametrize("change", [{"name": "task", "aliases": ["nightly"]}, {"jitter": 0}])
+@pytest.mark.parametrize(("down", "outcome"), [(0, "done"), (120, "missed")])
+def test_a_shorter_offset_does_not_cost_the_instant_that_waits(probe, clock, change, down, outcome):
+    declared = {"name": "nightly", "jitter": 1800}
+    old = probe.replica("1 10 * * *", **declared)
+    step(clock, (Schedule.objects.get().fire_at - clock.now()).total_seconds() - 10, old)
+    old.shutdown(), clock.advance(down)
+    step(clock, 20, probe.replica("1 10 * * *", **{**declared, **change}))
+    assert history() == [(outcome, 1)]
+
+
 def test_after_an_outage_a_dead_replicas_run_does_not_cost_the_catching_up(probe, clock):
     survivor = probe.replica("* * * * *", catch_up="all")
     clock.advance(60)

@@ -475,6 +475,13 @@ class Migration(migrations.Migration):
                         default="", max_length=200, verbose_name="job"
                     ),
                 ),
+                (
+                    "queue",
+                    django_zmsched.models.schema.ExactCharField(
+                        default="default", max_length=100, verbose_name="queue"
+                    ),
+                ),
+                ("priority", models.IntegerField(default=0, verbose_name="priority")),
                 ("payload_json", django_zmsched.models.schema.UnicodeTextField(default="{}")),
                 ("expires", models.DurationField(blank=True, null=True, verbose_name="expires")),
                 ("next_at", models.DateTimeField(verbose_name="next instant")),

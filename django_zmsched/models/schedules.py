@@ -25,6 +25,8 @@ class Schedule(models.Model):
     jitter = models.DurationField(_("jitter"), default=timedelta())
     enabled = models.BooleanField(_("enabled"), default=True)
     job_name = ExactCharField(_("job"), max_length=200, default="")
+    queue = ExactCharField(_("queue"), max_length=100, default="default")
+    priority = models.IntegerField(_("priority"), default=0)
     payload_json = UnicodeTextField(default="{}")
     expires = models.DurationField(_("expires"), null=True, blank=True)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
@@ -89,6 +89,10 @@ class Firing:
     def _plan(self, row: Schedule, timing: Timing, busy: Busy | None) -> Plan:
         if row.paused:
             return timing.skip("paused", row.next_at, self._now)
+        start = row.next_at + timing.offset
+        if row.fire_at and row.fire_at > start and not row.run_requested:
+            # It was waiting out a longer offset, and is late only from the end of that wait.
+            timing = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
         return timing.plan(row.next_at, self._now, busy)
 
     def _fire_durable(self, row: Schedule, timing: Timing, busy: Busy | None) -> None:
@@ -117,9 +121,8 @@ class Firing:
             prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
         except InvalidPayload:
             # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
-            prepared = prepare(
-                row.job_name, None, arguments, {**given, "queue": spec and spec.queue}
-            )
+            prepared = prepare(row.job_name, None, arguments, given)
+        prepared.queue, prepared.priority = (spec or row).queue, (spec or row).priority
         # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
         start = instant.astimezone(UTC) + row.definition.timing(row.name).offset
         prepared.due_at = min(self._now, start)

@@ -118,10 +118,13 @@ def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: date
         row.next_at = definition.timing(row.name).after(max([now, *filter(None, latest)]))
     for field, value in asdict(definition).items():
         setattr(row, field, value)
-    row.fingerprint, row.error = fingerprint, ""
+    row.fingerprint, row.error, was = fingerprint, "", row.fire_at
     _aim(row)
     if row.run_requested and row.fire_at:
         row.fire_at = now
+    elif row.fire_at and was:
+        # A new name or jitter has another offset, which must not make an instant overdue.
+        row.fire_at = max(row.fire_at, min(was, now))
     row.save(using=db.alias())
 
 
