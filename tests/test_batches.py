@@ -1,4 +1,5 @@
-from datetime import timedelta
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import transaction
@@ -113,3 +114,39 @@ def test_three_replicas_call_back_once_for_each_batch(fleet):
     until(lambda: Job.objects.filter(state="done").count() == 15 * 7, timeout=90)
     summaries = Effect.objects.exclude(key="m").values_list("key", "detail")
     assert sorted(summaries) == sorted((f"summary {id}", "6") for id in ids)
+
+
+class NewerZone(ZoneInfo):
+    """As in a web process whose zone data is newer than the worker's."""
+
+    key = "America/Newer"
+
+
+def test_a_callback_keeps_its_options_and_metadata_that_this_process_cannot_read(db, clock):
+    asked = {"at": datetime(2026, 1, 1, tzinfo=NewerZone("UTC"))}
+    using = {"metadata": asked, "queue": "q", "priority": 3, "delay": 5, "correlation_id": "c"}
+    start([], **using, attempts=2), drain()
+    callback, plain = Job.objects.get(), report.using(**using, attempts=2).enqueue("then")
+    for field in ("metadata_json", "queue", "priority", "due_at", "correlation_id"):
+        assert getattr(callback, field) == getattr(plain, field)
+    assert '"attempts":2' in callback.options_json
+
+
+def test_a_damaged_callback_fails_its_batch_and_stops_nothing_else(db, caplog):
+    damaged, sound = start([]), start([])
+    Batch.objects.filter(pk=damaged.pk).update(then_json="{}")
+    assert drain() == 1
+    assert dict(Batch.objects.values_list("pk", "state")) == {
+        damaged.pk: "failed",
+        sound.pk: "done",
+    }
+    assert f"Batch {damaged.pk} has failed: its callback cannot be read" in caplog.text
+
+
+def test_a_dead_callback_keeps_its_members_for_a_replay(db, clock):
+    started = batch([member.prepare()] * 2, then=member.prepare(fails=True))
+    drain()
+    clock.advance(timedelta(days=89)), list(pruning.prune())
+    assert started.jobs.count() == 2
+    clock.advance(timedelta(days=1)), list(pruning.prune()), list(pruning.prune())
+    assert not Job.objects.exists() and not Batch.objects.exists()

@@ -1,8 +1,8 @@
 """Batches keep no counter, so that their members finish as cheaply as any job."""
 
+import logging
 import math
 from collections.abc import Iterable
-from dataclasses import asdict
 from uuid import UUID
 
 from django.db.models import Exists, OuterRef
@@ -12,6 +12,14 @@ from ..models import Batch, Job
 from ..models.jobs import UNFINISHED
 from ..prepared import Prepared
 from . import db, inserts, wakeups
+
+logger = logging.getLogger("django_zmsched")
+
+#: Of a callback. These names are a stored format.
+_KEPT = (
+    *("name", "payload_json", "queue", "priority", "due_at", "delay"),
+    *("correlation_id", "limit_key", "options"),
+)
 
 
 def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared | None) -> Batch:
@@ -26,7 +34,12 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
 
 
 def _frozen(callback: Prepared | None) -> str | None:
-    return payloads.encode(asdict(callback), "callback", math.inf) if callback else None
+    if callback is None:
+        return None
+    kept = {field: getattr(callback, field) for field in _KEPT}
+    # As text, like the payload, so that closing the batch need not understand users' values.
+    metadata = payloads.encode(callback.metadata, "metadata", math.inf)
+    return payloads.encode({**kept, "metadata_json": metadata}, "callback", math.inf)
 
 
 def close_finished() -> int:
@@ -47,8 +60,20 @@ def _close(id: UUID) -> bool:
         return False  # A member was replayed in the meantime.
     batch.state, batch.finished_at = "failed" if states else "done", db.now()
     if frozen := batch.on_failure_json if states else batch.then_json:
-        callback = Prepared(**payloads.decode(frozen))
-        callback.options["batch"] = id
-        batch.callback_id = inserts.insert(callback).id
+        _call_back(batch, frozen)
     batch.save(using=db.alias())
     return True
+
+
+def _call_back(batch: Batch, frozen: str) -> None:
+    try:
+        kept = payloads.decode(frozen)
+        callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
+        callback.options["batch"] = batch.id
+    except (ValueError, TypeError, KeyError) as error:
+        # One damaged row must not stop the loop that claims every job.
+        logger.error("Batch %s has failed: its callback cannot be read (%r)", batch, error)
+        batch.state = "failed"
+        return
+    batch.callback_id = inserts.insert(callback).id
+    db.rows(Job).filter(pk=batch.callback_id).update(metadata_json=metadata)

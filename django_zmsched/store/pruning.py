@@ -32,7 +32,8 @@ def _delete_batch(expired: QuerySet[Any]) -> int:
 
 def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     retention = conf.settings().retention
-    callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=UNFINISHED)
+    # A dead callback may be replayed, and would then sum up a batch with no members.
+    callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=[*UNFINISHED, "dead"])
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
