@@ -5,9 +5,11 @@ from datetime import timedelta
 
 import pytest
 from django.db import connection, transaction
+from django.db.models import Q
 
 from django_zmsched import Fixed, Worker, enqueue, enqueue_many, job
 from django_zmsched.models import Job
+from django_zmsched.store import ledger
 from django_zmsched.testing import drain, enqueued
 from tests.app.models import Effect
 from tests.app.tasks import note, record
@@ -115,6 +117,31 @@ def test_a_coalesced_job_expires_with_the_last_who_joined_it(db, clock, first, s
     joined = reindex.using(coalesce_key="42", expires=second).enqueue()
     clock.advance(30), drain()
     assert (joined.created, joined.wait(0).state) == (False, state)
+
+
+def test_a_moved_coalesced_job_still_outlasts_every_caller(db, clock):
+    first = record.using(coalesce_key="k", expires=60).enqueue("k")
+    record.using(coalesce_key="k", expires=600).enqueue("k")
+    ledger.move(Q(pk=first.pk), clock.now() + timedelta(hours=1))
+    clock.advance(3600 + 599), drain()
+    assert first.wait(0).state == "done"
+
+
+@pytest.mark.only("postgresql")
+def test_callers_who_extend_coalesced_jobs_do_not_wait_for_each_other(transactional_db):
+    def reindex(key):
+        return record.using(coalesce_key=key, expires=3600).enqueue(key)
+
+    def request(first, second):
+        with transaction.atomic():
+            joined, _, own, _ = reindex(first), both.wait(10), reindex(second), both.wait(10)
+        return joined.created, own.created
+
+    both = threading.Barrier(2)
+    reindex("a"), reindex("b")
+    callers = in_thread(request, "a", "b"), in_thread(request, "b", "a")
+    assert [each.result(20) for each in callers] == [(False, True)] * 2
+    assert not reindex("a").created
 
 
 def test_a_cancelled_job_frees_its_coalesce_key(db):

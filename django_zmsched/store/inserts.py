@@ -7,8 +7,6 @@ from itertools import islice
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Q
-
 from .. import ids, payloads
 from ..models import Job
 from ..prepared import Prepared
@@ -123,8 +121,11 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
 
 
 def _insert_keyed(prepared: Prepared, row: Row, now: datetime) -> Job:
+    # PostgreSQL's insert would also wait for a caller who is extending the job's expiry.
+    look_first = prepared.coalesce_key and db.connection().vendor == "postgresql"
+    names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
     while True:
-        existing = _holder(prepared, prepared.aliases) if prepared.aliases else None
+        existing = _holder(prepared, names) if names else None
         if existing is None:
             # This waits for a caller who has inserted the key and not yet committed.
             if _store([row]):
@@ -138,8 +139,11 @@ def _insert_keyed(prepared: Prepared, row: Row, now: datetime) -> Job:
             continue
         if prepared.replace and existing.state != "done":
             _replace(existing, prepared, row, now)
-        elif prepared.coalesce_key and existing.expires_at:
-            _outlast(existing, row.get("expires_at"))
+        elif prepared.coalesce_key and not _outlast(existing, row.get("expires_at")):
+            # A job of its own, since callers who waited for each other here could deadlock.
+            row["key_scope"] = None
+            _store([row])
+            return _instance(row)
         return existing
 
 
@@ -157,11 +161,19 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     return next(iter(holders), None)
 
 
-def _outlast(job: Job, expires_at: datetime | None) -> None:
-    """A coalesced job must not expire while one of those who joined it still wants it run."""
-    sooner = Q(expires_at__lt=expires_at) if expires_at else Q()
-    if db.rows(Job).filter(sooner, pk=job.pk).update(expires_at=expires_at):
-        job.expires_at = expires_at
+def _outlast(job: Job, expires_at: datetime | None) -> bool:
+    """Keep a coalesced job until then. False if another caller is in the middle of doing so."""
+    if job.expires_at is None or (expires_at and expires_at <= job.expires_at):
+        return True
+    own = db.rows(Job).filter(pk=job.pk, expires_at=job.expires_at)
+    no_key = db.connection().features.has_select_for_no_key_update
+    if not own.select_for_update(skip_locked=True, no_key=no_key).values_list("pk"):
+        return False
+    # A move counts the expiry anew from this option.
+    options = {**lifecycle.options(job), "expires": expires_at and expires_at - job.due_at}
+    job.expires_at, job.options_json = expires_at, payloads.encode(options, "options")
+    own.update(expires_at=job.expires_at, options_json=job.options_json)
+    return True
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
