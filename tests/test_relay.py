@@ -13,11 +13,12 @@ from django.db import transaction
 from django.utils import timezone
 from opentelemetry.sdk.trace import TracerProvider
 
-from django_zmsched import Worker, enqueue
+from django_zmsched import Limit, Worker, enqueue
+from django_zmsched import job as declare
 from django_zmsched.models import Job, Replica
 from django_zmsched.runtime import fleet as far_end
 from django_zmsched.runtime import relay
-from django_zmsched.store import lifecycle
+from django_zmsched.store import claims, lifecycle, messages
 from tests.app import relayed, tasks
 from tests.app.celery import RELAYED, start_worker
 from tests.app.models import Effect
@@ -347,3 +348,19 @@ def test_check_says_when_no_celery_app_is_registered(fleet):
 
     assert check.wait() == 1
     assert "register(app)" in check.output
+
+
+def test_what_is_sent_and_not_yet_marked_counts_as_outstanding(db):
+    for key in "abc":
+        record.enqueue(key)
+    claims.claim("relay", "relayed", ["record"], 2, to_run=False)
+    claims.claim("worker", "relayed", ["record"], 1)
+    assert messages.outstanding("relayed") == 2
+
+
+def test_a_fleet_whose_code_has_another_limit_still_runs_the_job(sent):
+    newer = declare(name="record", limit=Limit("crm", running=2))(lambda key: "ran")
+    far_end.of_this_process()._jobs = {"record": newer._spec}
+    job = reaches(record.enqueue("a"), "published")
+    deliver(sent[0])
+    assert job._reload().result == "ran"

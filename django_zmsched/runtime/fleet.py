@@ -117,7 +117,8 @@ class Fleet(Service):
             return math.inf
         self._recorder.held.add(attempt := Attempt(claim, self._jobs[claim.name], self._owner))
         delivery.attempt = attempt
-        if objection := attempt.objection():
+        # The relay has put it through a limit. If their code differs, each would send it back.
+        if (objection := attempt.objection()) and objection.kind != "refile":
             self._recorder.submit(attempt, objection)
         elif not self._isolation.takes(attempt):
             self._launch(attempt)

@@ -14,7 +14,10 @@ class Locked(Exception):
 
 
 def outstanding(queue: str) -> int:
-    return db.rows(Job).filter(state="published", queue=queue).count()
+    """With those that may be sent and not yet marked: counted first, so that none is missed."""
+    jobs = db.rows(Job).filter(queue=queue)
+    unmarked = jobs.filter(state="running", started_at=None).count()
+    return unmarked + jobs.filter(state="published").count()
 
 
 @db.transactional
