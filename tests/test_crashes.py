@@ -148,6 +148,21 @@ def test_a_supervised_process_that_cannot_even_report_is_killed(fleet):
     assert tasks.record.enqueue("a").wait(30).state == "done" and supervisor.stop() == 0
 
 
+@pytest.mark.once
+def test_a_process_that_has_nowhere_to_report_is_left_alone(fleet, tmp_path):
+    (temporary := tmp_path / "temporary").mkdir()
+    options = {"zmsched": {"GRACE": 0.2, "LEASE": 2}, "env": {"TMPDIR": str(temporary)}}
+    supervisor = fleet.start("--processes", "1", **options)
+    [child] = until(pids)
+    [report] = until(lambda: list(temporary.glob("zmsched-*/1.json")))
+    first = report.stat().st_mtime_ns
+    until(lambda: report.stat().st_mtime_ns > first + 10**9)  # The supervisor has read one.
+    report.parent.rename(tmp_path / "gone")
+    supervisor.says(f"Process {child} cannot report, and is left alone")
+    until(report.exists)
+    assert supervisor.stop() == 0 and "stopped responding" not in supervisor.output
+
+
 @pytest.mark.only("postgresql")
 def test_recycling_by_jobs_loses_nothing_and_waits_for_a_long_job(fleet, tmp_path):
     held = tasks.gated.using(priority=1).enqueue(str(tmp_path))

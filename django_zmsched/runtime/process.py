@@ -144,7 +144,7 @@ class Process:
 
     def _report(self) -> None:
         if self.report_to:
-            with suppress(OSError):  # The supervisor has gone, and its folder with it.
+            with suppress(OSError):  # The supervisor says why, unless it has gone.
                 self.vitals().write(self.report_to)
 
     def abandons_handlers(self) -> bool:

@@ -54,6 +54,17 @@ class Child:
         limit = max(conf.settings().lease, 2) + conf.settings().grace
         return time.monotonic() - self._heard > (limit if self._written else _START_UP)
 
+    def excuse(self) -> OSError | None:
+        """Why no process could have reported. It then has its time again."""
+        try:
+            Vitals().write(self._report.with_name("probe.json"))
+        except OSError as error:
+            self._heard = time.monotonic()
+            with suppress(OSError):
+                self._report.parent.mkdir(0o700)
+            return error
+        return None
+
     def forget(self) -> None:
         assert self.process.stdin is not None
         self.process.stdin.close()
@@ -100,8 +111,16 @@ class Supervisor:
                 child.forget()
                 self._note_exit(child, status)
             elif child.silent():
-                logger.error("Process %d has stopped responding; killing it", child.process.pid)
-                child.process.kill()
+                self._note_silence(child)
+
+    def _note_silence(self, child: Child) -> None:
+        if error := child.excuse():
+            logger.error(
+                "Process %d cannot report, and is left alone: %s", child.process.pid, error
+            )
+        else:
+            logger.error("Process %d has stopped responding; killing it", child.process.pid)
+            child.process.kill()
 
     def _note_exit(self, child: Child, status: int) -> None:
         if status == 0 and self._burst:
