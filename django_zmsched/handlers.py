@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
@@ -23,6 +24,10 @@ class Handler:
     #: None when the handler takes **kwargs.
     accepted: frozenset[str] | None
     defaults: Mapping[str, Any]
+    #: Entered like a middleware's `around`, innermost.
+    around: Callable[[Any], AbstractContextManager[object]] | None = field(
+        default=None, kw_only=True
+    )
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, unbound: bool = False) -> "Handler":

@@ -10,10 +10,21 @@ from asgiref.sync import async_to_sync
 from django.core import checks
 from django.db import transaction
 
-from django_zmsched import Aborted, Fixed, InvalidPayload, Scheduler, conf, enqueue, registry
+from django_zmsched import (
+    Aborted,
+    Fixed,
+    InvalidPayload,
+    Scheduler,
+    Worker,
+    conf,
+    enqueue,
+    registry,
+)
 from django_zmsched.backend import ZmschedBackend
 from django_zmsched.backend import framework as api
 from django_zmsched.models import Job
+from django_zmsched.runtime import links
+from django_zmsched.store import db
 from django_zmsched.testing import drain, enqueued
 from tests.app import tasks as jobs
 from tests.app.models import Effect
@@ -207,3 +218,37 @@ def test_a_task_outlives_the_replica_that_ran_it(fleet, tasks, tmp_path):
 def test_a_row_with_a_queue_or_priority_that_the_framework_refuses_still_runs(tasks):
     sent = enqueue(tasks.echo.module_path, {"a": 1}, queue="gone", priority=500)
     assert ran(tasks.echo.get_result(str(sent.id))).return_value == [[], {"a": 1}]
+
+
+def test_a_decorator_may_supply_an_argument(tasks):
+    assert ran(tasks.supplied.enqueue(5)).return_value == ["client", 5]
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize(
+    ("declined", "status", "effects"), [(False, "SUCCESSFUL", {"charged"}), (True, "FAILED", set())]
+)
+def test_a_receiver_is_outside_an_atomic_tasks_transaction(tasks, declined, status, effects):
+    def receive(task_result, **others):
+        Effect.objects.create(key=task_result.status)
+        Effect.objects.create(key=None)
+
+    api.task_finished.connect(receive)
+    try:
+        assert ran(tasks.charge.enqueue(declined)).status == status
+    finally:
+        api.task_finished.disconnect(receive)
+    assert set(Effect.objects.values_list("key", flat=True)) == {status, *effects}
+
+
+@pytest.mark.only("postgresql")
+def test_a_dead_connection_does_not_cost_a_task_its_one_attempt(running, tasks, monkeypatch):
+    monkeypatch.setattr(links.HandlerLinks, "_TRUSTED_SECONDS", 60)  # As in a busy slot.
+    monkeypatch.setattr(
+        tasks, "note", lambda key: backends.append(db.connection().connection.info.backend_pid)
+    )
+    backends = []
+    running(Worker(concurrency=1)).start()
+    Job.objects.get(pk=tasks.record.enqueue("first").id).wait(30)
+    db.execute("SELECT pg_terminate_backend(%s, 5000)", backends)
+    assert Job.objects.get(pk=tasks.record.enqueue("second").id).wait(30).state == "done"

@@ -87,7 +87,7 @@ class Attempt(Execution):
             return Verdict("dead", "attempts-exhausted")
         if self.spec.limit:
             try:
-                limit_key = self.spec.limit_key(self._arguments())
+                limit_key = self.spec.limit_key(self.arguments())
             except InvalidPayload as error:
                 return self._failed(error)
             if limit_key and limit_key != claim.limit_key:
@@ -97,7 +97,7 @@ class Attempt(Execution):
     def context(self) -> JobContext:
         return JobContext(self)
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         self._unfit = True
         stored = self.claim.payload_json
         arguments: dict[str, Any] = {} if stored == "{}" else payloads.decode(stored)
@@ -109,8 +109,8 @@ class Attempt(Execution):
         if self.atomic:  # Ahead of the handler's own hooks, one of which may raise.
             db.connection().on_commit(self._commit)
         if self.handler.takes_context:
-            return self.handler.function(ctx, **self._arguments())
-        return self.handler.function(**self._arguments())
+            return self.handler.function(ctx, **self.arguments())
+        return self.handler.function(**self.arguments())
 
     def batch(self) -> Batch | None:
         # Its other fields load on first use, so that an async handler can ask for its jobs.
@@ -209,10 +209,7 @@ class Attempt(Execution):
         if isinstance(error, Snooze):
             return Verdict("snoozed", delay=delay or timedelta())
         failure = observers.failure(error)
-        expected = isinstance(error, (Retry, *self.spec.retry_on))
-        # A connection that breaks under our own transaction or marker is not the handler's verdict.
-        expected |= (self.atomic or self.marked) and isinstance(error, _CONNECTION_ERRORS)
-        if not self._unfit and (isinstance(error, GiveUp) or not expected):
+        if self.gives_up(error):
             verdict = Verdict("dead", "gave-up", failure=failure)
         else:
             verdict = self._retry(failure, delay)
@@ -224,6 +221,12 @@ class Attempt(Execution):
             sequel = f", and is retried in {verdict.delay.total_seconds():.1f} s"
             self._owner.told.failed(self.context(), error, sequel)
         return verdict
+
+    def gives_up(self, error: BaseException) -> bool:
+        expected = isinstance(error, (Retry, *self.spec.retry_on))
+        # A connection that breaks under our own transaction or marker is not the handler's verdict.
+        expected |= (self.atomic or self.marked) and isinstance(error, _CONNECTION_ERRORS)
+        return not self._unfit and (isinstance(error, GiveUp) or not expected)
 
     def _retry(self, failure: Failure, delay: timedelta | None) -> Verdict:
         attempt = self.claim.attempts + 1

@@ -112,7 +112,7 @@ def run(execution: Execution) -> None:
     """Call it in a `contextvars.Context` of its own, so that nothing leaks to the next run."""
     try:
         ctx = execution._begin()
-        if middleware.hooks()[1]:
+        if middleware.hooks()[1] or execution.handler.around:
             with _around(execution, ctx):
                 _call(execution, ctx)
         else:
@@ -166,7 +166,7 @@ async def run_async(execution: Execution) -> None:
 @contextmanager
 def _around(execution: Execution, ctx: Context) -> Iterator[None]:
     with ExitStack() as stack:
-        for around in middleware.hooks()[1]:
+        for around in filter(None, [*middleware.hooks()[1], execution.handler.around]):
             stack.enter_context(around(ctx))
         try:
             yield

@@ -1,10 +1,11 @@
 """Tasks of `django.tasks`. Importing them needs the TASKS of tests/test_backend.py."""
 
 import asyncio
+from functools import wraps
 
 import django
 
-from django_zmsched import cron
+from django_zmsched import GiveUp, cron
 
 from .tasks import note, trace, wait_for_file
 
@@ -58,6 +59,23 @@ def third_time(context):
     if context.attempt < 3:
         raise KeyError(len(context.task_result.errors))
     return context.attempt
+
+
+@task(backend="patient")
+def charge(declined):
+    note("charged")
+    if declined:
+        raise GiveUp
+
+
+def with_client(function):
+    return wraps(function)(lambda *args: function("client", *args))
+
+
+@task
+@with_client
+def supplied(client, amount):
+    return client, amount
 
 
 @task(backend="immediate")
