@@ -1,6 +1,7 @@
 """System checks. They make no query, so that they work before `migrate`."""
 
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from django.apps import apps
@@ -22,6 +23,7 @@ def check_project(**kwargs: Any) -> list[CheckMessage]:
         *(Error(problem, id="zmsched.E001") for problem in found.problems),
         *(Error(problem, id="zmsched.E002") for problem in registry.setting_problems()),
         *_dotted_paths(),
+        *_unlikely_settings(),
         *_database(),
         *(warning for spec in found.schedules.values() for warning in _surprises(spec)),
     ]
@@ -37,6 +39,20 @@ def _dotted_paths() -> Iterator[CheckMessage]:
             build()
         except ImproperlyConfigured as error:
             yield Error(str(error), id="zmsched.E002")
+
+
+def _unlikely_settings() -> Iterator[CheckMessage]:
+    settings = conf.settings()
+    for entry in settings.modules:
+        if entry != "tasks" and not registry.module_paths(entry):
+            yield Warning(f"ZMSCHED: MODULES has {entry!r}, which no app has.", id="zmsched.W005")
+    for kind, kept in vars(settings.retention).items():
+        if timedelta() < kept < timedelta(hours=1):
+            yield Warning(
+                f"ZMSCHED: RETENTION[{kind!r}] is {kept.total_seconds():g} seconds.",
+                hint="A number counts seconds. For days, say timedelta(days=...).",
+                id="zmsched.W006",
+            )
 
 
 def _database() -> Iterator[CheckMessage]:

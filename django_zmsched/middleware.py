@@ -1,5 +1,6 @@
 """Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"]."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from . import conf, context, payloads
 from .prepared import Prepared, correlation_id
 
 Around = Callable[[context.Context], AbstractContextManager[Any]]
+_NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 @conf.cached
@@ -22,6 +24,12 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
             raise ImproperlyConfigured(
                 f"ZMSCHED: MIDDLEWARE {path!r} has neither on_enqueue() nor around()"
             )
+        for name in ("on_enqueue", "around"):
+            if any(test(getattr(each, name, None)) for test in _NEVER_RUN):
+                raise ImproperlyConfigured(
+                    f"ZMSCHED: MIDDLEWARE {path!r}: {name}() must not be async def, and a "
+                    "generator needs @contextmanager"
+                )
     return (
         [each.on_enqueue for each in instances.values() if hasattr(each, "on_enqueue")],
         [each.around for each in instances.values() if hasattr(each, "around")],

@@ -35,6 +35,7 @@ class Registry:
         self.problems: list[str] = []
         self._seen: dict[int, object] = {}
         self._names: Counter[tuple[str, str]] = Counter()
+        self._wrapped: list[DeclaredJob] = []
         for task in tasks:
             if isinstance(task, ModuleType):
                 self._read_module(task)
@@ -45,9 +46,17 @@ class Registry:
             for (kind, name), uses in self._names.items()
             if uses > 1
         ]
+        self.problems += [
+            f"{job.name}: a decorator over @job hides the job; put it below @job"
+            for job in self._wrapped
+            if job not in self
+        ]
 
     def __contains__(self, declared: object) -> bool:
         return id(declared) in self._seen
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._seen.values())
 
     def _read_module(self, module: ModuleType) -> None:
         for found in list(vars(module).values()):
@@ -76,6 +85,8 @@ class Registry:
             return True
         if djangotasks.function_of(task):
             return self._add_django_task(task)
+        if inspect.isfunction(task) and _is_job(inner := inspect.unwrap(task, stop=_is_job)):
+            self._wrapped.append(inner)
         if isinstance(task, DeclaredJob):
             self._seen[id(task)] = task
             self._add_job(task)
@@ -108,7 +119,12 @@ class Registry:
         cls = task if inspect.isclass(task) else type(task)
         path = dotted_path(cls)
         declared = _declared_on(cls)
-        jobs = [name for name, each in vars(cls).items() if issubclass(type(each), DeclaredJob)]
+        # Not one that the class only refers to.
+        jobs = [
+            name
+            for name, each in vars(cls).items()
+            if _is_job(each) and dotted_path(each._function) == f"{path}.{name}"
+        ]
         self.problems += [f"{path}.{name}: @job goes on a function, not a method" for name in jobs]
         if declared and task is cls:
             try:
@@ -160,6 +176,10 @@ class Registry:
         return self.jobs[name]
 
 
+def _is_job(found: object) -> bool:
+    return issubclass(type(found), DeclaredJob)
+
+
 def _bound(instance: Callable[[], object], method: str) -> Any:
     return getattr(instance(), method)
 
@@ -191,22 +211,34 @@ def _declared_on(cls: type) -> dict[str, list[Declaration]]:
     return declared
 
 
-def task_modules() -> Iterator[ModuleType]:
-    for app in apps.get_app_configs():
-        for name in conf.settings().modules:
-            if module_has_submodule(app.module, name):
-                yield from _with_submodules(import_module(f"{app.name}.{name}"))
+def module_paths(entry: str) -> list[str]:
+    """What an entry of MODULES stands for: a module of each app that has it, or a full path."""
+    within = [a.name for a in apps.get_app_configs() if module_has_submodule(a.module, entry)]
+    return [f"{app}.{entry}" for app in within] or ([entry] if "." in entry else [])
 
 
-def _with_submodules(module: ModuleType) -> Iterator[ModuleType]:
+def _with_submodules(path: str, problems: list[str]) -> Iterator[ModuleType]:
+    try:
+        module = import_module(path)
+    except ImportError as error:
+        problems.append(
+            f"{path} cannot be imported: {error}. If it is another package's, name your own "
+            "modules in full instead, as in ZMSCHED = {'MODULES': ['shop.tasks']}"
+        )
+        return
     yield module
     for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
         if found.name != "__main__":
-            yield from _with_submodules(import_module(f"{module.__name__}.{found.name}"))
+            yield from _with_submodules(f"{path}.{found.name}", problems)
 
 
-def discover() -> Registry:
-    return Registry(list(task_modules()))
+def discover(also: Iterable[object] = ()) -> Registry:
+    problems: list[str] = []
+    paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
+    modules = [module for path in paths for module in _with_submodules(path, problems)]
+    found = Registry([*modules, *also])
+    found.problems += problems
+    return found
 
 
 #: The project's registry, for looking jobs up by name. A scheduler makes one of its own.
@@ -223,10 +255,13 @@ def expect(job: DeclaredJob) -> None:
     if job.name not in project().jobs:
         logger.warning(
             "Job %s will wait unhandled, because no replica can discover it. "
-            "Import it from %s in the %s module of an installed app.",
+            "Import it from %s in %s.",
             job.name,
             job._function.__module__,
-            " or ".join(conf.settings().modules),
+            " or ".join(
+                entry if "." in entry else f"the {entry} module of an installed app"
+                for entry in conf.settings().modules
+            ),
         )
 
 

@@ -5,7 +5,9 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from . import clock, djangotasks, registry, values
+from .jobspec import DeclaredJob
 from .models import Job
+from .models.jobs import UNFINISHED
 from .runtime.observers import OnError
 from .runtime.worker import Worker
 from .store import db
@@ -38,10 +40,20 @@ class FakeClock:
 
 def drain(*, on_error: OnError | None = None) -> int:
     """Run the jobs that are due, and those that they enqueue, here. Returns how many ran."""
-    known = registry.project()
-    strays = [job for name, job in registry.strays.items() if name not in known.jobs]
-    tasks = registry.Registry([*registry.task_modules(), *strays]) if strays else known
-    return Worker(tasks, on_error=on_error)._run_here()
+    ran, served = 0, None
+    while served is None or _waiting_strays() - served:
+        served = _waiting_strays()
+        # Afresh as well, since a mock may have stood in for a job when the project was first read.
+        tasks = registry.discover([*registry.project(), *served])
+        ran += Worker(tasks, on_error=on_error)._run_here()
+    return ran
+
+
+def _waiting_strays() -> set[DeclaredJob]:
+    """Not those of earlier tests, whose names and limits may clash with these."""
+    names = registry.strays.keys() - registry.project().jobs.keys()
+    waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
+    return {registry.strays[name] for name in waiting.values_list("name", flat=True).distinct()}
 
 
 def enqueued(job: Any = None) -> list[Job]:

@@ -10,9 +10,22 @@ from types import ModuleType
 import pytest
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
+from django.db import transaction
 from django.utils.functional import SimpleLazyObject
 
-from django_zmsched import Exponential, Fixed, Limit, Scheduler, Worker, cron, interval, job
+from django_zmsched import (
+    DatabaseLeaseStore,
+    Exponential,
+    Fixed,
+    InvalidOption,
+    Limit,
+    Scheduler,
+    Worker,
+    cron,
+    interval,
+    job,
+    registry,
+)
 from django_zmsched.registry import Registry
 
 R = {"runs": "once-per-replica"}
@@ -147,6 +160,61 @@ def test_modules_can_be_named(app, settings):
     assert len(app(jobs="@cron('@daily')\ndef one(): ...", tasks="1 / 0")) == 1
 
 
+def test_a_module_that_cannot_be_imported_is_named_and_can_be_left_out(app, settings):
+    [(id, text)] = app(tasks="import celery_is_gone", jobs="@job(name='own')\ndef own(): ...")
+    assert id == "zmsched.E001" and "shop.tasks cannot be imported: No module named" in text
+    settings.ZMSCHED = {"MODULES": ["shop.jobs"]}
+    assert app() == [] and list(registry.project().jobs) == ["own"]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"MODULES": ["tasks.py"]}, "zmsched.E001"),
+        ({"MODULES": ["taks"]}, "zmsched.W005"),
+        ({"RETENTION": {"dead": 90, "finished": 0}}, "zmsched.W006"),
+    ],
+)
+def test_a_setting_that_is_hardly_what_was_meant(app, settings, given, expected):
+    settings.ZMSCHED = given
+    assert [id for id, _ in app()] == [expected]
+
+
+def test_a_decorator_over_a_job_is_an_error_unless_the_job_is_found_too():
+    send = job(name="send")(lambda: None)
+    hidden = cron("@daily", name="daily", **C)(transaction.atomic(send))
+    [problem] = Registry([module(send=hidden)]).problems
+    assert problem == "send: a decorator over @job hides the job; put it below @job"
+    assert Registry([module(daily=hidden, send=send)]).problems == []
+
+
+def test_a_class_may_refer_to_a_job_but_not_declare_one():
+    class Notifier:
+        task = job(plain)
+
+        @job
+        def method(self): ...
+
+    [problem] = Registry([Notifier]).problems
+    assert problem.endswith("Notifier.method: @job goes on a function, not a method")
+
+
+class AsyncHook:
+    async def on_enqueue(self, prepared): ...
+
+
+class BareGenerator:
+    def around(self, ctx):
+        yield
+
+
+def test_hooks_that_could_never_run_are_refused():
+    with pytest.raises(InvalidOption, match="on_error must be a function, and not async def"):
+        Worker([], on_error=coroutine)
+    with pytest.raises(ImproperlyConfigured, match=r"an instance: DatabaseLeaseStore\(\)"):
+        Scheduler([], leases=DatabaseLeaseStore)
+
+
 @pytest.mark.parametrize(
     ("declared", "zone", "expected"),
     [
@@ -176,6 +244,8 @@ def test_warnings(app, settings, declared, zone, expected):
         ({"JOB_DEFAULTS": {"atempts": 1}}, "did you mean 'attempts'?"),
         ({"MIDDLEWARE": "a.B"}, "MIDDLEWARE must be a list"),
         ({"MIDDLEWARE": ["builtins.object"]}, "neither on_enqueue() nor around()"),
+        ({"MIDDLEWARE": [f"{__name__}.AsyncHook"]}, "on_enqueue() must not be async def"),
+        ({"MIDDLEWARE": [f"{__name__}.BareGenerator"]}, "needs @contextmanager"),
         ({"LEASE_STORE": "builtins.object"}, "has no acquire() method"),
         ([], "ZMSCHED must be a dict"),
     ],

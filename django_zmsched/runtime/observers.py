@@ -5,9 +5,10 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from inspect import iscoroutinefunction
 from typing import Any
 
-from .. import signals
+from .. import signals, values
 from ..context import Context, JobContext, active
 from ..store.lifecycle import Failure
 from ..values import UNSTORABLE
@@ -73,6 +74,11 @@ def failure(error: BaseException) -> Failure:
 class Observers:
     on_error: OnError | None = None
     on_skipped: OnSkipped | None = None
+
+    def __post_init__(self) -> None:
+        for name, observer in vars(self).items():
+            if observer is not None and (not callable(observer) or iscoroutinefunction(observer)):
+                raise values.refuse(name, "a function, and not async def", observer)
 
     def failed(self, ctx: Context, error: BaseException, sequel: str = "") -> None:
         instant = (ctx.scheduled_for or ctx.due_at) if isinstance(ctx, JobContext) else None

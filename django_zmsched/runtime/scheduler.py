@@ -50,6 +50,8 @@ class Scheduler(Service):
                 f"{', '.join(names)}: {CLUSTER} needs a lease store; "
                 "pass leases=DatabaseLeaseStore()"
             )
+        if isinstance(leases, type):
+            raise ImproperlyConfigured(f"leases must be an instance: {leases.__name__}()")
         middleware.hooks()
         for spec in specs:
             _instantiate(spec)
