@@ -41,6 +41,10 @@ def elapsed(clock: Clock) -> float:
     return time.monotonic() if clock is SYSTEM else clock.now().timestamp()
 
 
-def wait_until(clock: Clock, deadline: float, wake: Event) -> None:
-    while not wake.is_set() and (left := deadline - elapsed(clock)) > 0:
+def sleep(clock: Clock, began: float, seconds: float, wake: Event) -> None:
+    """Until the clock is `seconds` past `began`; or as long in real time, if it stands still."""
+    latest = time.monotonic() + seconds
+    while not wake.is_set() and time.monotonic() < latest:
+        if (left := began + seconds - elapsed(clock)) <= 0:
+            return
         clock.wait(left, wake)

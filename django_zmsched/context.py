@@ -30,11 +30,10 @@ class AbortSignal:
 
     def wait(self, seconds: values.Duration) -> bool:
         """Sleep, but no longer than until an abort. Returns whether there was one."""
-        time = clock.current()
-        deadline = clock.elapsed(time) + values.span(seconds, "seconds").total_seconds()
+        time, span = clock.current(), values.span(seconds, "seconds")
         woken: Event = self.__dict__.setdefault("_woken", Event())
         if not self.aborted:
-            clock.wait_until(time, deadline, woken)
+            clock.sleep(time, clock.elapsed(time), span.total_seconds(), woken)
         return self.aborted
 
     def raise_if_aborted(self) -> None:

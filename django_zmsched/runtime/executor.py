@@ -12,6 +12,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connections
+from django.db.transaction import TransactionManagementError
 
 from .. import clock, context, middleware
 from ..context import AbortSignal, Context
@@ -95,7 +96,7 @@ class Execution(ABC):
 
 
 def aside(function: Callable[..., object], *args: object) -> threading.Thread:
-    """Call users' observers from a thread that nothing else depends on."""
+    """Call it from a thread that nothing else depends on, and that leaves no connection open."""
 
     def call() -> None:
         try:
@@ -103,7 +104,7 @@ def aside(function: Callable[..., object], *args: object) -> threading.Thread:
         finally:
             connections.close_all()
 
-    thread = threading.Thread(target=call, name="zmsched-observer", daemon=True)
+    thread = threading.Thread(target=call, name="zmsched-aside", daemon=True)
     thread.start()
     return thread
 
@@ -189,6 +190,10 @@ def run_here(execution: Execution) -> None:
         own.run(run, execution)
     # A failed query must not spoil the caller's transaction, in which the failure is recorded.
     if savepoint and (link.needs_rollback or isinstance(execution.error, DatabaseError)):
+        execution.error = execution.error or TransactionManagementError(
+            "the handler caught a failed query inside the caller's transaction, so all its writes "
+            "were rolled back; put that query in transaction.atomic()"
+        )
         link.needs_rollback = False
         link.savepoint_rollback(savepoint)
     if savepoint:

@@ -124,10 +124,6 @@ class Loop:
         if clock is clocks.SYSTEM:
             if delay > 0:
                 clock.wait(delay, self.wake)
-            return
-        # From the start of the turn, or an advance of the clock during it would be missed.
-        latest = time.monotonic() + delay
-        while not self.wake.is_set() and time.monotonic() < latest:
-            if (left := began + delay - clocks.elapsed(clock)) <= 0:
-                return
-            clock.wait(left, self.wake)
+        else:
+            # From the start of the turn, or an advance of the clock during it would be missed.
+            clocks.sleep(clock, began, delay, self.wake)

@@ -57,7 +57,7 @@ class Process:
 
     def _run_until_stopped(self) -> None:
         if self.burst:
-            _spawn(self._run_burst)
+            executor.aside(self._run_burst)
         else:
             self._runtime.start()
         if self.reload:

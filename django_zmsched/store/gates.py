@@ -116,7 +116,7 @@ def _pass(gate: LimitKey, limit: Limit, active: Active, now: datetime) -> None:
         _look_again(gate.key, now + timedelta(seconds=0.1))
     elif limit._window and len(ids) >= rate_room and held.exists():
         oldest = min([*gate.starts, now.timestamp()])
-        _look_again(gate.key, now + timedelta(seconds=oldest + window - now.timestamp() + 0.001))
+        _look_again(gate.key, now + timedelta(seconds=oldest + window - now.timestamp()))
 
 
 def _next_in_line(key: str, ordered: bool, most: int) -> list[UUID]:
