@@ -33,7 +33,9 @@ class Retry(Exception):
 
     def __init__(self, *args: object, after: timedelta | float | None = None) -> None:
         super().__init__(*args)
-        self.after = after
+        # Retry(60) means a delay, as Snooze(60) does. Anything else is a message.
+        delays = (each for each in args[:1] if isinstance(each, timedelta | int | float))
+        self.after = next(delays, None) if after is None else after
 
 
 class Snooze(Exception):

@@ -221,3 +221,11 @@ def test_old_code_fires_a_stored_schedule_into_its_jobs_queue(start, clock):
     job(name="invoice", queue="billing", priority=5)(lambda: None).schedule("42", every=60)
     step(clock, 60, old)
     assert list(Job.objects.values_list("queue", "priority")) == [("billing", 5)]
+
+
+def test_jobs_whose_names_and_keys_spell_the_same_do_not_overwrite_each_other(db):
+    short, long = (job(name=name)(lambda: None) for name in ("a", "a:b"))
+    short.schedule("b:c", every=60)
+    with pytest.raises(ValueError, match="a:b:c is taken"):
+        long.schedule("c", every=5)
+    assert not long.unschedule("c") and Schedule.objects.get().job_name == "a"

@@ -152,6 +152,8 @@ def test_exponential_backoff_is_jittered_and_capped():
     ("error", "options", "expected", "waits"),
     [
         (Retry(after=7), {"retry_on": KeyError}, ("pending", "", 1), 7),
+        (Retry(8), {}, ("pending", "", 1), 8),
+        (Retry("busy", after=9), {}, ("pending", "", 1), 9),
         (Retry(), {"backoff": lambda attempt: timedelta(hours=attempt)}, ("pending", "", 1), 3600),
         (Retry(after=7), {"attempts": 1}, ("dead", "attempts-exhausted", 1), 0),
         (Snooze(after=timedelta(seconds=9)), {"attempts": 1}, ("pending", "", 0), 9),

@@ -1,12 +1,13 @@
 """`runscheduler` as real processes, with real signals."""
 
+import gc
 import io
 import signal
 from collections import Counter
 
 import pytest
 from django.core.management import CommandError, call_command
-from django.db import transaction
+from django.db import connection, transaction
 
 from django_zmsched import enqueue_many
 from django_zmsched.models import Job, Lease, Replica, Run
@@ -151,7 +152,9 @@ assert connection.connection is None and threading.active_count() == 1
 def test_burst_runs_what_is_due_and_says_what_it_serves(fleet):
     enqueue_many(tasks.record.using(queue=queue).prepare(queue) for queue in "aabc")
     tasks.record.using(queue="a", delay=3600).enqueue("later")
-    process = fleet.start("--burst", "--queues", "a, b,", "--concurrency", "3", zmsched=TICKING)
+    process = fleet.start(
+        "--burst", "--queues", " a,", "--queues=b", "--concurrency=3", zmsched=TICKING
+    )
     assert process.wait() == 0
     assert sorted(Effect.objects.values_list("key", flat=True)) == ["a", "a", "b"]
     assert "tick   * * * * * * (UTC), once-per-cluster, next 20" in process.output
@@ -165,6 +168,23 @@ def test_burst_inside_a_test_and_the_flags_that_leave_a_half_out():
     assert "Jobs" not in said.getvalue() and Job.objects.get().state == "pending"
     call_command("runscheduler", "--burst", "--no-schedules", stdout=(said := io.StringIO()))
     assert "Schedules" not in said.getvalue() and sent.wait(0).state == "done"
+
+
+@pytest.mark.only("postgresql")
+def test_burst_leaves_no_connection_that_would_keep_a_test_database_from_being_dropped(
+    transactional_db,
+):
+    def others():
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pid FROM pg_stat_activity WHERE datname = current_database()")
+            return set(cursor.fetchall())
+
+    before, _ = others(), gc.disable()
+    try:
+        call_command("runscheduler", burst=True, queues=["default"], verbosity=0)
+        until(lambda: others() <= before)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Writes definitions into schedules' rows: those of the code, and stored ones."""
 
+import logging
 from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
@@ -11,6 +12,8 @@ from django.db.models import Q
 from ..models import Replica, Run, Schedule
 from ..schedulespec import Definition, ScheduleSpec
 from . import db, runs, schedules
+
+logger = logging.getLogger("django_zmsched")
 
 
 class _Deploy:
@@ -78,6 +81,8 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
         if runs.active().filter(name__in=names - {spec.name}).exists():
             continue
         if found := [rows.pop(name) for name in names]:
+            if any(each.stored for each in found):
+                logger.warning("Schedule %s was stored, and is now the code's", spec.name)
             row = _merged(found, spec.name)
             known_as = {*names, *spec.aliases, *(name for each in found for name in each.aliases)}
             row.aliases = sorted(known_as - {spec.name})
@@ -133,7 +138,8 @@ def stored_name(job_name: str, key: str) -> str:
 
 
 def _stored(job_names: Collection[str], key: str) -> Q:
-    return Q(name__in=[stored_name(each, key) for each in job_names], fingerprint="")
+    names = [stored_name(each, key) for each in job_names]
+    return Q(name__in=names, job_name__in=job_names, fingerprint="")
 
 
 @db.transactional
@@ -145,7 +151,7 @@ def store(job_names: Sequence[str], key: str, definition: Definition) -> Schedul
         # Of two callers that create it at once, the second waits here and then updates it.
         db.rows(Schedule).bulk_create([_new(name, definition, "", now)], ignore_conflicts=True)
         if not (found := list(existing.all())):
-            raise ValueError(f"{name} is the name of a schedule in the code; choose another")
+            raise ValueError(f"{name} is taken, by the code or by another job; choose another")
     row = _merged(found, name)
     if row.definition != definition or row.error or len(job_names) > 1:
         _redefine(row, definition, "", now)

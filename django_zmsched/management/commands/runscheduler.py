@@ -37,7 +37,7 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
-        add("--queues", metavar="A,B", help="Serve only these queues.")
+        add("--queues", action="append", metavar="A,B", help="Serve only these queues.")
         add("--concurrency", type=_count, metavar="N", help="Jobs at a time, in each process.")
         add("--processes", type=_count, metavar="N", help="Run N processes under a supervisor.")
         add("--no-schedules", action="store_true", help="Fire no schedules.")
@@ -128,10 +128,11 @@ class Command(BaseCommand):
             sys.exit(status)
 
 
-def _queues(given: str | None) -> list[str] | None:
+def _queues(given: str | list[str] | None) -> list[str] | None:
     if given is None:
         return None
-    names = [values.queue(each, "a queue") for each in given.split(",") if each.strip()]
+    listed = given if isinstance(given, str) else ",".join(given)
+    names = [values.queue(each, "a queue") for each in listed.split(",") if each.strip()]
     if not names:
         raise CommandError("--queues names no queue.")
     return names
