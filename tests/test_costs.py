@@ -53,7 +53,9 @@ def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transacti
 
     enqueue_many(record.prepare("a") for _ in range(502))
     _, one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 1, 500)])
-    assert one == many <= (2 if connection.vendor == "postgresql" else 13)
+    # MySQL has no limit for idle transactions alone, so it lifts its own after each of the two.
+    most = {"PostgreSQL": 2, "MySQL": 15}.get(connection.display_name, 13)
+    assert one == many <= most
 
 
 @pytest.mark.parametrize("bulky", ["payload", "metadata"])
