@@ -54,8 +54,9 @@ def _await_the_end():
     def look():
         jobs = Job.objects.filter(state__in=UNFINISHED).exclude(name="durable")
         # A message that the broker lost is sent again at this time, which can be a minute away.
-        found = jobs.aggregate(count=Count("pk"), last=Max("next_attempt_at", default=now()))
-        return found["count"] + Batch.objects.filter(state="open").count(), found["last"]
+        found = jobs.aggregate(count=Count("pk"), last=Max("next_attempt_at"))
+        last = found["last"] or now()  # On MariaDB, Max(default=...) returns a date as text.
+        return found["count"] + Batch.objects.filter(state="open").count(), last
 
     fewest = deadline = math.inf
     while fewest and time.time() < deadline:
