@@ -23,7 +23,9 @@ from django_zmsched import (
     enqueue_many,
     job,
 )
+from django_zmsched.clock import current as current_clock
 from django_zmsched.models import Job, Replica, Sample
+from django_zmsched.runtime.loop import Loop, Outage
 from django_zmsched.store import claims, replicas
 from tests.app.models import Effect
 from tests.app.tasks import note, record
@@ -139,6 +141,41 @@ def test_jobs_do_not_reconnect(running, is_async):
     running(Worker([handler], concurrency=2)).run_once()
     # On MySQL, Django opens one more for each thread, to learn the server's version.
     assert Effect.objects.count() == 30 and 0 < opened.count("job") <= 4
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_debug_keeps_no_queries_from_one_job_to_the_next(running, settings, is_async):
+    settings.DEBUG, kept = True, []
+
+    def query():
+        before = len(connection.queries)
+        Effect.objects.exists()
+        kept.append((before, len(connection.queries) > before))
+
+    async def async_query():
+        await sync_to_async(query)()
+
+    handler = job(name="query")(async_query if is_async else query)
+    enqueue_many(handler.prepare() for _ in range(5))
+    running(Worker([handler], concurrency=1)).run_once()
+    assert kept[1:] == [(0, True)] * 4
+
+
+def test_debug_keeps_no_queries_from_one_turn_of_a_loop_to_the_next(transactional_db, settings):
+    settings.DEBUG, kept = True, []
+
+    def poll():
+        before = len(connection.queries)
+        Effect.objects.exists()
+        kept.append((before, len(connection.queries) > before))
+        return 0.01
+
+    loop = Loop("test", poll, clock=current_clock(), lease=60, outage=Outage())
+    try:
+        until(lambda: len(kept) >= 5)
+    finally:
+        loop.stop(), loop.join(30)
+    assert kept[1:5] == [(0, True)] * 4
 
 
 @pytest.mark.parametrize("is_async", [False, True])
