@@ -64,11 +64,14 @@ def tenfold(lab: Lab) -> Iterator[Figure]:
 
 
 def memory(lab: Lab) -> Iterator[Figure]:
-    count = 10 * lab.backlog()
-    yield from _memory(f"{count:,} jobs", lab.shared(_long_run)["megabytes"])
-    with lab.site() as site:
-        run = site.using(BENCH_DEBUG="1").run("jobs.drain_watching_memory", count=count)
-    yield from _memory(f"{count:,} jobs with DEBUG", run["megabytes"])
+    short, long = lab.backlog(), 10 * lab.backlog()
+    # A query log fills within the long run's first tenth, so only the short run can show it.
+    plain = {short: lab.run("jobs.drain_watching_memory", count=short), long: lab.shared(_long_run)}
+    for count, run in plain.items():
+        yield from _memory(f"{count:,} jobs", run["megabytes"])
+        with lab.site() as site:
+            debug = site.using(BENCH_DEBUG="1").run("jobs.drain_watching_memory", count=count)
+        yield from _memory(f"{count:,} jobs with DEBUG", debug["megabytes"])
 
 
 def _memory(label: str, megabytes: list[float]) -> Iterator[Figure]:
