@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .backoff import Exponential, Fixed
     from .clock import Clock
-    from .context import JobContext, ScheduleContext, current_context
-    from .decorators import JobFunction, cron, interval, job
-    from .enqueueing import batch, enqueue, enqueue_many
+    from .declare.backoff import Exponential, Fixed
+    from .declare.decorators import cron, interval
+    from .declare.limits import Limit
+    from .declare.prepared import Prepared
+    from .enqueueing.api import batch, enqueue, enqueue_many
+    from .enqueueing.functions import JobFunction, job
     from .exceptions import (
         Aborted,
         GiveUp,
@@ -19,14 +21,11 @@ if TYPE_CHECKING:
         Retry,
         Snooze,
     )
-    from .limits import Limit
-    from .prepared import Prepared
-    from .runtime.observers import Skipped
-    from .runtime.relay import Message, Transport
-    from .runtime.scheduler import Scheduler
-    from .runtime.service import Runtime
-    from .runtime.worker import Worker
-    from .store.leases import DatabaseLeaseStore, LeaseStore
+    from .execution.context import JobContext, ScheduleContext, current_context
+    from .execution.observers import Skipped
+    from .runtime.api import Runtime, Scheduler, Worker
+    from .runtime.worker.publisher import Message, Transport
+    from .store.schedules.leases import DatabaseLeaseStore, LeaseStore
     from .triggers.cron import CronTrigger
 
 __all__ = [
@@ -65,21 +64,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "backoff": "Exponential Fixed",
     "clock": "Clock",
-    "context": "JobContext ScheduleContext current_context",
-    "decorators": "JobFunction cron interval job",
-    "enqueueing": "batch enqueue enqueue_many",
+    "declare.backoff": "Exponential Fixed",
+    "declare.decorators": "cron interval",
+    "declare.limits": "Limit",
+    "declare.prepared": "Prepared",
+    "enqueueing.api": "batch enqueue enqueue_many",
+    "enqueueing.functions": "JobFunction job",
     "exceptions": "Aborted GiveUp InvalidOption InvalidPayload InvalidSchedule LeaseLost Retry "
     "Snooze",
-    "limits": "Limit",
-    "prepared": "Prepared",
-    "runtime.observers": "Skipped",
-    "runtime.relay": "Message Transport",
-    "runtime.scheduler": "Scheduler",
-    "runtime.service": "Runtime",
-    "runtime.worker": "Worker",
-    "store.leases": "DatabaseLeaseStore LeaseStore",
+    "execution.context": "JobContext ScheduleContext current_context",
+    "execution.observers": "Skipped",
+    "runtime.api": "Runtime Scheduler Worker",
+    "runtime.worker.publisher": "Message Transport",
+    "store.schedules.leases": "DatabaseLeaseStore LeaseStore",
     "triggers.cron": "CronTrigger",
 }
 

@@ -10,10 +10,12 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
-from . import conf, middleware, registry
+from . import conf
+from .declare import registry
+from .declare.schedulespec import ScheduleSpec
+from .enqueueing import middleware
 from .models import Job
-from .schedulespec import ScheduleSpec
-from .store import db
+from .store import db, vendors
 from .triggers import dialect
 
 
@@ -58,8 +60,8 @@ def _unlikely_settings() -> Iterator[CheckMessage]:
 def _database() -> Iterator[CheckMessage]:
     ours = apps.get_app_config("django_zmsched").get_models()
     alias = router.db_for_write(Job)
-    link = connections[alias]
-    options = link.settings_dict["OPTIONS"]
+    connection = connections[alias]
+    options = connection.settings_dict["OPTIONS"]
     if len(aliases := {router.db_for_write(model) for model in ours}) > 1:
         yield Error(
             f"The routers send django_zmsched's writes to {', '.join(sorted(aliases))}.",
@@ -72,22 +74,23 @@ def _database() -> Iterator[CheckMessage]:
             hint="Have allow_migrate() agree with db_for_write().",
             id="zmsched.E003",
         )
-    if link.vendor not in ("postgresql", "mysql", "sqlite"):
+    if connection.vendor not in vendors.SUPPORTED:
         yield Error(
-            f"Database {alias!r} is {link.display_name}, which django_zmsched does not support.",
+            f"Database {alias!r} is {connection.display_name}, "
+            "which django_zmsched does not support.",
             hint="Route the app to PostgreSQL, MySQL, MariaDB or SQLite.",
             id="zmsched.E004",
         )
-    if not link.settings_dict["AUTOCOMMIT"]:
+    if not connection.settings_dict["AUTOCOMMIT"]:
         yield Error(
             f"Database {alias!r} has AUTOCOMMIT off, so no claim or heartbeat would be committed.",
             hint="Remove AUTOCOMMIT, and use ATOMIC_REQUESTS or transaction.atomic().",
             id="zmsched.E005",
         )
-    if problem := db.zone_problem(link):
+    if problem := db.zone_problem(connection):
         yield Error(problem, id="zmsched.E006")
     deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
-    if link.vendor == "sqlite" and link.settings_dict["ATOMIC_REQUESTS"] and deferred:
+    if connection.vendor == "sqlite" and connection.settings_dict["ATOMIC_REQUESTS"] and deferred:
         yield Warning(
             f"With ATOMIC_REQUESTS on SQLite ({alias!r}), a request that reads and then writes "
             "fails with 'database is locked' whenever a replica writes in between.",

@@ -12,7 +12,7 @@ from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
-from . import values
+from .common import values
 from .exceptions import InvalidOption
 
 T = TypeVar("T")

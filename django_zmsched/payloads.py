@@ -11,8 +11,8 @@ from zoneinfo import ZoneInfo
 
 from django.db.models import Model
 
+from .common.values import UNSTORABLE
 from .exceptions import InvalidPayload
-from .values import UNSTORABLE
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
@@ -161,3 +161,8 @@ def decode(text: str) -> Any:
 def same(first: str, second: str) -> bool:
     """Whether two encoded payloads differ at most in the order of their keys."""
     return len({json.dumps(json.loads(text), sort_keys=True) for text in (first, second)}) == 1
+
+
+def escaped(text: str) -> str:
+    """The same JSON in ASCII, which a database takes whatever its character set."""
+    return text if text.isascii() else json.dumps(json.loads(text), separators=(",", ":"))

@@ -4,12 +4,14 @@ import threading
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from . import clock, djangotasks, registry, values
-from .jobspec import DeclaredJob
+from . import clock
+from .common import values
+from .declare import djangotasks, registry
+from .declare.jobspec import DeclaredJob, spec_of
+from .execution.observers import Observers, OnError
 from .models import Job
 from .models.jobs import UNFINISHED
-from .runtime.observers import OnError
-from .runtime.worker import Worker
+from .runtime.worker.service import WorkerService
 from .store import db
 
 __all__ = ["FakeClock", "drain", "enqueued"]
@@ -45,7 +47,7 @@ def drain(*, on_error: OnError | None = None) -> int:
         served = _waiting_strays()
         # Afresh as well, since a mock may have stood in for a job when the project was first read.
         tasks = registry.discover([*registry.project(), *served])
-        ran += Worker(tasks, on_error=on_error)._run_here()
+        ran += WorkerService(registry.load(tasks), Observers(on_error)).run_inline()
     return ran
 
 
@@ -61,5 +63,5 @@ def enqueued(job: Any = None) -> list[Job]:
     job = djangotasks.job_of(job) if djangotasks.function_of(job) else job
     jobs = db.rows(Job).order_by("id")
     if job is not None:
-        jobs = jobs.filter(name__in=[job] if isinstance(job, str) else job._spec.names)
+        jobs = jobs.filter(name__in=[job] if isinstance(job, str) else spec_of(job).names)
     return list(jobs)

@@ -5,7 +5,7 @@ import pytest
 from django.db import connection
 from django.db.models.signals import post_migrate
 
-from django_zmsched import registry
+from django_zmsched.declare import registry
 from django_zmsched.testing import FakeClock
 from tests.support.replicas import Fleet, database_of
 

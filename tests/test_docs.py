@@ -13,7 +13,7 @@ from django.core import checks
 from django.db import connection
 
 from django_zmsched import DatabaseLeaseStore, Scheduler, Worker
-from django_zmsched.registry import Registry
+from django_zmsched.declare.registry import Registry
 from django_zmsched.testing import drain
 from tests.app.tasks import record
 

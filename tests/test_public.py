@@ -10,7 +10,8 @@ from django.core.management import load_command_class
 from django.urls import reverse
 
 import django_zmsched
-from django_zmsched import conf, jobspec, models, prepared, schedulespec
+from django_zmsched import conf, models
+from django_zmsched.declare import jobspec, prepared, schedulespec
 
 REFERENCE = (Path(__file__).parents[1] / "docs/api.rst").read_text(encoding="utf-8")
 NAMES = {

@@ -5,7 +5,8 @@ from contextlib import suppress
 import pytest
 from django.db import IntegrityError
 
-from django_zmsched import Limit, batch, enqueue, job, registry
+from django_zmsched import Limit, batch, enqueue, job
+from django_zmsched.declare import registry
 from django_zmsched.models import Job
 from django_zmsched.testing import drain
 from tests.app import tasks

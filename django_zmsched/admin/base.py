@@ -19,7 +19,7 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from .. import values
+from ..common import values
 from ..store import db
 
 if TYPE_CHECKING:

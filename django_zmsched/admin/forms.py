@@ -4,10 +4,13 @@ from typing import Any
 from django import forms
 from django.utils.translation import gettext_lazy as _
 
-from .. import payloads, registry, schedulespec, values
+from .. import payloads
+from ..common import values
+from ..declare import registry, schedulespec
 from ..models import Schedule
 from ..reports import schedules, words
-from ..store import db, definitions
+from ..store import db
+from ..store.schedules import definitions
 
 
 class MoveForm(forms.Form):

@@ -9,7 +9,8 @@ from django.utils.translation import ngettext
 
 from ..models import Batch, Job, LimitKey
 from ..reports import groups, words
-from ..store import db, ledger
+from ..store import db
+from ..store.jobs import operations
 from .base import PAGE_SIZE, Operation, Pages, paged
 
 
@@ -39,8 +40,8 @@ class BatchAdmin(Pages):
         if "post" not in request.POST:
             text = _("Its unfinished jobs are cancelled, and its on_failure job is enqueued.")
             return self.confirm(request, _("Cancel the batch?"), text, _("Cancel its jobs"))
-        unfinished = Q(batch_id=batch.id) & ledger.APPLIES["cancel"]
-        count = sum(ledger.in_batches(ledger.cancel, unfinished))
+        unfinished = Q(batch_id=batch.id) & operations.APPLIES["cancel"]
+        count = sum(operations.in_batches(operations.cancel, unfinished))
         text = ngettext("%s job was cancelled.", "%s jobs were cancelled.", count)
         text %= words.count(count)
         if count:

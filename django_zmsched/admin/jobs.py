@@ -14,12 +14,15 @@ from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
-from .. import payloads, registry, values
+from .. import payloads
+from ..common import values
+from ..declare import registry
 from ..exceptions import InvalidOption, InvalidPayload
 from ..models import Job
 from ..reports import jobs, queues, timeline, words
 from ..reports.replicas import Cluster
-from ..store import db, ledger
+from ..store import db
+from ..store.jobs import operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, require, sees_data
 from .forms import MoveForm
 
@@ -99,9 +102,9 @@ class JobAdmin(Pages):
 
     def operations(self) -> Mapping[str, Operation]:
         return {
-            "run": partial(self._act, "run", ledger.hurry),
+            "run": partial(self._act, "run", operations.hurry),
             "move": self._move,
-            "replay": partial(self._act, "replay", ledger.replay),
+            "replay": partial(self._act, "replay", operations.replay),
             "cancel": self._cancel,
             "pause_queue": partial(self._pause_queue, True),
             "resume_queue": partial(self._pause_queue, False),
@@ -111,14 +114,14 @@ class JobAdmin(Pages):
         # It cannot be undone, so it asks even about one job.
         if "post" not in request.POST:
             return self._ask("cancel", request)
-        return self._act("cancel", ledger.cancel, request)
+        return self._act("cancel", operations.cancel, request)
 
     def _move(self, request: HttpRequest) -> HttpResponse | None:
         form = MoveForm(request.POST if "due_at" in request.POST else None)
         if not form.is_valid():
             return self._ask("move", request, form)
         expiring: set[Job] = set()
-        move = partial(ledger.move, due_at=form.cleaned_data["due_at"], expiring=expiring)
+        move = partial(operations.move, due_at=form.cleaned_data["due_at"], expiring=expiring)
         response = self._act("move", move, request)
         if expiring:
             self.message_user(request, jobs.left_unmoved(expiring), messages.WARNING)
@@ -144,12 +147,12 @@ class JobAdmin(Pages):
     def _act(
         self, action: str, change: Callable[[Q], int], request: HttpRequest
     ) -> HttpResponse | None:
-        logged, applies = _WORDS[action][1], ledger.APPLIES[action]
+        logged, applies = _WORDS[action][1], operations.APPLIES[action]
         changed = 0
         if _across(request) and "post" in request.POST:
             chosen = _filter(request)
             try:
-                for count in ledger.in_batches(change, chosen.which(db.now()) & applies):
+                for count in operations.in_batches(change, chosen.which(db.now()) & applies):
                     changed += count
             finally:  # The batches before a failure have been committed.
                 what = _("%(count)s jobs matching ?%(filter)s")
@@ -173,7 +176,7 @@ class JobAdmin(Pages):
         except InvalidOption as error:
             raise BadRequest(error) from None
         text = (_("Queue %s is paused.") if pause else _("Queue %s is resumed.")) % name
-        if changed := (ledger.pause_queue if pause else ledger.resume_queue)(name):
+        if changed := (operations.pause_queue if pause else operations.resume_queue)(name):
             self.log_other(request, _("Queue %s") % name, text)
         self.tell(request, changed, text, _("Queue %s was already so.") % name)
 

@@ -6,7 +6,8 @@ from django.utils.translation import gettext as _
 
 from ..models import Lease
 from ..reports.schedules import lease_state
-from ..store import db, runs
+from ..store import db
+from ..store.schedules import runs
 from .base import Operation, Pages, paged
 
 

@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from ..models import Schedule
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary, rows
-from ..store import definitions, schedules
+from ..store.schedules import cursors, definitions
 from .base import ModelAdmin, Operation, Pages, paged, require, sees_data
 from .forms import ScheduleForm, key_of
 from .jobs import pretty
@@ -99,7 +99,7 @@ class ScheduleAdmin(Pages):
     def _pause(self, paused: bool, request: HttpRequest) -> None:
         text = _("Schedule %s is paused.") if paused else _("Schedule %s is resumed.")
         for row in self.selected(request):
-            if changed := schedules.set_paused(row.name, paused):
+            if changed := cursors.set_paused(row.name, paused):
                 self.log_change(request, row, _("Paused.") if paused else _("Resumed."))
             self.tell(request, changed, text % row, _("Schedule %s was already so.") % row)
 
@@ -107,7 +107,7 @@ class ScheduleAdmin(Pages):
         cluster = Cluster.read()
         for row in self.selected(request):
             summary = Summary(row, cluster)
-            if asked := summary.runnable and schedules.request_run(row.name):
+            if asked := summary.runnable and cursors.request_run(row.name):
                 self.log_change(request, row, _("Run now."))
             refusal = _("Schedule %s cannot run.") % row + " " + summary.explanation
             self.tell(request, asked, _("A replica will run %s now.") % row, refusal)

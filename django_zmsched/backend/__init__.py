@@ -9,8 +9,9 @@ from uuid import UUID
 
 from django.core.checks import CheckMessage, Error
 
-from .. import djangotasks, jobspec, registry, values
-from ..prepared import prepare, read_options
+from ..common import values
+from ..declare import djangotasks, jobspec, registry
+from ..declare.prepared import prepare, read_options
 from . import results
 from .framework import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist, task_enqueued
 from .jobs import TaskHandler, TaskJob, declared
@@ -18,7 +19,7 @@ from .jobs import TaskHandler, TaskJob, declared
 __all__ = ["ZmschedBackend"]
 
 _OPTIONS = {
-    option: jobspec._DEFAULTABLE[option]
+    option: jobspec.DEFAULTABLE[option]
     for option in ("attempts", "backoff", "retry_on", "timeout", "atomic")
 }
 
@@ -32,7 +33,7 @@ class ZmschedBackend(BaseTaskBackend):
     def enqueue(
         self, task: Task[Any, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> TaskResult[Any, Any]:
-        from .. import enqueueing
+        from ..enqueueing import api
 
         self.validate_task(task)
         job = djangotasks.job_of(_as_declared(task))
@@ -41,13 +42,16 @@ class ZmschedBackend(BaseTaskBackend):
         options = {"queue": task.queue_name, "priority": int(task.priority)}
         payload = results.payload(args, kwargs)
         prepared = prepare(
-            job.name, job._spec, payload, read_options({**options, "due_at": task.run_after})
+            job.name,
+            jobspec.spec_of(job),
+            payload,
+            read_options({**options, "due_at": task.run_after}),
         )
         if self.alias != job.task.backend:
             own = self._job_options([])
             prepared.options = {"backend": self.alias, "attempts": own["attempts"]}
-            prepared.options["timeout"] = own.get("timeout", job._spec.timeout)
-        result = results.of(enqueueing.submit(prepared), task, payload)
+            prepared.options["timeout"] = own.get("timeout", jobspec.spec_of(job).timeout)
+        result = results.of(api.submit(prepared), task, payload)
         task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -61,7 +65,7 @@ class ZmschedBackend(BaseTaskBackend):
             raise TaskResultDoesNotExist(result_id) from None
         # Looked up and never imported, so that a row cannot name just any function.
         stray = registry.strays.get(job.name)
-        spec = registry.project().jobs.get(job.name) or (stray._spec if stray else None)
+        spec = registry.project().jobs.get(job.name) or (jobspec.spec_of(stray) if stray else None)
         if spec is None or not isinstance(spec.handler, TaskHandler):
             raise TaskResultDoesNotExist(result_id)
         return results.of(job, results.as_enqueued(spec.handler.task, job), job.payload)
@@ -73,7 +77,7 @@ class ZmschedBackend(BaseTaskBackend):
     def _job_options(self, problems: list[str]) -> dict[str, Any]:
         return {"attempts": 1, **values.read_all(self.options, _OPTIONS, problems)}
 
-    def _declare(self, task: Task[Any, Any]) -> TaskJob:
+    def declare_job(self, task: Task[Any, Any]) -> TaskJob:
         """The registry's hook. A function is one job, however many tasks `using()` makes of it."""
         if task.func not in (jobs := declared()):
             task = _as_declared(task)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import django
 
-from .. import extras
+from ..common import extras
 
 if TYPE_CHECKING or django.VERSION >= (6, 0):
     from django.tasks.backends.base import BaseTaskBackend

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from asgiref.sync import sync_to_async
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
 from .. import conf
-from ..context import JobContext
+from ..declare.handlers import Handler
+from ..declare.jobspec import DeclaredJob
+from ..declare.schedulespec import MARK
 from ..exceptions import InvalidPayload, Snooze
-from ..handlers import Handler
-from ..jobspec import DeclaredJob, JobSpec
-from ..schedulespec import MARK
+from ..execution.context import JobContext, execution_of
 from . import results
 from .framework import (
     Task,
@@ -30,9 +30,6 @@ from .framework import (
     task_finished,
     task_started,
 )
-
-if TYPE_CHECKING:
-    from ..runtime.attempt import Attempt
 
 _running: ContextVar[TaskResult[Any, Any]] = ContextVar("zmsched_task")
 
@@ -63,21 +60,18 @@ class TaskJob(DeclaredJob):
         is_async = inspect.iscoroutinefunction(task.func)
         # One setting covers every task, and an async one cannot have a transaction.
         options = {**options, **own, **({"atomic": False} if is_async else {})}
-        super().__init__(self._async_handler() if is_async else self._handler(), options)
+        super().__init__(self._async_function() if is_async else self._sync_function(), options)
         self._function.__module__ = task.func.__module__
         setattr(self, MARK, vars(task.func).get(MARK, ()))
 
-    def _read(self) -> tuple[JobSpec | None, list[str]]:
-        spec, problems = super()._read()
-        if spec and not isinstance(spec.handler, TaskHandler):
-            # Of the outermost function, since a decorator may supply some of the arguments.
-            signature = inspect.signature(self.task.func, follow_wrapped=False)
-            plain = replace(spec.handler, around=None if spec.handler.is_async else self._signalled)
-            handler = TaskHandler(**vars(plain), task=self.task, signature=signature)
-            self._reading = replace(spec, handler=handler), problems
-        return self._reading
+    def _handler(self) -> Handler:
+        plain = super()._handler()
+        plain = replace(plain, around=None if plain.is_async else self._signalled)
+        # Of the outermost function, since a decorator may supply some of the arguments.
+        signature = inspect.signature(self.task.func, follow_wrapped=False)
+        return TaskHandler(**vars(plain), task=self.task, signature=signature)
 
-    def _handler(self) -> Callable[..., Any]:
+    def _sync_function(self) -> Callable[..., Any]:
         def handle(ctx: JobContext, /, **payload: Any) -> Any:
             return _keep(result := _running.get(), _call(result))
 
@@ -94,7 +88,7 @@ class TaskJob(DeclaredJob):
             raise
         self._finish(ctx, result, None)
 
-    def _async_handler(self) -> Callable[..., Any]:
+    def _async_function(self) -> Callable[..., Any]:
         async def handle(ctx: JobContext, /, **payload: Any) -> Any:
             result = await sync_to_async(self._start)(ctx)
             try:
@@ -108,9 +102,9 @@ class TaskJob(DeclaredJob):
         return handle
 
     def _start(self, ctx: JobContext) -> TaskResult[Any, Any]:
-        from ..store import changes
+        from ..store.jobs import changes
 
-        payload = cast("Attempt", ctx._owner).arguments()
+        payload = execution_of(ctx).arguments()
         try:
             job = changes.jobs().get(pk=ctx.job_id)
         except (OperationalError, InterfaceError):
@@ -124,22 +118,16 @@ class TaskJob(DeclaredJob):
         self, ctx: JobContext, result: TaskResult[Any, Any], error: BaseException | None
     ) -> None:
         """The framework's statuses are final, so an attempt that another follows sends nothing."""
-        from ..runtime import observers
+        from ..execution.decision import decide
 
-        attempt = cast("Attempt", ctx._owner)
-        if attempt.committed:
-            error, retried = None, False
-        elif ctx.signal.reason == "timeout":
-            error, retried = attempt._timeout_error(), True
-        elif ctx.signal.aborted or isinstance(error, Snooze):
-            return
-        else:
-            retried = error is not None and not attempt.gives_up(error)
-        if retried and ctx.attempt < attempt.allowed:
+        execution = execution_of(ctx)
+        outcome = execution.outcome(error)
+        step = decide(outcome, ctx.attempt, execution.attempts_allowed).step
+        if step not in ("done", "dead") or outcome.kind == "fenced-out":
             return
         status = TaskResultStatus.SUCCESSFUL
-        if error is not None:
-            status, failure = TaskResultStatus.FAILED, observers.failure(error)
+        if failure := outcome.failure:
+            status = TaskResultStatus.FAILED
             result.errors.append(
                 TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
             )

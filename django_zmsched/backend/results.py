@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import payloads
+from ..declare.jobspec import dotted_path
 from ..exceptions import Aborted
-from ..jobspec import dotted_path
 from .framework import Task, TaskError, TaskException, TaskResult, TaskResultStatus, normalize_json
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 #: A payload is the keyword arguments, with any positional ones under this key.
 ARGS = "*"
 
+_OF_A_FAILURE = {"class_path", "traceback", "replica", "started_at"}
 _STATUSES = {
     "pending": TaskResultStatus.READY,
     "published": TaskResultStatus.READY,
@@ -61,19 +62,19 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
     status = _STATUSES[job.state]
     if job.state == "running" and job.started_at is None:  # A relay has it.
         status = TaskResultStatus.READY
-    failures = [each for each in job.history if "class_path" in each]
+    failures = [each for each in job.history if each.keys() >= _OF_A_FAILURE]
     # A replay starts the count again, and a long history loses its beginning.
     failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
     errors = [
         TaskError(exception_class_path=each["class_path"], traceback=each["traceback"])
         for each in failures
     ]
-    if job.state == "cancelled" or job.reason == "crashed":
+    if job.state == "cancelled" or job.reason in ("crashed", "damaged"):
         why = f"The job is {job.state}: {job.reason}"
         errors.append(TaskError(exception_class_path=dotted_path(Aborted), traceback=why))
     tries = [(each["replica"], each["started_at"]) for each in failures]
     # A timeout is recorded while its attempt still runs.
-    running = status == TaskResultStatus.RUNNING and job.token not in {f["token"] for f in failures}
+    running = status == TaskResultStatus.RUNNING and job.timed_out_token != job.token
     if running or job.state == "done":
         tries.append((job.replica, job.started_at))
     # The framework counts attempts by this list.

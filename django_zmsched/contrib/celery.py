@@ -1,4 +1,4 @@
-"""Runs the jobs of a queue on a Celery fleet. It can be imported before Django is set up."""
+"""Runs the jobs of a queue on Celery workers. It can be imported before Django is set up."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import extras
+from ..common import extras
 
 with extras.required("celery", "The relay to Celery"):
     from celery import Celery, signals
 
 if TYPE_CHECKING:
-    from ..runtime.relay import Message
+    from ..runtime.worker.publisher import Message
 
 __all__ = ["CeleryTransport", "register"]
 
@@ -43,14 +43,14 @@ def register(app: Celery) -> None:
 
 
 def _run(job_id: str, token: int, name: str, **others: object) -> None:
-    from ..runtime import fleet
+    from ..runtime.relay import receiver
 
-    fleet.of_this_process().run(job_id, token, name)
+    receiver.of_this_process().run(job_id, token, name)
 
 
 def _leave(**signal: object) -> None:
-    if fleet := sys.modules.get("django_zmsched.runtime.fleet"):
-        fleet.leave()
+    if receiver := sys.modules.get("django_zmsched.runtime.relay.receiver"):
+        receiver.leave()
 
 
 class CeleryTransport:

@@ -10,7 +10,8 @@ from uuid import uuid4
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 
-from .. import context, prepared
+from ..common import current
+from ..declare import prepared
 
 __all__ = ["CorrelationIdFilter", "RequestIdMiddleware", "correlate"]
 
@@ -21,11 +22,11 @@ _SAFE = re.compile(r"[\w.:=@/+-]{1,200}", re.ASCII)
 @contextmanager
 def correlate(correlation_id: str) -> Iterator[None]:
     """Give this id to the jobs enqueued, and the lines logged, within the block."""
-    previous = context.correlation.set(prepared.correlation_id(correlation_id, "correlation_id"))
+    previous = current.correlation.set(prepared.correlation_id(correlation_id, "correlation_id"))
     try:
         yield
     finally:
-        context.correlation.reset(previous)
+        current.correlation.reset(previous)
 
 
 class CorrelationIdFilter(logging.Filter):
@@ -35,7 +36,7 @@ class CorrelationIdFilter(logging.Filter):
         # Django logs an error response after the middleware has returned, but with the request.
         record.correlation_id = (
             getattr(record, "correlation_id", None)
-            or context.correlation_id()
+            or current.correlation_id()
             or getattr(getattr(record, "request", None), "correlation_id", "-")
         )
         return True

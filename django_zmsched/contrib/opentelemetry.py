@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .. import extras
-from ..context import Context, JobContext
+from ..common import extras
+from ..declare.prepared import Prepared
 from ..exceptions import Retry, Snooze
-from ..prepared import Prepared
+from ..execution.context import Context, JobContext
 
 with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
     from opentelemetry import context, propagate, trace

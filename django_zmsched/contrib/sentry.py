@@ -9,11 +9,13 @@ from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-from .. import extras, registry, signals
-from ..context import Context, JobContext, current_context
+from .. import signals
+from ..common import extras
+from ..declare import registry
+from ..declare.prepared import Prepared
+from ..declare.schedulespec import CLUSTER, ScheduleSpec
 from ..exceptions import Retry, Snooze
-from ..prepared import Prepared
-from ..schedulespec import CLUSTER, ScheduleSpec
+from ..execution.context import Context, JobContext, current_context, execution_of
 from ..triggers import dialect
 
 with extras.required("sentry", "SentryMiddleware"):
@@ -95,7 +97,9 @@ def _values(event: Any, section: str) -> Any:
 
 
 def _schedule_of(ctx: Context) -> ScheduleSpec | None:
-    name = ctx._owner.options.get("schedule", "") if isinstance(ctx, JobContext) else ctx.name
+    name = (
+        execution_of(ctx).options.get("schedule", "") if isinstance(ctx, JobContext) else ctx.name
+    )
     spec = registry.project().schedules.get(name)
     return spec if spec and spec.runs == CLUSTER else None
 

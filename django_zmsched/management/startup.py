@@ -1,6 +1,5 @@
 """What `runscheduler` verifies and prints before it works."""
 
-import logging
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -10,26 +9,27 @@ from django.core.management import CommandError
 from django.db import Error
 from django.db.migrations.executor import MigrationExecutor
 
-from .. import clock, conf
+from .. import clock, compat, conf
+from ..common import threads
+from ..common.logs import logger
+from ..common.values import suggestion
+from ..declare.registry import Registry
+from ..execution.runners import inline
 from ..models import Job, Schedule
-from ..registry import Registry
-from ..runtime import executor, links
-from ..store import db
-from ..values import suggestion
-
-logger = logging.getLogger("django_zmsched")
+from ..store import connections, db
 
 
 def require_tables() -> None:
-    link = db.connection()
-    migrations = MigrationExecutor(link)
+    connection = db.connection()
+    migrations = MigrationExecutor(connection)
     ours = migrations.loader.graph.leaf_nodes("django_zmsched")
-    if Job._meta.db_table not in link.introspection.table_names() or migrations.migration_plan(
-        ours
+    if (
+        Job._meta.db_table not in connection.introspection.table_names()
+        or migrations.migration_plan(ours)
     ):
         where = "" if db.alias() == "default" else f" --database {db.alias()}"
         raise CommandError(f"django_zmsched is not migrated. Run: manage.py migrate{where}")
-    if link.vendor == "mysql" and not link.features.has_select_for_update_skip_locked:
+    if connection.vendor == "mysql" and not connection.features.has_select_for_update_skip_locked:
         raise CommandError("This server has no SKIP LOCKED. Use MariaDB 10.6 or MySQL 8, or later.")
 
 
@@ -42,10 +42,10 @@ class DatabaseCheck:
         self.next_instants: dict[str, datetime] = {}
         self._failure: Exception | None = None
         self._tried = threading.Event()
-        if executor.must_run_here():
+        if inline.is_required():
             self._check()
         else:
-            threading.Thread(target=self._keep_trying, daemon=True).start()
+            threads.run_once("start-up", self._keep_trying)
             self._tried.wait(5)
 
     def verify(self) -> bool:
@@ -59,10 +59,10 @@ class DatabaseCheck:
         self.next_instants, self.passed = dict(coded.values_list("fingerprint", "next_at")), True
 
     def _keep_trying(self) -> None:
-        link = links.install("loop", conf.settings().lease)
+        connection = connections.install("loop", conf.settings().lease)
         while not (self.passed or self._failure):
             try:
-                with links.guarded(link):
+                with connections.guarded(connection):
                     self._check()
             except Error as error:
                 if not self._tried.is_set():
@@ -72,7 +72,7 @@ class DatabaseCheck:
             except Exception as error:
                 self._failure = error
             finally:
-                links.drop(link)
+                compat.discard(connection)
         self._tried.set()
 
 

@@ -2,9 +2,9 @@ from .cluster import Lease
 from .cluster import Replica as Replica
 from .cluster import Sample as Sample
 from .jobs import Batch, Job
-from .jobs import LimitKey as LimitKey
-from .jobs import Nudge as Nudge
 from .jobs import PausedQueue as PausedQueue
+from .limits import AdmissionRequest as AdmissionRequest
+from .limits import LimitKey as LimitKey
 from .schedules import Run, Schedule
 
 __all__ = ["Batch", "Job", "Lease", "Run", "Schedule"]

@@ -1,10 +1,14 @@
 import time
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
-from .. import payloads, values
+from .. import payloads
+from ..common import values
+from ..exceptions import InvalidPayload
 from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
@@ -17,8 +21,17 @@ class Progress(NamedTuple):
     total: float | None
 
 
+def _is_event(entry: object) -> bool:
+    return (
+        isinstance(entry, dict)
+        and isinstance(entry.get("at"), datetime)
+        and isinstance(entry.get("event"), str)
+        and isinstance(entry.get("times", 1), int)
+    )
+
+
 class Job(models.Model):
-    """One accepted job. `store.lifecycle` holds every way in which it changes."""
+    """One accepted job. `store.jobs.lifecycle` holds every way in which it changes."""
 
     class State(models.TextChoices):
         PENDING = "pending", _("pending")
@@ -36,8 +49,15 @@ class Job(models.Model):
     reason = models.CharField(_("reason"), max_length=20, default="")
     #: Where a pending job waits: `later` for its time, `held` for a limit, `ready` for a slot.
     stage = ExactCharField(max_length=5, default="ready")
-    #: Raised whenever a claim is given or taken away; an owner's writes must match it.
+    #: Raised whenever a claim is given or taken away. The holder's writes must match it.
     token = models.IntegerField(default=0)
+    #: Random, and matched too: a database that forgets its last commits gives a token out again.
+    claim_id = models.BigIntegerField(null=True)
+    #: The last claim that a cancel or a move took away, so that its holder can tell why it is gone.
+    revoked_claim_id = models.BigIntegerField(null=True)
+    #: The tokens under which it last ran alone in its process, and last ran past its timeout.
+    alone_token = models.IntegerField(null=True)
+    timed_out_token = models.IntegerField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     crashes = models.SmallIntegerField(default=0)
     replica = ExactCharField(_("replica"), max_length=100, null=True)
@@ -49,6 +69,11 @@ class Job(models.Model):
     expires_at = models.DateTimeField(_("expires at"), null=True)
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
+
+    #: While it is published, its place in line: `next_attempt_at` then says when to send it again.
+    published_for = models.DateTimeField(null=True)
+    lost_messages = models.IntegerField(null=True)
+    failed_publishes = models.IntegerField(null=True)
 
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
@@ -160,7 +185,12 @@ class Job(models.Model):
     @property
     def history(self) -> list[dict[str, Any]]:
         """What happened between the enqueue and the end, each with its `at` and `event`."""
-        return list(payloads.decode(self.history_json or "[]"))
+        with suppress(InvalidPayload):
+            events = payloads.decode(self.history_json or "[]")
+            if isinstance(events, list) and all(map(_is_event, events)):
+                return events
+        # It is only a record, so damage to it must not keep the job from running or ending.
+        return [{"at": self.enqueued_at, "event": "history-lost", "token": 0}]
 
     @property
     def progress(self) -> Progress | None:
@@ -183,15 +213,15 @@ class Job(models.Model):
 
     def cancel(self) -> bool:
         """Cancel the job, in the caller's transaction. False if it has finished."""
-        from ..store import ledger
+        from ..store.jobs import operations
 
-        return self._changed(ledger.cancel(models.Q(pk=self.pk)))
+        return self._changed(operations.cancel(models.Q(pk=self.pk)))
 
     def replay(self) -> bool:
         """Revive a dead job, with its attempts reset. False if it is not dead."""
-        from ..store import ledger
+        from ..store.jobs import operations
 
-        return self._changed(ledger.replay(models.Q(pk=self.pk)))
+        return self._changed(operations.replay(models.Q(pk=self.pk)))
 
     def _changed(self, count: int) -> bool:
         try:
@@ -228,46 +258,6 @@ class Batch(models.Model):
     @property
     def jobs(self) -> models.QuerySet[Job]:
         return Job.objects.using(router.db_for_write(Job)).filter(batch_id=self.id).order_by("id")
-
-
-class LimitKey(models.Model):
-    """The lock under which one key's jobs are let through, and the memory of its rate."""
-
-    key = ExactCharField(_("key"), max_length=200, primary_key=True)
-    #: The limit that was last applied, so that a deploy which changes it is noticed.
-    policy = models.CharField(_("limit"), max_length=200, default="")
-    shape = models.CharField(max_length=16, default="")
-    #: Ids of jobs that were let through and may not have started yet.
-    admitted = models.JSONField(default=list)
-    #: Unix times, none earlier than the start that it stands for.
-    starts = models.JSONField(default=list)
-    idle_at = models.DateTimeField()
-
-    class Meta:
-        verbose_name = _("limit")
-        verbose_name_plural = _("limits")
-        default_permissions = ["view"]
-
-    def __str__(self) -> str:
-        return str(self.key)
-
-
-class Nudge(models.Model):
-    """Asks for a look at a limit's key. Only ever inserted, so callers share no row lock."""
-
-    limit_key = ExactCharField(max_length=200)
-    limit_name = ExactCharField(max_length=100)
-    at = models.DateTimeField()
-
-    class Meta:
-        default_permissions = []
-        indexes = [
-            models.Index(fields=["at"], name="zmsched_nudge_due"),
-            models.Index(fields=["limit_key"], name="zmsched_nudge_key"),
-        ]
-
-    def __str__(self) -> str:
-        return str(self.limit_key)
 
 
 class PausedQueue(models.Model):

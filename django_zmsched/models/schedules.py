@@ -4,7 +4,7 @@ from datetime import timedelta
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from ..schedulespec import Definition
+from ..declare.schedulespec import Definition
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 

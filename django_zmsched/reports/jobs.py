@@ -13,10 +13,12 @@ from django.db.models.functions import Lower
 from django.db.models.lookups import Exact
 from django.utils.translation import ngettext
 
-from .. import registry, values
+from ..common import values
+from ..declare import registry
 from ..models import Job
 from ..models.jobs import FINISHED
-from ..store import db, keys
+from ..store import db
+from ..store.jobs import keys
 from .words import Tally, count
 
 #: A list counts this far past the start, or to the end of the page that is asked for.

@@ -59,10 +59,10 @@ def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
             text = _("Queue %(queue)s is behind: its oldest due job has waited %(age)s.")
             yield Problem("error", text % facts, "job", due)
     # With no replica at all, every name is unhandled, and that has been said.
-    for (name, lane), count in census.unhandled.most_common(_MOST if cluster.working else 0):
+    for (name, queue_name), count in census.unhandled.most_common(_MOST if cluster.working else 0):
         text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
-        text %= {"name": name, "queue": lane, "due": words.count(count)}
-        yield Problem("error", text, "job", {"state": "due", "name": name, "queue": lane})
+        text %= {"name": name, "queue": queue_name, "due": words.count(count)}
+        yield Problem("error", text, "job", {"state": "due", "name": name, "queue": queue_name})
     if stale := census.stale_claims:
         text = ngettext(
             "%s job is claimed by a replica that has stopped beating.",

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from django.db.models import Count, Min, Q, QuerySet
+from django.db.models import Count, Q, QuerySet
 
-from .. import conf, registry
+from .. import conf
+from ..declare import registry
 from ..models import Job
 from ..models.jobs import FINISHED
-from ..store import db, gauges
+from ..store import db
+from ..store.jobs import gauges
 from . import jobs
 from .replicas import Cluster
 from .words import Tally
@@ -39,10 +41,8 @@ class Census:
     stale_claims: int = 0
     #: Claimed by a relay, and not yet at the broker.
     unpublished: int = 0
-
-    @property
-    def oldest_due(self) -> datetime | None:
-        return min((each.oldest_due for each in self.queues if each.oldest_due), default=None)
+    #: Apart from paused queues.
+    oldest_due: datetime | None = None
 
 
 def known() -> set[str]:
@@ -56,14 +56,18 @@ def census(cluster: Cluster) -> Census:
     oldest: dict[str, datetime] = {}
     handled: dict[str, datetime] = {}
     for due in jobs.waiting("due", now):
-        lanes = table.filter(due).values_list("queue", "name")
-        for queue, name, count, since in lanes.annotate(Count("id"), Min("next_attempt_at")):
+        for queue, name, count in (
+            table.filter(due).values_list("queue", "name").annotate(Count("id"))
+        ):
             counts["due"][queue] += count
-            oldest[queue] = min(since, oldest.get(queue, since))
-            if cluster.handles(name, queue):
-                handled[queue] = min(since, handled.get(queue, since))
-            else:
+            if not cluster.handles(name, queue):
                 found.unhandled[name, queue] += count
+    waiting_since = gauges.oldest_due(now)
+    for (queue, name), since in waiting_since.items():
+        oldest[queue] = min(since, oldest.get(queue, since))
+        if cluster.handles(name, queue):
+            handled[queue] = min(since, handled.get(queue, since))
+    found.oldest_due = gauges.longest_wait_since(waiting_since, cluster.paused_queues)
     found.stale_claims, found.unpublished = gauges.stale_claims(now), gauges.unpublished_claims()
     for column, which in (
         ("held", jobs.waiting("held", now)[0]),

@@ -28,7 +28,7 @@ class Cluster:
 
     @cached_property
     def working(self) -> list[Replica]:
-        """The live ones that schedule or claim. A fleet's workers only run what they are sent."""
+        """The live ones that schedule or claim. A relay's receivers only run what they are sent."""
         return [each for each in self.live.values() if "fleet" not in each.serves]
 
     @cached_property
@@ -59,8 +59,25 @@ class Cluster:
     def health(self) -> tuple[bool, str]:
         if not self.working:
             return False, _("No replica is running. Start one with manage.py runscheduler.")
-        if fit := sum(not each.trouble for each in self.working):
-            counts = {"fit": fit, "live": len(self.working)}
-            return True, _("Replicas working: %(fit)s of %(live)s.") % counts
-        troubles = "; ".join(f"{each.name}: {each.trouble}" for each in self.working)
-        return False, _("No replica is working. %s") % troubles
+        fit = Cluster(self.now, [each for each in self.working if not each.trouble])
+        troubled = [each for each in self.working if each.trouble]
+        if not fit.replicas:
+            return False, _("No replica is working. %s") % _troubles(troubled)
+        if alone := [each for each in troubled if not fit.covers(each)]:
+            return False, _("Some work has no other replica to do it. %s") % _troubles(alone)
+        counts = {"fit": len(fit.replicas), "live": len(self.working)}
+        return True, _("Replicas working: %(fit)s of %(live)s.") % counts
+
+    def covers(self, other: Replica) -> bool:
+        """Whether these replicas between them serve all that `other` does."""
+        if "schedules" in other.serves:
+            fires = any("schedules" in each.serves for each in self.working)
+            if not fires or not self.declared.issuperset(other.serves["schedules"]):
+                return False
+        # No queue has an empty name, so only a replica that serves every queue handles that one.
+        queues = other.serves.get("queues") or [""]
+        return all(self.handles(n, queue) for n in other.serves.get("jobs", ()) for queue in queues)
+
+
+def _troubles(replicas: list[Replica]) -> str:
+    return "; ".join(f"{each.name}: {each.trouble}" for each in replicas)

@@ -10,7 +10,8 @@ from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 from django.utils.translation import gettext as _
 
-from .. import payloads, registry
+from .. import payloads
+from ..declare import registry
 from ..exceptions import InvalidPayload
 from ..models import Job, Lease, Run, Schedule
 from ..store import db

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext as _
 
 from ..models import Job, LimitKey
-from ..store import changes, db
+from ..store import db
+from ..store.jobs import changes
 from . import words
 from .replicas import Cluster
 
@@ -97,6 +98,7 @@ def _ending(job: Job) -> str:
         "gave-up": _("Dead: it gave up at attempt %(attempts)s, with %(error)s."),
         "invalid-payload": _("Dead: its stored arguments do not fit the handler."),
         "crashed": _("Dead: its process died under it again and again, even when it ran alone."),
+        "damaged": _("Dead: its row could not be read or written, with %(error)s."),
         "requested": _("Cancelled on request."),
         "expired": _("Cancelled: it expired before it could start."),
     }.get(job.reason, "%(state)s: %(reason)s")
@@ -113,9 +115,12 @@ def _ending(job: Job) -> str:
 
 def entries(job: Job) -> list[Entry]:
     history = job.history
-    first_due = next((e["was"] for e in history if e["event"] in ("moved", "replaced")), job.due_at)
+    first_due = next(
+        (e["was"] for e in history if e["event"] in ("moved", "replaced") and "was" in e),
+        job.due_at,
+    )
     text = _("Enqueued, to run at %s.") % words.stamp(first_due)
-    story = [Entry(job.enqueued_at, "enqueued", text), *map(_entry, history)]
+    story = [Entry(job.enqueued_at, "enqueued", text), *map(_entry_or_bare, history)]
     for entry in _present(job):
         story.insert(len(story) - sum(_follows(each, entry) for each in story[1:]), entry)
     return story
@@ -136,6 +141,13 @@ def _present(job: Job) -> Iterator[Entry]:
         yield Entry(job.finished_at, "done", _("Done in %s.") % took)
     elif job.finished_at and job.reason != "requested":
         yield Entry(job.finished_at, job.state, _ending(job))
+
+
+def _entry_or_bare(noted: dict[str, Any]) -> Entry:
+    try:
+        return _entry(noted)
+    except (KeyError, TypeError):  # Its details are damaged.
+        return Entry(noted["at"], noted["event"], noted["event"])
 
 
 def _entry(noted: dict[str, Any]) -> Entry:
@@ -161,6 +173,7 @@ def _entry(noted: dict[str, Any]) -> Entry:
         "cancelled": _("Cancelled while %(state)s."),
         "cancel-too-late": _("A request to cancel came too late: it was already %(state)s."),
         "replayed": _("Replayed, with its attempts reset."),
+        "history-lost": _("The history up to here was damaged, and cannot be shown."),
     }.get(event, "%(event)s") % facts
     if noted.get("times"):
         text += " " + _("(%s times)") % noted["times"]

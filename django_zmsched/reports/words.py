@@ -9,7 +9,7 @@ from django.utils import timezone, translation
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
-from .. import values
+from ..common import values
 from ..exceptions import InvalidOption
 from ..triggers import dialect
 

@@ -1,6 +1,5 @@
-"""A replica's identity, and the one loop that keeps its claims and leases alive."""
+"""A replica's identity, and the loop that keeps its claims and leases alive."""
 
-import logging
 import math
 import os
 import secrets
@@ -8,34 +7,37 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol
 
 from .. import clock as clocks
 from .. import conf
 from ..clock import Clock
+from ..common import values
+from ..common.logs import logger
 from ..models import Replica
-from ..store import replicas, samples
-from .loop import Loop, Outage
-from .maintenance import Maintenance
+from ..store import db, replicas, samples
+from .loop import Duty, Loop, Outage
 from .meter import Meter
-
-logger = logging.getLogger("django_zmsched")
+from .pruner import Pruner
 
 
 class Member(Protocol):
-    """A Scheduler or a Worker, as its heartbeat sees it."""
+    """A scheduler, a worker or a relay's receiver, as its heartbeat sees it."""
 
-    def _serves(self) -> dict[str, Any]: ...
-    def _load(self) -> tuple[int, dict[str, Any]]:
+    role: str
+
+    def serves(self) -> dict[str, Any]: ...
+    def load(self) -> tuple[int, dict[str, Any]]:
         """Its busy slots, and its jobs' progress."""
 
-    def _upkeep(self) -> float:
-        """Renew, and notice what was taken away. Returns how soon to be called again."""
+    def keep_hold(self) -> float:
+        """Renew what it holds, and notice what was taken away. Returns when to be called again."""
 
-    def _troubles(self) -> list[str]: ...
-    def _wake(self) -> None: ...
+    def troubles(self) -> Iterator[str]: ...
+    def wake(self) -> None: ...
 
 
 class Heartbeat:
@@ -43,54 +45,51 @@ class Heartbeat:
         self.clock, self.lease = clock, lease
         # Random, because a container comes back with the same host name and pid.
         self.name = f"{socket.gethostname()[:60]}:{os.getpid()}:{secrets.token_hex(4)}"
-        self.outage = Outage()
-        self.meter = Meter()
-        self.maintenance = Maintenance()
-        #: The replicas that had a row at the last beat.
+        self.outage, self.meter, self.pruner = Outage(), Meter(), Pruner()
+        #: The replicas that were alive at the last beat.
         self.peers: frozenset[str] = frozenset()
-        self.loops: list[Loop] = []
-        self._lock = threading.RLock()
+        self.loop: Loop | None = None
+        self.pruning_loop: Loop | None = None
+        #: Held by each duty, since `tick()` and a shutdown do them from other threads.
+        self.lock = threading.RLock()
         self._members: list[Member] = []
+        #: The members that the row tells the other replicas of.
         self._declared: list[Member] = []
         self._row = Replica(name=self.name)
         self._sampled: Counter[str] = Counter()
         self._beat_at = time.monotonic()
-        self._next_beat = self._wary_until = -math.inf
+        self._next_beat = self._next_look = self._recovering_until = -math.inf
+        self._reap_pause = 0.0
+        self._sample_due = False
 
-    def loop(self, name: str, poll: Callable[[], float], **options: Any) -> Loop:
-        return Loop(name, poll, clock=self.clock, lease=self.lease, outage=self.outage, **options)
+    def new_loop(self, name: str, duties: Sequence[Duty], **options: Any) -> Loop:
+        return Loop(name, duties, clock=self.clock, lease=self.lease, outage=self.outage, **options)
 
     def join(self, member: Member) -> None:
-        if not self.loops:
+        if not self.loop:
             self._beat_at = time.monotonic()  # A pause between two ticks is not a blockage.
         if member not in self._members:
-            self._members = [*self._members, member]
+            self._set_members([*self._members, member])
         self._next_beat = -math.inf
 
     def start(self) -> None:
-        if not self.loops:
-            self.loops = [
-                self.loop("heartbeat", self.poll),
-                self.loop("maintenance", self.maintenance.poll),
-            ]
-        self.wake()
-
-    def wake(self) -> None:
-        for loop in self.loops[:1]:
-            loop.wake.set()
+        if not self.loop:
+            self.loop = self.new_loop("heartbeat", self._duties())
+            self.pruning_loop = self.new_loop("pruning", [Duty("pruning", self.pruner.poll)])
+        self.loop.wake.set()
 
     def leave(self, member: Member) -> None:
         """Called with a connection, after the member has released what it held."""
-        self._members = [each for each in self._members if each is not member]
+        self._set_members([each for each in self._members if each is not member])
         if self._members:
             return
-        for loop in self.loops:
+        for loop in filter(None, [self.loop, self.pruning_loop]):
             loop.stop()
-        self.loops = []
-        with self._lock:
+        self.loop = self.pruning_loop = None
+        with self.lock:
             self._declared = []
             if self._row.pk:
-                self._sample()
+                self._write_sample()
                 replicas.leave(self.name)
                 self._row = Replica(name=self.name)
 
@@ -99,68 +98,110 @@ class Heartbeat:
         return member in self._declared and time.monotonic() - self._beat_at < self.lease
 
     @property
-    def wary(self) -> bool:
-        """What kept us from beating may have kept the others too, so we judge nobody yet."""
+    def recovering(self) -> bool:
+        """What kept us from beating may have kept the others too, so nobody counts as dead yet."""
         blocked = time.monotonic() - self._beat_at > self.lease / 2
-        return blocked or clocks.elapsed(clocks.current()) < self._wary_until
+        return blocked or _elapsed() < self._recovering_until
 
-    def poll(self) -> float:
-        with self._lock:
-            members, clock = self._members, clocks.current()
-            if not members:
-                return self.lease
-            delays: list[float] = []
-            # Each runs though another raises: a lease store may be up while the database is down.
-            with ExitStack() as afterwards:
-                for member in members:
-                    afterwards.callback(lambda each: delays.append(each._upkeep()), member)
-                self._beat_if_due(members, clock)
-            # Twice a poll, so that a revoked claim is noticed within one.
-            pace = min(conf.settings().poll_interval / 2, self.lease / 6)
-            return min(pace, self._next_beat - clocks.elapsed(clock), *delays)
+    def poll(self) -> None:
+        """One turn in the calling thread. Each duty is done, even if an earlier one raises."""
+        with ExitStack() as afterwards:
+            for duty in reversed(self._duties()):
+                afterwards.callback(duty.poll)
 
-    def _beat_if_due(self, members: list[Member], clock: Clock) -> None:
-        row, loads = self._row, [member._load() for member in members]
+    def _set_members(self, members: list[Member]) -> None:
+        self._members = members
+        if loop := self.loop:
+            loop.duties = self._duties()
+
+    def _duties(self) -> list[Duty]:
+        """Apart, so that a lease store which is up is renewed while the database is down."""
+        steps = {
+            "the heartbeat": self._beat,
+            **{f"holding the {each.role}'s work": each.keep_hold for each in self._members},
+            "taking back dead replicas' work": self._look_at_peers,
+            "writing the charts' data": self._write_sample_if_due,
+        }
+        return [Duty(name, partial(self._while_joined, step)) for name, step in steps.items()]
+
+    def _while_joined(self, step: Callable[[], float]) -> float:
+        with self.lock:
+            return step() if self._members else self.lease
+
+    def _beat(self) -> float:
+        members, row, began = self._members, self._row, _elapsed()
+        loads = [member.load() for member in members]
         progress = {id: each for _, reported in loads for id, each in reported.items()}
-        trouble = "; ".join(each for member in members for each in member._troubles())
-        interval, began = min(self.lease / 3, 5), clocks.elapsed(clock)
+        troubles = dict.fromkeys(each for member in members for each in member.troubles())
+        trouble = values.ascii_only("; ".join(troubles))[:2000]
+        interval, joined = min(self.lease / 3, 5), members != self._declared
         due = began >= self._next_beat or time.monotonic() - self._beat_at >= interval
-        joined = members != self._declared
-        if not (due or joined) and (progress, trouble) == (row.progress, row.trouble):
-            return
+        if due or joined or (progress, trouble) != (row.progress, row.trouble):
+            row.busy, row.progress, row.trouble = sum(busy for busy, _ in loads), progress, trouble
+            self._next_beat = -math.inf
+            self._write_row(members, declare=joined)
+            self._next_beat, self._sample_due = began + interval, True
+            if not self._reap_pause:
+                self._next_look = -math.inf
+        # Twice a poll, so that a revoked claim is noticed within one.
+        return min(conf.settings().poll_interval / 2, self.lease / 6, self._next_beat - _elapsed())
 
-        row.busy, row.progress, row.trouble = sum(busy for busy, _ in loads), progress, trouble
-        self._next_beat = -math.inf
-        if joined:
-            row.serves = {key: each for m in members for key, each in m._serves().items()}
-        was_unfit, sent_at = not all(map(self.vouches_for, members)), time.monotonic()
-        replicas.beat(row, self.lease, declare=joined)
+    def _write_row(self, members: list[Member], *, declare: bool) -> None:
+        if declare:
+            self._row.serves = {key: each for m in members for key, each in m.serves().items()}
+        was_vouching, sent_at = all(map(self.vouches_for, members)), time.monotonic()
+        reachable_since, self.outage.reachable_since = self.outage.reachable_since, math.inf
+        replicas.beat(self._row, self.lease, declare=declare)
+        self.outage.reachable_since = min(reachable_since, time.monotonic())
         if time.monotonic() - self._beat_at > self.lease / 2:
-            self._wary_until = clocks.elapsed(clock) + self.lease
-        self._beat_at, peers = sent_at, self.peers
-        self._next_beat = began + min(interval, self._look_around())
-        self._declared = members
-        self._sample()
-        if was_unfit or self.peers != peers:
-            for member in members:
-                member._wake()
+            self._recovering_until = _elapsed() + self.lease
+        self._beat_at, self._declared = sent_at, members
+        if not was_vouching:
+            self._wake_members()
 
-    def _look_around(self) -> float:
-        """Bury the dead and return their work. Returns when the next one may be due."""
-        now, expiries = self._row.beat_at, replicas.expiries()
+    def _look_at_peers(self) -> float:
+        """After each beat, and when a peer's row runs out."""
+        began = _elapsed()
+        if began < self._next_look or not self._declared:
+            return self._next_look - began if self._declared else math.inf
+        # The time of the last beat will do just after it, and saves an idle replica a query.
+        now = self._row.beat_at if self._next_look == -math.inf else db.now()
+        expiries = replicas.expiries()
         alive = {name: at for name, at in expiries.items() if at > now}
-        self.peers = frozenset(alive)
-        if self.wary:
-            return max(0.0, self._wary_until - clocks.elapsed(clocks.current())) or self.lease / 6
-        if dead := expiries.keys() - alive.keys():
-            logger.warning("No heartbeat from %s; taking back the work", ", ".join(sorted(dead)))
-            replicas.bury(now)
-        if replicas.reap():
-            return 0.1
-        return min(((at - now).total_seconds() for at in alive.values()), default=self.lease)
+        if self.peers != alive.keys():
+            self.peers = frozenset(alive)
+            self._wake_members()
+        delay = min(((at - now).total_seconds() for at in alive.values()), default=self.lease)
+        if self.recovering:
+            delay = max(0.0, self._recovering_until - began) or self.lease / 6
+        else:
+            if dead := expiries.keys() - alive.keys():
+                names = ", ".join(sorted(dead))
+                logger.warning("No heartbeat from %s; taking back the work", names)
+                replicas.delete_expired(now)
+            # Soon again if some is left, but ever less so: a row may stay locked for long.
+            left = replicas.reap()
+            self._reap_pause = min(self._reap_pause * 1.2 or 0.1, self.lease / 12) if left else 0
+            delay = self._reap_pause or delay
+        self._next_look = began + delay
+        return delay
 
-    def _sample(self) -> None:
+    def _wake_members(self) -> None:
+        for member in self._members:
+            member.wake()
+
+    def _write_sample_if_due(self) -> float:
+        if self._sample_due:
+            self._write_sample()
+            self._sample_due = False
+        return math.inf
+
+    def _write_sample(self) -> None:
         totals = self.meter.totals()
         if fresh := totals - self._sampled:
             samples.add(self.name, self._row.beat_at, fresh)
             self._sampled = totals
+
+
+def _elapsed() -> float:
+    return clocks.elapsed(clocks.current())

@@ -1,19 +1,20 @@
-"""A thread that calls `poll()`, waits as long as that asks, and outlives any error."""
+"""A loop is a thread with a connection of its own, which does its duties turn by turn."""
 
-import logging
+import math
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-
-from django.db import Error
+from typing import Any
 
 from .. import clock as clocks
+from .. import compat
 from ..clock import Clock
-from . import links
-
-logger = logging.getLogger("django_zmsched")
+from ..common import threads
+from ..common.logs import logger
+from ..store import connections, faults
+from .progress import Progress, hang_limit
 
 
 class Outage:
@@ -21,49 +22,64 @@ class Outage:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._failing: set[str] = set()
+        self._affected: set[str] = set()
+        #: Since when the heartbeat has reached the database. Only the heartbeat sets this.
+        self.reachable_since = -math.inf
 
-    def failed(self, loop: str, error: Exception) -> None:
+    def hit(self, duty: str, error: BaseException) -> None:
         with self._lock:
-            first, new = not self._failing, loop not in self._failing
-            self._failing.add(loop)
-        if first and isinstance(error, Error):
+            first = not self._affected
+            self._affected.add(duty)
+        if first:
             cause = " ".join(str(error).split()[:40]) or type(error).__name__
             logger.warning("The database is unavailable, and will be retried: %s", cause)
-        elif new and not isinstance(error, Error):
-            logger.error("The %s loop failed, and will be retried", loop, exc_info=error)
 
-    def recovered(self, loop: str) -> None:
+    def passed(self, duty: str) -> None:
         with self._lock:
-            last = self._failing == {loop}
-            self._failing.discard(loop)
+            last = self._affected == {duty}
+            self._affected.discard(duty)
         if last:
             logger.info("Working again")
+
+
+class Duty:
+    """One kind of work. `poll()` does some, and returns the seconds until it is next wanted.
+
+    If it raises, it is tried again after a pause, and the loop's other duties go on meanwhile.
+    """
+
+    def __init__(self, name: str, poll: Callable[[], float]) -> None:
+        self.name, self.poll = name, poll
+        #: Set while it keeps failing.
+        self.error: BaseException | None = None
+        self.in_outage = False
+        self.failures = 0
+        self.retry_at = -math.inf
+        self.progress: Progress | None = None
 
 
 class Loop:
     def __init__(
         self,
         name: str,
-        poll: Callable[[], float],
+        duties: Sequence[Duty],
         *,
         clock: Clock,
         lease: float,
         outage: Outage,
         wake: threading.Event | None = None,
         database: bool = True,
+        spacing: float = 0,
     ) -> None:
-        self.name = name
+        """However often it is woken, its turns begin at least `spacing` seconds apart."""
+        self.name, self.duties = name, duties
         self.wake = wake or threading.Event()
-        #: Set while its turns fail.
-        self.error: Exception | None = None
-        self._poll, self._clock, self._lease, self._outage = poll, clock, lease, outage
-        self._database = database
-        self._turning_since: float | None = None
-        self._worked_at = time.monotonic()
+        self._clock, self._lease, self._outage = clock, lease, outage
+        self._database, self._spacing = database, spacing
+        #: The monotonic time by which its thread is expected to show a sign of life.
+        self._expected_at = time.monotonic()
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=f"zmsched-{name}", daemon=True)
-        self._thread.start()
+        self._thread = threads.keep_running(name, self._run)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -72,58 +88,81 @@ class Loop:
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
 
-    def hangs(self) -> bool:
-        since = self._turning_since
-        if not self._thread.is_alive():
-            return not self._stopping.is_set()
-        return since is not None and time.monotonic() - since > max(self._lease, 5)
+    @property
+    def error(self) -> BaseException | None:
+        return next((duty.error for duty in self.duties if duty.error is not None), None)
 
-    def keeps_failing(self) -> bool:
-        return self.error is not None and time.monotonic() - self._worked_at > self._lease
+    def hangs(self) -> bool:
+        late = time.monotonic() - self._expected_at > hang_limit(self._lease)
+        return (late or not self._thread.is_alive()) and not self._stopping.is_set()
+
+    def failing(self) -> Iterator[str]:
+        for duty in self.duties:
+            # An outage is not this replica's fault, unless its heartbeat gets through all the same.
+            excused_until = self._outage.reachable_since if duty.in_outage else -math.inf
+            if (progress := duty.progress) and (why := progress.lacking(excused_until)):
+                yield f"{duty.name} keeps failing ({why})"
 
     def _run(self) -> None:
         clocks.given.set(self._clock)
-        link = links.install("loop", self._lease) if self._database else None
-        failures = 0
-        while True:
-            self.wake.clear()
-            if self._stopping.is_set():
-                break
-            clock = clocks.current()
-            began, self._turning_since = clocks.elapsed(clock), time.monotonic()
-            try:
-                with links.guarded(link) if link else nullcontext():
-                    delay = self._poll()
-            except Exception as error:
-                failures += 1
-                if link:
-                    # Even if it still answers: after a failover, it may no longer take writes.
-                    links.drop(link)
-                self._turning_since = None
-                self._back_off(error, failures)
-                continue
-            if link:
-                link.queries_log.clear()
-            if failures:
-                self._outage.recovered(self.name)
-            failures, self.error, self._turning_since = 0, None, None
-            self._sleep(clock, began, delay)
-            self._worked_at = time.monotonic()
-        if link:
-            links.drop(link)
+        connection = connections.install("loop", self._lease) if self._database else None
+        try:
+            while True:
+                self.wake.clear()
+                if self._stopping.is_set():
+                    return
+                clock, began_at = clocks.current(), time.monotonic()
+                began = clocks.elapsed(clock)
+                delay = min(self._do(duty, connection) for duty in self.duties)
+                if connection:
+                    compat.forget_queries(connection)
+                if delay > 0:
+                    self._sleep(clock, began, min(delay, 3600))
+                    if (early := began_at + self._spacing - time.monotonic()) > 0:
+                        time.sleep(early)
+        finally:
+            if connection:
+                compat.discard(connection)
 
-    def _back_off(self, error: Exception, failures: int) -> None:
-        # A connection that died while it was idle is no outage, unless a new one fails too.
-        if failures > 1 or not isinstance(error, Error):
-            self.error = error
-            self._outage.failed(self.name, error)
-            pause = min(0.025 * 2 ** min(failures, 10), 2, self._lease / 8)
-            self._stopping.wait(pause * random.uniform(0.5, 1))
+    def _do(self, duty: Duty, connection: Any) -> float:
+        now = self._expected_at = time.monotonic()
+        if now < duty.retry_at:
+            return duty.retry_at - now
+        try:
+            with connections.guarded(connection) if connection else nullcontext():
+                delay = duty.poll()
+        except BaseException as error:
+            if connection:
+                # Even if it still answers: after a failover, it may no longer take writes.
+                compat.discard(connection)
+            return self._note_failure(duty, error)
+        if duty.failures:
+            duty.failures, duty.error, duty.progress = 0, None, None
+            self._outage.passed(duty.name)
+        return delay
+
+    def _note_failure(self, duty: Duty, error: BaseException) -> float:
+        """Returns the pause before the next try."""
+        was_logged = duty.error is not None and not duty.in_outage
+        duty.failures, duty.in_outage = duty.failures + 1, faults.is_outage(error)
+        if duty.in_outage and duty.failures == 1:
+            return 0  # A connection that died while idle is no outage, unless a new one fails too.
+        if duty.in_outage:
+            self._outage.hit(duty.name, error)
+        elif not was_logged:
+            logger.error("%s failed, and will be retried", duty.name.capitalize(), exc_info=error)
+        duty.error, duty.progress = error, duty.progress or Progress(self._lease)
+        duty.progress.failed(faults.summary(error))
+        pause = min(0.025 * 2 ** min(duty.failures, 10), 2, self._lease / 8) * random.uniform(
+            0.5, 1
+        )
+        duty.retry_at = time.monotonic() + pause
+        return float(pause)
 
     def _sleep(self, clock: Clock, began: float, delay: float) -> None:
+        self._expected_at = time.monotonic() + delay
         if clock is clocks.SYSTEM:
-            if delay > 0:
-                clock.wait(delay, self.wake)
+            clock.wait(delay, self.wake)
         else:
             # From the start of the turn, or an advance of the clock during it would be missed.
             clocks.sleep(clock, began, delay, self.wake)

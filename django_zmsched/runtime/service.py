@@ -1,23 +1,24 @@
-"""Starting and stopping, which a Scheduler and a Worker do alike."""
+"""Starting, stopping and reporting on itself, which a scheduler and a worker do alike."""
 
-import logging
 import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from .. import clock as clocks
-from .. import conf, values
+from .. import compat, conf
 from ..clock import Clock
-from ..values import Duration
-from . import executor, links
-from .executor import Execution
+from ..common import threads, values
+from ..common.logs import logger
+from ..common.values import Duration
+from ..execution.base import Execution
+from ..execution.context import abort
+from ..execution.runners import inline
+from ..store import connections
 from .heartbeat import Heartbeat
 from .loop import Loop
-
-logger = logging.getLogger("django_zmsched")
 
 #: Seconds for aborted handlers to unwind, and then for the last writes.
 LINGER, LAST_WRITES = 0.5, 5.0
@@ -44,94 +45,112 @@ class Grace:
 class Service(ABC):
     def __init__(self, clock: Clock | None, lease: Duration | None, grace: Duration | None) -> None:
         settings = conf.settings()
-        self._clock = clock or clocks.SYSTEM
-        self._lease = settings.lease if lease is None else values.seconds(lease, "lease")
-        self._grace = read_grace(settings.grace if grace is None else grace)
-        self._heartbeat = Heartbeat(self._clock, self._lease)
-        self._loops: list[Loop] = []
-        #: Held to start and to close.
-        self._lock = threading.RLock()
+        self.clock = clock or clocks.SYSTEM
+        self.lease = settings.lease if lease is None else values.seconds(lease, "lease")
+        self.grace = shortened(math.inf, settings.grace if grace is None else grace)
+        self.heartbeat = Heartbeat(self.clock, self.lease)
+        self.loops: list[Loop] = []
         #: Whether there is anything to shut down.
-        self._open = False
-        self._stopping: Grace | None = None
+        self.is_open = False
+        self.stopping: Grace | None = None
+        self._opening_or_closing = threading.RLock()
 
     def start(self) -> None:
         """Start the threads, and return."""
-        with self._lock:
-            if not self._loops:
-                self._open = True
+        with self._opening_or_closing:
+            if not self.loops:
+                self.is_open = True
                 self._start()
 
     def shutdown(self, grace: Duration | None = None) -> None:
-        """Take no more work, wait for what runs, abort the rest and release what is held."""
-        stop([self], min(self._grace, read_grace(self._grace if grace is None else grace)))
+        stop([self], shortened(self.grace, grace))
 
     @abstractmethod
     def _start(self) -> None: ...
 
     @abstractmethod
-    def _running(self) -> list[Execution]: ...
+    def running(self) -> Sequence[Execution]:
+        """What it has taken on, and whose handler has not ended."""
 
     @abstractmethod
-    def _busy(self) -> bool:
+    def busy(self) -> bool:
         """Whether a handler runs, or may be about to."""
 
     @abstractmethod
     def _release(self) -> None:
         """The last writes. It is called again if it raises."""
 
-    def _quiesce(self) -> None:
-        """Called once `_stopping` is set, for what cannot wait until a loop sees that."""
-        self._wake()
+    def use_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.heartbeat = heartbeat
 
-    def _wake(self) -> None:
-        for loop in self._loops:
+    def stop_taking_work(self, grace: Grace) -> None:
+        self.stopping = grace
+        self.wake()
+
+    def wake(self) -> None:
+        for loop in self.loops:
             loop.wake.set()
 
-    def _stuck(self, seconds: float = 0) -> list[Execution]:
-        """The handlers that still run, this long after their timeout."""
-        since = time.monotonic() - seconds
-        return [e for e in self._running() if e.timed_out_at and e.timed_out_at <= since]
+    def stuck(self) -> list[Execution]:
+        """The handlers that still run, a grace after their timeout."""
+        since = time.monotonic() - self.grace
+        return [each for each in self.running() if each.timed_out_at and each.timed_out_at <= since]
 
-    def _ailments(self) -> list[str]:
-        """What a restart would cure."""
-        loops = [*self._loops, *self._heartbeat.loops[:1]]
-        return [f"the {loop.name} loop hangs" for loop in loops if loop.hangs()] + [
-            f"{each.name} is stuck past its timeout" for each in self._stuck(self._grace)
-        ]
+    def hangs(self) -> Iterator[str]:
+        """The threads that are blocked. Only a new process frees them."""
+        yield from (f"{each.name} is stuck past its timeout" for each in self.stuck())
+        for loop in self.all_loops():
+            if loop.hangs():
+                yield f"the {loop.name} loop hangs"
 
-    def _troubles(self) -> list[str]:
-        failing = [loop.name for loop in self._loops if loop.keeps_failing()]
-        return self._ailments() + [f"the {name} loop keeps failing" for name in failing]
+    def stalls(self) -> Iterator[str]:
+        """Each way in which its work makes no progress. Finding out never asks the database."""
+        yield from self.hangs()
+        for loop in self.all_loops():
+            yield from loop.failing()
+
+    def troubles(self) -> Iterator[str]:
+        """Its stalls, and what holds it up that lies outside this process."""
+        return self.stalls()
+
+    def all_loops(self) -> list[Loop]:
+        return [*self.loops, *filter(None, [self.heartbeat.loop])]
 
     @contextmanager
-    def _by_hand(self) -> Iterator[None]:
-        """For work in the caller's thread."""
-        self._open = True
-        previous = clocks.given.set(self._clock)
+    def in_callers_thread(self) -> Iterator[None]:
+        self.is_open = True
+        previous = clocks.given.set(self.clock)
         try:
             yield
         finally:
             clocks.given.reset(previous)
 
-    def _close(self, deadline: float) -> None:
-        for loop in self._loops:
+    def close(self, deadline: float) -> None:
+        with self._opening_or_closing:
+            if self.is_open:
+                self._stop_threads(deadline)
+                self._release_by(deadline)
+                self.loops, self.is_open = [], False
+            self.stopping = None
+
+    def _stop_threads(self, deadline: float) -> None:
+        for loop in self.loops:
             loop.stop()
-        for loop in self._loops:
+        for loop in self.loops:
             loop.join(max(0, min(1, deadline - time.monotonic())))
-        if executor.must_run_here():
-            with self._by_hand():
+
+    def _release_by(self, deadline: float) -> None:
+        if inline.is_required():
+            with self.in_callers_thread():
                 self._release()
         else:
             # In a thread, so that a database that does not answer cannot keep the process alive.
-            last = threading.Thread(target=self._release_until, args=[deadline], daemon=True)
-            last.start()
-            last.join(max(0.1, deadline - time.monotonic()))
-        self._loops, self._open, self._stopping = [], False, None
+            last_writes = threads.run_once("release", self._keep_releasing, deadline)
+            last_writes.join(max(0.1, deadline - time.monotonic()))
 
-    def _release_until(self, deadline: float) -> None:
-        clocks.given.set(self._clock)
-        link = links.install("loop", self._lease)
+    def _keep_releasing(self, deadline: float) -> None:
+        clocks.given.set(self.clock)
+        connection = connections.install("loop", self.lease)
         while True:
             try:
                 return self._release()
@@ -144,63 +163,40 @@ class Service(ABC):
                     )
                 time.sleep(0.1)
             finally:
-                links.drop(link)
+                compat.discard(connection)
 
 
-def read_grace(grace: Duration) -> float:
-    return values.span(grace, "grace").total_seconds()
+def shortened(seconds: float, grace: Duration | None) -> float:
+    return seconds if grace is None else min(seconds, values.span(grace, "grace").total_seconds())
+
+
+def share_heartbeat(worker: Service, scheduler: Service) -> None:
+    """Make the two one replica, if they keep the same time."""
+    if (
+        worker.clock is scheduler.clock
+        and worker.lease == scheduler.lease
+        and not scheduler.is_open
+    ):
+        scheduler.use_heartbeat(worker.heartbeat)
 
 
 def stop(services: Sequence[Service], seconds: float) -> None:
-    services = [each for each in services if each._open]
+    """Take no more work, wait for what runs, abort the rest and release what is held."""
+    services = [each for each in services if each.is_open]
     if not services:
         return
-    grace = next((s._stopping for s in services if s._stopping), Grace(services[0]._clock))
+    grace = next((each.stopping for each in services if each.stopping), Grace(services[0].clock))
     grace.at_most(seconds)
     for service in services:
-        service._stopping = grace
-        service._quiesce()
+        service.stop_taking_work(grace)
     # The heartbeat goes on meanwhile, so nothing is taken for lost during the wait.
-    grace.wait_while(lambda: any(each._busy() for each in services))
+    grace.wait_while(lambda: any(each.busy() for each in services))
     for service in services:
-        for execution in service._running():
-            execution.signal._abort("shutdown")
+        for execution in service.running():
+            abort(execution.signal, "shutdown")
     linger = Grace(clocks.SYSTEM)
     linger.at_most(LINGER)
-    linger.wait_while(lambda: any(each._busy() for each in services))
+    linger.wait_while(lambda: any(each.busy() for each in services))
     deadline = time.monotonic() + LAST_WRITES
     for service in services:
-        with service._lock:
-            if service._open:
-                service._close(deadline)
-            service._stopping = None
-
-
-class Runtime:
-    """Workers and schedulers as one replica, with one heartbeat and one grace budget."""
-
-    def __init__(
-        self,
-        *,
-        schedulers: Iterable[Service] = (),
-        workers: Iterable[Service] = (),
-        grace: Duration | None = None,
-    ) -> None:
-        self._workers, self._schedulers = list(workers), list(schedulers)
-        self._services = [*self._workers, *self._schedulers]
-        longest = max((each._grace for each in self._services), default=0)
-        self._grace = longest if grace is None else read_grace(grace)
-        # The Nth worker and the Nth scheduler are one replica, if they keep the same time.
-        for worker, scheduler in zip(self._workers, self._schedulers, strict=False):
-            alike = worker._clock is scheduler._clock and worker._lease == scheduler._lease
-            if alike and not scheduler._open:
-                scheduler._heartbeat = worker._heartbeat
-
-    def start(self) -> None:
-        """Workers first, so that what a schedule enqueues finds one."""
-        for service in self._services:
-            service.start()
-
-    def shutdown(self, grace: Duration | None = None) -> None:
-        seconds = self._grace if grace is None else min(self._grace, read_grace(grace))
-        stop([*self._schedulers, *self._workers], seconds)
+        service.close(deadline)

@@ -1,15 +1,16 @@
 """Deletes what has outlived its retention, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from .. import conf
+from ..common.logs import logger
 from ..models import Batch, Job, Lease, LimitKey, Run, Sample
 from ..models.jobs import FINISHED, UNFINISHED
-from . import db
+from . import db, faults
 
 SUCCESSES_KEPT = 1000
 SAMPLES_KEPT = timedelta(days=2)
@@ -22,10 +23,27 @@ def prune(since: datetime | None = None) -> Iterator[int]:
             yield deleted
 
 
-@db.transactional
 def _delete_batch(expired: QuerySet[Any]) -> int:
+    """A row that cannot be deleted, as when a foreign key protects it, keeps no other."""
+    ids, deleted = list(expired.values_list("pk", flat=True)[: db.BATCH]), 0
+
+    def delete(some: Sequence[Any]) -> None:
+        nonlocal deleted
+        deleted += _delete(expired.filter(pk__in=some))
+
+    if kept := faults.isolate(ids, delete):
+        id, error = kept[0]
+        if not faults.is_bad_row(error):
+            raise error
+        kind, why = expired.model.__name__, faults.summary(error)
+        logger.warning("%s %s cannot be pruned, one of %d: %s", kind, id, len(kept), why)
+    return deleted
+
+
+@db.transactional
+def _delete(expired: QuerySet[Any]) -> int:
     # Locked and tested again, so that a job which is being revived is left alone.
-    ids = list(db.unlocked(expired).values_list("pk", flat=True)[: db.BATCH])
+    ids = list(db.lock_available(expired).values_list("pk", flat=True))
     db.rows(expired.model).filter(pk__in=ids).only("pk").delete()
     return len(ids)
 

@@ -1,24 +1,37 @@
 """Who is alive, and what happens to the work of those who are not."""
 
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 
 from ..models import Job, Replica, Run
-from . import changes, db, lifecycle, runs
+from . import db
+from .jobs import changes, damage, lifecycle
+from .schedules import runs
+
+W = TypeVar("W", Job, Run)
 
 
 @db.retried
 def beat(replica: Replica, lease: float, *, declare: bool) -> None:
-    """Write the replica's row. If it was taken for dead, it returns under its old id."""
-    now = replica.beat_at = db.now()
-    replica.expires_at = now + timedelta(seconds=lease)
-    changing = ["beat_at", "expires_at", "busy", "progress", "trouble", *["serves"] * declare]
+    """Write the replica's row. What it serves is written only to `declare` it, or if it is lost."""
+    last_beat, now = replica.beat_at, db.now()
+    replica.beat_at, replica.expires_at = now, now + timedelta(seconds=lease)
+    changing = ("beat_at", "expires_at", "busy", "progress", "trouble")
+    columns = {field: getattr(replica, field) for field in changing}
     own = db.rows(Replica).filter(name=replica.name)
-    if not own.update(**{field: getattr(replica, field) for field in changing}):
-        replica.started_at = replica.started_at or now
-        replica.save(using=db.alias(), force_insert=True)
+    # A row that lacks the last beat is from before a failover, and may lack the declaration too.
+    if last_beat and not declare and own.filter(beat_at=last_beat).update(**columns):
+        return
+    if own.update(**columns, serves=replica.serves):
+        return
+    replica.started_at = replica.started_at or now
+    # After being taken for dead it returns under its old id, so its definitions stay as old as they
+    # are. But a database that has forgotten that id may have given it to another replica.
+    if replica.pk and db.rows(Replica).filter(pk=replica.pk).exists():
+        replica.pk = None
+    replica.save(using=db.alias(), force_insert=True)
 
 
 @db.retried
@@ -32,7 +45,7 @@ def expiries() -> dict[str, datetime]:
 
 
 @db.retried
-def bury(now: datetime) -> None:
+def delete_expired(now: datetime) -> None:
     # The condition is in the statement: a replica that beats at the last moment stays.
     db.rows(Replica).filter(expires_at__lte=now).delete()
 
@@ -40,18 +53,38 @@ def bury(now: datetime) -> None:
 @db.retried
 def reap() -> bool:
     """Return the work of replicas that have no row. True if some is left for another look."""
-    jobs, active = db.rows(Job).filter(state="running"), runs.active()
-    owners = _orphaned(jobs).union(_orphaned(active))
+    running = db.rows(Job).filter(state="running")
+    owners = _orphaned(running).union(_orphaned(runs.active()))
     if not (dead := list(owners)):
         return False
-    changes.sweep(changes.jobs().filter(state="running", replica__in=dead), lifecycle.lose)
-    if (lost := active.filter(replica__in=dead)).exists():
+    orphans = changes.jobs().filter(state="running", replica__in=dead)
+    if orphans.exists():
+        damage.contain(orphans, "taken back from a dead replica", _take_back)
+    if (lost := runs.active().filter(replica__in=dead)).exists():
         with db.write():
-            runs.lose(lost, "its replica died", db.now())
+            ids = [run.pk for run in _lock_orphans(lost.only("replica"))]
+            runs.lose(lost.filter(pk__in=ids), "its replica died", db.now())
     return owners.all().exists()
 
 
+@db.transactional
+def _take_back(jobs: QuerySet[Job]) -> int:
+    orphans, now = _lock_orphans(jobs), db.now()
+    for job in orphans:
+        lifecycle.lose(job, now)
+    changes.save(orphans, now)
+    return len(orphans)
+
+
+def _lock_orphans(work: QuerySet[W]) -> list[W]:
+    locked = list(db.lock_available(work)[: db.BATCH])
+    # Asked again under the locks: a replica that was taken for dead may have returned and claimed
+    # one of these since. It writes its row before it claims, so this read sees that row.
+    back = db.rows(Replica).filter(name__in={each.replica for each in locked})
+    alive = set(back.values_list("name", flat=True))
+    return [each for each in locked if each.replica not in alive]
+
+
 def _orphaned(work: QuerySet[Job] | QuerySet[Run]) -> QuerySet[Any, Any]:
-    return work.exclude(replica__in=db.rows(Replica).values("name")).values_list(
-        "replica", flat=True
-    )
+    alive = db.rows(Replica).values("name")
+    return work.exclude(replica__in=alive).values_list("replica", flat=True)

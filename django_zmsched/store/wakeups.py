@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from django.db import Error
 
+from .. import compat
 from . import db
 
 CHANNEL = "django_zmsched"
@@ -19,11 +20,11 @@ _sent_at = 0.0
 
 def announce() -> None:
     """After the commit, because a NOTIFY inside a transaction serialises all such commits."""
-    link = db.connection()
-    if link.in_atomic_block:
-        if not any(hook[1] is _send for hook in link.run_on_commit):
-            link.on_commit(_send)
-    elif link.autocommit:
+    connection = db.connection()
+    if connection.in_atomic_block:
+        if not compat.awaits_commit(connection, _send):
+            connection.on_commit(_send)
+    elif connection.autocommit:
         _send()
 
 
@@ -31,7 +32,7 @@ def _send() -> None:
     global _sent_at
     for wake in tuple(local):
         wake()
-    if time.monotonic() - _sent_at > QUIET and db.connection().vendor == "postgresql":
+    if time.monotonic() - _sent_at > QUIET and db.vendor().has_notifications:
         _sent_at = time.monotonic()
         # The job is committed. An error here must not make the caller think that it is not.
         with suppress(Error):

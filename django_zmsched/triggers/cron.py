@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from croniter import croniter
 
-from .. import values
+from ..common import values
 from ..exceptions import InvalidSchedule
 from .dialect import Expression, parse
 
@@ -24,10 +24,8 @@ class CronTrigger:
     """The instants of a cron expression in a time zone."""
 
     def __init__(self, expression: str, time_zone: str | tzinfo = "UTC") -> None:
-        self._parsed = parse(expression)
-        self._zone = zone(time_zone)
-        self.expression = " ".join(expression.split())
-        self.time_zone = str(self._zone)
+        self._calendar = Calendar(expression, time_zone)
+        self.expression, self.time_zone = self._calendar.expression, str(self._calendar.zone)
 
     def __repr__(self) -> str:
         return f"CronTrigger({self.expression!r}, time_zone={self.time_zone!r})"
@@ -36,10 +34,22 @@ class CronTrigger:
         """The first instant strictly after `instant`, in UTC."""
         if not isinstance(instant, datetime) or instant.utcoffset() is None:
             raise InvalidSchedule(f"next_after() needs an aware datetime, not {instant!r}")
+        return self._calendar.next_after(instant)
+
+
+class Calendar:
+    """What `CronTrigger` shows to users, and the rest that the scheduler needs."""
+
+    def __init__(self, expression: str, time_zone: str | tzinfo) -> None:
+        self._parsed = parse(expression)
+        self.zone = zone(time_zone)
+        self.expression = " ".join(expression.split())
+
+    def next_after(self, instant: datetime) -> datetime:
         base, offsets, first = next(self._after(instant))
         return datetime.fromtimestamp(base + offsets[first], UTC)
 
-    def _between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
+    def between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
         """How many instants lie in (after, until], and the newest `keep`; a day at a step."""
         count = 0
         newest: deque[int] = deque(maxlen=keep)
@@ -55,14 +65,14 @@ class CronTrigger:
         """Disjoint stretches in order, each with the index of its first instant after `instant`."""
         after = _unix(instant)
         # A wall time moved out of a gap can land up to a day after its own date.
-        day = instant.astimezone(self._zone).date() - 3 * DAY
+        day = instant.astimezone(self.zone).date() - 3 * DAY
         while True:
             day = _next_date(self._parsed.dates, day)
-            base, offsets = _instants_on(self._parsed, self._zone, day)
+            base, offsets = _instants_on(self._parsed, self.zone, day)
             # Near a transition, wall order is not instant order: the next date may interleave.
-            while not _steady(self._zone, day) and _next_date(self._parsed.dates, day) == day + DAY:
+            while not _steady(self.zone, day) and _next_date(self._parsed.dates, day) == day + DAY:
                 day += DAY
-                other, more = _instants_on(self._parsed, self._zone, day)
+                other, more = _instants_on(self._parsed, self.zone, day)
                 offsets = sorted({*offsets, *(other - base + each for each in more)})
             if (first := bisect_right(offsets, after - base)) < len(offsets):
                 yield base, offsets, first

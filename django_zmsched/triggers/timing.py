@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from .cron import CronTrigger
+from .cron import Calendar
 
 MAX_CATCH_UP = 1000
 _TICK = timedelta(microseconds=1)
@@ -34,23 +34,23 @@ class Plan:
 
 @dataclass(frozen=True)
 class Timing:
-    trigger: CronTrigger | timedelta
+    trigger: Calendar | timedelta
     tolerance: timedelta = timedelta(seconds=60)
     catch_up: str = "none"
     #: How long after each nominal instant the run starts.
     offset: timedelta = timedelta()
 
     def __str__(self) -> str:
-        if isinstance(self.trigger, CronTrigger):
-            return f"{self.trigger.expression} ({self.trigger.time_zone})"
+        if isinstance(self.trigger, Calendar):
+            return f"{self.trigger.expression} ({self.trigger.zone})"
         return f"every {self.trigger.total_seconds():.10g} s"
 
     def local(self, instant: datetime) -> datetime:
-        zone = self.trigger._zone if isinstance(self.trigger, CronTrigger) else UTC
+        zone = self.trigger.zone if isinstance(self.trigger, Calendar) else UTC
         return instant.astimezone(zone)
 
     def after(self, instant: datetime) -> datetime:
-        if isinstance(self.trigger, CronTrigger):
+        if isinstance(self.trigger, Calendar):
             return self.trigger.next_after(instant)
         return instant + self.trigger
 
@@ -77,16 +77,16 @@ class Timing:
             return Plan(next_at)
         if isinstance(self.trigger, timedelta):
             return Plan(now + self.trigger, skips=[Skip(reason, next_at, next_at, 1)])
-        count, newest = self.trigger._between(next_at, now - self.offset, keep=1)
+        count, newest = self.trigger.between(next_at, now - self.offset, keep=1)
         last = newest[0] if newest else next_at
         return Plan(self.after(last), skips=[Skip(reason, next_at, last, count + 1)])
 
-    def _plan_cron(self, trigger: CronTrigger, next_at: datetime, now: datetime) -> Plan:
+    def _plan_cron(self, trigger: Calendar, next_at: datetime, now: datetime) -> Plan:
         horizon = now - self.offset
         if next_at > horizon:
             return Plan(next_at)
         keep = MAX_CATCH_UP if self.catch_up == "all" else 1
-        _, newest = trigger._between(next_at, horizon, keep)
+        _, newest = trigger.between(next_at, horizon, keep)
         fire = [next_at, *newest][-keep:][0]
         if self.catch_up == "none" and horizon - fire > self.tolerance:
             return self.skip("missed", next_at, now)

@@ -69,6 +69,32 @@ def marks_early(ctx, folder):
         wait_for_file(folder, "go")
 
 
+@job(name="marks.late")
+def marks_late(ctx, folder):
+    """Does not look at its signal. Its connection opens only after `go`."""
+    trace(folder, "started")
+    wait_for_file(folder, "go")
+    try:
+        with transaction.atomic():
+            note("marked")
+            ctx.mark_done()
+    finally:
+        trace(folder, "ended")
+
+
+@job(name="smiles")
+def smiles():
+    return "\N{GRINNING FACE}"
+
+
+smiles_atomically = job(name="smiles.atomic", atomic=True)(lambda: smiles())
+
+
+@job(name="frowns", attempts=1)
+def frowns():
+    raise ValueError("\N{SLIGHTLY FROWNING FACE}")
+
+
 @job(name="reports.progress", atomic=True)
 def reports_progress(ctx, folder):
     note("reporting")

@@ -3,10 +3,11 @@
 from datetime import timedelta
 
 from django_zmsched import enqueue
+from django_zmsched.declare.schedulespec import Definition
 from django_zmsched.models import Job, Replica, Run
-from django_zmsched.schedulespec import Definition
-from django_zmsched.store import db, definitions, runs
-from django_zmsched.store.leases import DatabaseLeaseStore
+from django_zmsched.store import db
+from django_zmsched.store.schedules import definitions, runs
+from django_zmsched.store.schedules.leases import DatabaseLeaseStore
 from django_zmsched.testing import drain
 from tests.app import tasks
 

@@ -204,7 +204,7 @@ class Server(ABC):
 
 
 class Postgres(Server):
-    programs = ("postgres", "initdb", "pg_isready")
+    programs = ("postgres", "initdb", "pg_isready", "pg_basebackup")
     stop_signal = signal.SIGINT
     # Unlike SIGKILL, this takes the backends down too. It still leaves no checkpoint.
     crash_signal = signal.SIGQUIT
@@ -216,6 +216,18 @@ class Postgres(Server):
     @property
     def url(self) -> str:
         return f"postgres://{USER}@{HOST}:{self.port}/{DATABASE}"
+
+    def take_backup(self) -> None:
+        """As a standby that stops following the server now would be."""
+        target = ["-h", HOST, "-p", str(self.port), "-U", USER]
+        self._run(["pg_basebackup", *target, "-D", "backup", "--checkpoint=fast", "--no-sync"])
+
+    def fail_over(self) -> None:
+        """Start the backup in the server's place. What was committed since is forgotten."""
+        self.crash()
+        shutil.rmtree(self.directory / "data")
+        (self.directory / "backup").rename(self.directory / "data")
+        self.start()
 
     def _initialize(self) -> None:
         options = ["--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]

@@ -6,13 +6,18 @@ from functools import partial
 
 from django.db.models import Q
 
-from ... import enqueueing, payloads, registry, values
+from ... import payloads
+from ...common import values
+from ...declare import registry
+from ...enqueueing import api
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease
 from ...reports import jobs, timeline, words
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, rows
-from ...store import db, ledger, pruning, runs, schedules
+from ...store import db, pruning
+from ...store.jobs import operations
+from ...store.schedules import cursors, runs
 from .output import Answer, with_progress
 from .showing import facts_of, filter_of, misspelt
 
@@ -29,18 +34,20 @@ def enqueue(options: Namespace) -> Answer:
     except InvalidPayload as error:
         raise InvalidPayload(f"""{error}; write the payload like '{{"user_id": 7}}'""") from None
     given = {key: getattr(options, key) for key in ("due_at", "dedupe_key", "queue", "priority")}
-    job = enqueueing.enqueue(name, payload, **given)
+    job = api.enqueue(name, payload, **given)
     text = f"Enqueued {job}." if job.created else f"{job} already has this key, and is {job.state}."
     return Answer({**facts_of(job), "created": job.created}, [text])
 
 
 def cancel(options: Namespace) -> Answer:
-    return _act(options, ledger.cancel, "Cancelled")
+    return _act(options, operations.cancel, "Cancelled")
 
 
 def move(options: Namespace) -> Answer:
     expiring: set[Job] = set()
-    answer = _act(options, partial(ledger.move, due_at=options.due_at, expiring=expiring), "Moved")
+    answer = _act(
+        options, partial(operations.move, due_at=options.due_at, expiring=expiring), "Moved"
+    )
     if not expiring:
         return answer
     moved = answer.data["text"] + " " if options.all else ""
@@ -48,17 +55,17 @@ def move(options: Namespace) -> Answer:
 
 
 def replay(options: Namespace) -> Answer:
-    return _act(options, ledger.replay, "Replayed")
+    return _act(options, operations.replay, "Replayed")
 
 
 def run(options: Namespace) -> Answer:
     named = options.target and not options.all and not filter_of(options).given
     if row := named and rows().filter(name=options.target.strip()).first():
         summary = Summary(row, Cluster.read())
-        if summary.runnable and schedules.request_run(row.name):
+        if summary.runnable and cursors.request_run(row.name):
             return _changed(1, f"A replica will run {row} now.")
         return _changed(0, f"Schedule {row} cannot run. {summary.explanation}", ok=False)
-    return _act(options, ledger.hurry, "Brought forward")
+    return _act(options, operations.hurry, "Brought forward")
 
 
 def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
@@ -70,9 +77,9 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
         # It would reach the dates that are months away too, and cannot be undone.
         if not chosen.given and options.subcommand != "replay":
             raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
-        which &= ledger.APPLIES[options.subcommand]
+        which &= operations.APPLIES[options.subcommand]
         total = db.rows(Job).filter(which).count()
-        count = sum(with_progress(ledger.in_batches(change, which), total, options.stderr))
+        count = sum(with_progress(operations.in_batches(change, which), total, options.stderr))
         text = f"{verb} {words.count(count)} job{'s' * (count != 1)}."
         return _changed(count, text if total else text + misspelt(chosen))
     if not (job := _one_job(options.target, which)):
@@ -97,12 +104,12 @@ def pause_or_resume(options: Namespace) -> Answer:
     pause = options.subcommand == "pause"
     if options.queue is not None:
         name = values.queue(options.queue, "--queue")
-        changed = (ledger.pause_queue if pause else ledger.resume_queue)(name)
+        changed = (operations.pause_queue if pause else operations.resume_queue)(name)
         what = f"Queue {name}"
         if note := misspelt(jobs.Filter(queue=name)):
             options.stderr.write(note.strip())
     elif rows().filter(name=(name := options.schedule.strip())).exists():
-        changed, what = schedules.set_paused(name, pause), f"Schedule {name}"
+        changed, what = cursors.set_paused(name, pause), f"Schedule {name}"
     else:
         return _changed(0, f"No schedule is named {name!r}{_nearest_schedule(name)}", ok=False)
     state = "paused" if pause else "resumed" if changed else "running"

@@ -4,13 +4,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ... import clock, registry, values
+from ... import clock
+from ...common import values
+from ...declare import registry
+from ...declare.schedulespec import Definition
 from ...models import Job, Lease
 from ...reports import groups, problems, queues, timeline, words
 from ...reports.jobs import Filter, searched
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, last_outcomes, lease_state, rows, upcoming
-from ...schedulespec import Definition
 from ...store import db
 from .output import Answer, table
 

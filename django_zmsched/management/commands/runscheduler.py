@@ -10,18 +10,19 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser
-from django.utils.autoreload import get_child_arguments
 
-from ... import conf, registry, values
+from ... import compat, conf
+from ...common import values
+from ...declare import registry
 from ...exceptions import InvalidOption
-from ...runtime import http, supervisor
-from ...runtime.orders import Orders
-from ...runtime.process import Process
-from ...runtime.scheduler import Scheduler
-from ...runtime.worker import Worker
+from ...execution.observers import Observers
+from ...runtime.monitoring import http
+from ...runtime.scheduler.service import SchedulerService
+from ...runtime.supervisor import parent
+from ...runtime.supervisor.process import Process
+from ...runtime.supervisor.stop_requests import StopRequests
+from ...runtime.worker.service import WorkerService
 from .. import startup
-
-logger = logging.getLogger("django_zmsched")
 
 
 def _count(text: str) -> int:
@@ -53,54 +54,62 @@ class Command(BaseCommand):
             raise CommandError("--no-schedules and --no-jobs together leave nothing to do.")
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
-        orders = Orders()
+        requests = StopRequests()
         # Taken out, or a handler that runs this command would take itself for a child.
-        report_to = os.environ.pop(supervisor.REPORT_TO, None)
+        report_to = os.environ.pop(parent.REPORT_TO, None)
         try:
             with (
-                orders.from_signals(),
+                requests.from_signals(),
                 _console_logging(options["verbosity"]),
                 http.serving(None if report_to else options["http"]) as self._probes,
             ):
-                self._run(orders, Path(report_to) if report_to else None, options)
+                self._run(requests, Path(report_to) if report_to else None, options)
         except (ImproperlyConfigured, InvalidOption) as error:
             raise CommandError(error) from None
 
-    def _run(self, orders: Orders, report_to: Path | None, options: dict[str, Any]) -> None:
+    def _run(self, requests: StopRequests, report_to: Path | None, options: dict[str, Any]) -> None:
         tasks, queues = registry.load(None), _queues(options["queues"])
         if report_to:
-            orders.from_supervisor()
+            requests.from_supervisor()
         database = startup.DatabaseCheck()
         database.verify()
         if not report_to and options["verbosity"]:
             self._describe(tasks, database, queues, options)
         while options["burst"] and not database.verify():
-            orders.wait(0.1)
-            if orders.stop:
+            requests.wait(0.1)
+            if requests.stop:
                 return
 
         if not report_to and (options["processes"] or options["reload"]):
-            command = [os.fspath(each) for each in get_child_arguments()]
+            command = compat.own_command_line()
             size = options["processes"] or 1
-            children = supervisor.Supervisor(command, size, orders, burst=options["burst"])
-            self._probes.vitals = children.vitals
+            children = parent.Supervisor(command, size, requests, burst=options["burst"])
+            self._probes.status = children.status
             children.run()
             return
         process = Process(
-            None if options["no_schedules"] else Scheduler(tasks, leases=conf.lease_store()),
+            None
+            if options["no_schedules"]
+            else SchedulerService(tasks, conf.lease_store(), Observers()),
             None
             if options["no_jobs"]
-            else Worker(tasks, concurrency=options["concurrency"], queues=queues),
-            orders,
+            else WorkerService(
+                tasks,
+                Observers(),
+                concurrency=options["concurrency"],
+                queues=queues,
+                max_jobs=options["max_jobs"],
+            ),
+            requests,
             verify=database.verify,
             report_to=report_to,
-            **{each: options[each] for each in ("burst", "reload", "max_jobs", "max_memory")},
+            **{each: options[each] for each in ("burst", "reload", "max_memory")},
         )
-        self._probes.vitals = process.vitals
-        if getattr(self, "_called_from_command_line", False):
+        self._probes.status = process.status
+        if compat.owns_process(self):
             gc.freeze()  # Or each full collection would walk all of the project's modules.
         process.run()
-        self._exit(process, supervisor.RECYCLED if report_to and process.recycled else 0)
+        self._exit(process, parent.RECYCLED if report_to and process.recycled else 0)
 
     def _describe(
         self,
@@ -119,7 +128,7 @@ class Command(BaseCommand):
         self.stdout.flush()
 
     def _exit(self, process: Process, status: int) -> None:
-        if process.abandons_handlers() and getattr(self, "_called_from_command_line", False):
+        if process.abandons_handlers() and compat.owns_process(self):
             # Their claims are released, and Python's exit would wait for threads that they started.
             logging.shutdown()
             sys.stdout.flush()
@@ -141,6 +150,7 @@ def _queues(given: str | list[str] | None) -> list[str] | None:
 @contextmanager
 def _console_logging(verbosity: int) -> Iterator[None]:
     """Unless the project has its own plans for our logs."""
+    logger = logging.getLogger("django_zmsched")
     handler, level = logging.StreamHandler(), logger.level
     if not logger.hasHandlers():
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

@@ -1,0 +1,17 @@
+"""What the running code is a part of."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..execution.context import Context
+
+#: The context of the handler that is running.
+context: "ContextVar[Context | None]" = ContextVar("zmsched_context", default=None)
+#: The correlation id that `contrib.correlation.correlate()` has set.
+correlation: ContextVar[str | None] = ContextVar("zmsched_correlation", default=None)
+
+
+def correlation_id() -> str | None:
+    ctx = context.get()
+    return correlation.get() or (ctx.correlation_id if ctx else None)

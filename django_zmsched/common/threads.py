@@ -1,0 +1,46 @@
+"""How our threads are started. All are daemons: a stuck handler must not keep the process alive."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from django.db import connections
+
+from .logs import logger
+
+
+def keep_running(name: str, body: Callable[[], object]) -> threading.Thread:
+    """Call `body` in a new thread. Whatever it raises, it is started afresh, until it returns."""
+
+    def run() -> None:
+        pause = 0.05
+        while True:
+            try:
+                body()
+            except BaseException:
+                logger.exception("The %s thread failed, and is started again", name)
+                time.sleep(pause := min(pause * 2, 2))
+            else:
+                return
+
+    return _start(name, run)
+
+
+def run_once(name: str, function: Callable[..., object], *args: object) -> threading.Thread:
+    """Call it in a new thread, which leaves no database connection open."""
+
+    def run() -> None:
+        try:
+            function(*args)
+        except BaseException:
+            logger.exception("The %s thread failed", name)
+        finally:
+            connections.close_all()
+
+    return _start(name, run)
+
+
+def _start(name: str, run: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=run, name=f"zmsched-{name}", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,94 @@
+"""Every use of a name that Django or asgiref does not document. A test pins each."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+from typing import Any
+
+from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.db import connections
+from django.utils import autoreload
+
+
+def new_connection(alias: str) -> Any:
+    """An unopened connection, whose settings can be changed without affecting other threads."""
+    connection: Any = connections.create_connection(alias)
+    options = dict(connection.settings_dict["OPTIONS"])
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    return connection
+
+
+def discard(connection: Any) -> None:
+    """Close a connection in whatever state, so that its next use opens a new one."""
+    with suppress(Exception):
+        connection.close()
+    connection.connection = None
+    connection.in_atomic_block = connection.needs_rollback = False
+    connection.closed_in_transaction = False
+    connection.savepoint_ids, connection.atomic_blocks, connection.run_on_commit = [], [], []
+
+
+def forget_queries(connection: Any) -> None:
+    """With DEBUG on, a connection keeps its last 9,000."""
+    connection.queries_log.clear()
+
+
+def is_past_max_age(connection: Any, monotonic_now: float) -> bool:
+    return bool(connection.settings_dict["CONN_MAX_AGE"] and monotonic_now >= connection.close_at)
+
+
+def had_errors(connection: Any) -> bool:
+    """Errors other than those about data, that is."""
+    return bool(connection.errors_occurred)
+
+
+def fetch_iterators_whole(connection: Any) -> None:
+    connection.features.can_use_chunked_reads = False
+
+
+def in_own_transaction(connection: Any) -> bool:
+    """Whether an `atomic()` block is open that is not a TestCase's."""
+    return not all(block._from_testcase for block in connection.atomic_blocks)
+
+
+def awaits_commit(connection: Any, hook: Callable[[], object]) -> bool:
+    """Whether `hook` was given to `on_commit()` in a block that has not been rolled back."""
+    return any(registered == hook for _, registered, _ in connection.run_on_commit)
+
+
+def clear_rollback_flag(connection: Any) -> bool:
+    """Returns whether it was set. Unlike `set_rollback()`, this works outside `atomic()` too."""
+    was_set, connection.needs_rollback = connection.needs_rollback, False
+    return bool(was_set)
+
+
+def sql_of(queryset: Any) -> tuple[str, tuple[Any, ...]]:
+    sql, params = queryset.query.get_compiler(queryset.db).as_sql()
+    return sql, tuple(params)
+
+
+class SyncCalls:
+    """Sends the `sync_to_async` calls of a task, and of the tasks that it starts, to `executor`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._context = ThreadSensitiveContext()
+        SyncToAsync.context_to_thread_executor[self._context] = executor
+
+    def adopt_task(self) -> None:
+        SyncToAsync.thread_sensitive_context.set(self._context)
+
+
+def own_command_line() -> list[str]:
+    """The arguments that start this program again."""
+    return [os.fspath(each) for each in autoreload.get_child_arguments()]
+
+
+def wait_for_code_change(main_thread: Any) -> None:
+    with suppress(SystemExit):  # That is how Django's reloader says that a file changed.
+        autoreload.StatReloader().run(main_thread)
+
+
+def owns_process(command: object) -> bool:
+    """Whether a management command was started from the command line, not by `call_command`."""
+    return bool(getattr(command, "_called_from_command_line", False))

@@ -1,0 +1,1 @@
+"""What users declare, read and checked. It works before Django is set up."""

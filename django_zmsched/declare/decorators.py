@@ -1,0 +1,51 @@
+"""`@cron` and `@interval`. They only record, and work before Django is set up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import tzinfo
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+from ..common.values import Duration
+from . import djangotasks
+from .schedulespec import MARK, Declaration
+
+T = TypeVar("T")
+
+
+class TimingOptions(TypedDict, total=False):
+    time_zone: str | tzinfo | None
+    tolerance: Duration
+    catch_up: Literal["none", "latest", "all"]
+    jitter: Duration
+    payload: Mapping[str, Any] | None
+    expires: Duration | None
+
+
+class ScheduleOptions(TimingOptions, total=False):
+    runs: Literal["once-per-cluster", "once-per-replica"]
+    name: str
+    aliases: Sequence[str]
+    timeout: Duration | None
+    atomic: bool
+    enabled: bool
+
+
+def cron(expression: str, **options: Unpack[ScheduleOptions]) -> Callable[[T], T]:
+    """Run a function, a method or a class's `run` at the instants of a cron expression."""
+    return _declare("@cron", Declaration("cron", expression, options))
+
+
+def interval(every: Duration, **options: Unpack[ScheduleOptions]) -> Callable[[T], T]:
+    """Run a function, a method or a class's `run` again, `every` so long after each run ends."""
+    return _declare("@interval", Declaration("every", every, options))
+
+
+def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:
+    if callable(declaration.trigger):
+        raise TypeError(f"{decorator} needs arguments: when to run, and runs=...")
+
+    def record(target: T) -> T:
+        holder = djangotasks.function_of(target) or target  # A task itself is frozen.
+        setattr(holder, MARK, (declaration, *vars(holder).get(MARK, ())))
+        return target
+
+    return record

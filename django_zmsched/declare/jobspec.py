@@ -1,0 +1,159 @@
+"""What `@job` records, and what that means once it is read and checked."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import conf
+from ..common import values
+from . import backoff, limits
+from .backoff import Backoff, Exponential
+from .handlers import Handler
+from .limits import LimitSpec
+
+DEDUPE_FOR = timedelta(days=90)
+
+
+@dataclass(frozen=True, eq=False)
+class JobSpec:
+    name: str
+    handler: Handler
+    aliases: tuple[str, ...] = ()
+    queue: str = "default"
+    priority: int = 0
+    attempts: int = 10
+    backoff: Backoff = field(default_factory=Exponential)
+    retry_on: tuple[type[BaseException], ...] = (Exception,)
+    timeout: float | None = None
+    atomic: bool = False
+    dedupe_for: timedelta = DEDUPE_FOR
+    on_failure: DeclaredJob | None = None
+    limit: LimitSpec | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
+        if self.limit is None:
+            return None
+        return self.limit.key_for({**self.handler.defaults, **arguments})
+
+
+def dotted_path(target: Any) -> str:
+    return f"{target.__module__}.{getattr(target, '__qualname__', type(target).__name__)}"
+
+
+class DeclaredJob:
+    """A function with the options of its `@job`, which are not read until they are needed.
+
+    Users hold these, so all but `name` is reached through the functions below.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self._function = function
+        self._options = options
+        self._read_under: conf.Settings | None = None
+        self._reading: tuple[JobSpec | None, list[str]] = None, []
+
+    @property
+    def name(self) -> str:
+        given = self._options.get("name")
+        return (isinstance(given, str) and given.strip()) or dotted_path(self._function)
+
+    def _handler(self) -> Handler:
+        if inspect.isclass(self._function):
+            raise ValueError("@job goes on a function, not on a class")
+        return Handler.of(self._function)
+
+
+def function_of(job: DeclaredJob) -> Callable[..., Any]:
+    return job._function
+
+
+def read(job: DeclaredJob) -> tuple[JobSpec | None, list[str]]:
+    """The job's spec, or else what is wrong with its declaration."""
+    if job._read_under is not (settings := conf.settings()):
+        problems: list[str] = []
+        spec = _read(job, problems)
+        job._reading = (None if problems else spec), [f"{job.name}: {each}" for each in problems]
+        job._read_under = settings
+    return job._reading
+
+
+def spec_of(job: DeclaredJob) -> JobSpec:
+    spec, problems = read(job)
+    if spec is None:
+        raise ImproperlyConfigured("\n".join(problems))
+    return spec
+
+
+def _exceptions(value: object, what: str) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise values.refuse(what, "an exception class or a tuple of them", value)
+    return kinds
+
+
+def _failure_job(value: object, what: str) -> DeclaredJob:
+    if not isinstance(value, DeclaredJob):
+        raise values.refuse(what, "another @job", value)
+    try:
+        Handler.of(value._function).check({"job_id": None})
+    except ValueError as error:
+        raise ValueError(f"{what} is enqueued with job_id= alone, but {error}") from None
+    return value
+
+
+DEFAULTABLE: dict[str, values.Reader] = {
+    "queue": values.queue,
+    "priority": values.integer,
+    "attempts": values.count,
+    "backoff": backoff.read,
+    "retry_on": _exceptions,
+    "timeout": values.optional(values.seconds),
+    "atomic": values.flag,
+    "dedupe_for": values.span,
+}
+_READERS = DEFAULTABLE | {
+    "name": values.optional(values.name),
+    "aliases": values.names,
+    "on_failure": values.optional(_failure_job),
+    "limit": values.optional(limits.read),
+}
+
+
+@conf.cached
+def defaults() -> tuple[dict[str, Any], list[str]]:
+    problems: list[str] = []
+    read = values.read_all(conf.settings().job_defaults, DEFAULTABLE, problems)
+    return read, [f"ZMSCHED: JOB_DEFAULTS: {problem}" for problem in problems]
+
+
+def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
+    options = values.read_all(declared._options, _READERS, problems)
+    try:
+        handler = declared._handler()
+        options["name"] = values.name(declared.name, "name")
+    except ValueError as error:
+        problems.append(str(error))
+        return None
+    spec = JobSpec(handler=handler, **(defaults()[0] | options))
+    if spec.atomic and handler.is_async:
+        problems.append(ATOMIC_ASYNC)
+    if spec.limit and handler.accepted is not None:
+        problems += [
+            f"the key of limit {spec.limit.name!r} names {argument!r}, which is not an argument"
+            + values.suggestion(argument, handler.accepted)
+            for argument in sorted(spec.limit.arguments - handler.accepted)
+        ]
+    return spec
+
+
+ATOMIC_ASYNC = "atomic=True cannot go on async def, since Django's transactions are synchronous"

@@ -1,0 +1,288 @@
+"""Collects declarations into jobs and schedules, and lists what is wrong with them."""
+
+import inspect
+import pkgutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from importlib import import_module
+from types import FunctionType, ModuleType
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.module_loading import module_has_submodule
+
+from .. import conf
+from ..common import values
+from ..common.logs import logger
+from . import djangotasks, jobspec, schedulespec
+from .handlers import Handler
+from .jobspec import DeclaredJob, JobSpec, dotted_path
+from .limits import LimitSpec
+from .schedulespec import MARK, Declaration, ScheduleSpec
+
+
+class Registry:
+    """Reads modules, task classes, their instances, and decorated functions."""
+
+    def __init__(self, tasks: Iterable[object]) -> None:
+        #: By name, and by each alias.
+        self.jobs: dict[str, JobSpec] = {}
+        self.schedules: dict[str, ScheduleSpec] = {}
+        self.limits: dict[str, LimitSpec] = {}
+        self.problems: list[str] = []
+        self._seen: dict[int, object] = {}
+        self._names: Counter[tuple[str, str]] = Counter()
+        self._wrapped: list[DeclaredJob] = []
+        for task in tasks:
+            if isinstance(task, ModuleType):
+                self._read_module(task)
+            elif not self._add(task):
+                self.problems.append(f"{task!r} declares no @job, @cron or @interval")
+        self.problems += [
+            f"{name}: {uses} {kind}s have this name or alias; give each its own name="
+            for (kind, name), uses in self._names.items()
+            if uses > 1
+        ]
+        self.problems += [
+            f"{job.name}: a decorator over @job hides the job; put it below @job"
+            for job in self._wrapped
+            if job not in self
+        ]
+
+    def __contains__(self, declared: object) -> bool:
+        return id(declared) in self._seen
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._seen.values())
+
+    def _read_module(self, module: ModuleType) -> None:
+        for found in list(vars(module).values()):
+            # type() and not isinstance(), which would wake lazy objects and might query.
+            if issubclass(type(found), type):
+                if not inspect.isabstract(found) and not found.__name__.startswith("_"):
+                    self._add(found)
+            elif issubclass(type(found), FunctionType | DeclaredJob) or _wraps_schedule(found):
+                self._add(found)
+            elif djangotasks.function_of(found):
+                self._add_django_task(found)
+
+    def _add_django_task(self, task: Any) -> bool:
+        if job := djangotasks.job_of(task):
+            return self._add(job)
+        if _own(task.func):
+            self.problems.append(
+                f"{task.module_path}: a schedule over @task needs "
+                "django_zmsched.backend.ZmschedBackend in TASKS, under any alias"
+            )
+        return False
+
+    def _add(self, task: Any) -> bool:
+        """Whether it declares anything."""
+        if task in self:
+            return True
+        if djangotasks.function_of(task):
+            return self._add_django_task(task)
+        if inspect.isfunction(task) and _is_job(inner := inspect.unwrap(task, stop=_is_job)):
+            self._wrapped.append(inner)
+        if isinstance(task, DeclaredJob):
+            self._seen[id(task)] = task
+            self._add_job(task)
+        elif declarations := [] if inspect.isclass(task) else _own(task):
+            self._seen[id(task)] = task
+            name = dotted_path(task)
+            self._add_schedules(declarations, name, self._handler(name, task), None)
+        elif not inspect.isroutine(task) and self._add_class(task):
+            self._seen[id(task)] = task
+        return task in self
+
+    def _add_job(self, declared: DeclaredJob) -> None:
+        spec, problems = jobspec.read(declared)
+        self.problems += problems
+        self._names["job", declared.name] += 1
+        self._add_schedules(_own(declared), declared.name, spec, None)
+        if spec is None:
+            return
+        self._names.update(("job", alias) for alias in spec.aliases)
+        self.jobs |= dict.fromkeys(spec.names, spec)
+        if spec.limit and self.limits.setdefault(spec.limit.name, spec.limit) != spec.limit:
+            self.problems.append(
+                f"{spec.name}: two different limits are named {spec.limit.name!r}; "
+                "share one Limit, or rename one"
+            )
+        if spec.on_failure:
+            self._add(spec.on_failure)
+
+    def _add_class(self, task: Any) -> bool:
+        cls = task if inspect.isclass(task) else type(task)
+        path = dotted_path(cls)
+        declared = _declared_on(cls)
+        # Not one that the class only refers to.
+        jobs = [
+            name
+            for name, each in vars(cls).items()
+            if _is_job(each) and dotted_path(jobspec.function_of(each)) == f"{path}.{name}"
+        ]
+        self.problems += [f"{path}.{name}: @job goes on a function, not a method" for name in jobs]
+        if declared and task is cls:
+            try:
+                inspect.signature(cls).bind()
+            except TypeError as error:
+                self.problems.append(f"{path}: a task class is made without arguments ({error})")
+        # Made when a scheduler needs it, so that `check` and web processes run no constructor.
+        instance = cache(cls if task is cls else lambda: task)
+        for attribute, declarations in declared.items():
+            name, method = (f"{path}.{attribute}", attribute) if attribute else (path, "run")
+            handler = None
+            if callable(function := getattr(cls, method, None)):
+                static = inspect.getattr_static(cls, method)
+                unbound = not isinstance(static, staticmethod | classmethod)
+                handler = self._handler(name, function, unbound=unbound)
+            else:
+                self.problems.append(f"{name}: the class needs a {method}() method")
+            self._add_schedules(declarations, name, handler, partial(_bound, instance, method))
+        return bool(declared or jobs)
+
+    def _handler(self, name: str, function: Any, *, unbound: bool = False) -> Handler | None:
+        try:
+            return Handler.of(function, unbound=unbound)
+        except ValueError as error:
+            self.problems.append(f"{name}: {error}")
+            return None
+
+    def _add_schedules(
+        self,
+        declarations: Iterable[Declaration],
+        path: str,
+        target: JobSpec | Handler | None,
+        bind: Callable[[], Callable[..., Any]] | None,
+    ) -> None:
+        for declaration in declarations:
+            given = declaration.options.get("name")
+            name = (isinstance(given, str) and given.strip()) or path
+            problems = [] if given or len(name) <= 200 else ["its path is too long; give it a name"]
+            spec = schedulespec.read(declaration, name, target, bind, problems)
+            self.problems += [f"{name}: {problem}" for problem in problems]
+            self._names["schedule", name] += 1
+            if spec:
+                self._names.update(("schedule", alias) for alias in spec.aliases)
+                self.schedules[name] = spec
+
+    def job_named(self, name: str) -> JobSpec:
+        if name not in self.jobs:
+            raise values.unknown("job", name, sorted(self.jobs) or ["none, as no job is declared"])
+        return self.jobs[name]
+
+
+def _is_job(found: object) -> bool:
+    return issubclass(type(found), DeclaredJob)
+
+
+def _bound(instance: Callable[[], object], method: str) -> Any:
+    return getattr(instance(), method)
+
+
+def _own(target: object) -> list[Declaration]:
+    """What is declared on this very object, and not on a class that it comes from."""
+    if isinstance(target, staticmethod | classmethod):
+        return [*vars(target).get(MARK, ()), *_own(target.__func__)]
+    return list(getattr(target, "__dict__", {}).get(MARK, ()))
+
+
+def _wraps_schedule(found: object) -> bool:
+    """A wrapper such as `functools.cache` is no function, but carries its declarations."""
+    return inspect.getattr_static(found, MARK, None) is not None and MARK in vars(found)
+
+
+def _declared_on(cls: type) -> dict[str, list[Declaration]]:
+    """By method, with "" for the class itself. The nearest declaration in the MRO holds."""
+    declared = {}
+    for base in reversed(cls.__mro__):
+        if declarations := _own(base):
+            declared[""] = declarations
+        for attribute, member in vars(base).items():
+            is_method = issubclass(type(member), FunctionType | staticmethod | classmethod)
+            if is_method and (declarations := _own(member)):
+                declared[attribute] = declarations
+                if attribute == "run" and not _own(base):
+                    declared.pop("", None)
+    return declared
+
+
+def module_paths(entry: str) -> list[str]:
+    """What an entry of MODULES stands for: a module of each app that has it, or a full path."""
+    within = [a.name for a in apps.get_app_configs() if module_has_submodule(a.module, entry)]
+    return [f"{app}.{entry}" for app in within] or ([entry] if "." in entry else [])
+
+
+def _with_submodules(path: str, problems: list[str]) -> Iterator[ModuleType]:
+    try:
+        module = import_module(path)
+    except ImportError as error:
+        problems.append(
+            f"{path} cannot be imported: {error}. If it is another package's, name your own "
+            "modules in full instead, as in ZMSCHED = {'MODULES': ['shop.tasks']}"
+        )
+        return
+    yield module
+    for found in pkgutil.iter_modules(getattr(module, "__path__", [])):
+        if found.name != "__main__":
+            yield from _with_submodules(f"{path}.{found.name}", problems)
+
+
+def discover(also: Iterable[object] = ()) -> Registry:
+    problems: list[str] = []
+    paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
+    modules = [module for path in paths for module in _with_submodules(path, problems)]
+    found = Registry([*modules, *also])
+    found.problems += problems
+    return found
+
+
+#: The project's registry, for looking jobs up by name. A scheduler makes one of its own.
+project = conf.cached(discover)
+#: Jobs that were enqueued here although discovery does not reach them, by name.
+strays: dict[str, DeclaredJob] = {}
+
+
+def expect(job: DeclaredJob) -> None:
+    """Warn, once, about a job that no replica would find."""
+    if job in project() or strays.get(job.name) is job:
+        return
+    strays[job.name] = job
+    if job.name not in project().jobs:
+        logger.warning(
+            "Job %s will wait unhandled, because no replica can discover it. "
+            "Import it from %s in %s.",
+            job.name,
+            jobspec.function_of(job).__module__,
+            " or ".join(
+                entry if "." in entry else f"the {entry} module of an installed app"
+                for entry in conf.settings().modules
+            ),
+        )
+
+
+def setting_problems() -> list[str]:
+    problems = conf.read()[1] + jobspec.defaults()[1]
+    return problems if django_settings.USE_TZ else [*problems, NEEDS_USE_TZ]
+
+
+NEEDS_USE_TZ = (
+    "USE_TZ must be True: without it Django stores local times, which name two instants "
+    "when the clocks go back"
+)
+
+
+def load(tasks: Iterable[object] | Registry | None) -> Registry:
+    """A registry that is fit to run: of `tasks`, or else of the installed apps."""
+    if tasks is None:
+        tasks = discover()
+    elif not isinstance(tasks, Iterable | Registry):
+        tasks = [tasks]
+    registry = tasks if isinstance(tasks, Registry) else Registry(tasks)
+    if problems := setting_problems() + registry.problems:
+        raise ImproperlyConfigured("\n".join(problems))
+    return registry

@@ -1,0 +1,213 @@
+"""What `@cron` and `@interval` record, and what that means once it is read and checked."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from .. import payloads
+from ..common import values
+from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
+from ..triggers import cron, dialect, timing
+from .handlers import Handler
+from .jobspec import ATOMIC_ASYNC, JobSpec
+
+CLUSTER, REPLICA = "once-per-cluster", "once-per-replica"
+LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
+#: The attribute in which a function, a class or a job keeps its declarations.
+MARK = "_zmsched_schedules"
+
+
+class Declaration(NamedTuple):
+    kind: str
+    trigger: object
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What replicas must agree on. Each field is also a column of `Schedule`."""
+
+    cron: str = ""
+    every: timedelta | None = None
+    time_zone: str = "UTC"
+    tolerance: timedelta = timedelta(seconds=60)
+    catch_up: str = "none"
+    jitter: timedelta = timedelta()
+    enabled: bool = True
+    job_name: str = ""
+    #: The job's, for a replica that fires a stored schedule without having the job's code.
+    queue: str = "default"
+    priority: int = 0
+    payload_json: str = "{}"
+    expires: timedelta | None = None
+
+    def timing(self, name: str) -> timing.Timing:
+        trigger = _every(self.every, "every") if self.every else _trigger(self.cron, self.time_zone)
+        offset = timing.offset(name, self.jitter)
+        return timing.Timing(trigger, self.tolerance, self.catch_up, offset)
+
+    def same_instants(self, other: "Definition") -> bool:
+        return all(
+            getattr(self, each) == getattr(other, each)
+            for each in ("cron", "every", "time_zone", "enabled")
+        )
+
+
+_trigger = lru_cache(maxsize=1024)(cron.Calendar)
+
+
+@dataclass(frozen=True, eq=False)
+class ScheduleSpec:
+    name: str
+    runs: str
+    definition: Definition
+    aliases: tuple[str, ...] = ()
+    #: A durable schedule has a job; any other has a handler.
+    job: JobSpec | None = None
+    handler: Handler | None = None
+    #: For a method, a function that gives it bound to the registry's instance.
+    bind: Callable[[], Callable[..., Any]] | None = None
+    timeout: float | None = 300
+    atomic: bool = False
+    zone_given: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    @cached_property
+    def timing(self) -> timing.Timing:
+        return self.definition.timing(self.name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        described = json.dumps([self.name, asdict(self.definition)], default=str)
+        return hashlib.sha256(described.encode()).hexdigest()[:20]
+
+
+def _cron(value: object, what: str) -> str:
+    dialect.parse(value)
+    # One spelling, or a change of case or blanks would count as a new schedule.
+    text = " ".join(str(value).split())
+    return text.lower() if text.startswith("@") else text.upper()
+
+
+def _every(value: object, what: str) -> timedelta:
+    every = values.duration(value, "the interval")
+    if every > LONGEST_INTERVAL:
+        raise InvalidOption(
+            "the interval is over 2,147,483,647 ms (24.8 days); use @cron, or cron=, instead"
+        )
+    return every
+
+
+DEFINING: dict[str, values.Reader] = {
+    "cron": _cron,
+    "every": _every,
+    "time_zone": lambda value, what: str(cron.zone(value)),
+    "tolerance": values.duration,
+    "catch_up": values.choice("none", "latest", "all"),
+    "jitter": values.span,
+    "enabled": values.flag,
+    "payload": values.optional(values.mapping),
+    "expires": values.optional(values.duration),
+}
+_RUNNING: dict[str, values.Reader] = {
+    "runs": values.choice(CLUSTER, REPLICA),
+    "name": values.optional(values.name),
+    "aliases": values.names,
+    "timeout": values.optional(values.seconds),
+    "atomic": values.flag,
+}
+
+
+def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str]) -> Definition:
+    """Make a definition of options that `DEFINING` has read."""
+    options = dict(options)
+    if "every" in options:
+        problems += [
+            f"{option} does not apply to an interval, which has no fixed instants; use @cron"
+            for option in ("time_zone", "catch_up")
+            if options.get(option, "none") != "none"
+        ]
+    payload = options.pop("payload", None)
+    if job is None:
+        if payload is not None or options.get("expires"):
+            problems.append("payload and expires need a durable schedule: put it over @job")
+        return Definition(**options)
+    try:
+        options["payload_json"] = _payload_json(job, payload)
+    except InvalidPayload as error:
+        problems.append(str(error))
+    return Definition(job_name=job.name, queue=job.queue, priority=job.priority, **options)
+
+
+def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
+    """The definition of a stored schedule. None stands for an option that is not given."""
+    given = {option: value for option, value in given.items() if value is not None}
+    if ("cron" in given) == ("every" in given):
+        raise InvalidSchedule("a schedule takes either cron or every")
+    options = values.read_all(given, {k: v for k, v in DEFINING.items() if k != "enabled"})
+    _payload_json(job, options.get("payload"))
+    problems: list[str] = []
+    definition = define(options, job, problems)
+    if problems:
+        raise InvalidSchedule("; ".join(problems))
+    return definition
+
+
+def _payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
+    try:
+        job.handler.check(arguments := payload or {})
+        job.limit_key(arguments)
+        return payloads.encode(arguments, "argument")
+    except InvalidPayload as error:
+        raise InvalidPayload(f"the payload does not fit {job.name}: {error}") from None
+
+
+def read(
+    declared: Declaration,
+    name: str,
+    target: JobSpec | Handler | None,
+    bind: Callable[[], Callable[..., Any]] | None,
+    problems: list[str],
+) -> ScheduleSpec | None:
+    """`target` is None when it is itself at fault; the options are checked all the same."""
+    given = {**declared.options, declared.kind: declared.trigger}
+    if given.get("time_zone", "") is None:
+        del given["time_zone"]
+    options = values.read_all(given, DEFINING | _RUNNING, problems)
+    if "runs" not in given:
+        problems.append(f"runs is missing; it has no default, so say {CLUSTER!r} or {REPLICA!r}")
+    if target is None:
+        return None
+    running = {option: options.pop(option) for option in _RUNNING if option in options}
+    running["name"] = name
+    job, handler = (target, None) if isinstance(target, JobSpec) else (None, target)
+    definition = define(options, job, problems)
+    if job and name == job.name:  # It has the job's name, so it is renamed with the job.
+        running["aliases"] = tuple(dict.fromkeys([*running.get("aliases", ()), *job.aliases]))
+    if handler is None:
+        if running.get("runs") == REPLICA:
+            problems.append(f"a schedule over @job enqueues one job, so runs must be {CLUSTER!r}")
+        problems += [f"{each} goes on the @job" for each in ("timeout", "atomic") if each in given]
+    else:
+        if handler.required:
+            needed = ", ".join(sorted(handler.required))
+            problems.append(f"the handler cannot be called: a schedule passes no {needed}")
+        if running.get("atomic") and handler.is_async:
+            problems.append(ATOMIC_ASYNC)
+    if problems:
+        return None
+    return ScheduleSpec(
+        definition=definition,
+        job=job,
+        handler=handler,
+        bind=bind,
+        zone_given="time_zone" in given,
+        **running,
+    )

@@ -1,0 +1,174 @@
+"""`@job`, and the function that it makes. The store loads late, as Django may not be set up."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
+
+from ..common import values
+from ..common.values import Duration
+from ..declare import registry, schedulespec
+from ..declare.backoff import Backoff
+from ..declare.decorators import TimingOptions
+from ..declare.jobspec import DeclaredJob, spec_of
+from ..declare.limits import Limit
+from ..declare.prepared import Options, Prepared, prepare, read_options
+from ..exceptions import InvalidPayload
+
+if TYPE_CHECKING:
+    from ..execution.context import JobContext
+    from ..models import Job, Schedule
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class JobOptions(TypedDict, total=False):
+    name: str
+    aliases: Sequence[str]
+    queue: str
+    priority: int
+    attempts: int
+    backoff: Backoff
+    retry_on: type[BaseException] | tuple[type[BaseException], ...]
+    timeout: Duration | None
+    atomic: bool
+    dedupe_for: Duration
+    on_failure: DeclaredJob | None
+    limit: Limit | None
+
+
+class Enqueuer(Generic[P]):
+    """A job together with options for enqueueing it."""
+
+    def __init__(self, job: DeclaredJob, options: Mapping[str, Any]) -> None:
+        self._job = job
+        self._using = options
+
+    def using(self, **options: Unpack[Options]) -> Enqueuer[P]:
+        return Enqueuer(self._job, read_options(options, self._using))
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
+        """Check the arguments, for `enqueue_many` or `batch` to store."""
+        spec = spec_of(self._job)
+        registry.expect(self._job)
+        try:
+            arguments = spec.handler.by_name(args, kwargs)
+        except InvalidPayload as error:
+            raise InvalidPayload(f"{spec.name}: {error}") from None
+        return prepare(spec.name, spec, arguments, self._using)
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
+        """Store the job, in the caller's transaction."""
+        from . import api
+
+        return api.submit(self.prepare(*args, **kwargs))
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
+        return await sync_to_async(self.enqueue)(*args, **kwargs)
+
+
+class JobFunction(DeclaredJob, Enqueuer[P], Generic[P, F]):
+    """What `@job` makes of a function. `P` is its parameters without `ctx`."""
+
+    if TYPE_CHECKING:
+        __call__: F
+    else:
+
+        def __call__(self, /, *args, **kwargs):
+            return self._function(*args, **kwargs)
+
+    def __init__(self, function: F, options: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        DeclaredJob.__init__(self, function, options)
+        Enqueuer.__init__(self, self, {})
+        if iscoroutinefunction(function):
+            markcoroutinefunction(self)
+
+    def __repr__(self) -> str:
+        return f"<job {self.name}>"
+
+    def find(self, dedupe_key: str) -> Job | None:
+        from ..store.jobs import operations
+
+        return operations.find(spec_of(self).names, values.key(dedupe_key, "dedupe_key"))
+
+    def move(self, dedupe_key: str, *, due_at: datetime) -> bool:
+        """Give the job with this key a new date. False if there is none, or it has finished."""
+        from ..store.jobs import keys, operations
+
+        key, due_at = values.key(dedupe_key, "dedupe_key"), values.instant(due_at, "due_at")
+        return bool(operations.move(keys.holder(spec_of(self).names, key), due_at))
+
+    def cancel(self, dedupe_key: str) -> bool:
+        """Cancel the job with this key. False if there is none, or it has finished."""
+        from ..store.jobs import keys, operations
+
+        key = values.key(dedupe_key, "dedupe_key")
+        return bool(operations.cancel(keys.holder(spec_of(self).names, key)))
+
+    def schedule(
+        self,
+        name: str,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        **options: Unpack[TimingOptions],
+    ) -> Schedule:
+        """Create or update a schedule of this job that lives in the database."""
+        from ..store.schedules import definitions
+
+        name = values.name(name, "name")
+        definition = schedulespec.stored(spec_of(self), {"cron": cron, "every": every, **options})
+        registry.expect(self)
+        return definitions.store(spec_of(self).names, name, definition)
+
+    def unschedule(self, name: str) -> bool:
+        """Remove a stored schedule. False if there is none."""
+        from ..store.schedules import definitions
+
+        return definitions.remove(spec_of(self).names, values.name(name, "name"))
+
+
+class _JobDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[JobContext, P], R], /
+    ) -> JobFunction[P, Callable[Concatenate[JobContext, P], R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> JobFunction[P, Callable[P, R]]: ...
+
+
+@overload
+def job(
+    function: Callable[Concatenate[JobContext, P], R], /, **options: Unpack[JobOptions]
+) -> JobFunction[P, Callable[Concatenate[JobContext, P], R]]: ...
+@overload
+def job(
+    function: Callable[P, R], /, **options: Unpack[JobOptions]
+) -> JobFunction[P, Callable[P, R]]: ...
+@overload
+def job(**options: Unpack[JobOptions]) -> _JobDecorator: ...
+def job(function: Any = None, /, **options: Any) -> Any:
+    """Declare a function as a job."""
+    if function is None:
+        return lambda function: job(function, **options)
+    if not callable(function):
+        raise TypeError(f"@job takes its options by name, as in @job(name={function!r})")
+    return JobFunction(function, options)

@@ -1,0 +1,56 @@
+"""Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"]."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import conf, payloads
+from ..common import current
+from ..declare.prepared import Prepared, correlation_id
+
+if TYPE_CHECKING:
+    from ..execution.context import Context
+
+Around = Callable[["Context"], AbstractContextManager[Any]]
+_NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+
+
+@conf.cached
+def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
+    """The `on_enqueue` methods, and the `around` methods from the outermost in."""
+    instances = {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+    for path, each in instances.items():
+        if not hasattr(each, "on_enqueue") and not hasattr(each, "around"):
+            raise ImproperlyConfigured(
+                f"ZMSCHED: MIDDLEWARE {path!r} has neither on_enqueue() nor around()"
+            )
+        for name in ("on_enqueue", "around"):
+            if any(test(getattr(each, name, None)) for test in _NEVER_RUN):
+                raise ImproperlyConfigured(
+                    f"ZMSCHED: MIDDLEWARE {path!r}: {name}() must not be async def, and a "
+                    "generator needs @contextmanager"
+                )
+    return (
+        [each.on_enqueue for each in instances.values() if hasattr(each, "on_enqueue")],
+        [each.around for each in instances.values() if hasattr(each, "around")],
+    )
+
+
+def outgoing(prepared: Prepared) -> Prepared:
+    """The job as it is to be stored, with what it takes over from its surroundings."""
+    on_enqueue, inherited = hooks()[0], current.correlation_id()
+    if not on_enqueue and inherited is None:
+        return prepared
+    prepared = replace(prepared, metadata=dict(prepared.metadata))
+    prepared.correlation_id = prepared.correlation_id or inherited
+    for hook in on_enqueue:
+        hook(prepared)
+    if on_enqueue:
+        payloads.encode(prepared.metadata, "metadata")
+        if prepared.correlation_id is not None:
+            prepared.correlation_id = correlation_id(prepared.correlation_id, "correlation_id")
+    return prepared

@@ -1,0 +1,1 @@
+"""Running one handler, deciding what its outcome means, and writing that decision."""

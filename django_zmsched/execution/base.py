@@ -1,0 +1,96 @@
+"""One call of a handler, a job's or a schedule's alike: its signal, its timeout and its end."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from .. import clock
+from ..common import current, threads
+from ..common.watchdog import Alarm
+from ..declare.handlers import Handler
+from .context import AbortSignal, Context, abort
+
+
+class Execution(ABC):
+    """Defaults are on the class, since one is made for every job."""
+
+    name: str
+    handler: Handler
+    signal: AbortSignal
+    #: Called at once, in a thread of its own, if it is interrupted. The handler may still run.
+    report_interruption: Callable[[Any], object]
+    atomic = False
+    timeout: float | None = None
+    #: Whether `record_start` has a statement to send.
+    records_start = False
+
+    #: Monotonic times.
+    began: float | None = None
+    ended: float | None = None
+    timed_out_at: float | None = None
+    result: Any = None
+    error: BaseException | None = None
+    #: The timeout, or the lost lease, that ended it whatever the handler went on to do.
+    interruption: Exception | None = None
+    _alarm: Alarm | None = None
+    _reporter: threading.Thread | None = None
+
+    @abstractmethod
+    def context(self) -> Context: ...
+
+    @abstractmethod
+    def call(self, ctx: Context) -> Any:
+        """Call the handler with its arguments."""
+
+    @abstractmethod
+    def guard_commit(self) -> None:
+        """The last statement of an atomic handler's transaction. It raises to roll that back."""
+
+    def record_start(self) -> bool:
+        """Write what must be stored before the handler is called. False if it must not be."""
+        return True
+
+    def begin(self) -> Context:
+        self.began = time.monotonic()
+        current.context.set(ctx := self.context())
+        if self.timeout is not None and not self.atomic:
+            self.start_timer()
+        return ctx
+
+    def start_timer(self) -> None:
+        if self.timeout is not None:
+            self._alarm = Alarm(self.timeout, self.time_out, clock.current())
+
+    def stop_timer(self) -> None:
+        if self._alarm:
+            self._alarm.ring_if_due()
+            self._alarm.cancel()
+
+    def raise_if_timed_out(self) -> None:
+        if self._alarm:
+            self._alarm.ring_if_due()
+            if self.timed_out_at is not None:
+                raise self._timeout_error()
+
+    def time_out(self) -> None:
+        self.timed_out_at = time.monotonic()
+        self.interrupt("timeout", self._timeout_error())
+
+    def _timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"{self.name} ran past its timeout of {self.timeout:g} s")
+
+    def interrupt(self, reason: str, error: Exception) -> None:
+        """Abort it and, unless it was aborted before, count that as its failure."""
+        try:
+            if not self.signal.aborted:
+                self.interruption = error
+                self._reporter = threads.run_once("report", self.report_interruption, self)
+        finally:
+            abort(self.signal, reason)
+
+    def await_report(self) -> None:
+        """So that an interruption is always reported before the end is."""
+        if self._reporter:
+            self._reporter.join()

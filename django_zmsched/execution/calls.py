@@ -1,0 +1,85 @@
+"""Calls a handler inside its middleware and, if it is atomic, its transaction. It never raises."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..enqueueing import middleware
+from ..store import db
+from .base import Execution
+from .context import Context, on_abort
+
+
+def call_sync(execution: Execution) -> None:
+    """Call it in a `contextvars.Context` of its own, so that nothing leaks to the next handler."""
+    try:
+        ctx = execution.begin()
+        execution.signal.raise_if_aborted()
+        if middleware.hooks()[1] or execution.handler.around:
+            with _around(execution, ctx):
+                _call(execution, ctx)
+        else:
+            _call(execution, ctx)
+    except BaseException as error:
+        execution.error = error
+    execution.stop_timer()
+    execution.ended = time.monotonic()
+
+
+async def call_async(execution: Execution) -> None:
+    """Await it as a task of its own, which has its own context and can be cancelled."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    try:
+        ctx = execution.begin()
+        on_abort(execution.signal, lambda: loop.call_soon_threadsafe(task.cancel))
+        execution.signal.raise_if_aborted()
+        if middleware.hooks()[1]:
+            with _around(execution, ctx):
+                _keep(execution, await execution.call(ctx))
+        else:
+            _keep(execution, await execution.call(ctx))
+    except BaseException as error:
+        execution.error = error
+    execution.stop_timer()
+    on_abort(execution.signal, None)
+    execution.ended = time.monotonic()
+
+
+def _call(execution: Execution, ctx: Context) -> None:
+    if execution.atomic:
+        with db.write():
+            execution.start_timer()  # Only now: on SQLite, it has waited its turn to write.
+            _keep(execution, execution.call(ctx))
+            execution.guard_commit()
+            execution.stop_timer()
+    else:
+        _keep(execution, execution.call(ctx))
+
+
+def _keep(execution: Execution, result: Any) -> None:
+    if result is not None and inspect.iscoroutine(result):
+        result.close()
+        raise TypeError(
+            f"{execution.name} returned a coroutine, which nothing would run; "
+            "a decorator around an async def must itself be async def"
+        )
+    execution.result = result
+    execution.raise_if_timed_out()
+
+
+@contextmanager
+def _around(execution: Execution, ctx: Context) -> Iterator[None]:
+    with ExitStack() as stack:
+        for around in filter(None, [*middleware.hooks()[1], execution.handler.around]):
+            stack.enter_context(around(ctx))
+        try:
+            yield
+        except BaseException as error:
+            execution.error = error  # It stands even if a middleware swallows it.
+            if isinstance(error, asyncio.CancelledError):
+                execution.raise_if_timed_out()
+            raise

@@ -1,0 +1,162 @@
+"""What a handler can see of its run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from threading import Event
+from typing import TYPE_CHECKING, Any
+from uuid import UUID, uuid5
+
+from .. import clock, payloads
+from ..common import current, values
+from ..exceptions import Aborted, LeaseLost
+
+if TYPE_CHECKING:
+    from ..models import Batch
+    from .jobs import JobExecution
+
+
+class AbortSignal:
+    """Tells a handler to stop: `timeout`, `lease-lost`, `shutdown` or `cancelled`."""
+
+    # Class-level defaults: most runs never touch their signal, and one is made for each job.
+    reason: str | None = None
+    _listener: Callable[[], object] | None = None
+
+    @property
+    def aborted(self) -> bool:
+        return self.reason is not None
+
+    def wait(self, seconds: values.Duration) -> bool:
+        """Sleep, but no longer than until an abort. Returns whether there was one."""
+        time, span = clock.current(), values.span(seconds, "seconds")
+        woken: Event = self.__dict__.setdefault("_woken", Event())
+        if not self.aborted:
+            clock.sleep(time, clock.elapsed(time), span.total_seconds(), woken)
+        return self.aborted
+
+    def raise_if_aborted(self) -> None:
+        if self.reason is not None:
+            raise LeaseLost() if self.reason == "lease-lost" else Aborted(self.reason)
+
+
+def abort(signal: AbortSignal, reason: str) -> None:
+    # setdefault is atomic, so of two racing reasons the first stands.
+    signal.__dict__.setdefault("reason", reason)
+    if woken := signal.__dict__.get("_woken"):
+        woken.set()
+    if listener := signal._listener:
+        listener()
+
+
+def on_abort(signal: AbortSignal, listener: Callable[[], object] | None) -> None:
+    """How a runner learns that it has to stop its handler."""
+    signal._listener = listener
+
+
+@dataclass(frozen=True)
+class ScheduleContext:
+    name: str
+    scheduled_for: datetime
+    signal: AbortSignal
+    _fence: Callable[[], None] = field(repr=False)
+
+    @property
+    def correlation_id(self) -> str:
+        return firing_id(self.name, self.scheduled_for)
+
+    def fence(self) -> None:
+        """Raise `LeaseLost` if this run is superseded, or else keep it current until the commit."""
+        self._fence()
+
+
+def firing_id(name: str, scheduled_for: datetime) -> str:
+    return f"{name[-160:]}@{scheduled_for.isoformat(timespec='seconds')}"
+
+
+class JobContext:
+    __slots__ = ("_execution", "_metadata")
+
+    def __init__(self, execution: JobExecution) -> None:
+        self._execution = execution
+        self._metadata: dict[str, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<JobContext {self.name} {self.job_id} attempt {self.attempt}>"
+
+    @property
+    def job_id(self) -> UUID:
+        return UUID(self._execution.claim.id)
+
+    @property
+    def name(self) -> str:
+        return self._execution.name
+
+    @property
+    def attempt(self) -> int:
+        return self._execution.claim.attempts + 1
+
+    @property
+    def enqueued_at(self) -> datetime:
+        return self._execution.claim.enqueued_at
+
+    @property
+    def due_at(self) -> datetime:
+        return self._execution.claim.due_at
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The instant of the schedule that enqueued this job, in that schedule's zone."""
+        return self._execution.options.get("scheduled_for")
+
+    @property
+    def dedupe_key(self) -> str | None:
+        return self._execution.claim.dedupe_key
+
+    @property
+    def idempotency_key(self) -> str:
+        return str(uuid5(self.job_id, str(self._execution.options.get("revision", 0))))
+
+    @property
+    def correlation_id(self) -> str:
+        """The one it was enqueued with, or else its own id, which the jobs it enqueues inherit."""
+        return self._execution.claim.correlation_id or self._execution.claim.id
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        if self._metadata is None:
+            self._metadata = dict(payloads.decode(self._execution.claim.metadata_json or "{}"))
+        return self._metadata
+
+    @property
+    def signal(self) -> AbortSignal:
+        return self._execution.signal
+
+    @property
+    def batch(self) -> Batch | None:
+        """In a batch's callback, that batch."""
+        return self._execution.batch()
+
+    def mark_done(self) -> None:
+        """Finish the job in the current transaction: it commits or rolls back with the effect."""
+        self._execution.mark_done()
+
+    def progress(self, done: float, total: float | None = None) -> None:
+        for what, number in (("done", done), ("total", 0 if total is None else total)):
+            if not isinstance(number, int | float) or not 0 <= number < 2**63:
+                raise values.refuse(what, "a number that is not negative", number)
+        self._execution.progress = (done, total)
+
+
+Context = JobContext | ScheduleContext
+
+
+def execution_of(ctx: JobContext) -> JobExecution:
+    return ctx._execution
+
+
+def current_context() -> JobContext | ScheduleContext | None:
+    """The context of the handler that this code runs under, if any."""
+    return current.context.get()

@@ -1,0 +1,189 @@
+"""One attempt of a job: its arguments, its completion marker, and its outcome."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from django.db import Error, InterfaceError, OperationalError
+from django.db.transaction import TransactionManagementError
+
+from .. import compat, payloads
+from ..common import values
+from ..declare.jobspec import JobSpec
+from ..declare.prepared import dedupe_seconds
+from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze
+from ..models import Batch
+from ..store import db, faults
+from ..store.jobs import claims, results
+from ..store.records import Claim, Success
+from . import observers
+from .base import Execution
+from .context import AbortSignal, Context, JobContext, abort
+from .outcome import UNSTARTED, Outcome, failure_of
+
+_CHANGED_ITSELF = (
+    "the handler cancelled, moved or replaced its own job, so its transaction was rolled back; "
+    "raise Snooze to run again, or enqueue under another key"
+)
+
+
+class JobExecution(Execution):
+    options: dict[str, Any] = {}
+    progress: tuple[float, float | None] | None = None
+    #: The monotonic time at which it was offered to the slots.
+    offered_at = 0.0
+    #: Whether the completion marker is known to have committed.
+    committed = False
+    _marker_sent = _fenced_out = _payload_unfit = False
+    _result_json: str | None = None
+
+    def __init__(
+        self,
+        claim: Claim,
+        spec: JobSpec,
+        lease: float,
+        report_interruption: Callable[[Any], object],
+    ) -> None:
+        """Raises if the row's options cannot be read."""
+        self.claim, self.spec, self._lease = claim, spec, lease
+        self.name, self.handler, self.atomic = spec.name, spec.handler, spec.atomic
+        self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
+        self.signal, self.report_interruption = AbortSignal(), report_interruption
+        if claim.expires_at:
+            self.records_start = True
+        if claim.options_json:
+            self.options = options = values.mapping(payloads.decode(claim.options_json), "options")
+            timeout = options.get("timeout", spec.timeout)
+            self.timeout = None if timeout is None else values.seconds(timeout, "timeout")
+            self.attempts_allowed = values.count(options.get("attempts", spec.attempts), "attempts")
+
+    def context(self) -> JobContext:
+        return JobContext(self)
+
+    def arguments(self) -> dict[str, Any]:
+        self._payload_unfit = True
+        stored = self.claim.payload_json
+        arguments: dict[str, Any] = {} if stored == "{}" else payloads.decode(stored)
+        self.handler.check(arguments)
+        self._payload_unfit = False
+        return arguments
+
+    def batch(self) -> Batch | None:
+        # Its other fields load on first use, so that an async handler can ask for its jobs.
+        id = self.options.get("batch")
+        return Batch.from_db(db.alias(), ["id"], [id]) if id else None
+
+    def record_start(self) -> bool:
+        try:
+            return claims.record_start(self.claim)
+        except Error as error:
+            if not faults.is_outage(error):
+                self.error = error
+            return False
+
+    def call(self, ctx: Context) -> Any:
+        if self.atomic:  # Ahead of the handler's own hooks, one of which may raise.
+            db.connection().on_commit(self._note_commit)
+        if self.handler.takes_context:
+            return self.handler.function(ctx, **self.arguments())
+        return self.handler.function(**self.arguments())
+
+    def guard_commit(self) -> None:
+        if not self._marker_sent:  # The handler may have seen the signal and returned early.
+            self.signal.raise_if_aborted()
+        self._encode_result()
+        self.mark_done()
+
+    def mark_done(self) -> None:
+        db.require_transaction("mark_done()")
+        try:
+            self.raise_if_timed_out()
+        except TimeoutError as error:
+            raise LeaseLost(f"the claim is gone: {error}") from None
+        # If the answer to an earlier COMMIT was lost, we cannot tell, and the row decides.
+        again = self._marker_sent and self._marker_stands()
+        self._marker_sent = True
+        seconds = dedupe_seconds_of(self.claim, self.spec)
+        success = Success(self.claim, self._result_json, self._progress_json(), seconds)
+        if not results.mark_done(success, self._lease, again=again):
+            self._fenced_out = self._fenced_out or not self.signal.aborted
+            abort(self.signal, "lease-lost")
+            raise LeaseLost(f"the claim on job {self.claim.id} is gone")
+        if not self.atomic:
+            db.connection().on_commit(self._note_commit)
+
+    def _marker_stands(self) -> bool:
+        """It has committed, or will with a transaction that is still open, such as a TestCase's."""
+        return self.committed or compat.awaits_commit(db.connection(), self._note_commit)
+
+    def _note_commit(self) -> None:
+        self.committed = True
+
+    def _progress_json(self) -> str | None:
+        return self.progress and payloads.encode(self.progress, "progress")
+
+    def _encode_result(self) -> None:
+        if self.result is None:
+            return
+        try:
+            self._result_json = payloads.escaped(payloads.encode(self.result, "the result"))
+        except Exception as error:
+            why = str(error) if isinstance(error, InvalidPayload) else type(error).__name__
+            observers.log(logging.WARNING, self.context(), f"is done, with no result kept: {why}")
+        self.result = None
+
+    def outcome(self, error: BaseException | None) -> Outcome:
+        """Given that the handler has returned, raised `error`, or been aborted."""
+        if self.began is None:
+            return UNSTARTED if error is None else self._raised(error)
+        if self.result is not None:
+            self._encode_result()
+        progress = self.progress and self._progress_json()
+        seconds = self.ended and self.ended - self.began
+        if self._marker_sent and self._marker_stands():
+            return Outcome("marked", self._result_json, progress, seconds)
+        if self.interruption:
+            outcome = Outcome("timed-out", failure=failure_of(self.interruption))
+        elif self._fenced_out:
+            outcome = Outcome("fenced-out", failure=failure_of(LeaseLost(_CHANGED_ITSELF)))
+        elif self.signal.reason is not None:
+            outcome = Outcome("stopped" if self.signal.reason == "shutdown" else "revoked")
+        elif error is not None:
+            outcome = self._raised(error)
+        elif self._marker_sent:
+            # If the marker did commit, the row says so and the failure is not written.
+            lost = TransactionManagementError("the transaction of mark_done() was rolled back")
+            outcome = Outcome("raised", failure=failure_of(lost))
+        else:
+            return Outcome("returned", self._result_json, progress, seconds)
+        return outcome._replace(
+            result_json=self._result_json, progress_json=progress, seconds=seconds
+        )
+
+    def _raised(self, error: BaseException) -> Outcome:
+        try:
+            after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
+            delay = None if after is None else values.span(after, "after")
+        except ValueError as unusable:
+            error = self.error = unusable
+            delay = None
+        if isinstance(error, Snooze):
+            return Outcome("snoozed", delay=delay)
+        outcome = Outcome("raised", failure=failure_of(error), delay=delay)
+        if self._payload_unfit:  # It is retried, since a replica with newer code may take it.
+            return outcome._replace(exhausted_reason="invalid-payload")
+        return outcome if self._is_retried(error) else outcome._replace(fatal_reason="gave-up")
+
+    def _is_retried(self, error: BaseException) -> bool:
+        if isinstance(error, GiveUp):
+            return False
+        # A connection that breaks under our own transaction or marker is not the handler's fault.
+        if (self.atomic or self._marker_sent) and isinstance(
+            error, OperationalError | InterfaceError
+        ):
+            return True
+        return isinstance(error, (Retry, *self.spec.retry_on))
+
+
+def dedupe_seconds_of(claim: Claim, spec: JobSpec) -> int:
+    return dedupe_seconds(spec.dedupe_for) if claim.dedupe_key else 0

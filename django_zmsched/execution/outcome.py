@@ -1,0 +1,54 @@
+"""How an attempt ended, as plain data that could cross a process boundary."""
+
+import traceback
+from datetime import timedelta
+from typing import Literal, NamedTuple
+
+from ..common.values import UNSTORABLE
+from ..store.jobs.lifecycle import Failure
+
+MAX_TRACEBACK = 8000
+
+
+class Outcome(NamedTuple):
+    kind: Literal[
+        "returned",
+        # Its completion marker has committed, whatever happened afterwards.
+        "marked",
+        "raised",
+        "snoozed",
+        "timed-out",
+        # A shutdown aborted it.
+        "stopped",
+        # The heartbeat saw that its claim had been taken away.
+        "revoked",
+        # Its own marker found that its claim was gone.
+        "fenced-out",
+        "unstarted",
+    ]
+    result_json: str | None = None
+    progress_json: str | None = None
+    #: Time in the handler, if that has ended.
+    seconds: float | None = None
+    failure: Failure | None = None
+    #: The reason with which the job is dead at once, or after its last attempt.
+    fatal_reason: str = ""
+    exhausted_reason: str = "attempts-exhausted"
+    #: What `Retry` or `Snooze` asked for.
+    delay: timedelta | None = None
+
+
+UNSTARTED = Outcome("unstarted")
+
+
+def failure_of(error: BaseException) -> Failure:
+    """An error as text, whatever the handler put in it."""
+    kind = type(error).__qualname__
+    try:
+        text = "".join(traceback.format_exception(error))
+    except BaseException:
+        text = f"{kind}: (its traceback cannot be shown)"
+    if len(text) > MAX_TRACEBACK:
+        text = f"{text[: MAX_TRACEBACK // 2]}\n[...]\n{text[-MAX_TRACEBACK // 2 :]}"
+    path = f"{type(error).__module__}.{kind}"
+    return Failure(*(UNSTORABLE.sub("\ufffd", each) for each in (kind[:200], text, path[:400])))

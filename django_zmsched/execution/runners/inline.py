@@ -1,0 +1,41 @@
+"""Calls a handler in the calling thread, on that thread's connections, as tests need."""
+
+import contextvars
+
+from asgiref.sync import async_to_sync
+from django.db import DatabaseError
+from django.db.transaction import TransactionManagementError
+
+from ... import clock, compat
+from ...store import db
+from ..base import Execution
+from ..calls import call_async, call_sync
+
+
+def is_required() -> bool:
+    """Other threads can neither see into the caller's transaction nor share SQLite's memory."""
+    connection = db.connection()
+    return connection.in_atomic_block or db.vendor().is_private(connection)
+
+
+def run(execution: Execution) -> None:
+    if execution.records_start and not execution.record_start():
+        return
+    own = contextvars.Context()
+    own.run(clock.given.set, clock.given.get())
+    connection = db.connection()
+    savepoint = connection.savepoint()
+    if execution.handler.is_async:
+        own.run(async_to_sync(call_async), execution)
+    else:
+        own.run(call_sync, execution)
+    if not savepoint:
+        return
+    # A failed query must not spoil the caller's transaction, in which the failure is recorded.
+    if compat.clear_rollback_flag(connection) or isinstance(execution.error, DatabaseError):
+        execution.error = execution.error or TransactionManagementError(
+            "the handler caught a failed query inside the caller's transaction, so all its writes "
+            "were rolled back; put that query in transaction.atomic()"
+        )
+        connection.savepoint_rollback(savepoint)
+    connection.savepoint_commit(savepoint)

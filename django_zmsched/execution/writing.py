@@ -1,0 +1,159 @@
+"""Stores results, in sets. A row that cannot be written holds up no other."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from ..common import values
+from ..declare.jobspec import JobSpec
+from ..declare.prepared import prepare_on_failure
+from ..enqueueing import api
+from ..models import Job
+from ..store import db, faults
+from ..store.jobs import changes, claims, damage, inserts, lifecycle, results
+from ..store.records import ClaimKey, Success
+from .conclusion import Result
+from .jobs import dedupe_seconds_of
+from .observers import log_job
+
+
+@dataclass
+class Receipt:
+    """What a write has to say about particular claims. All others are settled."""
+
+    #: To be tried again: somebody holds their rows' locks, or their rows refuse every write.
+    locked: set[ClaimKey] = field(default_factory=set)
+    refused: dict[ClaimKey, Exception] = field(default_factory=dict)
+    #: Ended as `damaged`, instead of as they were decided.
+    set_aside: set[ClaimKey] = field(default_factory=set)
+    #: Fenced out by a change that was rolled back with the handler's own transaction.
+    changed_themselves: set[ClaimKey] = field(default_factory=set)
+
+
+def write(batch: Sequence[Result], lease: float) -> Receipt:
+    """It raises only for an outage. Every write matches a claim, so repeating one is harmless."""
+    receipt = Receipt()
+
+    def store(some: Sequence[Result]) -> None:
+        _store(some, lease, receipt)
+
+    for result, error in faults.isolate(batch, store):
+        if faults.is_bad_row(error) and not faults.isolate([_plainer(result)], store):
+            if result.outcome.result_json:
+                what = f"is done, with no result kept: {faults.summary(error)}"
+                log_job(logging.WARNING, result.claim, what)
+            continue
+        key, step = result.claim.key, f"stored as {result.decision.step}"
+        if not damage.set_aside(claims.matching(key), key[0], step, error):
+            receipt.refused[key] = error
+        else:
+            receipt.set_aside.add(key)
+    return receipt
+
+
+def _plainer(result: Result) -> Result:
+    """Without the text that a handler chose, which the database may be unable to hold."""
+    failure = result.outcome.failure
+    failure = failure and lifecycle.Failure(*map(values.ascii_only, failure))
+    failure = failure and failure._replace(kind=failure.kind[:200])
+    return result._replace(outcome=result.outcome._replace(result_json=None, failure=failure))
+
+
+def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
+    successes: list[Success] = []
+    others: dict[ClaimKey, list[Result]] = defaultdict(list)
+    for result in batch:
+        claim, spec, _, outcome = result
+        if outcome.kind == "returned":
+            seconds = dedupe_seconds_of(claim, spec) if claim.dedupe_key else 0
+            successes.append(Success(claim, outcome.result_json, outcome.progress_json, seconds))
+        # An atomic job's marker has stored everything. Any other came before the result.
+        elif outcome.kind != "marked" or (
+            not spec.atomic and (outcome.result_json or outcome.progress_json)
+        ):
+            others[claim.key].append(result)
+    for chunk in _chunks(successes):
+        receipt.locked.update(each.claim.key for each in results.complete(chunk))
+
+    def apply_each(job: Job, now: datetime) -> None:
+        key = claims.key_of(job)
+        for result in others[key]:
+            if (
+                claims.key_of(job) == key
+            ):  # A timeout and the end that follows it may come together.
+                _apply(job, now, result, lease, receipt)
+
+    keys = list(others)
+    for start in range(0, len(keys), db.BATCH):
+        receipt.locked |= claims.change(set(keys[start : start + db.BATCH]), apply_each)
+
+
+def _chunks(successes: list[Success]) -> Iterator[list[Success]]:
+    start, size, most = 0, 0, results.most_at_a_time()
+    for end, success in enumerate(successes, 1):
+        if success.result_json:
+            size += len(success.result_json)
+        if end - start == most or size > db.BATCH_BYTES or end == len(successes):
+            yield successes[start:end]
+            start, size = end, 0
+
+
+def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Receipt) -> None:
+    """The row is locked, and the claim stands."""
+    claim, spec, decision, outcome = result
+    job.progress_json = outcome.progress_json or job.progress_json
+    if job.state == "done":  # The marker committed, whatever happened after it.
+        job.result_json = outcome.result_json
+        return
+    if job.state != "running":
+        return
+    if outcome.failure and outcome.kind == "timed-out":
+        lifecycle.time_out(job, now, outcome.failure)
+    elif outcome.failure:
+        lifecycle.spend_attempt(job, now, outcome.failure)
+    if outcome.kind == "fenced-out":
+        receipt.changed_themselves.add(claim.key)
+
+    delay = decision.delay or timedelta()
+    match decision.step:
+        case "retry":
+            lifecycle.retry(job, now, delay)
+        case "snoozed":
+            lifecycle.snooze(job, now, delay)
+        case "dead":
+            end_unsuccessfully(job, now, spec, "dead", decision.detail)
+        case "expired":
+            end_unsuccessfully(job, now, spec, "cancelled", "expired")
+        # "done": the marker committed, and yet the row is not done. The database has forgotten that
+        # commit, and the effect with it, so the job has to run again.
+        case "handed-back" | "done":
+            lifecycle.hand_back(job, now, started=True)
+        case "unstarted":
+            lifecycle.hand_back(job, now)
+        case "deferred":
+            lifecycle.defer(job, now, delay)
+        case "refiled":
+            changes.request_admission([job.limit_key], now)  # The old key has its room back.
+            lifecycle.refile(job, now, decision.detail)
+        case "published":
+            lifecycle.publish(job, now, lease)
+        case "not-published":
+            lifecycle.fail_to_publish(job, now, lease, decision.detail)
+        case "overdue":
+            pass
+
+
+def end_unsuccessfully(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> None:
+    """End a job as dead or expired, and enqueue its `on_failure` in the same transaction."""
+    lifecycle.end(job, now, state, reason)
+    if reason in ("crashed", "expired", "damaged"):  # No observer hears of these.
+        log_job(logging.WARNING, job, f"is {state}: {reason}")
+    if spec.on_failure:
+        prepared = api.unattended(prepare_on_failure(spec.on_failure, job.id, job.correlation_id))
+        with suppress(ValueError, TypeError):
+            # It belongs to the failed job's tenant and trace, whatever the hooks see here.
+            prepared.metadata |= job.metadata
+        inserts.insert(prepared)

@@ -1,0 +1,117 @@
+"""A meter's snapshot and the database's gauges, in Prometheus's text format."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from django.db import Error
+
+from ... import compat, conf
+from ...common import extras, threads
+from ...store import connections
+from ...store.jobs import gauges
+from ..meter import BOUNDS
+
+with extras.required("prometheus", "/metrics"):
+    from prometheus_client import CollectorRegistry, generate_latest
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
+from ...common.logs import logger
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+#: How long a scrape waits for the database.
+PATIENCE = 2.0
+
+#: By the meter's name for it: the metric's name, its help and its labels.
+_COUNTERS = {
+    "jobs": ("attempts", "Claims on jobs that ended, by outcome.", ["name", "outcome"]),
+    "runs": ("schedule_runs", "Runs of schedules that ended, by outcome.", ["name", "outcome"]),
+    "skips": ("schedule_skips", "Instants that did not run here.", ["name", "reason"]),
+    "leases_lost": ("leases_lost", "Leases lost in the middle of a run.", ["name"]),
+    "publishes": ("publishes", "Messages offered to a broker.", ["queue", "outcome"]),
+}
+_HISTOGRAMS = {
+    "due_lag": ("due_lag_seconds", "From due to claimed, of first attempts.", ["name"]),
+    "send_lag": ("send_lag_seconds", "From due to done, with any retries.", ["name"]),
+    "run": ("run_seconds", "Time in the handler of a job.", ["name"]),
+    "enqueue_lag": ("enqueue_lag_seconds", "From due to published.", ["queue"]),
+}
+_GAUGES = {
+    "oldest_due_seconds": "How long the oldest due job has waited for a claim.",
+    "stale_claims": "Running jobs whose replica has stopped beating.",
+    "unpublished_claims": "Jobs that a relay has claimed and not yet published.",
+    "published_jobs": "Jobs that are published and not yet picked up.",
+}
+
+
+class _Reader:
+    """One read at a time, in a thread, so that a silent database neither hangs nor piles up."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._reading: Future[gauges.Gauges | None] | None = None
+
+    def read(self) -> gauges.Gauges | None:
+        with self._lock:
+            if self._reading is None or self._reading.done():
+                self._reading = Future()
+                threads.run_once("gauges", self._ask, self._reading)
+            reading = self._reading
+        try:
+            return reading.result(PATIENCE)
+        except TimeoutError:
+            return None
+
+    def _ask(self, reading: Future[gauges.Gauges | None]) -> None:
+        connection, found = connections.install("loop", conf.settings().lease), None
+        try:
+            with connections.guarded(connection):
+                found = gauges.read()
+        except Error as error:
+            logger.debug("The gauges could not be read: %s", type(error).__name__)
+        finally:
+            compat.discard(connection)
+            reading.set_result(found)
+
+
+_reader = _Reader()
+
+
+@dataclass(eq=False)
+class _Scrape:
+    snapshot: dict[str, Any]
+
+    def collect(self) -> Iterator[Metric]:
+        for key, (name, text, labels) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"zmsched_{name}", text, labels=labels)
+            for values, count in self._series("counts", key):
+                counter.add_metric(values, count)
+            yield counter
+        bounds = [*(str(float(bound)) for bound in BOUNDS), "+Inf"]
+        for key, (name, text, labels) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"zmsched_{name}", text, labels=labels)
+            for values, (*counts, total) in self._series("histograms", key):
+                histogram.add_metric(values, [*zip(bounds, accumulate(counts), strict=True)], total)
+            yield histogram
+        found = _reader.read()
+        text = "Whether the database answered this scrape."
+        yield GaugeMetricFamily("zmsched_database_up", text, found is not None)
+        # Left out when unknown, since a zero would read as good news.
+        for name, text in _GAUGES.items() if found else ():
+            yield GaugeMetricFamily(f"zmsched_{name}", text, getattr(found, name))
+
+    def _series(self, kind: str, key: str) -> list[tuple[list[str], Any]]:
+        return [(labels, value) for (name, *labels), value in self.snapshot[kind] if name == key]
+
+
+def render(snapshot: dict[str, Any]) -> str:
+    registry = CollectorRegistry(auto_describe=False)
+    registry.register(_Scrape(snapshot))
+    return generate_latest(registry).decode()

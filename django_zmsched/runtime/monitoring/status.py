@@ -1,0 +1,32 @@
+"""How a process is doing, as it tells its supervisor or an HTTP probe."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from ..meter import Meter
+
+
+@dataclass(frozen=True)
+class Status:
+    #: Each way in which its work makes no progress.
+    stalls: list[str] = field(default_factory=list)
+    #: Why it is not taking work, if it is not.
+    unready: list[str] = field(default_factory=list)
+    #: It is finishing its work in order to be replaced.
+    retiring: bool = False
+    meter: dict[str, Any] = field(default_factory=lambda: Meter().snapshot())
+
+    def write(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")
+        fields = asdict(self)
+        # A supervisor of release 1.0, whose children have been upgraded on disk, reads this key.
+        fields["ailments"] = fields.pop("stalls")
+        draft.write_text(json.dumps(fields))
+        draft.replace(path)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_text())
+        return cls(stalls=fields.pop("ailments"), **fields)

@@ -1,0 +1,37 @@
+"""Prunes, a batch a turn, in a loop of its own so that it delays nothing else."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+
+from .. import clock
+from ..store import db, pruning
+
+EVERY = 300
+
+
+class Pruner:
+    def __init__(self) -> None:
+        self._due = -math.inf
+        self._last_began: datetime | None = None
+        self._began: datetime | None = None
+        self._pass: Iterator[int] | None = None
+
+    def poll(self) -> float:
+        elapsed = clock.elapsed(clock.current())
+        # A generator that has raised is spent, so it is put back only after a step that worked.
+        steps, self._pass = self._pass, None
+        if steps is None:
+            if elapsed < self._due:
+                return self._due - elapsed
+            self._began, steps = db.now(), pruning.prune(self._last_began)
+        if next(steps, None) is not None:
+            self._pass = steps
+            return 0.01
+        self._last_began, self._due = self._began, elapsed + EVERY
+        if db.in_loop():
+            db.connection().close()
+        return EVERY
+
+    def idle(self) -> bool:
+        return self._pass is None and clock.elapsed(clock.current()) < self._due

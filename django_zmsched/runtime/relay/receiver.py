@@ -1,0 +1,174 @@
+"""The far end of a relay: a replica inside another system's worker, which claims when told to."""
+
+import contextvars
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from ...common.logs import logger
+from ...declare import registry
+from ...enqueueing import middleware
+from ...execution.base import Execution
+from ...execution.observers import Observers
+from ...store.jobs import messages
+from ...store.records import ClaimKey
+from ..loop import Duty
+from ..service import Service
+from ..worker.pipeline import Pipeline
+
+_LOCKED_PAUSE = 0.02
+
+
+@dataclass(eq=False)
+class Delivery:
+    """A message, for as long as a thread of the host waits for its job."""
+
+    job_id: str
+    token: int
+    claim: ClaimKey | None = None
+    #: Set when there is nothing to run, or when the result has been written.
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+class Receiver(Service):
+    """Handlers run in our slots: the host closes its own threads' connections as it sees fit."""
+
+    role = "receiver"
+
+    def __init__(self) -> None:
+        self.jobs = registry.load(None).jobs
+        middleware.hooks()
+        super().__init__(None, None, None)
+        self.deliveries: set[Delivery] = set()
+        self._pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
+
+    def run(self, job_id: str, token: int, name: str) -> None:
+        """Return when the job's result is stored, since the host may then end the process."""
+        # A garbled message must fail here, since our loop would retry it for ever.
+        delivery = Delivery(str(UUID(job_id)), int(token))
+        if name not in self.jobs:
+            logger.warning("Job %s %s is not in this worker's code, and will wait", name, job_id)
+        # Or our threads would keep the first message's trace and Sentry scope for good.
+        contextvars.Context().run(self.start)
+        self.deliveries.add(delivery)
+        self.wake()
+        try:
+            self._wait(delivery)
+        except Exception:  # A host's soft time limit, raised in this thread by a signal handler.
+            execution = self._execution_of(delivery)
+            if execution and execution.began and not execution.timed_out_at:
+                execution.timeout = round(time.monotonic() - execution.began, 1)
+                execution.time_out()
+            self._wait(delivery)
+        finally:
+            self.deliveries.discard(delivery)
+
+    def _execution_of(self, delivery: Delivery) -> Execution | None:
+        running = self._pipeline.running()
+        return next((each for each in running if each.claim.key == delivery.claim), None)
+
+    def _wait(self, delivery: Delivery) -> None:
+        while not delivery.over.wait(self.lease) and self.is_open:
+            # The database is gone. The job will be sent again, or its result written later.
+            if not self._execution_of(delivery) and not self.heartbeat.vouches_for(self):
+                return
+
+    def _start(self) -> None:
+        self._pipeline = pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
+        pipeline.writer.wake = pipeline.wants_more
+        duties = [
+            Duty("storing results", pipeline.writer.poll),
+            Duty("returning stray claims", pipeline.return_strays_if_due),
+            Duty("picking jobs up", self._serve_deliveries),
+        ]
+        # One loop for claims and results, since the host has many processes and each connects.
+        self.loops = [self.heartbeat.new_loop("receiver", duties, wake=pipeline.wants_more)]
+        self.heartbeat.join(self)
+        self.heartbeat.start()
+
+    def _serve_deliveries(self) -> float:
+        pipeline, deliveries = self._pipeline, list(self.deliveries)
+        pipeline.backlog.low_water = math.inf  # So that the end of any job wakes this loop.
+        held = pipeline.held()
+        for delivery in deliveries:
+            if delivery.claim and delivery.claim not in held:
+                delivery.over.set()
+        if self.stopping or not self.heartbeat.vouches_for(self):
+            return self.lease / 6
+        delay = math.inf
+        try:
+            pipeline.quarantine.advance()
+            for delivery in deliveries:
+                if not (pipeline.quarantine.active or delivery.claim or delivery.over.is_set()):
+                    delay = min(delay, self._pick_up(delivery))
+                    pipeline.quarantine.advance()
+        except BaseException:
+            pipeline.suspect_strays()
+            raise
+        return min(delay, pipeline.backlog.hand_back_overdue(), self.lease / 6)
+
+    def _pick_up(self, delivery: Delivery) -> float:
+        pipeline = self._pipeline
+        try:
+            claim = messages.pick_up(delivery.job_id, delivery.token, pipeline.replica, self.jobs)
+        except messages.Locked:
+            return _LOCKED_PAUSE
+        if claim is None:
+            delivery.over.set()
+            return math.inf
+        delivery.claim = claim.key
+        if len(pipeline.slots) <= len(pipeline.backlog.unfinished):
+            pipeline.slots.add()
+        # The relay has put it through a limit. If our code differed, each would send it back.
+        pipeline.backlog.put(pipeline.accept([claim], refile=False))
+        return math.inf
+
+    def running(self) -> Sequence[Execution]:
+        return self._pipeline.running()
+
+    def busy(self) -> bool:
+        return bool(self._pipeline.backlog.unfinished) or not self._pipeline.writer.idle
+
+    def _release(self) -> None:
+        self._pipeline.backlog.end_slots()
+        self._pipeline.release()
+        for delivery in list(self.deliveries):
+            delivery.over.set()
+        self.heartbeat.leave(self)
+
+    def stalls(self) -> Iterator[str]:
+        yield from super().stalls()
+        yield from self._pipeline.hangs()
+        yield from self._pipeline.stalls()
+
+    def serves(self) -> dict[str, Any]:
+        return {"fleet": True}
+
+    def load(self) -> tuple[int, dict[str, Any]]:
+        return self._pipeline.load()
+
+    def keep_hold(self) -> float:
+        return self._pipeline.abort_revoked()
+
+
+#: By pid, since a forked child has none of its parent's threads.
+_receivers: dict[int, Receiver] = {}
+_lock = threading.Lock()
+
+
+def of_this_process() -> Receiver:
+    with _lock:
+        if os.getpid() not in _receivers:
+            _receivers[os.getpid()] = Receiver()
+        return _receivers[os.getpid()]
+
+
+def leave() -> None:
+    """The host has done its own waiting by now, so what still runs is handed back at once."""
+    if receiver := _receivers.get(os.getpid()):
+        receiver.shutdown(0)

@@ -1,0 +1,1 @@
+"""Fires schedules, runs them and records what became of each instant."""

@@ -1,0 +1,105 @@
+"""A replica's cluster runs, each from its firing until its end is written and its lease freed."""
+
+import math
+import threading
+from collections.abc import Collection
+
+from ... import clock, conf
+from ...execution.context import abort
+from ...store import db, faults
+from ...store.schedules import runs
+from ...store.schedules.leases import LeaseStore
+from ..meter import Meter
+from .executions import ClusterExecution
+from .firing import release
+
+
+class ActiveRuns:
+    """They belong to the scheduler's loop. The heartbeat's thread only renews them."""
+
+    def __init__(self, leases: LeaseStore) -> None:
+        self._leases = leases
+        self._runs: dict[str, ClusterExecution] = {}
+        #: The outcome that each run's row has been given.
+        self._written: dict[str, str] = {}
+        #: Until when each schedule whose lease was lost is left to the other replicas.
+        self._suspended: dict[str, float] = {}
+        #: Keeps a renewal from following the release.
+        self._releasing = threading.Lock()
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._runs.keys()
+
+    def add(self, run: ClusterExecution) -> None:
+        self._runs[run.name], self._written[run.name] = run, "running"
+
+    def suspended(self) -> set[str]:
+        """The schedules that this replica must not fire, because it has lost their leases."""
+        now = clock.elapsed(clock.current())
+        self._suspended = {name: end for name, end in self._suspended.items() if end > now}
+        return {*self._suspended, *(name for name, run in self._runs.items() if run.lost)}
+
+    def record(self, replica: str, meter: Meter) -> bool:
+        """Write interruptions and ends. Returns whether all of them could be written."""
+        locked: list[ClusterExecution] = []
+
+        def record_each(some: Collection[ClusterExecution]) -> None:
+            locked.extend(run for run in some if not self._record(run, replica, meter))
+
+        for _, error in faults.isolate(list(self._runs.values()), record_each):
+            raise error  # Only now that the others have had their turn.
+        return not locked
+
+    def _record(self, run: ClusterExecution, replica: str, meter: Meter) -> bool:
+        outcome, error, finished_at = run.standing()
+        if run.name not in self._runs or (not finished_at and outcome == self._written[run.name]):
+            return True
+        if finished_at:
+            run.lease.stop_watching()
+        if not runs.report(run.id, outcome, error, finished_at, atomic=run.atomic):
+            return False
+        self._written[run.name] = outcome
+        if finished_at:
+            if run.lost:
+                meter.count("leases_lost", run.name)
+                pause = conf.settings().resume_after
+                now = clock.elapsed(clock.current())
+                self._suspended[run.name] = math.inf if pause is None else now + pause
+            with self._releasing:
+                del self._runs[run.name], self._written[run.name]
+            release(self._leases, run.name, replica)
+        return True
+
+    def close_unknown(self, replica: str) -> None:
+        """End the runs that the table says are ours, and that we know nothing of."""
+        known = [run.id for run in self._runs.values()]
+        if (unknown := runs.active().filter(replica=replica).exclude(pk__in=known)).exists():
+            why = "the connection failed as it was starting, or the database has lost its end"
+            with db.write():
+                runs.lose(unknown, why, db.now())
+
+    def abandon(self) -> None:
+        """At shutdown: end the runs that are left. Once that is recorded, their fences fail."""
+        for run in self._runs.values():
+            if run.final is None:
+                if run.ended is None:
+                    abort(run.signal, "shutdown")
+                run.final = run.last_standing()
+
+    def renew(self) -> float:
+        """Returns how soon to be called again."""
+        delays, failure = [math.inf], None
+        for run in list(self._runs.values()):
+            try:
+                with self._releasing:
+                    if self._runs.get(run.name) is run and run.final is None:
+                        delays.append(run.lease.renew_if_due())
+            except Exception as error:
+                failure = error  # The others still get their turn.
+        if failure:
+            raise failure
+        if running := {run.id: run for run in list(self._runs.values()) if run.ended is None}:
+            for id in runs.superseded(running):
+                running[id].lease.lose("the run was superseded")
+        return min(delays)

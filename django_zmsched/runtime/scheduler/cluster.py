@@ -1,0 +1,162 @@
+"""A scheduler's part in the cluster: which definitions hold, and which schedules are due."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from ... import clock, conf
+from ...common.logs import logger
+from ...declare.registry import Registry
+from ...declare.schedulespec import CLUSTER
+from ...execution.observers import Skipped
+from ...models import Run
+from ...store import db, faults
+from ...store.schedules import cursors, definitions
+from ...store.schedules.cursors import Due
+from ...store.schedules.leases import LeaseStore
+from ..heartbeat import Heartbeat
+from ..progress import Progress
+from .active import ActiveRuns
+from .executions import ClusterExecution
+from .firing import Fired, Firing
+from .held_lease import HeldLease
+from .pool import RunPool
+
+
+class ClusterSchedules:
+    """It belongs to the scheduler's loop."""
+
+    def __init__(self, registry: Registry, leases: LeaseStore, pool: RunPool, lease: float) -> None:
+        self.specs = {name: s for name, s in registry.schedules.items() if s.runs == CLUSTER}
+        self.active = ActiveRuns(leases)
+        self.lease_store_progress = Progress(lease)
+        #: Whether the last call of `fire` moved a cursor, so that more may be due at once.
+        self.advanced = False
+        self._registry, self._leases, self._pool = registry, leases, pool
+        self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
+        #: An injected clock may be advanced before the first look at the database.
+        self._first_seen = db.injected_now()
+        #: Fingerprints of due rows that other code defines.
+        self._foreign: set[str] = set()
+        #: The next instant of each cron, by which we learn that another replica was quicker.
+        self._expected: dict[str, datetime] = {}
+        #: The last instant of each schedule that was reported as `lease-not-held`.
+        self._not_held: dict[str, datetime] = {}
+        #: The peers at the last sync. When they change, another definition may hold.
+        self.synced_among: frozenset[str] | None = None
+        self._next_sync = -math.inf
+
+    def sync_if_due(self, heartbeat: Heartbeat) -> None:
+        peers, elapsed = heartbeat.peers, clock.elapsed(clock.current())
+        if peers == self.synced_among and elapsed < self._next_sync:
+            return
+        specs = list(self.specs.values())
+        in_force = definitions.sync(specs, self._first_seen) if specs else {}
+        self._expected = {
+            name: min(next_at, self._expected.get(name, next_at))
+            for name, next_at in in_force.items()
+            if self.specs[name].definition.cron and self.specs[name].definition.enabled
+        }
+        self.active.close_unknown(heartbeat.name)
+        # While another definition holds, ours must take over soon after its replica has gone.
+        settled = len(in_force) == len(specs)
+        self._next_sync = elapsed + (heartbeat.lease if settled else conf.settings().poll_interval)
+        self.synced_among, self._first_seen = peers, None
+        self._foreign.clear()
+
+    def next_look(self, after: datetime | None = None) -> tuple[datetime, datetime | None]:
+        return cursors.next_look(self._ignored(), after)
+
+    def _ignored(self) -> set[str]:
+        return self._foreign | {self.specs[name].fingerprint for name in self.active.suspended()}
+
+    def fire(self, by: datetime, heartbeat: Heartbeat) -> Iterator[ClusterExecution | Skipped]:
+        """Fire a batch of what is due. Yields the runs to start, and the instants that get none."""
+        due = cursors.due(by, self._ignored())
+        foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
+        self._foreign |= foreign
+        if any(each.fingerprint in foreign and each.name in self.specs for each in due):
+            self._next_sync = min(self._next_sync, clock.elapsed(clock.current()) + 1)
+        due = [each for each in due if each.fingerprint not in foreign]
+        self.advanced = bool(foreign)
+        # Those that cannot move, for a lease or a run, must not hide the ones behind them.
+        while due and not self.advanced:
+            seen: set[str] = set()
+            for fired in self._fire_despite_bad_rows(due, by, heartbeat):
+                yield from self._follow_up(fired, heartbeat)
+                seen |= fired.cursors.keys()
+                self.advanced |= fired.advanced
+            due = [each for each in due if seen and each.name not in seen]
+
+    def _fire_despite_bad_rows(
+        self, due: Sequence[Due], by: datetime, heartbeat: Heartbeat
+    ) -> Iterator[Fired]:
+        firing = Firing(self._registry, self._leases, heartbeat.name, heartbeat.lease)
+        committed: list[Fired] = []
+
+        def fire(some: Sequence[Due]) -> None:
+            committed.append(firing.fire(some, by, set(self.active.names), heartbeat.recovering))
+
+        failure: Exception | None = None
+        try:
+            for schedule, error in faults.isolate(due, fire):
+                if faults.is_bad_row(error):
+                    why = faults.summary(error)
+                    logger.error("Schedule %r is broken, and does not fire: %s", schedule.name, why)
+                    cursors.set_aside(schedule, why)
+                else:
+                    failure = error
+        except Exception as outage:
+            # If the answer to a commit was lost, a sync must end the runs that it left behind.
+            self._next_sync, failure = -math.inf, outage
+        yield from committed  # Their cursors have moved, so their runs must start.
+        if failure:
+            raise failure
+
+    def _follow_up(
+        self, fired: Fired, heartbeat: Heartbeat
+    ) -> Iterator[ClusterExecution | Skipped]:
+        for record in fired.starts:
+            yield self._execution_of(record, heartbeat, fired.asked_at)
+        if fired.starts:
+            self.lease_store_progress.made()
+        for error in fired.store_errors.values():
+            self.lease_store_progress.failed(type(error).__name__)
+        for skipped in fired.skipped:
+            if self._is_news(skipped):
+                if cause := fired.store_errors.get(skipped.name):
+                    logger.error("The lease store failed for %s", skipped.name, exc_info=cause)
+                yield skipped
+        self._expected |= {n: at for n, at in fired.cursors.items() if n in self._expected}
+
+    def _execution_of(self, record: Run, heartbeat: Heartbeat, asked_at: float) -> ClusterExecution:
+        assert record.started_at is not None
+        spec, report = self.specs[record.name], self._pool.report_interruption
+        run = ClusterExecution(spec, record.scheduled_for, record.started_at, report)
+        run.id = record.id
+        run.lease = HeldLease(
+            self._leases, run.name, heartbeat.name, heartbeat.lease, asked_at, run.lose_lease
+        )
+        self.active.add(run)
+        return run
+
+    def _is_news(self, skipped: Skipped) -> bool:
+        """An instant waits for its lease through many turns, and is reported in the first."""
+        if skipped.reason != "lease-not-held":
+            return True
+        known = self._not_held.get(skipped.name) == skipped.scheduled_for
+        self._not_held[skipped.name] = skipped.scheduled_for
+        return not known
+
+    def fired_elsewhere(self, now: datetime) -> Iterator[Skipped]:
+        """The instants that have come, and that another replica has taken."""
+        suspended = self.active.suspended()
+        for name, expected in self._expected.items():
+            if expected > now or name in self.active.names:
+                continue
+            timing = self.specs[name].timing
+            passed = timing.skip("lease-not-held", expected, now)
+            self._expected[name] = passed.next_at
+            for skip in () if name in suspended else passed.skips:
+                if self._is_news(skipped := Skipped(name, timing.local(skip.last), skip.reason)):
+                    yield skipped

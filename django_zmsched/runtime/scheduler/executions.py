@@ -1,0 +1,111 @@
+"""One run of a schedule's handler."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from ... import clock as clocks
+from ...declare.schedulespec import ScheduleSpec
+from ...exceptions import LeaseLost
+from ...execution.base import Execution
+from ...execution.context import AbortSignal, Context, ScheduleContext
+from ...execution.outcome import failure_of
+from ...store import db
+from ...store.schedules import runs
+from .held_lease import HeldLease
+
+
+class Standing(NamedTuple):
+    """What is known of a run, in the words of its `Run` row."""
+
+    outcome: str = "running"
+    error: str = ""
+    finished_at: datetime | None = None
+
+
+class ScheduleExecution(Execution):
+    """A per-replica run, which nothing can supersede."""
+
+    #: Set once, when the run is over.
+    final: Standing | None = None
+
+    def __init__(
+        self,
+        spec: ScheduleSpec,
+        scheduled_for: datetime,
+        started_at: datetime,
+        report_interruption: Callable[[Any], object],
+    ) -> None:
+        assert spec.handler is not None
+        self.name, self.spec, self.handler = spec.name, spec, spec.handler
+        self.atomic, self.timeout = spec.atomic, spec.timeout
+        self.signal, self.report_interruption = AbortSignal(), report_interruption
+        self.started_at = started_at
+        self._ctx = ScheduleContext(
+            spec.name, spec.timing.local(scheduled_for), self.signal, self.fence
+        )
+        self._clock = clocks.current()
+        self._elapsed_at_start = clocks.elapsed(self._clock)
+
+    def context(self) -> Context:
+        return self._ctx
+
+    def call(self, ctx: Context) -> Any:
+        function = self.spec.bind() if self.spec.bind else self.handler.function
+        return function(ctx) if self.handler.takes_context else function()
+
+    def fence(self) -> None:
+        db.require_transaction("fence()")
+
+    def guard_commit(self) -> None:
+        self.signal.raise_if_aborted()
+
+    def standing(self) -> Standing:
+        if self.final:
+            return self.final
+        if isinstance(self.interruption, LeaseLost):
+            return Standing("lost", str(self.interruption))
+        if self.interruption:
+            return Standing("timed-out", failure_of(self.interruption).traceback)
+        return Standing()
+
+    def last_standing(self) -> Standing:
+        """Given that the handler has ended, or is abandoned."""
+        if self.interruption:
+            outcome, error, _ = self.standing()
+        elif self.signal.reason == "shutdown":
+            outcome, error = "lost", "it was aborted at shutdown"
+        elif self.error is not None:
+            outcome, error = "failed", failure_of(self.error).traceback
+        elif self.began is None:
+            outcome, error = "lost", "its thread failed before the handler was called"
+        else:
+            outcome, error = "done", ""
+        # Measured, since the database may be told much later.
+        took = clocks.elapsed(self._clock) - self._elapsed_at_start
+        return Standing(outcome, error, self.started_at + timedelta(seconds=took))
+
+
+class ClusterExecution(ScheduleExecution):
+    """A run under a lease. Its `Run` row, whose id is never given out twice, is its fence."""
+
+    id: UUID
+    lease: HeldLease
+    lost = False
+
+    def lose_lease(self, why: str) -> None:
+        """It matters only while the handler runs."""
+        if self.ended is None and self.final is None:
+            self.lost = True
+            self.interrupt("lease-lost", LeaseLost(f"the lease of {self.name} was lost: {why}"))
+
+    def fence(self, *, done: bool = False) -> None:
+        db.require_transaction("fence()")
+        if not self.lease.is_trusted() or not runs.fence(self.id, self.lease.seconds, done=done):
+            self.lease.lose("the run was superseded")
+            raise LeaseLost(f"the run of {self.name} has been superseded")
+
+    def guard_commit(self) -> None:
+        super().guard_commit()
+        self.fence(done=True)

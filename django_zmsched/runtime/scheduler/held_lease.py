@@ -1,0 +1,70 @@
+"""A schedule's lease, as its holder sees it: trusted only until the holder's own deadline."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+from ... import clock as clocks
+from ...common.watchdog import Alarm
+from ...store import db
+from ...store.schedules.leases import DatabaseLeaseStore, LeaseStore
+
+
+class HeldLease:
+    def __init__(
+        self,
+        store: LeaseStore,
+        key: str,
+        holder: str,
+        seconds: float,
+        asked_at: float,
+        on_loss: Callable[[str], object],
+    ) -> None:
+        """`asked_at` is a monotonic time from before the lease was asked for."""
+        self._store, self._key, self._holder, self.seconds = store, key, holder, seconds
+        self._on_loss, self._clock = on_loss, clocks.current()
+        #: By the scheduler's clock and by the host's, since the former may stand still.
+        self._renewed_at = clocks.elapsed(self._clock), asked_at
+        #: Taken by whoever finds the lease lost first: the watchdog, the heartbeat or a fence.
+        self._lost = threading.Lock()
+        self._deadline: Alarm | None = None
+        # While one SQLite writer keeps us from renewing, it keeps the others from taking over too.
+        if not (isinstance(store, DatabaseLeaseStore) and db.vendor().has_one_writer):
+            self._deadline = Alarm(seconds, lambda: self.lose("it could not be renewed in time"))
+            self._deadline.restart(spent=time.monotonic() - asked_at)
+
+    def is_trusted(self) -> bool:
+        if self._deadline:
+            self._deadline.ring_if_due()
+        return not self._lost.locked()
+
+    def lose(self, why: str) -> None:
+        if self._lost.acquire(blocking=False):
+            self._on_loss(why)
+
+    def renew_if_due(self) -> float:
+        """Returns how long until the next renewal."""
+        asked_at = clocks.elapsed(self._clock), time.monotonic()
+        age = max(now - then for now, then in zip(asked_at, self._renewed_at, strict=True))
+        if age < self.seconds / 3:
+            return self.seconds / 3 - age
+        if not self.is_trusted():
+            return math.inf
+        try:
+            renewed = self._store.renew(self._key, self._holder, timedelta(seconds=self.seconds))
+        except BaseException as error:
+            if age >= self.seconds:
+                self.lose(f"renewing it kept failing ({type(error).__name__})")
+            raise
+        if not renewed:
+            self.lose("its renewal was refused")
+        elif self._deadline:
+            self._deadline.restart(spent=time.monotonic() - asked_at[1])
+        self._renewed_at = asked_at
+        return self.seconds / 3
+
+    def stop_watching(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()

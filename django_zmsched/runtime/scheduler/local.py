@@ -1,0 +1,42 @@
+"""Fires the per-replica schedules, by the host's clock and with no database."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from ...declare.schedulespec import ScheduleSpec
+from ...execution.observers import Skipped
+from ...triggers.timing import Busy
+from .executions import ScheduleExecution
+from .pool import RunPool
+
+
+class LocalSchedules:
+    def __init__(self, specs: Iterable[ScheduleSpec], now: datetime, pool: RunPool) -> None:
+        self._next_at = {spec: spec.timing.after(now) for spec in specs}
+        self._last: dict[ScheduleSpec, ScheduleExecution] = {}
+        self._pool = pool
+
+    def fire(self, now: datetime, due_by: datetime) -> list[ScheduleExecution | Skipped]:
+        """Returns the runs to start, and the instants that get none."""
+        fired: list[ScheduleExecution | Skipped] = []
+        for spec, next_at in self._next_at.items():
+            if next_at + spec.timing.offset > due_by:
+                continue
+            last = self._last.get(spec)
+            busy = Busy(last.started_at, last.standing().finished_at) if last else None
+            plan = spec.timing.plan(next_at, now, busy)
+            self._next_at[spec] = plan.next_at
+            fired += [
+                Skipped(spec.name, spec.timing.local(skip.first), skip.reason, skip.instants)
+                for skip in plan.skips
+            ]
+            if plan.fire:
+                run = ScheduleExecution(spec, plan.fire, now, self._pool.report_interruption)
+                self._last[spec] = run
+                fired.append(run)
+        return fired
+
+    def next_look(self, after: datetime) -> datetime | None:
+        """What is due already waits for its run to end, which wakes the loop."""
+        looks = (next_at + spec.timing.offset for spec, next_at in self._next_at.items())
+        return min((look for look in looks if look > after), default=None)

@@ -1,0 +1,264 @@
+"""A scheduler: one loop for per-replica schedules, and one for those of the cluster."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from ... import clock as clocks
+from ... import conf
+from ...clock import Clock
+from ...common.values import Duration
+from ...declare.registry import Registry
+from ...declare.schedulespec import CLUSTER, ScheduleSpec
+from ...enqueueing import middleware
+from ...execution.base import Execution
+from ...execution.observers import Observers, Skipped
+from ...execution.runners import inline
+from ...store.schedules.leases import LeaseStore
+from ..heartbeat import Heartbeat
+from ..loop import Duty
+from ..service import Service
+from .cluster import ClusterSchedules
+from .executions import ScheduleExecution
+from .local import LocalSchedules
+from .pool import RunPool
+
+
+class SchedulerService(Service):
+    role = "scheduler"
+
+    def __init__(
+        self,
+        registry: Registry,
+        leases: LeaseStore | None,
+        observers: Observers,
+        *,
+        clock: Clock | None = None,
+        lease: Duration | None = None,
+        grace: Duration | None = None,
+    ) -> None:
+        super().__init__(clock, lease, grace)
+        self._registry, self._observers = registry, observers
+        specs = [each for each in registry.schedules.values() if each.definition.enabled]
+        _check(specs, leases)
+        self._local_specs = [each for each in specs if each.runs != CLUSTER]
+        # Two pools, so that runs which wait for the database cannot hold up the per-replica ones.
+        self._local_pool, self._cluster_pool = self._pools = [
+            RunPool(self.clock, self.lease, observers, self.heartbeat.meter) for _ in range(2)
+        ]
+        #: Held by a loop's turn, and by a `tick()`, which does the same from another thread.
+        self._local_turn, self._cluster_turn = threading.Lock(), threading.Lock()
+        with self.in_callers_thread():
+            self._local = LocalSchedules(self._local_specs, _now(), self._local_pool)
+            self.cluster: ClusterSchedules | None = None
+            if leases is not None:
+                self.cluster = ClusterSchedules(registry, leases, self._cluster_pool, self.lease)
+        self.is_open = False
+
+    def use_heartbeat(self, heartbeat: Heartbeat) -> None:
+        super().use_heartbeat(heartbeat)
+        for pool in self._pools:
+            pool.meter = heartbeat.meter
+
+    def _start(self) -> None:
+        new_loop, duties = (
+            self.heartbeat.new_loop,
+            [Duty("firing local schedules", self._fire_local)],
+        )
+        self.loops = [new_loop("local", duties, wake=self._local_pool.changed, database=False)]
+        if cluster := self.cluster:
+            self.heartbeat.join(self)
+            self.heartbeat.start()
+            duties = [
+                Duty("recording runs", partial(self._record, cluster)),
+                Duty("writing schedules' definitions", partial(self._sync, cluster)),
+                Duty("firing schedules", partial(self.fire_cluster, cluster)),
+            ]
+            self.loops.append(new_loop("scheduler", duties, wake=self._cluster_pool.changed))
+
+    def _fire_local(self) -> float:
+        with self._local_turn:
+            now = _now()
+            if self.stopping is None:
+                self._act_on(self._local.fire(now, now), self._local_pool)
+            look = self._local.next_look(now)
+        # Not for long, since the host's clock may be set meanwhile.
+        return min(5, (look - _now()).total_seconds()) if look else 5
+
+    def _record(self, cluster: ClusterSchedules) -> float:
+        with self._cluster_turn:
+            written = cluster.active.record(self.heartbeat.name, self.heartbeat.meter)
+        return math.inf if written else 0.1
+
+    def _may_fire(self) -> bool:
+        return not self.stopping and self.heartbeat.vouches_for(self)
+
+    def _sync(self, cluster: ClusterSchedules) -> float:
+        with self._cluster_turn:
+            if self._may_fire():
+                cluster.sync_if_due(self.heartbeat)
+        return math.inf
+
+    def fire_cluster(self, cluster: ClusterSchedules) -> float:
+        pause, pool = conf.settings().poll_interval, self._cluster_pool
+        with self._cluster_turn:
+            if not self._may_fire():
+                return pause
+            now, look = cluster.next_look()
+            if look and look <= now:
+                self._act_on(cluster.fire(now, self.heartbeat), pool)
+                if cluster.advanced:
+                    # With no thread to spare, let the other replicas have the first go at the rest.
+                    return 0.1 if pool.full else 0
+                # Another replica has the row. Look again soon, to learn the next instant.
+                pause = min(pause, 0.25)
+                self._act_on(cluster.fired_elsewhere(now), pool)
+                now, look = cluster.next_look(after=now)
+            else:
+                self._act_on(cluster.fired_elsewhere(now), pool)
+        return min(pause, (look - now).total_seconds()) if look else pause
+
+    def _act_on(self, fired: Iterable[ScheduleExecution | Skipped], pool: RunPool) -> None:
+        for each in fired:
+            if isinstance(each, Skipped):
+                self._report(each)
+            else:
+                pool.start(each)
+
+    def _report(self, skipped: Skipped) -> None:
+        label = skipped.name if skipped.name in self._registry.schedules else "(stored)"
+        self.heartbeat.meter.count("skips", label, skipped.reason, by=skipped.count)
+        self._observers.skipped(skipped)
+
+    def tick(self) -> None:
+        """Fire what is due now, and wait for the runs that this starts."""
+        with self.in_callers_thread():
+            local_by, cluster_by = _now(), None
+            # Again while runs start, for a schedule that is catching up.
+            while self.stopping is None:
+                fired: list[ScheduleExecution | Skipped] = []
+                try:
+                    with self._local_turn:
+                        fired += self._local.fire(_now(), local_by)
+                    if self.cluster:
+                        cluster_by = self._tick_cluster(self.cluster, cluster_by, fired)
+                finally:
+                    started = self._see_through(fired)
+                if not started:
+                    break
+
+    def _tick_cluster(
+        self,
+        cluster: ClusterSchedules,
+        by: datetime | None,
+        fired: list[ScheduleExecution | Skipped],
+    ) -> datetime:
+        self.heartbeat.join(self)
+        self.heartbeat.poll()
+        self._record(cluster)
+        with self._cluster_turn:
+            cluster.sync_if_due(self.heartbeat)
+            by = by or cluster.next_look()[0]
+            cluster.advanced = True
+            while cluster.advanced:
+                fired.extend(cluster.fire(by, self.heartbeat))
+            fired.extend(cluster.fired_elsewhere(by))
+        return by
+
+    def _see_through(self, fired: list[ScheduleExecution | Skipped]) -> bool:
+        """Run them and wait, doing meanwhile what the loops would. Returns whether any is a run."""
+        for each in fired:
+            if isinstance(each, Skipped):
+                self._report(each)
+        started = [each for each in fired if not isinstance(each, Skipped)]
+        for run in started:
+            pool = self._cluster_pool if run.spec.runs == CLUSTER else self._local_pool
+            if inline.is_required():
+                inline.run(run)
+                pool.finish(run)
+            else:
+                pool.start(run)
+        next_beat = 0.0
+        while True:
+            finished = all(run.final for run in started)
+            if self.cluster and not self.loops:
+                try:
+                    self._record(self.cluster)
+                    if not finished and time.monotonic() > next_beat:
+                        next_beat = time.monotonic() + 0.02
+                        self.heartbeat.poll()
+                except Exception as error:
+                    self.heartbeat.outage.hit("recording runs", error)
+                    if finished:
+                        raise
+            if finished or not self.is_open:
+                return bool(started)
+            time.sleep(0.002)
+
+    def running(self) -> Sequence[Execution]:
+        return [run for pool in self._pools for run in pool.unfinished()]
+
+    def busy(self) -> bool:
+        return self._local_turn.locked() or self._cluster_turn.locked() or bool(self.running())
+
+    def _release(self) -> None:
+        if cluster := self.cluster:
+            try:
+                cluster.active.abandon()
+                cluster.active.record(self.heartbeat.name, self.heartbeat.meter)
+                cluster.synced_among = None
+            finally:
+                self.heartbeat.leave(self)
+
+    def hangs(self) -> Iterator[str]:
+        yield from super().hangs()
+        for pool in self._pools:
+            yield from pool.hangs()
+
+    def troubles(self) -> Iterator[str]:
+        yield from self.stalls()
+        for pool in self._pools:
+            yield from pool.troubles()
+        if self.cluster and (why := self.cluster.lease_store_progress.lacking()):
+            yield f"the lease store keeps failing ({why})"
+
+    def serves(self) -> dict[str, Any]:
+        specs = self.cluster.specs.values() if self.cluster else ()
+        return {
+            # Aliases too, so that older replicas stop defining the schedule under its old name.
+            "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
+            "local": {spec.name: str(spec.timing) for spec in self._local_specs},
+        }
+
+    def load(self) -> tuple[int, dict[str, Any]]:
+        return 0, {}
+
+    def keep_hold(self) -> float:
+        return self.cluster.active.renew() if self.cluster else math.inf
+
+
+def _now() -> datetime:
+    return clocks.current().now()
+
+
+def _check(specs: Sequence[ScheduleSpec], leases: LeaseStore | None) -> None:
+    if leases is None and (names := [each.name for each in specs if each.runs == CLUSTER]):
+        raise ImproperlyConfigured(
+            f"{', '.join(names)}: {CLUSTER} needs a lease store; pass leases=DatabaseLeaseStore()"
+        )
+    if isinstance(leases, type):
+        raise ImproperlyConfigured(f"leases must be an instance: {leases.__name__}()")
+    middleware.hooks()
+    for spec in specs:
+        try:
+            if spec.bind:
+                spec.bind()
+        except Exception as error:
+            message = f"{spec.name}: its class cannot be made: {error!r}"
+            raise ImproperlyConfigured(message) from error

@@ -1,0 +1,1 @@
+"""The processes of `runscheduler`: a replica, and the parent that keeps several alive."""

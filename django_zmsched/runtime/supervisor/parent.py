@@ -1,0 +1,161 @@
+"""Keeps N replicas running as child processes. They are started anew, never forked."""
+
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ... import conf
+from ...common.logs import logger
+from ..meter import Meter
+from ..monitoring.status import Status
+from ..service import LAST_WRITES, LINGER
+from .stop_requests import HURRY, STOP, StopRequests
+
+#: Set for a child, to the file in which it reports.
+REPORT_TO = "ZMSCHED_REPORT_TO"
+#: A child's exit status when it has ended in order to be replaced.
+RECYCLED = 75
+_START_UP = 120
+_LONGEST_BACKOFF = 30
+
+
+class Child:
+    def __init__(self, command: list[str], report: Path) -> None:
+        self.status = Status(unready=["it is starting"])
+        self.started = self._heard = time.monotonic()
+        self._report, self._written = report, 0
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, REPORT_TO: str(report)},
+            start_new_session=True,  # Ctrl-C reaches it once, through us.
+        )
+
+    def send(self, request: bytes) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):
+            self.process.stdin.write(request)
+
+    def read_report(self) -> None:
+        with suppress(OSError):
+            if (written := self._report.stat().st_mtime_ns) != self._written:
+                self.status = Status.read(self._report)
+                self._written, self._heard = written, time.monotonic()
+
+    def silent(self) -> bool:
+        """As when a handler is stuck in C and holds the GIL: no thread of the child can act."""
+        limit = max(conf.settings().lease, 2) + conf.settings().grace
+        return time.monotonic() - self._heard > (limit if self._written else _START_UP)
+
+    def reporting_error(self) -> OSError | None:
+        """If we cannot write a report either, the child's silence proves nothing."""
+        try:
+            Status().write(self._report.with_name("probe.json"))
+        except OSError as error:
+            self._heard = time.monotonic()
+            with suppress(OSError):
+                self._report.parent.mkdir(0o700)
+            return error
+        return None
+
+    def forget(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
+        self._report.unlink(missing_ok=True)
+
+
+class Supervisor:
+    def __init__(
+        self, command: list[str], size: int, requests: StopRequests, *, burst: bool
+    ) -> None:
+        self._command, self._size, self._requests, self._burst = command, size, requests, burst
+        self._children: list[Child] = []
+        #: What the children that have gone had counted, so that no counter goes back.
+        self._departed = Meter()
+        #: Held while a child's counts move there, or a scrape would see them twice or not at all.
+        self._departing = threading.Lock()
+        self._spawned = self._failures = 0
+        self._not_before = 0.0
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory(prefix="zmsched-") as folder:
+            try:
+                while not self._requests.stop and (self._size or self._children):
+                    self._check_children()
+                    self._start_children(Path(folder))
+                    self._requests.wait(0.1)
+            finally:
+                self._stop()
+
+    def _start_children(self, folder: Path) -> None:
+        # A child that is retiring takes no work, so its replacement need not wait for it.
+        working = sum(not child.status.retiring for child in self._children)
+        if time.monotonic() >= self._not_before:
+            for _ in range(min(self._size - working, 2 * self._size - len(self._children))):
+                self._spawned += 1
+                self._children.append(Child(self._command, folder / f"{self._spawned}.json"))
+
+    def _check_children(self) -> None:
+        for child in list(self._children):
+            exit_code = child.process.poll()
+            child.read_report()
+            if exit_code is not None:
+                with self._departing:
+                    self._children.remove(child)
+                    self._departed.absorb(child.status.meter)
+                child.forget()
+                self._note_exit(child, exit_code)
+            elif child.silent():
+                self._note_silence(child)
+
+    def _note_silence(self, child: Child) -> None:
+        if error := child.reporting_error():
+            logger.error(
+                "Process %d cannot report, and is left alone: %s", child.process.pid, error
+            )
+        else:
+            logger.error("Process %d has stopped responding; killing it", child.process.pid)
+            child.process.kill()
+
+    def _note_exit(self, child: Child, code: int) -> None:
+        if code == 0 and self._burst:
+            self._size -= 1
+        elif code not in (0, RECYCLED) and not self._requests.stop:
+            brief = time.monotonic() - child.started < _LONGEST_BACKOFF
+            self._failures = self._failures + 1 if brief else 1
+            pause = min(0.125 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
+            self._not_before = time.monotonic() + pause
+            how = f"signal {-code}" if code < 0 else f"status {code}"
+            logger.error(
+                "Process %d died with %s; restarting in %g s", child.process.pid, how, pause
+            )
+
+    def _stop(self) -> None:
+        deadline = time.monotonic() + conf.settings().grace + LINGER + LAST_WRITES + 1
+        while self._children:
+            for child in self._children:
+                child.send(HURRY if self._requests.hurry else STOP)
+                if time.monotonic() > deadline:
+                    child.process.kill()
+            self._requests.wait(0.05)
+            self._check_children()
+
+    def status(self) -> Status:
+        """A failed probe restarts all the children, so it fails only if all of them would."""
+        with self._departing:
+            children = [child.status for child in list(self._children)]
+            meter, departed = Meter(), self._departed.snapshot()
+        for snapshot in [departed, *(each.meter for each in children)]:
+            meter.absorb(snapshot)
+        stalls = [one for each in children for one in each.stalls]
+        unready = [one for each in children for one in each.unready] or ["no process is running"]
+        return Status(
+            stalls if all(each.stalls for each in children) else [],
+            unready if self._requests.stop or all(each.unready for each in children) else [],
+            meter=meter.snapshot(),
+        )

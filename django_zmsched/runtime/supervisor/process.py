@@ -1,0 +1,164 @@
+"""The main thread of `runscheduler`: it starts a replica, watches it, and stops it."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import compat
+from ...common import threads
+from ...common.logs import logger
+from ...execution.runners import inline
+from ...store import db
+from ..monitoring.status import Status
+from ..scheduler.service import SchedulerService
+from ..service import Service, share_heartbeat, stop
+from ..worker.service import WorkerService
+from .stop_requests import StopRequests
+
+
+@dataclass
+class Process:
+    scheduler: SchedulerService | None
+    worker: WorkerService | None
+    requests: StopRequests
+    #: Raises if the process must not go on.
+    verify: Callable[[], object]
+    burst: bool = False
+    reload: bool = False
+    max_memory: int | None = None
+    #: Where a supervised process reports.
+    report_to: Path | None = None
+
+    def __post_init__(self) -> None:
+        #: In the order of stopping.
+        self._services: list[Service] = [each for each in (self.scheduler, self.worker) if each]
+        self._grace = self._services[0].grace
+        if self.worker and self.scheduler:
+            share_heartbeat(self.worker, self.scheduler)
+        self._retiring = self._code_changed = self._burst_over = False
+        self._burst_error: BaseException | None = None
+        #: Whether it ended in order to be replaced.
+        self.recycled = False
+
+    def run(self) -> None:
+        if self.burst and inline.is_required():
+            self._run_burst()
+        else:
+            self._run_until_stopped()
+        if self._burst_error:
+            raise self._burst_error
+
+    def _run_until_stopped(self) -> None:
+        if self.burst:
+            threads.run_once("burst", self._run_burst)
+        else:
+            for service in reversed(self._services):
+                service.start()
+        if self.reload:
+            threads.run_once("reloader", self._watch_code)
+        grace = self._grace
+        counts_jobs = self.worker and self.worker.max_jobs < math.inf
+        try:
+            while not (self.requests.stop or self._burst_over):
+                self.verify()
+                if (retirement := self._reason_to_retire()) is not None:
+                    logger.info("Stopping, to be replaced: %s", retirement[0])
+                    self._retiring, grace = True, retirement[1]
+                    break
+                self._report()
+                self.requests.wait(0.25 if self.report_to or counts_jobs else 1)
+        finally:
+            self.recycled = self._retiring or bool(self.worker and self.worker.exhausted())
+            self._stop(grace)
+
+    def _stop(self, grace: float) -> None:
+        def stop_and_wake(seconds: float) -> None:
+            stop(self._services, seconds)
+            self.requests.wake()
+
+        if self.requests.stop:
+            logger.info("Stopping; waiting up to %g s for what is running", grace)
+        thread = threads.run_once("stop", stop_and_wake, grace)
+        while thread.is_alive():
+            self._report()
+            self.requests.wait(0.25)
+            thread.join(0.01)
+            # A retirement waits for its jobs without limit, until there is a reason not to.
+            pressed = self.requests.stop or self._hang()
+            shorter = 0 if self.requests.hurry else self._grace if pressed else grace
+            if shorter < grace:
+                threads.run_once("stop", stop_and_wake, grace := shorter)
+        self._report()
+
+    def _run_burst(self) -> None:
+        try:
+            if self.scheduler:
+                self.scheduler.tick()
+            if self.worker and not self.requests.stop:
+                self.worker.run_once()
+            if inline.is_required():
+                stop(self._services, self._grace)
+        except BaseException as error:
+            self._burst_error = error
+        self._burst_over = True
+        self.requests.wake()
+
+    def _watch_code(self) -> None:
+        compat.wait_for_code_change(threading.main_thread())
+        self._code_changed = True
+
+    def _hang(self) -> str | None:
+        """What blocks a thread for good, as far as can be told."""
+        for service in self._services:
+            if service.stuck():
+                return "a handler is stuck past its timeout"
+            # On SQLite our threads all wait while an atomic handler runs, and that is fine.
+            if not db.vendor().has_one_writer and (hang := next(service.hangs(), None)):
+                return hang
+        return None
+
+    def _reason_to_retire(self) -> tuple[str, float] | None:
+        """And how long to wait for what is running."""
+        if self._code_changed:
+            return "the code has changed", self._grace
+        if self.report_to and (hang := self._hang()):
+            return hang, self._grace
+        if self.worker and self.worker.exhausted():
+            return f"it has started {self.worker.max_jobs:,} jobs", math.inf
+        # Not before it has done something, or too low a bound would restart it for ever.
+        worked = not self.worker or self.worker.started()
+        if self.max_memory and worked and (used := peak_megabytes()) > self.max_memory:
+            return f"it has used {used:,.0f} MB", math.inf
+        return None
+
+    def status(self) -> Status:
+        unready = ["it is stopping"] if self.requests.stop or self._retiring else []
+        heartbeat = self._services[0].heartbeat
+        duties = [
+            duty for each in self._services for loop in each.all_loops() for duty in loop.duties
+        ]
+        in_outage = any(duty.error is not None and duty.in_outage for duty in duties)
+        if in_outage or not all(map(heartbeat.vouches_for, self._services)):
+            unready.append("it cannot reach the database")
+        unready += [f"{d.name} fails" for d in duties if d.error is not None and not d.in_outage]
+        stalls = dict.fromkeys(stall for each in self._services for stall in each.stalls())
+        return Status([*stalls], unready, self._retiring, heartbeat.meter.snapshot())
+
+    def _report(self) -> None:
+        if self.report_to:
+            with suppress(OSError):  # The supervisor says why, unless it has gone.
+                self.status().write(self.report_to)
+
+    def abandons_handlers(self) -> bool:
+        return any(each.running() for each in self._services)
+
+
+def peak_megabytes() -> float:
+    import resource  # Not on Windows.
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 2**20 if sys.platform == "darwin" else peak / 2**10

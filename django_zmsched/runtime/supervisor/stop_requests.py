@@ -1,0 +1,63 @@
+"""Tells a process's main thread when to stop, and when to stop waiting."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+
+from ...common import threads
+
+
+class StopRequests:
+    """`stop` asks for a graceful end, and `hurry` for one without the wait."""
+
+    def __init__(self) -> None:
+        self.stop = self.hurry = False
+        self._signalled = False
+        # The one way to wake a thread that is safe to use from a signal handler.
+        self._wake: SimpleQueue[None] = SimpleQueue()
+
+    def wait(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._wake.get(timeout=seconds)
+
+    def wake(self) -> None:
+        self._wake.put(None)
+
+    @contextmanager
+    def from_signals(self) -> Iterator[None]:
+        main = threading.current_thread() is threading.main_thread()
+        numbers = [signal.SIGINT, signal.SIGTERM] if main else []
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, *_: object) -> None:
+        self.stop, self.hurry, self._signalled = True, self.hurry or self._signalled, True
+        self.wake()
+
+    def from_supervisor(self) -> None:
+        """By a pipe and not by signals, so that its death is heard, and on Windows too.
+
+        Nor can its request be mistaken for a second SIGTERM, where all processes are sent one.
+        """
+        # Unbuffered: a daemon thread that holds a buffer's lock aborts the interpreter's exit.
+        pipe = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+
+        def listen() -> None:
+            while True:
+                request = pipe.read(1)
+                self.stop, self.hurry = True, self.hurry or request == HURRY
+                self.wake()
+                if not request:
+                    return
+
+        threads.keep_running("stop-requests", listen)
+
+
+STOP, HURRY = b"s", b"h"

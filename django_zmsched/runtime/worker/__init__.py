@@ -1,0 +1,1 @@
+"""Claims jobs, runs them and stores their results."""

@@ -1,0 +1,132 @@
+"""The jobs that wait for a slot or have one, and how many more are worth claiming ahead."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from queue import Empty, SimpleQueue
+
+from ...execution.base import Execution
+from ...execution.conclusion import Result, conclude
+from ...execution.decision import Decision
+from ...execution.jobs import JobExecution
+from ...execution.observers import Observers
+from ...store.jobs.lifecycle import START_WITHIN
+from .writer import Writer
+
+#: Claim ahead this many seconds of work, at the measured pace, and at most so many jobs.
+AHEAD, MOST_AHEAD = 0.1, 3000
+#: A job that has waited this long shows that the pace has dropped.
+OVERDUE = 0.3
+
+
+class Backlog:
+    """The queue from the claiming thread to the slots, whose `Source` it is.
+
+    It takes no lock, which would cost the slots more than a no-op job does.
+    """
+
+    def __init__(self, writer: Writer, observers: Observers, running_low: threading.Event) -> None:
+        self._writer, self._observers, self._running_low = writer, observers, running_low
+        #: The claiming thread adds a job. Whoever gives its result to the writer then removes it.
+        self.unfinished: set[JobExecution] = set()
+        #: `running_low` is set when a job ends and no more than this many are unfinished.
+        self.low_water: float = -1
+        self.closed = False
+        self._waiting: SimpleQueue[JobExecution | None] = SimpleQueue()
+        #: The last job of each claim. When that has started, so have the others.
+        self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
+        #: Slots count here without a lock. A count that is lost only makes a claim smaller.
+        self._quick = self._quick_seen = 0
+        self._pace, self._paced_at = 0.0, time.monotonic()
+
+    # For the slots.
+
+    def take(self, wait: bool) -> JobExecution | None:
+        while wait or not self._waiting.empty():
+            try:
+                execution = self._waiting.get(wait)
+            except Empty:
+                break
+            if execution is None:
+                self._waiting.put(None)  # For the next slot.
+                break
+            # After a freeze, the job may long have been given to another replica.
+            if not self.closed and time.monotonic() - execution.offered_at < START_WITHIN:
+                return execution
+            self.finish(execution)
+        return None
+
+    def finish(self, execution: JobExecution) -> None:
+        execution.await_report()
+        self._writer.submit(conclude(execution, self._observers))
+        self.unfinished.discard(execution)
+        if execution.began and execution.ended and execution.ended - execution.began < AHEAD:
+            self._quick += 1
+        if len(self.unfinished) <= self.low_water:
+            self.low_water = -1
+            self._running_low.set()
+
+    def report_timeout(self, execution: JobExecution) -> None:
+        """The attempt is spent at once, though the handler keeps its claim until it ends."""
+        assert execution.interruption is not None
+        if not execution.committed:
+            outcome = execution.outcome(None)
+            self._writer.submit(
+                Result(execution.claim, execution.spec, Decision("overdue"), outcome)
+            )
+        self._observers.failed(execution.context(), execution.interruption)
+
+    # For the claiming thread.
+
+    def put(self, executions: list[JobExecution]) -> None:
+        now = time.monotonic()
+        for execution in executions:
+            execution.offered_at = now
+        self.unfinished.update(executions)
+        for execution in executions:
+            self._waiting.put(execution)
+        self._last_offered.extend(executions[-1:])
+
+    def ahead(self) -> int:
+        """How many quick jobs end in `AHEAD` seconds, by a moving average."""
+        now, quick = time.monotonic(), self._quick
+        periods = max(now - self._paced_at, 1e-6) / AHEAD
+        kept = math.exp(-periods)
+        self._pace = self._pace * kept + (quick - self._quick_seen) / periods * (1 - kept)
+        self._paced_at, self._quick_seen = now, quick
+        return min(int(self._pace), MOST_AHEAD)
+
+    def hand_back_overdue(self) -> float:
+        """Hand back all that waits, if any has waited too long. Returns when to look again."""
+        offered = self._last_offered
+        while offered and (offered[0].began or offered[0] not in self.unfinished):
+            offered.popleft()
+        if not offered:
+            return math.inf
+        if (left := offered[0].offered_at + OVERDUE - time.monotonic()) > 0:
+            return left
+        offered.clear()
+        self._pace = 0
+        self.hand_back_waiting()
+        return math.inf
+
+    def forget_dropped(self, in_slots: Collection[Execution], looked_at: float) -> None:
+        """A thread that died may have taken a job and not got as far as putting it in its slot."""
+        for execution in self.unfinished.difference(in_slots):
+            if looked_at - execution.offered_at > 2 * START_WITHIN and self._waiting.empty():
+                self.unfinished.discard(execution)
+
+    # For any thread.
+
+    def hand_back_waiting(self) -> None:
+        try:
+            while execution := self._waiting.get_nowait():
+                self.finish(execution)
+        except Empty:
+            return
+        self.end_slots()  # We have taken the sign for that.
+
+    def end_slots(self) -> None:
+        self._waiting.put(None)

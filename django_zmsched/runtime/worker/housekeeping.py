@@ -1,0 +1,115 @@
+"""What a worker does for the queue besides running jobs. It has a loop apart from the claiming."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+
+from ... import clock, conf
+from ...execution import writing
+from ...models import Job
+from ...store import batches
+from ...store.jobs import sweeps
+from ...store.limits import admission, redeploys
+from ..loop import Duty
+from .pipeline import Pipeline
+
+#: While wake-ups keep coming, seconds from one turn to the next.
+SPACING = 0.01
+#: A task that has found nothing rests this many times as long as it took.
+_REST = 5
+
+
+class Housekeeping:
+    """Each task that is due does one bounded batch a turn, so none can hold up another for long."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._jobs = pipeline, pipeline.jobs
+        self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
+        self.wake = threading.Event()
+        #: When the last turn began that left nothing to do.
+        self.idle_at = -math.inf
+        #: Set once every task has had a turn, whatever came of it.
+        self.has_begun = False
+        #: Each takes the database's time, and returns how many things it changed.
+        self._tasks: Mapping[str, Callable[[datetime], int]] = {
+            "reviewing limits": self._review_limits,
+            "expiring jobs": lambda now: sweeps.expire(now, list(self._jobs), self._expire),
+            "promoting due jobs": sweeps.promote,
+            "recalling lost messages": sweeps.recall,
+            "admitting limited jobs": lambda now: admission.admit(now, self._limit_of),
+            "closing batches": lambda now: batches.close_finished(),
+        }
+        self._due: dict[str, datetime] = {}
+        self._resting_until = dict.fromkeys(self._tasks, -math.inf)
+        self._looked_at = self._next_review = -math.inf
+
+    def duties(self) -> list[Duty]:
+        tasks = [Duty(name, partial(self._do_if_due, name)) for name in self._tasks]
+        return [
+            Duty("reading the agenda", self._read_agenda),
+            *tasks,
+            Duty("housekeeping", self._end_turn),
+        ]
+
+    def do_all(self) -> bool:
+        """One turn in the calling thread. Returns whether it changed anything."""
+        self._read_agenda()
+        changed = [self._tasks[name](now) for name, now in self._due.items()]
+        return any(changed)
+
+    def _read_agenda(self) -> float:
+        began, agenda = time.monotonic(), sweeps.agenda()
+        now = agenda.now
+        times = {
+            "reviewing limits": now if _elapsed() >= self._next_review else None,
+            "expiring jobs": agenda.expire,
+            "promoting due jobs": agenda.promote,
+            "recalling lost messages": agenda.recall,
+            "admitting limited jobs": agenda.admit,
+            "closing batches": agenda.close and now,
+        }
+        self._due = {name: now for name, at in times.items() if at and at <= now}
+        self._looked_at = began
+        listeners = self._pipeline.writer.listeners  # Any result may complete a batch.
+        if agenda.close:
+            listeners.add(self.wake)
+        else:
+            listeners.discard(self.wake)
+        waits = [(at - now).total_seconds() for at in times.values() if at and at > now]
+        return min([conf.settings().poll_interval, *waits])
+
+    def _do_if_due(self, name: str) -> float:
+        began = time.monotonic()
+        if name not in self._due:
+            return math.inf
+        if began < self._resting_until[name]:
+            return self._resting_until[name] - began
+        if self._tasks[name](self._due[name]):
+            self._pipeline.wants_more.set()
+            return 0
+        del self._due[name]
+        self._resting_until[name] = began + min(1, _REST * (time.monotonic() - began))
+        return math.inf
+
+    def _end_turn(self) -> float:
+        if not self._due:
+            self.idle_at = self._looked_at
+        if not self.has_begun:
+            self.has_begun = True
+            self._pipeline.wants_more.set()
+        return math.inf
+
+    def _review_limits(self, now: datetime) -> int:
+        released = redeploys.review(self._limit_of)
+        self._next_review = _elapsed() + (0 if released else self._pipeline.lease)
+        return 1  # It may have asked for admissions, so the agenda has to be read again.
+
+    def _expire(self, job: Job, now: datetime) -> None:
+        writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
+
+
+def _elapsed() -> float:
+    return clock.elapsed(clock.current())

@@ -1,0 +1,33 @@
+"""A worker without threads or transports: one job at a time, on the caller's connection."""
+
+from ...execution.runners import inline
+from ..heartbeat import Heartbeat
+from .claimer import Claimer
+from .housekeeping import Housekeeping
+from .pipeline import Pipeline
+
+
+def run_until_idle(
+    heartbeat: Heartbeat,
+    housekeeping: Housekeeping,
+    claimer: Claimer,
+    pipeline: Pipeline,
+    most: float,
+) -> int:
+    """Returns how many handlers it called."""
+    called = 0
+    while called < most:
+        heartbeat.poll()
+        changed = housekeeping.do_all()
+        claimed, was_idle = claimer.claimed, pipeline.idle
+        claimer.poll(ahead=False)
+        while execution := pipeline.backlog.take(wait=False):
+            inline.run(execution)
+            pipeline.backlog.finish(execution)
+            called += execution.began is not None
+            if isinstance(execution.error, KeyboardInterrupt):
+                raise execution.error
+        pipeline.writer.flush()
+        if was_idle and not changed and claimer.claimed == claimed:
+            break
+    return called

@@ -1,0 +1,138 @@
+"""The way of a claimed job to its stored result, in a worker, a relay's receiver and `drain()`.
+
+    claims -> accept -> backlog -> slot -> writer
+                 |         ^
+                 +-> quarantine
+
+Each stage passes a job on before it lets go of it. So a claim that no stage has, looking from
+the first to the last, has been dropped, whatever the cause; `return_strays` hands it back.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ...declare.jobspec import JobSpec
+from ...exceptions import InvalidPayload
+from ...execution import conclusion
+from ...execution.conclusion import Result
+from ...execution.context import abort
+from ...execution.decision import Decision, refusal
+from ...execution.jobs import JobExecution
+from ...execution.observers import Observers
+from ...execution.runners.slots import Slots
+from ...store.jobs import claims, lifecycle
+from ...store.records import Claim, ClaimKey
+from ..heartbeat import Heartbeat
+from ..progress import hang_limit
+from .backlog import Backlog
+from .quarantine import Quarantine
+from .writer import Writer
+
+
+class Pipeline:
+    def __init__(
+        self, jobs: Mapping[str, JobSpec], heartbeat: Heartbeat, observers: Observers
+    ) -> None:
+        self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
+        self._observers = observers
+        #: Wakes the claiming thread.
+        self.wants_more = threading.Event()
+        self.writer = Writer(heartbeat.meter, self.lease)
+        self.backlog = Backlog(self.writer, observers, self.wants_more)
+        self.quarantine = Quarantine(self.backlog, self.writer, self.lease)
+        self.slots = Slots(self.backlog, heartbeat.clock, self.lease, "job")
+        self._strays_due = time.monotonic() + self.lease / 3
+
+    # For the claiming thread.
+
+    def accept(self, claimed: Iterable[Claim], *, refile: bool = True) -> list[JobExecution]:
+        """Returns those that may start beside others. The rest go to the writer or quarantine."""
+        fit = []
+        for claim in claimed:
+            spec = self.jobs[claim.name]
+            try:
+                execution = JobExecution(claim, spec, self.lease, self.backlog.report_timeout)
+                if decision := refusal(claim, execution.attempts_allowed):
+                    self.writer.submit(Result(claim, spec, decision))
+                elif spec.limit and (result := self._check_limit(execution, refile)):
+                    self.writer.submit(result)
+                elif claim.crashes >= lifecycle.RUNS_ALONE and claim.started_at:
+                    self.quarantine.add(execution)
+                else:
+                    fit.append(execution)
+            except Exception as error:
+                self.writer.submit(conclusion.damaged(claim, spec, error))
+        return fit
+
+    def _check_limit(self, execution: JobExecution, refile: bool) -> Result | None:
+        """Its enqueuer may not have known of its limit, or have had another key for it."""
+        try:
+            key = execution.spec.limit_key(execution.arguments())
+        except InvalidPayload as error:
+            execution.error = error
+            return conclusion.conclude(execution, self._observers)
+        if refile and key and key != execution.claim.limit_key:
+            return Result(execution.claim, execution.spec, Decision("refiled", key))
+        return None
+
+    def suspect_strays(self) -> None:
+        """After a claim that failed, since it may have committed all the same."""
+        self._strays_due = -math.inf
+
+    def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:
+        if (now := time.monotonic()) >= self._strays_due:
+            if self.slots:
+                self.backlog.forget_dropped(self.slots.current(), now)
+            claims.return_strays(self.replica, {*elsewhere, *self.held()})
+            self._strays_due = now + self.lease / 3
+        return self._strays_due - now
+
+    def held(self) -> set[ClaimKey]:
+        executions = [*self.quarantine.suspects, *list(self.backlog.unfinished)]
+        return {each.claim.key for each in executions} | self.writer.unwritten()
+
+    def hand_back_unstarted(self) -> None:
+        self.backlog.hand_back_waiting()
+        self.quarantine.hand_back()
+
+    # For any thread.
+
+    @property
+    def idle(self) -> bool:
+        return not (self.quarantine.suspects or self.backlog.unfinished) and self.writer.idle
+
+    def running(self) -> list[JobExecution]:
+        in_slots = self.slots.current()
+        return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
+
+    def load(self) -> tuple[int, dict[str, Any]]:
+        running = self.running()
+        return len(running), {each.claim.id: [*each.progress] for each in running if each.progress}
+
+    def abort_revoked(self) -> float:
+        running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
+        for key, reason in claims.revoked(running).items():
+            if not running[key].ended:
+                abort(running[key].signal, reason)
+        return math.inf
+
+    def hangs(self) -> Iterator[str]:
+        return self.slots.stalls(hang_limit(self.lease))
+
+    def stalls(self) -> Iterator[str]:
+        if why := self.writer.progress.lacking():
+            yield f"no result can be stored ({why})"
+
+    def release(self) -> None:
+        """At shutdown: write what is left, and give up the claims of handlers that still run."""
+        self.hand_back_unstarted()
+        for execution in self.running():
+            abort(execution.signal, "shutdown")
+            self.writer.submit(conclusion.result_of(execution))
+        self.writer.flush()
+        if not self.writer.idle:  # So that the shutdown tries again, for as long as it may.
+            raise TimeoutError("a finished job's row is locked")
+        claims.return_strays(self.replica, self.writer.unwritten())

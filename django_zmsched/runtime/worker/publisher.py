@@ -1,0 +1,120 @@
+"""Publishes the ids of a queue's due jobs, for another system's workers to run."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Protocol
+
+from ...common import threads
+from ...common.logs import logger
+from ...execution.conclusion import Result
+from ...execution.decision import Decision
+from ...execution.jobs import JobExecution
+from ...store import db
+from ...store.jobs import messages
+from ..meter import Meter
+from ..progress import Progress
+from .writer import Writer
+
+#: Messages of one queue that may wait at the broker. The rest wait in the table, in order.
+MOST_OUTSTANDING = 1000
+_AT_A_TIME = 100
+#: While the broker fails, one job probes it this often, and the others are left alone.
+_PROBE_SECONDS = 1.0
+_PUBLISHED = Decision("published")
+
+
+@dataclass(frozen=True)
+class Message:
+    """What is published for a job. Its arguments stay in the table."""
+
+    job_id: str
+    token: int
+    name: str
+    queue: str
+    correlation_id: str
+
+
+class Transport(Protocol):
+    def publish(self, message: Message) -> None:
+        """Return once the broker has the message, or else raise."""
+
+
+class Publisher:
+    """It has a thread, so that a broker which hangs holds up no other queue."""
+
+    def __init__(
+        self, queue: str, transport: Transport, writer: Writer, meter: Meter, lease: float
+    ) -> None:
+        self._queue, self._transport, self._writer, self._meter = queue, transport, writer, meter
+        #: The claiming thread fills it when it is empty. Ours removes each job that it has tried.
+        self.unsent: list[JobExecution] = []
+        self._filled: SimpleQueue[None] = SimpleQueue()
+        self._progress = Progress(lease)
+        self._failing = self._closed = False
+        self._probe_at = self._active_at = -math.inf
+        threads.keep_running("relay", self._run)
+
+    def room(self) -> int:
+        if self.unsent or time.monotonic() < self._probe_at:
+            return 0
+        # Read before the claim: a query that failed after it would strand the claimed jobs.
+        self._clock_reading = db.now(), time.monotonic()
+        most = 1 if self._failing else _AT_A_TIME
+        return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
+
+    def put(self, jobs: list[JobExecution]) -> None:
+        self._active_at = time.monotonic()
+        self.unsent.extend(jobs)
+        self._filled.put(None)
+
+    def close(self) -> None:
+        """What is unsent is left to be returned as strays."""
+        self._closed = True
+        self._filled.put(None)
+
+    def hangs(self, limit: float) -> Iterator[str]:
+        if self.unsent and time.monotonic() - self._active_at > limit:
+            yield f"publishing to queue {self._queue} hangs"
+
+    def troubles(self) -> Iterator[str]:
+        if why := self._progress.lacking():
+            yield f"queue {self._queue} cannot publish ({why})"
+
+    def _run(self) -> None:
+        while not self._closed:
+            decision = _PUBLISHED
+            while self.unsent and not self._closed:
+                job = self.unsent[0]
+                # After one failure the rest back off with it: each might wait for a timeout.
+                if decision is _PUBLISHED:
+                    decision = self._publish(job)
+                self._writer.submit(Result(job.claim, job.spec, decision))
+                del self.unsent[0]
+                self._active_at = time.monotonic()
+            self._filled.get()
+
+    def _publish(self, job: JobExecution) -> Decision:
+        claim = job.claim
+        message = Message(
+            claim.id, claim.token, job.name, claim.queue, job.context().correlation_id
+        )
+        try:
+            self._transport.publish(message)
+        except BaseException as error:
+            if not self._failing:
+                logger.exception("Queue %s cannot publish, and will keep trying", self._queue)
+            self._failing, self._probe_at = True, time.monotonic() + _PROBE_SECONDS
+            self._progress.failed(type(error).__name__)
+            self._meter.count("publishes", self._queue, "failed")
+            return Decision("not-published", type(error).__name__)
+        self._failing = False
+        self._progress.made()
+        if not claim.attempts:
+            now, then = self._clock_reading
+            lag = (now - claim.due_at).total_seconds() + time.monotonic() - then
+            self._meter.observe("enqueue_lag", self._queue, seconds=[lag])
+        self._meter.count("publishes", self._queue, "acknowledged")
+        return _PUBLISHED

@@ -1,0 +1,64 @@
+"""Runs jobs that were lost in two crashes one by one, so that a third can be blamed on one."""
+
+import time
+from collections import deque
+from datetime import timedelta
+
+from ...execution.conclusion import Result
+from ...execution.decision import Decision
+from ...execution.jobs import JobExecution
+from ...store.jobs import claims
+from .backlog import Backlog
+from .writer import Writer
+
+_UNSTARTED = Decision("unstarted")
+
+
+class Quarantine:
+    """It belongs to the claiming thread."""
+
+    def __init__(self, backlog: Backlog, writer: Writer, lease: float) -> None:
+        self._backlog, self._writer, self._lease = backlog, writer, lease
+        self.suspects: deque[JobExecution] = deque()
+        self._one_is_running = False
+        self._waiting_since = 0.0
+        #: Doubles each time that it runs out, so that a suspect does get its turn in the end.
+        self._patience = lease
+
+    @property
+    def active(self) -> bool:
+        """While it is, nothing else may be claimed."""
+        return bool(self.suspects) or self._one_is_running
+
+    def add(self, suspect: JobExecution) -> None:
+        if not self.suspects:
+            self._waiting_since = time.monotonic()
+        self.suspects.append(suspect)
+
+    def advance(self) -> None:
+        """Start the next suspect, if every other job has ended and its result is written."""
+        others_are_over = not self._backlog.unfinished and self._writer.idle
+        if self._one_is_running:
+            if not others_are_over:
+                return
+            self._one_is_running, self._waiting_since = False, time.monotonic()
+        if self.suspects and others_are_over:
+            self._start(self.suspects.popleft())
+        elif self.suspects and time.monotonic() - self._waiting_since > self._patience:
+            # A long job must not keep the other slots empty, and may itself wait for one of them.
+            self._patience *= 2
+            self.hand_back(Decision("deferred", delay=timedelta(seconds=self._patience)))
+
+    def _start(self, suspect: JobExecution) -> None:
+        """If this raises, the suspect is in nobody's hands, and is returned as a stray."""
+        self._patience = self._lease
+        if claims.record_running_alone(suspect.claim):
+            self._one_is_running = True
+            self._backlog.put([suspect])
+        else:
+            self._writer.submit(Result(suspect.claim, suspect.spec, _UNSTARTED))
+
+    def hand_back(self, decision: Decision = _UNSTARTED) -> None:
+        while self.suspects:
+            suspect = self.suspects.popleft()
+            self._writer.submit(Result(suspect.claim, suspect.spec, decision))

@@ -1,0 +1,242 @@
+"""A worker: its pipeline, and the loops that feed it and empty it."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ... import conf
+from ...clock import Clock
+from ...common import values
+from ...common.values import Duration
+from ...declare.registry import Registry
+from ...enqueueing import middleware
+from ...execution.base import Execution
+from ...execution.observers import Observers
+from ...execution.runners import inline
+from ...store import db, wakeups
+from ..loop import Duty, Loop
+from ..progress import hang_limit
+from ..service import Grace, Service, stop
+from . import housekeeping, writer
+from .claimer import Claimer
+from .housekeeping import Housekeeping
+from .inline import run_until_idle
+from .listener import Listener
+from .pipeline import Pipeline
+from .publisher import Publisher
+
+
+class WorkerService(Service):
+    role = "worker"
+
+    def __init__(
+        self,
+        registry: Registry,
+        observers: Observers,
+        *,
+        clock: Clock | None = None,
+        lease: Duration | None = None,
+        grace: Duration | None = None,
+        concurrency: int | None = None,
+        queues: Iterable[str] | None = None,
+        max_jobs: int | None = None,
+    ) -> None:
+        super().__init__(clock, lease, grace)
+        settings = conf.settings()
+        self._jobs, self._observers, self.max_jobs = registry.jobs, observers, max_jobs or math.inf
+        slots = settings.concurrency if concurrency is None else concurrency
+        self._concurrency = values.count(slots, "concurrency")
+        if isinstance(queues, str):
+            raise values.refuse("queues", "a list of names", queues)
+        self._queues = None if queues is None else {values.queue(q, "a queue") for q in queues}
+        self._transports = {
+            name: conf.transport(name)
+            for name, queue in settings.queues.items()
+            if queue.transport and (self._queues is None or name in self._queues)
+        }
+        middleware.hooks()
+        self._listening: Loop | None = None
+        self._claiming = False
+        self._assemble(self._concurrency, relaying=False)
+
+    def _assemble(self, slots: int, *, relaying: bool) -> None:
+        """Anew for each start, since a handler that was abandoned may still hold the old parts."""
+        self.pipeline = pipeline = Pipeline(self._jobs, self.heartbeat, self._observers)
+        self._publishers = {
+            queue: Publisher(queue, transport, pipeline.writer, self.heartbeat.meter, self.lease)
+            for queue, transport in self._transports.items()
+            if relaying
+        }
+        self.housekeeping = Housekeeping(pipeline)
+        self.claimer = Claimer(
+            pipeline, self.housekeeping.wake, slots, self._queues, self._publishers, self.max_jobs
+        )
+
+    def _start(self) -> None:
+        self._assemble(self._concurrency, relaying=True)
+        pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
+        pipeline.slots.add(self._concurrency)
+        self.loops = [
+            new_loop(
+                "claim",
+                [
+                    Duty("returning stray claims", self._return_strays),
+                    Duty("claiming", self._claim),
+                ],
+                wake=pipeline.wants_more,
+            ),
+            new_loop(
+                "result",
+                [Duty("storing results", pipeline.writer.poll)],
+                wake=pipeline.writer.wake,
+                spacing=writer.SPACING,
+            ),
+            new_loop(
+                "housekeeping",
+                self.housekeeping.duties(),
+                wake=self.housekeeping.wake,
+                spacing=housekeeping.SPACING,
+            ),
+        ]
+        if db.vendor().has_notifications:
+            listening = Duty("listening", Listener(self.lease, self.claimer.announce).poll)
+            self._listening = new_loop("listen", [listening])
+        wakeups.local.add(self.claimer.announce)
+        self.heartbeat.join(self)
+        self.heartbeat.start()
+
+    def _return_strays(self) -> float:
+        if not self.heartbeat.vouches_for(self):
+            return math.inf
+        unsent = (each.claim.key for p in self._publishers.values() for each in list(p.unsent))
+        return self.pipeline.return_strays_if_due(unsent)
+
+    def _claim(self) -> float:
+        self._claiming = True  # Before the look at `stopping`, so that a shutdown waits for us.
+        try:
+            # Housekeeping has the first turn, since it may bring a job that goes first.
+            if self.stopping or not (
+                self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
+            ):
+                self.pipeline.backlog.hand_back_waiting()
+                return conf.settings().poll_interval
+            return self.claimer.poll()
+        finally:
+            if self.stopping:
+                self.pipeline.hand_back_unstarted()
+            self._claiming = False
+
+    def run_once(self) -> int:
+        """Run jobs until none is due, and return how many were started."""
+        if inline.is_required() and not self.loops:
+            return self.run_inline()
+        temporary, before = not self.loops, self.started() if self.loops else 0
+        self.start()
+        try:
+            self._wait_until_idle()
+        finally:
+            if temporary and not self.stopping:
+                stop([self], math.inf if self.exhausted() else self.grace)
+        return self.started() - before
+
+    def _wait_until_idle(self) -> None:
+        claimer, claimed = self.claimer, -1
+        wake_claimer = self.pipeline.wants_more.set
+        # Finished jobs may give housekeeping work, and housekeeping may make more jobs ready.
+        while (
+            self._await_turn(lambda: claimer.idle_at, wake_claimer) and claimed != claimer.claimed
+        ):
+            claimed = claimer.claimed
+            self._await_turn(lambda: self.housekeeping.idle_at, self.housekeeping.wake.set)
+        if pruning := self.heartbeat.pruning_loop:
+            self._await_turn(self._pruned_at, pruning.wake.set)
+
+    def _pruned_at(self) -> float:
+        with self.in_callers_thread():
+            return math.inf if self.heartbeat.pruner.idle() else -math.inf
+
+    def _await_turn(self, idle_at: Callable[[], float], wake: Callable[[], None]) -> bool:
+        """Wait for a turn that begins from now on and finds nothing. False if the worker ends."""
+        began = time.monotonic()
+        while self.is_open and not self.stopping and not self.exhausted():
+            if idle_at() > began:
+                return True
+            for loop in filter(None, [*self.all_loops(), self.heartbeat.pruning_loop]):
+                if loop.error is not None:
+                    raise loop.error
+            if self.pipeline.idle:
+                wake()
+            time.sleep(0.005)
+        return False
+
+    def run_inline(self) -> int:
+        self._assemble(1, relaying=False)
+        with self.in_callers_thread():
+            self.heartbeat.join(self)
+            try:
+                called = run_until_idle(
+                    self.heartbeat, self.housekeeping, self.claimer, self.pipeline, self.max_jobs
+                )
+            finally:
+                self.heartbeat.leave(self)
+        self.is_open = False
+        return called
+
+    def started(self) -> int:
+        return self.pipeline.slots.started()
+
+    def exhausted(self) -> bool:
+        """Whether it has started `max_jobs`, and so will claim no more."""
+        return self.max_jobs < math.inf and self.started() >= self.max_jobs
+
+    def stop_taking_work(self, grace: Grace) -> None:
+        self.pipeline.backlog.closed = True
+        self.pipeline.backlog.hand_back_waiting()
+        super().stop_taking_work(grace)
+
+    def running(self) -> Sequence[Execution]:
+        return self.pipeline.running()
+
+    def busy(self) -> bool:
+        sending = any(publisher.unsent for publisher in self._publishers.values())
+        return self._claiming or sending or bool(self.pipeline.backlog.unfinished)
+
+    def _stop_threads(self, deadline: float) -> None:
+        wakeups.local.discard(self.claimer.announce)
+        self.pipeline.backlog.end_slots()
+        for publisher in self._publishers.values():
+            publisher.close()
+        if self._listening:
+            self._listening.stop()
+        super()._stop_threads(deadline)
+
+    def _release(self) -> None:
+        self.pipeline.release()
+        self.heartbeat.leave(self)
+
+    def hangs(self) -> Iterator[str]:
+        yield from super().hangs()
+        yield from self.pipeline.hangs()
+        for publisher in self._publishers.values():
+            yield from publisher.hangs(hang_limit(self.lease))
+
+    def stalls(self) -> Iterator[str]:
+        yield from super().stalls()
+        yield from self.pipeline.stalls()
+        yield from self.claimer.stalls(self.heartbeat.outage.reachable_since)
+
+    def troubles(self) -> Iterator[str]:
+        yield from self.stalls()
+        for publisher in self._publishers.values():
+            yield from publisher.troubles()
+
+    def serves(self) -> dict[str, Any]:
+        queues = None if self._queues is None else sorted(self._queues)
+        return {"jobs": sorted(self._jobs), "queues": queues, "slots": self._concurrency}
+
+    def load(self) -> tuple[int, dict[str, Any]]:
+        return self.pipeline.load()
+
+    def keep_hold(self) -> float:
+        return self.pipeline.abort_revoked()

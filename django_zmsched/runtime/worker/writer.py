@@ -1,0 +1,130 @@
+"""Keeps results until they are stored, through any outage."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...common.logs import logger
+from ...execution import writing
+from ...execution.conclusion import Result
+from ...execution.observers import log_job
+from ...store import faults
+from ...store.records import ClaimKey
+from ..meter import Meter
+from ..progress import Progress
+
+_MOST_AT_A_TIME = 5000
+#: Seconds from one write to the next, at the least. A statement for every few jobs would cost more
+#: than the jobs do.
+SPACING = 0.008
+#: With this many results unwritten, or refused, no more jobs are claimed.
+_MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
+_COUNTED = {"done", "retry", "dead", "snoozed", "expired", "handed-back", "revoked"}
+
+
+class Writer:
+    def __init__(self, meter: Meter, lease: float) -> None:
+        self._meter, self._lease = meter, lease
+        #: Any thread appends. Only a turn removes, and only what it has stored or appended again.
+        self._unwritten: list[Result] = []
+        self.wake = threading.Event()
+        #: These are set after each write. Whoever waits for results to be stored adds its own.
+        self.listeners: set[threading.Event] = set()
+        self.progress = Progress(lease)
+        self._refused: set[ClaimKey] = set()
+        #: Whether a result has been refused since the last one that was stored.
+        self._blocked = False
+        #: A shutdown writes from another thread, which must not overlap a turn of the loop.
+        self._turn = threading.Lock()
+
+    def submit(self, result: Result) -> None:
+        self._unwritten.append(result)
+        if not self.wake.is_set():
+            self.wake.set()
+
+    def unwritten(self) -> set[ClaimKey]:
+        return {result.claim.key for result in self._unwritten[:]}
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has written all that can be written."""
+        return len(self._unwritten) <= len(self._refused)
+
+    @property
+    def behind(self) -> bool:
+        return len(self._unwritten) >= _MOST_UNWRITTEN or len(self._refused) >= _MOST_REFUSED
+
+    def poll(self) -> float:
+        with self._turn:
+            batch = self._unwritten[:_MOST_AT_A_TIME]
+            if not batch:
+                return 60
+            receipt = writing.write(batch, self._lease)
+            again = receipt.locked | receipt.refused.keys()
+            written = [each for each in batch if each.claim.key not in again] if again else batch
+            more = len(self._unwritten) > len(batch)
+            self._note_refusals(receipt, any_written=bool(written))
+            try:
+                self._count(written, receipt)
+            finally:
+                self._unwritten.extend(
+                    [each for each in batch if again and each.claim.key in again]
+                )
+                del self._unwritten[: len(batch)]
+        for listener in tuple(self.listeners):
+            listener.set()
+        if more and len(batch) == _MOST_AT_A_TIME:
+            return 0
+        return 0.05 if receipt.locked else 1 if receipt.refused else 60
+
+    def flush(self) -> None:
+        while self.poll() == 0:
+            pass
+
+    def _note_refusals(self, receipt: writing.Receipt, *, any_written: bool) -> None:
+        """Rows that refuse every write are no stall, as long as later results are stored."""
+        newly_refused = bool(receipt.refused.keys() - self._refused)
+        self._blocked = (
+            (self._blocked or newly_refused) and bool(receipt.refused) and not any_written
+        )
+        self._refused = set(receipt.refused)
+        if self._blocked:
+            self.progress.failed(faults.summary(next(iter(receipt.refused.values()))))
+        else:
+            self.progress.made()
+
+    def _count(self, written: Iterable[Result], receipt: writing.Receipt) -> None:
+        alike: dict[tuple[str, str], list[Result]] = defaultdict(list)
+        for result in written:
+            claim, spec, decision, outcome = result
+            label: str = decision.step
+            if receipt.set_aside and claim.key in receipt.set_aside:
+                label = "dead"
+            elif outcome.failure and claim.key in receipt.changed_themselves:
+                log_job(logging.ERROR, claim, f"failed: {outcome.failure.traceback.strip()}")
+            elif outcome.kind in ("revoked", "fenced-out"):
+                label = "revoked"
+            alike[spec.name, label].append(result)
+        for (name, label), results in alike.items():
+            if label in _COUNTED:
+                self._meter.count("jobs", name, label, by=len(results))
+                self._time(name, results, done=label == "done")
+
+    def _time(self, name: str, results: list[Result], *, done: bool) -> None:
+        timed = [
+            ((claim.started_at - claim.due_at).total_seconds(), outcome.seconds, claim)
+            for claim, _, _, outcome in results
+            if outcome.seconds is not None and claim.started_at
+        ]
+        if not timed:
+            return
+        self._meter.observe("run", name, seconds=[took for _, took, _ in timed])
+        # Of first attempts, since a retry's backoff is no sign that the queue is behind.
+        first_lags = [lag for lag, _, claim in timed if not claim.attempts]
+        self._meter.observe("due_lag", name, seconds=first_lags)
+        if done:
+            self._meter.observe("send_lag", name, seconds=[lag + took for lag, took, _ in timed])
+            if logger.isEnabledFor(logging.DEBUG):
+                for _, took, claim in timed:
+                    log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")

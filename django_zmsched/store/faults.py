@@ -1,0 +1,49 @@
+"""Tells an outage from a bad row, and finds the bad rows among many."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from django.db import Error
+
+from ..common import values
+from . import db
+
+T = TypeVar("T")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether waiting is the cure."""
+    return isinstance(error, Error) and db.vendor().classify(error) in ("outage", "contention")
+
+
+def is_bad_row(error: BaseException) -> bool:
+    """Whether the database refused a row's content, or that content made our own code raise."""
+    if isinstance(error, Error):
+        return db.vendor().classify(error) == "row"
+    return isinstance(error, ValueError | TypeError | LookupError | AttributeError | OverflowError)
+
+
+def summary(error: BaseException) -> str:
+    """One line that any database can store. PostgreSQL's further lines quote the whole row."""
+    line = str(error).strip().partition("\n")[0].partition(" with text ")[0]
+    return values.ascii_only(f"{type(error).__name__}: {line[:300]}")
+
+
+def isolate(items: Sequence[T], act: Callable[[Sequence[T]], object]) -> list[tuple[T, Exception]]:
+    """Act on all of `items`, halving them as long as that fails. Returns those that fail alone.
+
+    `act` must be all or nothing, or safe to repeat. An outage is raised.
+    """
+    if not items:
+        return []
+    try:
+        act(items)
+    except Exception as error:
+        if is_outage(error):
+            raise
+        if len(items) == 1:
+            return [(items[0], error)]
+    else:
+        return []
+    half = len(items) // 2
+    return isolate(items[:half], act) + isolate(items[half:], act)

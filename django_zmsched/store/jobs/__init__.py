@@ -1,0 +1,1 @@
+"""Every change to a job. Start with `lifecycle`."""

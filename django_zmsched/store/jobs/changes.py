@@ -1,0 +1,61 @@
+"""Locks jobs for `lifecycle` to change, and writes them back."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from django.db.models import QuerySet
+
+from ...declare import limits
+from ...models import AdmissionRequest, Job
+from .. import db, wakeups
+
+_CHANGING = [
+    "state",
+    "reason",
+    "stage",
+    "token",
+    "claim_id",
+    "revoked_claim_id",
+    "alone_token",
+    "timed_out_token",
+    "published_for",
+    "lost_messages",
+    "failed_publishes",
+    "attempts",
+    "crashes",
+    "replica",
+    "due_at",
+    "next_attempt_at",
+    "expires_at",
+    "started_at",
+    "finished_at",
+    "key_scope",
+    "dedupe_seconds",
+    "limit_key",
+    "result_json",
+    "progress_json",
+    "history_json",
+    "error_type",
+    "error",
+]
+
+
+def jobs() -> QuerySet[Job]:
+    return db.rows(Job).defer("payload_json")
+
+
+def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> None:
+    db.update_each(changed, [*_CHANGING, *also])
+    # Whatever the change was, it may have freed room under the job's limit.
+    request_admission((job.limit_key for job in changed), now)
+    if any(job.state == "pending" or job.batch_id for job in changed):
+        wakeups.announce()
+
+
+def request_admission(limit_keys: Iterable[str | None], at: datetime) -> None:
+    """Have these keys checked for room at that time, and their held jobs let through."""
+    if keys := {key for key in limit_keys if key}:
+        db.rows(AdmissionRequest).bulk_create(
+            AdmissionRequest(limit_key=key, limit_name=limits.name_of(key), at=at) for key in keys
+        )
+        wakeups.announce()

@@ -1,0 +1,89 @@
+"""Ends a job whose row cannot be read or written, so that it stops no other."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+from django.db.models import Case, F, QuerySet, When
+
+from ...common.logs import logger
+from ...declare import registry
+from ...declare.prepared import prepare_on_failure
+from ...models import Job
+from .. import db, faults, wakeups
+from . import changes, inserts
+
+#: Jobs that could not even be marked dead, so that each is logged once.
+_reported: set[Any] = set()
+
+
+def set_aside(job: QuerySet[Job], id: UUID | str, step: str, error: Exception) -> bool:
+    """Mark the job dead as `damaged`, if `job` still matches it and its row is to blame.
+
+    `step` completes "it could not be ...". Returns False if the job has to stay as it is.
+    """
+    why = f"it could not be {step}: {faults.summary(error)}"
+    if faults.is_bad_row(error):
+        try:
+            if _mark_dead(job.filter(pk=id), type(error).__name__, why):
+                logger.error("Job %s is dead, because %s", id, why, extra={"job_id": str(id)})
+            return True
+        except Exception as refusal:
+            if faults.is_outage(refusal):
+                raise
+    if id not in _reported:
+        if len(_reported) > 10_000:
+            _reported.clear()
+        _reported.add(id)
+        logger.error("Job %s is stuck, and will be tried again: %s", id, why)
+    return False
+
+
+@db.transactional
+def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
+    """It reads and writes as few columns as will do, since any of the others may be the cause."""
+    found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
+    for id, name, limit_key in found:
+        now = db.now()
+        db.rows(Job).filter(pk=id).update(
+            state="dead",
+            reason="damaged",
+            token=F("token") + 1,
+            finished_at=now,
+            key_scope=Case(When(coalesce_key=None, then="key_scope")),
+            error_type=error_type,
+            error=why,
+        )
+        changes.request_admission([limit_key], now)
+        wakeups.announce()
+        spec = registry.project().jobs.get(name)
+        if spec and spec.on_failure:
+            with suppress(Exception), db.write():  # Failing to insert this may be the damage.
+                inserts.insert(prepare_on_failure(spec.on_failure, id, None))
+    return bool(found)
+
+
+def contain(
+    candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
+) -> int:
+    """Act on the candidates. If that fails, act on all but the bad rows, and set those aside.
+
+    `act` is one transaction, and returns how many jobs it changed. So does this.
+    """
+    try:
+        return act(candidates)
+    except Exception as error:
+        if faults.is_outage(error):
+            raise
+    changed = 0
+
+    def act_on(ids: Sequence[UUID]) -> None:
+        nonlocal changed
+        changed += act(candidates.filter(pk__in=ids))
+
+    for id, failure in faults.isolate(list(candidates.values_list("pk", flat=True)[:most]), act_on):
+        changed += set_aside(candidates, id, step, failure)
+        if not faults.is_bad_row(failure):
+            raise failure
+    return changed

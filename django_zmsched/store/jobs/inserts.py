@@ -1,0 +1,270 @@
+"""Accepts jobs, in the caller's transaction."""
+
+import math
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+from uuid import UUID
+
+from ... import payloads
+from ...common import ids
+from ...declare.prepared import Prepared
+from ...models import Job
+from .. import db, wakeups
+from ..vendors import postgres_jobs
+from . import changes, keys, lifecycle
+
+#: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
+Row = dict[str, Any]
+
+CHUNK = 2000
+_FRESH = {
+    "state": "pending",
+    "reason": "",
+    "token": 0,
+    "attempts": 0,
+    "crashes": 0,
+    "error_type": "",
+    "error": "",
+}
+_COLUMNS = [field.attname for field in Job._meta.fields]
+_REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"]
+
+
+def insert(prepared: Prepared) -> Job:
+    if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
+        return _insert_in_transaction(prepared)
+    timeless = not (prepared.due_at or prepared.delay or prepared.options or db.injected_now())
+    if timeless and db.vendor().has_own_job_statements:
+        row = _row(prepared, datetime.now(UTC))
+        row |= postgres_jobs.insert_due_now(db.connection(), row | _FRESH)
+    else:
+        db.retried(_store)([row := _row(prepared, db.now())])
+    wakeups.announce()
+    return _instance(row)
+
+
+def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
+    """All or none. It is never retried, since `jobs` may be a generator."""
+    created, jobs = 0, iter(jobs)
+    # The first chunk is checked before any SQL; on SQLite, too, it is made outside the lock.
+    chunk = _next_chunk(jobs)
+    with db.write():
+        while chunk:
+            created += len(insert_chunk(chunk, batch_id))
+            chunk = _next_chunk(jobs)
+    return created
+
+
+def _next_chunk(jobs: Iterator[Prepared]) -> list[Prepared]:
+    chunk, size = [], 0
+    for prepared in islice(jobs, CHUNK):
+        chunk.append(prepared)
+        if (size := size + len(prepared.payload_json)) > db.BATCH_BYTES:
+            break
+    return chunk
+
+
+def insert_chunk(chunk: list[Prepared], batch_id: str | None = None) -> list[str]:
+    """The ids of the new jobs, in order. Needs a transaction."""
+    now = db.now()
+    pairs = [(each, _row(each, now, batch_id)) for each in chunk]
+    plain = [row for _, row in pairs if "key_digest" not in row]
+    # Callers that take the same keys in the same order wait for each other and do not deadlock.
+    keyed = sorted(
+        _without_repeats([pair for pair in pairs if "key_digest" in pair[1]], now),
+        key=lambda pair: (pair[1]["key_digest"], pair[1]["key_scope"]),
+    )
+    created = _store(plain) | _store([row for each, row in keyed if not each.replace])
+    for each, row in keyed:
+        if row["id"] not in created and _insert_keyed(each, row, now).created:
+            created.add(row["id"])
+    changes.request_admission((row["limit_key"] for _, row in pairs if row["stage"] == "held"), now)
+    wakeups.announce()
+    return [row["id"] for _, row in pairs if row["id"] in created]
+
+
+def _without_repeats(
+    pairs: list[tuple[Prepared, Row]], now: datetime
+) -> list[tuple[Prepared, Row]]:
+    """Drop what is already there, so that a rerun of a large enqueue costs a query a batch."""
+    digests = [row["key_digest"] for each, row in pairs if each.dedupe_key and not each.replace]
+    held = {
+        (digest, scope)
+        for start in range(0, len(digests), db.BATCH)
+        for digest, scope, finished_at, dedupe_seconds in db.rows(Job)
+        .filter(key_digest__in=digests[start : start + db.BATCH])
+        .values_list("key_digest", "key_scope", "finished_at", "dedupe_seconds")
+        if not keys.lapsed(finished_at, dedupe_seconds, now)
+    }
+    return [
+        (each, row)
+        for each, row in pairs
+        if each.replace
+        or each.coalesce_key
+        or not any((row["key_digest"], keys.scope(n)) in held for n in (each.name, *each.aliases))
+    ]
+
+
+@db.retried
+def _insert_in_transaction(prepared: Prepared) -> Job:
+    with db.write(savepoint=False):
+        row = _row(prepared, now := db.now())
+        if "key_digest" in row:
+            job = _insert_keyed(prepared, row, now)
+        else:
+            _store([row])
+            job = _instance(row)
+        if job.created and job.stage == "held":
+            changes.request_admission([job.limit_key], now)
+        # Also after joining a job: a worker that met our lock has to come back for it.
+        wakeups.announce()
+    return job
+
+
+def _insert_keyed(prepared: Prepared, row: Row, now: datetime) -> Job:
+    # PostgreSQL's insert would also wait for a caller who is extending the job's expiry.
+    look_first = prepared.coalesce_key and db.vendor().has_own_job_statements
+    names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
+    while True:
+        existing = _holder(prepared, names) if names else None
+        if existing is None:
+            # This waits for a caller who has inserted the key and not yet committed.
+            if _store([row]):
+                return _instance(row)
+            existing = _holder(prepared, [prepared.name])
+        if existing is None:
+            continue  # The key was released between the two statements.
+        if keys.lapsed(existing.finished_at, existing.dedupe_seconds, now):
+            # If the job was replayed in the meantime, its token has moved, and it keeps its key.
+            db.rows(Job).filter(pk=existing.pk, token=existing.token).update(key_scope=None)
+            continue
+        if prepared.replace and existing.state != "done":
+            _replace(existing, prepared, row, now)
+        elif prepared.coalesce_key and not _extend_expiry(existing, row.get("expires_at")):
+            # A job of its own, since callers who waited for each other here could deadlock.
+            row["key_scope"] = None
+            _store([row])
+            return _instance(row)
+        return existing
+
+
+def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
+    key = prepared.dedupe_key or prepared.coalesce_key or ""
+    coalescing = prepared.coalesce_key is not None
+    holders = db.rows(Job).filter(keys.holder(names, key, coalescing=coalescing))
+    vendor = db.vendor()
+    if coalescing and vendor.has_own_job_statements:
+        # Claims skip a locked row, so the job cannot start before this caller commits.
+        return postgres_jobs.lock_shared(holders)
+    # MySQL's plain read would, under REPEATABLE READ, miss the row that the insert just met.
+    if prepared.replace or coalescing or vendor.reads_miss_conflicts:
+        holders = holders.select_for_update()
+    return next(iter(holders), None)
+
+
+def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
+    """Let a coalesced job wait until `expires_at`. False if another caller is doing the same."""
+    if job.expires_at is None or (expires_at and expires_at <= job.expires_at):
+        return True
+    own = db.rows(Job).filter(pk=job.pk, expires_at=job.expires_at)
+    no_key = db.connection().features.has_select_for_no_key_update
+    if not own.select_for_update(skip_locked=True, no_key=no_key).values_list("pk"):
+        return False
+    # A move counts the expiry anew from this option.
+    options = {**lifecycle.options(job), "expires": expires_at and expires_at - job.due_at}
+    job.expires_at, job.options_json = expires_at, payloads.encode(options, "options")
+    own.update(expires_at=job.expires_at, options_json=job.options_json)
+    return True
+
+
+def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
+    # Other arguments are another effect, and get another idempotency key.
+    revision = lifecycle.options(job).get("revision", 0)
+    revision += not payloads.same(job.payload_json, prepared.payload_json)
+    changes.request_admission([job.limit_key], now)
+    for column in (*_REPLACED, "limit_key", "dedupe_seconds"):
+        setattr(job, column, row.get(column))
+    job.options_json = payloads.encode({**prepared.options, "revision": revision}, "options")
+    lifecycle.move(job, now, row["due_at"], "replaced")
+    changes.save([job], now, also=_REPLACED)
+
+
+def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
+    due_at = prepared.due_at or (now + prepared.delay if prepared.delay else now)
+    row = {
+        "id": ids.new(),
+        "name": prepared.name,
+        "queue": prepared.queue,
+        "priority": prepared.priority,
+        "stage": lifecycle.stage_for(due_at, now, prepared.limit_key),
+        "enqueued_at": now,
+        "due_at": due_at,
+        "next_attempt_at": due_at,
+        "payload_json": prepared.payload_json,
+        "dedupe_seconds": prepared.dedupe_seconds,
+    }
+    if key := prepared.dedupe_key or prepared.coalesce_key:
+        coalescing = prepared.coalesce_key is not None
+        row["coalesce_key" if coalescing else "dedupe_key"] = key
+        row["key_digest"] = keys.digest(key)
+        row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
+    if prepared.options:
+        row["options_json"] = payloads.encode(prepared.options, "options")
+        row["expires_at"] = lifecycle.expiry(prepared.options.get("expires"), due_at)
+    if prepared.metadata:
+        row["metadata_json"] = payloads.encode(prepared.metadata, "metadata", math.inf)
+    if prepared.correlation_id:
+        row["correlation_id"] = prepared.correlation_id
+    if prepared.limit_key:
+        row["limit_key"] = prepared.limit_key
+    if batch_id:
+        row["batch_id"] = batch_id
+    return row
+
+
+def _instance(row: Row) -> Job:
+    stored = {**_FRESH, **row, "id": UUID(row["id"])}
+    job = Job.from_db(db.alias(), _COLUMNS, [*map(stored.get, _COLUMNS)])
+    job.created = True
+    return job
+
+
+def _store(rows: list[Row]) -> set[str]:
+    """Insert the rows whose key is free, and return their ids. All have a key, or none has."""
+    if not rows:
+        return set()
+    connection, vendor, keyed = db.connection(), db.vendor(), "key_digest" in rows[0]
+    columns = sorted(set().union(*rows))
+    # Not bulk_create(ignore_conflicts=True), which hides other errors on SQLite and MySQL.
+    conflict = vendor.skip_taken_keys if keyed else ""
+    if vendor.has_own_job_statements and len(rows) > 1:
+        return postgres_jobs.insert(connection, rows, columns, _FRESH, conflict)
+
+    adapt = connection.ops.adapt_datetimefield_value
+    values = [
+        [adapt(row.get(each)) if each.endswith("_at") else row.get(each) for each in columns]
+        + [*_FRESH.values()]
+        for row in rows
+    ]
+    sql = (
+        f"INSERT INTO {Job._meta.db_table} ({', '.join([*columns, *_FRESH])}) "
+        f"VALUES ({', '.join(['%s'] * len(values[0]))}) {conflict}"
+    )
+    with connection.cursor() as cursor:
+        if len(rows) == 1:
+            cursor.execute(sql, values[0])
+        else:
+            cursor.executemany(sql, values)
+        all_new = not keyed or (vendor.counts_new_rows and cursor.rowcount == len(rows))
+    offered = [row["id"] for row in rows]
+    if all_new:
+        return set(offered)
+    return {
+        stored.hex
+        for start in range(0, len(offered), db.BATCH)
+        for stored in db.rows(Job)
+        .filter(pk__in=offered[start : start + db.BATCH])
+        .values_list("pk", flat=True)
+    }

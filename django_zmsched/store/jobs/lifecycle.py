@@ -1,0 +1,217 @@
+"""The whole life of a job. Each function changes a locked row in memory; `changes.save` writes it.
+
+    enqueue -> pending (later -> held -> ready) -> running -> done
+                  ^                                  |  |
+                  +--- retry, snooze, hand back, ----+  +---> dead
+                       lose, move, replace, replay
+
+A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
+`cancelled`. Three steps are too frequent for model instances, and are statements over many rows:
+`sweeps.promote`, `claims.claim`, and becoming done, in `results`. `damage.set_aside` ends a job
+whose row cannot be loaded.
+
+The history is for people. Whatever a later step depends on has a column.
+"""
+
+import math
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from ... import payloads
+from ...models import Job
+from ..records import new_claim_id
+
+MAX_EVENTS = 50
+#: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
+_FOLDED = ("snoozed", "handed-back", "not-published", "cancel-too-late")
+#: Lost this often, a job runs alone in its process; lost twice more while alone, it is dead.
+RUNS_ALONE, CRASHED = 2, 4
+#: A claimed job starts within this many seconds, or is handed back.
+START_WITHIN = 1.0
+LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
+
+
+class Failure(NamedTuple):
+    kind: str
+    traceback: str
+    class_path: str
+
+
+def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
+    if at > now:
+        return "later"
+    return "held" if limit_key else "ready"
+
+
+def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime | None:
+    return due_at + expires if isinstance(expires, timedelta) else expires
+
+
+def options(job: Job) -> dict[str, Any]:
+    return dict(payloads.decode(job.options_json or "{}"))
+
+
+def note(job: Job, now: datetime, event: str, **details: Any) -> None:
+    history = job.history
+    if event in _FOLDED and history and history[-1]["event"] == event:
+        details["times"] = history.pop().get("times", 1) + 1
+    history.append({"at": now, "event": event, "token": job.token, **details})
+    job.history_json = payloads.escaped(payloads.encode(history[-MAX_EVENTS:], "history", math.inf))
+
+
+def _wait(job: Job, now: datetime, until: datetime) -> None:
+    # A new token takes the claim from whoever holds one: their writes now match nothing.
+    job.token, job.claim_id = job.token + 1, None
+    job.state, job.reason = "pending", ""
+    job.stage = stage_for(until, now, job.limit_key)
+    job.next_attempt_at = until
+    job.replica = job.started_at = job.finished_at = None
+
+
+def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
+    job.token += 1
+    job.state, job.reason, job.finished_at = state, reason, now
+    if job.coalesce_key is not None:
+        job.key_scope = None
+
+
+def _started(job: Job) -> None:
+    job.expires_at, job.crashes = None, 0
+
+
+def time_out(job: Job, now: datetime, failure: Failure) -> None:
+    """Spend the attempt, once. The claim stays, as it must while the handler still runs."""
+    if job.timed_out_token != job.token:
+        job.timed_out_token = job.token
+        spend_attempt(job, now, failure, "timed-out")
+
+
+def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "failed") -> None:
+    _started(job)
+    job.attempts += 1
+    job.error_type, job.error = failure.kind, failure.traceback
+    details = {"attempt": job.attempts, "replica": job.replica, "started_at": job.started_at}
+    details["class_path"] = failure.class_path
+    note(job, now, event, due_at=job.next_attempt_at, traceback=failure.traceback, **details)
+
+
+def retry(job: Job, now: datetime, delay: timedelta) -> None:
+    _wait(job, now, now + delay)
+
+
+def snooze(job: Job, now: datetime, delay: timedelta) -> None:
+    _started(job)
+    note(job, now, "snoozed", until=now + delay)
+    _wait(job, now, now + delay)
+
+
+def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
+    """Return a claim that was not used up. It spends nothing and keeps its place in line."""
+    if started:
+        note(job, now, "handed-back", replica=job.replica)
+    held_for = (now - (job.started_at or now)).total_seconds()
+    _wait(job, now, min(now, job.next_attempt_at))
+    # It keeps the room that its limit gave it, unless a rate may have counted it as started.
+    if not started and held_for < START_WITHIN / 2:
+        job.stage = "ready"
+
+
+def defer(job: Job, now: datetime, delay: timedelta) -> None:
+    """It has to run alone, and the replica that claimed it is busy for long."""
+    note(job, now, "handed-back", replica=job.replica)
+    _wait(job, now, now + delay)
+
+
+def refile(job: Job, now: datetime, limit_key: str) -> None:
+    """Put a job under a limit that its enqueuer did not know of."""
+    job.limit_key = limit_key
+    _wait(job, now, min(now, job.next_attempt_at))
+
+
+def run_alone(job: Job, now: datetime) -> None:
+    """Written before the job starts, since only a crash that it had to itself counts against it."""
+    job.alone_token = job.token
+    note(job, now, "running-alone")
+
+
+def lose(job: Job, now: datetime) -> None:
+    """Its replica died. No attempt is spent, since a neighbour may have been the cause."""
+    # A relay's claim runs no handler, and a process is replaced on purpose after a timeout.
+    suspect = job.started_at is not None and job.timed_out_token != job.token
+    if job.alone_token == job.token or (suspect and job.crashes < RUNS_ALONE):
+        job.crashes += 1
+    # Release 1.0 gives a claim no id and records no start, so its jobs may all have started.
+    if job.claim_id is None and job.started_at:
+        job.expires_at = None
+    note(job, now, "lost", replica=job.replica)
+    _wait(job, now, min(now, job.next_attempt_at))
+
+
+def publish(job: Job, now: datetime, lease: float) -> None:
+    """While it is published, `next_attempt_at` says when to give up on the message."""
+    note(job, now, "published", replica=job.replica, due_at=job.next_attempt_at)
+    # Doubling, so that workers which are only slow are not sent the same job over and over.
+    patience = timedelta(seconds=lease * 2 ** min((job.lost_messages or 0) + 1, 20))
+    job.state, job.published_for = "published", job.next_attempt_at
+    job.next_attempt_at = now + min(patience, LONGEST_WAIT_FOR_PICK_UP)
+
+
+def _place_in_line(job: Job) -> datetime:
+    """When the attempt that is published, or about to be, was due."""
+    return (job.published_for or job.due_at) if job.state == "published" else job.next_attempt_at
+
+
+def pick_up(job: Job, now: datetime, replica: str) -> None:
+    job.token, job.claim_id = job.token + 1, new_claim_id()
+    job.next_attempt_at = _place_in_line(job)
+    job.state, job.replica, job.started_at = "running", replica, now
+
+
+def fail_to_publish(job: Job, now: datetime, lease: float, error: str) -> None:
+    note(job, now, "not-published", error=error)
+    failures = job.failed_publishes or 0
+    job.failed_publishes = failures + 1
+    _wait(job, now, now + timedelta(seconds=min(2 ** min(failures, 20), lease)))
+
+
+def recall(job: Job, now: datetime) -> None:
+    """Give up on a message that nobody picked up. It spends nothing and keeps its place in line."""
+    note(job, now, "not-picked-up")
+    job.lost_messages = (job.lost_messages or 0) + 1
+    _wait(job, now, min(now, _place_in_line(job)))
+
+
+def _revoke(job: Job) -> None:
+    if job.state == "running":
+        job.revoked_claim_id = job.claim_id
+
+
+def _start_over(job: Job, now: datetime, at: datetime) -> None:
+    _revoke(job)
+    job.attempts = job.crashes = 0
+    job.progress_json = None
+    _wait(job, now, at)
+
+
+def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
+    note(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
+    job.due_at, job.expires_at = due_at, expiry(options(job).get("expires"), due_at)
+    _start_over(job, now, due_at)
+
+
+def hurry(job: Job, now: datetime) -> None:
+    """Skip the rest of a wait, for its time or for a pick-up. The date and the attempts stay."""
+    note(job, now, "hurried", was=job.next_attempt_at)
+    _wait(job, now, now)
+
+
+def cancel(job: Job, now: datetime) -> None:
+    note(job, now, "cancelled", state=job.state)
+    _revoke(job)
+    end(job, now, "cancelled", "requested")
+
+
+def replay(job: Job, now: datetime) -> None:
+    note(job, now, "replayed", reason=job.reason)
+    job.expires_at = None
+    _start_over(job, now, now)

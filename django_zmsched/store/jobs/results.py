@@ -1,0 +1,86 @@
+"""Makes jobs done: many at a time for the writer, or one inside its handler's transaction."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...models import Job
+from .. import db, vendors
+from ..records import Success
+from ..vendors import postgres_jobs
+from ..vendors.base import set_done
+from . import changes, claims
+
+_UPDATE = f"UPDATE {Job._meta.db_table} SET"
+_GIVEN = {"result": "%s", "progress": "%s", "dedupe_seconds": "%s"}
+
+
+def complete(successes: Sequence[Success]) -> list[Success]:
+    """Returns those to try again later, because somebody has locked their rows."""
+    limited = any(each.claim.limit_key for each in successes)
+    if db.vendor().has_own_job_statements and not limited:
+        with db.savepoint_if_needed():
+            missed = postgres_jobs.complete(db.connection(), successes, db.injected_now())
+    else:
+        missed = _complete_in_transaction(successes)
+    # A job that is done already was written by an earlier call, whose answer never arrived.
+    standing = claims.standing([each.claim.key for each in missed], finished_at=None)
+    return [each for each in missed if each.claim.key in standing]
+
+
+def most_at_a_time() -> int:
+    return 5000 if db.vendor().has_own_job_statements else db.BATCH
+
+
+@db.transactional
+def _complete_in_transaction(successes: Sequence[Success]) -> list[Success]:
+    if db.vendor().has_own_job_statements:
+        missed = postgres_jobs.complete(db.connection(), successes, db.injected_now())
+    else:
+        missed = _complete_by_groups(successes)
+    if limit_keys := {each.claim.limit_key for each in successes} - {None}:
+        changes.request_admission(limit_keys, db.now())
+    return missed
+
+
+def _complete_by_groups(successes: Sequence[Success]) -> list[Success]:
+    rows = db.lock_available(db.rows(Job).filter(pk__in=[each.claim.id for each in successes]))
+    held = {
+        (str(id), token, claim_id)
+        for id, token, claim_id, state in rows.values_list("id", "token", "claim_id", "state")
+        if state == "running"
+    }
+    alike, missed = defaultdict(list), []
+    for each in successes:
+        if each.claim.key in held:
+            alike[each[1:]].append(each.claim.id.replace("-", ""))
+        else:
+            missed.append(each)
+    done, now = set_done(attempts="attempts + 1", now="%s", **_GIVEN), db.stored_instant(db.now())
+    for given, ids in alike.items():
+        places = ", ".join(["%s"] * len(ids))
+        db.execute(f"{_UPDATE} {done} WHERE id IN ({places})", [now, *given, *ids])
+    return missed
+
+
+def mark_done(success: Success, lease: float, *, again: bool = False) -> bool:
+    """The completion marker, in the handler's transaction. False if the claim is gone.
+
+    Only `again`, when the caller knows that its own marker stands, does it match a finished job.
+    """
+    claim, connection, now = success.claim, db.connection(), db.injected_now()
+    vendor = vendors.of(connection)
+    if now is None and not vendor.has_own_job_statements:
+        now = db.now()  # In SQL it would be in UTC, and the column may be in another zone.
+    done = set_done(attempts="%s", now="%s" if now else vendor.now, **_GIVEN)
+    instant = [db.stored_instant(now)] if now else []
+    # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
+    # the marker, which then matches nothing, or after the effect.
+    marked = vendor.update_and_limit_idling(
+        connection,
+        f"{_UPDATE} {done} WHERE {claims.FENCE}{'' if again else ' AND finished_at IS NULL'}",
+        [claim.attempts + 1, *instant, *success[1:], *claims.fence_params(claim)],
+        lease,
+    )
+    if marked and claim.limit_key:
+        changes.request_admission([claim.limit_key], now or db.now())
+    return bool(marked)

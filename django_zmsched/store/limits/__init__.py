@@ -1,0 +1,1 @@
+"""Holding jobs back, and letting them through."""

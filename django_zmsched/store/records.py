@@ -1,0 +1,47 @@
+"""What passes between the job table and a worker: tuples, since a model instance is too slow."""
+
+import secrets
+from datetime import datetime
+from typing import NamedTuple
+
+#: A job's id, its token and its claim id. Every write of a claim's holder must match all three.
+ClaimKey = tuple[str, int, int]
+
+
+class Claim(NamedTuple):
+    """The columns of a job, as they were when it was claimed."""
+
+    id: str
+    token: int
+    claim_id: int
+    name: str
+    queue: str
+    payload_json: str
+    attempts: int
+    crashes: int
+    enqueued_at: datetime
+    due_at: datetime
+    #: None for a relay's claim, which publishes the job and does not run it.
+    started_at: datetime | None
+    expires_at: datetime | None
+    dedupe_key: str | None
+    correlation_id: str | None
+    metadata_json: str | None
+    options_json: str | None
+    limit_key: str | None
+
+    @property
+    def key(self) -> ClaimKey:
+        return self[:3]
+
+
+class Success(NamedTuple):
+    claim: Claim
+    result_json: str | None = None
+    progress_json: str | None = None
+    dedupe_seconds: int = 0
+
+
+def new_claim_id() -> int:
+    """Not from `random`, which a project may seed, and not from the database, which may forget."""
+    return secrets.randbits(62)

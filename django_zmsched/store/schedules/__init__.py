@@ -1,0 +1,1 @@
+"""Schedules' definitions, cursors, runs and leases."""

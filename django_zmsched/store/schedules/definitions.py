@@ -1,0 +1,162 @@
+"""Writes definitions into schedules' rows: those of the code, and stored ones."""
+
+from collections import ChainMap
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Q
+
+from ...common.logs import logger
+from ...declare.schedulespec import Definition, ScheduleSpec
+from ...models import Replica, Run, Schedule
+from .. import db
+from . import cursors, runs
+
+
+class _Deploy:
+    """What the live replicas declare, and what the rows say."""
+
+    def __init__(self) -> None:
+        live = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
+        #: For each replica, fingerprints by name or alias.
+        self._declared: list[dict[str, str]] = [
+            serves.get("schedules", {}) for serves in live.values_list("serves", flat=True)
+        ]
+        self._holding = dict(ChainMap(*reversed(self._declared)))
+        coded = db.rows(Schedule).filter(fingerprint__gt="")
+        columns = ("name", "fingerprint", "aliases", "next_at")
+        self.rows: dict[str, Any] = {
+            row.name: row for row in coded.values_list(*columns, named=True)
+        }
+        self._renamed = [row for row in self.rows.values() if row.aliases]
+
+    def holds(self, spec: ScheduleSpec) -> bool:
+        """Whether the last replica to declare each of its names has this definition."""
+        return all(self._holding.get(name) == spec.fingerprint for name in spec.names)
+
+    def written(self, spec: ScheduleSpec) -> bool:
+        return spec.name in self.rows and self.rows[spec.name].fingerprint == spec.fingerprint
+
+    def outdated(self, spec: ScheduleSpec) -> bool:
+        if not self.written(spec) or self.rows_of(spec) != {spec.name}:
+            return True
+        return not set(spec.aliases) <= set(self.rows[spec.name].aliases)
+
+    def rows_of(self, spec: ScheduleSpec) -> set[str]:
+        """Or else a row that newer code has renamed: a second would fire each instant again."""
+        renamed = (row.name for row in self._renamed if spec.name in row.aliases)
+        own = self.rows.keys() & spec.names
+        return own or {name for name in renamed if not self._apart(name, spec.name)}
+
+    def _apart(self, name: str, alias: str) -> bool:
+        """Whether some code has let go of the alias, which is then free for another schedule."""
+        return any(name in each and each.get(alias) != each[name] for each in self._declared)
+
+
+def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, datetime]:
+    """Write those definitions that hold. Returns the next instant of each that is now in force."""
+    deploy = _Deploy()
+    changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
+    for start in range(0, len(changed), 200):
+        _write(changed[start : start + 200], since)
+    deploy = _Deploy() if changed else deploy
+    return {spec.name: deploy.rows[spec.name].next_at for spec in specs if deploy.written(spec)}
+
+
+@db.transactional
+def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
+    now, deploy = db.now(), _Deploy()
+    wanted = [name for spec in specs for name in (spec.name, *deploy.rows_of(spec))]
+    rows = {row.name: row for row in db.lock_available(db.rows(Schedule).filter(name__in=wanted))}
+    # Asked again under the locks: a newer replica may have started, and written, since.
+    deploy, fresh = _Deploy(), []
+    for spec in specs:
+        names = deploy.rows_of(spec) | (rows.keys() & {spec.name})
+        if not deploy.holds(spec) or names - rows.keys():
+            continue
+        # A run under another name holds the lease of that name; wait for it, or the two overlap.
+        if runs.active().filter(name__in=names - {spec.name}).exists():
+            continue
+        if found := [rows.pop(name) for name in names]:
+            if any(each.stored for each in found):
+                logger.warning("Schedule %s was stored, and is now the code's", spec.name)
+            row = _merged(found, spec.name)
+            known_as = {*names, *spec.aliases, *(name for each in found for name in each.aliases)}
+            row.aliases = sorted(known_as - {spec.name})
+            _redefine(row, spec.definition, spec.fingerprint, now)
+        else:
+            fresh.append(row := _new(spec.name, spec.definition, spec.fingerprint, since or now))
+            row.aliases = sorted(spec.aliases)
+    db.rows(Schedule).bulk_create(fresh, ignore_conflicts=True)
+
+
+def _merged(rows: list[Schedule], name: str) -> Schedule:
+    """One row under `name`, with the cursor that is furthest on and all the history."""
+    kept = max(rows, key=lambda row: row.next_at)
+    if old := [row.name for row in rows if row.name != name]:
+        db.rows(Schedule).filter(pk__in=[row.pk for row in rows if row is not kept]).delete()
+        db.rows(Run).filter(name__in=old).update(name=name)
+        kept.name, kept.paused = name, any(row.paused for row in rows)
+    return kept
+
+
+def _new(name: str, definition: Definition, fingerprint: str, now: datetime) -> Schedule:
+    row = Schedule(name=name, fingerprint=fingerprint, **asdict(definition))
+    row.next_at = definition.timing(name).after(now)
+    _aim(row)
+    return row
+
+
+def _aim(row: Schedule) -> None:
+    row.fire_at = row.next_at + row.definition.timing(row.name).offset if row.enabled else None
+
+
+def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
+    if row.error or not definition.same_instants(row.definition):
+        cursors.pass_over(row, "paused" if row.paused else "missed", now, jittered=False)
+        # The cursor never goes back, even if the database's clock does.
+        history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
+        latest = history.values_list("scheduled_for", "through").first() or ()
+        row.next_at = definition.timing(row.name).after(max([now, *filter(None, latest)]))
+    for field, value in asdict(definition).items():
+        setattr(row, field, value)
+    row.fingerprint, row.error, was = fingerprint, "", row.fire_at
+    _aim(row)
+    if row.run_requested and row.fire_at:
+        row.fire_at = now
+    elif row.fire_at and was:
+        # A new name or jitter has another offset, which must not make an instant overdue.
+        row.fire_at = max(row.fire_at, min(was, now))
+    row.save(using=db.alias())
+
+
+def stored_name(job_name: str, key: str) -> str:
+    return f"{job_name}:{key}"
+
+
+def _stored(job_names: Collection[str], key: str) -> Q:
+    names = [stored_name(each, key) for each in job_names]
+    return Q(name__in=names, job_name__in=job_names, fingerprint="")
+
+
+@db.transactional
+def store(job_names: Sequence[str], key: str, definition: Definition) -> Schedule:
+    """Create or update a stored schedule. The job's present name is the first of `job_names`."""
+    name, now = stored_name(job_names[0], key), db.now()
+    existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
+    if not (found := list(existing)):
+        # Of two callers that create it at once, the second waits here and then updates it.
+        db.rows(Schedule).bulk_create([_new(name, definition, "", now)], ignore_conflicts=True)
+        if not (found := list(existing.all())):
+            raise ValueError(f"{name} is taken, by the code or by another job; choose another")
+    row = _merged(found, name)
+    if row.definition != definition or row.error or len(job_names) > 1:
+        _redefine(row, definition, "", now)
+    return row
+
+
+@db.transactional
+def remove(job_names: Collection[str], key: str) -> bool:
+    return bool(db.rows(Schedule).filter(_stored(job_names, key)).delete()[0])

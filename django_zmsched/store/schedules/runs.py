@@ -1,0 +1,120 @@
+"""The record of each cluster instant. An unfinished run's row is also its fence.
+
+Renewal writes the lease and firing writes the schedule, so neither waits for a fence. A takeover
+has to finish the old run's row first, and cannot while a fence holds it.
+"""
+
+from collections.abc import Collection
+from datetime import datetime
+from uuid import UUID
+
+from django.db.models import Case, F, QuerySet, Value, When
+
+from ...common import ids, values
+from ...models import Lease, Run
+from ...triggers.timing import Skip
+from .. import db, faults
+from .leases import DatabaseLeaseStore
+
+
+def new(name: str, scheduled_for: datetime, outcome: str, **more: object) -> Run:
+    return Run(id=UUID(ids.new()), name=name, scheduled_for=scheduled_for, outcome=outcome, **more)
+
+
+def skipped(name: str, skip: Skip, now: datetime) -> Run:
+    through = skip.last if skip.instants > 1 else None
+    return new(name, skip.first, skip.reason, count=skip.instants, through=through, finished_at=now)
+
+
+def record(records: list[Run]) -> None:
+    db.rows(Run).bulk_create([each for each in records if not _extend_pause(each)], db.BATCH)
+
+
+def _extend_pause(run: Run) -> bool:
+    """A long pause is one record, and not one an instant."""
+    if run.outcome != "paused":
+        return False
+    last = db.rows(Run).filter(name=run.name).order_by("-scheduled_for").first()
+    if last is None or last.outcome != "paused":
+        return False
+    through, count = run.through or run.scheduled_for, last.count + run.count
+    same = db.rows(Run).filter(pk=last.pk)
+    return bool(same.update(count=count, through=through, finished_at=run.finished_at))
+
+
+def active() -> QuerySet[Run]:
+    return db.rows(Run).filter(finished_at=None)
+
+
+def fence(id: UUID, lease: float, *, done: bool = False) -> bool:
+    """Lock the run's row until the commit, if it is still the active run."""
+    current = active().filter(pk=id).update(outcome="done" if done else F("outcome"))
+    db.vendor().limit_idling(db.connection(), lease)
+    return bool(current)
+
+
+def report(
+    id: UUID, outcome: str, error: str, finished_at: datetime | None, *, atomic: bool = False
+) -> bool:
+    """Write a run's outcome. False if a fence holds the row, so that the caller must try again."""
+    if atomic and outcome == "done":
+        # Its fence wrote `done` together with its effect. A row without that has lost both.
+        outcome, error = "lost", "the database no longer has its commit, as after a failover"
+    try:
+        return _report(id, outcome, error, finished_at)
+    except Exception as refusal:
+        if not faults.is_bad_row(refusal):
+            raise
+        return _report(id, outcome, values.ascii_only(error), finished_at)
+
+
+@db.transactional
+def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) -> bool:
+    run = db.lock_available(
+        db.rows(Run).filter(pk=id).only("outcome", "error", "finished_at")
+    ).first()
+    if run is None:
+        return not db.rows(Run).filter(pk=id).exists()
+    if run.finished_at is None:
+        if run.outcome != "done":  # An atomic run committed this with its effect.
+            run.outcome, run.error = outcome, error
+        run.finished_at = finished_at
+        db.update_each([run], ["outcome", "error", "finished_at"])
+    return True
+
+
+def lose(runs: QuerySet[Run], why: str, now: datetime) -> int:
+    """Supersede active runs, but for those that a fence holds. Needs a transaction."""
+    free = list(db.lock_available(runs.filter(finished_at=None)).values_list("pk", flat=True))
+    return (
+        db.rows(Run)
+        .filter(pk__in=free)
+        .update(
+            # MySQL assigns from left to right, so the outcome comes last.
+            error=Case(
+                When(outcome="running", then=Value(why)),
+                default="error",
+                output_field=Run._meta.get_field("error"),
+            ),
+            finished_at=now,
+            outcome=Case(When(outcome="running", then=Value("lost")), default="outcome"),
+        )
+    )
+
+
+def superseded(ids: Collection[UUID]) -> set[UUID]:
+    return set(ids) - set(active().filter(pk__in=ids).values_list("pk", flat=True))
+
+
+@db.transactional
+def force_release(key: str, holder: str) -> bool:
+    """Take a lease from its holder, whose fence then fails. This waits for a fence in progress."""
+    now = db.now()
+    held = db.rows(Lease).filter(key=key, holder=holder, released=False)
+    if not held.exists():
+        return False
+    run = active().filter(name=key, replica=holder)
+    list(run.select_for_update())
+    lose(run, "its lease was released by hand", now)
+    DatabaseLeaseStore().release(key, holder)
+    return True

@@ -1,0 +1,82 @@
+"""What the store asks of a database, with the answers that most give."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from django.db import Error
+
+#: What an error means to us:
+#: - `contention`: another transaction was in the way, and trying again at once may work;
+#: - `outage`: the database cannot be used for now, whatever the statement;
+#: - `row`: a row's content was refused, and always will be;
+#: - `other`: none of those, as with a missing column or privilege.
+ErrorKind = Literal["contention", "outage", "row", "other"]
+
+
+class Vendor(ABC):
+    #: The SQL for the current instant, in UTC.
+    now: str
+    #: Whether `postgres_jobs` has quicker statements for it, and it can LISTEN and NOTIFY.
+    has_own_job_statements = has_notifications = False
+    #: Whether one write transaction keeps every other from starting.
+    has_one_writer = False
+    #: Whether a plain read may miss a row that an insert of the same transaction has just met.
+    reads_miss_conflicts = False
+    #: Whether an insert's row count leaves out the rows that `skip_taken_keys` skipped.
+    counts_new_rows = True
+    #: Whether its driver would wait for ever on a connection that has gone silent.
+    needs_watchdog = False
+    skip_taken_keys = "ON CONFLICT (key_digest, key_scope) WHERE key_digest IS NOT NULL DO NOTHING"
+
+    @abstractmethod
+    def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
+        """Set the options of one of our connections, which is not yet open."""
+
+    @abstractmethod
+    def classify(self, error: Error) -> ErrorKind: ...
+
+    @abstractmethod
+    def is_closed(self, connection: Any) -> bool: ...
+
+    @abstractmethod
+    def in_transaction(self, connection: Any) -> bool:
+        """Of an open connection. Where the driver can tell, a raw BEGIN counts too."""
+
+    def is_private(self, connection: Any) -> bool:
+        """Whether no other connection can open this database."""
+        return False
+
+    def take_write_lock(self, connection: Any) -> None:
+        """The first statement of a write transaction, where there is one writer."""
+        return
+
+    def limit_idling(self, connection: Any, seconds: float) -> None:
+        """Have the server end this transaction, and free its locks, if the process freezes."""
+        return
+
+    def allow_idling(self, connection: Any) -> None:
+        """Undo `limit_idling`, where it outlasts the transaction."""
+        return
+
+    def update_and_limit_idling(
+        self, connection: Any, sql: str, params: Sequence[Any], seconds: float
+    ) -> int:
+        count = execute(connection, sql, params)
+        self.limit_idling(connection, seconds)
+        return count
+
+
+def execute(connection: Any, sql: str, params: Sequence[Any] = ()) -> int:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
+        return int(cursor.rowcount)
+
+
+def set_done(*, attempts: str, now: str, result: str, progress: str, dedupe_seconds: str) -> str:
+    """The one definition of a job becoming done, as a SET clause over these SQL expressions."""
+    return (
+        f"state = 'done', attempts = {attempts}, finished_at = {now}, result_json = {result}, "
+        f"progress_json = coalesce({progress}, progress_json), dedupe_seconds = {dedupe_seconds}, "
+        "error_type = '', error = ''"
+    )

@@ -1,0 +1,74 @@
+import math
+from typing import Any
+
+from django.db import DataError, Error, IntegrityError, InterfaceError
+
+from .base import ErrorKind, Vendor, execute
+
+#: By the server's error number. The client's own, from 2000 to 2999, are all about the connection.
+_KINDS: dict[ErrorKind, set[int]] = {
+    # Lock wait timeout, deadlock.
+    "contention": {1205, 1213},
+    "outage": {
+        *(1021, 1114),  # The disk is full.
+        *(1040, 1203, 1226),  # Too many connections.
+        *(1044, 1045, 1049),  # The login is refused.
+        *(1047, 1053, 1317, 1927, 1969, 3024, 4031),  # Shut down, killed or timed out.
+        *(1290, 1792, 1836),  # Read-only.
+    },
+    "row": {
+        *(1267, 1270, 1271, 1292, 1300, 1366, 3854, 3988),  # Characters, or a date.
+        *(1118, 1153),  # Too large.
+        *(1644, 3819, 4025),  # A trigger's SIGNAL, or a check.
+    },
+}
+
+
+class MySQL(Vendor):
+    """And MariaDB."""
+
+    now = "UTC_TIMESTAMP(6)"
+    reads_miss_conflicts = True
+    counts_new_rows = False
+    skip_taken_keys = "ON DUPLICATE KEY UPDATE token = token"
+
+    def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
+        options = connection.settings_dict["OPTIONS"]
+        options.setdefault("connect_timeout", patience)
+        if for_loop:
+            options.update(
+                isolation_level="read committed", read_timeout=patience, write_timeout=patience
+            )
+
+    def classify(self, error: Error) -> ErrorKind:
+        number = error.args[0] if error.args and isinstance(error.args[0], int) else 0
+        if isinstance(error, InterfaceError) or 2000 <= number < 3000:
+            return "outage"
+        if isinstance(error, DataError | IntegrityError):
+            return "row"
+        return next((kind for kind, numbers in _KINDS.items() if number in numbers), "other")
+
+    def is_closed(self, connection: Any) -> bool:
+        return not connection.connection.open
+
+    def in_transaction(self, connection: Any) -> bool:
+        return not connection.autocommit
+
+    def limit_idling(self, connection: Any, seconds: float) -> None:
+        # It is a setting of the session, so it is made only on connections that we look after.
+        if hasattr(connection, "zmsched_role"):
+            execute(
+                connection, f"SET SESSION {_idle_timeout(connection)} = %s", [math.ceil(seconds)]
+            )
+            connection.zmsched_idling_limited = True
+            if not connection.mysql_is_mariadb:
+                connection.on_commit(lambda: self.allow_idling(connection), robust=True)
+
+    def allow_idling(self, connection: Any) -> None:
+        if vars(connection).pop("zmsched_idling_limited", False):
+            execute(connection, f"SET SESSION {_idle_timeout(connection)} = DEFAULT")
+
+
+def _idle_timeout(connection: Any) -> str:
+    """MySQL has only the one that also ends an idle connection outside a transaction."""
+    return "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"

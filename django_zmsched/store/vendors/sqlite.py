@@ -1,0 +1,51 @@
+from typing import Any
+
+from django.db import Error, OperationalError
+
+from ... import compat
+from ...models import Lease
+from .base import ErrorKind, Vendor, execute
+
+#: How long our connections wait for the one write lock, which a handler may hold.
+_BUSY_SECONDS = 600
+#: By the start of the error's name, after `SQLITE_`.
+_KINDS: dict[ErrorKind, tuple[str, ...]] = {
+    "contention": ("BUSY", "LOCKED"),
+    "outage": ("CANTOPEN", "FULL", "INTERRUPT", "IOERR", "NOMEM", "PROTOCOL", "READONLY"),
+    "row": ("CONSTRAINT", "MISMATCH", "TOOBIG"),
+}
+
+
+class SQLite(Vendor):
+    now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
+    has_one_writer = True
+
+    def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
+        options = connection.settings_dict["OPTIONS"]
+        options["timeout"] = max(options.get("timeout", 0), _BUSY_SECONDS)
+        options.setdefault("transaction_mode", "IMMEDIATE")
+        # An open iterator() is a read lock, under which its own loop could never write.
+        compat.fetch_iterators_whole(connection)
+
+    def classify(self, error: Error) -> ErrorKind:
+        if name := getattr(error.__cause__, "sqlite_errorname", "").removeprefix("SQLITE_"):
+            return next((kind for kind, of in _KINDS.items() if name.startswith(of)), "other")
+        # This one is the driver's own, about a stored text that is not UTF-8.
+        return "row" if isinstance(error, OperationalError) and "decode" in str(error) else "other"
+
+    def is_closed(self, connection: Any) -> bool:
+        try:
+            self.in_transaction(connection)
+        except connection.Database.Error:
+            return True
+        return False
+
+    def in_transaction(self, connection: Any) -> bool:
+        return bool(connection.connection.in_transaction)
+
+    def is_private(self, connection: Any) -> bool:
+        return bool(connection.is_in_memory_db())
+
+    def take_write_lock(self, connection: Any) -> None:
+        # A transaction that has only read fails at once if another writer came between.
+        execute(connection, f"DELETE FROM {Lease._meta.db_table} WHERE 0")

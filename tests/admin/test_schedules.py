@@ -1,0 +1,161 @@
+"""The pages of schedules, runs and leases."""
+
+import sys
+from datetime import timedelta
+
+import pytest
+from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
+from django.contrib.auth.models import Permission
+
+from django_zmsched import DatabaseLeaseStore
+from django_zmsched.models import Lease, Schedule
+from django_zmsched.reports import words
+from django_zmsched.store.schedules import runs
+from tests.admin.test_jobs import ROOT, act, text_of
+from tests.app import tasks
+from tests.support import scenes
+from tests.support.scenes import fresh
+
+SCHEDULES, LEASES = f"{ROOT}schedule/", f"{ROOT}lease/"
+NEW = {"job": "record", "name": "tenant-42", "cron": "0 9 * * mon", "payload": '{"key": "a"}'}
+pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("clock")]
+
+
+def test_states(admin_client):
+    scenes.replica(schedules={"active": "f", "disabled": "f", "paused": "f"}, local={"cache": "x"})
+    for name in ("active", "inert", "paused"):
+        scenes.coded_schedule(name)
+    scenes.coded_schedule("disabled", enabled=False)
+    broken = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    Schedule.objects.filter(pk=broken.pk).update(name="broken", cron="x", error="bad", fire_at=None)
+    Schedule.objects.filter(name="paused").update(paused=True)
+    response = admin_client.get(SCHEDULES)
+    rows = response.context["rows"]
+    assert [each.state for each in rows] == [each.row.name for each in rows]
+    assert [each.row.name for each in rows if each.next_at] == ["active"]
+    assert response.context["local"] == [("cache", "x", 1)]
+    assert "Schedule broken is broken" in text_of(admin_client)
+
+
+def test_a_schedule_shows_its_next_instants_and_why_one_did_not_run(admin_client):
+    scenes.replica(schedules={"nightly": "f"})
+    row = scenes.coded_schedule(time_zone="Europe/Berlin")
+    scenes.run(outcome="missed", count=3)
+    text = text_of(admin_client, f"{SCHEDULES}{row.pk}/change/")
+    assert [day for day in range(14, 22) if f"01-{day} 02:30:00 CET" in text] == [*range(15, 20)]
+    assert "No replica could start it within the tolerance." in text
+
+
+@pytest.mark.once
+def test_words_follow_our_rule_for_days(monkeypatch):
+    pytest.importorskip("cron_descriptor")
+    assert words.describe("@daily") == "At 00:00"
+    assert words.describe("0 30 2 * * *") == "At 02:30"
+    either = words.describe("0 9 13 * FRI")
+    assert either == "At 09:00, on day 13 of the month; or: At 09:00, only on Friday"
+    assert "or:" not in words.describe("0 9 */2 * FRI")
+    monkeypatch.setitem(sys.modules, "cron_descriptor", None)
+    assert words.describe("@daily") == ""
+    assert "django-zmsched[describe]" in words.describe_needs()
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [({"job_name": "gone"}, "is gone from the code"), ({"payload_json": "{}"}, "missing argument")],
+)
+def test_a_stored_schedule_that_a_deploy_left_behind_is_broken(admin_client, change, why):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    assert admin_client.get(SCHEDULES).context["rows"][0].state == "active"
+    Schedule.objects.update(**change)
+    assert admin_client.get(SCHEDULES).context["rows"][0].state == "broken"
+    assert why in text_of(admin_client, f"{SCHEDULES}{row.pk}/change/")
+
+
+def test_pause_resume_and_run_now(admin_client):
+    row = scenes.coded_schedule()
+    assert "It is gone from the code" in act(admin_client, "run", row, url=SCHEDULES).text
+    scenes.replica(schedules={"nightly": "f"})
+    act(admin_client, "pause", row, url=SCHEDULES)
+    assert fresh(row).paused
+    act(admin_client, "resume", row, url=SCHEDULES)
+    act(admin_client, "run", row, url=SCHEDULES)
+    assert (fresh(row).paused, row.run_requested, LogEntry.objects.count()) == (False, True, 3)
+
+
+def test_preview_add_edit_and_delete(admin_client):
+    data = {**NEW, "time_zone": "Asia/Tokyo"}
+    preview = admin_client.post(f"{SCHEDULES}add/", {**data, "_preview": ""})
+    assert "2026-01-19 09:00:00 JST" in preview.text
+    assert not Schedule.objects.exists()
+    url = admin_client.post(f"{SCHEDULES}add/", data).url
+    row = Schedule.objects.get(name="record:tenant-42", cron="0 9 * * MON")
+    assert "already has a schedule" in admin_client.post(f"{SCHEDULES}add/", data).text
+    admin_client.post(url, {"every": "90", "time_zone": "UTC", "payload": '{"key": "b"}'})
+    assert (fresh(row).cron, row.every) == ("", timedelta(seconds=90))
+    assert row.payload_json == '{"key":"b"}'
+    admin_client.post(f"{SCHEDULES}{row.pk}/delete/")
+    assert not Schedule.objects.exists()
+    flags = LogEntry.objects.order_by("pk").values_list("action_flag", flat=True)
+    assert list(flags) == [ADDITION, CHANGE, DELETION]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"job": "os.system"}, "not one of the available choices"),
+        ({"cron": "61 * * * *"}, "minute field"),
+        ({"cron": ""}, "either cron or every"),
+        ({"time_zone": "Mars/Base"}, "Mars/Base"),
+        ({"tolerance": "0"}, "tolerance must be a positive duration, not 0 s"),
+        ({"expires": "-5"}, "not -5 s"),
+        ({"payload": "{"}, "line 1 column 2"),
+        ({"payload": "[]"}, "payload must be"),
+        ({"payload": '{"kye": 1}'}, "takes no argument"),
+    ],
+)
+def test_a_bad_definition_is_refused(admin_client, change, complaint):
+    assert complaint in admin_client.post(f"{SCHEDULES}add/", NEW | change).text
+    assert not Schedule.objects.exists()
+
+
+def test_without_the_data_permission_an_edit_keeps_the_payload(client, django_user_model):
+    user = django_user_model.objects.create_user("operator", is_staff=True)
+    user.user_permissions.add(Permission.objects.get(codename="change_schedule"))
+    client.force_login(user)
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    client.post(f"{SCHEDULES}{row.pk}/change/", {"cron": "@hourly", "payload": '{"key": "b"}'})
+    assert (fresh(row).cron, row.payload_json) == ("@hourly", '{"key":"a"}')
+    assert client.post(f"{SCHEDULES}add/", NEW).status_code == 403
+    assert client.post(f"{SCHEDULES}{row.pk}/delete/").status_code == 403
+
+
+def test_a_schedule_of_the_code_cannot_be_edited(admin_client):
+    url = f"{SCHEDULES}{scenes.coded_schedule().pk}"
+    assert admin_client.post(f"{url}/change/", NEW).status_code == 403
+    assert admin_client.post(f"{url}/delete/").status_code == 403
+
+
+def test_runs_are_filtered(admin_client):
+    wanted, *_ = scenes.run("a", "failed"), scenes.run("a", "done"), scenes.run("b", "failed")
+    response = admin_client.get(f"{ROOT}run/", {"name": "a", "outcome": "failed"})
+    assert response.context["runs"] == [wanted]
+
+
+def test_leases(admin_client, clock):
+    store = DatabaseLeaseStore()
+    for key, seconds in ("a", 60), ("b", 10), ("c", 60):
+        store.acquire(key, "web-1", timedelta(seconds=seconds))
+    store.release("c", "web-1")
+    clock.advance(15)
+    text = text_of(admin_client, LEASES)
+    for row in "a held web-1 45 s", "b expired web-1 ended 5 s ago", "c released web-1":
+        assert row in text
+
+
+def test_a_forced_release_fences_the_holder_that_was_shown(admin_client):
+    run, lease = scenes.held_lease(), Lease.objects.get()
+    act(admin_client, "release", lease, url=LEASES, holder="web-0", post="yes")
+    assert not fresh(lease).released
+    act(admin_client, "release", lease, url=LEASES, holder="web-1", post="yes")
+    assert (fresh(lease).released, fresh(run).outcome) == (True, "lost")
+    assert not runs.fence(run.id, 60)

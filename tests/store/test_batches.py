@@ -1,0 +1,138 @@
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pytest
+from django.db import transaction
+
+from django_zmsched import GiveUp, InvalidOption, batch, job
+from django_zmsched.models import Batch, Job
+from django_zmsched.store import batches, pruning, replicas
+from django_zmsched.store.jobs import claims
+from django_zmsched.testing import drain, enqueued
+from tests.support.threads import in_thread
+
+
+@job
+def member(fails=False):
+    if fails:
+        raise GiveUp
+
+
+@job
+def report(ctx, word):
+    return word, [each.state for each in ctx.batch.jobs]
+
+
+def start(jobs, **using):
+    callback = report.using(**using)
+    return batch(jobs, then=callback.prepare("then"), on_failure=callback.prepare("on_failure"))
+
+
+def reports():
+    return [each.result for each in enqueued(report)]
+
+
+def test_then_is_called_when_the_last_member_is_done(db, clock):
+    started = start(member.using(delay=delay).prepare() for delay in (0, 60))
+    drain()
+    assert (started.total, reports()) == (2, [])
+    clock.advance(60), drain(), drain()
+    assert reports() == [["then", ["done", "done"]]]
+
+
+def test_an_empty_batch_calls_back(db):
+    start([]), drain()
+    assert reports() == [["then", []]]
+
+
+@pytest.mark.parametrize("fate", ["dead", "cancelled", "expired"])
+def test_any_other_end_calls_on_failure_and_a_replay_does_not_call_again(db, clock, fate):
+    odd = member.using(expires=1 if fate == "expired" else None).prepare(fails=True)
+    second = start([member.prepare(), odd]).jobs[1]
+    if fate == "cancelled":
+        second.cancel()
+    clock.advance(1), drain()
+    second.replay(), drain()
+    assert reports() == [["on_failure", ["done", "dead" if fate == "dead" else "cancelled"]]]
+
+
+def test_a_batch_joins_the_callers_transaction(db):
+    with transaction.atomic():
+        start([member.prepare()])
+        transaction.set_rollback(True)
+    assert not Job.objects.exists() and not Batch.objects.exists()
+
+
+def test_a_job_whose_key_exists_is_no_member(db):
+    member.using(dedupe_key="k", delay=3600).enqueue()
+    assert start([member.using(dedupe_key="k").prepare(), member.prepare()]).total == 1
+    drain()
+    assert reports() == [["then", ["done"]]]
+
+
+def test_a_callback_takes_no_key():
+    with pytest.raises(InvalidOption, match="then must be a job without a key"):
+        start([], dedupe_key="k")
+
+
+def test_a_crash_delays_the_callback_and_does_not_double_it(db):
+    start([member.prepare()])
+    claims.claim("dead", "default", [member.name], 1)
+    assert batches.close_finished() == 0
+    replicas.reap(), drain()
+    assert reports() == [["then", ["done"]]]
+
+
+def test_members_are_kept_until_the_callback_has_ended(db, clock):
+    start(
+        [member.prepare(), member.using(delay=timedelta(days=10)).prepare()],
+        delay=timedelta(days=10),
+    )
+    for _ in range(2):
+        drain(), clock.advance(timedelta(days=10)), list(pruning.prune())
+    drain()
+    assert reports() == [["then", ["done", "done"]]]
+    clock.advance(timedelta(days=8)), list(pruning.prune())
+    assert not Job.objects.exists() and not Batch.objects.exists()
+
+
+def test_replicas_that_see_the_end_at_once_call_back_once(transactional_db):
+    ids = [start([]).id for _ in range(20)]
+    closers = [in_thread(lambda: sum(map(batches._close, ids))) for _ in range(4)]
+    assert sum(each.result(60) for each in closers) == 20 == len(enqueued(report))
+
+
+class NewerZone(ZoneInfo):
+    """As in a web process whose zone data is newer than the worker's."""
+
+    key = "America/Newer"
+
+
+def test_a_callback_keeps_its_options_and_metadata_that_this_process_cannot_read(db, clock):
+    asked = {"at": datetime(2026, 1, 1, tzinfo=NewerZone("UTC"))}
+    using = {"metadata": asked, "queue": "q", "priority": 3, "delay": 5, "correlation_id": "c"}
+    start([], **using, attempts=2), drain()
+    callback, plain = Job.objects.get(), report.using(**using, attempts=2).enqueue("then")
+    for field in ("metadata_json", "queue", "priority", "due_at", "correlation_id"):
+        assert getattr(callback, field) == getattr(plain, field)
+    assert '"attempts":2' in callback.options_json
+
+
+def test_a_damaged_callback_fails_its_batch_and_stops_nothing_else(db, caplog):
+    damaged, sound = start([]), start([])
+    Batch.objects.filter(pk=damaged.pk).update(then_json="{}")
+    assert drain() == 1
+    assert dict(Batch.objects.values_list("pk", "state")) == {
+        damaged.pk: "failed",
+        sound.pk: "done",
+    }
+    assert f"Batch {damaged.pk} has failed: its callback cannot be read" in caplog.text
+
+
+def test_a_dead_callback_keeps_its_members_for_a_replay(db, clock):
+    started = batch([member.prepare()] * 2, then=member.prepare(fails=True))
+    drain()
+    clock.advance(timedelta(days=89)), list(pruning.prune())
+    assert started.jobs.count() == 2
+    clock.advance(timedelta(days=1)), list(pruning.prune()), list(pruning.prune())
+    assert not Job.objects.exists() and not Batch.objects.exists()

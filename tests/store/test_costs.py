@@ -1,0 +1,198 @@
+"""What keeps it fast, held by query counts and plans. Timings belong to `make bench`."""
+
+from contextlib import contextmanager
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, enqueue_many, job
+from django_zmsched.declare.prepared import Prepared
+from django_zmsched.execution.runners import inline
+from django_zmsched.store import connections, db
+from django_zmsched.store.jobs import claims, operations, results
+from django_zmsched.store.records import Success
+from django_zmsched.store.vendors import postgres_jobs
+from tests.app.tasks import record
+from tests.support.threads import in_thread
+
+
+@contextmanager
+def queries():
+    statements = []
+    with CaptureQueriesContext(db.connection()) as captured:
+        yield statements
+    statements += [each["sql"] for each in captured if "SAVEPOINT" not in each["sql"]]
+
+
+def in_a_loop(function):
+    return in_thread(lambda: connections.install("loop", 60) and function()).result(60)
+
+
+@pytest.mark.only("postgresql")
+def test_an_enqueue_is_one_statement_and_a_chunk_is_two(db):
+    with queries() as single:
+        record.enqueue("a")
+    with queries() as bulk:
+        enqueue_many(record.prepare("a") for _ in range(4000))
+    assert (len(single), len(bulk)) == (1, 4)
+
+
+@pytest.mark.only("postgresql")
+def test_notifications_wait_for_the_commit_and_are_one(db, django_capture_on_commit_callbacks):
+    with queries() as sent, django_capture_on_commit_callbacks() as hooks:
+        record.enqueue("a"), record.enqueue("b")
+    assert len(hooks) == 1 and not any("NOTIFY" in each for each in sent)
+
+
+def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transactional_db):
+    def statements_for(count):
+        with queries() as sent:
+            taken = claims.claim("replica", "default", ["record"], count)
+            assert (len(taken), results.complete([*map(Success, taken)])) == (count, [])
+        return len(sent)
+
+    enqueue_many(record.prepare("a") for _ in range(502))
+    _, one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 1, 500)])
+    # MySQL has no limit for idle transactions alone, so it lifts its own after each of the two.
+    most = {"PostgreSQL": 2, "MySQL": 15}.get(connection.display_name, 13)
+    assert one == many <= most
+
+
+@pytest.mark.parametrize("bulky", ["payload", "metadata"])
+def test_a_claim_ends_at_four_megabytes_and_keeps_the_order(transactional_db, bulky):
+    text = "x" * 1_000_000
+    large = record.prepare(text) if bulky == "payload" else None
+    large = large or record.using(metadata={"text": text}).prepare("a")
+    enqueue_many([record.prepare("a")] * 2 + [large] * 5 + [record.prepare("a")] * 2)
+
+    taken = in_a_loop(lambda: [claims.claim("replica", "default", ["record"], 100) for _ in "12"])
+    assert [len(each) for each in taken] == [6, 3]
+    ids = [each.id for claimed in taken for each in claimed]
+    assert ids == sorted(ids)
+
+
+def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):
+    def idle_statements(count):
+        declare = [cron("@yearly", runs="once-per-cluster", name=str(n)) for n in range(count)]
+        scheduler = Scheduler([each(lambda: None) for each in declare], leases=DatabaseLeaseStore())
+        scheduler.tick()
+        with queries() as sent:
+            scheduler._service.fire_cluster(scheduler._service.cluster)
+        scheduler.shutdown()
+        return len(sent)
+
+    assert idle_statements(10) == idle_statements(1000) == 1
+
+
+def test_an_idle_worker_asks_twice_a_poll(db):
+    worker = Worker([job(lambda: None)])._service
+    worker.housekeeping.do_all()
+    with queries() as sent:
+        worker.housekeeping.do_all(), worker.claimer.poll()
+    assert len(sent) == 2
+
+
+@pytest.fixture
+def woken(transactional_db):
+    """Wakes an idle worker of one slot, whose last job was in the default queue, and runs one."""
+    first, second = (job(name=name)(lambda: None) for name in ("first", "second"))
+    worker = Worker([first, second], concurrency=1)._service
+
+    def wake():
+        worker.claimer.announce()
+        with queries() as sent:
+            worker.claimer.poll()
+        if attempt := worker.pipeline.backlog.take(False):
+            inline.run(attempt), worker.pipeline.backlog.finish(attempt)
+            worker.pipeline.writer.flush()
+        return attempt and (attempt.claim.queue, attempt.name), sent
+
+    first.enqueue()
+    in_a_loop(lambda: [wake(), wake()])
+    return first, second, lambda: in_a_loop(wake)
+
+
+@pytest.mark.only("postgresql")
+def test_an_idle_worker_claims_in_one_statement_and_by_priority(woken):
+    first, second, wake = woken
+    first.enqueue(), second.using(priority=1).enqueue()
+    started, sent = wake()
+    assert (started, len(sent)) == (("default", "second"), 1)
+
+
+def test_an_idle_worker_heeds_a_pause(woken):
+    first, _, wake = woken
+    operations.pause_queue("default")
+    first.enqueue()
+    assert wake()[0] is None
+
+
+def test_an_idle_worker_gives_another_queue_its_turn(woken):
+    first, second, wake = woken
+    enqueue_many([first.prepare()] * 5 + [second.using(queue="other").prepare()])
+    assert ("other", "second") in [wake()[0] for _ in range(3)]
+
+
+@pytest.fixture
+def crowded(transactional_db):
+    """Thousands of jobs of each kind that a claim has no use for, and thousands that it has."""
+    enqueue_many(record.using(delay=3600, priority=9).prepare("a") for _ in range(3000))
+    enqueue_many(Prepared("other", "{}", priority=9) for _ in range(3000))
+    enqueue_many(record.using(queue="other").prepare("a") for _ in range(3000))
+    enqueue_many(record.prepare("a") for _ in range(3000))
+
+
+def most_rows_read(plan):
+    own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return max([own, *map(most_rows_read, plan.get("Plans", []))])
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("analysed", [False, True])
+def test_postgresql_reads_only_the_rows_that_it_takes(crowded, analysed):
+    def explain(sql, **params):
+        [[[found]]] = postgres_jobs.fetch(
+            db.connection(), f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", {"now": None, **params}
+        )
+        return most_rows_read(found["Plan"])
+
+    def read():
+        if analysed:
+            db.execute(f"ANALYZE {postgres_jobs.JOB}")
+        taken = claims.claim("replica", "default", ["record"], 1000)[:10]
+        ids, tens = (
+            postgres_jobs._array([each.id for each in taken]),
+            postgres_jobs._array([1] * 10),
+        )
+        lane = {"replica": "r", "queue": "default", "names": ["record"], "to_run": True}
+        return [
+            explain(postgres_jobs.READY_NAMES),
+            explain(postgres_jobs.CLAIM, most=10, most_bytes=10**6, claim_id=1, **lane),
+            explain(
+                postgres_jobs.COMPLETE,
+                ids=ids,
+                tokens=tens,
+                seconds=tens,
+                claim_ids=postgres_jobs._array([each.claim_id for each in taken]),
+                results="[]",
+                progresses="[]",
+                count=10,
+            ),
+        ]
+
+    assert in_a_loop(read) == [3, 10, 10]
+
+
+@pytest.mark.only("sqlite", "mysql")
+def test_elsewhere_a_claim_walks_the_ready_index_and_does_not_sort(crowded):
+    with queries() as sent:
+        claims.ready_names(), claims.claim("replica", "default", ["record"], 10)
+    prefix = "EXPLAIN QUERY PLAN" if connection.vendor == "sqlite" else "EXPLAIN"
+    reads = [each for each in sent if each.startswith("SELECT") and "ready" in each]
+    for sql in reads:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{prefix} {sql}")
+            plan = str(cursor.fetchall())
+        assert "zmsched_job_ready" in plan and "filesort" not in plan and "B-TREE" not in plan, sql
+    assert reads

@@ -1,0 +1,97 @@
+"""Each of these fails if Django or asgiref changes an undocumented name that we use."""
+
+import asyncio
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from asgiref.sync import sync_to_async
+from django.core.management import BaseCommand
+from django.db import DatabaseError, connection, transaction
+from django.test.utils import CaptureQueriesContext
+from django.utils import autoreload
+
+from django_zmsched import compat
+from django_zmsched.models import Job
+
+
+@pytest.fixture
+def own(transactional_db):
+    made = compat.new_connection("default")
+    yield made
+    compat.discard(made)
+
+
+def test_a_new_connection_has_its_own_options_and_features(own):
+    own.settings_dict["OPTIONS"]["marker"] = True
+    assert "marker" not in connection.settings_dict["OPTIONS"]
+    del own.settings_dict["OPTIONS"]["marker"]
+    assert own.features.can_use_chunked_reads
+    compat.fetch_iterators_whole(own)
+    assert not own.features.can_use_chunked_reads and connection.features.can_use_chunked_reads
+
+
+def test_a_discarded_connection_is_like_a_new_one(transactional_db):
+    ran = []
+    transaction.atomic().__enter__(), transaction.atomic().__enter__()
+    transaction.on_commit(lambda: ran.append("stale")), transaction.set_rollback(True)
+    compat.discard(connection)
+    with transaction.atomic(durable=True):
+        transaction.on_commit(lambda: ran.append(Job.objects.count()))
+    assert ran == [0]
+
+
+def test_errors_age_and_the_query_log(own):
+    own.settings_dict["CONN_MAX_AGE"] = 60
+    with CaptureQueriesContext(own), own.cursor() as cursor:
+        assert not compat.had_errors(own)
+        with pytest.raises(DatabaseError):
+            cursor.execute("SELECT nonsense")
+    now = time.monotonic()
+    assert [compat.is_past_max_age(own, now + each) for each in (0, 61)] == [False, True]
+    assert compat.had_errors(own) and own.queries
+    compat.forget_queries(own)
+    assert own.queries == []
+
+
+def test_transactions_and_their_hooks(db):
+    assert not compat.in_own_transaction(connection)
+    with transaction.atomic():
+        transaction.on_commit(print), transaction.set_rollback(True)
+        assert compat.in_own_transaction(connection) and compat.awaits_commit(connection, print)
+        assert compat.clear_rollback_flag(connection) and not transaction.get_rollback()
+        transaction.set_rollback(True)
+    assert not compat.awaits_commit(connection, print)
+
+
+def test_the_sql_of_a_queryset(db):
+    sql, params = compat.sql_of(Job.objects.filter(name="n"))
+    assert params == ("n",) and list(Job.objects.raw(sql, params)) == []
+
+
+def test_sync_calls_go_to_our_executor():
+    async def ask(calls):
+        calls.adopt_task()
+        return await asyncio.create_task(sync_to_async(threading.current_thread)())
+
+    with ThreadPoolExecutor(1, "ours") as executor:
+        assert asyncio.run(ask(compat.SyncCalls(executor))).name.startswith("ours")
+
+
+def test_the_command_line_and_the_reloader(monkeypatch):
+    class Command(BaseCommand):
+        requires_system_checks = []
+
+        def handle(self, **options):
+            pass
+
+    command = Command()
+    assert not compat.owns_process(command)
+    command.run_from_argv(["manage.py", "name"])
+    assert compat.owns_process(command) and compat.own_command_line()[0] == sys.executable
+    monkeypatch.setattr(
+        autoreload.StatReloader, "run_loop", lambda self: autoreload.trigger_reload("f")
+    )
+    assert compat.wait_for_code_change(threading.main_thread()) is None
