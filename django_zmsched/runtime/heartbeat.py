@@ -150,9 +150,12 @@ class Heartbeat:
         if declare:
             self._row.serves = {key: each for m in members for key, each in m.serves().items()}
         was_vouching, sent_at = all(map(self.vouches_for, members)), time.monotonic()
-        reachable_since, self.outage.reachable_since = self.outage.reachable_since, math.inf
-        replicas.beat(self._row, self.lease, declare=declare)
-        self.outage.reachable_since = min(reachable_since, time.monotonic())
+        try:
+            replicas.beat(self._row, self.lease, declare=declare)
+        except BaseException:
+            self.outage.reachable_since = math.inf
+            raise
+        self.outage.reachable_since = min(self.outage.reachable_since, time.monotonic())
         if time.monotonic() - self._beat_at > self.lease / 2:
             self._recovering_until = _elapsed() + self.lease
         self._beat_at, self._declared = sent_at, members

@@ -21,18 +21,24 @@ GUARDS = {
         "no job cancelled in time had an effect",
         "a moved job took effect on its new date alone",
     },
+    "claim-id": {"each atomic effect is there exactly once"},
+    "containment": {"each damaged job is dead, and says why"},
+    "health": {"no replica stood still while it reported health"},
     "cursor": {"no instant started twice"},
     "reaper": {"each accepted job has finished"},
 }
 SHORT = "--jobs 1500 --faults 6 --seconds 15"
 PLANS = {
     "full": [
-        "postgres --jobs 100000 --faults 200 --seconds 330 --relay",
+        "postgres --jobs 100000 --faults 200 --failovers 5 --seconds 330 --relay",
         "mysql --jobs 3000 --faults 20 --seconds 40",
         "sqlite --jobs 1500 --faults 10 --seconds 30",
     ],
-    "minute": ["postgres --jobs 10000 --faults 30 --seconds 55 --relay"],
-    "guards": [f"postgres {SHORT} --without {guard}" for guard in GUARDS],
+    "minute": ["postgres --jobs 10000 --faults 30 --failovers 1 --seconds 55 --relay"],
+    "guards": [
+        f"postgres {SHORT} --without {guard} --failovers {int(guard == 'claim-id')}"
+        for guard in GUARDS
+    ],
 }
 
 
@@ -43,6 +49,7 @@ def parse():
     add("--seed", type=int, default=1)
     add("--jobs", type=int, default=10_000)
     add("--faults", type=int, default=30)
+    add("--failovers", type=int, default=0, help="so many of the faults, on PostgreSQL")
     add("--seconds", type=float, default=60, help="how long the load lasts")
     add("--replicas", type=int, default=3)
     add("--relay", action="store_true", help="run some of the jobs on Celery")

@@ -10,8 +10,8 @@ from . import tasks
 
 
 class Audit:
-    def __init__(self, promises, starts):
-        self.promises, self._starts = promises, starts
+    def __init__(self, promises, starts, forgotten):
+        self.promises, self._starts, self._forgotten = promises, starts, forgotten
         self.states = dict(Job.objects.exclude(dedupe_key=None).values_list("dedupe_key", "state"))
         self.effects = defaultdict(list)
         for key, detail, at in Effect.objects.order_by("pk").values_list("key", "detail", "at"):
@@ -20,10 +20,9 @@ class Audit:
     def checks(self):
         return {
             "each accepted job has finished": self._unfinished(),
+            "each damaged job is dead, and says why": self._damage_unexplained(),
             "each atomic effect is there exactly once": self._not_once(),
-            "each plain job ran at least once": [
-                k for k in self._done("plain") if not self.effects.get(k)
-            ],
+            "each plain job ran at least once": self._never_ran(),
             "no job cancelled in time had an effect": self._despite_cancel(),
             "a moved job took effect on its new date alone": self._on_the_old_date(),
             "no instant started twice": self._started_twice(),
@@ -50,6 +49,24 @@ class Audit:
             if self.states.get(k) not in ends
         ]
 
+    def _damage_unexplained(self):
+        dead = Job.objects.filter(
+            state="dead", reason="damaged", error__contains="attempts must be"
+        )
+        return sorted(self.promises.damaged ^ set(dead.values_list("dedupe_key", flat=True)))
+
+    def _never_ran(self):
+        """A failover may take a plain job's own write, since no marker ties that to its end."""
+        lacking = [key for key in self._done("plain") if not self.effects.get(key)]
+        return [
+            job.dedupe_key
+            for job in Job.objects.filter(dedupe_key__in=lacking)
+            if not any(
+                job.started_at.timestamp() < ended < job.finished_at.timestamp() + 1
+                for _, ended in self._forgotten
+            )
+        ]
+
     def _not_once(self):
         atomic = (key for key in self._done("") if not key.startswith("plain"))
         return [key for key in atomic if len(self.effects.get(key, [])) != 1]
@@ -71,9 +88,19 @@ class Audit:
         ]
 
     def _started_twice(self):
-        plain = [each.name for each in self._starts.iterdir() if len(each.read_text().split()) > 1]
+        """A firing that the database has forgotten happens again. Its effect still must not."""
+        plain = [
+            each.name
+            for each in self._starts.iterdir()
+            if len(each.read_text().split()) > 1 and not self._first_start_is_forgotten(each)
+        ]
         durable = Counter(Job.objects.filter(name="durable").values_list("due_at", flat=True))
         return plain + [f"durable {instant}" for instant, count in durable.items() if count > 1]
+
+    def _first_start_is_forgotten(self, trace):
+        # An instant may fire up to two seconds late and still be the latest one that is due.
+        instant = int(trace.name.split()[1])
+        return any(began - 2 <= instant <= ended for began, ended in self._forgotten)
 
     def _gaps(self, name):
         runs = Run.objects.filter(name=name).order_by("scheduled_for")

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 from django_zmsched.models import Job, Replica
+from django_zmsched.store.jobs import operations
 from tests.support.proxy import Proxy
 from tests.support.threads import in_thread
 from tests.support.waiting import until
@@ -18,19 +19,50 @@ LEASE, POLL = 3, 0.25
 WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 3, "SIGTERM": 3, "cut": 4, "stall": 3, "database restart": 1}
 RELAY_WEIGHTS = {"Celery worker killed": 1, "broker restart": 1}
 
+#: Logging as some projects have it. The factory sets one of our fields, and the filter may raise.
+UNRULY_LOGGING = """
+import logging, random
+plain = logging.getLogRecordFactory()
+def factory(*args, **kwargs):
+    record = plain(*args, **kwargs)
+    record.correlation_id = "-"
+    return record
+logging.setLogRecordFactory(factory)
+logging.getLogger("django_zmsched").addFilter(lambda record: 1 / random.randrange(3))
+"""
+
 #: Python that takes one guard out of a replica, to show that the audit would notice.
 SABOTAGE = {
     "fence": """
-from django_zmsched.runtime.attempt import Attempt
-from django_zmsched.store import db
-Attempt.seal = Attempt.mark_done  # Its look at the signal would hide most of what the token stops.
-execute = db.execute
-db.execute = lambda sql, *params: execute(sql.replace("AND token = %s", "AND 0 < %s"), *params)
+from django_zmsched.execution.jobs import JobExecution
+from django_zmsched.store.jobs import claims, results
+# Its look at the signal would hide most of what the fence stops.
+JobExecution.guard_commit = JobExecution.mark_done
+claims.FENCE = "id = %s AND 0 < %s AND 0 < %s"
+mark_done = results.mark_done
+results.mark_done = lambda success, lease, again: mark_done(success, lease, again=True)
+""",
+    "claim-id": """
+from django_zmsched.store.jobs import claims, results
+claims.FENCE = "id = %s AND token = %s AND 0 < %s"
+mark_done = results.mark_done
+results.mark_done = lambda success, lease, again: mark_done(success, lease, again=True)
+""",
+    "containment": """
+from django_zmsched.execution import conclusion
+del conclusion.damaged
+""",
+    "health": """
+from django_zmsched.runtime.service import Service
+from django_zmsched.runtime.worker.writer import Writer
+Writer.poll = lambda self: 1 / 0
+Service.stalls = lambda self: iter(())
 """,
     "cursor": """
-from django_zmsched.store import db, schedules
-rows = lambda seen: db.rows(schedules.Schedule).filter(pk__in=[each.id for each in seen])
-schedules.take = lambda seen, now, most: list(rows(seen))
+from django_zmsched.store import db
+from django_zmsched.store.schedules import cursors
+rows = lambda seen: db.rows(cursors.Schedule).filter(pk__in=[each.id for each in seen])
+cursors.take = lambda seen, now, most: list(rows(seen))
 """,
     "reaper": """
 from django_zmsched.store import replicas
@@ -42,13 +74,13 @@ replicas.reap = lambda: False
 class Seat:
     """A place for one replica, with its own way to the database."""
 
-    def __init__(self, start, proxy):
-        self._start, self.proxy = start, proxy
+    def __init__(self, number, start, proxy):
+        self.number, self._start, self.proxy = number, start, proxy
         self.free = threading.Lock()
         self.restart()
 
     def restart(self):
-        self.process = self._start(self.proxy)
+        self.process = self._start(self)
 
     def name(self):
         own = Replica.objects.filter(name__contains=f":{self.process.pid}:")
@@ -61,12 +93,15 @@ class Faults(ExitStack):
         self._server, self._relay, self._chance = server, relay, random.Random(seed)
         self._server_free, self._relay_free = threading.Lock(), threading.Lock()
         self.seats = [
-            Seat(start, server and self.enter_context(Proxy(server.port))) for _ in range(replicas)
+            Seat(n, start, server and self.enter_context(Proxy(server.port)))
+            for n in range(replicas)
         ]
         self.injected = Counter()
         self.unclean_exits = []
         #: When a replica was killed, whether all else was calm, and the ids of what it held.
         self.kills = []
+        #: The stretches of time whose commits the database has forgotten.
+        self.forgotten = []
         self._threads = []
         for seat in self.seats:
             until(seat.name, timeout=60)
@@ -100,6 +135,22 @@ class Faults(ExitStack):
         self.injected[kind] += 1
         self._threads.append(in_thread(act))
         self._threads[-1].add_done_callback(lambda _: lock.release())
+
+    def fail_over(self, load):
+        """To a standby that has missed the last seconds, and with them the claims of slow jobs."""
+        queue = f"failover {len(self.forgotten)}"
+        running = Job.objects.filter(queue=queue, state="running")
+        with self._server_free, load.paused:
+            persist(lambda: operations.pause_queue(queue))
+            load.enqueue_for_a_failover(queue)
+            began = time.time()
+            self._server.take_backup()
+            persist(lambda: operations.resume_queue(queue))
+            until(lambda: persist(running.exists), timeout=120)
+            self._server.fail_over()
+            self.forgotten.append((began, time.time()))
+            persist(lambda: operations.resume_queue(queue))
+        self.injected["failover"] += 1
 
     def settle(self):
         for thread in self._threads:

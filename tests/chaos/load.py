@@ -1,14 +1,16 @@
 """Steady work, and a record of what was promised about it."""
 
 import random
+import threading
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from django.db import Error, connection
+from django.db import Error, connection, transaction
 
 from django_zmsched import batch, enqueue_many
 from django_zmsched.models import Job
+from django_zmsched.store.jobs import keys
 
 from . import tasks
 
@@ -21,6 +23,8 @@ class Promises:
     cancelled: set = field(default_factory=set)
     #: The last date that each moved job was given.
     moved: dict = field(default_factory=dict)
+    #: Jobs whose options were overwritten with nonsense.
+    damaged: set = field(default_factory=set)
 
 
 def persist(function):
@@ -36,12 +40,18 @@ def persist(function):
             time.sleep(0.1)
 
 
+def named(prepared):
+    return Job.objects.filter(keys.holder([prepared.name], prepared.dedupe_key))
+
+
 class Load:
     def __init__(self, jobs, seconds, seed, *, relay):
         self.promises = Promises()
         self._jobs, self._seconds, self._relay = jobs, seconds, relay
         self._chance, self._made = random.Random(seed), 0
         self._slow = []
+        #: Held during a round. A standby that lags must miss no promise, only replicas' commits.
+        self.paused = threading.Lock()
         #: SQLite runs atomic handlers singly, so there they cannot be slow.
         self._dawdle = 0.01 if connection.vendor == "sqlite" else 0.3
 
@@ -49,7 +59,8 @@ class Load:
         began, rounds = time.monotonic(), 0
         while self._made < self._jobs:
             rounds += 1
-            self._round(min(self._jobs, self._jobs * rounds * ROUND / self._seconds))
+            with self.paused:
+                self._round(min(self._jobs, self._jobs * rounds * ROUND / self._seconds))
             time.sleep(max(0, began + rounds * ROUND - time.monotonic()))
 
     def _prepare(self, task, *args, **options):
@@ -59,6 +70,7 @@ class Load:
     def _round(self, target):
         self._change_minds()
         self._cancel_in_mid_run()
+        self._misbehave()
         chance, queue = self._chance, "relayed" if self._relay else "default"
         self._slow = [
             self._prepare(
@@ -80,6 +92,25 @@ class Load:
         persist(lambda: enqueue_many(jobs))
         persist(lambda: batch(members, then=tasks.callback.prepare()))
         self.promises.accepted.update(each.dedupe_key for each in [*jobs, *members])
+
+    def _misbehave(self):
+        how = self._chance.choice(["exits", "is unprintable", "leaves a transaction open"])
+        unruly, damaged = self._prepare(tasks.unruly, how), self._prepare(tasks.atomic)
+
+        @transaction.atomic
+        def enqueue_and_spoil():
+            if enqueue_many([unruly, damaged]):
+                named(unruly).update(history_json="[{")
+                named(damaged).update(options_json='{"attempts": []}')
+
+        persist(enqueue_and_spoil)
+        self.promises.accepted.add(unruly.dedupe_key)
+        self.promises.damaged.add(damaged.dedupe_key)
+
+    def enqueue_for_a_failover(self, queue):
+        jobs = [self._prepare(tasks.marking, 5, queue=queue) for _ in range(6)]
+        persist(lambda: enqueue_many(jobs))
+        self.promises.accepted.update(each.dedupe_key for each in jobs)
 
     def _cancel_in_mid_run(self):
         """When replicas are behind, the jobs of the last round have not started."""

@@ -14,8 +14,9 @@ from django_zmsched.models.jobs import UNFINISHED
 from tests.support.threads import in_thread
 
 from .audit import Audit, recoveries
-from .faults import LEASE, POLL, SABOTAGE, Faults
+from .faults import LEASE, POLL, SABOTAGE, UNRULY_LOGGING, Faults
 from .load import Load, persist
+from .watch import Watch
 
 CALM_KILLS = 3
 #: Seconds past the last date in the table without a job finishing. The rest is then lost.
@@ -25,10 +26,12 @@ STALLED = 10 * LEASE
 def run(options, fleet, server, relay, starts):
     call_command("migrate", verbosity=0)
 
-    def start(proxy):
+    def start(seat):
+        sabotage = SABOTAGE.get(options.without, "")
         return fleet.start(
-            database={**fleet.database, "PORT": proxy.port} if proxy else None,
-            prelude=f"import django; django.setup()\n{SABOTAGE.get(options.without, '')}",
+            database={**fleet.database, "PORT": seat.proxy.port} if seat.proxy else None,
+            prelude=f"import django; django.setup()\n{UNRULY_LOGGING}{sabotage}",
+            env={"CHAOS_SEAT": str(seat.number)},
             **options.settings,
         )
 
@@ -36,23 +39,30 @@ def run(options, fleet, server, relay, starts):
     with Faults(start, options.replicas, server, options.seed, relay) as faults:
         load = Load(options.jobs, options.seconds, options.seed, relay=bool(relay))
         loading, deadline = in_thread(load.run), time.monotonic() + options.seconds
+        watch = Watch(faults.seats)
         for turn in range(min(CALM_KILLS, options.faults // 5)):
             faults.calm_kill(turn)
         while (left := options.faults - faults.injected.total()) > 0:
-            faults.inject()
+            if len(faults.forgotten) < options.failovers * (1 - (left - 1) / options.faults) - 0.5:
+                faults.fail_over(load)
+            else:
+                faults.inject()
             time.sleep(max(0, deadline - time.monotonic()) / (left + 1))
         faults.settle(), loading.result(options.seconds + 600)
         _await_the_end()
+        watch.stop()
         faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     if relay and relay.exits:
         print(f"Celery:    its worker exited, and was started again, {relay.exits} times")
-    return _report(Audit(load.promises, starts), faults)
+    return _report(Audit(load.promises, starts, faults.forgotten), faults, watch)
 
 
 def _await_the_end():
     def look():
-        jobs = Job.objects.filter(state__in=UNFINISHED).exclude(name="durable")
+        jobs = (
+            Job.objects.filter(state__in=UNFINISHED).exclude(name="durable").exclude(queue="probes")
+        )
         # A message that the broker lost is sent again at this time, which can be a minute away.
         found = jobs.aggregate(count=Count("pk"), last=Max("next_attempt_at"))
         last = found["last"] or now()  # On MariaDB, Max(default=...) returns a date as text.
@@ -70,7 +80,7 @@ def _listed(counts):
     return ", ".join(f"{count:,} {what}" for what, count in counts.most_common())
 
 
-def _report(audit, faults):
+def _report(audit, faults, watch):
     instants = Counter()
     for outcome, count in Run.objects.values_list("outcome", "count"):
         instants[outcome] += count
@@ -93,7 +103,12 @@ def _report(audit, faults):
         )
     if waits:
         print(f"           {max(each for _, each in waits):.2f} s at worst amid the other faults")
-    checks = {**audit.checks(), "SIGTERM ended with status 0": faults.unclean_exits}
+    print(f"Probes:    {watch.answered:,} answered by the one replica that could")
+    checks = {
+        **audit.checks(),
+        "no replica stood still while it reported health": watch.stood_still,
+        "SIGTERM ended with status 0": faults.unclean_exits,
+    }
     for promise, breaches in checks.items():
         print(
             f"FAILED  {promise}: {len(breaches)}, as {breaches[:3]}"

@@ -1,6 +1,8 @@
 import os
 import time
 
+from django.db import connection, transaction
+
 from django_zmsched import Fixed, Limit, cron, job
 from tests.app.tasks import note, trace
 
@@ -19,6 +21,41 @@ def atomic(ctx, seconds=0):
 def plain(ctx, seconds=0):
     time.sleep(seconds)
     note(ctx.dedupe_key)
+
+
+@job(name="marking", **PATIENT)
+def marking(ctx, seconds):
+    """It has no connection while it sleeps, so it reaches its marker even through a failover."""
+    connection.close()
+    time.sleep(seconds)
+    with transaction.atomic():
+        note(ctx.dedupe_key)
+        ctx.mark_done()
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise SystemExit
+
+
+@job(name="unruly", retry_on=BaseException, **PATIENT)
+def unruly(ctx, how):
+    """Misbehaves at its first attempt."""
+    if ctx.attempt == 1:
+        if how == "exits":
+            raise SystemExit("\N{FIRE}\x00")
+        if how == "is unprintable":
+            raise Unprintable
+        transaction.atomic().__enter__()
+        return note(ctx.dedupe_key)
+    with transaction.atomic():
+        note(ctx.dedupe_key)
+        ctx.mark_done()
+    return object() if how == "exits" else "\N{FIRE}"
+
+
+def probe():
+    """Each replica knows this under a name of its own."""
 
 
 @job(name="limited", atomic=True, limit=Limit("crm", key="{tenant}", running=RUNNING), **PATIENT)
@@ -54,3 +91,7 @@ def tick(ctx):
 @job(name="durable", atomic=True, priority=1, **PATIENT)
 def durable(ctx):
     note(f"durable {ctx.scheduled_for.timestamp():.0f}")
+
+
+if seat := os.environ.get("CHAOS_SEAT"):
+    own_probe = job(name=f"probe {seat}")(probe)

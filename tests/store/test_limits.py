@@ -14,7 +14,6 @@ from django_zmsched.store import pruning, replicas
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.limits import admission, redeploys
 from django_zmsched.testing import drain
-from tests.app.models import Effect
 from tests.support.threads import uncommitted
 from tests.support.waiting import until
 
@@ -209,7 +208,3 @@ def test_a_callers_open_transaction_holds_up_no_other_job_of_its_key(running):
     with uncommitted(lambda: sync.enqueue(1)) as slow:
         assert sync.enqueue(1).wait(30).state == "done"
     assert slow.wait(30).state == "done"
-
-
-def details(key):
-    return list(Effect.objects.filter(key=key).order_by("pk").values_list("detail", flat=True))

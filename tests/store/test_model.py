@@ -200,7 +200,7 @@ class Jobs(RuleBasedStateMachine):
 
     @rule()
     def return_strays(self):
-        held = {number: claim for number, claim in self.unstarted}
+        held = dict(self.unstarted)
         held |= {number: result.claim for number, _, result in self.unwritten}
         claims.return_strays("replica", [claim.key for claim in held.values()])
         for owed in self.owed.values():

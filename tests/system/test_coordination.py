@@ -51,6 +51,10 @@ def test_eight_processes_enqueue_the_same_thousand_keys(fleet):
     assert sum(int(each.output.split()[-1]) for each in producers) == 1000 == Job.objects.count()
 
 
+def details(key):
+    return list(Effect.objects.filter(key=key).order_by("pk").values_list("detail", flat=True))
+
+
 def test_three_replicas_keep_every_limit(fleet):
     for _ in range(3):
         fleet.start(zmsched={"MODULES": ["limited"], "LEASE": 20})

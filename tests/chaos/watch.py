@@ -1,0 +1,47 @@
+"""Watches for a replica that stands still while it reports health."""
+
+import threading
+import time
+
+from django.utils.timezone import now
+
+from django_zmsched import enqueue
+from django_zmsched.models import Job, Replica
+from tests.support.threads import in_thread
+
+from .faults import LEASE
+from .load import persist
+
+#: So long may a replica that calls itself healthy take over a job that no other can run.
+PATIENCE = 5 * LEASE
+
+
+class Watch:
+    def __init__(self, seats):
+        self.stood_still, self.answered = [], 0
+        self._seats, self._over = seats, threading.Event()
+        #: By seat: its probe, and since when which replica has been healthy without finishing it.
+        self._probes, self._healthy = {}, {}
+        self._thread = in_thread(self._run)
+
+    def stop(self):
+        self._over.set()
+        self._thread.result(180)
+
+    def _run(self):
+        while not self._over.wait(0.5):
+            for seat in self._seats:
+                persist(lambda seat=seat: self._look_at(seat))
+
+    def _look_at(self, seat):
+        probe = Job.objects.filter(pk=self._probes.get(seat)).first()
+        if probe is None or probe.finished:
+            self.answered += probe is not None
+            self._probes[seat] = enqueue(f"probe {seat.number}", queue="probes").pk
+            self._healthy.pop(seat, None)
+        healthy = Replica.objects.filter(name=seat.name(), trouble="", expires_at__gt=now())
+        name = healthy.values_list("name", flat=True).first()
+        if name is None or self._healthy.get(seat, [None])[0] != name:
+            self._healthy[seat] = name, time.monotonic()
+        elif time.monotonic() - self._healthy[seat][1] > PATIENCE and name not in self.stood_still:
+            self.stood_still.append(name)
