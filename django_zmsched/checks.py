@@ -11,7 +11,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
 from . import conf
-from .declare import registry
+from .common import values
+from .declare import registry, undiscovered
 from .declare.schedulespec import ScheduleSpec
 from .enqueueing import middleware
 from .models import Job
@@ -24,6 +25,7 @@ def check_project(**kwargs: Any) -> list[CheckMessage]:
     return [
         *(Error(problem, id="zmsched.E001") for problem in found.problems),
         *(Error(problem, id="zmsched.E002") for problem in registry.setting_problems()),
+        *(Warning(*miss, id="zmsched.W007") for miss in undiscovered.find(found)),
         *_dotted_paths(),
         *_unlikely_settings(),
         *_database(),
@@ -48,6 +50,16 @@ def _unlikely_settings() -> Iterator[CheckMessage]:
     for entry in settings.modules:
         if entry != "tasks" and not registry.module_paths(entry):
             yield Warning(f"ZMSCHED: MODULES has {entry!r}, which no app has.", id="zmsched.W005")
+    if isinstance(settings.listen, str) and settings.listen not in connections:
+        problem = values.unknown("database", settings.listen, list(connections))
+        yield Error(f"ZMSCHED: LISTEN: {problem}", id="zmsched.E002")
+    if any(app.startswith("django_zmsched") for app in getattr(django_settings, "TENANT_APPS", ())):
+        yield Warning(
+            "django_zmsched is in TENANT_APPS, so a job that a tenant enqueues goes into that "
+            "tenant's own table, which no replica reads.",
+            hint="List it in SHARED_APPS alone, and use contrib.tenants.TenantMiddleware.",
+            id="zmsched.W009",
+        )
     for kind, kept in vars(settings.retention).items():
         if timedelta() < kept < timedelta(hours=1):
             yield Warning(
@@ -114,6 +126,12 @@ def _surprises(spec: ScheduleSpec) -> Iterator[CheckMessage]:
     if not spec.definition.cron:
         return
     expression = dialect.parse(spec.definition.cron)
+    for surprise in expression.uneven_steps():
+        yield Warning(
+            f"{spec.name}: {spec.definition.cron!r}: {surprise}",
+            hint="For an even pace use @interval, or else list the values that you mean.",
+            id="zmsched.W008",
+        )
     if expression.restricts_both_days:
         starred = any(expression.fields[each].startswith("*") for each in (3, 5))
         rule = "both match, since one starts with *" if starred else "either one matches"

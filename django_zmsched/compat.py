@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections
+from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 from django.utils import autoreload
+from django.utils.functional import LazyObject, empty
 
 
 def new_connection(alias: str) -> Any:
@@ -21,12 +24,58 @@ def new_connection(alias: str) -> Any:
 
 def discard(connection: Any) -> None:
     """Close a connection in whatever state, so that its next use opens a new one."""
+    if connection.settings_dict["OPTIONS"].get("pool"):
+        with suppress(Exception):  # Django's close() alone would return it to the pool as it is.
+            connection.connection.close()
     with suppress(Exception):
         connection.close()
     connection.connection = None
     connection.in_atomic_block = connection.needs_rollback = False
     connection.closed_in_transaction = False
     connection.savepoint_ids, connection.atomic_blocks, connection.run_on_commit = [], [], []
+
+
+def around_connect(connection: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Have `wrapper(connect)` called whenever this connection opens."""
+    connection.connect = partial(wrapper, connection.connect)
+
+
+def wrap_statements(connection: Any, wrapper: Callable[..., Any]) -> None:
+    """As `execute_wrapper()`, for as long as the connection lives."""
+    connection.execute_wrappers.insert(0, wrapper)
+
+
+class _UnpatchedCursor(CursorWrapper):
+    def execute(self, sql: Any, params: Any = None) -> Any:
+        own: Any = self
+        return own._execute_with_wrappers(sql, params, False, own._execute)
+
+    def executemany(self, sql: Any, param_list: Any) -> Any:
+        own: Any = self
+        return own._execute_with_wrappers(sql, param_list, True, own._executemany)
+
+
+class _UnpatchedDebugCursor(CursorDebugWrapper, _UnpatchedCursor):
+    pass
+
+
+def hide_from_tracers(connection: Any) -> None:
+    """Sentry patches Django's cursor, and would make a trace of each statement of a poll."""
+    connection.make_cursor = partial(_UnpatchedCursor, db=connection)
+    connection.make_debug_cursor = partial(_UnpatchedDebugCursor, db=connection)
+
+
+def share_between_threads(connection: Any) -> None:
+    connection.inc_thread_sharing()
+
+
+def evaluated(value: Any) -> Any:
+    """What a `SimpleLazyObject` stands for. Any other value is returned as it is."""
+    while issubclass(type(value), LazyObject):
+        if value._wrapped is empty:
+            value._setup()
+        value = value._wrapped
+    return value
 
 
 def forget_queries(connection: Any) -> None:

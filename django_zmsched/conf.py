@@ -37,6 +37,7 @@ class Settings:
     grace: float = 15
     concurrency: int = 8
     poll_interval: float = 1
+    listen: bool | str = True
     resume_after: float | None = 60
     modules: tuple[str, ...] = ("tasks",)
     lease_store: str = "django_zmsched.DatabaseLeaseStore"
@@ -48,6 +49,12 @@ class Settings:
 
 def _pause(value: object, what: str) -> float:
     return values.span(value, what).total_seconds()
+
+
+def _listen(value: object, what: str) -> bool | str:
+    if not isinstance(value, bool | str):
+        raise values.refuse(what, "True, False or the alias of a database", value)
+    return value if isinstance(value, bool) else values.name(value, what)
 
 
 def _section(value: object, what: str, readers: Mapping[str, values.Reader]) -> dict[str, Any]:
@@ -78,6 +85,7 @@ _READERS: dict[str, values.Reader] = {
     "GRACE": _pause,
     "CONCURRENCY": values.count,
     "POLL_INTERVAL": values.seconds,
+    "LISTEN": _listen,
     "RESUME_AFTER": values.optional(_pause),
     "MODULES": values.names,
     "LEASE_STORE": values.name,

@@ -5,18 +5,25 @@ import math
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
+from functools import cache
 from typing import Any, NoReturn
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from django.db.models import Model
+from django.http import QueryDict
+from django.utils.datastructures import MultiValueDict
+from django.utils.functional import Promise
 
+from . import compat
+from .common.logs import logger
 from .common.values import UNSTORABLE
 from .exceptions import InvalidPayload
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 TAG = "$zmsched"
+_PLAIN = {str, int, float, bool, type(None), dict, list, tuple}
 
 
 class _Refused(Exception):
@@ -34,6 +41,11 @@ class _Flattener:
         self.room = room
 
     def flatten(self, value: Any, depth: int) -> Any:
+        if type(value) not in _PLAIN:
+            value = _unwrapped(value)
+            if isinstance(value, MultiValueDict):
+                return self._with_every_value(value, depth)
+            _warn_of_lost_type(value.__class__)
         is_text = isinstance(value, str)
         self.room -= len(value) + 2 if is_text else 2
         if self.room < -2:
@@ -55,6 +67,13 @@ class _Flattener:
             return _tagged(value)
         return value
 
+    def _with_every_value(self, value: "MultiValueDict[Any, Any]", depth: int) -> Any:
+        # Release 1.0 reads the tag alone, and gets the last value of each key as it always did.
+        lists = self._container(dict(value.lists()), depth)
+        last = [[key, self.flatten(each, depth + 1)] for key, each in value.items()]
+        kind = "QueryDict" if isinstance(value, QueryDict) else "MultiValueDict"
+        return {TAG: ["dict", last], kind: lists}
+
     def _container(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...], depth: int) -> Any:
         if depth > MAX_DEPTH:
             raise _Refused(f"is nested over {MAX_DEPTH} levels deep, or contains itself")
@@ -73,6 +92,24 @@ class _Flattener:
         if not keyed:
             return list(flat.values())
         return {TAG: ["dict", list(flat.items())]} if TAG in flat else flat
+
+
+def _unwrapped(value: Any) -> Any:
+    value = compat.evaluated(value)
+    if isinstance(value, Promise):
+        raise _Refused("is a lazy string, which is not yet in any language; pass str() of it")
+    if value.__class__ is not type(value):
+        raise _Refused(f"is a proxy ({type(value).__name__}); pass the object that it stands for")
+    return value
+
+
+@cache
+def _warn_of_lost_type(kind: type) -> None:
+    """Once for each class. A plain dict or list would not stand in for one of these."""
+    lost = hasattr(kind, "_fields") or (issubclass(kind, dict) and hasattr(kind, "__missing__"))
+    if lost and issubclass(kind, dict | tuple):
+        plain = "dict" if issubclass(kind, dict) else "list"
+        logger.warning("A %s is stored as a plain %s, and read back as one", kind.__name__, plain)
 
 
 def _zone_key(zone: tzinfo | None) -> str | None:
@@ -122,6 +159,13 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
 def _revive(found: dict[str, Any]) -> Any:
     if TAG not in found:
         return found
+    if "MultiValueDict" in found:
+        return MultiValueDict(found["MultiValueDict"])
+    if "QueryDict" in found:
+        query = QueryDict(mutable=True)
+        for key, listed in found["QueryDict"].items():
+            query.setlist(key, listed)
+        return query
     kind, *parts = found[TAG]
     return _REVIVERS[kind](*parts)
 

@@ -67,8 +67,9 @@ groups:
         annotations:
           summary: Queue {{ $labels.queue }} cannot publish to its broker.
       - alert: ZmschedFleetBehind
-        expr: max(zmsched_published_jobs) >= 1000
+        # The relay stops at 1,000, and the count dips below that as workers take jobs.
+        expr: avg_over_time(max(zmsched_published_jobs)[5m:]) > 800
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The fleet is not keeping up with the jobs that are published to it.
+          summary: The workers are not keeping up with the jobs that are published.

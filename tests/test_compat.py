@@ -10,11 +10,14 @@ import pytest
 from asgiref.sync import sync_to_async
 from django.core.management import BaseCommand
 from django.db import DatabaseError, connection, transaction
+from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
 from django.utils import autoreload
+from django.utils.functional import SimpleLazyObject
 
 from django_zmsched import compat
 from django_zmsched.models import Job
+from tests.support.threads import in_thread
 
 
 @pytest.fixture
@@ -95,3 +98,21 @@ def test_the_command_line_and_the_reloader(monkeypatch):
         autoreload.StatReloader, "run_loop", lambda self: autoreload.trigger_reload("f")
     )
     assert compat.wait_for_code_change(threading.main_thread()) is None
+
+
+def test_hooks_on_a_connection_see_what_a_patched_cursor_does_not(own, monkeypatch):
+    seen = []
+    compat.around_connect(own, lambda connect: (connect(), seen.append("connected")))
+    compat.hide_from_tracers(own), own.ensure_connection()
+    compat.wrap_statements(own, lambda execute, sql, *rest: (seen.append(sql), execute(sql, *rest)))
+    with monkeypatch.context() as patch:
+        patch.setattr(CursorWrapper, "execute", lambda *args: pytest.fail("it was traced"))
+        for own.force_debug_cursor in (False, True):
+            own.cursor().execute("SELECT 1")
+    assert seen[-3:] == ["connected", "SELECT 1", "SELECT 1"] and len(own.queries) == 1
+
+
+def test_a_shared_connection_and_a_lazy_object(own):
+    compat.share_between_threads(own)
+    in_thread(own.validate_thread_sharing).result(30)
+    assert type(compat.evaluated(SimpleLazyObject(lambda: SimpleLazyObject(list)))) is list

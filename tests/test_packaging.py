@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
         ("celery", "contrib.celery", "celery"),
         ("opentelemetry", "contrib.opentelemetry", "opentelemetry"),
         ("sentry_sdk", "contrib.sentry", "sentry"),
+        ("django_tenants", "contrib.tenants", "tenants"),
     ],
 )
 def test_a_feature_whose_extra_is_missing_names_it(monkeypatch, library, module, extra):

@@ -25,6 +25,7 @@ NAMES = {
     ".contrib.correlation": "CorrelationIdFilter RequestIdMiddleware correlate",
     ".contrib.opentelemetry": "OpenTelemetryMiddleware",
     ".contrib.sentry": "SentryMiddleware",
+    ".contrib.tenants": "TenantMiddleware",
     ".models": "Batch Job Lease Run Schedule",
     ".signals": "task_failed task_skipped",
     ".testing": "FakeClock drain enqueued",
@@ -95,7 +96,7 @@ def test_models(name):
         (
             conf._READERS,
             """LEASE GRACE CONCURRENCY POLL_INTERVAL RESUME_AFTER MODULES LEASE_STORE MIDDLEWARE
-            JOB_DEFAULTS RETENTION QUEUES""",
+            LISTEN JOB_DEFAULTS RETENTION QUEUES""",
         ),
         (
             jobspec._READERS,

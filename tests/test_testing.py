@@ -1,14 +1,18 @@
 """The helpers for users' tests, where a test's world differs from production."""
 
 from contextlib import suppress
+from datetime import timedelta
 
+import freezegun
 import pytest
+import time_machine
 from django.db import IntegrityError
+from django.utils import timezone
 
 from django_zmsched import Limit, batch, enqueue, job
 from django_zmsched.declare import registry
 from django_zmsched.models import Job
-from django_zmsched.testing import drain
+from django_zmsched.testing import FakeClock, drain
 from tests.app import tasks
 from tests.app.models import Effect
 
@@ -60,3 +64,12 @@ def test_a_rate_lets_more_through_exactly_a_window_later(clock):
     for _ in range(5):
         call.enqueue()
     assert [(drain(), clock.advance(60))[0] for _ in range(4)] == [2, 2, 1, 0]
+
+
+@pytest.mark.parametrize("travel", [freezegun.freeze_time, time_machine.travel])
+def test_other_libraries_move_pythons_time_and_not_the_databases(travel):
+    sent = tasks.record.using(delay=timedelta(days=1)).enqueue("a")
+    with travel(timezone.now() + timedelta(days=2)):
+        assert timezone.now() > sent.due_at and drain() == 0
+        with FakeClock():
+            assert drain() == 1

@@ -107,7 +107,11 @@ class ScheduleForm(forms.Form):
     def preview(self) -> dict[str, Any]:
         timing, cron = self.definition.timing(self.key), self.definition.cron
         instants = schedules.upcoming(timing, timing.after(db.now()))
-        return {"instants": instants, "description": cron and words.describe(cron)}
+        return {
+            "instants": instants,
+            "description": cron and words.describe(cron),
+            "cautions": cron and words.cautions(cron),
+        }
 
     def save(self) -> Schedule:
         return definitions.store(self.spec.names, self.key, self.definition)

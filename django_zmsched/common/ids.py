@@ -14,3 +14,13 @@ def new() -> str:
         _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
     head = (tick >> 12) << 16 | 0x7000 | tick & 0xFFF
     return (head << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2).to_bytes(16).hex()
+
+
+def _after_fork() -> None:
+    """Another thread may have held the lock, and does not exist in the child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -64,24 +65,38 @@ class CeleryTransport:
             )
         self._app = _app
         self._connection: Any = None
+        #: The app's brokers, with the one that worked last at the front.
+        self._urls: deque[str | None] = deque()
 
     def publish(self, message: Message) -> None:
+        # kombu moves to the next broker only when it retries, and we have it not wait for that.
+        self._urls = self._urls or deque(self._app.connection_for_write().alt or [None])
+        for others_left in reversed(range(len(self._urls))):
+            try:
+                return self._send(message)
+            except Exception:
+                broken, self._connection = self._connection, None
+                self._urls.rotate(-1)
+                if broken is not None:
+                    broken.collect()
+                if not others_left:
+                    raise
+        return None
+
+    def _send(self, message: Message) -> None:
         conf = self._app.conf
         if self._connection is None:
             options = {**_TRANSPORT_OPTIONS, **conf.broker_transport_options}
-            self._connection = self._app.connection_for_write(transport_options=options)
-        try:
-            self._app.send_task(
-                _TASK,
-                kwargs=asdict(message),
-                queue=conf.task_default_queue if message.queue == "default" else message.queue,
-                shadow=message.name,
-                connection=self._connection,
-                ignore_result=True,
-                retry=False,
-                confirm_timeout=_PATIENCE,
+            self._connection = self._app.connection_for_write(
+                self._urls[0], transport_options=options
             )
-        except Exception:
-            broken, self._connection = self._connection, None
-            broken.collect()
-            raise
+        self._app.send_task(
+            _TASK,
+            kwargs=asdict(message),
+            queue=conf.task_default_queue if message.queue == "default" else message.queue,
+            shadow=message.name,
+            connection=self._connection,
+            ignore_result=True,
+            retry=False,
+            confirm_timeout=_PATIENCE,
+        )

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..exceptions import Retry, Snooze
 from ..execution.context import Context, JobContext
+from ..execution.errors import asks_to_run_again
 
 with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
     from opentelemetry import context, propagate, trace
@@ -29,6 +29,7 @@ class OpenTelemetryMiddleware:
         attributes = _attributes(
             prepared.name,
             {
+                "messaging.operation.name": "enqueue",
                 "messaging.operation.type": "send",
                 "messaging.destination.name": prepared.queue,
                 "messaging.message.conversation_id": prepared.correlation_id,
@@ -49,6 +50,7 @@ class OpenTelemetryMiddleware:
         attributes = _attributes(
             ctx.name,
             {
+                "messaging.operation.name": job and "run",
                 "messaging.operation.type": job and "process",
                 "messaging.message.id": job and str(job.job_id),
                 "messaging.message.conversation_id": ctx.correlation_id,
@@ -58,7 +60,9 @@ class OpenTelemetryMiddleware:
         )
         carrier = job and job.metadata.get(_CARRIER)
         # Attached, and not only the span's parent, so that baggage reaches the handler too.
-        previous = context.attach(propagate.extract(carrier if isinstance(carrier, dict) else {}))
+        # With no propagator at all, `extract` returns None.
+        extracted = propagate.extract(carrier if isinstance(carrier, dict) else {})
+        previous = context.attach(extracted or context.Context())
         try:
             with self._tracer.start_as_current_span(
                 f"run {ctx.name}",
@@ -84,7 +88,7 @@ def _attributes(name: str, others: dict[str, Any]) -> dict[str, Any]:
 def _describe(span: trace.Span, ctx: Context, error: BaseException) -> None:
     if ctx.signal.reason:
         span.set_attribute("zmsched.aborted", ctx.signal.reason)
-    if not isinstance(error, Retry | Snooze) and ctx.signal.reason not in ("cancelled", "shutdown"):
+    if not asks_to_run_again(error) and ctx.signal.reason not in ("cancelled", "shutdown"):
         span.record_exception(error)
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(StatusCode.ERROR)

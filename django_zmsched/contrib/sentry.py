@@ -1,33 +1,26 @@
 """Errors with the job's name and id, and cron check-ins for cluster schedules."""
 
-import hashlib
-import math
-import re
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from .. import signals
 from ..common import extras
-from ..declare import registry
 from ..declare.prepared import Prepared
-from ..declare.schedulespec import CLUSTER, ScheduleSpec
-from ..exceptions import Retry, Snooze
-from ..execution.context import Context, JobContext, current_context, execution_of
-from ..triggers import dialect
+from ..execution.context import Context, JobContext, current_context
+from ..execution.errors import asks_to_run_again
 
 with extras.required("sentry", "SentryMiddleware"):
     import sentry_sdk
-    from sentry_sdk.crons import capture_checkin
+
+    from . import sentry_monitors
 
 __all__ = ["SentryMiddleware"]
 
 #: Where a job's metadata holds the trace's headers.
 _CARRIER = "sentry"
 _REPORTED = "_zmsched_reported"
-_LONGEST_SLUG = 50
 
 
 class SentryMiddleware:
@@ -45,16 +38,16 @@ class SentryMiddleware:
     @contextmanager
     def around(self, ctx: Context) -> Iterator[None]:
         carrier = ctx.metadata.get(_CARRIER) if isinstance(ctx, JobContext) else None
-        schedule = _schedule_of(ctx)
         with sentry_sdk.isolation_scope() as scope:
             scope.clear_breadcrumbs()
             sentry_sdk.continue_trace(carrier if isinstance(carrier, dict) else {})
-            with _checked_in(schedule) if schedule else nullcontext():
+            # Under a span, or each of the handler's queries would be a trace of its own.
+            with sentry_sdk.start_span(name=ctx.name), sentry_monitors.checked_in(ctx):
                 try:
                     yield
                 except BaseException as error:
                     # Here, for the run's breadcrumbs. A timeout was reported when it struck.
-                    if not isinstance(error, Retry | Snooze) and not ctx.signal.aborted:
+                    if not asks_to_run_again(error) and not ctx.signal.aborted:
                         _report(error)
                     raise
 
@@ -72,6 +65,9 @@ def _report(error: BaseException, **signal: object) -> None:
 
 def _process(event: Any, hint: dict[str, Any]) -> Any:
     """Global, since the logging integration makes events of our failures outside `around`."""
+    # Our statements have arguments and results as their parameters, in a request as in a run.
+    if crumbs := _values(event, "breadcrumbs"):
+        event["breadcrumbs"]["values"] = [each for each in crumbs if not _is_our_query(each)]
     ctx = current_context()
     if ctx is None and event.get("logger") != "django_zmsched":
         return event
@@ -92,61 +88,9 @@ def _process(event: Any, hint: dict[str, Any]) -> Any:
     return event
 
 
+def _is_our_query(crumb: dict[str, Any]) -> bool:
+    return crumb.get("category") == "query" and "django_zmsched_" in str(crumb.get("message"))
+
+
 def _values(event: Any, section: str) -> Any:
     return (event.get(section) or {}).get("values", ())
-
-
-def _schedule_of(ctx: Context) -> ScheduleSpec | None:
-    name = (
-        execution_of(ctx).options.get("schedule", "") if isinstance(ctx, JobContext) else ctx.name
-    )
-    spec = registry.project().schedules.get(name)
-    return spec if spec and spec.runs == CLUSTER else None
-
-
-@contextmanager
-def _checked_in(spec: ScheduleSpec) -> Iterator[None]:
-    slug, config, began, status = _slug(spec.name), _monitor(spec), time.monotonic(), "error"
-    id = capture_checkin(slug, status="in_progress", monitor_config=config)
-    try:
-        yield
-        status = "ok"
-    except Snooze:
-        status = "ok"
-        raise
-    finally:
-        capture_checkin(slug, id, status, time.monotonic() - began, config)
-
-
-def _slug(name: str) -> str:
-    slug = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")
-    if len(slug) <= _LONGEST_SLUG and name.isascii() and re.search("[a-z]", slug):
-        return slug
-    # The end of a dotted path says most, and the digest keeps apart what was cut off.
-    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
-    return f"{slug[9 - _LONGEST_SLUG :].lstrip('-') or 'schedule'}-{digest}"
-
-
-def _monitor(spec: ScheduleSpec) -> Any:
-    definition, timeout = spec.definition, spec.job.timeout if spec.job else spec.timeout
-    margin = (definition.tolerance + definition.jitter).total_seconds()
-    schedule: dict[str, Any]
-    if definition.every:
-        every = _minutes(definition.every.total_seconds())
-        schedule = {"type": "interval", "value": every, "unit": "minute"}
-        margin += timeout or 0  # Our interval starts when a run ends.
-    else:
-        _, *fields = dialect.parse(definition.cron).fields  # Sentry has no seconds.
-        # Nor does it take Sunday for the end of a range.
-        fields[-1] = re.sub(r"(?<!sun)(?<!0)-(sun|0)\b", "-7", fields[-1])
-        schedule = {"type": "crontab", "value": " ".join(fields)}
-    return {
-        "schedule": schedule,
-        "timezone": definition.time_zone,
-        "checkin_margin": _minutes(margin),
-        **({"max_runtime": _minutes(timeout)} if timeout else {}),
-    }
-
-
-def _minutes(seconds: float) -> int:
-    return math.ceil(seconds / 60)

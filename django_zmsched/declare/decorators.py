@@ -5,7 +5,7 @@ from datetime import tzinfo
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from ..common.values import Duration
-from . import djangotasks
+from . import djangotasks, origins
 from .schedulespec import MARK, Declaration
 
 T = TypeVar("T")
@@ -45,7 +45,9 @@ def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:
 
     def record(target: T) -> T:
         holder = djangotasks.function_of(target) or target  # A task itself is frozen.
-        setattr(holder, MARK, (declaration, *vars(holder).get(MARK, ())))
+        name = declaration.options.get("name") or getattr(holder, "__qualname__", holder)
+        origin = origins.note("schedule", f"{name} ({declaration.trigger})", holder)
+        setattr(holder, MARK, (declaration._replace(origin=origin), *vars(holder).get(MARK, ())))
         return target
 
     return record

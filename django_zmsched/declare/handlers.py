@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ContextDecorator
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction
@@ -12,6 +13,8 @@ from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
 
 _Parameter = inspect.Parameter
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+_CONTEXTLIB = ContextDecorator.__call__.__code__.co_filename
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Handler:
     #: None when the handler takes **kwargs.
     accepted: frozenset[str] | None
     defaults: Mapping[str, Any]
+    #: The signature of a decorator around it, which may read, add or drop arguments.
+    wrapper: inspect.Signature | None = field(default=None, kw_only=True)
     #: Entered like a middleware's `around`, innermost.
     around: Callable[[Any], AbstractContextManager[object]] | None = field(
         default=None, kw_only=True
@@ -42,12 +47,7 @@ class Handler:
             if not parameters:
                 raise InvalidOption("the method cannot be called: it takes no self")
             del parameters[0]
-        takes_context = (
-            bool(parameters)
-            and parameters[0].name == "ctx"
-            and parameters[0].kind <= _Parameter.POSITIONAL_OR_KEYWORD
-        )
-        named = []
+        takes_context = _starts_with_context(parameters)
         for parameter in parameters[takes_context:]:
             if parameter.name == "ctx":
                 raise InvalidOption("ctx must be the first parameter, and positional")
@@ -55,12 +55,19 @@ class Handler:
                 raise InvalidOption(
                     f"{parameter.name} is positional-only, but arguments are passed by name"
                 )
-            if parameter.kind in (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY):
-                named.append(parameter)
+        inner = cls._taking(function, takes_context, parameters[takes_context:])
+        wrapper = _outermost_decorator(function)
+        return inner._behind(wrapper, unbound) if wrapper else inner
+
+    @classmethod
+    def _taking(
+        cls, function: Callable[..., Any], takes_context: bool, parameters: list[_Parameter]
+    ) -> "Handler":
+        named = [each for each in parameters if each.kind not in _VARIADIC]
         takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)
         return cls(
             function=function,
-            is_async=iscoroutinefunction(function),
+            is_async=iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__),
             takes_context=takes_context,
             positional=tuple(each.name for each in named if each.kind != _Parameter.KEYWORD_ONLY),
             required=frozenset(each.name for each in named if each.default is each.empty),
@@ -68,7 +75,36 @@ class Handler:
             defaults={each.name: each.default for each in named if each.default is not each.empty},
         )
 
+    def _behind(self, wrapper: inspect.Signature, unbound: bool) -> "Handler":
+        """Only the decorator says what is required. The function names what goes into `*args`."""
+        parameters = list(wrapper.parameters.values())
+
+        def drop_first() -> None:
+            if parameters and parameters[0].kind <= _Parameter.POSITIONAL_OR_KEYWORD:
+                del parameters[0]
+
+        if unbound:
+            drop_first()
+        if takes_context := self.takes_context or _starts_with_context(parameters):
+            drop_first()
+        outer = self._taking(self.function, takes_context, parameters)
+        passes_on = any(each.kind in _VARIADIC for each in parameters)
+        own = frozenset(each.name for each in parameters if each.kind not in _VARIADIC)
+        further = tuple(name for name in self.positional if name not in own) if passes_on else ()
+        return replace(
+            outer,
+            positional=outer.positional + further,
+            accepted=(None if self.accepted is None else own | self.accepted) if passes_on else own,
+            defaults={**self.defaults, **outer.defaults},
+            wrapper=wrapper.replace(parameters=parameters),
+        )
+
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if self.wrapper:
+            try:
+                self.wrapper.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidPayload(f"the handler's decorator refuses the call: {error}") from None
         if not args:
             return kwargs
         if len(args) > len(self.positional):
@@ -83,6 +119,11 @@ class Handler:
             raise InvalidPayload(f"argument {min(twice)!r} is given twice")
         return named | kwargs
 
+    def take_positional(self, arguments: dict[str, Any], count: int) -> list[Any]:
+        """Remove the first `count`, for a decorator to see them as the enqueuer gave them."""
+        names = takewhile(arguments.__contains__, self.positional[:count])
+        return [arguments.pop(name) for name in names]
+
     def check(self, arguments: object) -> None:
         if not isinstance(arguments, dict):
             raise InvalidPayload("the payload must be a dict of arguments by name")
@@ -94,3 +135,22 @@ class Handler:
         if not given >= self.required:
             missing = ", ".join(map(repr, sorted(self.required - given)))
             raise InvalidPayload(f"missing argument {missing}")
+
+
+def _starts_with_context(parameters: list[_Parameter]) -> bool:
+    return (
+        bool(parameters)
+        and parameters[0].name == "ctx"
+        and parameters[0].kind <= _Parameter.POSITIONAL_OR_KEYWORD
+    )
+
+
+def _outermost_decorator(function: Any) -> inspect.Signature | None:
+    """Its own signature. Those that are known to pass a call on as it is are looked through."""
+    while hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
+        code = getattr(function, "__code__", None)
+        # `transaction.atomic` and its like are contextlib's. `functools.cache` has no code.
+        if code is not None and code.co_filename != _CONTEXTLIB:
+            return inspect.signature(function, follow_wrapped=False)
+        function = function.__wrapped__
+    return None

@@ -12,10 +12,11 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import conf
 from ..common import values
-from . import backoff, limits
+from . import backoff, limits, origins
 from .backoff import Backoff, Exponential
 from .handlers import Handler
 from .limits import LimitSpec
+from .origins import Origin
 
 DEDUPE_FOR = timedelta(days=90)
 
@@ -47,7 +48,8 @@ class JobSpec:
 
 
 def dotted_path(target: Any) -> str:
-    return f"{target.__module__}.{getattr(target, '__qualname__', type(target).__name__)}"
+    module = getattr(target, "__module__", None)
+    return f"{module}.{getattr(target, '__qualname__', type(target).__name__)}"
 
 
 class DeclaredJob:
@@ -59,6 +61,7 @@ class DeclaredJob:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._function = function
         self._options = options
+        self._origin: Origin | None = None
         self._read_under: conf.Settings | None = None
         self._reading: tuple[JobSpec | None, list[str]] = None, []
 
@@ -71,6 +74,14 @@ class DeclaredJob:
         if inspect.isclass(self._function):
             raise ValueError("@job goes on a function, not on a class")
         return Handler.of(self._function)
+
+
+def note_origin(job: DeclaredJob) -> None:
+    job._origin = origins.note("job", job.name, job._function)
+
+
+def origin_of(job: DeclaredJob) -> Origin | None:
+    return job._origin
 
 
 def function_of(job: DeclaredJob) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ class Prepared:
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     aliases: tuple[str, ...] = ()
     limit_key: str | None = None
-    #: What few jobs have, kept in one column: attempts, timeout, expires, scheduled_for, batch.
+    #: What few jobs have, kept in one column: attempts, timeout, expires, batch and so on.
     options: dict[str, Any] = field(default_factory=dict)
 
 

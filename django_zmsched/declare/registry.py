@@ -17,10 +17,11 @@ from django.utils.module_loading import module_has_submodule
 from .. import conf
 from ..common import values
 from ..common.logs import logger
-from . import djangotasks, jobspec, schedulespec
+from . import djangotasks, jobspec, origins, schedulespec
 from .handlers import Handler
 from .jobspec import DeclaredJob, JobSpec, dotted_path
 from .limits import LimitSpec
+from .origins import Origin
 from .schedulespec import MARK, Declaration, ScheduleSpec
 
 
@@ -33,6 +34,9 @@ class Registry:
         self.schedules: dict[str, ScheduleSpec] = {}
         self.limits: dict[str, LimitSpec] = {}
         self.problems: list[str] = []
+        #: What it has read, by which `undiscovered` tells what it has not.
+        self.origins: set[Origin | None] = set()
+        self.modules: set[str] = set()
         self._seen: dict[int, object] = {}
         self._names: Counter[tuple[str, str]] = Counter()
         self._wrapped: list[DeclaredJob] = []
@@ -59,6 +63,7 @@ class Registry:
         return iter(self._seen.values())
 
     def _read_module(self, module: ModuleType) -> None:
+        self.modules.add(module.__name__)
         for found in list(vars(module).values()):
             # type() and not isinstance(), which would wake lazy objects and might query.
             if issubclass(type(found), type):
@@ -100,6 +105,7 @@ class Registry:
 
     def _add_job(self, declared: DeclaredJob) -> None:
         spec, problems = jobspec.read(declared)
+        self.origins.add(jobspec.origin_of(declared))
         self.problems += problems
         self._names["job", declared.name] += 1
         self._add_schedules(_own(declared), declared.name, spec, None)
@@ -119,6 +125,9 @@ class Registry:
         cls = task if inspect.isclass(task) else type(task)
         path = dotted_path(cls)
         declared = _declared_on(cls)
+        # Also those of its bases that it replaces, which is no mistake.
+        for base in cls.__mro__:
+            self.origins.update(each.origin for _, own in _declared_in(base) for each in own)
         # Not one that the class only refers to.
         jobs = [
             name
@@ -160,6 +169,7 @@ class Registry:
         bind: Callable[[], Callable[..., Any]] | None,
     ) -> None:
         for declaration in declarations:
+            self.origins.add(declaration.origin)
             given = declaration.options.get("name")
             name = (isinstance(given, str) and given.strip()) or path
             problems = [] if given or len(name) <= 200 else ["its path is too long; give it a name"]
@@ -200,15 +210,20 @@ def _declared_on(cls: type) -> dict[str, list[Declaration]]:
     """By method, with "" for the class itself. The nearest declaration in the MRO holds."""
     declared = {}
     for base in reversed(cls.__mro__):
-        if declarations := _own(base):
-            declared[""] = declarations
-        for attribute, member in vars(base).items():
-            is_method = issubclass(type(member), FunctionType | staticmethod | classmethod)
-            if is_method and (declarations := _own(member)):
-                declared[attribute] = declarations
-                if attribute == "run" and not _own(base):
-                    declared.pop("", None)
+        for attribute, declarations in _declared_in(base):
+            declared[attribute] = declarations
+            if attribute == "run" and not _own(base):
+                declared.pop("", None)
     return declared
+
+
+def _declared_in(cls: type) -> Iterator[tuple[str, list[Declaration]]]:
+    if declarations := _own(cls):
+        yield "", declarations
+    for attribute, member in vars(cls).items():
+        is_method = issubclass(type(member), FunctionType | staticmethod | classmethod)
+        if is_method and (declarations := _own(member)):
+            yield attribute, declarations
 
 
 def module_paths(entry: str) -> list[str]:
@@ -235,7 +250,8 @@ def _with_submodules(path: str, problems: list[str]) -> Iterator[ModuleType]:
 def discover(also: Iterable[object] = ()) -> Registry:
     problems: list[str] = []
     paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
-    modules = [module for path in paths for module in _with_submodules(path, problems)]
+    with origins.discovering():
+        modules = [module for path in paths for module in _with_submodules(path, problems)]
     found = Registry([*modules, *also])
     found.problems += problems
     return found

@@ -14,6 +14,7 @@ from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
 from ..triggers import cron, dialect, timing
 from .handlers import Handler
 from .jobspec import ATOMIC_ASYNC, JobSpec
+from .origins import Origin
 
 CLUSTER, REPLICA = "once-per-cluster", "once-per-replica"
 LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
@@ -25,6 +26,7 @@ class Declaration(NamedTuple):
     kind: str
     trigger: object
     options: Mapping[str, Any]
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ..common.values import Duration
 from ..declare import registry, schedulespec
 from ..declare.backoff import Backoff
 from ..declare.decorators import TimingOptions
-from ..declare.jobspec import DeclaredJob, spec_of
+from ..declare.jobspec import DeclaredJob, note_origin, spec_of
 from ..declare.limits import Limit
 from ..declare.prepared import Options, Prepared, prepare, read_options
 from ..exceptions import InvalidPayload
@@ -72,7 +72,10 @@ class Enqueuer(Generic[P]):
             arguments = spec.handler.by_name(args, kwargs)
         except InvalidPayload as error:
             raise InvalidPayload(f"{spec.name}: {error}") from None
-        return prepare(spec.name, spec, arguments, self._using)
+        prepared = prepare(spec.name, spec, arguments, self._using)
+        if args and spec.handler.wrapper:
+            prepared.options["positional"] = len(args)
+        return prepared
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
         """Store the job, in the caller's transaction."""
@@ -171,4 +174,6 @@ def job(function: Any = None, /, **options: Any) -> Any:
         return lambda function: job(function, **options)
     if not callable(function):
         raise TypeError(f"@job takes its options by name, as in @job(name={function!r})")
-    return JobFunction(function, options)
+    declared: Any = JobFunction(function, options)
+    note_origin(declared)
+    return declared

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncContextDecorator, ContextDecorator, ExitStack, contextmanager
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from ..enqueueing import middleware
@@ -61,14 +62,29 @@ def _call(execution: Execution, ctx: Context) -> None:
 
 
 def _keep(execution: Execution, result: Any) -> None:
-    if result is not None and inspect.iscoroutine(result):
+    if result is not None:
+        _refuse_unrun_body(execution, result)
+    execution.result = result
+    execution.raise_if_timed_out()
+
+
+def _refuse_unrun_body(execution: Execution, result: Any) -> None:
+    """A decorator can hide that calling the function only makes an object, and runs none of it."""
+    if inspect.iscoroutine(result):
         result.close()
         raise TypeError(
             f"{execution.name} returned a coroutine, which nothing would run; "
             "a decorator around an async def must itself be async def"
         )
-    execution.result = result
-    execution.raise_if_timed_out()
+    if isinstance(
+        result, GeneratorType | AsyncGeneratorType | ContextDecorator | AsyncContextDecorator
+    ):
+        function = execution.handler.function
+        # Without `wraps`, the decorated function is found among those that the wrapper refers to.
+        cells = getattr(function, "__closure__", None) or ()
+        inner = [inspect.unwrap(function), *(cell.cell_contents for cell in cells)]
+        if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in inner):
+            raise TypeError(f"{execution.name} is a generator, so calling it ran none of its body")
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..common import values
 from ..declare.backoff import Exponential
 from ..declare.jobspec import JobSpec
-from ..exceptions import Retry
 from ..store.records import Claim
+from . import errors
 from .decision import DONE, Decision, decide
 from .jobs import JobExecution
 from .observers import Observers, log
@@ -74,7 +74,7 @@ def _report(execution: JobExecution, result: Result, observers: Observers) -> No
         observers.failed(ctx, error, " after it was marked done")
     elif decision.step == "dead":
         observers.failed(ctx, error, f", and is dead: {decision.detail}")
-    elif decision.step == "retry" and isinstance(error, Retry):
+    elif decision.step == "retry" and errors.asks_to_run_again(error):
         log(logging.INFO, ctx, "asked to be retried")
     elif decision.step == "retry" and decision.delay is not None:
         observers.failed(ctx, error, f", and is retried in {decision.delay.total_seconds():.1f} s")

@@ -57,7 +57,7 @@ def decide(outcome: Outcome, attempt: int, allowed: int) -> Decision:
         case "unstarted":
             return Decision("unstarted")
         # A revoked claim stands again only if the database has forgotten the revocation.
-        case "stopped" | "revoked":
+        case "stopped" | "revoked" | "contended":
             return Decision("handed-back")
         case "snoozed":
             return Decision("snoozed", delay=outcome.delay)

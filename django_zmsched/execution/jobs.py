@@ -1,5 +1,6 @@
 """One attempt of a job: its arguments, its completion marker, and its outcome."""
 
+import asyncio
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from ..models import Batch
 from ..store import db, faults
 from ..store.jobs import claims, results
 from ..store.records import Claim, Success
-from . import observers
+from . import errors, observers
 from .base import Execution
 from .context import AbortSignal, Context, JobContext, abort
 from .outcome import UNSTARTED, Outcome, failure_of
@@ -36,6 +37,9 @@ class JobExecution(Execution):
     committed = False
     _marker_sent = _fenced_out = _payload_unfit = False
     _result_json: str | None = None
+    _marker_error: Error | None = None
+    #: Whether an atomic handler has returned, so that all that is left is ours.
+    _committing = False
 
     def __init__(
         self,
@@ -84,14 +88,17 @@ class JobExecution(Execution):
     def call(self, ctx: Context) -> Any:
         if self.atomic:  # Ahead of the handler's own hooks, one of which may raise.
             db.connection().on_commit(self._note_commit)
-        if self.handler.takes_context:
-            return self.handler.function(ctx, **self.arguments())
-        return self.handler.function(**self.arguments())
+        handler, arguments = self.handler, self.arguments()
+        args: list[Any] = [ctx] if handler.takes_context else []
+        if handler.wrapper:
+            args += handler.take_positional(arguments, self.options.get("positional", 0))
+        return handler.function(*args, **arguments)
 
     def guard_commit(self) -> None:
         if not self._marker_sent:  # The handler may have seen the signal and returned early.
             self.signal.raise_if_aborted()
         self._encode_result()
+        self._committing = True
         self.mark_done()
 
     def mark_done(self) -> None:
@@ -105,7 +112,12 @@ class JobExecution(Execution):
         self._marker_sent = True
         seconds = dedupe_seconds_of(self.claim, self.spec)
         success = Success(self.claim, self._result_json, self._progress_json(), seconds)
-        if not results.mark_done(success, self._lease, again=again):
+        try:
+            marked = results.mark_done(success, self._lease, again=again)
+        except Error as error:
+            self._marker_error = error
+            raise
+        if not marked:
             self._fenced_out = self._fenced_out or not self.signal.aborted
             abort(self.signal, "lease-lost")
             raise LeaseLost(f"the claim on job {self.claim.id} is gone")
@@ -149,7 +161,9 @@ class JobExecution(Execution):
         elif self.signal.reason is not None:
             outcome = Outcome("stopped" if self.signal.reason == "shutdown" else "revoked")
         elif error is not None:
-            outcome = self._raised(error)
+            outcome = (
+                Outcome("contended") if self._lost_to_contention(error) else self._raised(error)
+            )
         elif self._marker_sent:
             # If the marker did commit, the row says so and the failure is not written.
             lost = TransactionManagementError("the transaction of mark_done() was rolled back")
@@ -160,19 +174,28 @@ class JobExecution(Execution):
             result_json=self._result_json, progress_json=progress, seconds=seconds
         )
 
-    def _raised(self, error: BaseException) -> Outcome:
+    def _lost_to_contention(self, error: BaseException) -> bool:
+        """Under SERIALIZABLE, neighbours' markers conflict though their handlers do not."""
+        after_marker = self._marker_sent and self._marker_error is None
+        ours = self._committing or after_marker or error is self._marker_error
+        return ours and isinstance(error, Error) and db.vendor().classify(error) == "contention"
+
+    def _raised(self, raised: BaseException) -> Outcome:
+        error = errors.gravest(raised, self._is_retried)
         try:
             after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
             delay = None if after is None else values.span(after, "after")
         except ValueError as unusable:
-            error = self.error = unusable
+            raised = error = self.error = unusable
             delay = None
         if isinstance(error, Snooze):
             return Outcome("snoozed", delay=delay)
-        outcome = Outcome("raised", failure=failure_of(error), delay=delay)
+        outcome = Outcome("raised", failure=failure_of(raised, error), delay=delay)
         if self._payload_unfit:  # It is retried, since a replica with newer code may take it.
             return outcome._replace(exhausted_reason="invalid-payload")
-        return outcome if self._is_retried(error) else outcome._replace(fatal_reason="gave-up")
+        group_is_named = raised is not error and isinstance(raised, self.spec.retry_on)
+        retried = self._is_retried(error) or (group_is_named and not isinstance(error, GiveUp))
+        return outcome if retried else outcome._replace(fatal_reason="gave-up")
 
     def _is_retried(self, error: BaseException) -> bool:
         if isinstance(error, GiveUp):
@@ -182,7 +205,11 @@ class JobExecution(Execution):
             error, OperationalError | InterfaceError
         ):
             return True
-        return isinstance(error, (Retry, *self.spec.retry_on))
+        # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
+        kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
+        return issubclass(kind, (Retry, Snooze, *self.spec.retry_on)) or isinstance(
+            error, self.spec.retry_on
+        )
 
 
 def dedupe_seconds_of(claim: Claim, spec: JobSpec) -> int:

@@ -24,6 +24,8 @@ class Outcome(NamedTuple):
         "revoked",
         # Its own marker found that its claim was gone.
         "fenced-out",
+        # The database refused its marker or its commit because of another transaction.
+        "contended",
         "unstarted",
     ]
     result_json: str | None = None
@@ -41,14 +43,15 @@ class Outcome(NamedTuple):
 UNSTARTED = Outcome("unstarted")
 
 
-def failure_of(error: BaseException) -> Failure:
-    """An error as text, whatever the handler put in it."""
-    kind = type(error).__qualname__
+def failure_of(error: BaseException, member: BaseException | None = None) -> Failure:
+    """An error as text, whatever the handler put in it. A group is named after its `member`."""
+    named = type(error if member is None else member)
+    kind = named.__qualname__
     try:
         text = "".join(traceback.format_exception(error))
     except BaseException:
         text = f"{kind}: (its traceback cannot be shown)"
     if len(text) > MAX_TRACEBACK:
         text = f"{text[: MAX_TRACEBACK // 2]}\n[...]\n{text[-MAX_TRACEBACK // 2 :]}"
-    path = f"{type(error).__module__}.{kind}"
+    path = f"{named.__module__}.{kind}"
     return Failure(*(UNSTORABLE.sub("\ufffd", each) for each in (kind[:200], text, path[:400])))

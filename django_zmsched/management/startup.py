@@ -13,10 +13,12 @@ from .. import clock, compat, conf
 from ..common import threads
 from ..common.logs import logger
 from ..common.values import suggestion
+from ..declare import undiscovered
 from ..declare.registry import Registry
 from ..execution.runners import inline
 from ..models import Job, Schedule
 from ..store import connections, db
+from ..triggers import dialect
 
 
 def require_tables() -> None:
@@ -100,3 +102,14 @@ def job_lines(registry: Registry, queues: Collection[str] | None, slots: int) ->
     yield f"Queues: {served}{'' if queues else ' and any other'}; {slots} jobs at a time"
     for queue in sorted(set(queues or ()) - declared):
         yield f"  No job or setting names the queue {queue!r}{suggestion(queue, declared)}"
+
+
+def warning_lines(registry: Registry) -> Iterator[str]:
+    """What will not run, or not when it seems to say."""
+    for miss in undiscovered.find(registry):
+        yield f"Warning: {miss.what} {miss.remedy}"
+    for name, spec in sorted(registry.schedules.items()):
+        for surprise in (
+            dialect.parse(spec.definition.cron).uneven_steps() if spec.definition.cron else ()
+        ):
+            yield f"Warning: {name}: {surprise}"

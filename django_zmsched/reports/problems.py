@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from django.db.models import Exists, OuterRef
+from django.db.models import Exists, Max, OuterRef
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..models import Job, Run, Schedule
-from ..store import db
+from ..store import clock_steps, db
+from ..store.schedules import rewinding
 from . import jobs, words
 from .queues import CAP, Census
 from .replicas import Cluster
@@ -103,6 +104,7 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
             yield Problem("error", text, "schedule", {"q": name})
     elif cluster.working and table.filter(fire_at__isnull=False).exists():
         yield Problem("error", _("No live replica runs schedules."), "schedule")
+    yield from _clock_gone_back(cluster)
     bad = db.rows(Run).filter(
         pk=OuterRef("last_run_id"), outcome__in=["failed", "timed-out", "lost"]
     )
@@ -111,3 +113,18 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
     for name in failing.values_list("name", flat=True)[:_MOST]:
         text = _("The last run of schedule %s did not succeed.") % name
         yield Problem("warning", text, "schedule", {"q": name})
+
+
+def _clock_gone_back(cluster: Cluster) -> Iterator[Problem]:
+    now, ahead = cluster.now, rewinding.recorded_ahead(cluster.now)
+    if not (latest := ahead.aggregate(at=Max("finished_at"))["at"]):
+        return
+    text = _("The database's clock has gone back: runs are on record until %s from now.")
+    yield Problem("warning", text % words.span(latest - now), "run")
+    rows = db.rows(Schedule).filter(name__in=ahead.values("name"), fire_at__gt=now, error="")
+    for row in rows.exclude(cron="").order_by("-fire_at")[:_MOST]:
+        timing = row.definition.timing(row.name)
+        if row.fire_at and row.fire_at > timing.after(now) + timing.offset + clock_steps.SMALLEST:
+            text = _("Schedule %(name)s is silent until %(next)s: its instants ran early.")
+            text %= {"name": row.name, "next": words.stamp(row.fire_at)}
+            yield Problem("error", text, "schedule", {"q": row.name})

@@ -120,6 +120,10 @@ class Summary:
         return words.describe(self.row.cron) if self._timing and not self.row.every else ""
 
     @property
+    def cautions(self) -> list[str]:
+        return words.cautions(self.row.cron) if self._timing and not self.row.every else []
+
+    @property
     def next_at(self) -> datetime | None:
         return self.row.next_at if self.state in ("active", "overdue") else None
 

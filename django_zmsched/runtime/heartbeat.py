@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol
 
@@ -18,7 +19,7 @@ from ..clock import Clock
 from ..common import values
 from ..common.logs import logger
 from ..models import Replica
-from ..store import db, replicas, samples
+from ..store import clock_steps, db, replicas, samples
 from .loop import Duty, Loop, Outage
 from .meter import Meter
 from .pruner import Pruner
@@ -101,7 +102,9 @@ class Heartbeat:
     def recovering(self) -> bool:
         """What kept us from beating may have kept the others too, so nobody counts as dead yet."""
         blocked = time.monotonic() - self._beat_at > self.lease / 2
-        return blocked or _elapsed() < self._recovering_until
+        # A step of the database's clock makes every row and lease seem to have run out.
+        stepped = time.monotonic() - clock_steps.seen_at < self.lease
+        return blocked or stepped or _elapsed() < self._recovering_until
 
     def poll(self) -> None:
         """One turn in the calling thread. Each duty is done, even if an earlier one raises."""
@@ -136,6 +139,7 @@ class Heartbeat:
         trouble = values.ascii_only("; ".join(troubles))[:2000]
         interval, joined = min(self.lease / 3, 5), members != self._declared
         due = began >= self._next_beat or time.monotonic() - self._beat_at >= interval
+        due = due or clock_steps.seen_at > self._beat_at
         if due or joined or (progress, trouble) != (row.progress, row.trouble):
             row.busy, row.progress, row.trouble = sum(busy for busy, _ in loads), progress, trouble
             self._next_beat = -math.inf
@@ -170,6 +174,11 @@ class Heartbeat:
         # The time of the last beat will do just after it, and saves an idle replica a query.
         now = self._row.beat_at if self._next_look == -math.inf else db.now()
         expiries = replicas.expiries()
+        if (
+            max(expiries.values(), default=now)
+            > now + timedelta(seconds=self.lease) + clock_steps.SMALLEST
+        ):
+            replicas.rewind()
         alive = {name: at for name, at in expiries.items() if at > now}
         if self.peers != alive.keys():
             self.peers = frozenset(alive)

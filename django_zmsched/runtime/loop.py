@@ -69,13 +69,14 @@ class Loop:
         outage: Outage,
         wake: threading.Event | None = None,
         database: bool = True,
+        alias: str | None = None,
         spacing: float = 0,
     ) -> None:
         """However often it is woken, its turns begin at least `spacing` seconds apart."""
         self.name, self.duties = name, duties
         self.wake = wake or threading.Event()
         self._clock, self._lease, self._outage = clock, lease, outage
-        self._database, self._spacing = database, spacing
+        self._database, self._alias, self._spacing = database, alias, spacing
         #: The monotonic time by which its thread is expected to show a sign of life.
         self._expected_at = time.monotonic()
         self._stopping = threading.Event()
@@ -105,7 +106,9 @@ class Loop:
 
     def _run(self) -> None:
         clocks.given.set(self._clock)
-        connection = connections.install("loop", self._lease) if self._database else None
+        connection = (
+            connections.install("loop", self._lease, self._alias) if self._database else None
+        )
         try:
             while True:
                 self.wake.clear()

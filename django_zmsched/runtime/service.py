@@ -53,6 +53,7 @@ class Service(ABC):
         #: Whether there is anything to shut down.
         self.is_open = False
         self.stopping: Grace | None = None
+        self.aborted_at_shutdown = False
         self._opening_or_closing = threading.RLock()
 
     def start(self) -> None:
@@ -193,6 +194,7 @@ def stop(services: Sequence[Service], seconds: float) -> None:
     grace.wait_while(lambda: any(each.busy() for each in services))
     for service in services:
         for execution in service.running():
+            service.aborted_at_shutdown = True
             abort(execution.signal, "shutdown")
     linger = Grace(clocks.SYSTEM)
     linger.at_most(LINGER)

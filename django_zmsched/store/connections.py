@@ -1,20 +1,20 @@
-"""The connections of our threads: a private one for each loop, and Django's own for handlers."""
+"""The connections of our threads: how they are set up, and how long they are waited for."""
 
 import math
 import socket
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
-from django.db import Error, InterfaceError, InternalError, OperationalError, connections
-from django.db.transaction import TransactionManagementError
+from django.db import connections
 
 from .. import compat
+from ..common import threads
 from ..common.watchdog import Alarm
 from . import db, vendors
 
 Role = Literal["loop", "job", "schedule"]
+_CANCEL_SECONDS = 0.5
 
 
 def patience(lease: float) -> float:
@@ -22,13 +22,15 @@ def patience(lease: float) -> float:
     return max(1.0, lease / 3)
 
 
-def install(role: Role, lease: float) -> Any:
-    """Give this thread its connection to the write alias."""
-    connection = compat.new_connection(db.alias())
+def install(role: Role, lease: float, alias: str | None = None) -> Any:
+    """Give this thread its connection to the write alias, made with the settings of `alias`."""
+    connection = compat.new_connection(alias or db.alias())
     connection.zmsched_role, connection.zmsched_lease = role, lease
     if role != "job":
         # No heartbeat or schedule may wait for a pool slot, and no LISTEN may reach a borrower.
         connection.settings_dict["OPTIONS"].pop("pool", None)
+    if role == "loop":
+        compat.hide_from_tracers(connection)
     vendors.of(connection).configure(
         connection, for_loop=role == "loop", patience=math.ceil(patience(lease))
     )
@@ -39,10 +41,19 @@ def install(role: Role, lease: float) -> Any:
 @contextmanager
 def guarded(connection: Any) -> Iterator[None]:
     """Break off a statement of ours to which the server gives no answer."""
-    if not vendors.of(connection).needs_watchdog:
+    vendor = vendors.of(connection)
+    if not vendor.needs_watchdog:
         yield
         return
-    alarm = Alarm(patience(connection.zmsched_lease), lambda: _cut(connection))
+    cuts: list[Alarm] = []
+
+    def give_up() -> None:
+        # First ask the server to stop. One that waits for a lock would not notice a closed socket,
+        # and each of our retries would leave another connection waiting there.
+        cuts.append(Alarm(_CANCEL_SECONDS, lambda: _cut(connection)))
+        threads.run_once("cancel", vendor.cancel, connection, _CANCEL_SECONDS)
+
+    alarm = Alarm(patience(connection.zmsched_lease), give_up)
 
     def each_statement(execute: Callable[..., Any], *args: Any) -> Any:
         alarm.restart()
@@ -53,6 +64,8 @@ def guarded(connection: Any) -> Iterator[None]:
             yield
     finally:
         alarm.cancel()
+        for cut in cuts:
+            cut.cancel()
 
 
 def _cut(connection: Any) -> None:
@@ -62,70 +75,3 @@ def _cut(connection: Any) -> None:
             borrowed.shutdown(socket.SHUT_RDWR)
         finally:
             borrowed.detach()
-
-
-class HandlerConnections:
-    """Keeps a slot's connections open from one handler to the next, and usable."""
-
-    #: A connection that has been idle this long is tested before a handler gets it.
-    TRUSTED_SECONDS = 1.0
-
-    def __init__(self, role: Role, lease: float) -> None:
-        self._own = install(role, lease)
-        self._all: list[Any] = list(connections.all())
-        self._tested_at = 0.0
-
-    def before_handler(self) -> None:
-        now = time.monotonic()
-        if now - self._tested_at > self.TRUSTED_SECONDS:
-            for connection in self._all:
-                if connection.connection is not None and not self._usable(connection, now):
-                    compat.discard(connection)
-            self._tested_at = now
-
-    def _usable(self, connection: Any, now: float) -> bool:
-        if compat.is_past_max_age(connection, now):
-            return False
-        if connection is not self._own:
-            return bool(connection.is_usable())
-        with guarded(connection):
-            return bool(connection.is_usable())
-
-    def after_handler(self, error: BaseException | None) -> BaseException | None:
-        """Returns the handler's error, or one of ours if what it wrote has to be rolled back."""
-        for connection in self._all:
-            if connection.connection is None and not connection.in_atomic_block:
-                continue
-            compat.forget_queries(connection)
-            # A project's other databases may be of any kind.
-            vendor = vendors.SUPPORTED.get(connection.vendor)
-            closed = connection.connection is None or (vendor and vendor.is_closed(connection))
-            if connection.in_atomic_block or (
-                not closed
-                and (vendor.in_transaction(connection) if vendor else not connection.autocommit)
-            ):
-                compat.discard(connection)
-                error = error or TransactionManagementError(
-                    f"the handler left a transaction open on {connection.alias!r}; "
-                    "it was rolled back"
-                )
-            # After a failover the old server still answers, so an error is reason enough.
-            elif (
-                closed
-                or compat.had_errors(connection)
-                or isinstance(error, OperationalError | InternalError | InterfaceError)
-                or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
-            ):
-                compat.discard(connection)
-            elif connection.settings_dict["OPTIONS"].get("pool"):
-                connection.close()  # There may be fewer connections in the pool than slots.
-            elif vendor:
-                try:
-                    vendor.allow_idling(connection)
-                except Error:
-                    compat.discard(connection)
-        return error
-
-    def close(self) -> None:
-        for connection in self._all:
-            compat.discard(connection)

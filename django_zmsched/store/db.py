@@ -18,7 +18,7 @@ from django.db.transaction import TransactionManagementError
 from .. import clock, compat, conf
 from ..declare import registry
 from ..models import Job
-from . import vendors
+from . import clock_steps, vendors
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,11 +85,14 @@ def now_and(*subqueries: str, params: Sequence[Any] = ()) -> tuple[Any, ...]:
     injected = injected_now()
     if injected and not subqueries:
         return (injected,)
-    own = connection()
+    own, asked_at = connection(), time.monotonic()
     with own.cursor() as cursor:
         cursor.execute(f"SELECT {', '.join([vendors.of(own).now, *subqueries])}", list(params))
         current, *others = cursor.fetchone()
-    return injected or _aware(current, UTC), *(_aware(each, own.timezone) for each in others)
+    current = _aware(current, UTC)
+    if current and in_loop():
+        clock_steps.note_reading(asked_at, current, time.monotonic())
+    return injected or current, *(_aware(each, own.timezone) for each in others)
 
 
 def _aware(value: datetime | str | None, zone: tzinfo | None) -> datetime | None:

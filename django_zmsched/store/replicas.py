@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 
-from ..models import Job, Replica, Run
-from . import db
+from ..models import Job, Lease, Replica, Run
+from . import clock_steps, db
 from .jobs import changes, damage, lifecycle
 from .schedules import runs
 
@@ -42,6 +42,17 @@ def leave(name: str) -> None:
 @db.retried
 def expiries() -> dict[str, datetime]:
     return dict(db.rows(Replica).values_list("name", "expires_at"))
+
+
+@db.retried
+def rewind() -> None:
+    """After the clock has gone back, a replica that is dead would seem alive until it caught up."""
+    now = db.now()
+    ahead = db.rows(Replica).filter(beat_at__gt=now + clock_steps.SMALLEST)
+    for name, beat_at, expires_at in ahead.values_list("name", "beat_at", "expires_at"):
+        expiry = now + (expires_at - beat_at)
+        if ahead.filter(name=name).update(beat_at=now, expires_at=expiry):
+            db.rows(Lease).filter(holder=name, expires_at__gt=expiry).update(expires_at=expiry)
 
 
 @db.retried

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from django.db import Error
 
-from .. import compat
+from .. import compat, conf
 from . import db
 
 CHANNEL = "django_zmsched"
@@ -32,7 +32,11 @@ def _send() -> None:
     global _sent_at
     for wake in tuple(local):
         wake()
-    if time.monotonic() - _sent_at > QUIET and db.vendor().has_notifications:
+    if (
+        time.monotonic() - _sent_at > QUIET
+        and db.vendor().has_notifications
+        and conf.settings().listen
+    ):
         _sent_at = time.monotonic()
         # The job is committed. An error here must not make the caller think that it is not.
         with suppress(Error):

@@ -1,6 +1,7 @@
 """Turns wall times into instants. croniter finds the dates; zones are resolved here."""
 
 import math
+import re
 import reprlib
 from bisect import bisect_right
 from collections import deque
@@ -18,6 +19,24 @@ from .dialect import Expression, parse
 DAY = timedelta(days=1)
 #: Instants as a Unix time and the ascending offsets from it.
 Stretch = tuple[int, Sequence[int]]
+_ABBREVIATED = {
+    abbreviation: places
+    for abbreviations, places in {
+        "PST PDT PT": "America/Los_Angeles",
+        "MDT MT": "America/Denver",
+        "CDT CT": "America/Chicago",
+        "CST": "America/Chicago Asia/Shanghai",
+        "EDT ET": "America/New_York",
+        "BST": "Europe/London",
+        "CEST": "Europe/Berlin",
+        "MSK": "Europe/Moscow",
+        "IST": "Asia/Kolkata Europe/Dublin Asia/Jerusalem",
+        "JST": "Asia/Tokyo",
+        "KST": "Asia/Seoul",
+        "AEST AEDT": "Australia/Sydney",
+    }.items()
+    for abbreviation in abbreviations.split()
+}
 
 
 class CronTrigger:
@@ -87,11 +106,28 @@ def zone(name: object) -> tzinfo:
     if spelled == "utc":
         return UTC  # Needs no zone data.
     if spelled not in _zones():
-        hint = values.suggestion(name, _zones().values())
+        hint = _zone_hint(name)
         if not _zones():
             hint = "; this system has no zone data, so install the tzdata package"
         raise InvalidSchedule(f"unknown time_zone {reprlib.repr(name)}{hint}")
     return ZoneInfo(_zones()[spelled])
+
+
+def _zone_hint(typed: str) -> str:
+    """The nearest spelling is no help for an abbreviation or an offset: it is another zone."""
+    spelled = typed.strip().upper()
+    if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?(\d\d))?", spelled):
+        fixed = f"Etc/GMT{'-' if offset[1] == '+' else '+'}{int(offset[2])}"
+        hint = "; name a place, such as 'Europe/Istanbul', to follow its clocks"
+        if fixed.lower() in _zones() and not int(offset[3] or 0):
+            hint += f", or say {fixed!r} for that fixed offset (the sign is reversed)"
+        return hint
+    cities = [name for key, name in _zones().items() if key.endswith(f"/{spelled.lower()}")]
+    if re.fullmatch("[A-Z]{2,5}", spelled) and not cities:
+        places = " or ".join(map(repr, _ABBREVIATED.get(spelled, "Europe/Berlin").split()))
+        if spelled in _ABBREVIATED or sorted(spelled) != sorted("UTC"):
+            return f"; an abbreviation names no zone, so name a place, such as {places}"
+    return values.suggestion(min(cities, key=len, default=typed), _zones().values())
 
 
 @cache

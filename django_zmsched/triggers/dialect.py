@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..exceptions import InvalidSchedule
@@ -42,6 +43,22 @@ class Field:
     def expand(self, items: list[str]) -> tuple[int, ...]:
         return tuple(sorted({value for item in items for value in self._item(item)}))
 
+    def step_of(self, item: str) -> int:
+        return int(item.partition("/")[2] or 0)
+
+    def plain(self, item: str) -> str:
+        if item in ("*", "l"):
+            return item.upper()
+        chosen, step = self._item(item), self.step_of(item)
+        if self is WEEKDAY:
+            days = sorted({each % 7 for each in chosen})
+            unbroken = len(days) > 2 and days[-1] - days[0] == len(days) - 1
+            return f"{days[0]}-{days[-1]}" if unbroken else _listed(days)
+        even = item[0] == "*" and self is not DAY and not (self.high + 1 - self.low) % step
+        if even and len(chosen) > 1:
+            return item
+        return _listed(list(chosen)) if step or len(chosen) == 1 else f"{chosen[0]}-{chosen[-1]}"
+
     def _item(self, item: str) -> range:
         match = _ITEM.fullmatch(item)
         if not match:
@@ -69,6 +86,7 @@ HOUR = Field("hour", 0, 23)
 DAY = Field("day of month", 1, 31)
 MONTH = Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec")
 WEEKDAY = Field("day of week", 0, 7, "sun mon tue wed thu fri sat")
+FIELDS = (SECOND, MINUTE, HOUR, DAY, MONTH, WEEKDAY)
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,31 @@ class Expression:
     @property
     def restricts_both_days(self) -> bool:
         return "*" not in (self.fields[3], self.fields[5])
+
+    def uneven_steps(self) -> Iterator[str]:
+        """A step starts again in each hour, day or year, so `*/90` is not every 90 minutes."""
+        for field, text in zip(FIELDS, self.fields, strict=True):
+            for item in text.split(","):
+                if step := field.step_of(item):
+                    span = field.expand([item.partition("/")[0]])
+                    # Months and weeks do not divide evenly by anything, and people know that.
+                    uneven = item[0] == "*" and len(span) % step and field not in (DAY, WEEKDAY)
+                    if uneven or step > len(span):
+                        chosen = ", ".join(map(str, field.expand([item])))
+                        yield (
+                            f"{item.upper()} in the {field.name} field means only {chosen}, "
+                            f"because a step starts again after {span[-1]}."
+                        )
+
+    def plain_fields(self) -> list[str]:
+        """The six fields, in numbers and with uneven steps as lists, for other programs to read."""
+        plain = []
+        for field, text in zip(FIELDS, self.fields, strict=True):
+            if field is WEEKDAY and (nth := _nth_weekday(text)):
+                plain.append(f"{nth[1:]}L" if nth.startswith("L") else nth)
+            else:
+                plain.append(",".join(dict.fromkeys(map(field.plain, text.split(",")))))
+        return plain
 
 
 def parse(expression: object) -> Expression:
@@ -107,6 +150,8 @@ def _split(expression: object) -> list[str]:
     if len(expression) > MAX_LENGTH:
         raise InvalidSchedule(f"it is longer than {MAX_LENGTH:,} characters")
     text = expression.strip().lower()
+    if re.match(r"(cron_)?tz\s*=", text):
+        raise InvalidSchedule("it takes no zone; give that as time_zone='Europe/Berlin' instead")
     if text.startswith("@"):
         if text not in MACROS:
             raise InvalidSchedule(f"the macros are {', '.join(MACROS)}, each alone")

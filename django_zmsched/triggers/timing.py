@@ -9,6 +9,7 @@ from .cron import Calendar
 
 MAX_CATCH_UP = 1000
 _TICK = timedelta(microseconds=1)
+_CLOCK_SLACK = timedelta(seconds=2)
 
 
 class Busy(NamedTuple):
@@ -97,7 +98,8 @@ class Timing:
         self, every: timedelta, next_at: datetime, now: datetime, busy: Busy | None
     ) -> Plan:
         # Until the run's end is known, `now + every` is the earliest that the next can be due.
-        if busy:
+        # An end that lies well ahead was recorded by a clock that has since been set back.
+        if busy and (busy.until or now) <= now + _CLOCK_SLACK:
             next_at = max(next_at, (busy.until or now) + every)
         return Plan(now + every, next_at) if next_at + self.offset <= now else Plan(next_at)
 

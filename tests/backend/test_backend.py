@@ -15,7 +15,7 @@ from django_zmsched.backend import ZmschedBackend
 from django_zmsched.backend import framework as api
 from django_zmsched.declare import registry
 from django_zmsched.models import Job
-from django_zmsched.store import connections, db
+from django_zmsched.store import db, sessions
 from django_zmsched.testing import drain, enqueued
 from tests.app import tasks as jobs
 from tests.app.models import Effect
@@ -234,7 +234,7 @@ def test_a_receiver_is_outside_an_atomic_tasks_transaction(tasks, declined, stat
 
 @pytest.mark.only("postgresql")
 def test_a_dead_connection_does_not_cost_a_task_its_one_attempt(running, tasks, monkeypatch):
-    monkeypatch.setattr(connections.HandlerConnections, "TRUSTED_SECONDS", 60)  # As in a busy slot.
+    monkeypatch.setattr(sessions, "TRUSTED_SECONDS", 60)  # As in a busy slot.
     monkeypatch.setattr(
         tasks, "note", lambda key: backends.append(db.connection().connection.info.backend_pid)
     )

@@ -1,14 +1,18 @@
 """Sentry's real SDK, with a transport that keeps what it is given."""
 
 import logging
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import sentry_sdk
+from cronsim import CronSim
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from django_zmsched import Scheduler, conf
-from django_zmsched.contrib import sentry
+from django_zmsched import ScheduleContext, Scheduler, conf, cron, interval
+from django_zmsched.contrib import sentry_monitors
+from django_zmsched.declare import registry
+from django_zmsched.declare.registry import Registry
 from django_zmsched.testing import drain
 from tests.app import observed
 from tests.app.observed import MARKER
@@ -111,7 +115,46 @@ def test_cluster_schedules_check_in_and_stored_ones_do_not(clock, sent):
 
 def test_long_and_foreign_names_get_slugs_of_their_own():
     names = ["a." + "x" * 60, "b." + "x" * 60, "日報", "週報", "42"]
-    slugs = {sentry._slug(name) for name in names}
+    slugs = {sentry_monitors.slug_of(name) for name in names}
 
     assert len(slugs) == len(names)
     assert all(len(slug) <= 50 and slug.isascii() and not slug.isdigit() for slug in slugs)
+
+
+def spec_of(when, **options):
+    declare = cron if isinstance(when, str) else interval
+    task = declare(when, runs="once-per-cluster", name="t", **options)(lambda: None)
+    return Registry([task]).schedules["t"]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["30 2 * * *", "0 */2 * * *", "*/20 2 * * *", "15 0-23 * * *", "0 9 * * FRIL", "0 9 * * sun#2"],
+)
+@pytest.mark.parametrize("start", ["2027-03-26T00Z", "2027-10-29T00Z"])
+def test_sentrys_calendar_expects_nothing_that_we_do_not_fire(expression, start):
+    """cronsim is the library with which Sentry works out the next check-in."""
+    spec = spec_of(expression, time_zone="Europe/Berlin")
+    instant = spec.timing.after(datetime.fromisoformat(start))
+    for _ in range(80):
+        config, following = sentry_monitors.monitor(spec, instant), spec.timing.after(instant)
+        expected = next(CronSim(config["schedule"]["value"], spec.timing.local(instant)))
+        assert following <= expected.astimezone(UTC) + timedelta(minutes=config["checkin_margin"])
+        assert config["checkin_margin"] == 1 or following.month == 3
+        instant = following
+
+
+@pytest.mark.parametrize("timeout", [None, timedelta(days=30)])
+def test_the_run_time_is_always_given_and_within_sentrys_bound(timeout):
+    config = sentry_monitors.monitor(spec_of("@daily", timeout=timeout), datetime.now(UTC))
+    assert config["max_runtime"] == 7 * 24 * 60
+
+
+@pytest.mark.parametrize(("when", "a_minute"), [("*/5 * * * * *", 2), (5, 1)])
+def test_a_quick_schedule_stays_within_six_check_ins_a_minute(sent, monkeypatch, when, a_minute):
+    monkeypatch.setitem(registry.project().schedules, "t", spec_of(when))
+    for second in range(0, 120, 5):
+        instant = datetime(2027, 1, 1, tzinfo=UTC) + timedelta(seconds=second)
+        with sentry_monitors.checked_in(ScheduleContext("t", instant, None, None)):
+            pass
+    assert len(sent.of("check_in")) == 2 * a_minute

@@ -27,6 +27,7 @@ from django_zmsched import (
 )
 from django_zmsched.declare import limits, registry
 from django_zmsched.declare.registry import Registry
+from django_zmsched.management.startup import warning_lines
 
 R = {"runs": "once-per-replica"}
 C = {"runs": "once-per-cluster"}
@@ -247,6 +248,8 @@ def test_warnings(app, settings, declared, zone, expected):
         ({"MIDDLEWARE": [f"{__name__}.AsyncHook"]}, "on_enqueue() must not be async def"),
         ({"MIDDLEWARE": [f"{__name__}.BareGenerator"]}, "needs @contextmanager"),
         ({"LEASE_STORE": "builtins.object"}, "has no acquire() method"),
+        ({"LISTEN": "direct"}, "LISTEN: unknown database 'direct'"),
+        ({"LISTEN": 0}, "LISTEN must be True, False or the alias"),
         ([], "ZMSCHED must be a dict"),
     ],
 )
@@ -362,3 +365,82 @@ def test_errors_that_span_tasks():
 @pytest.mark.parametrize("typed", ["100/m", " 100 / M ", "100/min", "100/minute", "100/60s"])
 def test_a_rate_as_people_type_it(typed):
     assert limits.read(Limit("l", rate=typed), "limit").rate == (100, 60)
+
+
+DAILY = "cron('@daily', runs='once-per-cluster', name={})"
+HIDING = "def hide(f):\n    return lambda: f()\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "lost"),
+    [
+        (f"for m in ('eu', 'us'):\n    @{DAILY.format('m')}\n    def sync(): ...", "schedule eu"),
+        ("for m in ('eu', 'us'):\n    @job(name=m)\n    def sync(): ...", "job eu"),
+        (f"@{DAILY.format(repr('a'))}\ndef f(): ...\ndef f(): ...", "schedule a"),
+        (f"def make(m):\n    return {DAILY.format('m')}(lambda: None)\nmake('a')", "schedule a"),
+        (f"{HIDING}@hide\n@{DAILY.format(repr('a'))}\ndef f(): ...", "schedule a"),
+        (f"{HIDING}@hide\n@job(name='a')\ndef f(): ...", "job a"),
+        (f"class _Base:\n    @{DAILY.format(repr('a'))}\n    def f(self): ...", "schedule a"),
+    ],
+    ids=["loop", "loop of jobs", "reused name", "factory", "no wraps", "hidden job", "unused base"],
+)
+def test_a_declaration_that_no_name_refers_to_is_named(app, source, lost):
+    [(id, text)] = app(tasks=source)
+    assert id == "zmsched.W007" and text.startswith(f"The {lost} ") and "no name in that" in text
+
+
+def test_the_advice_for_a_loop_works_and_a_replaced_schedule_is_no_mistake(app):
+    source = f"""
+for m in ('eu', 'us'):
+    @{DAILY.format("m")}
+    def sync(): ...
+    globals()[m] = sync
+
+class _Base:
+    @{DAILY.format(repr("old"))}
+    def f(self): ...
+
+class Child(_Base):
+    @{DAILY.format(repr("new"))}
+    def f(self): ...
+"""
+    assert app(tasks=source) == [] and set(registry.project().schedules) == {"eu", "us", "new"}
+
+
+READY = """
+from django.apps import AppConfig
+class Shop(AppConfig):
+    name = "shop"
+    def ready(self):
+        from . import services
+"""
+
+
+@pytest.mark.parametrize("imported", [True, False], ids=["by ready()", "by nothing"])
+def test_a_module_that_discovery_does_not_reach_is_named(app, settings, imported):
+    source = f"@{DAILY.format(repr('a'))}\ndef f(): ..."
+    [(id, text)] = app(services=source, test_services=source, apps=READY if imported else "")
+    assert id == "zmsched.W007" and "in shop.services will never run" in text
+    assert "Warning: " + text + " Add 'shop.services'" in next(warning_lines(registry.discover()))
+    settings.ZMSCHED = {"MODULES": ["tasks", "shop.services"]}
+    assert checks.run_checks(tags=["zmsched"]) == []
+
+
+@pytest.mark.parametrize(
+    ("expression", "said"),
+    [
+        (
+            "*/90 * * * *",
+            "*/90 in the minute field means only 0, because a step starts again after 59",
+        ),
+        ("*/45 * * * *", "means only 0, 45,"),
+        ("0 */36 * * *", "hour field means only 0,"),
+        ("0 0 */45 * *", "day of month field means only 1,"),
+        ("0 9-17/12 * * *", "means only 9,"),
+    ],
+)
+def test_a_step_that_does_not_do_what_it_says(app, expression, said):
+    declared = f"@cron({expression!r}, runs='once-per-cluster', time_zone='UTC')\ndef one(): ..."
+    [(id, text)] = app(tasks=declared)
+    assert id == "zmsched.W008" and said in text
+    assert said in next(warning_lines(registry.discover()))

@@ -20,9 +20,9 @@ from django_zmsched import (
     job,
     signals,
 )
+from django_zmsched.execution.runners.resources import Resources
 from django_zmsched.models import Job, Run
 from django_zmsched.runtime.scheduler import pool
-from django_zmsched.store.connections import HandlerConnections
 from tests.app.tasks import fail, record
 from tests.support.scenes import fresh
 from tests.support.waiting import until
@@ -131,13 +131,13 @@ def test_other_code_of_the_users_that_raises(running, handler, options, error_ty
 
 @pytest.mark.parametrize("step", ["before_handler", "after_handler"])
 def test_a_slot_that_fails_in_our_own_code_loses_no_job(running, monkeypatch, step):
-    original, calls = getattr(HandlerConnections, step), []
+    original, calls = getattr(Resources, step), []
 
-    def flaky(self, *args):
+    def flaky(self, *args, **kwargs):
         calls.append(self)
-        return explode() if len(calls) == 1 else original(self, *args)
+        return explode() if len(calls) == 1 else original(self, *args, **kwargs)
 
-    monkeypatch.setattr(HandlerConnections, step, flaky)
+    monkeypatch.setattr(Resources, step, flaky)
     sent = [record.enqueue(key) for key in "ab"]
     assert running(Worker([record], concurrency=1)).run_once() == 2
     assert [(fresh(each).state, each.attempts) for each in sent] == [("done", 1)] * 2

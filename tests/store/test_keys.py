@@ -1,6 +1,7 @@
 """Dedupe and coalesce keys, alone and under concurrent callers."""
 
 import threading
+import tracemalloc
 from datetime import timedelta
 
 import pytest
@@ -8,7 +9,8 @@ from django.db import connection, transaction
 from django.db.models import Q
 
 from django_zmsched import Fixed, Worker, enqueue, enqueue_many, job
-from django_zmsched.store.jobs import operations
+from django_zmsched.models import Job
+from django_zmsched.store.jobs import inserts, operations
 from django_zmsched.testing import drain, enqueued
 from tests.app.models import Effect
 from tests.app.tasks import note, record
@@ -167,3 +169,33 @@ def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(running, in_b
         if connection.vendor != "sqlite":  # There, the worker waits for the one write lock.
             until(lambda: worker._service.claimer.misses >= 2)
     assert sent.wait(30).result == 1 and len(enqueued()) == 1
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_large_enqueues_of_the_same_keys_in_opposite_orders(transactional_db, monkeypatch):
+    monkeypatch.setattr(inserts, "CHUNK", 50)
+    halfway = threading.Barrier(2, timeout=30)
+
+    def prepared(numbers):
+        for place, number in enumerate(numbers):
+            if place == 200:
+                halfway.wait()
+            yield record.using(dedupe_key=str(number)).prepare("a")
+
+    callers = [in_thread(enqueue_many, prepared(range(400)[::step])) for step in (1, -1)]
+    assert sum(each.result(60) for each in callers) == Job.objects.count() == 400
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("keyed", [False, True])
+def test_bulky_metadata_is_stored_in_flat_memory(db, keyed):
+    def prepared(number):
+        key = str(number) if keyed else None
+        return record.using(dedupe_key=key, metadata={"text": f"{number:200000}"}).prepare("a")
+
+    tracemalloc.start()
+    try:
+        assert enqueue_many(map(prepared, range(300))) == 300
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()

@@ -208,3 +208,18 @@ def test_a_callers_open_transaction_holds_up_no_other_job_of_its_key(running):
     with uncommitted(lambda: sync.enqueue(1)) as slow:
         assert sync.enqueue(1).wait(30).state == "done"
     assert slow.wait(30).state == "done"
+
+
+@pytest.mark.only("postgresql", "mysql")
+@pytest.mark.parametrize(("ordered", "expected"), [(False, "ready"), (True, "held")])
+def test_a_caller_who_holds_the_first_job_stalls_only_an_ordered_limit(
+    transactional_db, clock, ordered, expected
+):
+    task = job(name="task", limit=Limit("l", running=1, ordered=ordered))(lambda: None)
+    joining = task.using(coalesce_key="k")
+    joining.enqueue(), task.enqueue()
+    with uncommitted(joining.enqueue):
+        admission.admit(clock.now(), {"task": spec_of(task).limit})
+        assert stages() == ["held", expected]
+    clock.advance(1)
+    assert drain() == 2

@@ -20,8 +20,8 @@ from django_zmsched import signals
 signals.task_failed.connect(lambda **_: threading.Event().wait(), weak=False)
 """
 BROKEN_SLOTS = f"""{SETUP}
-from django_zmsched.store.connections import HandlerConnections
-HandlerConnections.before_handler = lambda self: 1 / 0
+from django_zmsched.execution.runners.resources import Resources
+Resources.before_handler = lambda self, **_: 1 / 0
 """
 BLOCKING = f"""{SETUP}
 import asyncio

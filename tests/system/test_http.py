@@ -181,7 +181,17 @@ def test_promtool_accepts_the_metrics_and_sees_the_first_dead_job(require, expos
             for at, alerts in {"22m": [alert], "50m": [], "63m": [alert]}.items()
         ],
     }
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [case]}))
+    summary = {"summary": "The workers are not keeping up with the jobs that are published."}
+    behind = {"exp_labels": {"severity": "warning"}, "exp_annotations": summary}
+    wavering = {
+        "interval": "1m",
+        "input_series": [{"series": "zmsched_published_jobs", "values": "1000 999 930 " * 9 + "0"}],
+        "alert_rule_test": [
+            {"alertname": "ZmschedFleetBehind", "eval_time": "25m", "exp_alerts": [behind]}
+        ],
+    }
+    cases = {"rule_files": [str(ALERTS)], "tests": [case, wavering]}
+    (tmp_path / "test.yml").write_text(json.dumps(cases))
 
     for command in (
         ["check", "metrics"],

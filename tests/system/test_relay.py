@@ -23,7 +23,7 @@ from django_zmsched.store.jobs import claims, lifecycle, messages
 from tests.app import relayed, tasks
 from tests.app.celery import RELAYED, start_worker
 from tests.app.models import Effect
-from tests.support.servers import Redis
+from tests.support.servers import HOST, Redis, free_port
 from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
 from tests.system.test_http import Served
@@ -365,3 +365,11 @@ def test_a_fleet_whose_code_has_another_limit_still_runs_the_job(sent):
     job = reaches(record.enqueue("a"), "published")
     deliver(sent[0])
     assert job._reload().result == "ran"
+
+
+@on_postgres
+def test_the_relay_goes_on_to_the_next_broker(site):
+    urls = f"redis://{HOST}:{free_port()}/0;{site.broker.url}"
+    site.fleet.start("--no-schedules", zmsched=ZMSCHED, CELERY_BROKER_URL=urls)
+    assert events(reaches(record.enqueue("a"), "published"))[0] == "published"
+    assert site.messages()

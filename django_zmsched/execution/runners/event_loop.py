@@ -9,15 +9,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from itertools import count
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from django.core.exceptions import ImproperlyConfigured
+
 from ... import compat
 from ...common import threads
+from ...declare.handlers import Handler
 from ..calls import call_async
 
 if TYPE_CHECKING:
@@ -100,6 +103,7 @@ class EventLoopRunner:
     async def _run_in_a_row(self, slot: "Slot") -> None:
         """Going back to the thread after each handler would cost more than a no-op does."""
         self._routing.adopt_task()
+        slot.resources.lend_to_task()
         loop, execution = asyncio.get_running_loop(), slot.current
         for turn in count(1):
             assert execution is not None
@@ -108,6 +112,8 @@ class EventLoopRunner:
             # Tidying connections and telling observers may block, and so belong to the thread.
             if self._calls.used or execution.error is not None or execution.signal.aborted:
                 return
+            if slot.resources.need_their_thread():
+                return
             slot.finish()
             # Handlers that never wait must not keep the loop to themselves.
             if turn % 32 == 0:
@@ -115,3 +121,17 @@ class EventLoopRunner:
             execution = slot.take(wait=False)
             if not execution or not execution.handler.is_async or execution.records_start:
                 return
+
+
+def require_real_threads(handlers: Mapping[str, Handler | None]) -> None:
+    """An event loop seems to run in every green thread, and Django then refuses to query."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    patched = (gevent and gevent.is_module_patched("threading")) or (
+        eventlet and eventlet.is_monkey_patched("thread")
+    )
+    if patched and (names := [name for name, each in handlers.items() if each and each.is_async]):
+        raise ImproperlyConfigured(
+            f"{', '.join(names)}: an async handler cannot run in a process that gevent or eventlet "
+            "has patched, since it would stop every other query; patch only the web server's "
+            "processes, or make the handler a plain def"
+        )

@@ -1,9 +1,10 @@
 """Calls a handler in the calling thread, on that thread's connections, as tests need."""
 
 import contextvars
+from typing import Any
 
 from asgiref.sync import async_to_sync
-from django.db import DatabaseError
+from django.db import DatabaseError, connections
 from django.db.transaction import TransactionManagementError
 
 from ... import clock, compat
@@ -26,7 +27,7 @@ def run(execution: Execution) -> None:
     connection = db.connection()
     savepoint = connection.savepoint()
     if execution.handler.is_async:
-        own.run(async_to_sync(call_async), execution)
+        own.run(async_to_sync(_call_with), execution, list(connections.all()))
     else:
         own.run(call_sync, execution)
     if not savepoint:
@@ -39,3 +40,10 @@ def run(execution: Execution) -> None:
         )
         connection.savepoint_rollback(savepoint)
     connection.savepoint_commit(savepoint)
+
+
+async def _call_with(execution: Execution, callers: list[Any]) -> None:
+    """What the handler or its middleware sets on `connection` must hold for its queries."""
+    for connection in callers:
+        connections[connection.alias] = connection
+    await call_async(execution)

@@ -1,5 +1,6 @@
 """A slot is a thread that sees one execution at a time through, and keeps its connections."""
 
+import random
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -7,16 +8,19 @@ from functools import partial
 from ... import clock as clocks
 from ...clock import Clock
 from ...common import threads
-from ...store.connections import HandlerConnections, Role
+from ...store.connections import Role
 from ..base import Execution
 from ..context import abort
 from .base import Runner, Source
 from .event_loop import EventLoopRunner, SharedLoop
+from .resources import Resources
 from .thread import ThreadRunner
 
 
 class Slot:
     """Only its own thread, and its runners, change it. Any thread may read it."""
+
+    resources: Resources
 
     def __init__(self, source: Source, clock: Clock, lease: float, role: Role) -> None:
         self._source, self._clock, self._lease, self._role = source, clock, lease, role
@@ -25,6 +29,7 @@ class Slot:
         self.taken_at = 0.0
         #: How many handlers its runners have called.
         self.called = 0
+        self.resting = False
         self.thread = threads.keep_running("slot", self._serve)
 
     def take(self, wait: bool) -> Execution | None:
@@ -41,25 +46,41 @@ class Slot:
 
     def _serve(self) -> None:
         clocks.given.set(self._clock)
-        connections = HandlerConnections(self._role, self._lease)
+        resources = self.resources = Resources(self._role, self._lease)
         in_thread, on_event_loop = ThreadRunner(), EventLoopRunner()
+        refusals = 0
         try:
             while execution := self.current or self.take(wait=True):
-                connections.before_handler()
+                needs_database = execution.atomic or execution.records_start
+                if not resources.before_handler(needs_database=needs_database):
+                    self._hand_back_and_rest(refusals := refusals + 1)
+                    continue
+                refusals = 0
                 if not execution.records_start or execution.record_start():
                     runner: Runner = on_event_loop if execution.handler.is_async else in_thread
                     runner.run(self)
                     if (execution := self.current) is None or execution.began is None:
                         continue
-                error = execution.error = connections.after_handler(execution.error)
+                error = execution.error = resources.after_handler(execution.error)
                 self.finish()
                 if error is not None:  # The observers of a failure may have queried too.
-                    connections.after_handler(None)
+                    resources.after_handler(None)
         except BaseException as error:
             self._give_up_current(error)
             raise
         finally:
-            connections.close()
+            resources.close()
+
+    def _hand_back_and_rest(self, refusals: int) -> None:
+        """Meanwhile the slots that have a connection do the work, and less is claimed."""
+        self.resting = True
+        try:
+            self.finish()
+            time.sleep(
+                min(0.1 * 2 ** min(refusals, 8), self._lease / 6, 5) * random.uniform(0.5, 1)
+            )
+        finally:
+            self.resting = False
 
     def _give_up_current(self, error: BaseException) -> None:
         """Our own code has raised. What the slot held must not be left without an end."""
@@ -92,6 +113,9 @@ class Slots:
 
     def current(self) -> list[Execution]:
         return [execution for slot in self._slots if (execution := slot.current)]
+
+    def resting(self) -> int:
+        return sum(slot.resting for slot in self._slots)
 
     def started(self) -> int:
         return sum(slot.called for slot in self._slots)

@@ -135,7 +135,9 @@ def next_instants(options: Namespace) -> Answer:
     instants = upcoming(timing, timing.after(options.after or now), options.count)
     cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
     described = words.describe(options.expression) or words.describe_needs()
-    return Answer(instants, filter(None, [described, *table([], cells)]))
+    return Answer(
+        instants, filter(None, [described, *words.cautions(options.expression), *table([], cells)])
+    )
 
 
 def leases(options: Namespace) -> Answer:

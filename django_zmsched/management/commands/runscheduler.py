@@ -18,7 +18,8 @@ from ...exceptions import InvalidOption
 from ...execution.observers import Observers
 from ...runtime.monitoring import http
 from ...runtime.scheduler.service import SchedulerService
-from ...runtime.supervisor import parent
+from ...runtime.service import LINGER
+from ...runtime.supervisor import exiting, parent
 from ...runtime.supervisor.process import Process
 from ...runtime.supervisor.stop_requests import StopRequests
 from ...runtime.worker.service import WorkerService
@@ -124,15 +125,16 @@ class Command(BaseCommand):
         if not options["no_jobs"]:
             slots = options["concurrency"] or conf.settings().concurrency
             lines += startup.job_lines(tasks, queues, slots)
+        lines += startup.warning_lines(tasks)
         self.stdout.write("\n".join(lines))
         self.stdout.flush()
 
     def _exit(self, process: Process, status: int) -> None:
-        if process.abandons_handlers() and compat.owns_process(self):
-            # Their claims are released, and Python's exit would wait for threads that they started.
-            logging.shutdown()
-            sys.stdout.flush()
-            os._exit(status)
+        if compat.owns_process(self):
+            if process.abandons_handlers():
+                exiting.at_once(status)
+            # A handler that was aborted may have left its work to a thread or a process.
+            exiting.within(LINGER if process.aborted_handlers() else conf.settings().grace, status)
         if status:
             sys.exit(status)
 

@@ -15,6 +15,7 @@ from ...declare import registry
 from ...enqueueing import middleware
 from ...execution.base import Execution
 from ...execution.observers import Observers
+from ...execution.runners.event_loop import require_real_threads
 from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
@@ -43,6 +44,7 @@ class Receiver(Service):
     def __init__(self) -> None:
         self.jobs = registry.load(None).jobs
         middleware.hooks()
+        require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)
         self.deliveries: set[Delivery] = set()
         self._pipeline = Pipeline(self.jobs, self.heartbeat, Observers())

@@ -10,8 +10,8 @@ from ...declare.registry import Registry
 from ...declare.schedulespec import CLUSTER
 from ...execution.observers import Skipped
 from ...models import Run
-from ...store import db, faults
-from ...store.schedules import cursors, definitions
+from ...store import clock_steps, db, faults
+from ...store.schedules import cursors, definitions, rewinding
 from ...store.schedules.cursors import Due
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
@@ -44,12 +44,15 @@ class ClusterSchedules:
         self._not_held: dict[str, datetime] = {}
         #: The peers at the last sync. When they change, another definition may hold.
         self.synced_among: frozenset[str] | None = None
-        self._next_sync = -math.inf
+        self._next_sync = self._step_seen = -math.inf
 
     def sync_if_due(self, heartbeat: Heartbeat) -> None:
         peers, elapsed = heartbeat.peers, clock.elapsed(clock.current())
-        if peers == self.synced_among and elapsed < self._next_sync:
+        step = clock_steps.seen_at
+        if peers == self.synced_among and elapsed < self._next_sync and step == self._step_seen:
             return
+        rewinding.revive()
+        self._step_seen = step
         specs = list(self.specs.values())
         in_force = definitions.sync(specs, self._first_seen) if specs else {}
         self._expected = {

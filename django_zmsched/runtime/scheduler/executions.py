@@ -29,6 +29,8 @@ class ScheduleExecution(Execution):
 
     #: Set once, when the run is over.
     final: Standing | None = None
+    #: The monotonic time from which it has waited for a slot.
+    queued_at = 0.0
 
     def __init__(
         self,
@@ -78,8 +80,6 @@ class ScheduleExecution(Execution):
             outcome, error = "lost", "it was aborted at shutdown"
         elif self.error is not None:
             outcome, error = "failed", failure_of(self.error).traceback
-        elif self.began is None:
-            outcome, error = "lost", "its thread failed before the handler was called"
         else:
             outcome, error = "done", ""
         # Measured, since the database may be told much later.

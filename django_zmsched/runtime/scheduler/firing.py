@@ -1,7 +1,8 @@
 """Fires cluster schedules: those of the code, durable ones and stored ones, in one transaction."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from uuid import UUID
@@ -19,7 +20,7 @@ from ...execution.observers import Skipped
 from ...models import Run, Schedule
 from ...store import db
 from ...store.jobs import inserts
-from ...store.schedules import cursors, runs
+from ...store.schedules import cursors, rewinding, runs
 from ...store.schedules.leases import LeaseStore
 from ...triggers.timing import Busy, Plan, Timing
 
@@ -70,14 +71,16 @@ class Firing:
         rows, self._now = cursors.take(due, by, most), db.now()
         self._jobs: list[tuple[Schedule, Run, Prepared]] = []
         last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
+        missed_early = rewinding.missed_early(rows, self._now)
         for row in rows:
             before = row.fire_at
             try:
                 timing = row.definition.timing(row.name)
-                if row.job_name:
-                    self._fire_durable(row, timing, last_jobs.get(row.id))
-                else:
-                    self._fire_here(row, timing, last_runs.get(row.id))
+                with self._rewound(row, timing, missed_early.get(row.name, [])):
+                    if row.job_name:
+                        self._fire_durable(row, timing, last_jobs.get(row.id))
+                    else:
+                        self._fire_here(row, timing, last_runs.get(row.id))
             except (ValueError, OverflowError) as error:
                 self._break(row, error)
             self._fired.cursors[row.name] = row.next_at
@@ -89,6 +92,21 @@ class Firing:
         runs.record(self._records)
         cursors.save(rows)
         return self._fired
+
+    @contextmanager
+    def _rewound(self, row: Schedule, timing: Timing, missed: list[Run]) -> Iterator[None]:
+        """Within the block, the cursor is that of the instants which a clock's step skipped."""
+        if (record := rewinding.still_open(missed, timing, self._now)) is None:
+            yield
+            return
+        cursor, row.next_at = row.next_at, record.scheduled_for
+        row.fire_at = row.next_at + timing.offset
+        try:
+            yield
+            if not rewinding.shorten(record, timing, row.next_at):
+                row.fire_at = self._now  # For another record, or else to wait for the real cursor.
+        finally:
+            row.next_at = cursor
 
     def _plan(self, row: Schedule, timing: Timing, busy: Busy | None) -> Plan:
         if row.paused:

@@ -1,7 +1,8 @@
 """Fires the per-replica schedules, by the host's clock and with no database."""
 
+from collections import deque
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from ...declare.schedulespec import ScheduleSpec
 from ...execution.observers import Skipped
@@ -9,16 +10,23 @@ from ...triggers.timing import Busy
 from .executions import ScheduleExecution
 from .pool import RunPool
 
+_SET_BACK = timedelta(minutes=1)
+
 
 class LocalSchedules:
     def __init__(self, specs: Iterable[ScheduleSpec], now: datetime, pool: RunPool) -> None:
         self._next_at = {spec: spec.timing.after(now) for spec in specs}
         self._last: dict[ScheduleSpec, ScheduleExecution] = {}
-        self._pool = pool
+        #: So that a clock which is set back does not repeat them.
+        self._fired = {spec: deque[datetime](maxlen=1000) for spec in self._next_at}
+        self._pool, self._last_look = pool, now
 
     def fire(self, now: datetime, due_by: datetime) -> list[ScheduleExecution | Skipped]:
         """Returns the runs to start, and the instants that get none."""
         fired: list[ScheduleExecution | Skipped] = []
+        if now < self._last_look - _SET_BACK:  # Or they would be silent until the clock caught up.
+            self._next_at = {spec: spec.timing.after(now) for spec in self._next_at}
+        self._last_look = now
         for spec, next_at in self._next_at.items():
             if next_at + spec.timing.offset > due_by:
                 continue
@@ -30,7 +38,8 @@ class LocalSchedules:
                 Skipped(spec.name, spec.timing.local(skip.first), skip.reason, skip.instants)
                 for skip in plan.skips
             ]
-            if plan.fire:
+            if plan.fire and plan.fire not in self._fired[spec]:
+                self._fired[spec].append(plan.fire)
                 run = ScheduleExecution(spec, plan.fire, now, self._pool.report_interruption)
                 self._last[spec] = run
                 fired.append(run)

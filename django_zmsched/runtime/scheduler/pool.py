@@ -30,13 +30,14 @@ class RunPool:
         self.changed = threading.Event()
         self._lock = threading.Lock()
         self._unfinished: set[ScheduleExecution] = set()
-        self._waiting: deque[tuple[ScheduleExecution, float]] = deque()
+        self._waiting: deque[ScheduleExecution] = deque()
         self._threads = 0
 
     def start(self, run: ScheduleExecution) -> None:
         with self._lock:
             self._unfinished.add(run)
-            self._waiting.append((run, time.monotonic()))
+            run.queued_at = time.monotonic()
+            self._waiting.append(run)
             if self._threads < self._size:
                 self._slots.add()
                 self._threads += 1
@@ -44,12 +45,16 @@ class RunPool:
     def take(self, wait: bool) -> ScheduleExecution | None:
         with self._lock:
             if self._waiting:
-                return self._waiting.popleft()[0]
+                return self._waiting.popleft()
             self._threads -= wait
             return None
 
     def finish(self, run: ScheduleExecution) -> None:
         run.await_report()
+        if run.began is None and not (run.signal.aborted or run.final):
+            with self._lock:  # Its slot had no connection for it. A run has no second attempt.
+                self._waiting.appendleft(run)
+            return
         standing = run.final or run.last_standing()
         try:
             if standing.outcome == "failed" and run.error is not None:
@@ -81,6 +86,6 @@ class RunPool:
 
     def troubles(self) -> Iterator[str]:
         with self._lock:
-            waited = time.monotonic() - self._waiting[0][1] if self._waiting else 0
+            waited = time.monotonic() - self._waiting[0].queued_at if self._waiting else 0
         if waited > hang_limit(self._lease):
-            yield f"schedules wait for a thread, since {self._size} are running"
+            yield f"schedules wait for a connection, or for one of their {self._size} threads"

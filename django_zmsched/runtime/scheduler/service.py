@@ -20,6 +20,7 @@ from ...enqueueing import middleware
 from ...execution.base import Execution
 from ...execution.observers import Observers, Skipped
 from ...execution.runners import inline
+from ...execution.runners.event_loop import require_real_threads
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
 from ..loop import Duty
@@ -67,6 +68,9 @@ class SchedulerService(Service):
             pool.meter = heartbeat.meter
 
     def _start(self) -> None:
+        require_real_threads(
+            {name: each.handler for name, each in self._registry.schedules.items()}
+        )
         new_loop, duties = (
             self.heartbeat.new_loop,
             [Duty("firing local schedules", self._fire_local)],

@@ -153,6 +153,9 @@ class Process:
             with suppress(OSError):  # The supervisor says why, unless it has gone.
                 self.status().write(self.report_to)
 
+    def aborted_handlers(self) -> bool:
+        return any(each.aborted_at_shutdown for each in self._services)
+
     def abandons_handlers(self) -> bool:
         return any(each.running() for each in self._services)
 

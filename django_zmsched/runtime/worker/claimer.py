@@ -113,7 +113,9 @@ class Claimer:
 
     def _claim(self, ahead: int, delays: list[float]) -> None:
         """Fill the backlog, once half of what it holds ahead is gone."""
-        backlog, full = self._backlog, self._slots + ahead
+        if resting := self._pipeline.slots.resting():
+            delays.append(0.25)  # Nothing wakes us when a slot has rested.
+        backlog, full = self._backlog, self._slots - resting + ahead
         # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
         backlog.low_water = low_water = full - 1 - ahead // 2
         unfinished = len(backlog.unfinished)

@@ -14,6 +14,7 @@ from ...enqueueing import middleware
 from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners import inline
+from ...execution.runners.event_loop import require_real_threads
 from ...store import db, wakeups
 from ..loop import Duty, Loop
 from ..progress import hang_limit
@@ -74,6 +75,7 @@ class WorkerService(Service):
         )
 
     def _start(self) -> None:
+        require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
         self._assemble(self._concurrency, relaying=True)
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         pipeline.slots.add(self._concurrency)
@@ -99,9 +101,11 @@ class WorkerService(Service):
                 spacing=housekeeping.SPACING,
             ),
         ]
-        if db.vendor().has_notifications:
+        if db.vendor().has_notifications and (listen := conf.settings().listen):
             listening = Duty("listening", Listener(self.lease, self.claimer.announce).poll)
-            self._listening = new_loop("listen", [listening])
+            self._listening = new_loop(
+                "listen", [listening], alias=listen if isinstance(listen, str) else None
+            )
         wakeups.local.add(self.claimer.announce)
         self.heartbeat.join(self)
         self.heartbeat.start()

@@ -1,14 +1,17 @@
 """Accepts jobs, in the caller's transaction."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import islice
-from typing import Any
+from itertools import chain, islice
+from typing import Any, TypeVar
 from uuid import UUID
 
 from ... import payloads
 from ...common import ids
+from ...common.spool import SortedSpool
 from ...declare.prepared import Prepared
 from ...models import Job
 from .. import db, wakeups
@@ -17,6 +20,8 @@ from . import changes, keys, lifecycle
 
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
 Row = dict[str, Any]
+Pair = tuple[Prepared, Row]
+T = TypeVar("T")
 
 CHUNK = 2000
 _FRESH = {
@@ -35,10 +40,12 @@ _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json
 def insert(prepared: Prepared) -> Job:
     if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
         return _insert_in_transaction(prepared)
-    timeless = not (prepared.due_at or prepared.delay or prepared.options or db.injected_now())
+    timeless = not (
+        prepared.due_at or prepared.delay or "expires" in prepared.options or db.injected_now()
+    )
     if timeless and db.vendor().has_own_job_statements:
         row = _row(prepared, datetime.now(UTC))
-        row |= postgres_jobs.insert_due_now(db.connection(), row | _FRESH)
+        row |= db.retried(postgres_jobs.insert_due_now)(db.connection(), row | _FRESH)
     else:
         db.retried(_store)([row := _row(prepared, db.now())])
     wakeups.announce()
@@ -47,35 +54,59 @@ def insert(prepared: Prepared) -> Job:
 
 def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
     """All or none. It is never retried, since `jobs` may be a generator."""
-    created, jobs = 0, iter(jobs)
+    created, chunks = 0, _chunks(jobs, _size)
     # The first chunk is checked before any SQL; on SQLite, too, it is made outside the lock.
-    chunk = _next_chunk(jobs)
-    with db.write():
-        while chunk:
-            created += len(insert_chunk(chunk, batch_id))
-            chunk = _next_chunk(jobs)
+    first = list(islice(chunks, 1))
+    with db.write(), closing(SortedSpool[Pair]()) as keyed:
+        for chunk in chain(first, chunks):
+            now = db.now()
+            pairs = [(each, _row(each, now, batch_id)) for each in chunk]
+            created += len(_insert_pairs([p for p in pairs if "key_digest" not in p[1]], now))
+            # Jobs with keys wait until all are known. Callers that take the same keys in the same
+            # order wait for each other, and in any other order they could deadlock.
+            keyed.add(
+                (_key_order(p), (replace(p[0], metadata={}), p[1]))
+                for p in pairs
+                if "key_digest" in p[1]
+            )
+        for pairs in _chunks(
+            keyed, lambda pair: _size(pair[0]) + len(pair[1].get("metadata_json", ""))
+        ):
+            created += len(_insert_pairs(pairs, now))
     return created
 
 
-def _next_chunk(jobs: Iterator[Prepared]) -> list[Prepared]:
-    chunk, size = [], 0
-    for prepared in islice(jobs, CHUNK):
-        chunk.append(prepared)
-        if (size := size + len(prepared.payload_json)) > db.BATCH_BYTES:
-            break
-    return chunk
+def _chunks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    chunk: list[T] = []
+    size = 0
+    for item in items:
+        chunk.append(item)
+        if (size := size + size_of(item)) > db.BATCH_BYTES or len(chunk) == CHUNK:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
-def insert_chunk(chunk: list[Prepared], batch_id: str | None = None) -> list[str]:
+def _size(prepared: Prepared) -> int:
+    metadata = payloads.encode(prepared.metadata, "metadata", math.inf) if prepared.metadata else ""
+    return len(prepared.payload_json) + len(metadata)
+
+
+def _key_order(pair: Pair) -> str:
+    return f"{pair[1]['key_digest']}{pair[1]['key_scope']}"
+
+
+def insert_chunk(chunk: list[Prepared]) -> list[str]:
     """The ids of the new jobs, in order. Needs a transaction."""
     now = db.now()
-    pairs = [(each, _row(each, now, batch_id)) for each in chunk]
+    return _insert_pairs([(each, _row(each, now)) for each in chunk], now)
+
+
+def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
     plain = [row for _, row in pairs if "key_digest" not in row]
-    # Callers that take the same keys in the same order wait for each other and do not deadlock.
-    keyed = sorted(
-        _without_repeats([pair for pair in pairs if "key_digest" in pair[1]], now),
-        key=lambda pair: (pair[1]["key_digest"], pair[1]["key_scope"]),
-    )
+    keyed = _without_repeats([pair for pair in pairs if "key_digest" in pair[1]], now)
+    keyed.sort(key=_key_order)
     created = _store(plain) | _store([row for each, row in keyed if not each.replace])
     for each, row in keyed:
         if row["id"] not in created and _insert_keyed(each, row, now).created:
@@ -85,9 +116,7 @@ def insert_chunk(chunk: list[Prepared], batch_id: str | None = None) -> list[str
     return [row["id"] for _, row in pairs if row["id"] in created]
 
 
-def _without_repeats(
-    pairs: list[tuple[Prepared, Row]], now: datetime
-) -> list[tuple[Prepared, Row]]:
+def _without_repeats(pairs: list[Pair], now: datetime) -> list[Pair]:
     """Drop what is already there, so that a rerun of a large enqueue costs a query a batch."""
     digests = [row["key_digest"] for each, row in pairs if each.dedupe_key and not each.replace]
     held = {

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from uuid import UUID
 
+from django.db.models import QuerySet
+
 from ...common.logs import logger
 from ...declare import limits
 from ...declare.limits import LimitSpec
@@ -83,11 +85,7 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
             db.rows(Job).filter(pk__in=ids).update(stage="ready")
             db.connection().set_rollback(True)
 
-    line = list(
-        db.lock_available(
-            held.filter(pk__in=_next_in_line(key, limit.ordered, db.BATCH))
-        ).values_list("pk", flat=True)
-    )
+    line = _lock_next_in_line(key, limit.ordered, db.BATCH)
     damaged = faults.isolate(line, rehearse)
     repaired = [damage.set_aside(held, id, "admitted by its limit", why) for id, why in damaged]
     if not damaged:
@@ -141,32 +139,34 @@ def _admit_under(row: LimitKey, limit: LimitSpec, active: Active, now: datetime)
 
     held = db.rows(Job).filter(limit_key=row.key, state="pending", stage="held")
     wanted = max(0, min(room, rate_room))
-    chosen = _next_in_line(row.key, limit.ordered, wanted) if wanted else []
-    through = list(
-        db.lock_available(db.rows(Job).filter(pk__in=chosen)).values_list("pk", "state", "stage")
-    )
-    ids = [pk for pk, *place in through if place == ["pending", "held"]]
+    ids = _lock_next_in_line(row.key, limit.ordered, wanted) if wanted else []
     if ids:
         db.rows(Job).filter(pk__in=ids).update(stage="ready")
         wakeups.announce()
     row.admitted = [*row.admitted, *(pk.hex for pk in ids)] if limit.rate else []
 
     # A job that leaves makes its own request. Only time, or a lock that we met, needs one here.
-    if len(ids) < len(chosen) or len(ids) == db.BATCH:
+    if len(ids) == db.BATCH or (
+        len(ids) < wanted and _next_in_line(row.key, limit.ordered).exists()
+    ):
         _look_again(row.key, now + timedelta(seconds=0.1))
     elif limit.rate and len(ids) >= rate_room and held.exists():
         oldest = min([*row.starts, now.timestamp()])
         _look_again(row.key, now + timedelta(seconds=oldest + window - now.timestamp()))
 
 
-def _next_in_line(key: str, ordered: bool, most: int) -> list[UUID]:
+def _next_in_line(key: str, ordered: bool) -> QuerySet[Job]:
     pending = db.rows(Job).filter(limit_key=key, state="pending")
     if ordered:
         # The first in order may be waiting to retry, and then nobody passes it.
-        first = pending.order_by("due_at", "id").values_list("pk", "stage")[:1]
-        return [pk for pk, stage in first if stage == "held"]
-    held = pending.filter(stage="held").order_by("-priority", "next_attempt_at", "id")
-    return list(held.values_list("pk", flat=True)[:most])
+        first = list(pending.order_by("due_at", "id").values_list("pk", flat=True)[:1])
+        return db.rows(Job).filter(pk__in=first, state="pending", stage="held")
+    return pending.filter(stage="held").order_by("-priority", "next_attempt_at", "id")
+
+
+def _lock_next_in_line(key: str, ordered: bool, most: int) -> list[UUID]:
+    """Unless the limit is ordered, a job that a caller has locked is passed over."""
+    return list(db.lock_available(_next_in_line(key, ordered)).values_list("pk", flat=True)[:most])
 
 
 def _count_starts(row: LimitKey, active: Active, now: float, window: int) -> None:

@@ -25,7 +25,9 @@ class DatabaseLeaseStore:
     @db.retried
     def acquire(self, key: str, holder: str, ttl: timedelta) -> bool:
         now = db.now()
-        free = db.rows(Lease).filter(Q(expires_at__lte=now) | Q(holder=holder), key=key)
+        free = db.rows(Lease).filter(
+            Q(expires_at__lte=now) | Q(holder=holder) | Q(released=True), key=key
+        )
         if free.update(holder=holder, expires_at=now + ttl, released=False):
             return True
         first = Lease(key=key, holder=holder, expires_at=now + ttl)

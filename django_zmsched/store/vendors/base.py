@@ -43,6 +43,14 @@ class Vendor(ABC):
     def in_transaction(self, connection: Any) -> bool:
         """Of an open connection. Where the driver can tell, a raw BEGIN counts too."""
 
+    def looks_unfit(self, connection: Any, for_writing: bool) -> bool:
+        """Whether an idle connection is known, without a round trip, to be closed or read-only."""
+        return False
+
+    def cancel(self, connection: Any, seconds: float) -> None:
+        """From another thread, ask the server to end the running statement. It never raises."""
+        return
+
     def is_private(self, connection: Any) -> bool:
         """Whether no other connection can open this database."""
         return False

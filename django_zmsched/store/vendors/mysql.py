@@ -7,8 +7,8 @@ from .base import ErrorKind, Vendor, execute
 
 #: By the server's error number. The client's own, from 2000 to 2999, are all about the connection.
 _KINDS: dict[ErrorKind, set[int]] = {
-    # Lock wait timeout, deadlock.
-    "contention": {1205, 1213},
+    # A row that has changed since the snapshot, lock wait timeout, deadlock.
+    "contention": {1020, 1205, 1213},
     "outage": {
         *(1021, 1114),  # The disk is full.
         *(1040, 1203, 1226),  # Too many connections.

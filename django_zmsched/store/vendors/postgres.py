@@ -1,10 +1,15 @@
-from collections.abc import Sequence
+import selectors
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from django.db import DataError, Error, InterfaceError, OperationalError
 
+from ... import compat
 from .base import ErrorKind, Vendor, execute
 
+#: For one look at one socket, which epoll would make three system calls of.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 #: By the start of the SQLSTATE.
 _KINDS: dict[ErrorKind, tuple[str, ...]] = {
     # Serialization failure, deadlock.
@@ -35,6 +40,7 @@ class PostgreSQL(Vendor):
             options.setdefault(option, value)
         if for_loop:
             options.update(isolation_level=IsolationLevel.READ_COMMITTED, server_side_binding=False)
+            _ReadCommitted(connection)
 
     def classify(self, error: Error) -> ErrorKind:
         cause = error.__cause__
@@ -51,6 +57,27 @@ class PostgreSQL(Vendor):
     def in_transaction(self, connection: Any) -> bool:
         return bool(connection.connection.info.transaction_status)
 
+    def looks_unfit(self, connection: Any, for_writing: bool) -> bool:
+        raw = connection.connection
+        if raw.closed:
+            return True
+        # From version 14, the server reports these whenever they change.
+        flags = ("default_transaction_read_only", "in_hot_standby") if for_writing else ()
+        if any(raw.info.parameter_status(flag) == "on" for flag in flags):
+            return True
+        # A server that ends an idle connection says so, and has little other reason to speak.
+        with _Selector() as selector:
+            selector.register(raw.fileno(), selectors.EVENT_READ)
+            return bool(selector.select(0))
+
+    def cancel(self, connection: Any, seconds: float) -> None:
+        with suppress(Exception):
+            raw = connection.connection
+            if hasattr(raw, "cancel_safe"):  # psycopg 3
+                raw.cancel_safe(timeout=seconds)
+            else:
+                raw.cancel()
+
     def limit_idling(self, connection: Any, seconds: float) -> None:
         execute(connection, f"SELECT {_idle_limit(seconds)}")
 
@@ -58,6 +85,38 @@ class PostgreSQL(Vendor):
         self, connection: Any, sql: str, params: Sequence[Any], seconds: float
     ) -> int:
         return execute(connection, f"{sql} RETURNING {_idle_limit(seconds)}", params)
+
+
+class _ReadCommitted:
+    """The driver's isolation level applies to BEGIN alone. Autocommit runs at the server's default.
+
+    A SET for the session would stay behind on a pooler's shared connection, so where that default
+    is stricter, each statement carries its own.
+    """
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._needed = connection, False
+        compat.around_connect(connection, self._connect)
+        compat.wrap_statements(connection, self._execute)
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        self._needed = False
+        connect()
+        with self._connection.connection.cursor() as cursor:
+            cursor.execute("SHOW default_transaction_isolation")
+            self._needed = cursor.fetchone()[0] != "read committed"
+
+    def _execute(
+        self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+    ) -> Any:
+        if not self._needed or many or not self._connection.autocommit or not isinstance(sql, str):
+            return execute(sql, params, many, context)
+        result = execute(
+            f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {sql}", params, many, context
+        )
+        if hasattr(cursor := context["cursor"].cursor, "pgresult"):
+            cursor.nextset()  # psycopg 3 starts at the first result, 2 at the last.
+        return result
 
 
 def _idle_limit(seconds: float) -> str:

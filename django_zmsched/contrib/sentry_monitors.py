@@ -1,0 +1,124 @@
+"""Check-ins of cluster schedules, in the terms and within the limits of Sentry's cron monitors."""
+
+import hashlib
+import math
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sentry_sdk.crons import capture_checkin
+
+from ..declare import registry
+from ..declare.schedulespec import CLUSTER, ScheduleSpec
+from ..exceptions import Snooze
+from ..execution import errors
+from ..execution.context import Context, JobContext, execution_of
+from ..triggers import dialect
+
+_LONGEST_SLUG = 50
+#: Sentry refuses a longer run time or margin. Given no run time, it would allow 30 minutes.
+_MOST_MINUTES = 7 * 24 * 60
+#: By name, the last minute for which this process checked a quick interval in.
+_last_minute: dict[str, float] = {}
+
+
+@contextmanager
+def checked_in(ctx: Context) -> Iterator[None]:
+    name = (
+        execution_of(ctx).options.get("schedule", "") if isinstance(ctx, JobContext) else ctx.name
+    )
+    spec, instant = registry.project().schedules.get(name), ctx.scheduled_for
+    if not (spec and instant and spec.runs == CLUSTER and _is_first_in_its_minute(spec, instant)):
+        yield
+        return
+    slug, config, began, status = slug_of(name), monitor(spec, instant), time.monotonic(), "error"
+    # Each replica may check a quick interval in, so that sends only its end.
+    id = (
+        None
+        if _is_quick(spec)
+        else capture_checkin(slug, status="in_progress", monitor_config=config)
+    )
+    try:
+        yield
+        status = "ok"
+    except BaseException as error:
+        status = "ok" if isinstance(errors.gravest(error), Snooze) else "error"
+        raise
+    finally:
+        capture_checkin(slug, id, status, time.monotonic() - began, config)
+
+
+def _is_quick(spec: ScheduleSpec) -> bool:
+    return spec.definition.every is not None and spec.definition.every < timedelta(minutes=1)
+
+
+def _is_first_in_its_minute(spec: ScheduleSpec, instant: datetime) -> bool:
+    """Sentry drops a monitor's check-ins beyond six a minute, and would miss those that count."""
+    if spec.definition.cron:
+        return instant.second not in dialect.parse(spec.definition.cron).seconds[1:]
+    minute = instant.timestamp() // 60
+    repeated, _last_minute[spec.name] = _last_minute.get(spec.name) == minute, minute
+    return not (repeated and _is_quick(spec))
+
+
+def slug_of(name: str) -> str:
+    slug = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")
+    if len(slug) <= _LONGEST_SLUG and name.isascii() and re.search("[a-z]", slug):
+        return slug
+    # The end of a dotted path says most, and the digest keeps apart what was cut off.
+    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{slug[9 - _LONGEST_SLUG :].lstrip('-') or 'schedule'}-{digest}"
+
+
+def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
+    """The monitor's configuration, as it is to be from this instant until the next."""
+    definition, timeout = spec.definition, spec.job.timeout if spec.job else spec.timeout
+    margin = (definition.tolerance + definition.jitter).total_seconds()
+    schedule: dict[str, Any]
+    if definition.every:
+        every = math.ceil(definition.every.total_seconds() / 60)
+        schedule = {"type": "interval", "value": every, "unit": "minute"}
+        margin += timeout or 0  # Our interval starts when a run ends.
+    else:
+        expression = dialect.parse(definition.cron)
+        schedule = {"type": "crontab", "value": _crontab(expression)}
+        margin += _moved_by_gap(spec, instant)
+    return {
+        "schedule": schedule,
+        "timezone": definition.time_zone,
+        "checkin_margin": _minutes(margin),
+        "max_runtime": _minutes(timeout) if timeout else _MOST_MINUTES,
+    }
+
+
+def _crontab(expression: dialect.Expression) -> str:
+    """Without the seconds, which Sentry does not have."""
+    _, minute, hour, day, month, weekday = expression.fields
+    # Sentry repeats an hour in autumn if either field starts with a star, and we do if the hour
+    # field covers the day.
+    if len(expression.hours) == 24:
+        hour = "*"
+    else:
+        if minute.startswith("*"):
+            minute = ",".join(map(str, expression.minutes))
+        if hour.startswith("*"):
+            hour = ",".join(map(str, expression.hours))
+    if "#" in weekday or weekday.endswith("l"):  # It takes these in numbers only.
+        weekday = expression.plain_fields()[5]
+    # Nor does it take Sunday for the end of a range.
+    weekday = re.sub(r"(?<!sun)(?<!0)-(sun|0)\b", "-7", weekday)
+    return " ".join([minute, hour, day, month, weekday])
+
+
+def _moved_by_gap(spec: ScheduleSpec, instant: datetime) -> float:
+    """Sentry expects a time that spring skips as the gap ends. We fire it up to a gap later."""
+    following = spec.timing.after(instant).astimezone(UTC)
+    before, after = (spec.timing.local(following - timedelta(hours=n)).utcoffset() for n in (2, 0))
+    return max(0.0, ((after or timedelta()) - (before or timedelta())).total_seconds())
+
+
+def _minutes(seconds: float) -> int:
+    return min(math.ceil(seconds / 60), _MOST_MINUTES)

@@ -1,0 +1,66 @@
+"""Remembers where jobs and schedules were declared, so that one which is not found can be named."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+
+from django.apps import apps
+
+from .. import conf
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One use of a decorator."""
+
+    #: "job" or "schedule".
+    kind: str
+    name: str
+    module_name: str
+    module: ModuleType | None
+
+
+#: While Django was being set up, and afterwards.
+_early: list[Origin] = []
+_later: list[Origin] = []
+#: By modules that discovery imported, which depends on the settings.
+_during_discovery: Callable[[], list[Origin]] = conf.cached(list)
+_discovering: ContextVar[bool] = ContextVar("zmsched_discovering", default=False)
+
+
+def note(kind: str, name: str, target: object) -> Origin:
+    module_name = str(getattr(target, "__module__", ""))
+    origin = Origin(kind, name, module_name, sys.modules.get(module_name))
+    if not apps.ready:
+        _early.append(origin)
+    elif is_project_code(module_name):
+        _later.append(origin)
+    elif _discovering.get():
+        _during_discovery().append(origin)
+    # Anything else is a test's or a script's, and is meant for a scheduler of its own.
+    return origin
+
+
+@contextmanager
+def discovering() -> Iterator[None]:
+    previous = _discovering.set(True)
+    try:
+        yield
+    finally:
+        _discovering.reset(previous)
+
+
+def is_project_code(module_name: str) -> bool:
+    parts = module_name.split(".")
+    is_test = any(p in ("test", "tests", "conftest") or p.startswith("test_") for p in parts)
+    return not is_test and apps.get_containing_app_config(module_name) is not None
+
+
+def noted() -> list[Origin]:
+    """But for those of a module that has been unloaded, or an app that has been removed."""
+    later = [each for each in _later if is_project_code(each.module_name)]
+    every = [*_early, *later, *_during_discovery()]
+    return [each for each in every if sys.modules.get(each.module_name) is each.module]

@@ -1,0 +1,31 @@
+"""An error means the same whether it comes alone or in a group, as from `asyncio.TaskGroup`."""
+
+from collections.abc import Callable, Iterator
+
+from ..exceptions import GiveUp, Retry, Snooze
+
+
+def members(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from members(inner)
+    else:
+        yield error
+
+
+def gravest(
+    error: BaseException, is_retried: Callable[[BaseException], bool] = lambda error: True
+) -> BaseException:
+    """The member that decides what becomes of the job."""
+
+    def gravity(member: BaseException) -> int:
+        if isinstance(member, Snooze | Retry):
+            return int(isinstance(member, Retry))
+        return 4 if isinstance(member, GiveUp) else 2 if is_retried(member) else 3
+
+    return max(members(error), key=gravity)
+
+
+def asks_to_run_again(error: BaseException) -> bool:
+    """Whether it is only a `Retry` or a `Snooze`, and no failure to report."""
+    return isinstance(gravest(error), Retry | Snooze)

@@ -1,0 +1,142 @@
+"""One database connection of a slot: kept from job to job, and as good as new for each."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from django.db import Error
+
+from .. import compat
+from . import vendors
+from .connections import guarded
+
+#: A connection that has been idle this long is tested before a handler gets it.
+TRUSTED_SECONDS = 1.0
+#: Statements whose effect outlasts their transaction. The exceptions to SET end with it, or are
+#: the store's own and undone by it.
+_STARTS_SESSION_STATE = re.compile(
+    r"(?:^|;)(?:\s|/\*.*?\*/|--[^\n]*\n)*(?:"
+    r"set\s+(?!local\b|transaction\b|constraints\b|session (?:idle_transaction|wait)_timeout)"
+    r"|(?:use|listen|prepare|declare|reset|discard|load|do|call|attach|lock\s+tables?)\s"
+    r"|pragma\s[^;]*=|create\s+(?:\w+\s+){0,2}?temp)",
+    re.DOTALL,
+)
+_CALLS_SESSION_STATE = re.compile(
+    r"pg_(?:try_)?advisory_lock|get_lock\s*\(|set_config\s*\((?![^;()]*,\s*true\s*\))|into\s+temp"
+)
+
+
+def changes_session(sql: str) -> bool:
+    sql = sql.lower()
+    # The ORM's statements begin with one of these, and are most of them.
+    ordinary = sql.startswith(("select ", "insert ", "update ", "delete ")) and ";" not in sql
+    if not ordinary and _STARTS_SESSION_STATE.search(sql):
+        return True
+    suspect = "_lock" in sql or "set_config" in sql or " temp" in sql
+    return suspect and bool(_CALLS_SESSION_STATE.search(sql))
+
+
+class Session:
+    """It learns what a handler has done by reading its statements, which costs no round trip."""
+
+    def __init__(self, connection: Any, *, is_ours: bool) -> None:
+        """`is_ours` for the write alias. A project's other databases may be of any kind."""
+        self.connection, self._is_ours = connection, is_ours
+        self._vendor = vendors.SUPPORTED.get(connection.vendor)
+        self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
+        #: django-tenants keeps a schema on the connection object, and sets it for each cursor.
+        self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None
+        self._tested_at = 0.0
+        self._queried = self._changed = False
+        #: The monotonic time at which it last failed to connect.
+        self.refused_at: float | None = None
+        compat.wrap_statements(connection, self._read_statement)
+        compat.around_connect(connection, self._connect)
+        compat.share_between_threads(connection)  # With the event loop, which is lent it.
+
+    def _read_statement(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
+        self._queried = True
+        text = sql.as_string(self.connection.connection) if hasattr(sql, "as_string") else str(sql)
+        if not self._changed and changes_session(text):
+            self._changed = self._first_tenant is None or not text.startswith("SET search_path = ")
+        return execute(sql, *rest)
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        try:
+            connect()
+            # After a failover, each connection that waits in the pool is a bad one.
+            for _ in range(self.connection.pool.max_size if self._pooled else 0):
+                if not self._looks_unfit():
+                    break
+                self.connection.connection.close()
+                self.connection.pool.putconn(self.connection.connection)
+                self.connection.connection = None
+                connect()
+        except Exception:
+            self.refused_at = time.monotonic()
+            raise
+        self._changed = False  # What sets up a new connection is meant to stay.
+
+    def _looks_unfit(self) -> bool:
+        return bool(self._vendor and self._vendor.looks_unfit(self.connection, self._is_ours))
+
+    def make_usable(self) -> None:
+        """Before a handler."""
+        connection = self.connection
+        if connection.connection is None:
+            return
+        now = time.monotonic()
+        if (self._is_ours and self._looks_unfit()) or (
+            now - self._tested_at > TRUSTED_SECONDS and not self._answers(now)
+        ):
+            compat.discard(connection)
+
+    def _answers(self, now: float) -> bool:
+        self._tested_at = now
+        if compat.is_past_max_age(self.connection, now):
+            return False
+        if not self._is_ours:
+            return bool(self.connection.is_usable())
+        with guarded(self.connection):
+            return bool(self.connection.is_usable())
+
+    @property
+    def touched(self) -> bool:
+        return self._queried or self._has_other_tenant()
+
+    def _has_other_tenant(self) -> bool:
+        return self._first_tenant is not None and self.connection.tenant is not self._first_tenant
+
+    def restore(self, *, suspect: bool) -> bool:
+        """After a handler. Returns whether it had left a transaction open, which is rolled back."""
+        connection, vendor = self.connection, self._vendor
+        self._queried = False
+        if self._has_other_tenant():
+            connection.set_tenant(self._first_tenant)
+        if connection.connection is None and not connection.in_atomic_block:
+            return False
+        compat.forget_queries(connection)
+        closed = connection.connection is None or bool(vendor and vendor.is_closed(connection))
+        left_open = connection.in_atomic_block or (
+            not closed
+            and (vendor.in_transaction(connection) if vendor else not connection.autocommit)
+        )
+        if (
+            left_open
+            or closed
+            or self._changed
+            # After a failover the old server still answers, so an error is reason enough.
+            or suspect
+            or compat.had_errors(connection)
+            or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
+        ):
+            compat.discard(connection)
+        elif self._pooled:
+            connection.close()  # There may be fewer connections in the pool than slots.
+        elif vendor:
+            try:
+                vendor.allow_idling(connection)
+            except Error:
+                compat.discard(connection)
+        return bool(left_open)
