@@ -162,7 +162,9 @@ def test_modules_can_be_named(app, settings):
 
 
 def test_a_module_that_cannot_be_imported_is_named_and_can_be_left_out(app, settings):
-    [(id, text)] = app(tasks="import celery_is_gone", jobs="@job(name='own')\ndef own(): ...")
+    found = app(tasks="import celery_is_gone", jobs="@job(name='own')\ndef own(): ...")
+    [(id, text), (undiscovered, _)] = found
+    assert undiscovered == "zmsched.W007"
     assert id == "zmsched.E001" and "shop.tasks cannot be imported: No module named" in text
     settings.ZMSCHED = {"MODULES": ["shop.jobs"]}
     assert app() == [] and list(registry.project().jobs) == ["own"]

@@ -190,7 +190,8 @@ class Unprintable(Exception):
 def test_any_error_is_stored_bounded(error):
     sent = raising(error, attempts=1).enqueue()
     drain(on_error=lambda *args: None)
-    assert fate(sent)[0] == "dead" and sent.error_type == type(error).__name__
+    named = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+    assert fate(sent)[0] == "dead" and sent.error_type == type(named).__name__
     assert 0 < len(sent.error) < 8100
 
 
@@ -331,7 +332,8 @@ def test_enqueue_many_streams_and_counts_the_new(monkeypatch):
 
     def jobs():
         for number in range(35):
-            assert number - Job.objects.count() <= 15
+            # Those with a key wait in a spool until the end.
+            assert number // 2 - Job.objects.filter(dedupe_key=None).count() <= 5
             yield record.using(dedupe_key=str(number % 30) if number % 2 else None).prepare("n")
 
     assert enqueue_many(jobs()) == 32 == Job.objects.count() - 1

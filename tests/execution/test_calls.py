@@ -134,8 +134,9 @@ def test_other_stand_ins_are_refused_with_the_cause(value, said):
 def test_a_container_that_loses_its_type_is_accepted_with_one_warning(caplog):
     class Tally(defaultdict): ...
 
+    point = namedtuple("Point", "x")(1)
     for _ in range(2):
-        job(name="echo")(lambda value: value).prepare([namedtuple("Point", "x")(1), Tally()])
+        job(name="echo")(lambda value: value).prepare([point, Tally()])
     assert [each for each in caplog.messages if "stored as" in each] == [
         "A Point is stored as a plain list, and read back as one",
         "A Tally is stored as a plain dict, and read back as one",
