@@ -101,6 +101,11 @@ def in_own_transaction(connection: Any) -> bool:
     return not all(block._from_testcase for block in connection.atomic_blocks)
 
 
+def commits_on_exit(connection: Any) -> bool:
+    """Whether the innermost `atomic()` block is the whole transaction."""
+    return len(connection.atomic_blocks) == 1 and bool(connection.commit_on_exit)
+
+
 def awaits_commit(connection: Any, hook: Callable[[], object]) -> bool:
     """Whether `hook` was given to `on_commit()` in a block that has not been rolled back."""
     return any(registered == hook for _, registered, _ in connection.run_on_commit)

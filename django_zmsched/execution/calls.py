@@ -25,7 +25,7 @@ def call_sync(execution: Execution) -> None:
         else:
             _call(execution, ctx)
     except BaseException as error:
-        execution.error = error
+        execution.error = _from_handler_on(error)
     execution.stop_timer()
     execution.ended = time.monotonic()
 
@@ -44,10 +44,18 @@ async def call_async(execution: Execution) -> None:
         else:
             _keep(execution, await execution.call(ctx))
     except BaseException as error:
-        execution.error = error
+        execution.error = _from_handler_on(error)
     execution.stop_timer()
     on_abort(execution.signal, None)
     execution.ended = time.monotonic()
+
+
+def _from_handler_on(error: BaseException) -> BaseException:
+    """Our frames above the handler's tell its author nothing, and are slow to format."""
+    first = error.__traceback__
+    while first and first.tb_frame.f_globals.get("__package__") == __package__:
+        first = first.tb_next
+    return BaseException.with_traceback(error, first) if first else error
 
 
 def _call(execution: Execution, ctx: Context) -> None:

@@ -113,7 +113,7 @@ class JobExecution(Execution):
         seconds = dedupe_seconds_of(self.claim, self.spec)
         success = Success(self.claim, self._result_json, self._progress_json(), seconds)
         try:
-            marked = results.mark_done(success, self._lease, again=again)
+            marked = results.mark_done(success, self._lease, again=again, last=self._committing)
         except Error as error:
             self._marker_error = error
             raise

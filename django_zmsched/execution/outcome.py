@@ -1,9 +1,9 @@
 """How an attempt ended, as plain data that could cross a process boundary."""
 
-import traceback
 from datetime import timedelta
 from typing import Literal, NamedTuple
 
+from ..common import tracebacks
 from ..common.values import UNSTORABLE
 from ..store.jobs.lifecycle import Failure
 
@@ -48,7 +48,7 @@ def failure_of(error: BaseException, member: BaseException | None = None) -> Fai
     named = type(error if member is None else member)
     kind = named.__qualname__
     try:
-        text = "".join(traceback.format_exception(error))
+        text = tracebacks.text_of(error)
     except BaseException:
         text = f"{kind}: (its traceback cannot be shown)"
     if len(text) > MAX_TRACEBACK:

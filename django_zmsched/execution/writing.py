@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 
 from ..common import values
 from ..declare.jobspec import JobSpec
+from ..declare.limits import LimitSpec, name_of
 from ..declare.prepared import prepare_on_failure
 from ..enqueueing import api
 from ..models import Job
@@ -69,7 +70,10 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
         claim, spec, _, outcome = result
         if outcome.kind == "returned":
             seconds = dedupe_seconds_of(claim, spec) if claim.dedupe_key else 0
-            successes.append(Success(claim, outcome.result_json, outcome.progress_json, seconds))
+            limit = claim.limit_key and _limit_of_places(spec, claim.limit_key)
+            successes.append(
+                Success(claim, outcome.result_json, outcome.progress_json, seconds, limit or None)
+            )
         # An atomic job's marker has stored everything. Any other came before the result.
         elif outcome.kind != "marked" or (
             not spec.atomic and (outcome.result_json or outcome.progress_json)
@@ -89,6 +93,12 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     keys = list(others)
     for start in range(0, len(keys), db.BATCH):
         receipt.locked |= claims.change(set(keys[start : start + db.BATCH]), apply_each)
+
+
+def _limit_of_places(spec: JobSpec, key: str) -> LimitSpec | None:
+    """The job's limit, if it is the one that the key belongs to, and has no rate."""
+    limit = spec.limit
+    return limit if limit and not limit.rate and limit.name == name_of(key) else None
 
 
 def _chunks(successes: list[Success]) -> Iterator[list[Success]]:

@@ -118,6 +118,11 @@ class Job(models.Model):
                 where={"state": "pending", "stage": "later"},
             ),
             PartialIndex(
+                name="zmsched_job_later_by_queue",
+                fields=["queue", "priority", "next_attempt_at", "id"],
+                where={"state": "pending", "stage": "later"},
+            ),
+            PartialIndex(
                 name="zmsched_job_expiring",
                 fields=["expires_at"],
                 where={"state": "pending", "expires_at__isnull": False},
@@ -250,7 +255,10 @@ class Batch(models.Model):
         verbose_name = _("batch")
         verbose_name_plural = _("batches")
         default_permissions = ["view", "change"]
-        indexes = [models.Index(fields=["state", "finished_at"], name="zmsched_batch_state")]
+        indexes = [
+            models.Index(fields=["state", "finished_at"], name="zmsched_batch_state"),
+            PartialIndex(name="zmsched_batch_open", fields=["id"], where={"state": "open"}),
+        ]
 
     def __str__(self) -> str:
         return str(self.id)

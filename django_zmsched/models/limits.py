@@ -11,7 +11,7 @@ class LimitKey(models.Model):
     #: The limit that was last applied, so that a deploy which changes it is noticed.
     policy = models.CharField(_("limit"), max_length=200, default="")
     shape = models.CharField(max_length=16, default="")
-    #: Ids of jobs that were let through and may not have started yet.
+    #: Ids of jobs that were let through and may not have started yet, and the newest starts.
     admitted = models.JSONField(default=list)
     #: Unix times, none earlier than the start that it stands for.
     starts = models.JSONField(default=list)
@@ -39,6 +39,7 @@ class AdmissionRequest(models.Model):
         indexes = [
             models.Index(fields=["at"], name="zmsched_nudge_due"),
             models.Index(fields=["limit_key"], name="zmsched_nudge_key"),
+            models.Index(fields=["limit_name", "at", "id"], name="zmsched_nudge_limit"),
         ]
 
     def __str__(self) -> str:

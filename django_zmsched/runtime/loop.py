@@ -13,6 +13,7 @@ from .. import compat
 from ..clock import Clock
 from ..common import threads
 from ..common.logs import logger
+from ..execution.runners.slot_threads import SlotThreads
 from ..store import connections, faults
 from .progress import Progress, hang_limit
 
@@ -152,6 +153,7 @@ class Loop:
             return 0  # A connection that died while idle is no outage, unless a new one fails too.
         if duty.in_outage:
             self._outage.hit(duty.name, error)
+            SlotThreads.free_connections()
         elif not was_logged:
             logger.error("%s failed, and will be retried", duty.name.capitalize(), exc_info=error)
         duty.error, duty.progress = error, duty.progress or Progress(self._lease)

@@ -2,19 +2,25 @@
 
 import math
 from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Any
 from uuid import UUID
 
-from django.db.models import Exists, OuterRef
+from django.db.models import OuterRef, Subquery
 
 from .. import payloads
 from ..common import ids
 from ..common.logs import logger
 from ..declare.prepared import Prepared
 from ..models import Batch, Job
-from ..models.jobs import UNFINISHED
+from ..models.jobs import FINISHED, UNFINISHED
 from . import db, faults, wakeups
 from .jobs import inserts
 
+PAGE = 500
+_CLOSED_AT_A_TIME = 50
+#: A job's `finished_at` is taken before its commit, and usually by less than this.
+_COMMIT_LAG = timedelta(seconds=0.5)
 #: Of a callback. These names are a stored format.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
@@ -44,10 +50,51 @@ def _serialized(callback: Prepared | None) -> str | None:
     return payloads.encode({**kept, "metadata_json": metadata}, "callback", math.inf)
 
 
-def close_finished() -> int:
-    unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
-    finished = db.rows(Batch).filter(~Exists(unfinished), state="open")
-    return sum(map(_close_or_fail, finished.values_list("pk", flat=True)[:100]))
+class Closer:
+    """Finds the batches whose members have all finished, at a cost that many open ones don't raise.
+
+    It looks at the newest, and at those of jobs that have just finished. A round through all, a
+    page at a time, finds what that misses, such as a cancel that took long to commit.
+    """
+
+    def __init__(self) -> None:
+        self._finished: list[UUID] = []
+        self._looked_at: datetime | None = None
+        self._round_is_at: UUID | None = None
+
+    def close_finished(self, now: datetime) -> int:
+        if not self._finished:
+            self._finished = self._find(now)
+        some = self._finished[:_CLOSED_AT_A_TIME]
+        del self._finished[:_CLOSED_AT_A_TIME]
+        return sum(map(_close_or_fail, some))
+
+    def _find(self, now: datetime) -> list[UUID]:
+        unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
+        # Not Exists, which the planner may turn into a join over every unfinished job.
+        waits_for = Subquery(unfinished.order_by("state").values("state")[:1])
+        still_open = db.rows(Batch).filter(state="open").annotate(waits_for=waits_for)
+        newest_first = still_open.order_by("-pk").values_list("pk", "waits_for")
+        found = list(newest_first[:PAGE])
+        if len(found) == PAGE:
+            page = list(newest_first.filter(pk__lt=self._round_is_at or found[-1][0])[:PAGE])
+            self._round_is_at = page[-1][0] if len(page) == PAGE else None
+            touched = _of_jobs_finished_since(min(now, self._looked_at or now) - _COMMIT_LAG)
+            for start in range(0, len(touched), db.BATCH):
+                found += newest_first.filter(pk__in=touched[start : start + db.BATCH])
+            found += page
+        self._looked_at = now
+        return [id for id, waits_for in dict(found).items() if waits_for is None]
+
+
+def _of_jobs_finished_since(instant: datetime) -> list[UUID]:
+    ids: set[Any] = set()
+    for state in FINISHED:
+        jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
+        for seconds in db.distinct(jobs, "dedupe_seconds"):  # Each is one range of the index.
+            recent = jobs.filter(dedupe_seconds=seconds, finished_at__gte=instant)
+            ids.update(recent.values_list("batch_id", flat=True).distinct())
+    return list(ids - {None})
 
 
 def _close_or_fail(id: UUID) -> bool:

@@ -24,6 +24,11 @@ def patience(lease: float) -> float:
 
 def install(role: Role, lease: float, alias: str | None = None) -> Any:
     """Give this thread its connection to the write alias, made with the settings of `alias`."""
+    connection = connections[db.alias()] = configured(role, lease, alias)
+    return connection
+
+
+def configured(role: Role, lease: float, alias: str | None = None) -> Any:
     connection = compat.new_connection(alias or db.alias())
     connection.zmsched_role, connection.zmsched_lease = role, lease
     if role != "job":
@@ -34,7 +39,6 @@ def install(role: Role, lease: float, alias: str | None = None) -> Any:
     vendors.of(connection).configure(
         connection, for_loop=role == "loop", patience=math.ceil(patience(lease))
     )
-    connections[db.alias()] = connection
     return connection
 
 

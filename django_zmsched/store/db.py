@@ -199,18 +199,8 @@ def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None
     """Save some fields of locked rows. `bulk_update` spends a millisecond a row on its CASEs."""
     if not instances:
         return
-    own, meta = connection(), instances[0]._meta
-    quote = own.ops.quote_name
-    fields: list[Any] = [*map(meta.get_field, names), meta.pk]
-    *changes, where = (f"{quote(field.column)} = %s" for field in fields)
-    with own.cursor() as cursor:
-        cursor.executemany(
-            f"UPDATE {quote(meta.db_table)} SET {', '.join(changes)} WHERE {where}",
-            [
-                [field.get_db_prep_save(getattr(each, field.attname), own) for field in fields]
-                for each in instances
-            ],
-        )
+    meta = instances[0]._meta
+    vendor().update_each(connection(), instances, [*map(meta.get_field, names)])
 
 
 def distinct(queryset: models.QuerySet[Any], column: str) -> Iterator[Any]:

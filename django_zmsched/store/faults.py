@@ -1,6 +1,7 @@
 """Tells an outage from a bad row, and finds the bad rows among many."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from django.db import Error
@@ -14,6 +15,15 @@ T = TypeVar("T")
 def is_outage(error: BaseException) -> bool:
     """Whether waiting is the cure."""
     return isinstance(error, Error) and db.vendor().classify(error) in ("outage", "contention")
+
+
+@contextmanager
+def suppress_unless_outage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_outage(error):
+            raise
 
 
 def is_bad_row(error: BaseException) -> bool:

@@ -4,6 +4,8 @@ import secrets
 from datetime import datetime
 from typing import NamedTuple
 
+from ..declare.limits import LimitSpec
+
 #: A job's id, its token and its claim id. Every write of a claim's holder must match all three.
 ClaimKey = tuple[str, int, int]
 
@@ -40,6 +42,12 @@ class Success(NamedTuple):
     result_json: str | None = None
     progress_json: str | None = None
     dedupe_seconds: int = 0
+    #: The job's limit, if the next job under its key can simply take its place.
+    limit: LimitSpec | None = None
+
+    @property
+    def written(self) -> tuple[str | None, str | None, int]:
+        return self[1:4]
 
 
 def new_claim_id() -> int:

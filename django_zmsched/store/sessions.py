@@ -13,6 +13,8 @@ from .connections import guarded
 
 #: A connection that has been idle this long is tested before a handler gets it.
 TRUSTED_SECONDS = 1.0
+#: One that has answered this recently is not even looked at, which takes a system call.
+_JUST_NOW = 0.002
 #: Statements whose effect outlasts their transaction. The exceptions to SET end with it, or are
 #: the store's own and undone by it.
 _STARTS_SESSION_STATE = re.compile(
@@ -47,8 +49,8 @@ class Session:
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
         #: django-tenants keeps a schema on the connection object, and sets it for each cursor.
         self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None
-        self._tested_at = 0.0
-        self._queried = self._changed = False
+        self._tested_at = self._answered_at = 0.0
+        self._changed = False
         #: The monotonic time at which it last failed to connect.
         self.refused_at: float | None = None
         compat.wrap_statements(connection, self._read_statement)
@@ -56,11 +58,12 @@ class Session:
         compat.share_between_threads(connection)  # With the event loop, which is lent it.
 
     def _read_statement(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
-        self._queried = True
         text = sql.as_string(self.connection.connection) if hasattr(sql, "as_string") else str(sql)
         if not self._changed and changes_session(text):
             self._changed = self._first_tenant is None or not text.startswith("SET search_path = ")
-        return execute(sql, *rest)
+        result = execute(sql, *rest)
+        self._answered_at = time.monotonic()
+        return result
 
     def _connect(self, connect: Callable[[], None]) -> None:
         try:
@@ -87,7 +90,7 @@ class Session:
         if connection.connection is None:
             return
         now = time.monotonic()
-        if (self._is_ours and self._looks_unfit()) or (
+        if (self._is_ours and now - self._answered_at > _JUST_NOW and self._looks_unfit()) or (
             now - self._tested_at > TRUSTED_SECONDS and not self._answers(now)
         ):
             compat.discard(connection)
@@ -101,17 +104,12 @@ class Session:
         with guarded(self.connection):
             return bool(self.connection.is_usable())
 
-    @property
-    def touched(self) -> bool:
-        return self._queried or self._has_other_tenant()
-
     def _has_other_tenant(self) -> bool:
         return self._first_tenant is not None and self.connection.tenant is not self._first_tenant
 
     def restore(self, *, suspect: bool) -> bool:
         """After a handler. Returns whether it had left a transaction open, which is rolled back."""
         connection, vendor = self.connection, self._vendor
-        self._queried = False
         if self._has_other_tenant():
             connection.set_tenant(self._first_tenant)
         if connection.connection is None and not connection.in_atomic_block:

@@ -1,8 +1,11 @@
 """Tells workers that there may be work. Polling finds it anyway; this only makes it quicker."""
 
+import os
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from django.db import Error
 
@@ -10,34 +13,49 @@ from .. import compat, conf
 from . import db
 
 CHANNEL = "django_zmsched"
-#: At most one NOTIFY leaves a process in this long. A worker looks again this long after each.
+#: At most one NOTIFY of a kind leaves a process in this long. A worker looks again after each.
 QUIET = 0.005
 
-#: The workers of this process, which need no database to hear.
-local: set[Callable[[], object]] = set()
-_sent_at = 0.0
+#: The workers of this process, which need no database to hear. They are told `only_ready`.
+local: set[Callable[[bool], object]] = set()
+_sent_at = {False: 0.0, True: 0.0}
+_RANDOM = secrets.token_hex(8)
 
 
-def announce() -> None:
-    """After the commit, because a NOTIFY inside a transaction serialises all such commits."""
-    connection = db.connection()
+def announce(*, only_ready: bool = False) -> None:
+    """After the commit, because a NOTIFY inside a transaction serialises all such commits.
+
+    With `only_ready` there are jobs to claim, and there is nothing new for housekeeping.
+    """
+    connection, send = db.connection(), _SEND[only_ready]
     if connection.in_atomic_block:
-        if not compat.awaits_commit(connection, _send):
-            connection.on_commit(_send)
+        if not compat.awaits_commit(connection, send):
+            connection.on_commit(send)
     elif connection.autocommit:
-        _send()
+        send()
 
 
-def _send() -> None:
-    global _sent_at
+def read(payloads: Iterable[str]) -> set[bool]:
+    """The `only_ready` of each notification from another process. Release 1.0's are empty."""
+    return {each.startswith("ready ") for each in payloads if not each.endswith(_sender())}
+
+
+def _sender() -> str:
+    return f"{_RANDOM}-{os.getpid()}"
+
+
+def _send(only_ready: bool) -> None:
     for wake in tuple(local):
-        wake()
+        wake(only_ready)
     if (
-        time.monotonic() - _sent_at > QUIET
+        time.monotonic() - _sent_at[only_ready] > QUIET
         and db.vendor().has_notifications
         and conf.settings().listen
     ):
-        _sent_at = time.monotonic()
+        _sent_at[only_ready] = time.monotonic()
         # The job is committed. An error here must not make the caller think that it is not.
         with suppress(Error):
-            db.execute(f"NOTIFY {CHANNEL}")
+            db.execute(f"NOTIFY {CHANNEL}, '{'ready' if only_ready else 'any'} {_sender()}'")
+
+
+_SEND = {only_ready: partial(_send, only_ready) for only_ready in (False, True)}

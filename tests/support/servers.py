@@ -76,6 +76,11 @@ class Server(ABC):
     @abstractmethod
     def url(self) -> str: ...
 
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
     def __enter__(self) -> Self:
         try:
             self.start()

@@ -9,10 +9,11 @@ if TYPE_CHECKING:
 
 
 class Source(Protocol):
-    """A worker's backlog of jobs, or a scheduler's runs."""
+    """A worker's backlog of jobs, or a scheduler's runs. When it has more, it calls `fill()`."""
 
-    def take(self, wait: bool) -> Execution | None:
-        """The next execution. With `wait`, None tells the slot to end."""
+    def has_waiting(self) -> bool: ...
+
+    def take(self) -> Execution | None: ...
 
     def finish(self, execution: Any) -> None:
         """Take back an execution that has ended, or that could not begin."""
@@ -21,9 +22,9 @@ class Source(Protocol):
 class Runner(Protocol):
     """One way to call handlers. It stops a handler by listening to the execution's signal."""
 
-    def run(self, slot: "Slot") -> None:
-        """Call the handler of `slot.current`, count that in `slot.called`, and wait for its end.
+    def run(self, slot: "Slot") -> bool:
+        """Call the handler of `slot.current`, and count that in `slot.called`.
 
-        A runner may go on with `slot.finish()` and `slot.take()`, to save the slot's thread the
-        trouble. It then leaves in `slot.current` whatever that thread is to see to.
+        Returns whether the handler has ended. If not, the slot is the runner's until that calls
+        `slot.go_on()`, and meanwhile it may `finish()` and `take()` more.
         """

@@ -1,27 +1,36 @@
 """Runs async handlers on the process's one event loop.
 
-Meanwhile the slot's thread serves the handler's `sync_to_async` calls. So async ORM calls run side
-by side, and none of them reconnects.
+A handler holds no thread until it first needs one, for `sync_to_async` or for a connection. Its
+slot then borrows one until the handler ends. So async ORM calls run side by side, and none of them
+reconnects.
 """
 
 import asyncio
+import contextvars
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import partial
 from itertools import count
-from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.utils.functional import SimpleLazyObject
 
+from ... import clock as clocks
 from ... import compat
+from ...clock import Clock
 from ...common import threads
+from ...common.logs import logger
 from ...declare.handlers import Handler
 from ..calls import call_async
+from .slot_threads import SlotThread
 
 if TYPE_CHECKING:
     from .slots import Slot
@@ -61,66 +70,111 @@ class SharedLoop:
         return time.monotonic() - pinged_at
 
 
-class _SyncCalls(Executor):
-    """Calls for the slot's thread to make on behalf of an async handler."""
-
-    def __init__(self) -> None:
-        self.used = False
-        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        self.used = True
-        future: Future[Any] = Future()
-        self._calls.put((future, lambda: fn(*args, **kwargs)))
-        return future
-
-    def serve_until(self, done: Future[Any]) -> None:
-        done.add_done_callback(lambda _: self._calls.put(None))
-        while call := self._calls.get():
-            future, function = call
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function())
-                except BaseException as error:
-                    future.set_exception(error)
-
-
 class EventLoopRunner:
-    def __init__(self) -> None:
-        self._calls = _SyncCalls()
-        self._routing = compat.SyncCalls(self._calls)
+    def __init__(self, clock: Clock) -> None:
+        self._clean = contextvars.Context()
+        self._clean.run(clocks.given.set, clock)
 
-    def run(self, slot: "Slot") -> None:
-        self._calls.used = False
-        running = asyncio.run_coroutine_threadsafe(self._run_in_a_row(slot), SharedLoop.get().loop)
-        self._calls.serve_until(running)
-        if not running.cancelled():
-            running.result()
-        elif (last := slot.current) and last.began:  # A handler has cancelled every task.
-            last.error = last.error or asyncio.CancelledError()
-            last.ended = last.ended or time.monotonic()
+    def run(self, slot: "Slot") -> bool:
+        self.run_all([slot])
+        return False
 
-    async def _run_in_a_row(self, slot: "Slot") -> None:
-        """Going back to the thread after each handler would cost more than a no-op does."""
-        self._routing.adopt_task()
-        slot.resources.lend_to_task()
-        loop, execution = asyncio.get_running_loop(), slot.current
+    def run_all(self, slots: Sequence["Slot"]) -> None:
+        """Waking the loop lets go of the GIL, which is too slow to do for each."""
+        SharedLoop.get().loop.call_soon_threadsafe(self._start, slots, context=self._clean.copy())
+
+    def _start(self, slots: Sequence["Slot"]) -> None:
+        loop = asyncio.get_running_loop()
+        for slot in slots:
+            stay = _Stay(slot)
+            _tasks.add(task := asyncio.Task(stay.run(), loop=loop, **_EAGER))
+            task.add_done_callback(stay.end)
+
+
+#: The event loop keeps only weak references.
+_tasks: set["asyncio.Task[None]"] = set()
+
+
+class _Stay(Executor):
+    """A slot's time on the event loop, and the executor of its handlers' `sync_to_async` calls."""
+
+    _lock = threading.RLock()
+
+    def __init__(self, slot: "Slot") -> None:
+        #: None once it is over, though a task that a handler left behind may still call.
+        self._slot: Slot | None = slot
+
+    async def run(self) -> None:
+        """Going back to a thread after each handler would cost more than a no-op does."""
+        slot, loop = self._slot, asyncio.get_running_loop()
+        assert slot is not None
+        compat.SyncCalls(self).adopt_task()
+        # What a handler or its middleware sets on `connection` must hold for its queries.
+        for alias in connections:
+            connections[alias] = SimpleLazyObject(partial(self._connection, alias))  # type: ignore[assignment]
+        for alias in caches:
+            caches[alias] = SimpleLazyObject(partial(self._cache, alias))  # type: ignore[assignment]
         for turn in count(1):
+            execution = slot.current
             assert execution is not None
             slot.called += 1
             await asyncio.Task(call_async(execution), loop=loop, **_EAGER)
-            # Tidying connections and telling observers may block, and so belong to the thread.
-            if self._calls.used or execution.error is not None or execution.signal.aborted:
-                return
-            if slot.resources.need_their_thread():
+            # Tidying connections and telling observers may block, and so belong to a thread.
+            if slot.thread or execution.error is not None or execution.signal.aborted:
                 return
             slot.finish()
             # Handlers that never wait must not keep the loop to themselves.
             if turn % 32 == 0:
                 await asyncio.sleep(0)
-            execution = slot.take(wait=False)
-            if not execution or not execution.handler.is_async or execution.records_start:
+            if not slot.take() or slot.needs_thread():
                 return
+
+    def end(self, task: "asyncio.Task[None]") -> None:
+        _tasks.discard(task)
+        with self._lock:
+            slot, self._slot = self._slot, None
+        assert slot is not None
+        # A handler may have cancelled every task.
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if error and not task.cancelled():
+            logger.error("A slot failed on the event loop", exc_info=error)
+        if error and (last := slot.current) and last.began and not last.ended:
+            last.error, last.ended = error, time.monotonic()
+        slot.go_on()
+
+    def _thread(self) -> SlotThread | None:
+        with self._lock:
+            if (slot := self._slot) and slot.thread is None:
+                thread = slot.borrow_thread()
+                thread.submit(thread.resources.make_usable)
+            return slot.thread if slot else None
+
+    def _connection(self, alias: str) -> Any:
+        if thread := self._thread():
+            return thread.resources.sessions[alias].connection
+        return connections.create_connection(alias)
+
+    def _cache(self, alias: str) -> Any:
+        if (thread := self._thread()) and alias in thread.resources.caches:
+            return thread.resources.caches[alias]
+        return caches.create_connection(alias)
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def call() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        with self._lock:
+            if thread := self._thread():
+                thread.submit(call)
+                return future
+        threads.run_once("leftover", call)
+        return future
 
 
 def require_real_threads(handlers: Mapping[str, Handler | None]) -> None:

@@ -1,4 +1,4 @@
-"""What a slot keeps open from one handler to the next: its database and cache connections."""
+"""What a slot's thread keeps from one handler to the next: its database and cache connections."""
 
 import math
 import time
@@ -11,8 +11,8 @@ from django.db.transaction import TransactionManagementError
 
 from ... import compat
 from ...common.logs import logger
-from ...store import faults
-from ...store.connections import Role, install
+from ...store import db, faults
+from ...store.connections import Role, configured
 from ...store.sessions import Session
 from .. import errors
 
@@ -22,28 +22,41 @@ class Resources:
     _scarce_until = -math.inf
 
     def __init__(self, role: Role, lease: float) -> None:
-        """Call it in the slot's thread, and in the context that each handler gets a copy of."""
         self._lease = lease
-        own = install(role, lease)
-        self._sessions = [Session(each, is_ours=each is own) for each in connections.all()]
-        self._own = next(each for each in self._sessions if each.connection is own)
+        self._own = Session(configured(role, lease), is_ours=True)
+        self.sessions = {
+            alias: self._own
+            if alias == db.alias()
+            else Session(connections.create_connection(alias), is_ours=False)
+            for alias in connections
+        }
         # Django keeps these by context, so each handler would otherwise open its own.
-        self._caches: dict[str, Any] = {}
+        self.caches: dict[str, Any] = {}
         for alias in caches:
             with suppress(Exception):  # A handler that uses it will get the error.
-                self._caches[alias] = caches[alias]
+                self.caches[alias] = caches.create_connection(alias)
+
+    def install(self) -> None:
+        """Call it in their thread, and in the context that each handler gets a copy of."""
+        for alias, session in self.sessions.items():
+            connections[alias] = session.connection
+        for alias, cache in self.caches.items():
+            caches[alias] = cache
+
+    def make_usable(self) -> None:
+        for session in self.sessions.values():
+            session.make_usable()
 
     def before_handler(self, *, needs_database: bool) -> bool:
         """False if the database has no connection for a handler that needs one, or likely does."""
-        for session in self._sessions:
-            session.make_usable()
-        if not (needs_database or self._is_scarce()):
+        self.make_usable()
+        if not (needs_database or self.are_scarce()):
             return True
         try:
             self._own.connection.ensure_connection()
         except Error as error:
             if needs_database:
-                if not self._is_scarce():
+                if not self.are_scarce():
                     why = faults.summary(error)
                     logger.warning("Handlers are waiting for a database connection: %s", why)
                 Resources._scarce_until = time.monotonic() + self._lease
@@ -51,7 +64,8 @@ class Resources:
             return False
         return True
 
-    def _is_scarce(self) -> bool:
+    @staticmethod
+    def are_scarce() -> bool:
         return time.monotonic() < Resources._scarce_until
 
     def after_handler(self, error: BaseException | None) -> BaseException | None:
@@ -60,7 +74,7 @@ class Resources:
             isinstance(each, OperationalError | InternalError | InterfaceError)
             for each in errors.members(error)
         )
-        for session in self._sessions:
+        for session in self.sessions.values():
             if session.restore(suspect=suspect):
                 error = error or TransactionManagementError(
                     f"the handler left a transaction open on {session.connection.alias!r}; "
@@ -70,20 +84,9 @@ class Resources:
             Resources._scarce_until, self._own.refused_at = self._own.refused_at + self._lease, None
         return error
 
-    def lend_to_task(self) -> None:
-        """What an async handler or its middleware sets on `connection` must hold for queries."""
-        for session in self._sessions:
-            connections[session.connection.alias] = session.connection
-        for alias, cache in self._caches.items():
-            caches[alias] = cache
-
-    def need_their_thread(self) -> bool:
-        """Whether the next handler must not follow without `after_handler` and `before_handler`."""
-        return any(session.touched for session in self._sessions) or self._is_scarce()
-
     def close(self) -> None:
-        for session in self._sessions:
+        for session in self.sessions.values():
             compat.discard(session.connection)
-        for cache in self._caches.values():
+        for cache in self.caches.values():
             with suppress(Exception):
                 cache.close()

@@ -1,39 +1,35 @@
-"""A slot is a thread that sees one execution at a time through, and keeps its connections."""
+"""A slot sees one execution at a time through. It borrows a thread for as long as it needs one."""
 
 import random
 import time
 from collections.abc import Iterator
-from functools import partial
+from operator import attrgetter
 
-from ... import clock as clocks
 from ...clock import Clock
-from ...common import threads
+from ...common.logs import logger
 from ...store.connections import Role
 from ..base import Execution
 from ..context import abort
 from .base import Runner, Source
 from .event_loop import EventLoopRunner, SharedLoop
 from .resources import Resources
-from .thread import ThreadRunner
+from .slot_threads import SlotThread, SlotThreads
 
 
 class Slot:
-    """Only its own thread, and its runners, change it. Any thread may read it."""
+    """It is free, in a thread, or on the event loop. Only that changes it, and anyone may read."""
 
-    resources: Resources
-
-    def __init__(self, source: Source, clock: Clock, lease: float, role: Role) -> None:
-        self._source, self._clock, self._lease, self._role = source, clock, lease, role
+    def __init__(self, slots: "Slots") -> None:
+        self._slots, self._source = slots, slots.source
         #: From when it is taken until its source has it back.
         self.current: Execution | None = None
         self.taken_at = 0.0
+        self.thread: SlotThread | None = None
         #: How many handlers its runners have called.
         self.called = 0
-        self.resting = False
-        self.thread = threads.keep_running("slot", self._serve)
 
-    def take(self, wait: bool) -> Execution | None:
-        execution = self._source.take(wait)
+    def take(self) -> Execution | None:
+        execution = self._source.take()
         self.taken_at, self.current = time.monotonic(), execution
         return execution
 
@@ -44,43 +40,82 @@ class Slot:
         self.current = None
         execution.error = None  # Its traceback holds the handler's locals.
 
-    def _serve(self) -> None:
-        clocks.given.set(self._clock)
-        resources = self.resources = Resources(self._role, self._lease)
-        in_thread, on_event_loop = ThreadRunner(), EventLoopRunner()
-        refusals = 0
+    def needs_thread(self) -> bool:
+        """Before the current execution can start."""
+        execution = self.current
+        assert execution is not None
+        return not execution.handler.is_async or execution.records_start or Resources.are_scarce()
+
+    def borrow_thread(self) -> SlotThread:
+        self.thread = self.thread or self._slots.threads.borrow()
+        return self.thread
+
+    def _give_back_thread(self) -> None:
+        if thread := self.thread:
+            self.thread = None
+            self._slots.threads.give_back(thread)
+
+    def go_on(self) -> bool:
+        """Have a thread see to what the slot holds, or set it free. False if there is no thread."""
+        if self.current is None and self.thread is None:
+            self._slots.release(self)
+            return True
         try:
-            while execution := self.current or self.take(wait=True):
+            self.borrow_thread().submit(self._serve)
+        except Exception as error:  # The process may have all the threads that it can get.
+            logger.exception("A slot could not get a thread")
+            self._give_up_current(error)
+            self._slots.release(self, fill=False)
+            return False
+        return True
+
+    def _serve(self) -> None:
+        thread = self.borrow_thread()
+        try:
+            if not self._run_in_a_row(thread):
+                return
+        except BaseException as error:
+            thread.submit(self._serve)  # For when the thread has been started again.
+            self._give_up_current(error)
+            raise
+        self._give_back_thread()
+        self._slots.release(self)
+
+    def _run_in_a_row(self, thread: SlotThread) -> bool:
+        """Until the source has no more. False if a runner has taken the slot over instead."""
+        resources, refusals = thread.resources, 0
+        while execution := self.current or self.take():
+            if execution.began is None:
                 needs_database = execution.atomic or execution.records_start
                 if not resources.before_handler(needs_database=needs_database):
                     self._hand_back_and_rest(refusals := refusals + 1)
                     continue
                 refusals = 0
-                if not execution.records_start or execution.record_start():
-                    runner: Runner = on_event_loop if execution.handler.is_async else in_thread
-                    runner.run(self)
-                    if (execution := self.current) is None or execution.began is None:
-                        continue
-                error = execution.error = resources.after_handler(execution.error)
-                self.finish()
-                if error is not None:  # The observers of a failure may have queried too.
-                    resources.after_handler(None)
-        except BaseException as error:
-            self._give_up_current(error)
-            raise
-        finally:
-            resources.close()
+                may_start = not execution.records_start or execution.record_start()
+                if may_start and not self._runner(execution, thread).run(self):
+                    return False
+            error = execution.error = resources.after_handler(execution.error)
+            self.finish()
+            if error is not None:  # The observers of a failure may have queried too.
+                resources.after_handler(None)
+        return True
+
+    def _runner(self, execution: Execution, thread: SlotThread) -> Runner:
+        if not execution.handler.is_async:
+            return thread.runner
+        if not Resources.are_scarce():  # Or it keeps the thread that is known to be connected.
+            self._give_back_thread()
+        return self._slots.on_event_loop
 
     def _hand_back_and_rest(self, refusals: int) -> None:
         """Meanwhile the slots that have a connection do the work, and less is claimed."""
-        self.resting = True
+        self._slots.resting.add(self)
         try:
             self.finish()
-            time.sleep(
-                min(0.1 * 2 ** min(refusals, 8), self._lease / 6, 5) * random.uniform(0.5, 1)
-            )
+            longest = min(0.1 * 2 ** min(refusals, 8), self._slots.lease / 6, 5)
+            time.sleep(longest * random.uniform(0.5, 1))
         finally:
-            self.resting = False
+            self._slots.resting.discard(self)
 
     def _give_up_current(self, error: BaseException) -> None:
         """Our own code has raised. What the slot held must not be left without an end."""
@@ -99,26 +134,52 @@ class Slots:
     """The slots of one source."""
 
     def __init__(self, source: Source, clock: Clock, lease: float, role: Role) -> None:
-        self._new = partial(Slot, source, clock, lease, role)
+        self.source, self.lease = source, lease
+        self.threads, self.on_event_loop = SlotThreads(clock, lease, role), EventLoopRunner(clock)
+        self.resting: set[Slot] = set()
         self._slots: list[Slot] = []
+        self._free: list[Slot] = []
 
     def __len__(self) -> int:
         return len(self._slots)
 
     def add(self, count: int = 1) -> None:
-        """Also forgets the slots that have ended. Call it from one thread at a time."""
-        self._slots = [slot for slot in self._slots if slot.thread.is_alive()]
-        for _ in range(count):
-            self._slots.append(self._new())
+        new = [Slot(self) for _ in range(count)]
+        self._slots += new
+        self._free += new
+
+    def fill(self) -> None:
+        """Give what waits to the free slots. Any thread may call it.
+
+        It needs no lock: whoever adds work, or frees a slot, looks for the other afterwards.
+        """
+        threadless = []
+        try:
+            while self.source.has_waiting():
+                try:
+                    slot = self._free.pop()
+                except IndexError:
+                    return
+                if not slot.take():
+                    self._free.append(slot)
+                elif not slot.needs_thread():
+                    threadless.append(slot)
+                elif not slot.go_on():
+                    return
+        finally:
+            if threadless:
+                self.on_event_loop.run_all(threadless)
+
+    def release(self, slot: Slot, *, fill: bool = True) -> None:
+        self._free.append(slot)
+        if fill:
+            self.fill()
 
     def current(self) -> list[Execution]:
         return [execution for slot in self._slots if (execution := slot.current)]
 
-    def resting(self) -> int:
-        return sum(slot.resting for slot in self._slots)
-
     def started(self) -> int:
-        return sum(slot.called for slot in self._slots)
+        return sum(map(attrgetter("called"), self._slots))
 
     def stalls(self, limit: float) -> Iterator[str]:
         """A handler may take as long as it likes. What comes before and after it may not."""

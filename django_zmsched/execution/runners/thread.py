@@ -13,7 +13,8 @@ class ThreadRunner:
     def __init__(self) -> None:
         self._clean = contextvars.copy_context()
 
-    def run(self, slot: "Slot") -> None:
+    def run(self, slot: "Slot") -> bool:
         assert slot.current is not None
         slot.called += 1
         self._clean.copy().run(call_sync, slot.current)
+        return True

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser
 
 from ... import compat, conf
-from ...common import values
+from ...common import tracebacks, values
 from ...declare import registry
 from ...exceptions import InvalidOption
 from ...execution.observers import Observers
@@ -155,7 +155,7 @@ def _console_logging(verbosity: int) -> Iterator[None]:
     logger = logging.getLogger("django_zmsched")
     handler, level = logging.StreamHandler(), logger.level
     if not logger.hasHandlers():
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(tracebacks.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(level or [logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
     try:

@@ -49,6 +49,10 @@ _GAUGES = {
     "unpublished_claims": "Jobs that a relay has claimed and not yet published.",
     "published_jobs": "Jobs that are published and not yet picked up.",
 }
+_QUEUE_GAUGES = {
+    "queue_due_jobs": f"Due jobs that wait for a claim, up to {gauges.MOST_COUNTED:,}.",
+    "queue_oldest_due_seconds": "How long the queue's oldest due job has waited for a claim.",
+}
 
 
 class _Reader:
@@ -106,6 +110,11 @@ class _Scrape:
         # Left out when unknown, since a zero would read as good news.
         for name, text in _GAUGES.items() if found else ():
             yield GaugeMetricFamily(f"zmsched_{name}", text, getattr(found, name))
+        for name, text in _QUEUE_GAUGES.items() if found else ():
+            gauge = GaugeMetricFamily(f"zmsched_{name}", text, labels=["queue"])
+            for queue, value in getattr(found, name).items():
+                gauge.add_metric([queue], value)
+            yield gauge
 
     def _series(self, kind: str, key: str) -> list[tuple[list[str], Any]]:
         return [(labels, value) for (name, *labels), value in self.snapshot[kind] if name == key]

@@ -137,7 +137,7 @@ class Receiver(Service):
         return bool(self._pipeline.backlog.unfinished) or not self._pipeline.writer.idle
 
     def _release(self) -> None:
-        self._pipeline.backlog.end_slots()
+        self._pipeline.slots.threads.keep_none()
         self._pipeline.release()
         for delivery in list(self.deliveries):
             delivery.over.set()

@@ -20,34 +20,33 @@ AT_A_TIME = 16
 
 
 class RunPool:
-    """A `Source` for slots that start when runs wait, and end when none does."""
+    """A `Source` for slots whose threads end, and close their connections, when no run waits."""
 
     def __init__(self, clock: Clock, lease: float, observers: Observers, meter: Meter) -> None:
         self._observers, self._lease, self.meter = observers, lease, meter
         self._size = max(AT_A_TIME, conf.settings().concurrency)
         self._slots = Slots(self, clock, lease, "schedule")
+        self._slots.add(self._size)
+        self._slots.threads.keep_none()
         #: Set when a run has been interrupted or has ended.
         self.changed = threading.Event()
         self._lock = threading.Lock()
         self._unfinished: set[ScheduleExecution] = set()
         self._waiting: deque[ScheduleExecution] = deque()
-        self._threads = 0
 
     def start(self, run: ScheduleExecution) -> None:
         with self._lock:
             self._unfinished.add(run)
             run.queued_at = time.monotonic()
             self._waiting.append(run)
-            if self._threads < self._size:
-                self._slots.add()
-                self._threads += 1
+        self._slots.fill()
 
-    def take(self, wait: bool) -> ScheduleExecution | None:
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self) -> ScheduleExecution | None:
         with self._lock:
-            if self._waiting:
-                return self._waiting.popleft()
-            self._threads -= wait
-            return None
+            return self._waiting.popleft() if self._waiting else None
 
     def finish(self, run: ScheduleExecution) -> None:
         run.await_report()

@@ -4,8 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Collection
 
 from ...execution.base import Execution
 from ...execution.conclusion import Result, conclude
@@ -34,7 +33,9 @@ class Backlog:
         #: `running_low` is set when a job ends and no more than this many are unfinished.
         self.low_water: float = -1
         self.closed = False
-        self._waiting: SimpleQueue[JobExecution | None] = SimpleQueue()
+        #: Called when jobs have been put.
+        self.fill_slots: Callable[[], object] = lambda: None
+        self._waiting: deque[JobExecution] = deque()
         #: The last job of each claim. When that has started, so have the others.
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
         #: Slots count here without a lock. A count that is lost only makes a claim smaller.
@@ -43,25 +44,29 @@ class Backlog:
 
     # For the slots.
 
-    def take(self, wait: bool) -> JobExecution | None:
-        while wait or not self._waiting.empty():
-            try:
-                execution = self._waiting.get(wait)
-            except Empty:
-                break
-            if execution is None:
-                self._waiting.put(None)  # For the next slot.
-                break
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def take(self) -> JobExecution | None:
+        while execution := self._next():
             # After a freeze, the job may long have been given to another replica.
             if not self.closed and time.monotonic() - execution.offered_at < START_WITHIN:
                 return execution
             self.finish(execution)
         return None
 
+    def _next(self) -> JobExecution | None:
+        try:
+            return self._waiting.popleft()
+        except IndexError:
+            return None
+
     def finish(self, execution: JobExecution) -> None:
         execution.await_report()
         self._writer.submit(conclude(execution, self._observers))
         self.unfinished.discard(execution)
+        if execution.claim.limit_key and not self._waiting:
+            self._writer.hurry.set()  # The slot's next job may be held until this one is stored.
         if execution.began and execution.ended and execution.ended - execution.began < AHEAD:
             self._quick += 1
         if len(self.unfinished) <= self.low_water:
@@ -85,9 +90,9 @@ class Backlog:
         for execution in executions:
             execution.offered_at = now
         self.unfinished.update(executions)
-        for execution in executions:
-            self._waiting.put(execution)
+        self._waiting.extend(executions)
         self._last_offered.extend(executions[-1:])
+        self.fill_slots()
 
     def ahead(self) -> int:
         """How many quick jobs end in `AHEAD` seconds, by a moving average."""
@@ -115,18 +120,11 @@ class Backlog:
     def forget_dropped(self, in_slots: Collection[Execution], looked_at: float) -> None:
         """A thread that died may have taken a job and not got as far as putting it in its slot."""
         for execution in self.unfinished.difference(in_slots):
-            if looked_at - execution.offered_at > 2 * START_WITHIN and self._waiting.empty():
+            if looked_at - execution.offered_at > 2 * START_WITHIN and not self._waiting:
                 self.unfinished.discard(execution)
 
     # For any thread.
 
     def hand_back_waiting(self) -> None:
-        try:
-            while execution := self._waiting.get_nowait():
-                self.finish(execution)
-        except Empty:
-            return
-        self.end_slots()  # We have taken the sign for that.
-
-    def end_slots(self) -> None:
-        self._waiting.put(None)
+        while execution := self._next():
+            self.finish(execution)

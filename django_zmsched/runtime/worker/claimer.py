@@ -10,17 +10,16 @@ from uuid import UUID
 
 from ... import conf
 from ...execution.jobs import JobExecution
-from ...store import db, wakeups
 from ...store.jobs import claims
 from ...store.records import Claim
 from ..progress import Progress
 from .pipeline import Pipeline
 from .publisher import Publisher
 
-#: A claim locks as many rows of each name as it may take, so many names make it smaller.
-_MOST_LOCKED = 6000
-#: With more names than this, seeking each costs more than asking which have work.
-_MOST_GUESSED = 100
+#: With many queues, each still gets this part of what is claimed ahead, and the others wait for a
+#: later turn. A statement for every few jobs would cost more than the jobs do.
+_LEAST_SHARE = 0.3
+_MOST_REMEMBERED = 1000
 
 
 class Claimer:
@@ -45,44 +44,38 @@ class Claimer:
         #: Claims in a row that got nothing, because the ready rows were locked.
         self.misses = 0
         self.progress = Progress(pipeline.lease)
-        self._announced = self._was_announced = False
+        self._announced = False
         self._wake_housekeeping = wake_housekeeping
-        #: The queues that have work, in the order of their next turns.
-        self._line: list[str] = []
-        #: The queue that had work last, if it was the only one.
-        self._likely: str | None = None
+        #: By queue, when it last had a turn.
+        self._served_at: dict[str, float] = {}
+        #: Whether the last look left no job that we could take.
+        self._caught_up = False
         #: Jobs that could not be claimed, and that others have got past since.
         self._passed: set[UUID] = set()
         self._blocking: set[UUID] = set()
         self._started_seen = 0
 
-    def announce(self) -> None:
+    def announce(self, only_ready: bool) -> None:
         """Somebody says that there may be work."""
         self._announced = True
         self._pipeline.wants_more.set()
+        if not only_ready:
+            self._wake_housekeeping.set()
 
     def poll(self, *, ahead: bool = True) -> float:
         began, claimed, was_idle = time.monotonic(), self.claimed, self._holds_nothing()
         announced, self._announced = self._announced, False
-        # A further announcement within `QUIET` is not sent, so we look again by then.
-        delays = [wakeups.QUIET if announced else conf.settings().poll_interval]
+        delays = [conf.settings().poll_interval]
         try:
             self._backlog.hand_back_overdue()
             self._pipeline.quarantine.advance()
-            if announced and was_idle:
-                self._claim_by_guess()
             if self._pipeline.writer.behind:
                 delays.append(0.1)
             elif not self._pipeline.quarantine.active:
-                self._claim(self._backlog.ahead() if ahead else 0, delays)
+                self._claim(self._backlog.ahead() if ahead else 0, delays, announced=announced)
         except BaseException:
             self._pipeline.suspect_strays()
             raise
-        # An announcement may be about a date or a limit. But a job that it has brought starts
-        # first, and housekeeping hears of it with our second look.
-        if self._was_announced or (announced and self.claimed == claimed):
-            self._wake_housekeeping.set()
-        self._was_announced = announced
         if self._pipeline.quarantine.active:
             delays.append(0.02)
         if was_idle and self.claimed == claimed:
@@ -100,34 +93,27 @@ class Claimer:
         waiting = sum(not each.began for each in list(self._backlog.unfinished))
         return max(0, self._max_jobs - waiting - self._pipeline.slots.started())
 
-    def _claim_by_guess(self) -> None:
-        """Start an idle worker's next job a round trip sooner, before asking what has work."""
-        names = self._pipeline.jobs
-        if self._line or not self._likely or len(names) > _MOST_GUESSED:
-            return
-        # Only this statement heeds a queue's pause by itself.
-        if db.vendor().has_own_job_statements and self._allowance():
-            # So that the next claim follows a look at every queue, and no guess starves another.
-            self._line = [self._likely]
-            self._offer(self._pipeline.accept(self._take(self._likely, list(names), 1)))
-
-    def _claim(self, ahead: int, delays: list[float]) -> None:
+    def _claim(self, ahead: int, delays: list[float], *, announced: bool) -> None:
         """Fill the backlog, once half of what it holds ahead is gone."""
-        if resting := self._pipeline.slots.resting():
+        if resting := len(self._pipeline.slots.resting):
             delays.append(0.25)  # Nothing wakes us when a slot has rested.
         backlog, full = self._backlog, self._slots - resting + ahead
+        was_caught_up, self._caught_up = self._caught_up, False
+        if announced and was_caught_up and (room := self._room(full)):
+            self._claim_arrivals(room)
+            if self._caught_up and not (self._caps or self._publishers):
+                backlog.low_water = -1
+                return
         # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
         backlog.low_water = low_water = full - 1 - ahead // 2
-        unfinished = len(backlog.unfinished)
-        room = int(min(full - unfinished, self._allowance())) if unfinished <= low_water else 0
+        room = self._room(full) if len(backlog.unfinished) <= low_water else 0
         if not room and not self._publishers:
             return
         ready = self._ready_names()
         for queue in ready.keys() & self._publishers:
             delays.append(self._relay(queue, ready.pop(queue)))
-        more = self._take_turns(ready, room)
-        if ready:
-            self._likely = next(iter(ready)) if len(ready) == 1 else None
+        more = self._take_turns(ready, room, math.ceil(ahead * _LEAST_SHARE))
+        self._note_rest(caught_up=bool(room) and not more)
         if ready.keys() & self._caps:
             backlog.low_water = math.inf  # Any job's end may make room in its own queue.
         else:
@@ -136,6 +122,25 @@ class Claimer:
             delays.append(0)
         elif ready and room:
             delays.append(0.01 * 2 ** min(self.misses, 8) if self.misses else 0.25)
+
+    def _room(self, full: int) -> int:
+        return int(max(0, min(full - len(self._backlog.unfinished), self._allowance())))
+
+    def _claim_arrivals(self, room: int) -> None:
+        """In one statement. If they are many, the queues take turns for the rest."""
+        pipeline, apart = self._pipeline, [*self._caps, *self._publishers]
+        claimed, were_all = claims.claim_arrivals(
+            pipeline.replica, self._queues, apart, pipeline.jobs, room
+        )
+        self._note_rest(caught_up=were_all)
+        self._served_at.update(dict.fromkeys((each.queue for each in claimed), time.monotonic()))
+        self._count(claimed)
+        self._offer(pipeline.accept(claimed))
+
+    def _note_rest(self, *, caught_up: bool) -> None:
+        self._caught_up = caught_up
+        if caught_up:
+            self._pipeline.ran_dry_at = time.monotonic()
 
     def _ready_names(self) -> dict[str, list[str]]:
         ours = {
@@ -148,22 +153,22 @@ class Claimer:
             self.progress.made()  # Nothing is due, so nothing is owed.
         return ours
 
-    def _take_turns(self, ready: dict[str, list[str]], room: int) -> bool:
+    def _take_turns(self, ready: dict[str, list[str]], room: int, least: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""
         held = Counter(e.claim.queue for e in list(self._backlog.unfinished)) if self._caps else {}
-        self._line = [queue for queue in dict.fromkeys([*self._line, *ready]) if queue in ready]
+        if len(self._served_at) > len(ready) + _MOST_REMEMBERED:
+            self._served_at = {q: at for q, at in self._served_at.items() if q in ready}
+        line = sorted(ready, key=lambda queue: self._served_at.get(queue, -math.inf))
         taken: list[list[JobExecution]] = []
         more = False
         try:
-            for place, queue in enumerate(list(self._line)):
+            for place, queue in enumerate(line):
                 share = min(
-                    math.ceil(room / (len(ready) - place)),
-                    max(self._slots, _MOST_LOCKED // len(ready[queue])),
+                    max(math.ceil(room / (len(line) - place)), min(room, least)),
                     self._caps[queue] - held.get(queue, 0) if queue in self._caps else room,
                 )
                 if share > 0:
-                    self._line.remove(queue)
-                    self._line.append(queue)
+                    self._served_at[queue] = time.monotonic()
                     claimed = self._take(queue, ready[queue], share)
                     taken.append(self._pipeline.accept(claimed))
                     room, more = room - len(claimed), more or len(claimed) == share
@@ -181,11 +186,14 @@ class Claimer:
             if blocked.ids - self._passed:
                 self.progress.failed(str(blocked))
             return []
+        self._count(claimed)
+        return claimed
+
+    def _count(self, claimed: list[Claim]) -> None:
         self.claimed += len(claimed)
         if claimed and self._blocking:
             self._passed, self._blocking = self._passed | self._blocking, set()
             self.progress.made()
-        return claimed
 
     def _offer(self, executions: list[JobExecution]) -> None:
         if not executions:

@@ -11,7 +11,7 @@ from ... import clock, conf
 from ...execution import writing
 from ...models import Job
 from ...store import batches
-from ...store.jobs import sweeps
+from ...store.jobs import promotion, sweeps
 from ...store.limits import admission, redeploys
 from ..loop import Duty
 from .pipeline import Pipeline
@@ -20,6 +20,8 @@ from .pipeline import Pipeline
 SPACING = 0.01
 #: A task that has found nothing rests this many times as long as it took.
 _REST = 5
+#: The longest that a limit with many keys waits for the jobs that it let through to be claimed.
+_CROWDED_REST = 0.5
 
 
 class Housekeeping:
@@ -37,13 +39,15 @@ class Housekeeping:
         self._tasks: Mapping[str, Callable[[datetime], int]] = {
             "reviewing limits": self._review_limits,
             "expiring jobs": lambda now: sweeps.expire(now, list(self._jobs), self._expire),
-            "promoting due jobs": sweeps.promote,
+            "promoting due jobs": promotion.promote,
             "recalling lost messages": sweeps.recall,
-            "admitting limited jobs": lambda now: admission.admit(now, self._limit_of),
-            "closing batches": lambda now: batches.close_finished(),
+            "admitting limited jobs": self._admit,
+            "closing batches": batches.Closer().close_finished,
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
+        #: By name, the limits that have more keys to check than one turn does, and since when.
+        self._crowded: dict[str, float] = {}
         self._looked_at = self._next_review = -math.inf
 
     def duties(self) -> list[Duty]:
@@ -58,7 +62,7 @@ class Housekeeping:
         """One turn in the calling thread. Returns whether it changed anything."""
         self._read_agenda()
         changed = [self._tasks[name](now) for name, now in self._due.items()]
-        return any(changed)
+        return any(changed) or bool(self._crowded)
 
     def _read_agenda(self) -> float:
         began, agenda = time.monotonic(), sweeps.agenda()
@@ -73,6 +77,8 @@ class Housekeeping:
         }
         self._due = {name: now for name, at in times.items() if at and at <= now}
         self._looked_at = began
+        if "admitting limited jobs" not in self._due:
+            self._crowded.clear()
         listeners = self._pipeline.writer.listeners  # Any result may complete a batch.
         if agenda.close:
             listeners.add(self.wake)
@@ -95,17 +101,27 @@ class Housekeeping:
         return math.inf
 
     def _end_turn(self) -> float:
-        if not self._due:
+        if not (self._due or self._crowded):
             self.idle_at = self._looked_at
         if not self.has_begun:
             self.has_begun = True
             self._pipeline.wants_more.set()
-        return math.inf
+        return SPACING if self._crowded else math.inf
 
     def _review_limits(self, now: datetime) -> int:
         released = redeploys.review(self._limit_of)
         self._next_review = _elapsed() + (0 if released else self._pipeline.lease)
         return 1  # It may have asked for admissions, so the agenda has to be read again.
+
+    def _admit(self, now: datetime) -> int:
+        """A crowded limit keeps pace with the claims, or its jobs would line up ahead of others."""
+        since = max(self._pipeline.ran_dry_at, time.monotonic() - _CROWDED_REST)
+        self._crowded = {name: at for name, at in self._crowded.items() if at > since}
+        checked = admission.admit(now, self._limit_of, resting=self._crowded)
+        for name, keys in checked.items():
+            if keys == admission.KEYS:
+                self._crowded[name] = time.monotonic()
+        return sum(checked.values())
 
     def _expire(self, job: Job, now: datetime) -> None:
         writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")

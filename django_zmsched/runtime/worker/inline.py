@@ -21,7 +21,7 @@ def run_until_idle(
         changed = housekeeping.do_all()
         claimed, was_idle = claimer.claimed, pipeline.idle
         claimer.poll(ahead=False)
-        while execution := pipeline.backlog.take(wait=False):
+        while execution := pipeline.backlog.take():
             inline.run(execution)
             pipeline.backlog.finish(execution)
             called += execution.began is not None

@@ -9,19 +9,28 @@ from typing import Any
 from ...common.logs import logger
 from ...store import db, wakeups
 
+#: While notifications keep coming, the rest after each grows to this, and a claim takes several
+#: jobs. They keep coming if they are no further apart, on average, than `_BUSY`.
+_LONGEST_REST, _BUSY = 0.02, 0.015
+
 
 class Listener:
-    def __init__(self, lease: float, announce: Callable[[], object]) -> None:
+    def __init__(self, lease: float, announce: Callable[[bool], object]) -> None:
         self._lease, self._announce = lease, announce
         self._listening_on: object = None
         self._renew_at = -math.inf
         self._behind_pooler = False
+        self._heard: set[bool] = set()
+        self._rest = wakeups.QUIET
+        #: How far the time of recent notifications, at `_BUSY` seconds each, reaches.
+        self._busy_until = -math.inf
 
     def poll(self) -> float:
         connection: Any = db.connection()
         if self._behind_pooler:
             return math.inf
-        if connection.connection is None and _is_behind_pooler(connection):
+        connection.ensure_connection()
+        if connection.zmsched_behind_pooler:
             # A LISTEN would stay on a server connection that other clients share.
             logger.info(
                 "The database is behind a pooler, so new jobs are found by polling. "
@@ -37,25 +46,32 @@ class Listener:
                 connection.connection,
                 time.monotonic() + self._lease / 2,
             )
-            self._announce()  # Something may have come while nobody listened.
-        with connection.wrap_database_errors, selectors.DefaultSelector() as selector:
-            selector.register(connection.connection.fileno(), selectors.EVENT_READ)
-            if selector.select(0.5):
-                self._announce()
-                _discard(connection.connection)
+            self._announce(False)  # Something may have come while nobody listened.
+        # A sender says nothing of what follows within `QUIET`, so each notification counts twice.
+        if earlier := self._heard:
+            time.sleep(self._rest)
+        with connection.wrap_database_errors:
+            payloads = _receive(connection.connection, 0 if earlier else 0.5)
+        self._heard = wakeups.read(payloads)
+        if kinds := earlier | self._heard:
+            self._announce(all(kinds))
+            self._pace(len(payloads))
         return 0
 
+    def _pace(self, notifications: int) -> None:
+        now = time.monotonic()
+        ahead = min(max(0, self._busy_until - now) + notifications * _BUSY, 20 * _BUSY)
+        self._busy_until = now + ahead
+        self._rest = _LONGEST_REST if ahead > 10 * _BUSY else wakeups.QUIET
 
-def _is_behind_pooler(connection: Any) -> bool:
-    """A pooler greets its clients with a process id of its own making."""
-    with connection.cursor() as cursor:
-        cursor.execute("SELECT pg_backend_pid()")
-        return bool(cursor.fetchone()[0] != connection.connection.info.backend_pid)
 
-
-def _discard(connection: Any) -> None:
+def _receive(connection: Any, seconds: float) -> list[str]:
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        if not selector.select(seconds):
+            return []
     if callable(connection.notifies):  # psycopg 3
-        list(connection.notifies(timeout=0))
-    else:
-        connection.poll()
-        connection.notifies.clear()
+        return [each.payload for each in connection.notifies(timeout=0)]
+    connection.poll()
+    received, connection.notifies = connection.notifies, []
+    return [each.payload for each in received]

@@ -40,10 +40,13 @@ class Pipeline:
         self._observers = observers
         #: Wakes the claiming thread.
         self.wants_more = threading.Event()
+        #: When the claiming thread last found no more to claim.
+        self.ran_dry_at = -math.inf
         self.writer = Writer(heartbeat.meter, self.lease)
         self.backlog = Backlog(self.writer, observers, self.wants_more)
         self.quarantine = Quarantine(self.backlog, self.writer, self.lease)
         self.slots = Slots(self.backlog, heartbeat.clock, self.lease, "job")
+        self.backlog.fill_slots = self.slots.fill
         self._strays_due = time.monotonic() + self.lease / 3
 
     # For the claiming thread.
@@ -114,7 +117,8 @@ class Pipeline:
 
     def abort_revoked(self) -> float:
         running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
-        for key, reason in claims.revoked(running).items():
+        doubtful = running.keys() - claims.held_by(self.replica) if running else set()
+        for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
             if not running[key].ended:
                 abort(running[key].signal, reason)
         return math.inf

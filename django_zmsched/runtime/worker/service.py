@@ -19,7 +19,7 @@ from ...store import db, wakeups
 from ..loop import Duty, Loop
 from ..progress import hang_limit
 from ..service import Grace, Service, stop
-from . import housekeeping, writer
+from . import housekeeping
 from .claimer import Claimer
 from .housekeeping import Housekeeping
 from .inline import run_until_idle
@@ -90,9 +90,8 @@ class WorkerService(Service):
             ),
             new_loop(
                 "result",
-                [Duty("storing results", pipeline.writer.poll)],
+                [Duty("storing results", pipeline.writer.poll_spaced)],
                 wake=pipeline.writer.wake,
-                spacing=writer.SPACING,
             ),
             new_loop(
                 "housekeeping",
@@ -208,7 +207,7 @@ class WorkerService(Service):
 
     def _stop_threads(self, deadline: float) -> None:
         wakeups.local.discard(self.claimer.announce)
-        self.pipeline.backlog.end_slots()
+        self.pipeline.slots.threads.keep_none()
         for publisher in self._publishers.values():
             publisher.close()
         if self._listening:

@@ -1,7 +1,9 @@
 """Keeps results until they are stored, through any outage."""
 
 import logging
+import math
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -17,7 +19,7 @@ from ..progress import Progress
 _MOST_AT_A_TIME = 5000
 #: Seconds from one write to the next, at the least. A statement for every few jobs would cost more
 #: than the jobs do.
-SPACING = 0.008
+SPACING = 0.02
 #: With this many results unwritten, or refused, no more jobs are claimed.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
 _COUNTED = {"done", "retry", "dead", "snoozed", "expired", "handed-back", "revoked"}
@@ -29,6 +31,9 @@ class Writer:
         #: Any thread appends. Only a turn removes, and only what it has stored or appended again.
         self._unwritten: list[Result] = []
         self.wake = threading.Event()
+        #: Set to have the next write made without the spacing.
+        self.hurry = threading.Event()
+        self._began_at = -math.inf
         #: These are set after each write. Whoever waits for results to be stored adds its own.
         self.listeners: set[threading.Event] = set()
         self.progress = Progress(lease)
@@ -54,6 +59,13 @@ class Writer:
     @property
     def behind(self) -> bool:
         return len(self._unwritten) >= _MOST_UNWRITTEN or len(self._refused) >= _MOST_REFUSED
+
+    def poll_spaced(self) -> float:
+        if 0 < len(self._unwritten) < _MOST_AT_A_TIME:
+            self.hurry.wait(self._began_at + SPACING - time.monotonic())
+            self._began_at = time.monotonic()
+        self.hurry.clear()
+        return self.poll()
 
     def poll(self) -> float:
         with self._turn:

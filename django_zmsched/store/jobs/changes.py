@@ -1,6 +1,6 @@
 """Locks jobs for `lifecycle` to change, and writes them back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 
 from django.db.models import QuerySet
@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from ...declare import limits
 from ...models import AdmissionRequest, Job
 from .. import db, wakeups
+from ..vendors.postgres_sql import JOB, array, fetch
 
 _CHANGING = [
     "state",
@@ -38,10 +39,20 @@ _CHANGING = [
     "error_type",
     "error",
 ]
+_LOADED = dict.fromkeys(each.attname for each in Job._meta.fields if each.name != "payload_json")
 
 
 def jobs() -> QuerySet[Job]:
     return db.rows(Job).defer("payload_json")
+
+
+def lock_available(ids: Collection[str]) -> list[Job]:
+    """Those that nobody else has locked. Every failure comes this way."""
+    if not db.vendor().has_own_job_statements:
+        return list(db.lock_available(jobs().filter(pk__in=ids)))
+    sql = f"SELECT {', '.join(_LOADED)} FROM {JOB} WHERE id = ANY(%(ids)s::uuid[])"
+    rows = fetch(db.connection(), f"{sql} FOR UPDATE SKIP LOCKED", {"ids": array([*ids])})
+    return [Job.from_db(db.alias(), _LOADED, row) for row in rows]
 
 
 def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any
@@ -14,7 +14,8 @@ from django.db.models.functions import Coalesce, Length
 from ...models import Job, PausedQueue
 from .. import db, faults
 from ..records import Claim, ClaimKey, new_claim_id
-from ..vendors import postgres_jobs
+from ..vendors import postgres_claims
+from ..vendors.postgres_sql import fetch
 from . import changes, damage, lifecycle, sweeps
 
 #: The condition of a write in raw SQL. `fence_params` gives its parameters.
@@ -48,7 +49,7 @@ def ready_names() -> dict[str, list[str]]:
     """The names that have ready jobs, by queue. It costs a seek for each, whatever the backlog."""
     found: dict[str, list[str]] = defaultdict(list)
     if db.vendor().has_own_job_statements:
-        for queue, name in postgres_jobs.fetch(db.connection(), postgres_jobs.READY_NAMES, {}):
+        for queue, name in fetch(db.connection(), postgres_claims.READY_NAMES, {}, often=True):
             found[queue].append(name)
     elif queues := list(db.distinct(_ready(), "queue")):
         paused = set(db.rows(PausedQueue).values_list("name", flat=True))
@@ -66,23 +67,50 @@ def claim(
     replica: str, queue: str, names: Sequence[str], most: int, *, to_run: bool = True
 ) -> list[Claim]:
     """The first jobs of a queue, by priority and then time. A relay's claim is not `to_run`."""
-    claim_id, connection = new_claim_id(), db.connection()
-    try:
-        if not db.vendor().has_own_job_statements:
-            return _claim_first(replica, queue, names, min(most, db.BATCH), to_run)
-        params = {"replica": replica, "claim_id": claim_id, "to_run": to_run, "queue": queue}
-        params |= {"names": list(names), "most": most, "most_bytes": db.BATCH_BYTES}
-        with db.savepoint_if_needed():
-            rows = postgres_jobs.fetch(
-                connection, postgres_jobs.CLAIM, {**params, "now": db.injected_now()}
-            )
+    claimed: list[Claim] | None = None
+    if db.vendor().has_own_job_statements:
+        statement = postgres_claims.from_queue(db.connection(), queue, names, most)
+        claimed = _claim_by(statement, replica, to_run)
+    else:
+        with faults.suppress_unless_outage():
+            claimed = _claim_first(replica, queue, names, min(most, db.BATCH), to_run)
+    if claimed is None:
+        return _claim_singly(replica, queue, names, min(most, _MOST_SINGLY), to_run)
+    return claimed
+
+
+def claim_arrivals(
+    replica: str,
+    only: Collection[str] | None,
+    but: Collection[str],
+    names: Collection[str],
+    most: int,
+) -> tuple[list[Claim], bool]:
+    """A few jobs of any queue, without first asking which have work. And whether that was all."""
+    if not db.vendor().has_own_job_statements:
+        return [], False
+    most = min(most, postgres_claims.FEW)
+    claimed = _claim_by(postgres_claims.from_any_queue(only, but, names, most), replica, True)
+    if claimed is None:
+        return [], False
+    # A character takes up to four bytes.
+    size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
+    return claimed, len(claimed) < most and size < db.BATCH_BYTES
+
+
+def _claim_by(
+    statement: postgres_claims.Statement, replica: str, to_run: bool
+) -> list[Claim] | None:
+    """None if it has met a bad row."""
+    (sql, lanes), claim_id = statement, new_claim_id()
+    params = {"replica": replica, "claim_id": claim_id, "to_run": to_run, "now": db.injected_now()}
+    with faults.suppress_unless_outage(), db.savepoint_if_needed():
+        params |= {**lanes, "most_bytes": db.BATCH_BYTES}
+        rows = fetch(db.connection(), sql, params, often=True)
         return list(map(Claim._make, rows))
-    except Exception as error:
-        if faults.is_outage(error):
-            raise
     # The statement may have committed, and only its answer have been unreadable.
     _hand_back(Q(replica=replica, claim_id=claim_id))
-    return _claim_singly(replica, queue, names, min(most, _MOST_SINGLY), to_run)
+    return None
 
 
 @db.transactional
@@ -94,8 +122,16 @@ def _claim_first(
     line = ready.order_by("-priority", "next_attempt_at", "id").values_list(
         -F("priority"), "next_attempt_at", "id", size
     )
+
+    def lane(name: str) -> Iterator[Any]:
+        """Twice an even share at first. Only a name that has more than that is read again."""
+        first = list(line.filter(name=name)[: (share := min(most, 2 * most // len(names) + 2))])
+        yield from first
+        if len(seen := set(first)) == share:
+            yield from (each for each in line.filter(name=name)[:most] if each not in seen)
+
     ids, room = [], db.BATCH_BYTES
-    for *_, id, taken in islice(heapq.merge(*(line.filter(name=n)[:most] for n in names)), most):
+    for *_, id, taken in islice(heapq.merge(*map(lane, names)), most):
         ids.append(id)
         if (room := room - taken) <= 0:
             break
@@ -162,9 +198,8 @@ def record_running_alone(claim: Claim) -> bool:
 @db.transactional
 def change(keys: Collection[ClaimKey], how: Callable[[Job, datetime], object]) -> set[ClaimKey]:
     """Change the jobs whose claim stands. Returns the claims whose rows somebody has locked."""
-    jobs = changes.jobs().filter(pk__in={id for id, *_ in keys})
     # One uncommitted cancel must not stall the rest of the batch.
-    locked, now = list(db.lock_available(jobs)), db.now()
+    locked, now = changes.lock_available({id for id, *_ in keys}), db.now()
     held = [job for job in locked if key_of(job) in keys]
     for job in held:
         how(job, now)
@@ -178,6 +213,11 @@ def standing(keys: Collection[ClaimKey], **also: object) -> set[ClaimKey]:
     found = db.rows(Job).filter(**also).only("token", "claim_id").in_bulk([id for id, *_ in keys])
     current = set(map(key_of, found.values()))
     return {key for key in keys if key in current}
+
+
+def held_by(replica: str) -> set[ClaimKey]:
+    running = db.rows(Job).filter(state="running", replica=replica)
+    return {(str(id), *rest) for id, *rest in running.values_list("id", "token", "claim_id")}
 
 
 def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:
@@ -197,9 +237,7 @@ def return_strays(replica: str, known: Iterable[ClaimKey]) -> int:
 
     The answer to the claim never arrived, or the database has forgotten the job's result.
     """
-    running = db.rows(Job).filter(state="running", replica=replica)
-    held = {(str(id), *rest) for id, *rest in running.values_list("id", "token", "claim_id")}
-    strays = [id for id, *_ in held.difference(known)][: db.BATCH]
+    strays = [id for id, *_ in held_by(replica).difference(known)][: db.BATCH]
     return _hand_back(Q(replica=replica, pk__in=strays)) if strays else 0
 
 

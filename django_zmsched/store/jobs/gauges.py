@@ -1,13 +1,20 @@
-"""Whether work is flowing, by index seeks: the cost does not grow with the backlog."""
+"""Whether work is flowing, by index seeks and counts that stop, whatever the backlog."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Min
+from django.db.models import Min, QuerySet
 
+from ... import conf
+from ...declare import registry
 from ...models import Job, PausedQueue, Replica
 from .. import db
+from ..vendors import postgres_claims
+from ..vendors.postgres_sql import fetch
+
+MOST_COUNTED = 100_000
 
 
 class Gauges(NamedTuple):
@@ -15,17 +22,43 @@ class Gauges(NamedTuple):
     stale_claims: int
     unpublished_claims: int
     published_jobs: int
+    #: By queue. A paused one has nothing due, since more replicas would not help it.
+    queue_due_jobs: Mapping[str, int]
+    queue_oldest_due_seconds: Mapping[str, float]
 
 
 def read() -> Gauges:
     now = db.now()
     paused = set(db.rows(PausedQueue).values_list("name", flat=True))
+    waits: dict[str, float] = defaultdict(float)
+    for (queue, _), at in oldest_due(now).items():
+        if queue not in paused:
+            waits[queue] = max(waits[queue], (now - at).total_seconds())
+    # An empty queue reads 0, since an autoscaler takes a missing series for a fault.
+    declared = (spec.queue for spec in registry.project().jobs.values())
+    queues = sorted({"default", *conf.settings().queues, *declared, *paused, *waits})
     return Gauges(
-        max(0, (now - (longest_wait_since(oldest_due(now), paused) or now)).total_seconds()),
+        max(waits.values(), default=0),
         stale_claims(now),
         unpublished_claims(),
         db.rows(Job).filter(state="published").count(),
+        {queue: _count_due(queue, now) if queue in waits else 0 for queue in queues},
+        {queue: waits.get(queue, 0) for queue in queues},
     )
+
+
+def _ready() -> QuerySet[Job]:
+    return db.rows(Job).filter(state="pending", stage="ready")
+
+
+def _come_due(now: datetime) -> QuerySet[Job]:
+    """These are still `later` only for a moment, or when no replica is there to promote them."""
+    return db.rows(Job).filter(state="pending", stage="later", next_attempt_at__lte=now)
+
+
+def _count_due(queue: str, now: datetime) -> int:
+    counts = (due.filter(queue=queue)[:MOST_COUNTED].count() for due in (_ready(), _come_due(now)))
+    return min(sum(counts), MOST_COUNTED)
 
 
 def stale_claims(now: datetime) -> int:
@@ -39,19 +72,25 @@ def unpublished_claims() -> int:
 
 def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
     """By queue and name, since when the oldest due job has waited. A held job is not due."""
-    pending = db.rows(Job).filter(state="pending")
-    # These are still `later` only for a moment, or when no replica is there to promote them.
-    come_due = pending.filter(stage="later", next_attempt_at__lte=now).values_list("queue", "name")
-    oldest = {(queue, name): at for queue, name, at in come_due.annotate(Min("next_attempt_at"))}
-    ready = pending.filter(stage="ready")
-    for queue in db.distinct(ready, "queue"):
-        for name in db.distinct(ready.filter(queue=queue), "name"):
-            line = ready.filter(queue=queue, name=name)
-            for priority in db.distinct(line, "priority"):
-                first = line.filter(priority=priority).order_by("next_attempt_at")
-                for (at,) in first.values_list("next_attempt_at")[:1]:
-                    oldest[queue, name] = min(at, oldest.get((queue, name), at))
+    come_due = _come_due(now).values_list("queue", "name").annotate(Min("next_attempt_at"))
+    oldest: dict[tuple[str, str], datetime] = {}
+    for queue, name, at in (*come_due, *_oldest_ready()):
+        oldest[queue, name] = min(at, oldest.get((queue, name), at))
     return oldest
+
+
+def _oldest_ready() -> Iterator[tuple[str, str, datetime]]:
+    if db.vendor().has_own_job_statements:
+        yield from fetch(db.connection(), postgres_claims.OLDEST_READY, {})
+        return
+    for queue in db.distinct(_ready(), "queue"):
+        for name in db.distinct(_ready().filter(queue=queue), "name"):
+            lane = _ready().filter(queue=queue, name=name).order_by("-priority", "next_attempt_at")
+            heads = lane.values_list("priority", "next_attempt_at")
+            head = heads.first()
+            while head:
+                yield queue, name, head[1]
+                head = heads.filter(priority__lt=head[0]).first()
 
 
 def longest_wait_since(

@@ -15,7 +15,7 @@ from ...common.spool import SortedSpool
 from ...declare.prepared import Prepared
 from ...models import Job
 from .. import db, wakeups
-from ..vendors import postgres_jobs
+from ..vendors import postgres_inserts
 from . import changes, keys, lifecycle
 
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
@@ -45,10 +45,10 @@ def insert(prepared: Prepared) -> Job:
     )
     if timeless and db.vendor().has_own_job_statements:
         row = _row(prepared, datetime.now(UTC))
-        row |= db.retried(postgres_jobs.insert_due_now)(db.connection(), row | _FRESH)
+        row |= db.retried(postgres_inserts.insert_due_now)(db.connection(), row | _FRESH)
     else:
         db.retried(_store)([row := _row(prepared, db.now())])
-    wakeups.announce()
+    wakeups.announce(only_ready=_is_ready(row))
     return _instance(row)
 
 
@@ -112,7 +112,7 @@ def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
         if row["id"] not in created and _insert_keyed(each, row, now).created:
             created.add(row["id"])
     changes.request_admission((row["limit_key"] for _, row in pairs if row["stage"] == "held"), now)
-    wakeups.announce()
+    wakeups.announce(only_ready=all(_is_ready(row) for _, row in pairs))
     return [row["id"] for _, row in pairs if row["id"] in created]
 
 
@@ -148,7 +148,7 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
         if job.created and job.stage == "held":
             changes.request_admission([job.limit_key], now)
         # Also after joining a job: a worker that met our lock has to come back for it.
-        wakeups.announce()
+        wakeups.announce(only_ready=_is_ready(row))
     return job
 
 
@@ -186,7 +186,7 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     vendor = db.vendor()
     if coalescing and vendor.has_own_job_statements:
         # Claims skip a locked row, so the job cannot start before this caller commits.
-        return postgres_jobs.lock_shared(holders)
+        return postgres_inserts.lock_shared(holders)
     # MySQL's plain read would, under REPEATABLE READ, miss the row that the insert just met.
     if prepared.replace or coalescing or vendor.reads_miss_conflicts:
         holders = holders.select_for_update()
@@ -253,6 +253,10 @@ def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
     return row
 
 
+def _is_ready(row: Row) -> bool:
+    return row["stage"] == "ready" and not row.get("expires_at")
+
+
 def _instance(row: Row) -> Job:
     stored = {**_FRESH, **row, "id": UUID(row["id"])}
     job = Job.from_db(db.alias(), _COLUMNS, [*map(stored.get, _COLUMNS)])
@@ -269,7 +273,7 @@ def _store(rows: list[Row]) -> set[str]:
     # Not bulk_create(ignore_conflicts=True), which hides other errors on SQLite and MySQL.
     conflict = vendor.skip_taken_keys if keyed else ""
     if vendor.has_own_job_statements and len(rows) > 1:
-        return postgres_jobs.insert(connection, rows, columns, _FRESH, conflict)
+        return postgres_inserts.insert(connection, rows, columns, _FRESH, conflict)
 
     adapt = connection.ops.adapt_datetimefield_value
     values = [

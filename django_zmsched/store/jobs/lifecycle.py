@@ -7,7 +7,7 @@
 
 A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
 `cancelled`. Three steps are too frequent for model instances, and are statements over many rows:
-`sweeps.promote`, `claims.claim`, and becoming done, in `results`. `damage.set_aside` ends a job
+`promotion.promote`, `claims.claim`, and becoming done, in `results`. `damage.set_aside` ends a job
 whose row cannot be loaded.
 
 The history is for people. Whatever a later step depends on has a column.

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...models import Job
-from .. import db, vendors
+from .. import db, vendors, wakeups
 from ..records import Success
-from ..vendors import postgres_jobs
+from ..vendors import postgres_results
 from ..vendors.base import set_done
 from . import changes, claims
 
@@ -16,12 +16,13 @@ _GIVEN = {"result": "%s", "progress": "%s", "dedupe_seconds": "%s"}
 
 def complete(successes: Sequence[Success]) -> list[Success]:
     """Returns those to try again later, because somebody has locked their rows."""
-    limited = any(each.claim.limit_key for each in successes)
-    if db.vendor().has_own_job_statements and not limited:
-        with db.savepoint_if_needed():
-            missed = postgres_jobs.complete(db.connection(), successes, db.injected_now())
+    if db.vendor().has_own_job_statements:
+        by_order = defaultdict(list)
+        for each in successes:
+            by_order[bool(each.limit and each.limit.ordered)].append(each)
+        missed = [each for kind in by_order.items() for each in _complete_at_once(*kind)]
     else:
-        missed = _complete_in_transaction(successes)
+        missed = _complete_by_groups(successes)
     # A job that is done already was written by an earlier call, whose answer never arrived.
     standing = claims.standing([each.claim.key for each in missed], finished_at=None)
     return [each for each in missed if each.claim.key in standing]
@@ -31,17 +32,18 @@ def most_at_a_time() -> int:
     return 5000 if db.vendor().has_own_job_statements else db.BATCH
 
 
-@db.transactional
-def _complete_in_transaction(successes: Sequence[Success]) -> list[Success]:
-    if db.vendor().has_own_job_statements:
-        missed = postgres_jobs.complete(db.connection(), successes, db.injected_now())
-    else:
-        missed = _complete_by_groups(successes)
-    if limit_keys := {each.claim.limit_key for each in successes} - {None}:
-        changes.request_admission(limit_keys, db.now())
+@db.retried
+def _complete_at_once(ordered: bool, successes: Sequence[Success]) -> list[Success]:
+    with db.savepoint_if_needed():
+        missed, requested = postgres_results.complete(
+            db.connection(), successes, db.injected_now(), ordered=ordered
+        )
+    if requested or any(each.limit for each in successes):
+        wakeups.announce(only_ready=not requested)
     return missed
 
 
+@db.transactional
 def _complete_by_groups(successes: Sequence[Success]) -> list[Success]:
     rows = db.lock_available(db.rows(Job).filter(pk__in=[each.claim.id for each in successes]))
     held = {
@@ -52,20 +54,24 @@ def _complete_by_groups(successes: Sequence[Success]) -> list[Success]:
     alike, missed = defaultdict(list), []
     for each in successes:
         if each.claim.key in held:
-            alike[each[1:]].append(each.claim.id.replace("-", ""))
+            alike[each.written].append(each.claim.id.replace("-", ""))
         else:
             missed.append(each)
-    done, now = set_done(attempts="attempts + 1", now="%s", **_GIVEN), db.stored_instant(db.now())
+    done, now = set_done(attempts="attempts + 1", now="%s", **_GIVEN), db.now()
     for given, ids in alike.items():
         places = ", ".join(["%s"] * len(ids))
-        db.execute(f"{_UPDATE} {done} WHERE id IN ({places})", [now, *given, *ids])
+        db.execute(
+            f"{_UPDATE} {done} WHERE id IN ({places})", [db.stored_instant(now), *given, *ids]
+        )
+    changes.request_admission((each.claim.limit_key for each in successes), now)
     return missed
 
 
-def mark_done(success: Success, lease: float, *, again: bool = False) -> bool:
+def mark_done(success: Success, lease: float, *, again: bool = False, last: bool = False) -> bool:
     """The completion marker, in the handler's transaction. False if the claim is gone.
 
     Only `again`, when the caller knows that its own marker stands, does it match a finished job.
+    `last` says that nothing but the commit follows.
     """
     claim, connection, now = success.claim, db.connection(), db.injected_now()
     vendor = vendors.of(connection)
@@ -73,14 +79,12 @@ def mark_done(success: Success, lease: float, *, again: bool = False) -> bool:
         now = db.now()  # In SQL it would be in UTC, and the column may be in another zone.
     done = set_done(attempts="%s", now="%s" if now else vendor.now, **_GIVEN)
     instant = [db.stored_instant(now)] if now else []
+    marker = f"{_UPDATE} {done} WHERE {claims.FENCE}{'' if again else ' AND finished_at IS NULL'}"
+    params = [claim.attempts + 1, *instant, *success.written, *claims.fence_params(claim)]
+    if claim.limit_key:
+        changes.request_admission([claim.limit_key], now or db.now())
     # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
     # the marker, which then matches nothing, or after the effect.
-    marked = vendor.update_and_limit_idling(
-        connection,
-        f"{_UPDATE} {done} WHERE {claims.FENCE}{'' if again else ' AND finished_at IS NULL'}",
-        [claim.attempts + 1, *instant, *success[1:], *claims.fence_params(claim)],
-        lease,
-    )
-    if marked and claim.limit_key:
-        changes.request_admission([claim.limit_key], now or db.now())
-    return bool(marked)
+    if last and vendor.has_own_job_statements and postgres_results.can_mark_and_commit(connection):
+        return postgres_results.mark_and_commit(connection, marker, params)
+    return bool(vendor.update_and_limit_idling(connection, marker, params, lease))

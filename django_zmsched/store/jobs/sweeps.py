@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Case, QuerySet, Value, When
+from django.db.models import QuerySet
 
 from ...models import AdmissionRequest, Batch, Job
 from .. import db, faults
@@ -64,21 +64,6 @@ def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime]
 
     # Look before locking: on SQLite a transaction that finds nothing still stops every writer.
     return damage.contain(candidates, step, change_all) if candidates.exists() else 0
-
-
-def promote(now: datetime) -> int:
-    """Bring due jobs into the claim's index. Future ones stay out, so that they cost nothing."""
-
-    @db.transactional
-    def promote_all(jobs: QuerySet[Job]) -> int:
-        limit_keys = dict(db.lock_available(jobs).values_list("pk", "limit_key")[: db.BATCH])
-        stage = Case(When(limit_key=None, then=Value("ready")), default=Value("held"))
-        db.rows(Job).filter(pk__in=limit_keys).update(stage=stage)
-        changes.request_admission(limit_keys.values(), now)
-        return len(limit_keys)
-
-    due = db.rows(Job).filter(state="pending", stage="later", next_attempt_at__lte=now)
-    return damage.contain(due.order_by("next_attempt_at"), "made ready", promote_all)
 
 
 def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime], object]) -> int:

@@ -1,16 +1,15 @@
 """Lets held jobs through their limits.
 
 A limited job is claimable only after it has been admitted, under the row lock of its limit's key.
-The room in use is counted from the jobs themselves, so no counter can drift.
+The room in use is counted from the jobs themselves, so no counter can drift. On PostgreSQL a job
+that is done may also pass its room straight on; see `postgres_results`.
 """
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from uuid import UUID
-
-from django.db.models import QuerySet
 
 from ...common.logs import logger
 from ...declare import limits
@@ -18,13 +17,14 @@ from ...declare.limits import LimitSpec
 from ...models import AdmissionRequest, Job, LimitKey
 from .. import db, faults, wakeups
 from ..jobs import damage
-from ..jobs.lifecycle import START_WITHIN
+from . import lines, rates
 
-_KEYS_AT_A_TIME = 100
+#: Of one limit at a time.
+KEYS = 500
+#: Jobs that are let through at a time, though every key that has room gets one.
+_JOBS = 5000
 _IDLE = timedelta(hours=1)
 
-#: By job id, its state and when it was claimed to run.
-Active = dict[str, tuple[str, datetime | None]]
 #: By the name of each job in the code, its limit if it has one.
 Limits = Mapping[str, LimitSpec | None]
 
@@ -47,30 +47,50 @@ def describe(limit: LimitSpec) -> str:
     return " ".join(part for part in parts if part)
 
 
-def admit(now: datetime, limit_of: Limits) -> int:
-    """Check the keys for which admission was requested. Returns how many were checked."""
+def admit(now: datetime, limit_of: Limits, resting: Collection[str] = ()) -> dict[str, int]:
+    """Check keys for which admission was requested, some of each limit that is not `resting`.
+
+    Returns how many were checked, by the limit's name.
+    """
     known = by_name(limit_of)
-    due = db.rows(AdmissionRequest).filter(at__lte=now, limit_name__in=known).order_by("at")
-    requested = dict.fromkeys(due.values_list("limit_key", flat=True)[:5000])
-    if not (keys := sorted(list(requested)[:_KEYS_AT_A_TIME])):
-        return 0
+    return {
+        name: _admit_or_repair(keys, known[name], shape(known[name], limit_of), now)
+        for name, keys in _requested(now, known.keys() - set(resting)).items()
+    }
+
+
+def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
+    due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
+    requests = list(due.order_by("at")[:KEYS])
+    if len(requests) == KEYS:  # So that no limit waits behind the many keys of another.
+        requests = [
+            request
+            for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
+            if name in names
+            for request in due.filter(limit_name=name).order_by("at", "pk")[: 4 * KEYS]
+        ]
+    keys: dict[str, list[str]] = defaultdict(list)
+    for name, key in dict.fromkeys(requests):
+        if name in names and len(keys[name]) < KEYS:
+            keys[name].append(key)
+    return keys
+
+
+def _admit_or_repair(keys: list[str], limit: LimitSpec, shape: str, now: datetime) -> int:
     present = set(db.rows(LimitKey).filter(pk__in=keys).values_list("pk", flat=True))
-    missing = [
-        LimitKey(key=key, shape=shape(known[limits.name_of(key)], limit_of), idle_at=now + _IDLE)
-        for key in keys
-        if key not in present
-    ]
+    fresh = {"policy": describe(limit), "shape": shape, "idle_at": now + _IDLE}
+    missing = [LimitKey(key=key, **fresh) for key in sorted(set(keys) - present)]
     db.retried(db.rows(LimitKey).bulk_create)(missing, ignore_conflicts=True)
     checked = 0
 
     def check(some: Sequence[str]) -> None:
         nonlocal checked
-        checked += _admit(some, known)
+        checked += _admit(some, limit)
 
     for key, error in faults.isolate(keys, check):
         if not faults.is_bad_row(error):
             raise error
-        _repair(key, known[limits.name_of(key)], error, now)
+        _repair(key, limit, error, now)
         checked += 1
     return checked
 
@@ -85,7 +105,7 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
             db.rows(Job).filter(pk__in=ids).update(stage="ready")
             db.connection().set_rollback(True)
 
-    line = _lock_next_in_line(key, limit.ordered, db.BATCH)
+    line = lines.lock_first(key, limit.ordered, db.BATCH)
     damaged = faults.isolate(line, rehearse)
     repaired = [damage.set_aside(held, id, "admitted by its limit", why) for id, why in damaged]
     if not damaged:
@@ -95,94 +115,84 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
         db.rows(LimitKey).filter(pk=key).update(admitted=[], starts=starts, idle_at=now + _IDLE)
     if not any(repaired):  # Not at once, since it may well fail again.
         _consume_requests([key])
-        _look_again(key, now + timedelta(seconds=1))
+        _look_again({key: 1}, now)
 
 
 @db.transactional
-def _admit(keys: Sequence[str], known: Mapping[str, LimitSpec]) -> int:
-    rows = list(db.lock_available(db.rows(LimitKey).filter(pk__in=keys)))
-    keys = [row.key for row in rows]
+def _admit(keys: Sequence[str], limit: LimitSpec) -> int:
+    """The same few statements, for any number of keys."""
+    rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
+    if not rows:
+        return 0
     # Requests first: whatever change made one of these is then visible to the reads below.
-    _consume_requests(keys)
-    active: dict[str, Active] = defaultdict(dict)
-    # One snapshot, in which a job that is being claimed shows once. An OR would read the held too.
-    columns = ("limit_key", "id", "state", "started_at")
-    own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
-    claimed = [own.filter(state=state) for state in ("running", "published")]
-    using_room = own.filter(state="pending", stage="ready").union(*claimed, all=True)
-    for key, id, state, started_at in using_room:
-        active[key][id.hex] = (state, started_at)
-    now = db.now()
-    for row in rows:
-        _admit_under(row, known[limits.name_of(row.key)], active[row.key], now)
-    db.update_each(rows, ["policy", "admitted", "starts", "idle_at"])
+    _consume_requests(rows)
+    active, now = _active(rows), db.now()
+    most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
+    wanted = {key: min(most, running - len(active[key])) if running else most for key in rows}
+    windows = {
+        key: rates.Window(row, limit.rate, active[key], now.timestamp())
+        for key, row in rows.items()
+        if limit.rate
+    }
+    wanted |= {key: min(wanted[key], window.room) for key, window in windows.items()}
+    admitted = lines.let_through({key: n for key, n in wanted.items() if n > 0}, limit.ordered)
+    if any(admitted.values()):
+        wakeups.announce(only_ready=True)
+
+    # A job that leaves sees to its own room. Only time, or a lock that we met, needs a request.
+    again = {}
+    for key in rows:
+        count, window = len(admitted.get(key, ())), windows.get(key)
+        if count == most or count < wanted[key]:
+            again[key] = 0.1
+        elif window and count >= window.room:
+            again[key] = window.seconds_until_room()
+    _look_again({key: again[key] for key in lines.holding(again, limit.ordered)}, now)
+    _remember(rows, limit, windows, admitted, now)
     return len(rows)
 
 
-def _consume_requests(keys: list[str]) -> None:
+def _consume_requests(keys: Collection[str]) -> None:
     # By id, since on MySQL a range would wait for a caller's uncommitted insert.
     ids = list(db.rows(AdmissionRequest).filter(limit_key__in=keys).values_list("pk", flat=True))
     for start in range(0, len(ids), db.BATCH):
         db.rows(AdmissionRequest).filter(pk__in=ids[start : start + db.BATCH]).delete()
 
 
-def _admit_under(row: LimitKey, limit: LimitSpec, active: Active, now: datetime) -> None:
-    row.policy, row.idle_at = describe(limit), now + _IDLE
-    running = 1 if limit.ordered else limit.running
-    room = min(db.BATCH, running - len(active)) if running else db.BATCH
-    rate_room = db.BATCH
+def _active(keys: Collection[str]) -> Mapping[str, rates.Active]:
+    active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
+    # One snapshot, in which a job that is being claimed shows once. An OR would read the held too.
+    own = db.rows(Job).filter(limit_key__in=keys).values_list("limit_key", "id", "started_at")
+    claimed = [own.filter(state=state) for state in ("running", "published")]
+    for key, id, started_at in own.filter(state="pending", stage="ready").union(*claimed, all=True):
+        active[key or ""][id.hex] = started_at
+    return active
+
+
+def _remember(
+    rows: Mapping[str, LimitKey],
+    limit: LimitSpec,
+    windows: Mapping[str, rates.Window],
+    admitted: Mapping[str, list[str]],
+    now: datetime,
+) -> None:
+    policy, idle_at = describe(limit), now + _IDLE
     if limit.rate:
-        starts, window = limit.rate
-        _count_starts(row, active, now.timestamp(), window)
-        rate_room = starts - len(row.starts) - len(row.admitted)
-        row.idle_at += timedelta(seconds=window)
-
-    held = db.rows(Job).filter(limit_key=row.key, state="pending", stage="held")
-    wanted = max(0, min(room, rate_room))
-    ids = _lock_next_in_line(row.key, limit.ordered, wanted) if wanted else []
-    if ids:
-        db.rows(Job).filter(pk__in=ids).update(stage="ready")
-        wakeups.announce()
-    row.admitted = [*row.admitted, *(pk.hex for pk in ids)] if limit.rate else []
-
-    # A job that leaves makes its own request. Only time, or a lock that we met, needs one here.
-    if len(ids) == db.BATCH or (
-        len(ids) < wanted and _next_in_line(row.key, limit.ordered).exists()
-    ):
-        _look_again(row.key, now + timedelta(seconds=0.1))
-    elif limit.rate and len(ids) >= rate_room and held.exists():
-        oldest = min([*row.starts, now.timestamp()])
-        _look_again(row.key, now + timedelta(seconds=oldest + window - now.timestamp()))
+        idle_at += timedelta(seconds=limit.rate.seconds)
+    changed = [
+        row
+        for row in rows.values()
+        if limit.rate or row.policy != policy or row.admitted or row.idle_at < now + _IDLE / 2
+    ]
+    for row in changed:
+        row.policy, row.idle_at = policy, idle_at
+        row.admitted = [*row.admitted, *admitted.get(row.key, ())] if limit.rate else []
+    db.update_each(changed, ["policy", "admitted", "idle_at"])
+    db.update_each([rows[key] for key, each in windows.items() if each.rewrites_starts], ["starts"])
 
 
-def _next_in_line(key: str, ordered: bool) -> QuerySet[Job]:
-    pending = db.rows(Job).filter(limit_key=key, state="pending")
-    if ordered:
-        # The first in order may be waiting to retry, and then nobody passes it.
-        first = list(pending.order_by("due_at", "id").values_list("pk", flat=True)[:1])
-        return db.rows(Job).filter(pk__in=first, state="pending", stage="held")
-    return pending.filter(stage="held").order_by("-priority", "next_attempt_at", "id")
-
-
-def _lock_next_in_line(key: str, ordered: bool, most: int) -> list[UUID]:
-    """Unless the limit is ordered, a job that a caller has locked is passed over."""
-    return list(db.lock_available(_next_in_line(key, ordered)).values_list("pk", flat=True)[:most])
-
-
-def _count_starts(row: LimitKey, active: Active, now: float, window: int) -> None:
-    """A job takes room in the window from being let through until a window after its start."""
-    undecided = []
-    for id in row.admitted:
-        claimed_at = active[id][1] if id in active else None
-        if id not in active:
-            row.starts.append(now)
-        elif claimed_at and claimed_at.timestamp() + START_WITHIN <= now:
-            row.starts.append(claimed_at.timestamp() + START_WITHIN)
-        else:
-            undecided.append(id)
-    row.admitted = undecided
-    row.starts = [start for start in row.starts if start + window > now]
-
-
-def _look_again(key: str, at: datetime) -> None:
-    db.rows(AdmissionRequest).create(limit_key=key, limit_name=limits.name_of(key), at=at)
+def _look_again(seconds: Mapping[str, float], now: datetime) -> None:
+    db.rows(AdmissionRequest).bulk_create(
+        AdmissionRequest(limit_key=key, limit_name=limits.name_of(key), at=now + timedelta(0, wait))
+        for key, wait in seconds.items()
+    )

@@ -17,7 +17,7 @@ ErrorKind = Literal["contention", "outage", "row", "other"]
 class Vendor(ABC):
     #: The SQL for the current instant, in UTC.
     now: str
-    #: Whether `postgres_jobs` has quicker statements for it, and it can LISTEN and NOTIFY.
+    #: Whether `postgres_*` has quicker statements for it, and it can LISTEN and NOTIFY.
     has_own_job_statements = has_notifications = False
     #: Whether one write transaction keeps every other from starting.
     has_one_writer = False
@@ -73,6 +73,22 @@ class Vendor(ABC):
         count = execute(connection, sql, params)
         self.limit_idling(connection, seconds)
         return count
+
+    def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
+        quote, meta = connection.ops.quote_name, instances[0]._meta
+        fields = [*fields, meta.pk]
+        *changes, where = (f"{quote(field.column)} = %s" for field in fields)
+        with connection.cursor() as cursor:
+            cursor.executemany(
+                f"UPDATE {quote(meta.db_table)} SET {', '.join(changes)} WHERE {where}",
+                [
+                    [
+                        each.get_db_prep_save(getattr(row, each.attname), connection)
+                        for each in fields
+                    ]
+                    for row in instances
+                ],
+            )
 
 
 def execute(connection: Any, sql: str, params: Sequence[Any] = ()) -> int:

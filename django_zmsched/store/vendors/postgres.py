@@ -1,3 +1,4 @@
+import json
 import selectors
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -7,6 +8,7 @@ from django.db import DataError, Error, InterfaceError, OperationalError
 
 from ... import compat
 from .base import ErrorKind, Vendor, execute
+from .postgres_sql import fetch, sqlstate
 
 #: For one look at one socket, which epoll would make three system calls of.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -40,12 +42,10 @@ class PostgreSQL(Vendor):
             options.setdefault(option, value)
         if for_loop:
             options.update(isolation_level=IsolationLevel.READ_COMMITTED, server_side_binding=False)
-            _ReadCommitted(connection)
+            _LoopSession(connection)
 
     def classify(self, error: Error) -> ErrorKind:
-        cause = error.__cause__
-        state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
-        if state:
+        if state := sqlstate(error):
             return next((kind for kind, of in _KINDS.items() if state.startswith(of)), "other")
         if isinstance(error, OperationalError | InterfaceError):
             return "outage"
@@ -86,12 +86,30 @@ class PostgreSQL(Vendor):
     ) -> int:
         return execute(connection, f"{sql} RETURNING {_idle_limit(seconds)}", params)
 
+    def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
+        if getattr(connection, "zmsched_role", None) != "loop":
+            super().update_each(connection, instances, fields)  # `fetch` would put data in the SQL.
+            return
+        meta = instances[0]._meta
+        rows = [
+            {field.column: getattr(each, field.attname) for field in (meta.pk, *fields)}
+            for each in instances
+        ]
+        table, key = meta.db_table, meta.pk.column
+        changes = ", ".join(f"{field.column} = given.{field.column}" for field in fields)
+        fetch(
+            connection,
+            f"UPDATE {table} SET {changes} FROM json_populate_recordset(NULL::{table}, %(rows)s) "
+            f"given WHERE {table}.{key} = given.{key} RETURNING 1",
+            {"rows": json.dumps(rows, default=str, ensure_ascii=False)},
+        )
 
-class _ReadCommitted:
-    """The driver's isolation level applies to BEGIN alone. Autocommit runs at the server's default.
 
-    A SET for the session would stay behind on a pooler's shared connection, so where that default
-    is stricter, each statement carries its own.
+class _LoopSession:
+    """Learns, at each connect, whether there is a pooler, and the server's isolation level.
+
+    The driver's level applies to BEGIN alone, and autocommit runs at the server's. A SET for the
+    session would stay behind at a pooler, so where that is stricter, each statement has its own.
     """
 
     def __init__(self, connection: Any) -> None:
@@ -102,9 +120,16 @@ class _ReadCommitted:
     def _connect(self, connect: Callable[[], None]) -> None:
         self._needed = False
         connect()
-        with self._connection.connection.cursor() as cursor:
-            cursor.execute("SHOW default_transaction_isolation")
-            self._needed = cursor.fetchone()[0] != "read committed"
+        raw = self._connection.connection
+        with raw.cursor() as cursor:
+            cursor.execute(
+                "SELECT current_setting('default_transaction_isolation'), pg_backend_pid()"
+            )
+            level, pid = cursor.fetchone()
+        self._needed = level != "read committed"
+        # A pooler greets its clients with a process id of its own making.
+        pooled = self._connection.zmsched_behind_pooler = pid != raw.info.backend_pid
+        self._connection.zmsched_prepared = None if pooled else set()
 
     def _execute(
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any

@@ -1,11 +1,28 @@
 """A scenario runs trials, and yields their figures with the targets that they should meet."""
 
-from tests.bench.scenarios import coordination, databases, peers, replicas, schedules, volume
+from tests.bench.scenarios import (
+    coordination,
+    databases,
+    peers,
+    replicas,
+    schedules,
+    shaped,
+    volume,
+)
 
 SCENARIOS = {
     "throughput": peers.throughput,
     "latency": peers.latency,
     "enqueue": peers.enqueue,
+    "names": shaped.names,
+    "queues": shaped.queues,
+    "limits": shaped.limits,
+    "failures": shaped.failures,
+    "waits": shaped.waits,
+    "trickle": shaped.trickle,
+    "chain": shaped.chain,
+    "dates": shaped.dates,
+    "isolation": shaped.isolation,
     "enqueue-many": volume.enqueue_many,
     "tenfold": volume.tenfold,
     "memory": volume.memory,

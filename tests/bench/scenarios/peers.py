@@ -17,13 +17,24 @@ TITLES = {
     "atomic_insert": "Atomic insert, jobs/s",
     "latency": "Enqueue to start, ms",
     "enqueue": "Single enqueues, jobs/s",
+    "names": "200 names mixed, jobs/s",
+    "failures": "Every job raises, jobs/s",
+    "waits": "Async waits of 1 s, jobs/s",
+    "waits-memory": "Memory for those waits, MB",
+    "trickle": "CPU at 200 jobs a second, ms a job",
 }
+CHARTED = ("noop", "async_noop", "insert", "latency", "enqueue")
 AGAINST_RIVAL = {
     "noop": ("at least", 3),
     "async_noop": ("at least", 1.5),
-    "insert": ("at least", 1.1),
+    "insert": ("at least", 1.2),
     "latency": ("at most", 1.2),
     "enqueue": ("at least", 1),
+    "names": ("at least", 3),
+    "failures": ("at least", 2),
+    "waits": ("at least", 1.1),
+    "waits-memory": ("at most", 1),
+    "trickle": ("at most", 0.8),
 }
 
 
@@ -34,19 +45,21 @@ def _medians(lab: Lab) -> dict[str, dict[str, float]]:
 
 def throughput(lab: Lab) -> Iterator[Figure]:
     def drain(handler: str, system: str) -> float:
-        return lab.run("common.drain", system, handler=handler, count=lab.backlog(handler, system))
+        with lab.site(system) as site:
+            tuned = site.using(BENCH_BATCH="500") if handler == "insert" else site
+            return tuned.run("common.drain", handler=handler, count=lab.backlog(handler, system))
 
     failures: list[TrialError] = []
     for handler in BACKLOGS[OURS]:
         able = [system for system in lab.systems if handler in BACKLOGS[system]]
         try:
-            yield from _compare(lab, handler, able, partial(drain, handler))
+            yield from compare(lab, handler, able, partial(drain, handler))
         except TrialError as error:
             failures.append(error)
     medians = lab.shared(_medians)
     plain, atomic = (medians[handler].get(OURS) for handler in ("insert", "atomic_insert"))
     if plain and atomic:
-        yield Figure("Atomic insert against plain", atomic / plain, "x", ("at least", 0.6))
+        yield Figure("Atomic insert against plain", atomic / plain, "x", ("at least", 0.65))
     _raise_any(failures)
 
 
@@ -54,15 +67,15 @@ def latency(lab: Lab) -> Iterator[Figure]:
     def median(system: str) -> float:
         return lab.run("common.latency", system, count=lab.size(40))["median"]
 
-    return _compare(lab, "latency", lab.systems, median)
+    return compare(lab, "latency", lab.systems, median)
 
 
 def enqueue(lab: Lab) -> Iterator[Figure]:
     rate = partial(lab.run, "common.enqueue_singly", count=lab.size(600))
-    return _compare(lab, "enqueue", lab.systems, rate)
+    return compare(lab, "enqueue", lab.systems, rate)
 
 
-def _compare(
+def compare(
     lab: Lab, measure: str, systems: list[str], trial: Callable[[str], float]
 ) -> Iterator[Figure]:
     samples = defaultdict(list)
@@ -102,7 +115,7 @@ def summarize(lab: Lab) -> None:
         for system in lab.systems
     ]
     print(f"\n{table([['', *columns], *rows])}")
-    columns.pop(TITLES["atomic_insert"], None)
+    columns = {TITLES[name]: columns[TITLES[name]] for name in CHARTED if TITLES[name] in columns}
     if columns:
         chart.draw(columns, lab.chart)
         print(f"\nChart: {lab.chart}")

@@ -1,11 +1,21 @@
 import sys
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from django.core.management import call_command
 from django.db import connection, transaction
 
 MANAGE = [sys.executable, "-m", "django"]
+
+
+class Mixed(NamedTuple):
+    """A job of a mixed load."""
+
+    handler: str
+    n: int
+    queue: str = "default"
+    priority: int = 0
 
 
 class System(ABC):
@@ -25,6 +35,10 @@ class System(ABC):
         with transaction.atomic():
             for n in jobs:
                 self.enqueue(handler, n)
+
+    def enqueue_mixed(self, jobs: Sequence[Mixed]) -> None:
+        """Only we and the rival take the mixed loads."""
+        raise NotImplementedError
 
     def count(self, state: str) -> int:
         with connection.cursor() as cursor:

@@ -1,8 +1,10 @@
 """pgqueuer on asyncpg and uvloop. It has only async handlers, so sync ones go to 8 threads."""
 
+import argparse
 import asyncio
 import os
 import sys
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
@@ -10,12 +12,12 @@ import django
 import uvloop
 from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Job, Queries, QueueManager
 
-from tests.bench.systems.base import System
+from tests.bench.systems.base import Mixed, System
 
 DATABASE = os.environ["BENCH_DATABASE"]
 THREADS = 8
-# The best of those tried: smaller batches, one connection, or a cap on tasks were no faster.
-BATCH = 2000
+# The best of those tried for no-ops. Where a smaller batch does better, the scenario sets it.
+BATCH = int(os.environ.get("BENCH_BATCH", "2000"))
 CONNECTIONS = 4
 
 
@@ -42,6 +44,11 @@ class Adapter(System):
         payloads = [b"%d" % n for n in jobs]
         self._run(self._queries.enqueue([handler] * len(jobs), payloads, [0] * len(jobs)))
 
+    def enqueue_mixed(self, jobs: Sequence[Mixed]) -> None:
+        """It has no queues."""
+        names, numbers, _, priorities = map(list, zip(*jobs, strict=True))
+        self._run(self._queries.enqueue(names, [b"%d" % n for n in numbers], priorities))
+
 
 async def work() -> None:
     from tests.bench.project import handlers
@@ -51,19 +58,26 @@ async def work() -> None:
     loop = asyncio.get_running_loop()
     threads = ThreadPoolExecutor(THREADS)
 
-    @manager.entrypoint("noop")
-    async def noop(job: Job) -> None:
-        await loop.run_in_executor(threads, handlers.noop, int(job.payload))
+    def in_thread(name: str, handler: Callable[[int], None]) -> None:
+        @manager.entrypoint(name)
+        async def entrypoint(job: Job) -> None:
+            await loop.run_in_executor(threads, handler, int(job.payload))
 
-    @manager.entrypoint("async_noop")
-    async def async_noop(job: Job) -> None:
-        await handlers.async_noop(int(job.payload))
+    def on_loop(name: str, handler: Callable[[int], Awaitable[None]]) -> None:
+        @manager.entrypoint(name)
+        async def entrypoint(job: Job) -> None:
+            await handler(int(job.payload))
 
-    @manager.entrypoint("insert")
-    async def insert(job: Job) -> None:
-        await loop.run_in_executor(threads, handlers.insert, int(job.payload))
+    for name in ("noop", "insert", "fail"):
+        in_thread(name, getattr(handlers, name))
+    for name in ("async_noop", "async_wait"):
+        on_loop(name, getattr(handlers, name))
+    for n in range(handlers.NAMES):
+        in_thread(f"named_{n}", handlers.noop)
 
-    await manager.run(batch_size=BATCH)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--concurrency", type=int)
+    await manager.run(batch_size=BATCH, max_concurrent_tasks=parser.parse_args().concurrency)
 
 
 if __name__ == "__main__":

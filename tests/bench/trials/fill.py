@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.db import connection, models
 
 from django_zmsched import enqueue
-from django_zmsched.models import Job, Schedule
+from django_zmsched.models import Batch, Job, Schedule
 from tests.bench.project import tasks
 from tests.bench.systems.base import System
 from tests.bench.trials.workers import Workers, expect
@@ -57,6 +57,20 @@ def other_queue(system: System, count: int) -> None:
 def stored_schedules(system: System, count: int) -> None:
     tasks.noop.schedule("tenant", every=timedelta(days=20), payload={"n": 0})
     clone(Schedule.objects.get(), count, over=HISTORY)
+    settle()
+
+
+def open_batches(original: Batch, count: int) -> None:
+    """Each with a copy of the one member that `original` has."""
+    clone(original, count, over=HISTORY)
+    clone(original.jobs.get(), count, over=HISTORY)
+    numbered = "(SELECT id, row_number() OVER () AS n FROM {})".format
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"UPDATE {Job._meta.db_table} job SET batch_id = batch.id"
+            f" FROM {numbered(Job._meta.db_table)} member"
+            f" JOIN {numbered(Batch._meta.db_table)} batch USING (n) WHERE job.id = member.id"
+        )
     settle()
 
 

@@ -3,6 +3,7 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 import psutil
@@ -42,7 +43,7 @@ class Workers:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def wait_until(self, condition: Callable[[], object], what: str, patience: float = 180) -> None:
+    def wait_until(self, condition: Callable[[], object], what: str, patience: float = 120) -> None:
         deadline = time.monotonic() + patience
         while not condition():
             for process in self.processes:
@@ -65,6 +66,10 @@ class Workers:
         """Wait for the jobs, and return how many ran in a second from the first start."""
         finished = self.finish(jobs)
         return len(jobs) / (finished - min(ledger.starts[jobs.start : jobs.stop]))
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.processes[0].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
     def wait_until_registered(self) -> None:
         from django_zmsched.models import Replica

@@ -1,0 +1,84 @@
+"""The threads that slots borrow. Each keeps its connections from one handler to the next."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from weakref import WeakSet
+
+from ... import clock as clocks
+from ...clock import Clock
+from ...common import threads
+from ...store.connections import Role
+from .resources import Resources
+from .thread import ThreadRunner
+
+
+class SlotThread:
+    runner: ThreadRunner
+
+    def __init__(self, clock: Clock, resources: Resources) -> None:
+        self._clock, self.resources = clock, resources
+        # Apart, so that a thread which dies as it wakes loses no call.
+        self._calls: deque[Callable[[], object]] = deque()
+        self._stays: SimpleQueue[bool] = SimpleQueue()
+        threads.keep_running("slot", self._serve)
+
+    def submit(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        self._stays.put(True)
+
+    def end(self) -> None:
+        self._stays.put(False)
+
+    def _serve(self) -> None:
+        clocks.given.set(self._clock)
+        self.resources.install()
+        self.runner = ThreadRunner()
+        try:
+            while self._calls or self._stays.get():
+                if self._calls:
+                    self._calls.popleft()()
+        finally:
+            self.resources.close()
+
+
+class SlotThreads:
+    """The last one back goes out first, so a light load uses few threads and few connections."""
+
+    _all: WeakSet["SlotThreads"] = WeakSet()
+
+    def __init__(self, clock: Clock, lease: float, role: Role) -> None:
+        self._clock, self._lease, self._role = clock, lease, role
+        self._idle: list[SlotThread] = []
+        self._keeps_idle = True
+        self._lock = threading.Lock()
+        self._all.add(self)
+
+    def borrow(self) -> SlotThread:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+        return SlotThread(self._clock, Resources(self._role, self._lease))
+
+    def give_back(self, thread: SlotThread) -> None:
+        with self._lock:
+            if self._keeps_idle:
+                self._idle.append(thread)
+            else:
+                thread.end()
+
+    def keep_none(self) -> None:
+        """From now on, a thread that no slot has borrowed ends."""
+        with self._lock:
+            self._keeps_idle = False
+            while self._idle:
+                self._idle.pop().end()
+
+    @classmethod
+    def free_connections(cls) -> None:
+        """For a loop that cannot connect. Idle threads may hold the server's last connections."""
+        for each in list(cls._all):
+            with each._lock:
+                for thread in each._idle:
+                    thread.submit(thread.resources.close)

@@ -1,0 +1,48 @@
+"""What a key remembers of its rate.
+
+A job takes room in the window from being let through until a window after its start.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from ...declare.limits import Rate
+from ...models import LimitKey
+from ..jobs.lifecycle import START_WITHIN
+
+#: By the id of each job that is ready or claimed, when it was claimed to run.
+Active = Mapping[str, datetime | None]
+
+
+class Window:
+    """It reads `row` at an instant, given as a Unix time, and changes it in memory.
+
+    A long `starts` is too costly to write for each start, so new ones gather in `admitted` first.
+    Release 1.0 takes those for jobs that have just ended, which errs on the safe side.
+    """
+
+    def __init__(self, row: LimitKey, rate: Rate, active: Active, now: float) -> None:
+        self._rate, self._now = rate, now
+        undecided, recent = [], []
+        for each in row.admitted:
+            if not isinstance(each, str):
+                recent.append(each)
+            elif each not in active:
+                recent.append(now)
+            elif (claimed_at := active[each]) and claimed_at.timestamp() + START_WITHIN <= now:
+                recent.append(claimed_at.timestamp() + START_WITHIN)
+            else:
+                undecided.append(each)
+        recent = self._inside(recent)
+        self._starts = self._inside(row.starts) + recent
+        self.room = rate.starts - len(self._starts) - len(undecided)
+        self.rewrites_starts = len(row.starts) <= max(100, len(recent) ** 2)
+        if self.rewrites_starts:
+            row.starts, recent = self._starts, []
+        row.admitted = recent + undecided
+
+    def _inside(self, starts: list[float]) -> list[float]:
+        return [start for start in starts if start + self._rate.seconds > self._now]
+
+    def seconds_until_room(self) -> float:
+        return min([*self._starts, self._now]) + self._rate.seconds - self._now

@@ -1,0 +1,122 @@
+"""PostgreSQL's statements that make jobs done."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db import DataError
+
+from ... import compat
+from ..records import Success
+from .base import set_done
+from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch
+from .postgres_stages import let_through
+
+_SET_DONE = set_done(
+    attempts="attempts + 1",
+    now=NOW,
+    result="success.result",
+    progress="success.progress",
+    dedupe_seconds="success.seconds",
+)
+# The state is tested outside the lookup, where the planner cannot prefer an index on it.
+_DONE = f"""
+done AS (UPDATE {JOB} job SET {_SET_DONE}
+FROM ROWS FROM (
+    unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
+    json_array_elements_text(%(results)s::json), json_array_elements_text(%(progresses)s::json),
+    unnest(%(seconds)s::bigint[]), unnest(%(running)s::int[])
+) WITH ORDINALITY AS success (id, token, claim_id, result, progress, seconds, running, place),
+LATERAL (
+    SELECT ctid, token, claim_id, state FROM {JOB} WHERE id = success.id
+    LIMIT 1 FOR UPDATE SKIP LOCKED
+) held
+WHERE job.ctid = held.ctid AND held.state = 'running'
+    AND held.token = success.token AND held.claim_id = success.claim_id
+RETURNING success.place, success.running, job.limit_key)"""
+_MISSED = """
+SELECT place FROM generate_series(1, %(count)s) place WHERE place NOT IN (SELECT place FROM done)
+"""
+COMPLETE = f"WITH {_DONE} {_MISSED}"
+
+
+def _complete_and_pass_on(*, ordered: bool) -> str:
+    """Each job passes its room under its limit to the next in line.
+
+    That needs no lock on the key, since no snapshot sees more room in use than before. Room that
+    is not passed on, as when the limit has been lowered, is left to an admission under the lock.
+    """
+    in_use = " + ".join(
+        f"(SELECT count(*) FROM (SELECT FROM {JOB} WHERE limit_key = freed.limit_key AND {state} "
+        "ORDER BY stage, priority DESC) in_use)"
+        for state in (
+            "state = 'pending' AND stage = 'ready'",
+            "state = 'running'",
+            "state = 'published'",
+        )
+    )
+    rooms = f"""
+        SELECT limit_key, greatest(0, jobs + least(0, running - ({in_use}))) AS wanted
+        FROM freed WHERE running > 0"""
+    return f"""
+WITH {_DONE}, freed AS (
+    SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done
+    WHERE limit_key IS NOT NULL GROUP BY limit_key
+), admitted AS ({let_through(rooms, ordered=ordered)}
+), requested AS ({REQUEST_ADMISSION} FROM (
+    SELECT limit_key FROM done WHERE limit_key IS NOT NULL
+    EXCEPT ALL SELECT limit_key FROM admitted
+) unused RETURNING 0 AS place)
+(SELECT place FROM requested LIMIT 1) UNION ALL {_MISSED}"""
+
+
+COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
+
+
+def complete(
+    connection: Any, successes: Sequence[Success], now: datetime | None, *, ordered: bool
+) -> tuple[list[Success], bool]:
+    """Returns those that it did not write, and whether it has requested an admission."""
+    claims, results, progresses, seconds, limits = zip(*successes, strict=True)
+    limited = any(each.limit_key for each in claims)
+    running = [1 if ordered else each.running if each else 0 for each in limits] if limited else []
+    params = {
+        "now": now,
+        "count": len(successes),
+        "ids": array([each.id for each in claims]),
+        "tokens": array([each.token for each in claims]),
+        "claim_ids": array([each.claim_id for each in claims]),
+        "seconds": array(seconds),
+        # A short array is filled up with NULLs.
+        "results": json.dumps(results if any(results) else []),
+        "progresses": json.dumps(progresses if any(progresses) else []),
+        "running": array(running),
+    }
+    sql = COMPLETE_LIMITED[ordered] if limited else COMPLETE
+    places = [place for (place,) in fetch(connection, sql, params, often=True)]
+    return [successes[place - 1] for place in places if place], 0 in places
+
+
+_GONE = "zmsched: the claim is gone, so its transaction is rolled back"
+
+
+def can_mark_and_commit(connection: Any) -> bool:
+    """psycopg2 would send a COMMIT of its own, and binding on the server allows one statement."""
+    binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
+    is_psycopg3 = hasattr(connection.Database, "adapters")
+    return is_psycopg3 and binds_itself and compat.commits_on_exit(connection)
+
+
+def mark_and_commit(connection: Any, marker: str, params: Sequence[Any]) -> bool:
+    """Both in one message. A marker that matches no row raises, so the COMMIT is not reached."""
+    sql = f"""WITH marked AS ({marker} RETURNING '1')
+        SELECT coalesce((SELECT * FROM marked), '{_GONE}')::int; COMMIT"""
+    try:
+        with connection.cursor() as cursor:
+            cursor.execute(sql, params)
+    except DataError as error:
+        if _GONE in str(error).partition("\n")[0]:
+            return False
+        raise
+    return True

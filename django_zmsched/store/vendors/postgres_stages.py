@@ -1,0 +1,84 @@
+"""PostgreSQL's statements that move waiting jobs on: when their time comes, or a limit has room."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from .postgres_sql import (
+    IN_LINE,
+    JOB,
+    NOW,
+    REQUEST_ADMISSION,
+    fetch,
+    first_of_each,
+    pending,
+    still,
+)
+
+_LATER = pending("later")
+
+#: It stops at so many, since a project may give every job a priority of its own.
+DUE_LINES = f"""
+WITH RECURSIVE {first_of_each("line", _LATER, "queue, priority", "next_attempt_at")}
+SELECT queue, priority FROM (SELECT * FROM line LIMIT %(most)s) line WHERE next_attempt_at <= {NOW}
+"""
+
+
+def _promote(which: str) -> str:
+    return f"""
+WITH promoted AS (
+    UPDATE {JOB} SET stage = CASE WHEN limit_key IS NULL THEN 'ready' ELSE 'held' END
+    WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM {_LATER} AND next_attempt_at <= {NOW} {which}
+        LIMIT %(most)s FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING limit_key
+), requested AS ({REQUEST_ADMISSION} FROM promoted WHERE limit_key IS NOT NULL)
+SELECT count(*) FROM promoted
+"""
+
+
+PROMOTE_BY_TIME = _promote("ORDER BY next_attempt_at")
+# Ordered as no other index is, so that the planner does not read through other queues' dates.
+PROMOTE_IN_LINE = _promote(
+    "AND queue = %(queue)s AND priority = %(priority)s ORDER BY next_attempt_at, id"
+)
+
+
+def let_through(rooms: str, *, ordered: bool) -> str:
+    """Makes held jobs ready. `rooms` gives each `limit_key` with how many are `wanted`."""
+    own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
+    first = f"SELECT id FROM {own} ORDER BY due_at, id LIMIT 1"
+    line = (
+        f"{JOB} WHERE id = ({first}) AND {still('held')}"
+        if ordered
+        else f"{own} AND stage = 'held' ORDER BY {IN_LINE}"
+    )
+    return f"""
+    UPDATE {JOB} SET stage = 'ready' WHERE ctid = ANY(ARRAY(
+        SELECT head.ctid FROM ({rooms}) room, LATERAL (
+            SELECT ctid FROM {line} LIMIT room.wanted FOR UPDATE SKIP LOCKED
+        ) head
+    ))
+    RETURNING limit_key, id"""
+
+
+def admit(connection: Any, wanted: Mapping[str, int], *, ordered: bool) -> dict[str, list[str]]:
+    """Returns the ids of the jobs that are now ready, by key."""
+    rooms = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
+    sql = f"""WITH admitted AS ({let_through(rooms, ordered=ordered)})
+        SELECT limit_key, replace(id::text, '-', '') FROM admitted"""
+    admitted = defaultdict(list)
+    for key, id in fetch(connection, sql, {"wanted": json.dumps(wanted, ensure_ascii=False)}):
+        admitted[key].append(id)
+    return admitted
+
+
+def promote(connection: Any, now: datetime, most: int, line: tuple[str, int] | None) -> int:
+    params: dict[str, Any] = {"now": now, "most": most}
+    if line:
+        params["queue"], params["priority"] = line
+    [(count,)] = fetch(connection, PROMOTE_IN_LINE if line else PROMOTE_BY_TIME, params)
+    return int(count)
