@@ -1,6 +1,5 @@
 """Tracebacks as Python prints them. When many jobs fail alike, their frames are formatted once."""
 
-import logging
 import traceback
 from types import TracebackType
 from typing import Any
@@ -42,8 +41,3 @@ def _frames(first: TracebackType | None) -> _Frames:
         lines: list[Any] = traceback.format_tb(first)
         frames = _known[key] = _Frames(lines)
     return frames
-
-
-class Formatter(logging.Formatter):
-    def formatException(self, info: Any) -> str:
-        return text_of(info[1]).removesuffix("\n")

@@ -20,7 +20,7 @@ _JUST_NOW = 0.002
 _STARTS_SESSION_STATE = re.compile(
     r"(?:^|;)(?:\s|/\*.*?\*/|--[^\n]*\n)*(?:"
     r"set\s+(?!local\b|transaction\b|constraints\b|session (?:idle_transaction|wait)_timeout)"
-    r"|(?:use|listen|prepare|declare|reset|discard|load|do|call|attach|lock\s+tables?)\s"
+    r"|(?:use|listen|prepare|deallocate|declare|reset|discard|load|do|call|attach|lock\s+tables?)\s"
     r"|pragma\s[^;]*=|create\s+(?:\w+\s+){0,2}?temp)",
     re.DOTALL,
 )

@@ -3,6 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from django.db import transaction
+from django.utils import timezone
 
 from django_zmsched import GiveUp, InvalidOption, batch, job
 from django_zmsched.models import Batch, Job
@@ -78,7 +79,7 @@ def test_a_callback_takes_no_key():
 def test_a_crash_delays_the_callback_and_does_not_double_it(db):
     start([member.prepare()])
     claims.claim("dead", "default", [member.name], 1)
-    assert batches.close_finished() == 0
+    assert batches.Closer().close_finished(timezone.now()) == 0
     replicas.reap(), drain()
     assert reports() == [["then", ["done"]]]
 

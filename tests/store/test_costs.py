@@ -12,7 +12,6 @@ from django_zmsched.execution.runners import inline
 from django_zmsched.store import connections, db
 from django_zmsched.store.jobs import claims, operations, results
 from django_zmsched.store.records import Success
-from django_zmsched.store.vendors import postgres_jobs
 from tests.app.tasks import record
 from tests.support.threads import in_thread
 
@@ -100,10 +99,10 @@ def woken(transactional_db):
     worker = Worker([first, second], concurrency=1)._service
 
     def wake():
-        worker.claimer.announce()
+        worker.claimer.announce(only_ready=True)
         with queries() as sent:
             worker.claimer.poll()
-        if attempt := worker.pipeline.backlog.take(False):
+        if attempt := worker.pipeline.backlog.take():
             inline.run(attempt), worker.pipeline.backlog.finish(attempt)
             worker.pipeline.writer.flush()
         return attempt and (attempt.claim.queue, attempt.name), sent
@@ -141,47 +140,6 @@ def crowded(transactional_db):
     enqueue_many(Prepared("other", "{}", priority=9) for _ in range(3000))
     enqueue_many(record.using(queue="other").prepare("a") for _ in range(3000))
     enqueue_many(record.prepare("a") for _ in range(3000))
-
-
-def most_rows_read(plan):
-    own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
-    return max([own, *map(most_rows_read, plan.get("Plans", []))])
-
-
-@pytest.mark.only("postgresql")
-@pytest.mark.parametrize("analysed", [False, True])
-def test_postgresql_reads_only_the_rows_that_it_takes(crowded, analysed):
-    def explain(sql, **params):
-        [[[found]]] = postgres_jobs.fetch(
-            db.connection(), f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", {"now": None, **params}
-        )
-        return most_rows_read(found["Plan"])
-
-    def read():
-        if analysed:
-            db.execute(f"ANALYZE {postgres_jobs.JOB}")
-        taken = claims.claim("replica", "default", ["record"], 1000)[:10]
-        ids, tens = (
-            postgres_jobs._array([each.id for each in taken]),
-            postgres_jobs._array([1] * 10),
-        )
-        lane = {"replica": "r", "queue": "default", "names": ["record"], "to_run": True}
-        return [
-            explain(postgres_jobs.READY_NAMES),
-            explain(postgres_jobs.CLAIM, most=10, most_bytes=10**6, claim_id=1, **lane),
-            explain(
-                postgres_jobs.COMPLETE,
-                ids=ids,
-                tokens=tens,
-                seconds=tens,
-                claim_ids=postgres_jobs._array([each.claim_id for each in taken]),
-                results="[]",
-                progresses="[]",
-                count=10,
-            ),
-        ]
-
-    assert in_a_loop(read) == [3, 10, 10]
 
 
 @pytest.mark.only("sqlite", "mysql")

@@ -28,7 +28,7 @@ from django_zmsched.execution.observers import Observers
 from django_zmsched.execution.runners import inline
 from django_zmsched.models import Job
 from django_zmsched.store import pruning, replicas
-from django_zmsched.store.jobs import claims, sweeps
+from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.testing import FakeClock, drain
 from tests.app.models import Effect
 from tests.app.tasks import note
@@ -154,7 +154,7 @@ class Jobs(RuleBasedStateMachine):
 
     @rule()
     def claim(self):
-        sweeps.promote(now := self.clock.now())
+        promotion.promote(now := self.clock.now())
         taken = claims.claim("replica", "default", [self.task.name], 10)
         due = {k for k, owed in self.owed.items() if owed.state == "pending" and owed.due_at <= now}
         assert {each.dedupe_key for each in taken} == due  # Nothing early, and nothing forgotten.

@@ -127,7 +127,7 @@ def test_an_address_that_is_bad_or_taken_is_refused():
 
 
 def test_the_gauges_see_what_waits_and_what_is_stranded(db, clock):
-    assert gauges.read() == (0, 0, 0, 0)
+    assert gauges.read() == (0, 0, 0, 0, {"default": 0}, {"default": 0})
     tasks.record.using(queue="paused").enqueue("paused")
     PausedQueue.objects.create(name="paused", paused_at=clock.now())
     tasks.record.using(delay=100).enqueue("never promoted")
@@ -140,13 +140,17 @@ def test_the_gauges_see_what_waits_and_what_is_stranded(db, clock):
         tasks.record.enqueue("urgent")
     claims.claim("gone", "default", ["record"], 1)
     claims.claim("gone", "default", ["record"], 1, to_run=False)
-    assert gauges.read() == (50, 2, 1, 0)
+    found = gauges.read()
+    assert found[:4] == (50, 2, 1, 0)
+    assert found.queue_due_jobs == {"default": 3, "paused": 0}
+    assert found.queue_oldest_due_seconds == {"default": 50, "paused": 0}
 
 
 @pytest.fixture
 def exposition(monkeypatch):
     """Every metric, with one series each."""
-    monkeypatch.setattr(metrics._reader, "read", lambda: gauges.Gauges(0, 0, 0, 0))
+    found = gauges.Gauges(0, 0, 0, 0, {"default": 0}, {"default": 0})
+    monkeypatch.setattr(metrics._reader, "read", lambda: found)
     meter = Meter()
     for key, (*_, labels) in metrics._COUNTERS.items():
         meter.count(key, *labels)

@@ -1,10 +1,7 @@
 import argparse
 import gc
-import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser
 
 from ... import compat, conf
-from ...common import tracebacks, values
+from ...common import values
 from ...declare import registry
 from ...exceptions import InvalidOption
 from ...execution.observers import Observers
@@ -23,7 +20,7 @@ from ...runtime.supervisor import exiting, parent
 from ...runtime.supervisor.process import Process
 from ...runtime.supervisor.stop_requests import StopRequests
 from ...runtime.worker.service import WorkerService
-from .. import startup
+from .. import console, startup
 
 
 def _count(text: str) -> int:
@@ -61,7 +58,7 @@ class Command(BaseCommand):
         try:
             with (
                 requests.from_signals(),
-                _console_logging(options["verbosity"]),
+                console.logging_here(options["verbosity"]),
                 http.serving(None if report_to else options["http"]) as self._probes,
             ):
                 self._run(requests, Path(report_to) if report_to else None, options)
@@ -147,19 +144,3 @@ def _queues(given: str | list[str] | None) -> list[str] | None:
     if not names:
         raise CommandError("--queues names no queue.")
     return names
-
-
-@contextmanager
-def _console_logging(verbosity: int) -> Iterator[None]:
-    """Unless the project has its own plans for our logs."""
-    logger = logging.getLogger("django_zmsched")
-    handler, level = logging.StreamHandler(), logger.level
-    if not logger.hasHandlers():
-        handler.setFormatter(tracebacks.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(level or [logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

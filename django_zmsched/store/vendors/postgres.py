@@ -7,6 +7,7 @@ from typing import Any
 from django.db import DataError, Error, InterfaceError, OperationalError
 
 from ... import compat
+from . import postgres_prepared
 from .base import ErrorKind, Vendor, execute
 from .postgres_sql import fetch, sqlstate
 
@@ -15,7 +16,7 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 #: By the start of the SQLSTATE.
 _KINDS: dict[ErrorKind, tuple[str, ...]] = {
     # Serialization failure, deadlock.
-    "contention": ("40001", "40P01"),
+    "contention": ("40001", "40P01", *postgres_prepared.SESSION_CHANGED),
     # Connection, read-only, idle timeouts, login, resources, lock timeout, shutdown, system.
     "outage": ("08", "25006", "25P03", "28", "3D", "53", "55P03", "57", "58"),
     # Data, constraints, triggers, a value too large, corrupt data.
@@ -42,7 +43,9 @@ class PostgreSQL(Vendor):
             options.setdefault(option, value)
         if for_loop:
             options.update(isolation_level=IsolationLevel.READ_COMMITTED, server_side_binding=False)
-            _LoopSession(connection)
+            _ReadCommitted(connection)
+        if for_loop or (connection.settings_dict["AUTOCOMMIT"] and not options.get("pool")):
+            postgres_prepared.allow(connection)
 
     def classify(self, error: Error) -> ErrorKind:
         if state := sqlstate(error):
@@ -105,11 +108,11 @@ class PostgreSQL(Vendor):
         )
 
 
-class _LoopSession:
-    """Learns, at each connect, whether there is a pooler, and the server's isolation level.
+class _ReadCommitted:
+    """The driver's isolation level applies to BEGIN alone. Autocommit runs at the server's default.
 
-    The driver's level applies to BEGIN alone, and autocommit runs at the server's. A SET for the
-    session would stay behind at a pooler, so where that is stricter, each statement has its own.
+    A SET for the session would stay behind on a pooler's shared connection, so where that default
+    is stricter, each statement carries its own.
     """
 
     def __init__(self, connection: Any) -> None:
@@ -120,16 +123,9 @@ class _LoopSession:
     def _connect(self, connect: Callable[[], None]) -> None:
         self._needed = False
         connect()
-        raw = self._connection.connection
-        with raw.cursor() as cursor:
-            cursor.execute(
-                "SELECT current_setting('default_transaction_isolation'), pg_backend_pid()"
-            )
-            level, pid = cursor.fetchone()
-        self._needed = level != "read committed"
-        # A pooler greets its clients with a process id of its own making.
-        pooled = self._connection.zmsched_behind_pooler = pid != raw.info.backend_pid
-        self._connection.zmsched_prepared = None if pooled else set()
+        with self._connection.connection.cursor() as cursor:
+            cursor.execute("SHOW default_transaction_isolation")
+            self._needed = cursor.fetchone()[0] != "read committed"
 
     def _execute(
         self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any

@@ -10,7 +10,8 @@ from typing import Any
 
 from ...models import PausedQueue
 from ..records import Claim
-from .postgres_sql import IN_LINE, JOB, NOW, first_of_each, may_prepare, pending, still
+from . import postgres_prepared
+from .postgres_sql import IN_LINE, JOB, NOW, first_of_each, pending, still
 
 #: Up to this many jobs, locking as many in every lane costs less than planning a merge of lanes.
 FEW = 24
@@ -104,7 +105,8 @@ def from_queue(connection: Any, queue: str, names: Sequence[str], most: int) -> 
         most = most if len(names) == 1 else min(most, FEW)
         return _FROM_NAMED, {"queue": queue, "names": _texts(names), "most": most}
     # Filled up with empty lanes, so that a few prepared statements serve any number of names.
-    lanes = 1 << (len(names) - 1).bit_length() if may_prepare(connection) else len(names)
+    padded = postgres_prepared.is_allowed(connection)
+    lanes = 1 << (len(names) - 1).bit_length() if padded else len(names)
     each = {f"name{n}": name for n, name in zip_longest(range(lanes), names)}
     return _merging(lanes), {"queue": queue, "most": most, **each}
 

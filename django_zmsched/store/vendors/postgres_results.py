@@ -9,6 +9,7 @@ from django.db import DataError
 
 from ... import compat
 from ..records import Success
+from . import postgres_prepared
 from .base import set_done
 from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch
 from .postgres_stages import let_through
@@ -111,10 +112,12 @@ def can_mark_and_commit(connection: Any) -> bool:
 def mark_and_commit(connection: Any, marker: str, params: Sequence[Any]) -> bool:
     """Both in one message. A marker that matches no row raises, so the COMMIT is not reached."""
     sql = f"""WITH marked AS ({marker} RETURNING '1')
-        SELECT coalesce((SELECT * FROM marked), '{_GONE}')::int; COMMIT"""
+        SELECT coalesce((SELECT * FROM marked), '{_GONE}')::int"""
+    connection.validate_no_broken_transaction()
+    call = postgres_prepared.call_of(connection, sql)
     try:
-        with connection.cursor() as cursor:
-            cursor.execute(sql, params)
+        with connection.wrap_database_errors:
+            connection.connection.execute(f"SET LOCAL enable_seqscan = off; {call}; COMMIT", params)
     except DataError as error:
         if _GONE in str(error).partition("\n")[0]:
             return False

@@ -1,14 +1,12 @@
 """What PostgreSQL's own statements share. Each is one round trip."""
 
-import hashlib
-import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 from django.db import Error
 
 from ...models import AdmissionRequest, Job
+from . import postgres_prepared
 
 JOB = Job._meta.db_table
 NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
@@ -19,16 +17,12 @@ SELECT DISTINCT limit_key, split_part(limit_key, ':', 1), {NOW}"""
 
 # A queue's statistics are always stale. Told that an index is empty, the planner would read and
 # sort the whole backlog for each claim.
-_BY_INDEX = "".join(
-    f"SET LOCAL {setting} = off;"
-    for setting in (
-        *("enable_seqscan", "enable_bitmapscan", "enable_sort", "enable_incremental_sort"),
-        "jit",
-    )
-)
+_BY_INDEX = """
+SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
+SET LOCAL enable_incremental_sort = off; SET LOCAL jit = off;
+SET LOCAL plan_cache_mode = force_generic_plan;
+"""
 _TIMESTAMPTZ = 1184
-#: The statement is unknown or known already, as behind a pooler in disguise, or a column changed.
-_NOT_AS_PREPARED = ("26000", "42P05", "0A000")
 
 
 def pending(stage: str) -> str:
@@ -56,41 +50,21 @@ def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
 def fetch(
     connection: Any, sql: str, params: Mapping[str, Any], *, often: bool = False
 ) -> list[Any]:
-    """Planning takes longer than a small claim does, so a statement that runs `often` is prepared.
-
-    Its plan must then be right for a table of any size, with any statistics.
-    """
-    if not (often and may_prepare(connection)):
+    """A statement that a loop runs `often` is prepared, where it can be."""
+    if not (often and _is_a_loops(connection)) or connection.in_atomic_block:
         return _fetch(connection, sql, params)
-    name, prepare, execute = _prepared(sql)
     try:
-        if name not in connection.zmsched_prepared:
-            with connection.cursor() as cursor:
-                cursor.execute(prepare)
-            connection.zmsched_prepared.add(name)
-        return _fetch(connection, execute, params)
+        return _fetch(connection, postgres_prepared.call_of(connection, sql), params)
     except Error as error:
-        if sqlstate(error) not in _NOT_AS_PREPARED:
+        # The last: a migration has changed the type of a column that it returns.
+        if sqlstate(error) not in (*postgres_prepared.SESSION_CHANGED, "0A000"):
             raise
-    connection.zmsched_prepared = None
+    postgres_prepared.forbid(connection)
     return _fetch(connection, sql, params)
 
 
-def may_prepare(connection: Any) -> bool:
-    """Only on a loop's own connection, and never through a pooler, which shares sessions."""
-    connection.ensure_connection()
-    has_session = getattr(connection, "zmsched_prepared", None) is not None
-    return has_session and not connection.in_atomic_block
-
-
-@lru_cache
-def _prepared(sql: str) -> tuple[str, str, str]:
-    name = f"zmsched_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
-    params = dict.fromkeys(re.findall(r"%\((\w+)\)s", sql))
-    numbered = sql % {param: f"${n}" for n, param in enumerate(params, 1)}
-    given = f"({', '.join(f'%({param})s' for param in params)})" if params else ""
-    execute = f"SET LOCAL plan_cache_mode = force_generic_plan; EXECUTE {name}{given}"
-    return name, f"PREPARE {name} AS {numbered}", execute
+def _is_a_loops(connection: Any) -> bool:
+    return getattr(connection, "zmsched_role", None) == "loop"
 
 
 def sqlstate(error: Error) -> str | None:
@@ -103,7 +77,7 @@ def _fetch(connection: Any, sql: str, params: Mapping[str, Any]) -> list[Any]:
         if driver := getattr(connection.Database, "adapters", None):
             # psycopg's own reader is in C. Django's adds a call in Python to each instant.
             cursor.adapters.register_loader("timestamptz", driver.get_loader(_TIMESTAMPTZ, 0))
-        if getattr(connection, "zmsched_role", None) == "loop":
+        if _is_a_loops(connection):
             cursor.execute(_BY_INDEX + sql, params)
         else:
             # The planner's settings would last as long as the caller's transaction. And the

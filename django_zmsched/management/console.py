@@ -1,0 +1,61 @@
+"""Where `runscheduler` logs, unless the project has its own plans for our logs."""
+
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..common import tracebacks
+
+_MOST_UNWRITTEN = 1000
+
+
+class _Formatter(logging.Formatter):
+    def formatException(self, info: Any) -> str:
+        return tracebacks.text_of(info[1]).removesuffix("\n")
+
+
+class _Handler(logging.Handler):
+    """Whoever is writing takes along the lines of others, who would otherwise queue for a turn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stream, self._writing = sys.stderr, threading.RLock()
+        self._unwritten: deque[str] = deque()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        self._unwritten.append(f"{self.format(record)}\n")
+        self._write(wait=len(self._unwritten) > _MOST_UNWRITTEN)
+        return True
+
+    def flush(self) -> None:
+        self._write(wait=True)
+
+    def _write(self, *, wait: bool) -> None:
+        while self._unwritten and self._writing.acquire(wait):
+            try:
+                lines = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+                with suppress(OSError, ValueError):  # Nobody reads it any more.
+                    self._stream.write("".join(lines))
+                    self._stream.flush()
+            finally:
+                self._writing.release()
+
+
+@contextmanager
+def logging_here(verbosity: int) -> Iterator[None]:
+    logger = logging.getLogger("django_zmsched")
+    handler, level = _Handler(), logger.level
+    if not logger.hasHandlers():
+        handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(level or [logging.WARNING, logging.INFO, logging.DEBUG][min(verbosity, 2)])
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        handler.flush()

@@ -1,0 +1,68 @@
+"""Prepares the statements that run most, since planning a small one takes longer than running it.
+
+A prepared statement's plan must be right for a table of any size, with any statistics.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+from ... import compat
+
+#: The statement is unknown, or known already: somebody else has changed the session.
+SESSION_CHANGED = ("26000", "42P05")
+
+
+def allow(connection: Any) -> None:
+    """For a connection that one of our threads keeps to itself, and that is not yet open."""
+    compat.around_connect(connection, partial(_connect, connection))
+
+
+def _connect(connection: Any, connect: Callable[[], None]) -> None:
+    connect()
+    with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+        cursor.execute("SELECT pg_backend_pid()")
+        # A pooler, which shares sessions, greets its clients with a process id of its own making.
+        pooled = cursor.fetchone()[0] != connection.connection.info.backend_pid
+    connection.zmsched_behind_pooler = pooled
+    connection.zmsched_prepared = None if pooled else set()
+
+
+def is_allowed(connection: Any) -> bool:
+    connection.ensure_connection()
+    return getattr(connection, "zmsched_prepared", None) is not None
+
+
+def forbid(connection: Any) -> None:
+    """Until it connects again."""
+    connection.zmsched_prepared = None
+
+
+def call_of(connection: Any, sql: str) -> str:
+    """What runs `sql`, and takes the same parameters."""
+    if not is_allowed(connection):
+        return sql
+    name, prepare, execute = _forms(sql)
+    if name not in connection.zmsched_prepared:
+        # Not by Django's cursor, where a slot would take it for a handler's change to the session.
+        with connection.wrap_database_errors, connection.connection.cursor() as cursor:
+            cursor.execute(prepare)
+        connection.zmsched_prepared.add(name)
+    return execute
+
+
+@lru_cache
+def _forms(sql: str) -> tuple[str, str, str]:
+    name = f"zmsched_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
+    given: list[str] = []
+
+    def number(place: re.Match[str]) -> str:
+        if place[0] == "%s" or place[0] not in given:
+            given.append(place[0])
+            return f"${len(given)}"
+        return f"${given.index(place[0]) + 1}"
+
+    prepare = f"PREPARE {name} AS " + re.sub(r"%(\(\w+\))?s", number, sql)
+    return name, prepare, f"EXECUTE {name}({', '.join(given)})" if given else f"EXECUTE {name}"
