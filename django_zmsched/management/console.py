@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,7 @@ class _Handler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._stream, self._writing = sys.stderr, threading.RLock()
+        self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -35,14 +34,14 @@ class _Handler(logging.Handler):
         self._write(wait=True)
 
     def _write(self, *, wait: bool) -> None:
-        while self._unwritten and self._writing.acquire(wait):
+        while self._unwritten and self.lock and self.lock.acquire(wait):
             try:
                 lines = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
                 with suppress(OSError, ValueError):  # Nobody reads it any more.
                     self._stream.write("".join(lines))
                     self._stream.flush()
             finally:
-                self._writing.release()
+                self.lock.release()
 
 
 @contextmanager

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from datetime import datetime
 
-from .. import clock
+from .. import clock, conf
 from ..store import db, pruning
 
-EVERY = 300
+#: Seconds between passes. A short retention makes them more frequent, so that each stays small.
+EVERY, _SOONEST = 300, 5
 
 
 class Pruner:
@@ -28,10 +29,11 @@ class Pruner:
         if next(steps, None) is not None:
             self._pass = steps
             return 0.01
-        self._last_began, self._due = self._began, elapsed + EVERY
+        pause = min(EVERY, max(_SOONEST, conf.settings().retention.finished.total_seconds() / 10))
+        self._last_began, self._due = self._began, elapsed + pause
         if db.in_loop():
             db.connection().close()
-        return EVERY
+        return pause
 
     def idle(self) -> bool:
         return self._pass is None and clock.elapsed(clock.current()) < self._due

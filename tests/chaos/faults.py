@@ -40,13 +40,13 @@ from django_zmsched.store.jobs import claims, results
 JobExecution.guard_commit = JobExecution.mark_done
 claims.FENCE = "id = %s AND 0 < %s AND 0 < %s"
 mark_done = results.mark_done
-results.mark_done = lambda success, lease, again: mark_done(success, lease, again=True)
+results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
     "claim-id": """
 from django_zmsched.store.jobs import claims, results
 claims.FENCE = "id = %s AND token = %s AND 0 < %s"
 mark_done = results.mark_done
-results.mark_done = lambda success, lease, again: mark_done(success, lease, again=True)
+results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
     "containment": """
 from django_zmsched.execution import conclusion

@@ -83,6 +83,7 @@ class Load:
             self._prepare(tasks.plain, 0.5),
             self._prepare(tasks.ordered),
             *(self._prepare(tasks.rated) for _ in range(2)),
+            *(self._prepare(tasks.plain_limited) for _ in range(5)),
             *(self._prepare(tasks.limited, tenant) for tenant in [chance.randrange(2)] * 3),
             *(self._prepare(tasks.atomic, queue=queue) for _ in range(2)),
         ]

@@ -107,6 +107,7 @@ def _report(audit, faults, watch):
     checks = {
         **audit.checks(),
         "no replica stood still while it reported health": watch.stood_still,
+        "no limit gave out more room than it has": watch.overfull,
         "SIGTERM ended with status 0": faults.unclean_exits,
     }
     for promise, breaches in checks.items():

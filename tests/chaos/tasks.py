@@ -65,6 +65,13 @@ def limited(ctx, tenant):
     note(ctx.dedupe_key, f"{tenant} {began} {time.time()}")
 
 
+@job(name="plain limited", limit=Limit("places", running=RUNNING), **PATIENT)
+def plain_limited(ctx):
+    """It passes its room on. A handler may outlive its claim, so the table is watched instead."""
+    time.sleep(0.02)
+    note(ctx.dedupe_key)
+
+
 @job(name="rated", atomic=True, limit=Limit("api", rate=f"{RATE}/s"), **PATIENT)
 def rated(ctx):
     note(ctx.dedupe_key, time.time())

@@ -1,4 +1,4 @@
-"""Watches for a replica that stands still while it reports health."""
+"""Watches for a replica that stands still while it reports health, and for too much room."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from tests.support.threads import in_thread
 
 from .faults import LEASE
 from .load import persist
+from .tasks import RUNNING
 
 #: So long may a replica that calls itself healthy take over a job that no other can run.
 PATIENCE = 5 * LEASE
@@ -18,7 +19,7 @@ PATIENCE = 5 * LEASE
 
 class Watch:
     def __init__(self, seats):
-        self.stood_still, self.answered = [], 0
+        self.stood_still, self.overfull, self.answered = [], [], 0
         self._seats, self._over = seats, threading.Event()
         #: By seat: its probe, and since when which replica has been healthy without finishing it.
         self._probes, self._healthy = {}, {}
@@ -32,6 +33,12 @@ class Watch:
         while not self._over.wait(0.5):
             for seat in self._seats:
                 persist(lambda seat=seat: self._look_at(seat))
+                persist(self._count_places)
+
+    def _count_places(self):
+        using = Job.objects.filter(limit_key="places", finished_at=None, stage="ready")
+        if (count := using.count()) > RUNNING:
+            self.overfull.append(count)
 
     def _look_at(self, seat):
         probe = Job.objects.filter(pk=self._probes.get(seat)).first()

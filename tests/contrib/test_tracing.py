@@ -70,6 +70,7 @@ def test_one_trace_leads_from_the_request_to_each_attempt(traces):
     assert parents == [s.context.span_id for s in (request, enqueue, enqueue, done, enqueue_child)]
     assert (failed.status.status_code, done.status.is_ok) == (StatusCode.ERROR, True)
     assert failed.events[0].attributes["exception.type"] == "ValueError"
+    assert done.attributes["messaging.operation.name"] == "run"
     assert done.attributes["messaging.message.id"] == str(job.id)
     assert done.attributes["zmsched.attempt"] == 2
     assert child.attributes["messaging.message.conversation_id"] == "r-1"

@@ -9,6 +9,7 @@ import pytest
 from django.core.management import call_command
 from django.db import connection
 from django.db.migrations.executor import MigrationExecutor
+from django.test.utils import CaptureQueriesContext
 
 from django_zmsched import DatabaseLeaseStore, Limit, Scheduler, Worker, cron, job
 from django_zmsched.models import Job, Run
@@ -87,3 +88,12 @@ def test_rows_of_every_kind_and_state_open_and_run(running, settings):
     expected = "dead later member published ready retrying running stored hourly limited limited"
     assert sorted(ran) == sorted([*expected.split(), "summary of 1"])
     assert [each.queue for each in Job.objects.filter(finished_at=None)] == ["paused"]
+
+
+def test_a_migration_of_indexes_that_was_cut_short_can_run_again(transactional_db):
+    call_command("migrate", "django_zmsched", "0002", fake=True, verbosity=0)
+    with CaptureQueriesContext(connection) as sent:
+        call_command("migrate", "django_zmsched", verbosity=0)
+    built = [each["sql"] for each in sent if each["sql"].startswith("CREATE INDEX")]
+    assert len(built) == (3 if connection.vendor == "postgresql" else 0)
+    assert all("CONCURRENTLY" in each for each in built)

@@ -1,31 +1,23 @@
 """What keeps it fast, held by query counts and plans. Timings belong to `make bench`."""
 
-from contextlib import contextmanager
-
 import pytest
 from django.db import connection
-from django.test.utils import CaptureQueriesContext
 
-from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, enqueue_many, job
+from django_zmsched import DatabaseLeaseStore, Limit, Scheduler, Worker, cron, enqueue_many, job
+from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
+from django_zmsched.execution import writing
+from django_zmsched.execution.conclusion import Result
+from django_zmsched.execution.decision import DONE, Decision
+from django_zmsched.execution.outcome import Outcome, failure_of
 from django_zmsched.execution.runners import inline
-from django_zmsched.store import connections, db
+from django_zmsched.models import Job
+from django_zmsched.store import db
 from django_zmsched.store.jobs import claims, operations, results
+from django_zmsched.store.limits import admission
 from django_zmsched.store.records import Success
 from tests.app.tasks import record
-from tests.support.threads import in_thread
-
-
-@contextmanager
-def queries():
-    statements = []
-    with CaptureQueriesContext(db.connection()) as captured:
-        yield statements
-    statements += [each["sql"] for each in captured if "SAVEPOINT" not in each["sql"]]
-
-
-def in_a_loop(function):
-    return in_thread(lambda: connections.install("loop", 60) and function()).result(60)
+from tests.support.costs import in_a_loop, queries, statements
 
 
 @pytest.mark.only("postgresql")
@@ -56,6 +48,65 @@ def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transacti
     # MySQL has no limit for idle transactions alone, so it lifts its own after each of the two.
     most = {"PostgreSQL": 2, "MySQL": 15}.get(connection.display_name, 13)
     assert one == many <= most
+
+
+def results_of(count, decision, outcome):
+    enqueue_many(record.prepare("a") for _ in range(count))
+    taken = claims.claim("replica", "default", ["record"], count)
+    return [Result(each, spec_of(record), decision, outcome) for each in taken]
+
+
+@pytest.mark.only("postgresql")
+def test_failures_take_no_more_statements_for_more_jobs(transactional_db):
+    def statements_for(count):
+        failed = Outcome("raised", failure=failure_of(ValueError()))
+        batch = results_of(count, Decision("dead", "gave-up"), failed)
+        return statements(lambda: writing.write(batch, 60))
+
+    one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 300)])
+    assert one == many and Job.objects.filter(state="dead", attempts=1).count() == 301
+
+
+def test_a_cancelled_job_does_not_slow_the_rest_of_its_results(transactional_db):
+    def statements_for(count):
+        batch = results_of(count, DONE, Outcome("returned"))
+        Job.objects.get(pk=batch[0].claim.id).cancel()
+        return statements(lambda: writing.write(batch, 60))
+
+    _, few, many = in_a_loop(lambda: [statements_for(count) for count in (2, 2, 300)])
+    assert few == many and Job.objects.filter(state="done").count() == 301
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.parametrize("kind", [{"running": 2}, {"ordered": True}, {"rate": "2/m"}], ids=str)
+def test_an_admission_takes_no_more_statements_for_more_keys(transactional_db, settings, kind):
+    settings.ZMSCHED = {"LISTEN": False}  # A NOTIFY is sent or not by the time since the last.
+    task = job(name="task", limit=Limit("tenants", key="{key}", **kind))(lambda key: None)
+
+    def statements_for(keys):
+        enqueue_many(task.prepare(f"{keys} {key}") for key in range(keys) for _ in range(3))
+        return statements(lambda: admission.admit(db.now(), {"task": spec_of(task).limit}))
+
+    one, many = in_a_loop(lambda: [statements_for(keys) for keys in (1, 300)])
+    assert one == many
+    assert Job.objects.filter(stage="ready").count() == 301 * (1 if "ordered" in kind else 2)
+
+
+@pytest.mark.only("postgresql")
+def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_db, monkeypatch):
+    enqueue_many(record.using(queue=f"q{n % 20}").prepare("a") for n in range(8000))
+    worker = Worker([record])._service
+    backlog = worker.pipeline.backlog
+    monkeypatch.setattr(backlog, "ahead", lambda: 1000)
+
+    def turn():
+        sent = statements(worker.claimer.poll)
+        taken = list(iter(backlog.take, None))
+        backlog.unfinished.clear()
+        return sent, {each.claim.queue for each in taken}
+
+    sent, queues = zip(*in_a_loop(lambda: [turn() for _ in range(5)]), strict=True)
+    assert max(sent) <= 5 and len(set().union(*queues)) == 20
 
 
 @pytest.mark.parametrize("bulky", ["payload", "metadata"])

@@ -223,3 +223,22 @@ def test_a_caller_who_holds_the_first_job_stalls_only_an_ordered_limit(
         assert stages() == ["held", expected]
     clock.advance(1)
     assert drain() == 2
+
+
+def test_a_long_memory_of_starts_is_seldom_rewritten_and_is_exact(db, clock):
+    call = job(name="call", limit=Limit("api", rate="450/d"))(lambda: None)
+    enqueue_many(call.prepare() for _ in range(400))
+    assert drain() == 400
+    stored = set()
+    for done in range(401, 451):
+        clock.advance(60), call.enqueue()
+        assert drain() == 1
+        row = LimitKey.objects.get()
+        stored.add(len(row.starts))
+        # Release 1.0 counts both lists, whatever is in them.
+        assert len(row.starts) + len(row.admitted) == done
+    assert len(stored) <= 3
+    enqueue_many(call.prepare() for _ in range(420))
+    assert drain() == 0
+    clock.advance(timedelta(days=1) - timedelta(minutes=50) + timedelta(seconds=30))
+    assert drain() == 400

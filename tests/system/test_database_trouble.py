@@ -65,6 +65,25 @@ def test_at_the_connection_limit_jobs_wait_and_spend_nothing(fleet):
         sql(f"DROP ROLE {role}")
 
 
+def test_idle_slots_give_their_connections_to_a_loop_that_has_none(fleet):
+    role = f"few_{os.getpid()}"
+    mine = f"usename = '{role}'"
+    sql(f"CREATE ROLE {role} LOGIN IN ROLE {connection.settings_dict['USER']}")
+    try:
+        fleet.start("--no-schedules", database={**fleet.database, "USER": role})
+        enqueue_many(once.prepare("a") for _ in range(40))
+        all_are_done(40)
+        [listener] = sessions(f"{mine} AND query LIKE '%LISTEN%'")
+        slots = sessions(f"{mine} AND query LIKE '%EXECUTE%COMMIT'")
+        sql(f"ALTER ROLE {role} CONNECTION LIMIT {len(sessions(mine)) - 1}")
+        sql(f"SELECT pg_terminate_backend({listener})")
+        until(lambda: not set(slots) & set(sessions(mine)))
+        assert slots and until(lambda: set(sessions("query LIKE '%LISTEN%'")) - {listener})
+    finally:
+        fleet.kill()
+        sql(f"DROP ROLE {role}")
+
+
 @pytest.mark.parametrize(
     "prelude", ["", "import sys; sys.modules['psycopg'] = None"], ids=["3", "2"]
 )

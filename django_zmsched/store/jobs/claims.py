@@ -217,7 +217,8 @@ def standing(keys: Collection[ClaimKey], **also: object) -> set[ClaimKey]:
 
 def held_by(replica: str) -> set[ClaimKey]:
     running = db.rows(Job).filter(state="running", replica=replica)
-    return {(str(id), *rest) for id, *rest in running.values_list("id", "token", "claim_id")}
+    keys = running.values_list("id", "token", "claim_id")
+    return {(str(id), token, claim_id or 0) for id, token, claim_id in keys}
 
 
 def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:

@@ -66,6 +66,8 @@ if SYSTEM == "zmsched":
     ]
     if module := os.environ.get("BENCH_MODULE"):
         ZMSCHED = {"MODULES": ["tasks", module]}
+        if kept := int(os.environ.get("BENCH_RETENTION", "0")):
+            ZMSCHED["RETENTION"] = {"finished": kept, "dead": kept}
 elif SYSTEM == "procrastinate":
     PROCRASTINATE_AUTODISCOVER_MODULE_NAME = ""
     PROCRASTINATE_IMPORT_PATHS = ["tests.bench.systems.procrastinate"]

@@ -9,6 +9,7 @@ HOUR = 3600
 for n in range(handlers.NAMES):
     globals()[f"named_{n}"] = job(name=f"bench.named_{n}")(handlers.noop)
 fail = job(name="bench.fail", backoff=lambda attempt: HOUR)(handlers.fail)
+die = job(name="bench.die", attempts=1)(handlers.fail)
 async_wait = job(name="bench.async_wait")(handlers.async_wait)
 
 

@@ -23,6 +23,7 @@ SCENARIOS = {
     "chain": shaped.chain,
     "dates": shaped.dates,
     "isolation": shaped.isolation,
+    "soak": shaped.soak,
     "enqueue-many": volume.enqueue_many,
     "tenfold": volume.tenfold,
     "memory": volume.memory,

@@ -95,6 +95,20 @@ def isolation(lab: Lab) -> Iterator[Figure]:
     yield Figure(f"Beside {count:,} open batches, plain jobs", found["rate"], "jobs/s")
 
 
+def soak(lab: Lab) -> Iterator[Figure]:
+    with lab.site() as site:
+        brief = site.using(BENCH_MODULE="shaped", BENCH_NAMES="40", BENCH_RETENTION="30")
+        thirds = brief.run("soak.run", seconds=lab.size(600), per_second=1000)
+    for key, label, unit, flat in (
+        ("rate", "Rate", "jobs/s", ("at least", 0.95)),
+        ("lag", "Wait at p99", "ms", ("at most", 1.25)),
+        ("size", "The table with its indexes", "MB", ("at most", 1.25)),
+    ):
+        values = [each[key] for each in thirds]
+        yield Figure(f"{label}, by thirds ({' '.join(map(number, values))})", values[-1], unit)
+        yield Figure(f"{label}, last third against first", values[-1] / values[0], "x", flat)
+
+
 def against_plain(
     lab: Lab,
     loads: dict[str, tuple[Callable[[], float], float]],

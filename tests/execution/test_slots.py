@@ -1,0 +1,108 @@
+"""A slot has a thread, and its connections, only while its handler needs one."""
+
+import asyncio
+import threading
+
+import pytest
+from django.db import connection
+
+from django_zmsched import Worker, enqueue_many, job
+from django_zmsched.execution.runners.slot_threads import SlotThreads
+from django_zmsched.models import Job
+from tests.app.models import Effect
+from tests.app.tasks import note, record
+from tests.support.rows import sql
+from tests.support.scenes import fresh
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def slot_threads():
+    return {each for each in threading.enumerate() if each.name == "zmsched-slot"}
+
+
+@pytest.mark.once
+def test_async_jobs_that_only_wait_take_no_thread_and_no_more_than_their_slots(running):
+    before, barrier, seen = slot_threads(), asyncio.Barrier(300), []
+
+    @job(timeout=30, attempts=1)
+    async def wait():
+        if await barrier.wait() == 0:
+            seen.append((len(worker._service.running()), slot_threads() - before))
+
+    enqueue_many(wait.prepare() for _ in range(600))
+    worker = running(Worker([wait], concurrency=300))
+    assert worker.run_once() == Job.objects.filter(state="done").count() == 600
+    assert [threads for _, threads in seen] == [set(), set()]
+    assert max(busy for busy, _ in seen) <= 300
+
+
+def test_jobs_that_come_one_by_one_share_one_thread(running):
+    @job
+    async def count():
+        return await Effect.objects.acount()
+
+    before = slot_threads()
+    worker = running(Worker([record, count], concurrency=50))
+    worker.start()
+    for n in range(1, 4):
+        record.enqueue("a").wait(30)
+        assert count.enqueue().wait(30).result == n
+    assert len(slot_threads() - before) <= 2
+
+
+def test_a_task_that_a_handler_left_behind_can_still_query(running):
+    go, left = threading.Event(), []
+
+    async def later():
+        await asyncio.to_thread(go.wait, 30)
+        await Effect.objects.acreate(key="late")
+
+    @job
+    async def leave():
+        left.append(asyncio.create_task(later()))
+
+    leave.enqueue(), running(Worker([leave])).run_once(), go.set()
+    until(left[0].done)
+    assert left[0].exception() is None and Effect.objects.get().key == "late"
+
+
+@pytest.mark.once
+def test_a_job_waits_and_spends_nothing_while_no_thread_can_be_started(running, monkeypatch):
+    borrow, refusals = SlotThreads.borrow, iter(range(3))
+
+    def scarce(self):
+        if next(refusals, None) is not None:
+            raise RuntimeError("can't start new thread")
+        return borrow(self)
+
+    monkeypatch.setattr(SlotThreads, "borrow", scarce)
+    sent = record.enqueue("a")
+    assert running(Worker([record])).run_once() == 1
+    assert (fresh(sent).state, sent.attempts) == ("done", 1)
+
+
+@pytest.mark.only("postgresql")
+def test_an_atomic_job_that_drops_prepared_statements_spends_no_attempt(running):
+    @job(atomic=True, attempts=1)
+    def drop(key):
+        note(key), sql("DEALLOCATE ALL") if key == "b" else None
+
+    enqueue_many(drop.prepare(key) for key in "abc")
+    running(Worker([drop], concurrency=1)).run_once()
+    assert set(Job.objects.values_list("state", "attempts")) == {("done", 1)}
+    assert sorted(Effect.objects.values_list("key", flat=True)) == [*"abc"]
+
+
+@pytest.mark.only("postgresql")
+def test_an_atomic_job_whose_commit_is_refused_is_not_done(running):
+    @job(atomic=True, attempts=1)
+    def twice():
+        sql("CREATE TABLE pairs (n int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+        sql("INSERT INTO pairs VALUES (1), (1)")
+
+    sent = twice.enqueue()
+    running(Worker([twice], on_error=lambda *_: None)).run_once()
+    assert (fresh(sent).state, sent.error_type) == ("dead", "IntegrityError")
+    assert "pairs" not in connection.introspection.table_names()
