@@ -155,7 +155,7 @@ def test_every_thread_is_killed_and_the_work_goes_on(running):
     scheduler = Scheduler([every_second], leases=DatabaseLeaseStore(), lease=3)
     worker = Worker([record, asynchronous], concurrency=2, lease=3)
     running(Runtime(schedulers=[scheduler], workers=[worker])).start()
-    asynchronous.enqueue().wait(30)
+    asynchronous.enqueue().wait(30), record.enqueue("a").wait(30)
     killed = {each.name: each for each in set(threading.enumerate()) - before}
     for thread in set(threading.enumerate()) - before:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(

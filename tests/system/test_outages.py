@@ -59,7 +59,11 @@ def test_a_connection_cut_at_claim_renewal_finish_and_firing(fleet, proxy, tmp_p
     fleet.start(zmsched=TICKING)
     (tmp_path / "go").touch()
     assert works()
-    statements = [b"WITH claimed AS", b'UPDATE "django_zmsched_replica"', b"AS success"]
+    statements = [
+        b"EXECUTE zmsched_claimed",
+        b'UPDATE "django_zmsched_replica"',
+        b"EXECUTE zmsched_done",
+    ]
     for turn, statement in enumerate([*statements, b"COMMIT", b"COMMIT"], 1):
         cut = proxy.cut_on(statement, after=after)
         sent = tasks.gated.enqueue(str(tmp_path))

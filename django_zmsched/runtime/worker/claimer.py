@@ -19,7 +19,8 @@ from .publisher import Publisher
 #: With many queues, each still gets this part of what is claimed ahead, and the others wait for a
 #: later turn. A statement for every few jobs would cost more than the jobs do.
 _LEAST_SHARE = 0.3
-_MOST_REMEMBERED = 1000
+#: But all have had a turn before this many times what is claimed ahead has run.
+_LONGEST_ROUND = 6
 
 
 class Claimer:
@@ -46,8 +47,8 @@ class Claimer:
         self.progress = Progress(pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
-        #: By queue, when it last had a turn.
-        self._served_at: dict[str, float] = {}
+        #: The queues that have work, in the order of their next turns.
+        self._line: list[str] = []
         #: Whether the last look left no job that we could take.
         self._caught_up = False
         #: Jobs that could not be claimed, and that others have got past since.
@@ -112,7 +113,7 @@ class Claimer:
         ready = self._ready_names()
         for queue in ready.keys() & self._publishers:
             delays.append(self._relay(queue, ready.pop(queue)))
-        more = self._take_turns(ready, room, math.ceil(ahead * _LEAST_SHARE))
+        more = self._take_turns(ready, room, ahead)
         self._note_rest(caught_up=bool(room) and not more)
         if ready.keys() & self._caps:
             backlog.low_water = math.inf  # Any job's end may make room in its own queue.
@@ -133,7 +134,6 @@ class Claimer:
             pipeline.replica, self._queues, apart, pipeline.jobs, room
         )
         self._note_rest(caught_up=were_all)
-        self._served_at.update(dict.fromkeys((each.queue for each in claimed), time.monotonic()))
         self._count(claimed)
         self._offer(pipeline.accept(claimed))
 
@@ -153,12 +153,12 @@ class Claimer:
             self.progress.made()  # Nothing is due, so nothing is owed.
         return ours
 
-    def _take_turns(self, ready: dict[str, list[str]], room: int, least: int) -> bool:
+    def _take_turns(self, ready: dict[str, list[str]], room: int, ahead: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""
         held = Counter(e.claim.queue for e in list(self._backlog.unfinished)) if self._caps else {}
-        if len(self._served_at) > len(ready) + _MOST_REMEMBERED:
-            self._served_at = {q: at for q, at in self._served_at.items() if q in ready}
-        line = sorted(ready, key=lambda queue: self._served_at.get(queue, -math.inf))
+        line = [queue for queue in dict.fromkeys([*self._line, *ready]) if queue in ready]
+        self._line = line[:]
+        least = math.ceil(ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
         taken: list[list[JobExecution]] = []
         more = False
         try:
@@ -168,7 +168,8 @@ class Claimer:
                     self._caps[queue] - held.get(queue, 0) if queue in self._caps else room,
                 )
                 if share > 0:
-                    self._served_at[queue] = time.monotonic()
+                    self._line.remove(queue)
+                    self._line.append(queue)
                     claimed = self._take(queue, ready[queue], share)
                     taken.append(self._pipeline.accept(claimed))
                     room, more = room - len(claimed), more or len(claimed) == share

@@ -55,7 +55,9 @@ def call_of(connection: Any, sql: str) -> str:
 
 @lru_cache
 def _forms(sql: str) -> tuple[str, str, str]:
-    name = f"zmsched_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
+    # Named after its first part, which is all that pg_stat_activity shows of it.
+    [part, *_] = re.findall(r"(\w+) AS \(", sql)
+    name = f"zmsched_{part}_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
     given: list[str] = []
 
     def number(place: re.Match[str]) -> str:

@@ -22,8 +22,7 @@ _SET_DONE = set_done(
     dedupe_seconds="success.seconds",
 )
 # The state is tested outside the lookup, where the planner cannot prefer an index on it.
-_DONE = f"""
-done AS (UPDATE {JOB} job SET {_SET_DONE}
+_DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
 FROM ROWS FROM (
     unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
     json_array_elements_text(%(results)s::json), json_array_elements_text(%(progresses)s::json),
