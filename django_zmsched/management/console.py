@@ -24,24 +24,30 @@ class _Handler(logging.Handler):
         super().__init__()
         self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
+        #: While this is set, the writer will write once more. No more than once, or it never ends.
+        self._takes_along = False
 
     def handle(self, record: logging.LogRecord) -> bool:
         self._unwritten.append(f"{self.format(record)}\n")
-        self._write(wait=len(self._unwritten) > _MOST_UNWRITTEN)
+        if not self._takes_along or len(self._unwritten) > _MOST_UNWRITTEN:
+            self.flush()
         return True
 
     def flush(self) -> None:
-        self._write(wait=True)
-
-    def _write(self, *, wait: bool) -> None:
-        while self._unwritten and self.lock and self.lock.acquire(wait):
+        assert self.lock is not None
+        with self.lock:
+            self._takes_along = True
             try:
-                lines = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-                with suppress(OSError, ValueError):  # Nobody reads it any more.
-                    self._stream.write("".join(lines))
-                    self._stream.flush()
+                self._write()
             finally:
-                self.lock.release()
+                self._takes_along = False
+            self._write()
+
+    def _write(self) -> None:
+        if lines := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
+            with suppress(OSError, ValueError):  # Nobody reads it any more.
+                self._stream.write("".join(lines))
+                self._stream.flush()
 
 
 @contextmanager

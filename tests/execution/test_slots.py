@@ -13,6 +13,7 @@ from tests.app.models import Effect
 from tests.app.tasks import note, record
 from tests.support.rows import sql
 from tests.support.scenes import fresh
+from tests.support.threads import in_thread
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -84,11 +85,16 @@ def test_a_job_waits_and_spends_nothing_while_no_thread_can_be_started(running, 
 
 
 @pytest.mark.only("postgresql")
-def test_an_atomic_job_that_drops_prepared_statements_spends_no_attempt(running):
+@pytest.mark.parametrize("unseen", [False, True])
+def test_an_atomic_job_that_drops_prepared_statements_spends_no_attempt(running, unseen):
     @job(atomic=True, attempts=1)
     def drop(key):
-        note(key), sql("DEALLOCATE ALL") if key == "b" else None
+        note(key), calls.append(key)
+        if key == "b" and calls.count(key) == 1:
+            (connection.connection.cursor().execute if unseen else sql)("DEALLOCATE ALL")
+        assert len(calls) < 10
 
+    calls = []
     enqueue_many(drop.prepare(key) for key in "abc")
     running(Worker([drop], concurrency=1)).run_once()
     assert set(Job.objects.values_list("state", "attempts")) == {("done", 1)}
@@ -106,3 +112,15 @@ def test_an_atomic_job_whose_commit_is_refused_is_not_done(running):
     running(Worker([twice], on_error=lambda *_: None)).run_once()
     assert (fresh(sent).state, sent.error_type) == ("dead", "IntegrityError")
     assert "pairs" not in connection.introspection.table_names()
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_an_atomic_job_that_is_cancelled_before_it_can_know_has_no_effect(running):
+    @job(atomic=True)
+    def overtaken(ctx):
+        assert in_thread(sent.cancel).result(30)
+        note("effect")
+
+    sent = overtaken.enqueue()
+    assert running(Worker([overtaken])).run_once() == 1
+    assert (fresh(sent).state, Effect.objects.count()) == ("cancelled", 0)

@@ -18,6 +18,7 @@ from django_zmsched.store.limits import admission
 from django_zmsched.store.records import Success
 from tests.app.tasks import record
 from tests.support.costs import in_a_loop, queries, statements
+from tests.support.threads import uncommitted
 
 
 @pytest.mark.only("postgresql")
@@ -169,6 +170,15 @@ def test_an_idle_worker_claims_in_one_statement_and_by_priority(woken):
     first.enqueue(), second.using(priority=1).enqueue()
     started, sent = wake()
     assert (started, len(sent)) == (("default", "second"), 1)
+
+
+@pytest.mark.only("postgresql")
+def test_an_idle_worker_soon_looks_again_for_a_job_that_was_locked(transactional_db, settings):
+    settings.ZMSCHED = {"POLL_INTERVAL": 60}
+    claimer = Worker([record])._service.claimer
+    in_a_loop(claimer.poll), record.enqueue("a"), claimer.announce(only_ready=True)
+    with uncommitted(lambda: Job.objects.select_for_update().get()):
+        assert in_a_loop(claimer.poll) < 1 and claimer.claimed == 0
 
 
 def test_an_idle_worker_heeds_a_pause(woken):

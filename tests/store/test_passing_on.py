@@ -13,6 +13,7 @@ from django_zmsched.store import db
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.limits import admission
 from tests.store.test_limits import stages
+from tests.support.rows import refusing
 from tests.support.threads import uncommitted
 
 pytestmark = [pytest.mark.only("postgresql"), pytest.mark.django_db(transaction=True)]
@@ -90,3 +91,10 @@ def test_an_admission_during_the_write_finds_no_room():
         task.enqueue(), admit(task)
     admit(task)
     assert stages() == ["done", "ready", "held"]
+
+
+def test_a_damaged_job_that_is_next_in_line_does_not_harm_the_one_before():
+    [taken] = start(task := declare(running=1), 3)
+    with refusing(f"NEW.id = '{Job.objects.order_by('pk')[1].pk}' AND NEW.stage = 'ready'"):
+        finish(task, taken), admit(task), admit(task)
+    assert stages() == ["done", "dead", "ready"]

@@ -104,6 +104,7 @@ class Claimer:
             self._claim_arrivals(room)
             if self._caught_up and not (self._caps or self._publishers):
                 backlog.low_water = -1
+                delays.append(0.05)  # It cannot tell whether it passed over a locked job.
                 return
         # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
         backlog.low_water = low_water = full - 1 - ahead // 2

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ...models import Job
-from .. import db, vendors, wakeups
+from .. import db, faults, vendors, wakeups
 from ..records import Success
 from ..vendors import postgres_results
 from ..vendors.base import set_done
@@ -34,10 +34,18 @@ def most_at_a_time() -> int:
 
 @db.retried
 def _complete_at_once(ordered: bool, successes: Sequence[Success]) -> list[Success]:
-    with db.savepoint_if_needed():
-        missed, requested = postgres_results.complete(
-            db.connection(), successes, db.injected_now(), ordered=ordered
-        )
+    def write(some: Sequence[Success], *, ordered: bool) -> tuple[list[Success], bool]:
+        with db.savepoint_if_needed():
+            now = db.injected_now()
+            return postgres_results.complete(db.connection(), some, now, ordered=ordered)
+
+    try:
+        missed, requested = write(successes, ordered=ordered)
+    except Exception as error:
+        if faults.is_outage(error) or not any(each.limit for each in successes):
+            raise
+        # The bad row may be of a job that was to get the room. An admission will find out.
+        missed, requested = write([each._replace(limit=None) for each in successes], ordered=False)
     if requested or any(each.limit for each in successes):
         wakeups.announce(only_ready=not requested)
     return missed

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from django.db import DataError
+from django.db import Error
 
 from ... import compat
 from ..records import Success
 from . import postgres_prepared
 from .base import set_done
-from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch
+from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch, sqlstate
 from .postgres_stages import let_through
 
 _SET_DONE = set_done(
@@ -113,12 +113,14 @@ def mark_and_commit(connection: Any, marker: str, params: Sequence[Any]) -> bool
     sql = f"""WITH marked AS ({marker} RETURNING '1')
         SELECT coalesce((SELECT * FROM marked), '{_GONE}')::int"""
     connection.validate_no_broken_transaction()
-    call = postgres_prepared.call_of(connection, sql)
     try:
+        call = postgres_prepared.call_of(connection, sql)
         with connection.wrap_database_errors:
             connection.connection.execute(f"SET LOCAL enable_seqscan = off; {call}; COMMIT", params)
-    except DataError as error:
+    except Error as error:
         if _GONE in str(error).partition("\n")[0]:
             return False
+        if sqlstate(error) in postgres_prepared.SESSION_CHANGED:
+            postgres_prepared.forbid(connection)
         raise
     return True
