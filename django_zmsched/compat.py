@@ -1,17 +1,19 @@
 """Every use of a name that Django or asgiref does not document. A test pins each."""
 
+import gettext
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.db import connections
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
-from django.utils import autoreload
+from django.utils import autoreload, translation
 from django.utils.functional import LazyObject, empty
+from django.utils.translation import trans_real
 
 
 def new_connection(alias: str) -> Any:
@@ -131,6 +133,16 @@ class SyncCalls:
 
     def adopt_task(self) -> None:
         SyncToAsync.thread_sensitive_context.set(self._context)
+
+
+@contextmanager
+def untranslated() -> Iterator[None]:
+    """No catalogue is consulted. Unlike `override(None)`, it keeps the language of URLs."""
+    language, nothing = translation.get_language(), gettext.NullTranslations()
+    vars(nothing)["to_language"] = lambda: language
+    with translation.override(language):
+        vars(trans_real)["_active"].value = nothing
+        yield
 
 
 def own_command_line() -> list[str]:

@@ -1,7 +1,7 @@
 """What all of the pages share. They use the admin's frame, rights and log, and not its forms."""
 
-from collections.abc import Callable, Mapping
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from django.contrib import admin, messages
@@ -19,8 +19,10 @@ from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from ..common import values
+from ..common import current, values
+from ..reports import access, words
 from ..store import db
+from . import once
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -42,7 +44,7 @@ def page_number(request: HttpRequest) -> int:
     return max(1, int(typed)) if typed.isdecimal() and len(typed) < 6 else 1
 
 
-def paged(request: HttpRequest, rows: QuerySet[Any]) -> tuple[list[Any], Pager]:
+def paged(request: HttpRequest, rows: QuerySet[Any] | Sequence[Any]) -> tuple[list[Any], Pager]:
     """One row too many tells whether there is another page, without a count."""
     number = page_number(request)
     found = list(rows[(number - 1) * PAGE_SIZE : number * PAGE_SIZE + 1])
@@ -88,7 +90,9 @@ class Pages(ModelAdmin):
             typed = [*kwargs.values(), *request.GET.values(), *request.POST.values()]
             if any(values.UNSTORABLE.search(str(each)) for each in typed):
                 raise BadRequest("NUL cannot be stored or searched for")
-            return view(request, **kwargs)
+            with words.in_one_language(), current.acting_as(f"user:{request.user.get_username()}"):
+                answer = partial(view, request, **kwargs)
+                return once.carry_out(request, answer, self._origin(request))
 
         # Even under ATOMIC_REQUESTS, an action on many jobs must commit batch by batch.
         unwrapped = transaction.non_atomic_requests(router.db_for_write(self.model))(guarded)
@@ -98,6 +102,12 @@ class Pages(ModelAdmin):
     def url(self, page: str = "changelist", row: Any = None, model: str = "") -> str:
         name = f"admin:django_zmsched_{model or self.opts.model_name}_{page}"
         return reverse(name, args=[quote(row.pk)] if row else [], current_app=self.admin_site.name)
+
+    def url_if_allowed(self, request: HttpRequest, row: Any = None, model: str = "") -> str:
+        """Of a row or its list, or else of a page that anybody on the staff may see."""
+        if access.may_see(request.user, model or str(self.opts.model_name)):
+            return self.url("change" if row else "changelist", row, model)
+        return reverse("admin:index", current_app=self.admin_site.name)
 
     def render(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
         request.current_app = self.admin_site.name
@@ -128,8 +138,8 @@ class Pages(ModelAdmin):
 
     def gone(self, request: HttpRequest) -> HttpResponse:
         text = _("There is no such %s. It may have been pruned.") % self.opts.verbose_name
-        self.message_user(request, text, messages.WARNING)
-        return HttpResponseRedirect(self.url())
+        self.warn(request, text)
+        return HttpResponseRedirect(self.url_if_allowed(request))
 
     def _operate(self, request: HttpRequest) -> HttpResponse:
         require(self.has_change_permission(request))
@@ -148,13 +158,26 @@ class Pages(ModelAdmin):
             raise BadRequest("malformed id") from None
 
     def confirm(
-        self, request: HttpRequest, title: str, text: str, button: str, form: Any = None
+        self,
+        request: HttpRequest,
+        title: str,
+        text: str,
+        button: str,
+        *,
+        seen: Mapping[str, str] | None = None,
+        **context: Any,
     ) -> HttpResponse:
-        """A page that posts the same again, with `post=yes` and the fields of `form`."""
-        own = {"csrfmiddlewaretoken", "post", *(form.fields if form else ())}
+        """A page that posts the same again, with `post=yes` and the fields of a `form`.
+
+        It also posts `seen`, which pins down what the question was about.
+        """
+        form, seen = context.get("form"), seen or {}
+        own = {"csrfmiddlewaretoken", "post", "once", *seen, *(form.fields if form else ())}
         carried = [(k, v) for k, each in request.POST.lists() if k not in own for v in each]
-        context = {"text": text, "button": button, "form": form, "back": self._origin(request)}
-        return self.render(request, "confirm", title=title, carried=carried, **context)
+        context |= {"text": text, "button": button, "back": self._origin(request)}
+        return self.render(
+            request, "confirm", title=title, carried=[*carried, *seen.items()], **context
+        )
 
     def log_other(self, request: HttpRequest, what: str, message: str) -> None:
         """For an action on something that is not one row."""
@@ -168,6 +191,9 @@ class Pages(ModelAdmin):
             change_message=message,
         )
 
-    def tell(self, request: HttpRequest, worked: object, text: str, otherwise: str) -> None:
+    def tell(self, request: HttpRequest, worked: object, text: str, otherwise: str = "") -> None:
         level = messages.SUCCESS if worked else messages.WARNING
-        self.message_user(request, text if worked else otherwise, level)
+        once.say(request, level, text if worked else otherwise)
+
+    def warn(self, request: HttpRequest, text: str) -> None:
+        once.say(request, messages.WARNING, text)

@@ -1,16 +1,25 @@
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from django import forms
+from django.utils.crypto import salted_hmac
+from django.utils.text import capfirst
 from django.utils.translation import gettext_lazy as _
 
 from .. import payloads
 from ..common import values
 from ..declare import registry, schedulespec
 from ..models import Schedule
-from ..reports import schedules, words
+from ..reports import words
+from ..reports.replicas import Cluster
+from ..reports.schedules import Summary
 from ..store import db
 from ..store.schedules import definitions
+
+CATCH_UP = [("none", _("Skip them")), ("latest", _("Run the latest")), ("all", _("Run all"))]
 
 
 class MoveForm(forms.Form):
@@ -31,6 +40,10 @@ def key_of(row: Schedule) -> str:
     return str(row.name.removeprefix(definitions.stored_name(row.job_name, "")))
 
 
+def _version(row: Schedule) -> str:
+    return salted_hmac(__name__, repr(row.definition), algorithm="sha256").hexdigest()
+
+
 class ScheduleForm(forms.Form):
     job = forms.ChoiceField(label=_("Job"))
     name = forms.CharField(label=_("Name"), help_text=_("Unique for this job, such as tenant-42."))
@@ -43,12 +56,12 @@ class ScheduleForm(forms.Form):
     every = forms.DurationField(
         label=_("Interval"),
         required=False,
-        help_text=_("Instead of cron: seconds, or HH:MM:SS."),
+        help_text=_("Instead of a cron expression: seconds, or HH:MM:SS."),
     )
     catch_up = forms.ChoiceField(
         label=_("Missed instants"),
         required=False,
-        choices=[("none", _("Skip them")), ("latest", _("Run the latest")), ("all", _("Run all"))],
+        choices=CATCH_UP,
     )
     tolerance = forms.DurationField(
         label=_("Tolerance"), required=False, help_text=_("How late it may start. Default: 60 s.")
@@ -66,6 +79,9 @@ class ScheduleForm(forms.Form):
         help_text=_("The job's arguments by name, as a JSON object."),
     )
 
+    #: Of the definition that the form was opened with.
+    version = forms.CharField(required=False, widget=forms.HiddenInput)
+
     _OPTIONS = ("cron", "time_zone", "every", "catch_up", "tolerance", "jitter", "expires")
 
     def __init__(self, data: Any, row: Schedule | None, *, sees_data: bool) -> None:
@@ -76,6 +92,7 @@ class ScheduleForm(forms.Form):
             names = {row.job_name}
             self.initial = {option: getattr(row, option) or None for option in self._OPTIONS}
             self.initial |= {"job": row.job_name, "name": key_of(row), "payload": row.payload_json}
+            self.initial["version"] = _version(row)
             self.fields["job"].disabled = self.fields["name"].disabled = True
         job = self.fields["job"]
         assert isinstance(job, forms.ChoiceField)
@@ -84,34 +101,76 @@ class ScheduleForm(forms.Form):
             del self.fields["payload"]
 
     def clean(self) -> dict[str, Any]:
+        """Each field by itself first, so that all that is wrong is said at once."""
         given = self.cleaned_data
-        if self.errors:
-            return given
-        options = {option: given[option] for option in self._OPTIONS if given[option] != ""}
-        if options["every"] and options.get("time_zone") == "UTC":
+        options = {each: given[each] for each in self._OPTIONS if given.get(each) not in ("", None)}
+        if "every" in options and options.get("time_zone", "").upper() == "UTC":
             del options["time_zone"]  # What the row of every interval says.
-        # Whoever may not see the payload leaves it as it is.
-        payload = given.get("payload", self._row.payload_json if self._row else "")
-        try:
-            self.spec = registry.project().job_named(given["job"])
-            self.key = values.name(given["name"], "name")
-            options["payload"] = payloads.decode(payload or "{}")
-            self.definition = schedulespec.stored(self.spec, options)
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
-        names = [definitions.stored_name(each, self.key) for each in self.spec.names]
-        if not self._row and db.rows(Schedule).filter(name__in=names).exists():
-            self.add_error("name", _("This job already has a schedule of that name."))
+        self._check_together(options)
+        for option in options.keys() - self.errors.keys():
+            with self._errors_under(option):
+                schedulespec.DEFINING[option](options[option], f"the {self[option].label}".lower())
+        spec = registry.project().jobs.get(given.get("job", ""))
+        if "job" in given and not spec:
+            self.add_error("job", _("This job is gone from the code."))
+        with self._errors_under("payload"):
+            # Whoever may not see the payload leaves it as it is.
+            payload = given.get("payload", self._row.payload_json if self._row else "")
+            options["payload"] = values.mapping(payloads.decode(payload or "{}"), "the payload")
+            if spec:
+                schedulespec.payload_json(spec, options["payload"])
+        if spec and "name" in given:
+            with self._errors_under("name"):
+                self._spec, self._key = spec, values.name(given["name"], "the name")
+                names = [definitions.stored_name(each, self._key) for each in spec.names]
+                if not self._row and db.rows(Schedule).filter(name__in=names).exists():
+                    raise ValueError(_("This job already has a schedule of that name"))
+        if not self.errors:
+            self._definition = schedulespec.stored(self._spec, options)
         return given
 
-    def preview(self) -> dict[str, Any]:
-        timing, cron = self.definition.timing(self.key), self.definition.cron
-        instants = schedules.upcoming(timing, timing.after(db.now()))
-        return {
-            "instants": instants,
-            "description": cron and words.describe(cron),
-            "cautions": cron and words.cautions(cron),
-        }
+    def _check_together(self, options: dict[str, Any]) -> None:
+        if ("cron" in options) == ("every" in options) and "every" not in self.errors:
+            self.add_error(None, _("Give either a cron expression or an interval."))
+        elif "every" in options:
+            if options["every"] > schedulespec.LONGEST_INTERVAL:
+                self.add_error("every", _("At most 24 days. Beyond that, use a cron expression."))
+            if "time_zone" in options:
+                self.add_error("time_zone", _("An interval has no time zone. Leave this empty."))
+            if options.get("catch_up", "none") != "none":
+                self.add_error("catch_up", _("An interval has no fixed instants to miss."))
 
-    def save(self) -> Schedule:
-        return definitions.store(self.spec.names, self.key, self.definition)
+    @contextmanager
+    def _errors_under(self, field: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            text = re.sub(r"as time_zone=\S+", "in the time zone field", str(error))
+            stop = "" if text.endswith((".", "?")) else "."
+            self.add_error(field if field in self.fields else None, f"{capfirst(text)}{stop}")
+
+    def preview(self) -> dict[str, Any]:
+        """It is saved and rolled back, so that the preview cannot differ from what saving does."""
+        with db.write():
+            summary = Summary(self._store(), Cluster.read())
+            shown = {"instants": summary.if_running, "schedule": summary}
+            db.connection().set_rollback(True)
+        return shown
+
+    def save(self) -> Schedule | None:
+        """None, and an error on the form, if somebody else has changed it meanwhile."""
+        with db.write():
+            same = db.rows(Schedule).filter(pk=self._row.pk if self._row else 0).select_for_update()
+            stored, seen = same.first(), self.cleaned_data["version"]
+            if not (stored and seen and seen != _version(stored)):
+                return self._store()
+        text = _(
+            "Somebody has changed this schedule since you opened it, and nothing was saved. "
+            "Compare it with what is stored, and save again to replace that."
+        )
+        self.add_error(None, text)
+        self.data = {**dict(self.data.items()), "version": _version(stored)}
+        return None
+
+    def _store(self) -> Schedule:
+        return definitions.store(self._spec.names, self._key, self._definition)

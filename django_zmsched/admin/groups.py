@@ -1,34 +1,42 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..models import Batch, Job, LimitKey
+from ..models import Job, LimitKey
 from ..reports import groups, words
 from ..store import db
 from ..store.jobs import operations
 from .base import PAGE_SIZE, Operation, Pages, paged
+from .job_actions import will_be_aborted
 
 
 class BatchAdmin(Pages):
     def listing(self, request: HttpRequest) -> dict[str, Any]:
-        batches = db.rows(Batch).defer("then_json", "on_failure_json").order_by("-id")
+        search, state = (request.GET.get(each, "").strip() for each in ("q", "state"))
+        batches = groups.batches(search, state.lower()).defer("then_json", "on_failure_json")
         found, pager = paged(request, batches)
-        return {"rows": groups.progress(found), "pager": pager}
+        chosen = {"q": search, "state": state.lower(), "states": ("open", "done", "failed")}
+        return {"rows": groups.progress(found), "pager": pager, **chosen}
 
-    def detail(self, request: HttpRequest, row: Batch) -> HttpResponse:
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return groups.batches()
+
+    def detail(self, request: HttpRequest, row: Any) -> HttpResponse:
         failed = db.rows(Job).filter(batch_id=row.id, state__in=["dead", "cancelled"])
         shown = failed.only("name", "state", "reason", "error_type", "finished_at")
+        [progress] = groups.progress([row])
         return self.render(
             request,
             "batch",
-            title=_("Batch %s") % row.id,
-            progress=groups.progress([row])[0],
+            title=_("Batch of %s") % row.job_name if row.job_name else _("Batch"),
+            progress=progress,
             failed=shown.order_by("-state")[:PAGE_SIZE],
+            unlisted=max(0, progress.states["dead"] + progress.states["cancelled"] - PAGE_SIZE),
         )
 
     def operations(self) -> Mapping[str, Operation]:
@@ -38,8 +46,7 @@ class BatchAdmin(Pages):
         if not (batch := self.selected(request).first()):
             return self.gone(request)
         if "post" not in request.POST:
-            text = _("Its unfinished jobs are cancelled, and its on_failure job is enqueued.")
-            return self.confirm(request, _("Cancel the batch?"), text, _("Cancel its jobs"))
+            return self._ask(request, groups.batches(str(batch.pk)).get())
         unfinished = Q(batch_id=batch.id) & operations.APPLIES["cancel"]
         count = sum(operations.in_batches(operations.cancel, unfinished))
         text = ngettext("%s job was cancelled.", "%s jobs were cancelled.", count)
@@ -48,6 +55,22 @@ class BatchAdmin(Pages):
             self.log_change(request, batch, text)
         self.tell(request, count, text, _("All of its jobs had finished."))
         return None
+
+    def _ask(self, request: HttpRequest, batch: Any) -> HttpResponse:
+        [progress] = groups.progress([batch])
+        text = _("Batch %(id)s of %(name)s has %(count)s of %(total)s unfinished, to be cancelled.")
+        counts = {"count": words.count(progress.unfinished), "total": words.count(batch.total)}
+        text %= {"id": batch.pk, "name": batch.job_name or "?", **counts}
+        callback = groups.on_failure(batch) if batch.state == "open" else ""
+        then = _("Then %s is enqueued.") % callback if callback else _("No callback is enqueued.")
+        running = progress.states["running"]
+        return self.confirm(
+            request,
+            _("Cancel the batch?"),
+            f"{text} {then}",
+            _("Cancel its jobs"),
+            warnings=[will_be_aborted(running)] if running else [],
+        )
 
 
 class LimitAdmin(Pages):
@@ -58,4 +81,5 @@ class LimitAdmin(Pages):
         return {"keys": groups.busiest_keys()}
 
     def detail(self, request: HttpRequest, row: LimitKey) -> HttpResponse:
-        return HttpResponseRedirect(f"{self.url(model='job')}?{urlencode({'limit_key': row.key})}")
+        jobs = self.url_if_allowed(request, model="job")
+        return HttpResponseRedirect(f"{jobs}?{urlencode({'limit_key': row.key})}")

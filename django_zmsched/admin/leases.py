@@ -14,8 +14,11 @@ from .base import Operation, Pages, paged
 class LeaseAdmin(Pages):
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         found, pager = paged(request, db.rows(Lease).order_by("key"))
-        now = db.now()
-        rows = [(lease, lease_state(lease, now), lease.expires_at - now) for lease in found]
+        now, held_for = db.now(), runs.holding(found)
+        rows = [
+            (lease, lease_state(lease, now), lease.expires_at - now, held_for[lease.key])
+            for lease in found
+        ]
         return {"rows": rows, "pager": pager}
 
     def detail(self, request: HttpRequest, row: Lease) -> HttpResponse:
@@ -27,17 +30,20 @@ class LeaseAdmin(Pages):
     def _release(self, request: HttpRequest) -> HttpResponse | None:
         if not (lease := self.selected(request).first()):
             return self.gone(request)
-        # The holder whom the operator saw, and not whoever has taken the lease since.
-        facts = {"name": lease.key, "holder": request.POST.get("holder", lease.holder)}
+        # The holder and the run that the operator saw, and not whichever has the lease by now.
+        holder = request.POST.get("holder", lease.holder)
+        run = request.POST.get("run", runs.holding([lease])[lease.key])
+        facts = {"name": lease.key, "holder": holder}
         if "post" not in request.POST:
             text = _(
                 "%(holder)s loses the lease on %(name)s. Its run is aborted and cannot commit "
                 "fenced work, and another replica may start the next instant."
             )
-            return self.confirm(request, _("Release the lease?"), text % facts, _("Release"))
-        if released := runs.force_release(lease.key, facts["holder"]):
+            title, seen = _("Release the lease?"), {"holder": holder, "run": run}
+            return self.confirm(request, title, text % facts, _("Release"), seen=seen)
+        if released := runs.force_release(lease.key, holder, run):
             self.log_change(request, lease, _("Released from %(holder)s.") % facts)
         text = _("The lease on %(name)s is released.")
-        late = _("The lease on %(name)s is no longer held by %(holder)s.")
+        late = _("The lease on %(name)s is no longer held by %(holder)s for that run.")
         self.tell(request, released, text % facts, late % facts)
         return None

@@ -1,9 +1,10 @@
 from typing import Any
 
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from ..models import Run
-from ..reports import schedules
+from ..reports import runs
 from .base import Pages, paged
 
 
@@ -13,12 +14,13 @@ class RunAdmin(Pages):
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         name, outcome = request.GET.get("name", "").strip(), request.GET.get("outcome", "")
-        runs = schedules.history().order_by("-id")
-        if name:
-            runs = runs.filter(name=name).order_by("-scheduled_for")
-        found, pager = paged(request, runs.filter(outcome=outcome) if outcome else runs)
+        found, pager = paged(request, runs.search(name, outcome))
+        outcomes = [*Run.Outcome.values, *runs.OF_JOBS]
         chosen = {"name": name, "outcome": outcome}
-        return {"runs": found, "pager": pager, "outcomes": Run.Outcome.choices, **chosen}
+        return {"runs": found, "pager": pager, "outcomes": outcomes, **chosen}
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        return runs.history().defer(None)
 
     def detail(self, request: HttpRequest, row: Run) -> HttpResponse:
         return self.render(request, "run", title=row.name, run=row)

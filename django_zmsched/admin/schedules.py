@@ -8,11 +8,12 @@ from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from ..models import Schedule
+from ..reports.jobs import containing
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary, rows
 from ..store.schedules import cursors, definitions
 from .base import ModelAdmin, Operation, Pages, paged, require, sees_data
-from .forms import ScheduleForm, key_of
+from .forms import CATCH_UP, ScheduleForm, key_of
 from .jobs import pretty
 
 
@@ -29,7 +30,9 @@ class ScheduleAdmin(Pages):
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         cluster, search = Cluster.read(), request.GET.get("q", "").strip()
-        found, pager = paged(request, rows().filter(name__icontains=search) if search else rows())
+        found, pager = paged(
+            request, rows().filter(containing("name", search)) if search else rows()
+        )
         return {
             "q": search,
             "rows": [Summary(row, cluster) for row in found],
@@ -45,6 +48,7 @@ class ScheduleAdmin(Pages):
             "title": row.name,
             "schedule": Summary(row, Cluster.read()),
             "payload": pretty(row.payload_json) if row.job_name and sees_data(request) else "",
+            "catch_up": dict(CATCH_UP).get(row.catch_up, row.catch_up),
             "may_delete": row.stored and self.has_delete_permission(request),
         }
         if editable:
@@ -65,13 +69,14 @@ class ScheduleAdmin(Pages):
             return self.render(request, template, form=form, **context)
         if "_preview" in request.POST:
             return self.render(request, template, form=form, preview=form.preview(), **context)
-        saved = form.save()
+        if not (saved := form.save()):
+            return self.render(request, template, form=form, **context)
         if row:
             self.log_change(request, saved, [{"changed": {"fields": form.changed_data}}])
         else:
             self.log_addition(request, saved, [{"added": {}}])
-        self.message_user(request, _("Schedule %s was saved.") % saved.name, "success")
-        return HttpResponseRedirect(self.url("change", saved))
+        self.tell(request, True, _("Schedule %s was saved.") % saved.name)
+        return HttpResponseRedirect(self.url_if_allowed(request, saved))
 
     def delete_view(
         self, request: HttpRequest, object_id: str, extra_context: Any = None
@@ -82,12 +87,16 @@ class ScheduleAdmin(Pages):
         require(row.stored)
         if request.method != "POST":
             text = _("%s will fire no more. Its history and its jobs stay.") % row.name
-            context = {"text": text, "button": _("Delete"), "back": self.url("change", row)}
+            context = {
+                "text": text,
+                "button": _("Delete"),
+                "back": self.url_if_allowed(request, row),
+            }
             return self.render(request, "confirm", title=_("Delete the schedule?"), **context)
         if definitions.remove([row.job_name], key_of(row)):
             self.log_deletions(request, [row])  # type: ignore[arg-type]
-        self.message_user(request, _("Schedule %s was deleted.") % row.name, "success")
-        return HttpResponseRedirect(self.url())
+        self.tell(request, True, _("Schedule %s was deleted.") % row.name)
+        return HttpResponseRedirect(self.url_if_allowed(request))
 
     def operations(self) -> Mapping[str, Operation]:
         return {
@@ -110,4 +119,5 @@ class ScheduleAdmin(Pages):
             if asked := summary.runnable and cursors.request_run(row.name):
                 self.log_change(request, row, _("Run now."))
             refusal = _("Schedule %s cannot run.") % row + " " + summary.explanation
-            self.tell(request, asked, _("A replica will run %s now.") % row, refusal)
+            text = summary.answer_to_request() if asked else refusal
+            self.tell(request, asked and not summary.obstacle, text, text)

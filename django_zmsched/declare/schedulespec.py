@@ -142,7 +142,7 @@ def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str])
             problems.append("payload and expires need a durable schedule: put it over @job")
         return Definition(**options)
     try:
-        options["payload_json"] = _payload_json(job, payload)
+        options["payload_json"] = payload_json(job, payload)
     except InvalidPayload as error:
         problems.append(str(error))
     return Definition(job_name=job.name, queue=job.queue, priority=job.priority, **options)
@@ -154,7 +154,7 @@ def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
     if ("cron" in given) == ("every" in given):
         raise InvalidSchedule("a schedule takes either cron or every")
     options = values.read_all(given, {k: v for k, v in DEFINING.items() if k != "enabled"})
-    _payload_json(job, options.get("payload"))
+    payload_json(job, options.get("payload"))
     problems: list[str] = []
     definition = define(options, job, problems)
     if problems:
@@ -162,7 +162,7 @@ def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
     return definition
 
 
-def _payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
+def payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
     try:
         job.handler.check(arguments := payload or {})
         job.limit_key(arguments)

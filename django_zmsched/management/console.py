@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,8 @@ from typing import Any
 from ..common import tracebacks
 
 _MOST_UNWRITTEN = 1000
+#: Seconds that a thread writes for others. It may be the heartbeat, and has its own work to do.
+_LONGEST_TURN = 0.05
 
 
 class _Formatter(logging.Formatter):
@@ -24,7 +27,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
-        #: While this is set, the writer will write once more. No more than once, or it never ends.
+        #: While this is set, whoever is writing will write once more.
         self._takes_along = False
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -38,7 +41,9 @@ class _Handler(logging.Handler):
         with self.lock:
             self._takes_along = True
             try:
-                self._write()
+                deadline = time.monotonic() + _LONGEST_TURN
+                while self._unwritten and time.monotonic() < deadline:
+                    self._write()
             finally:
                 self._takes_along = False
             self._write()

@@ -61,3 +61,27 @@ class Sample(models.Model):
 
     def __str__(self) -> str:
         return f"{self.replica} at {self.minute}"
+
+
+class NameSample(models.Model):
+    """How the jobs of one name fared in the `seconds` from `start`, on all replicas."""
+
+    seconds = models.IntegerField()
+    start = models.DateTimeField()
+    name = ExactCharField(max_length=200)
+    done = models.IntegerField(default=0)
+    failed = models.IntegerField(default=0)
+    #: How many attempts fell in each bucket of run time, by its upper bound in seconds.
+    run_times = models.JSONField(default=dict)
+    error_type = ExactCharField(max_length=200, default="")
+    error_at = models.DateTimeField(null=True)
+    error_job_id = models.UUIDField(null=True)
+
+    class Meta:
+        default_permissions = []
+        constraints = [
+            models.UniqueConstraint(fields=["seconds", "start", "name"], name="zmsched_name_sample")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.start}"

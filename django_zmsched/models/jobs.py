@@ -245,6 +245,10 @@ class Batch(models.Model):
     #: `open` until its members have finished, then `done` or `failed`.
     state = ExactCharField(_("state"), max_length=10, default="open")
     total = models.IntegerField(_("jobs"), default=0)
+    #: Of its first member. This and the counts at its end outlast the members, which are pruned.
+    name = ExactCharField(_("name"), max_length=200, null=True)
+    dead = models.IntegerField(null=True)
+    cancelled = models.IntegerField(null=True)
     created_at = models.DateTimeField(_("created at"))
     finished_at = models.DateTimeField(_("finished at"), null=True)
     then_json = UnicodeTextField(null=True)

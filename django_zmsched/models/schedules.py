@@ -1,5 +1,6 @@
+from collections.abc import Sequence
 from dataclasses import fields
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
@@ -36,6 +37,10 @@ class Schedule(models.Model):
     fire_at = models.DateTimeField(null=True)
     paused = models.BooleanField(_("paused"), default=False)
     run_requested = models.BooleanField(default=False)
+    run_requested_at = models.DateTimeField(null=True)
+    #: Unix times of instants that had come, and not yet run, when a pause or a new definition
+    #: moved the cursor past them. They run before the cursor's.
+    owed = models.JSONField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)
     error = UnicodeTextField(_("error"), default="")
@@ -57,6 +62,14 @@ class Schedule(models.Model):
     @property
     def stored(self) -> bool:
         return not self.fingerprint
+
+    @property
+    def owed_instants(self) -> list[datetime]:
+        return [datetime.fromtimestamp(each, UTC) for each in self.owed or ()]
+
+    @owed_instants.setter
+    def owed_instants(self, instants: Sequence[datetime]) -> None:
+        self.owed = [each.timestamp() for each in instants] or None
 
     @property
     def definition(self) -> Definition:
@@ -84,6 +97,8 @@ class Run(models.Model):
     count = models.BigIntegerField(_("instants"), default=1)
     #: The last of the instants, when there are several.
     through = models.DateTimeField(_("through"), null=True)
+    #: Why instants were missed, if not for the tolerance: `overtaken` or `redefined`. Or `late`.
+    remark = models.CharField(max_length=16, null=True)
     manual = models.BooleanField(_("run by hand"), default=False)
     replica = ExactCharField(_("replica"), max_length=100, default="")
     started_at = models.DateTimeField(_("started at"), null=True)

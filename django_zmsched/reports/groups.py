@@ -3,19 +3,26 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Min, Q
+from django.db.models import Count, Min, OuterRef, Q, QuerySet, Subquery
+from django.db.models.functions import Coalesce
+from django.utils.translation import gettext as _
 
+from .. import payloads
+from ..exceptions import InvalidPayload
 from ..models import Batch, Job, LimitKey
 from ..models.jobs import UNFINISHED
 from ..store import db
+from . import words
+from .jobs import containing, uuid_in
 
 
 @dataclass
 class Progress:
     batch: Batch
-    #: Of the members that are not done.
+    #: Of the members that are not done, and have not been pruned.
     states: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -24,19 +31,75 @@ class Progress:
 
     @property
     def failed(self) -> int:
-        return self.states["dead"] + self.states["cancelled"]
+        """At its end, if that is on record."""
+        if self.batch.dead is None or self.batch.cancelled is None:
+            return self.states["dead"] + self.states["cancelled"]
+        return self.batch.dead + self.batch.cancelled
 
     @property
     def finished(self) -> int:
         return self.batch.total - self.unfinished
 
-    @property
+    @cached_property
     def done(self) -> int:
-        return self.finished - self.failed
+        return db.rows(Job).filter(batch_id=self.batch.id, state="done").count()
+
+    @property
+    def pruned(self) -> int:
+        return self.batch.total - self.done - self.states.total() if self.batch.finished_at else 0
+
+    @property
+    def ending(self) -> str:
+        batch = self.batch
+        if batch.dead is None or batch.cancelled is None:
+            return ""
+        counts = {
+            "done": batch.total - self.failed,
+            "dead": batch.dead,
+            "cancelled": batch.cancelled,
+        }
+        text = _("It ended with %(done)s done, %(dead)s dead and %(cancelled)s cancelled.")
+        return text % {state: words.count(count) for state, count in counts.items()}
+
+    @property
+    def callback(self) -> str:
+        """Which job it has enqueued, or will."""
+        names = {"then": _job_name(self.batch.then_json), "other": on_failure(self.batch)}
+        if self.batch.state == "open":
+            plans = [
+                names["then"] and _("If all are done, it enqueues %(then)s."),
+                names["other"] and _("If any fails, it enqueues %(other)s."),
+            ]
+            return " ".join(filter(None, plans)) % names or _("It has no callback.")
+        if not self.batch.callback_id:
+            return _("It enqueued no callback.")
+        if self.batch.state == "done":
+            return _("It enqueued its then job, %(then)s.") % names
+        return _("It enqueued its on_failure job, %(other)s.") % names
+
+
+def on_failure(batch: Batch) -> str:
+    return _job_name(batch.on_failure_json)
+
+
+def _job_name(callback: str | None) -> str:
+    try:
+        return str(payloads.decode(callback)["name"]) if callback else ""
+    except (InvalidPayload, LookupError, TypeError):
+        return _("a job that cannot be read")
+
+
+def batches(text: str = "", state: str = "") -> QuerySet[Any]:
+    """The newest first, with a `job_name`. Release 1.0 stores none, so there a member gives it."""
+    member = db.rows(Job).filter(batch_id=OuterRef("pk")).order_by("state").values("name")[:1]
+    found = db.rows(Batch).annotate(job_name=Coalesce("name", Subquery(member))).order_by("-id")
+    if text:
+        found = found.filter(Q(pk=id) if (id := uuid_in(text)) else containing("job_name", text))
+    return found.filter(state=state) if state else found
 
 
 def progress(batches: Sequence[Batch]) -> list[Progress]:
-    """Done members are most of them, and may have been pruned, so they are not read."""
+    """Done members are most of them, so they are not read."""
     found = {batch.id: Progress(batch) for batch in batches}
     members = db.rows(Job).filter(batch_id__in=found, state__in=[*UNFINISHED, "dead", "cancelled"])
     for id, state, count in members.values_list("batch_id", "state").annotate(Count("state")):

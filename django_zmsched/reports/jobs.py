@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import InitVar, asdict, dataclass
 from datetime import datetime
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db.models import Count, Max, Q, QuerySet, Value
 from django.db.models.functions import Lower
-from django.db.models.lookups import Exact
+from django.db.models.lookups import Contains, Exact
 from django.utils.translation import ngettext
 
 from ..common import values
@@ -26,13 +27,17 @@ LIST_CAP = 1000
 DEAD_CAP = 100_000
 STAGES = ("due", "held", "later")
 #: Every word that a list shows for a job. `later` takes in `retrying`, and `running` `claimed`.
-STATES = (*Job.State.values, *STAGES, "retrying", "claimed")
+STATES = (*Job.State.values, *STAGES, "retrying", "claimed", "unfinished")
+_HELD = Q(state="pending", stage="held", limit_key__isnull=False)
 _HEAVY = ("payload_json", "metadata_json", "result_json", "history_json", "error")
 
 
 def in_state(state: str) -> Q:
     if state == "claimed":
         return Q(state="running", started_at=None)
+    if state == "unfinished":
+        waits = [Q(state="pending", stage=each) for each in ("ready", "later")]
+        return Q(*waits, _HELD, Q(state="running"), Q(state="published"), _connector=Q.OR)
     return Q(state=state, finished_at__isnull=False) if state in FINISHED else Q(state=state)
 
 
@@ -41,10 +46,23 @@ def waiting(stage: str, now: datetime) -> list[Q]:
     return {
         # With no replica to promote them, jobs whose time has come are still marked `later`.
         "due": [Q(state="pending", stage="ready"), later & Q(next_attempt_at__lte=now)],
-        "held": [Q(state="pending", stage="held", limit_key__isnull=False)],
+        "held": [_HELD],
         "later": [later & Q(next_attempt_at__gt=now)],
         "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0)],
     }[stage]
+
+
+def standing(job: Job, now: datetime) -> str:
+    """The state, made finer by what a list's row knows."""
+    if job.state == "running" and job.started_at is None:
+        return "claimed"
+    if job.state != "pending":
+        return str(job.state)
+    if job.stage == "held":
+        return "held"
+    if job.next_attempt_at <= now:
+        return "due"
+    return "retrying" if job.attempts else "later"
 
 
 def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
@@ -52,6 +70,21 @@ def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
     finished = db.rows(Job).filter(in_state(state))
     for seconds in db.distinct(finished, "dedupe_seconds"):
         yield finished.filter(dedupe_seconds=seconds).order_by("-finished_at")
+
+
+def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
+    """The newest `most` or so, unordered, and whether there are older ones."""
+    parts, capped = [], False
+    for part in newest_finished(state):
+        for too_old in part.values_list("finished_at", flat=True)[most : most + 1]:
+            part, capped = part.filter(finished_at__gte=too_old), True
+        parts.append(part.order_by())
+    return parts, capped
+
+
+def containing(column: str, text: str) -> Q:
+    """In any case. `icontains` would follow the column's collation on MySQL."""
+    return Q(Contains(Lower(column), Lower(Value(text))))
 
 
 def uuid_in(text: str) -> UUID | None:
@@ -85,8 +118,11 @@ class Filter:
     error: str = ""
     batch: str = ""
     limit_key: str = ""
+    #: Whether `name` may be part of a name, if it is not a whole one.
+    partly: InitVar[bool] = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, partly: bool) -> None:
+        self._partly = partly
         for field, value in self.given.items():
             values.key(value, "the search" if field == "q" else field)
             if field not in ("q", "limit_key"):  # Blanks count in a key.
@@ -109,12 +145,13 @@ class Filter:
 
     def which(self, now: datetime) -> Q:
         columns = {
-            "name": self.name,
             "queue": self.queue,
             "batch_id": uuid_in(self.batch),
             "limit_key": self.limit_key,
         }
         which = Q(**{column: value for column, value in columns.items() if value})
+        if self.name:
+            which &= Q(name=self.name) if self._name_is_whole else containing("name", self.name)
         if self.error:
             # Not iexact, which on MySQL follows the column's collation.
             which &= Q(Exact(Lower("error_type"), Lower(Value(self.error.strip("-")))))
@@ -123,6 +160,12 @@ class Filter:
         if self.stages and self.state != "pending":
             return which & Q(*waiting(self.state, now), _connector=Q.OR)
         return which & in_state(self.state) if self.state else which
+
+    @cached_property
+    def _name_is_whole(self) -> bool:
+        if not self._partly or self.name in registry.project().jobs:
+            return True
+        return db.rows(Job).filter(name=self.name).exists()
 
     def _search(self) -> Q:
         exact = searched(self.q)
@@ -171,17 +214,15 @@ class DeadGroup(NamedTuple):
     last: datetime
 
 
-def dead_groups(most: int = 50) -> list[DeadGroup]:
-    """Of the newest `DEAD_CAP` or so, by name and error, the most recent first."""
+def dead_groups() -> list[DeadGroup]:
+    """Of the newest `DEAD_CAP` or so, by name and error, the largest first."""
     counts: Counter[tuple[str, str]] = Counter()
     lasts: dict[tuple[str, str], datetime] = {}
-    capped = False
-    for part in newest_finished("dead"):
-        for too_old in part.values_list("finished_at", flat=True)[DEAD_CAP : DEAD_CAP + 1]:
-            part, capped = part.filter(finished_at__gte=too_old), True
-        groups = part.order_by().values_list("name", "error_type")
+    parts, capped = newest_counted("dead", DEAD_CAP)
+    for part in parts:
+        groups = part.values_list("name", "error_type")
         for name, error, dead, last in groups.annotate(Count("state"), Max("finished_at")):
             counts[name, error] += dead
             lasts[name, error] = max(last, lasts.get((name, error), last))
-    newest = sorted(lasts, key=lasts.__getitem__, reverse=True)[:most]
-    return [DeadGroup(*group, Tally(counts[group], capped), lasts[group]) for group in newest]
+    order = sorted(counts, key=lambda group: (counts[group], lasts[group], group), reverse=True)
+    return [DeadGroup(*group, Tally(counts[group], capped), lasts[group]) for group in order]

@@ -34,6 +34,18 @@ def find(cluster: Cluster, census: Census) -> list[Problem]:
     return sorted(found, key=lambda problem: problem.level != "error")
 
 
+def headline(found: list[Problem], census: Census) -> Problem | None:
+    """What to say first, if nothing is broken."""
+    if any(each.level == "error" for each in found):
+        return None
+    paused = [each.paused for each in census.queues]
+    if not any(paused):
+        return Problem("done", _("Work is flowing."))
+    if all(paused):
+        return Problem("warning", _("No job starts, because every queue is paused."))
+    return Problem("warning", _("Only the queues that are not paused are running."))
+
+
 def _replicas(cluster: Cluster) -> Iterator[Problem]:
     if not cluster.working:
         yield Problem("error", cluster.health()[1])
@@ -97,11 +109,13 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
     if any("schedules" in replica.serves for replica in cluster.working):
         late = table.filter(fire_at__lt=cluster.now - LATE, paused=False)
         ours = late.filter(fingerprint="") | late.filter(name__in=cluster.declared)
-        for name, fire_at in ours.order_by("fire_at").values_list("name", "fire_at")[:_MOST]:
-            assert fire_at is not None
+        for row in ours.defer("payload_json").order_by("fire_at")[:_MOST]:
+            assert row.fire_at is not None
             text = _("Schedule %(name)s is %(age)s overdue.")
-            text %= {"name": name, "age": words.span(cluster.now - fire_at)}
-            yield Problem("error", text, "schedule", {"q": name})
+            if row.run_requested and row.next_at > cluster.now:
+                text = _("A request to run schedule %(name)s has waited %(age)s.")
+            text %= {"name": row.name, "age": words.span(cluster.now - row.fire_at)}
+            yield Problem("error", text, "schedule", {"q": row.name})
     elif cluster.working and table.filter(fire_at__isnull=False).exists():
         yield Problem("error", _("No live replica runs schedules."), "schedule")
     yield from _clock_gone_back(cluster)

@@ -1,11 +1,10 @@
 """How much work there is, by queue and state."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, Q
 
 from .. import conf
 from ..declare import registry
@@ -18,7 +17,7 @@ from .replicas import Cluster
 from .words import Tally
 
 #: Future and finished jobs pile up without being a problem, so they are counted only this far.
-CAP = 10_000
+CAP = 100_000
 COLUMNS = ("due", "held", "later", "running", "published", *FINISHED)
 
 
@@ -38,6 +37,8 @@ class Census:
     totals: dict[str, Tally] = field(default_factory=dict)
     #: By name and queue, the due jobs that no live replica would claim.
     unhandled: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: The finished states of which only the newest `CAP` jobs were counted.
+    uncounted: list[str] = field(default_factory=list)
     stale_claims: int = 0
     #: Claimed by a relay, and not yet at the broker.
     unpublished: int = 0
@@ -76,25 +77,28 @@ def census(cluster: Cluster) -> Census:
     ):
         counts[column].update(dict(table.filter(which).values_list("queue").annotate(Count("id"))))
 
-    later = table.filter(*jobs.waiting("later", now)).order_by("next_attempt_at")
-    capped = {"later": _count_some([later], counts["later"])}
+    capped: dict[str, set[str]] = defaultdict(set)
+    for queue in db.distinct(table.filter(state="pending", stage="later"), "queue"):
+        later = table.filter(*jobs.waiting("later", now), queue=queue)[: CAP + 1].count()
+        counts["later"][queue] = min(later, CAP)
+        if later > CAP:
+            capped["later"].add(queue)
+    # No index has finished jobs by queue, since each job would pay for it.
     for state in FINISHED:
-        capped[state] = _count_some(jobs.newest_finished(state), counts[state])
+        parts, has_older = jobs.newest_counted(state, CAP)
+        for part in parts:
+            counts[state].update(dict(part.values_list("queue").annotate(Count("state"))))
+        found.uncounted += [state] * has_older
 
     for name in sorted(known().union(cluster.paused_queues, *counts.values())):
-        tallies = {each: Tally(counts[each][name], capped.get(each, False)) for each in COLUMNS}
+        tallies = {
+            each: Tally(counts[each][name], name in capped[each] or each in found.uncounted)
+            for each in COLUMNS
+        }
         paused = name in cluster.paused_queues
         found.queues.append(Queue(name, paused, tallies, oldest.get(name), handled.get(name)))
-    found.totals = {each: Tally(counts[each].total(), capped.get(each, False)) for each in COLUMNS}
+    found.totals = {
+        each: Tally(counts[each].total(), bool(capped[each]) or each in found.uncounted)
+        for each in COLUMNS
+    }
     return found
-
-
-def _count_some(parts: Iterable[QuerySet[Job]], by_queue: Counter[str]) -> bool:
-    """Returns whether there are more than were counted."""
-    for part in parts:
-        room = CAP - by_queue.total()
-        queues = list(part.values_list("queue", flat=True)[: room + 1])
-        by_queue.update(queues[:room])
-        if len(queues) > room:
-            return True
-    return False

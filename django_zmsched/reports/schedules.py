@@ -1,53 +1,45 @@
-"""Schedules, their runs and their leases."""
+"""Schedules and their leases."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Case, CharField, Exists, OuterRef, QuerySet, Subquery, Value, When
+from django.db.models import Case, Max, QuerySet, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
 
-from .. import payloads
+from .. import conf, payloads
 from ..declare import registry
+from ..declare.schedulespec import Definition
 from ..exceptions import InvalidPayload
 from ..models import Job, Lease, Run, Schedule
 from ..store import db
 from ..triggers.timing import Timing
-from . import words
+from . import runs, words
 from .replicas import Cluster
 
 #: Work that has been due for longer than this is reported.
 LATE = timedelta(minutes=1)
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
+_NOT_RUN = ("missed", "still-running", "paused")
 
 
 def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
+    """When they start, which is after their jitter. An interval counts on from each start."""
     instants = [first]
+    drift = timing.offset if isinstance(timing.trigger, timedelta) else timedelta()
     while len(instants) < count:
-        instants.append(timing.after(instants[-1]))
-    return [timing.local(instant) for instant in instants]
+        instants.append(timing.after(instants[-1] + drift))
+    return [timing.local(instant + timing.offset) for instant in instants]
 
 
 def rows() -> QuerySet[Schedule]:
     """With a payload only if it is short."""
     short = Case(When(LessThan(Length("payload_json"), 2000), then="payload_json"))
     return db.rows(Schedule).defer("payload_json").annotate(short_payload=short).order_by("name")
-
-
-def history() -> QuerySet[Any]:
-    """Runs with their `ending`: the outcome, or that the job which they enqueued did not run."""
-    job = db.rows(Job).filter(pk=OuterRef("job_id"))
-    ends = [When(Exists(job.filter(state=end)), then=Value(end)) for end in ("dead", "cancelled")]
-    ending = Case(*ends, default="outcome", output_field=CharField())
-    return db.rows(Run).defer("error").annotate(ending=ending)
-
-
-def last_outcomes(schedules: QuerySet[Schedule]) -> dict[str, str | None]:
-    """In one query, for lists that are not paged."""
-    own = history().filter(name=OuterRef("name")).order_by("-scheduled_for")
-    return dict(schedules.values_list("name", Subquery(own.values("ending")[:1])))
 
 
 @dataclass
@@ -60,8 +52,8 @@ class Summary:
         row = self.row
         try:
             # Not `row.definition`, which would fetch the payload.
-            plain = Schedule(cron=row.cron, every=row.every, time_zone=row.time_zone)
-            return plain.definition.timing(row.name)
+            plain = Definition(row.cron, row.every, row.time_zone, jitter=row.jitter)
+            return plain.timing(row.name)
         except (ValueError, OverflowError):
             return None
 
@@ -94,7 +86,10 @@ class Summary:
             return "inert"
         if row.paused:
             return "paused"
-        return "overdue" if row.fire_at and self.cluster.now - row.fire_at > LATE else "active"
+        # A request brings `fire_at` forward, and is reported by itself.
+        due_at = min([row.next_at + self._timing.offset, *row.owed_instants])
+        due_at = max(due_at, row.fire_at or due_at)
+        return "overdue" if self.cluster.now - due_at > LATE else "active"
 
     @property
     def runnable(self) -> bool:
@@ -109,7 +104,62 @@ class Summary:
             "paused": _("Instants are passed over until it is resumed."),
             "overdue": _("It is due, but has not fired. Is a replica running, or its lease held?"),
         }
-        return self._misfit or explanations.get(self.state, "")
+        text = self._misfit or explanations.get(self.state, "")
+        if owed := len(self.row.owed or ()):
+            left = ngettext(
+                "%s instant from before a pause or a change has yet to be caught up.",
+                "%s instants from before a pause or a change have yet to be caught up.",
+                owed,
+            )
+            text = f"{text} {left % words.count(owed)}".strip()
+        return text
+
+    @property
+    def request(self) -> str:
+        """Of a request to run it that is still waiting."""
+        if not (self.row.run_requested and self.runnable):
+            return ""
+        age = words.span(self.cluster.now - (self.row.run_requested_at or self.cluster.now))
+        waiting = _("A request to run it has waited %s.") % age
+        return f"{waiting} {self.obstacle or _('A replica is about to take it.')}"
+
+    @property
+    def obstacle(self) -> str:
+        """What would keep a request from running now, if anything."""
+        row, now = self.row, self.cluster.now
+        firing = [
+            each.name
+            for each in self.cluster.working
+            if "schedules" in each.serves and (row.stored or row.name in each.serves["schedules"])
+        ]
+        if not firing:
+            return _("No live replica runs this schedule, so the request waits for one.")
+        if self._last_end is None:
+            return _("Its last run has not ended. Unless it ends first, the request is skipped.")
+        pause = conf.settings().resume_after
+        lost = db.rows(Run).filter(name=row.name, outcome="lost", replica__in=firing)
+        ends = dict(lost.values_list("replica").annotate(Max("finished_at")))
+        if ends.keys() != set(firing) or None in ends.values():
+            return ""
+        if pause is None:
+            return _("Each replica has lost its lease, and leaves it alone until it is restarted.")
+        if (until := min(ends.values()) + timedelta(seconds=pause)) > now:
+            text = _("Each replica has lost its lease, and waits out RESUME_AFTER until %s.")
+            return text % words.stamp(until)
+        return ""
+
+    def answer_to_request(self) -> str:
+        if obstacle := self.obstacle:
+            return _("A run of %s is requested.") % self.row + " " + obstacle
+        return _("A replica will run %s now.") % self.row
+
+    @cached_property
+    def _last_end(self) -> datetime | None:
+        """Of the last run or job: None while that goes on, and long ago if there is none."""
+        row = self.row
+        model, id = (Job, row.last_job_id) if row.job_name else (Run, row.last_run_id)
+        last: QuerySet[Any] = db.rows(model).filter(pk__in=[id] if id else [])
+        return next(iter(last.values_list("finished_at", flat=True)), _LONG_AGO)
 
     @property
     def trigger(self) -> str:
@@ -123,32 +173,35 @@ class Summary:
     def cautions(self) -> list[str]:
         return words.cautions(self.row.cron) if self._timing and not self.row.every else []
 
+    @cached_property
+    def _cursor(self) -> datetime:
+        """An interval counts from its last run's end, which its row learns only when it is due."""
+        row = self.row
+        ran = [run for run in self.runs if run.outcome not in _NOT_RUN] if row.every else []
+        if not row.every or (ran and (ran[0].manual or ran[0].outcome == "lost")):
+            return row.next_at
+        return max(row.next_at, (self._last_end or self.cluster.now) + row.every)
+
     @property
     def next_at(self) -> datetime | None:
-        return self.row.next_at if self.state in ("active", "overdue") else None
+        return self._cursor if self.state in ("active", "overdue") else None
+
+    @property
+    def starts_at(self) -> datetime | None:
+        return self.next_at + self._timing.offset if self.next_at and self._timing else None
 
     @property
     def upcoming(self) -> list[datetime]:
-        return upcoming(self._timing, self.next_at) if self._timing and self.next_at else []
+        return self.if_running if self.next_at else []
+
+    @property
+    def if_running(self) -> list[datetime]:
+        return upcoming(self._timing, self._cursor) if self._timing else []
 
     @cached_property
     def runs(self) -> list[Run]:
         """The most recent first."""
-        return list(history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
-
-
-def why(run: Run) -> str:
-    """What became of an instant, where its outcome does not say it all."""
-    return {
-        "failed": _("The handler raised an error."),
-        "timed-out": _("The handler outlasted its timeout."),
-        "lost": _("Its replica died, or lost the lease, during the run."),
-        "missed": _("No replica could start it within the tolerance."),
-        "still-running": _("Skipped, because the run before it had not ended."),
-        "paused": _("Skipped, because the schedule was paused."),
-        "dead": _("Its job was enqueued, and is dead."),
-        "cancelled": _("Its job was enqueued, and was cancelled or expired."),
-    }.get(getattr(run, "ending", run.outcome), "")
+        return list(runs.history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
 
 
 def lease_state(lease: Lease, now: datetime) -> str:

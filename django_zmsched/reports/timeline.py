@@ -1,15 +1,16 @@
 """One job's story: where it stands and why, and how it got there."""
 
+import re
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
-from ..models import Job, LimitKey
-from ..store import db
-from ..store.jobs import changes
-from . import words
+from ..models import Job
+from . import held, words
+from .jobs import standing
 from .replicas import Cluster
 
 
@@ -20,32 +21,20 @@ class Entry(NamedTuple):
     traceback: str = ""
 
 
-def standing(job: Job, now: datetime) -> str:
-    """The state, made finer by what a list's row knows."""
-    if job.state == "running" and job.started_at is None:
-        return "claimed"
-    if job.state != "pending":
-        return str(job.state)
-    if job.stage == "held":
-        return "held"
-    if job.next_attempt_at <= now:
-        return "due"
-    return "retrying" if job.attempts else "later"
-
-
-def explain(job: Job, cluster: Cluster) -> str:
-    now = cluster.now
+def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
+    """An error's message may hold a job's data, so it is not for everybody."""
+    now, error = cluster.now, last_error(job) if with_message else job.error_type
     facts = {
         "name": job.name,
         "queue": job.queue,
         "replica": job.replica,
         "attempts": job.attempts,
-        "error": job.error_type,
+        "error": error,
         "next": words.relative(job.next_attempt_at, now),
         "age": words.span(now - (job.started_at or job.next_attempt_at)),
     }
     if job.finished:
-        return _ending(job)
+        return _ending(job, error)
     if job.state == "running" and job.replica not in cluster.live:
         text = _("Claimed by %(replica)s, which has stopped beating. A live one will take it back.")
         return text % facts
@@ -57,14 +46,7 @@ def explain(job: Job, cluster: Cluster) -> str:
         case "running":
             text = _("Running on %(replica)s for %(age)s.")
         case "held" if cluster.handles(job.name, job.queue) or not cluster.working:
-            policy = db.rows(LimitKey).filter(pk=job.limit_key).values_list("policy", flat=True)
-            facts["limit"] = " ".join(
-                [str(job.limit_key), *(f"({each})" for each in policy if each)]
-            )
-            text = _("Held back by the limit %(limit)s. It starts when there is room.")
-            if "ordered" in "".join(policy) and (ahead := _first_in_order(job)):
-                facts |= {"ahead": ahead, "standing": standing(ahead, now)}
-                text += " " + _("First in order is %(ahead)s, which is %(standing)s.")
+            return held.explain(job, cluster)
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if [each["event"] for each in job.history[-1:]] == ["not-published"]:
@@ -83,15 +65,16 @@ def explain(job: Job, cluster: Cluster) -> str:
     return text % facts
 
 
-def _first_in_order(job: Job) -> Job | None:
-    """Of the jobs under its key, unless that is the job itself."""
-    same_key = changes.jobs().filter(limit_key=job.limit_key)
-    first = same_key.filter(state__in=["running", "published"]).first()
-    first = first or same_key.filter(state="pending").order_by("due_at", "id").first()
-    return None if first == job else first
+def last_error(job: Job) -> str:
+    """Its type, with the first line of its message."""
+    if job.reason == "damaged" and "\n" not in job.error:
+        return f"{job.error_type} ({job.error})"
+    line = rf"^[ |]*(?:\S+\.)?{re.escape(job.error_type)}: (.+)$"
+    messages = re.findall(line, job.error, re.MULTILINE)
+    return f"{job.error_type}: {Truncator(messages[-1]).chars(300)}" if messages else job.error_type
 
 
-def _ending(job: Job) -> str:
+def _ending(job: Job, error: str) -> str:
     text = {
         "": _("Done, at attempt %(attempts)s."),
         "attempts-exhausted": _("Dead: attempt %(attempts)s, its last, raised %(error)s."),
@@ -102,10 +85,10 @@ def _ending(job: Job) -> str:
         "requested": _("Cancelled on request."),
         "expired": _("Cancelled: it expired before it could start."),
     }.get(job.reason, "%(state)s: %(reason)s")
-    text %= {key: getattr(job, key) for key in ("attempts", "state", "reason")} | {
-        "error": job.error_type
-    }
+    text %= {"attempts": job.attempts, "state": job.state, "reason": job.reason, "error": error}
     last = job.history[-1] if job.history else {}
+    if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
+        text = _("Cancelled on request, %s.") % _by(last)
     if last.get("event") == "cancel-too-late":
         return text + " " + _("A request to cancel it came too late.")
     if last.get("event") == "cancelled" and last.get("state") == "running":
@@ -120,7 +103,8 @@ def entries(job: Job) -> list[Entry]:
         job.due_at,
     )
     text = _("Enqueued, to run at %s.") % words.stamp(first_due)
-    story = [Entry(job.enqueued_at, "enqueued", text), *map(_entry_or_bare, history)]
+    story = [Entry(job.enqueued_at, "enqueued", text)]
+    story += [entry for noted in history for entry in _entries_or_bare(noted)]
     for entry in _present(job):
         story.insert(len(story) - sum(_follows(each, entry) for each in story[1:]), entry)
     return story
@@ -133,21 +117,41 @@ def _follows(noted: Entry, entry: Entry) -> bool:
 def _present(job: Job) -> Iterator[Entry]:
     """The last attempt and the end are in the row itself."""
     if job.started_at and job.state in ("running", "done"):
-        text = _("Started on %(replica)s, %(lag)s after it was due.")
-        lag = words.span(job.started_at - job.next_attempt_at)
-        yield Entry(job.started_at, "started", text % {"replica": job.replica, "lag": lag})
+        yield _started(job.started_at, job.replica, job.started_at - job.next_attempt_at)
     if job.finished_at and job.state == "done":
         took = words.span(job.finished_at - (job.started_at or job.finished_at))
         yield Entry(job.finished_at, "done", _("Done in %s.") % took)
     elif job.finished_at and job.reason != "requested":
-        yield Entry(job.finished_at, job.state, _ending(job))
+        yield Entry(job.finished_at, job.state, _ending(job, job.error_type))
 
 
-def _entry_or_bare(noted: dict[str, Any]) -> Entry:
+def _started(at: datetime, replica: str | None, lag: timedelta) -> Entry:
+    text = _("Started on %(replica)s, %(lag)s after it was due.")
+    return Entry(at, "started", text % {"replica": replica, "lag": words.span(lag)})
+
+
+def _by(noted: dict[str, Any]) -> str:
+    kind, _colon, user = str(noted["by"]).partition(":")
+    if kind == "user":
+        return _("by %s in the admin") % user
+    return _("by the zmsched command") if kind == "command" else _("by code")
+
+
+def _entries_or_bare(noted: dict[str, Any]) -> list[Entry]:
     try:
-        return _entry(noted)
-    except (KeyError, TypeError):  # Its details are damaged.
-        return Entry(noted["at"], noted["event"], noted["event"])
+        entry, before = _entry(noted), []
+        if "by" in noted:
+            entry = entry._replace(text=f"{entry.text.removesuffix('.')}, {_by(noted)}.")
+        if run := noted.get("run"):
+            before = [_started(run["started_at"], run["replica"], run["lag"])]
+            cut_short = _("That aborted its run, after %s.") % words.span(entry.at - before[0].at)
+            if progress := run.get("progress"):
+                facts = {"done": progress[0], "total": progress[1] or "?"}
+                cut_short += " " + _("It had got to %(done)s of %(total)s.") % facts
+            entry = entry._replace(text=f"{entry.text} {cut_short}")
+    except (LookupError, TypeError):  # Its details are damaged.
+        return [Entry(noted["at"], noted["event"], noted["event"])]
+    return [*before, entry]
 
 
 def _entry(noted: dict[str, Any]) -> Entry:

@@ -6,11 +6,10 @@ from datetime import datetime, timedelta
 
 from ..models import Sample
 from ..store import db
+from . import words
 
 #: By name, how many points a period has and how long each is.
 PERIODS = {"hour": (60, timedelta(minutes=1)), "day": (72, timedelta(minutes=20))}
-#: Stands for the bucket that has no upper bound.
-_LONGEST_LAG = 86400.0
 
 
 @dataclass
@@ -26,12 +25,7 @@ class Point:
         self.lags.update(lags)
 
     def lag(self, percentile: int) -> float | None:
-        """The upper bound, in seconds, of the bucket in which this percentile falls."""
-        left = self.lags.total() * percentile / 100
-        for bound in sorted(self.lags, key=float):
-            if (left := left - self.lags[bound]) <= 0:
-                return min(float(bound), _LONGEST_LAG)
-        return None
+        return words.percentile(self.lags, percentile)
 
 
 def over(period: str, now: datetime) -> tuple[list[Point], Point]:

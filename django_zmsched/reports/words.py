@@ -1,6 +1,8 @@
 """Times, counts and schedules, as people read and type them."""
 
-from contextlib import suppress
+import re
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime, timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +12,7 @@ from django.utils import timezone, translation
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
+from .. import compat
 from ..common import values
 from ..exceptions import InvalidOption
 from ..triggers import dialect
@@ -22,7 +25,19 @@ class Tally(NamedTuple):
     capped: bool = False
 
     def __str__(self) -> str:
+        if self.capped and not self.number:
+            return "?"
         return count(self.number) + "+" * self.capped
+
+
+def has_translation() -> bool:
+    """We ship none, but a project may have made its own."""
+    return _("Work is flowing.") != "Work is flowing."
+
+
+def in_one_language() -> AbstractContextManager[None]:
+    """Django's own catalogues know a few of our words, and would scatter them through English."""
+    return nullcontext() if has_translation() else compat.untranslated()
 
 
 def count(number: int) -> str:
@@ -44,6 +59,15 @@ def span(duration: timedelta | float) -> str:
     return " ".join(parts)
 
 
+def percentile(buckets: Counter[str], percent: int) -> float | None:
+    """The upper bound, in seconds, of the bucket in which it falls. The last stands for a day."""
+    left = buckets.total() * percent / 100
+    for bound in sorted(buckets, key=float):
+        if (left := left - buckets[bound]) <= 0:
+            return min(float(bound), 86400.0)
+    return None
+
+
 def relative(instant: datetime, now: datetime) -> str:
     if not (seconds := round((instant - now).total_seconds())):
         return _("now")
@@ -61,7 +85,8 @@ def zoned(instant: datetime) -> str:
 
 def read_instant(text: str) -> datetime:
     """ISO 8601, with a blank or a T, with or without seconds, and with Z or an offset."""
-    typed = " ".join(text.upper().split()).replace("UTC", "Z")
+    typed = " ".join(text.upper().split()).replace("UTC", "Z").replace("GMT", "Z")
+    typed = _padded(typed)
     for fold in (0, 1):  # As `stamp` prints it, with the abbreviation of the project's zone.
         wall, _blank, abbreviation = typed.rpartition(" ")
         with suppress(ValueError):
@@ -79,6 +104,13 @@ def read_instant(text: str) -> datetime:
         message = _("%(text)r has no time zone; add Z or an offset, as in %(example)s")
         raise InvalidOption(message % {"text": text, "example": f"{instant:%Y-%m-%d %H:%M}+01:00"})
     return values.instant(instant, "the date")
+
+
+def _padded(typed: str) -> str:
+    """`2028/6/1 9:30 Z+2` as `2028-06-01 09:30 +02`. A date that begins with its year is clear."""
+    typed = re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)", r"\1-\2-\3", typed)
+    typed = re.sub(r"Z ?(?=[+-])", "", typed)
+    return re.sub(r"(?<=[-+ T:])\d(?![\d])", r"0\g<0>", typed)
 
 
 def describe_needs() -> str:

@@ -58,6 +58,7 @@ class Heartbeat:
         self._declared: list[Member] = []
         self._row = Replica(name=self.name)
         self._sampled: Counter[str] = Counter()
+        self._sampled_by_name: dict[str, Counter[str]] = {}
         self._beat_at = time.monotonic()
         self._next_beat = self._next_look = self._recovering_until = -math.inf
         self._reap_pause = 0.0
@@ -213,6 +214,13 @@ class Heartbeat:
         if fresh := totals - self._sampled:
             samples.add(self.name, self._row.beat_at, fresh)
             self._sampled = totals
+        by_name, sampled = self.meter.totals_by_name(), self._sampled_by_name
+        unsampled = {n: new for n in by_name if (new := by_name[n] - sampled.get(n, Counter()))}
+        while unsampled and (
+            added := samples.add_by_name(db.now(), unsampled, self.meter.last_errors)
+        ):
+            sampled |= {name: by_name[name] for name in added}
+            unsampled = {name: new for name, new in unsampled.items() if name not in added}
 
 
 def _elapsed() -> float:

@@ -23,6 +23,8 @@ class Meter:
         self._histograms: dict[tuple[str, ...], list[float]] = defaultdict(
             lambda: [0] * (len(BOUNDS) + 2)
         )
+        #: By a job's name, the type of its last error and that job's id.
+        self.last_errors: dict[str, tuple[str, str]] = {}
 
     def count(self, *series: str, by: int = 1) -> None:
         with self._lock:
@@ -61,4 +63,17 @@ class Meter:
                 if metric == "due_lag":
                     for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):
                         totals[str(bound)] += count
+        return totals
+
+    def totals_by_name(self) -> dict[str, Counter[str]]:
+        """Jobs `done` and `failed`, and attempts by the bound of their run time."""
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        with self._lock:
+            for (metric, *labels), count in self._counts.items():
+                if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
+                    totals[labels[0]]["done" if labels[-1] == "done" else "failed"] += count
+            for (metric, *labels), buckets in self._histograms.items():
+                if metric == "run":
+                    for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):
+                        totals[labels[0]][str(bound)] += count
         return totals

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from itertools import chain, islice
 from typing import Any
 from uuid import UUID
 
-from django.db.models import OuterRef, Subquery
+from django.db.models import Count, OuterRef, Subquery
 
 from .. import payloads
 from ..common import ids
@@ -32,9 +33,12 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
     batch = Batch(
         id=UUID(ids.new()), then_json=_serialized(then), on_failure_json=_serialized(on_failure)
     )
+    jobs = iter(jobs)
+    first = list(islice(jobs, 1))
+    batch.name = first[0].name if first else None
     # One transaction, so no replica sees the batch while members are still to come.
     with db.write():
-        batch.total = inserts.insert_many(jobs, batch.id.hex)
+        batch.total = inserts.insert_many(chain(first, jobs), batch.id.hex)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
         wakeups.announce()
@@ -117,10 +121,11 @@ def _close(id: UUID) -> bool:
     if batch is None:
         return False
     not_done = batch.jobs.order_by().filter(state__in=[*UNFINISHED, "dead", "cancelled"])
-    states = set(not_done.values_list("state", flat=True).distinct())
-    if states.intersection(UNFINISHED):
+    states = dict(not_done.values_list("state").annotate(Count("state")))
+    if states.keys() & UNFINISHED:
         return False  # A member was replayed in the meantime.
     batch.state, batch.finished_at = "failed" if states else "done", db.now()
+    batch.dead, batch.cancelled = states.get("dead", 0), states.get("cancelled", 0)
     if stored := batch.on_failure_json if states else batch.then_json:
         _call_back(batch, stored)
     batch.save(using=db.alias())

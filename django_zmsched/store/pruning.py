@@ -8,9 +8,9 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from .. import conf
 from ..common.logs import logger
-from ..models import Batch, Job, Lease, LimitKey, Run, Sample
+from ..models import Batch, Job, Lease, LimitKey, Memo, NameSample, Run, Sample
 from ..models.jobs import FINISHED, UNFINISHED
-from . import db, faults
+from . import db, faults, samples
 
 SUCCESSES_KEPT = 1000
 SAMPLES_KEPT = timedelta(days=2)
@@ -68,6 +68,9 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     limited = db.rows(Job).filter(limit_key=OuterRef("pk"), state__in=UNFINISHED)
     yield db.rows(LimitKey).filter(~Exists(limited), idle_at__lte=now)
     yield db.rows(Sample).filter(minute__lte=now - SAMPLES_KEPT)
+    for period, seconds in samples.SLOTS.items():
+        yield db.rows(NameSample).filter(seconds=seconds, start__lte=now - 2 * period)
+    yield db.rows(Memo).filter(at__lte=now - timedelta(days=1))
     yield db.rows(Lease).filter(expires_at__lte=now - max(retention.runs, timedelta(days=1)))
     yield db.rows(Run).filter(finished_at__lte=now - retention.runs)
     yield from _surplus_successes(since)

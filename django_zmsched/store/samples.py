@@ -1,10 +1,16 @@
 """The charts' data."""
 
 from collections import Counter
-from datetime import datetime
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 
-from ..models import Sample
+from ..models import NameSample, Sample
 from . import db
+
+#: For each period that is shown, how many seconds one of its `NameSample` rows covers.
+SLOTS = {timedelta(hours=1): 300, timedelta(days=1): 3600}
+#: An error's type, and its job's id.
+LastError = tuple[str, str]
 
 
 @db.retried
@@ -18,3 +24,37 @@ def add(replica: str, now: datetime, counts: Counter[str]) -> None:
     sample.failed += lags.pop("failed", 0)
     sample.lags = Counter(sample.lags) + lags
     sample.save(using=db.alias())
+
+
+def add_by_name(
+    now: datetime, counts: Mapping[str, Counter[str]], errors: Mapping[str, LastError]
+) -> set[str]:
+    """Returns the names that it has added. The rows of any others are another replica's for now."""
+    names = sorted(counts)[: db.BATCH // len(SLOTS)]
+    starts = {
+        seconds: datetime.fromtimestamp(now.timestamp() // seconds * seconds, UTC)
+        for seconds in SLOTS.values()
+    }
+    current = [db.rows(NameSample).filter(seconds=s, start=at) for s, at in starts.items()]
+    for (seconds, start), rows in zip(starts.items(), current, strict=True):
+        missing = set(names).difference(rows.filter(name__in=names).values_list("name", flat=True))
+        new = [NameSample(seconds=seconds, start=start, name=name) for name in sorted(missing)]
+        db.retried(db.rows(NameSample).bulk_create)(new, ignore_conflicts=True)
+
+    @db.transactional
+    def add_to_unlocked() -> set[str]:
+        locked = [row for rows in current for row in db.lock_available(rows.filter(name__in=names))]
+        held = Counter(row.name for row in locked)
+        whole = [row for row in locked if held[row.name] == len(SLOTS)]
+        for row in whole:
+            times = Counter(counts[row.name])
+            row.done += times.pop("done", 0)
+            row.failed += (failed := times.pop("failed", 0))
+            row.run_times = Counter(row.run_times) + times
+            if failed and row.name in errors:
+                (row.error_type, row.error_job_id), row.error_at = errors[row.name], now
+        changing = ["done", "failed", "run_times", "error_type", "error_at", "error_job_id"]
+        db.update_each(whole, changing)
+        return {row.name for row in whole}
+
+    return add_to_unlocked()

@@ -1,19 +1,23 @@
 """For the admin's templates. Django imports this in every project, with the admin or without."""
 
+import secrets
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from django import template
+from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.http import urlencode
+from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 
 from ..models import Job, Run
-from ..reports import charts, problems, queues, schedules, traffic, words
+from ..reports import access, charts, problems, queues, runs, traffic, words
 from ..reports.replicas import Cluster
 
 register = template.Library()
-for function in (words.span, words.stamp, words.zoned, words.count, schedules.why):
+for function in (words.span, words.stamp, words.zoned, words.count, runs.why):
     register.filter(f"zm_{function.__name__}", function)
 register.simple_tag(words.describe_needs, name="zm_describe_needs")
 
@@ -32,6 +36,8 @@ _LABELS = {
     "broken": _("broken"),
     "released": _("released"),
     "expired": _("expired"),
+    "late": _("late"),
+    "unfinished": _("unfinished"),
     "open": _("open"),
     "live": _("live"),
     "troubled": _("in trouble"),
@@ -62,6 +68,50 @@ def zm_query(parameters: dict[str, str]) -> str:
     return urlencode(parameters)
 
 
+@register.filter
+def zm_may_see(user: Any, model: str) -> bool:
+    return access.may_see(user, model)
+
+
+@register.simple_block_tag(takes_context=True)
+def zm_link(
+    context: template.RequestContext, content: str, model: str, pk: Any = None, **query: Any
+) -> str:
+    """To a row or a list, for those who may open it. The others get the same words."""
+    request: Any = context.request
+    if not access.may_see(request.user, model):
+        return format_html("<span>{}</span>", content)
+    page = f"admin:django_zmsched_{model}_{'change' if pk else 'changelist'}"
+    url = reverse(page, args=[pk] if pk else [], current_app=request.current_app)
+    return format_html(
+        '<a href="{}">{}</a>', f"{url}?{urlencode(query)}" if query else url, content
+    )
+
+
+@register.simple_tag
+def zm_once() -> str:
+    """Tells a form that is sent twice from two that are alike."""
+    return format_html('<input type="hidden" name="once" value="{}">', secrets.token_hex(16))
+
+
+@dataclass(eq=False)
+class _Frame(template.Node):
+    nodelist: template.NodeList
+
+    def render(self, context: template.Context) -> str:
+        english = "" if words.has_translation() else mark_safe(' lang="en" dir="ltr"')
+        with words.in_one_language():
+            return format_html('<div id="zm"{}>{}</div>', english, self.nodelist.render(context))
+
+
+@register.tag
+def zm_frame(parser: template.base.Parser, token: template.base.Token) -> template.Node:
+    """Around all that is ours on a page, which is in one language and one direction."""
+    nodelist = parser.parse(("endzm_frame",))
+    parser.delete_first_token()
+    return _Frame(nodelist)
+
+
 @register.simple_tag(takes_context=True)
 def zm_overview(context: template.RequestContext) -> dict[str, Any] | None:
     """The site's own view serves an app's index, so its template has to fetch the data."""
@@ -73,13 +123,16 @@ def zm_overview(context: template.RequestContext) -> dict[str, Any] | None:
     census = queues.census(cluster)
     period = "day" if request.GET.get("period") == "day" else "hour"
     points, total = traffic.over(period, cluster.now)
+    found = problems.find(cluster, census)
     return {
         "now": cluster.now,
         "here": request.get_full_path(),
         "may_change": may_change,
         "census": census,
         "waited": cluster.now - census.oldest_due if census.oldest_due else None,
-        "problems": problems.find(cluster, census),
+        "problems": found,
+        "headline": problems.headline(found, census),
+        "cap": queues.CAP,
         "health": cluster.health()[1],
         "replicas": [(each, cluster.state_of(each)) for each in cluster.replicas],
         "relays": bool(census.unpublished or census.totals["published"].number),

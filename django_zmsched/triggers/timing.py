@@ -17,6 +17,8 @@ class Busy(NamedTuple):
 
     since: datetime
     until: datetime | None
+    #: A run that somebody asked for. It leaves an interval's next instant where it is.
+    manual: bool = False
 
 
 class Skip(NamedTuple):
@@ -24,6 +26,8 @@ class Skip(NamedTuple):
     first: datetime
     last: datetime
     instants: int
+    #: Why they were missed, unless for the tolerance.
+    remark: str | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Plan:
     next_at: datetime
     fire: datetime | None = None
     skips: list[Skip] = field(default_factory=list)
+    #: What is left of the instants that were owed, if that has changed.
+    owed: list[datetime] | None = None
 
 
 @dataclass(frozen=True)
@@ -69,18 +75,55 @@ class Timing:
             return replace(rest, skips=overlap.skips + rest.skips)
         if busy and busy.until is None:
             # These are older than the run, so they are being caught up and wait their turn.
-            return Plan(next_at) if self.catch_up == "all" else self.skip("missed", next_at, now)
+            return (
+                Plan(next_at)
+                if self.catch_up == "all"
+                else self.skip("missed", next_at, now, "overtaken")
+            )
         return self._plan_cron(self.trigger, next_at, now)
 
-    def skip(self, reason: str, next_at: datetime, now: datetime) -> Plan:
+    def settle(self, next_at: datetime, now: datetime) -> Plan:
+        """Take the cursor past all that is due. What would have been fired is `owed` instead."""
+        plan = self.plan(next_at, now, None)
+        if plan.fire is None:
+            return replace(plan, owed=[])
+        rest: list[datetime] = []
+        if isinstance(self.trigger, Calendar):
+            _, rest = self.trigger.between(plan.fire, now - self.offset, MAX_CATCH_UP)
+        next_at = self.after(rest[-1]) if rest else plan.next_at
+        return Plan(next_at, skips=plan.skips, owed=[plan.fire, *rest])
+
+    def plan_owed(
+        self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
+    ) -> Plan:
+        """They come before the cursor's instants, and are caught up by the same rule."""
+        if busy and busy.until is None:
+            return Plan(next_at)
+        kept = owed[-(MAX_CATCH_UP if self.catch_up == "all" else 1) :]
+        remark: str | None = "overtaken"
+        if self.catch_up != "all" and next_at + self.offset <= now:
+            kept = []
+        elif isinstance(self.trigger, timedelta):
+            next_at = now + self.trigger
+        elif self.catch_up == "none" and self.is_late(owed[-1], now):
+            kept, remark = [], None
+        missed = [Skip("missed", at, at, 1, remark) for at in owed[: len(owed) - len(kept)]]
+        return Plan(next_at, kept[0] if kept else None, missed, kept[1:])
+
+    def is_late(self, instant: datetime, now: datetime) -> bool:
+        return now - self.offset - instant > self.tolerance
+
+    def skip(
+        self, reason: str, next_at: datetime, now: datetime, remark: str | None = None
+    ) -> Plan:
         """Pass over everything that is due."""
         if next_at + self.offset > now:
             return Plan(next_at)
         if isinstance(self.trigger, timedelta):
-            return Plan(now + self.trigger, skips=[Skip(reason, next_at, next_at, 1)])
+            return Plan(now + self.trigger, skips=[Skip(reason, next_at, next_at, 1, remark)])
         count, newest = self.trigger.between(next_at, now - self.offset, keep=1)
         last = newest[0] if newest else next_at
-        return Plan(self.after(last), skips=[Skip(reason, next_at, last, count + 1)])
+        return Plan(self.after(last), skips=[Skip(reason, next_at, last, count + 1, remark)])
 
     def _plan_cron(self, trigger: Calendar, next_at: datetime, now: datetime) -> Plan:
         horizon = now - self.offset
@@ -89,14 +132,18 @@ class Timing:
         keep = MAX_CATCH_UP if self.catch_up == "all" else 1
         _, newest = trigger.between(next_at, horizon, keep)
         fire = [next_at, *newest][-keep:][0]
-        if self.catch_up == "none" and horizon - fire > self.tolerance:
+        if self.catch_up == "none" and self.is_late(fire, now):
             return self.skip("missed", next_at, now)
-        missed = self.skip("missed", next_at, fire + self.offset - _TICK)
+        missed = self.skip("missed", next_at, fire + self.offset - _TICK, "overtaken")
         return Plan(self.after(fire), fire, missed.skips)
 
     def _plan_interval(
         self, every: timedelta, next_at: datetime, now: datetime, busy: Busy | None
     ) -> Plan:
+        if busy and busy.manual:
+            if busy.until is None:
+                return Plan(next_at)
+            busy = None
         # Until the run's end is known, `now + every` is the earliest that the next can be due.
         # An end that lies well ahead was recorded by a clock that has since been set back.
         if busy and (busy.until or now) <= now + _CLOCK_SLACK:

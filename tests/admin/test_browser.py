@@ -1,21 +1,25 @@
 """Every page and action in chromium, under a strict content security policy."""
 
 import shutil
+import socket
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 from django.contrib.staticfiles.handlers import StaticFilesHandler
+from django.db import connections
 from django.test.testcases import LiveServerThread
 from playwright.sync_api import expect, sync_playwright
 
 from django_zmsched import batch
-from django_zmsched.models import Job, Lease, Sample, Schedule
+from django_zmsched.models import Batch, Job, Lease, Sample, Schedule
 from django_zmsched.store import db
 from tests.app import tasks
 from tests.support import scenes
 from tests.support.scenes import SECRET, fresh
+from tests.support.servers import free_port
+from tests.support.waiting import until
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.only("sqlite", "postgresql")
 expect.set_options(timeout=30_000)
 
 
@@ -55,6 +59,7 @@ def page(require, server, admin_client, monkeypatch):
         page.on("console", lambda line: "Security Policy" in line.text and complaints.append(line))
         yield page
         browser.close()
+        connections.close_all()  # Under an event loop, this thread has had others than its own.
     assert complaints == []
 
 
@@ -66,6 +71,7 @@ def says(page, text):
     expect(page.locator("main")).to_contain_text(text)
 
 
+@pytest.mark.only("sqlite")
 def test_every_page_is_accessible_in_light_and_in_dark_on_a_phone(page):
     scenes.replica(schedules={"nightly": "f"}, local={"cache": "every 8 s"})
     rows = [
@@ -78,7 +84,17 @@ def test_every_page_is_accessible_in_light_and_in_dark_on_a_phone(page):
     scenes.held_lease()
     scenes.changed(scenes.due("unknown"), stage="held", limit_key="crm:7")
     Sample.objects.create(minute=db.now(), replica="web-1", done=5, failed=1, lags={"0.1": 6})
-    lists = ["./", "job/", "job/dead/", "schedule/", "run/", "lease/", "batch/", "limitkey/"]
+    lists = [
+        "./",
+        "job/",
+        "job/dead/",
+        "job/names/",
+        "schedule/",
+        "run/",
+        "lease/",
+        "batch/",
+        "limitkey/",
+    ]
     details = [f"{row._meta.model_name}/{row.pk}/change/" for row in rows]
     faults = []
     for url in [*lists, *details, "schedule/add/", f"schedule/{rows[-1].pk}/delete/"]:
@@ -135,7 +151,7 @@ def test_actions_on_jobs_queues_and_batches(page):
     dead = scenes.dead()
     page.goto(f"job/{dead.pk}/change/")
     page.get_by_text("Traceback", exact=True).click()
-    expect(page.get_by_text(f"ValueError: {SECRET}")).to_be_visible()
+    expect(page.locator("pre").get_by_text(f"ValueError: {SECRET}")).to_be_visible()
     page.goto("job/dead/")
     press(page, "Replay all")
     press(page, "Confirm")
@@ -145,6 +161,8 @@ def test_actions_on_jobs_queues_and_batches(page):
     page.goto("job/?queue=mail")
     page.get_by_label("Select all on this page").check()
     press(page, "Run now")
+    says(page, "This runs 2 of them early")
+    press(page, "Confirm")
     says(page, "Run now. 2 jobs were changed")
     page.get_by_label("Act on").select_option(label="All 2 that match")
     press(page, "Cancel")
@@ -178,7 +196,7 @@ def test_actions_on_schedules_and_leases(page):
     page.get_by_label("Time zone").fill("Asia/Tokyo")
     press(page, "Save")
     says(page, "09:00:00 JST")
-    for button, message in ("Pause", "is paused"), ("Resume", "resumed"), ("Run now", "will run"):
+    for button, message in ("Pause", "is paused"), ("Resume", "resumed"), ("Run now", "requested"):
         press(page, button)
         says(page, message)
     page.get_by_role("link", name="Delete").click()
@@ -194,3 +212,89 @@ def test_actions_on_schedules_and_leases(page):
     press(page, "Release")
     says(page, "nightly is released")
     assert Lease.objects.get().released
+
+
+def test_enter_does_nothing_and_a_double_click_acts_once_on_a_relayed_job(page):
+    sent = scenes.changed(scenes.later(), state="published", replica="web-1")
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request))
+    page.goto("job/")
+    page.get_by_label("Select record").check()
+    page.keyboard.press("Enter")
+    press(page, "Cancel")
+    says(page, "published record")
+    assert len(posts) == 1
+    busy = page.evaluate("""() => {
+        const button = document.querySelector("#zm .zm-primary");
+        button.click(), button.click();
+        return !document.getElementById("zm-busy").hidden;
+    }""")
+    says(page, "1 job was changed")
+    assert busy and len(posts) == 2
+    assert [each["event"] for each in fresh(sent).history] == ["cancelled"]
+
+
+def test_a_page_that_is_not_current_says_so_and_a_schedules_page_refreshes(page):
+    row = tasks.record.schedule("tenant", cron="@daily", payload={"key": "a"})
+    page.clock.install()
+    page.goto(f"schedule/{row.pk}/change/")
+    page.get_by_label("Time zone").fill("Asia/Tok")
+    Schedule.objects.update(paused=True)
+    page.clock.fast_forward(5000)
+    says(page, "until it is resumed")
+    expect(page.get_by_label("Time zone")).to_have_value("Asia/Tok")
+    page.get_by_text("In the database").select_text()
+    page.clock.fast_forward(20_000)
+    expect(page.get_by_text("It does not refresh while you select")).to_be_visible()
+    page.goto("job/")
+    page.clock.fast_forward(40_000)
+    expect(page.get_by_text("Not current")).to_be_visible()
+
+
+LISTS = ["./", "job/", "job/dead/", "job/names/", "schedule/", "run/", "lease/", "batch/"]
+
+
+@pytest.fixture
+def long_names():
+    name = "shop.billing.tasks." + "send_contract_renewal_reminder_" * 5
+    scenes.replica(schedules={name: "f"})
+    scenes.changed(scenes.dead(dedupe_key=name), name=name, queue=name[:90], error_type=name)
+    scenes.coded_schedule(name), scenes.held_lease(name)
+    Batch.objects.filter(pk=batch([tasks.record.prepare("a")]).pk).update(name=name)
+
+
+def assert_nothing_is_cut_off(page, root=""):
+    for url in LISTS:
+        assert page.goto(root + url).ok
+        for width in (390, 1280):
+            page.set_viewport_size({"width": width, "height": 800})
+            edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+            assert max(page.locator("#zm tbody :is(th, td)").evaluate_all(edges)) <= width, url
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("language", ["en", "he"])
+def test_lists_keep_every_column_in_sight(page, long_names, settings, language):
+    settings.LANGUAGE_CODE = language
+    assert_nothing_is_cut_off(page)
+    assert page.locator("#zm").evaluate("ours => getComputedStyle(ours).direction") == "ltr"
+
+
+@pytest.mark.only("sqlite")
+def test_the_pages_work_inside_unfold(page, long_names, fleet, settings):
+    port = free_port()
+    apps = ["unfold", *settings.INSTALLED_APPS]
+    fleet.manage("runserver", f"127.0.0.1:{port}", "--noreload", "--insecure", INSTALLED_APPS=apps)
+
+    def listens():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    until(listens)
+    root, job = f"http://127.0.0.1:{port}/admin/django_zmsched/", scenes.later()
+    assert_nothing_is_cut_off(page, root)
+    page.goto(f"{root}job/{job.pk}/change/")
+    expect(page.get_by_role("link", name="Job names")).to_be_visible()
+    press(page, "Cancel"), press(page, "Confirm")
+    expect(page.get_by_text("1 job was changed")).to_be_visible()
+    assert page.locator("link[href*=unfold]").count() and fresh(job).state == "cancelled"

@@ -62,7 +62,17 @@ def pages():
     stored = tasks.record.schedule("<i>a", cron="@daily", payload={"key": SECRET})
     members = batch([tasks.record.prepare(SECRET)])
     scenes.held_lease("a/b_c")
-    lists = ["", "job/", "job/dead/", "schedule/", "run/", "lease/", "batch/", "limitkey/"]
+    lists = [
+        "",
+        "job/",
+        "job/dead/",
+        "job/names/",
+        "schedule/",
+        "run/",
+        "lease/",
+        "batch/",
+        "limitkey/",
+    ]
     rows = [job, run, stored, scenes.coded_schedule(), members]
     details = [f"{row._meta.model_name}/{row.pk}/change/" for row in rows]
     return [f"django_zmsched/{page}" for page in lists + details]
@@ -79,7 +89,7 @@ def test_data_needs_its_own_permission(pages, staff):
     assert [page for page in pages if SECRET in text_of(client, f"/admin/{page}")] == []
     client = staff(*views, "view_job_data")
     showing = [page for page in pages if SECRET in text_of(client, f"/admin/{page}")]
-    assert [page.split("/")[1] for page in showing] == ["job", "run", "schedule"]
+    assert [page.split("/")[1] for page in showing] == ["job", "job", "run", "schedule"]
 
 
 def test_overview_needs_the_permission_for_jobs(staff):
@@ -229,7 +239,7 @@ def test_actions_change_selected_jobs_and_are_logged(admin_client):
     act(admin_client, "replay", dead, moved)
     assert "applies to 1 job" in act(admin_client, "cancel", cancelled).text
     act(admin_client, "cancel", cancelled, post="yes")
-    act(admin_client, "run", hurried)
+    act(admin_client, "run", hurried, post="yes")
     assert "has no time zone" in act(admin_client, "move", moved, due_at="2027-03-01 09:00").text
     act(admin_client, "move", moved, due_at="2027-03-01 09:00 +01:00")
     assert (fresh(dead).state, fresh(cancelled).state) == ("pending", "cancelled")
@@ -244,7 +254,8 @@ def test_an_action_on_all_that_match_asks_first(admin_client, monkeypatch):
     spared, url = scenes.later(), f"{JOBS}?queue=mail"
     for _ in range(5):
         scenes.later(queue="mail")
-    assert "5 (queue=mail)" in act(admin_client, "cancel", url=url, select_across="1").text
+    question = act(admin_client, "cancel", url=url, select_across="1").text
+    assert "5 jobs. That is every job that matches (queue: mail)" in question
     assert not Job.objects.filter(state="cancelled")
     act(admin_client, "cancel", url=url, select_across="1", post="yes")
     assert list(Job.objects.exclude(state="cancelled")) == [spared]

@@ -19,5 +19,6 @@ def test_every_line_is_written_in_order_and_no_caller_writes_for_ever(monkeypatc
     monkeypatch.setattr(sys, "stderr", SimpleNamespace(write=write, flush=lambda: None))
     handler = console._Handler()
     log("first")
-    assert writes == ["first\n", "meanwhile\n"] and len(waited) == 1
+    assert writes[0] == "first\n" and set(writes[1:]) == {"meanwhile\n"} and len(waited) == 1
+    assert not handler._unwritten
     handler.close()

@@ -91,9 +91,11 @@ def test_rows_of_every_kind_and_state_open_and_run(running, settings):
 
 
 def test_a_migration_of_indexes_that_was_cut_short_can_run_again(transactional_db):
+    call_command("migrate", "django_zmsched", "0003", verbosity=0)
     call_command("migrate", "django_zmsched", "0002", fake=True, verbosity=0)
     with CaptureQueriesContext(connection) as sent:
-        call_command("migrate", "django_zmsched", verbosity=0)
+        call_command("migrate", "django_zmsched", "0003", verbosity=0)
+    call_command("migrate", "django_zmsched", verbosity=0)
     built = [each["sql"] for each in sent if each["sql"].startswith("CREATE INDEX")]
     assert len(built) == (3 if connection.vendor == "postgresql" else 0)
     assert all("CONCURRENTLY" in each for each in built)

@@ -48,6 +48,9 @@ def move(options: Namespace) -> Answer:
     answer = _act(
         options, partial(operations.move, due_at=options.due_at, expiring=expiring), "Moved"
     )
+    if options.due_at <= db.now() and answer.data["changed"]:
+        text = f"{answer.data['text']} That date has passed, so it is due at once."
+        answer = _changed(answer.data["changed"], text)
     if not expiring:
         return answer
     moved = answer.data["text"] + " " if options.all else ""
@@ -63,7 +66,7 @@ def run(options: Namespace) -> Answer:
     if row := named and rows().filter(name=options.target.strip()).first():
         summary = Summary(row, Cluster.read())
         if summary.runnable and cursors.request_run(row.name):
-            return _changed(1, f"A replica will run {row} now.")
+            return _changed(1, summary.answer_to_request())
         return _changed(0, f"Schedule {row} cannot run. {summary.explanation}", ok=False)
     return _act(options, operations.hurry, "Brought forward")
 
@@ -86,7 +89,10 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
         hint = _nearest_schedule(options.target) if options.subcommand == "run" else ""
         return _changed(0, f"Nothing matches {options.target!r}{hint or '.'}", ok=False)
     if change(Q(pk=job.pk)):
-        return _changed(1, f"{verb} {job}.")
+        aborted = " It was running, and is aborted." * (job.state == "running")
+        early = f" It was due {words.relative(job.next_attempt_at, db.now())}."
+        early *= options.subcommand == "run" and job.state == "pending"
+        return _changed(1, f"{verb} {job}.{aborted}{early}")
     return _changed(0, f"{job} is unchanged. {timeline.explain(job, Cluster.read())}", ok=False)
 
 
@@ -122,7 +128,7 @@ def _nearest_schedule(name: str) -> str:
 
 def release(options: Namespace) -> Answer:
     lease = db.rows(Lease).filter(key=options.name.strip()).first()
-    if lease and runs.force_release(lease.key, lease.holder):
+    if lease and runs.force_release(lease.key, lease.holder, runs.holding([lease])[lease.key]):
         return _changed(1, f"Released {lease} from {lease.holder}.")
     return _changed(0, f"Nobody holds a lease named {options.name!r}.", ok=False)
 

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from ...reports import words
 from ...reports.jobs import STATES
+from ...reports.names import ORDERS
 from . import acting, showing
 from .output import Answer
 
@@ -70,6 +71,10 @@ def add_to(command: ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="search", help="Id, key or correlation id.")
     parser.add_argument("--count", type=_count, default=50)
     _filters(parser)
+
+    parser = add("names", showing.job_names, "Say which kinds of job are failing or slow.")
+    parser.add_argument("search", nargs="?", default="", help="Part of a name.")
+    parser.add_argument("--order", choices=ORDERS, default="failing", type=str.lower)
 
     parser = add("explain", showing.explain, "Say where a job stands, why, and how it got there.")
     parser.add_argument("target", help="An id, a key or a correlation id.")

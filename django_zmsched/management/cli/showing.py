@@ -9,10 +9,10 @@ from ...common import values
 from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import groups, problems, queues, timeline, words
-from ...reports.jobs import Filter, searched
+from ...reports import groups, names, problems, queues, runs, timeline, words
+from ...reports.jobs import Filter, searched, standing
 from ...reports.replicas import Cluster
-from ...reports.schedules import Summary, last_outcomes, lease_state, rows, upcoming
+from ...reports.schedules import Summary, lease_state, rows, upcoming
 from ...store import db
 from .output import Answer, table
 
@@ -28,11 +28,12 @@ def facts_of(job: Job) -> dict[str, Any]:
     return {field: getattr(job, field) for field in _JOB_FIELDS}
 
 
-def filter_of(options: Namespace, q: str = "") -> Filter:
+def filter_of(options: Namespace, q: str = "", *, partly: bool = False) -> Filter:
     fields = ("state", "name", "queue", "error", "batch")
     given = {field: value for field in fields if (value := getattr(options, field)) is not None}
     # An empty one is refused: an unset shell variable must not widen an action to every job.
-    return Filter(q=q, **{field: values.key(value, f"--{field}") for field, value in given.items()})
+    given = {field: values.key(value, f"--{field}") for field, value in given.items()}
+    return Filter(q=q, partly=partly, **given)
 
 
 def misspelt(chosen: Filter) -> str:
@@ -106,7 +107,7 @@ def _values(records: list[dict[str, Any]]) -> list[list[Any]]:
 def schedules(options: Namespace) -> Answer:
     cluster = Cluster.read()
     matching = rows().filter(name__icontains=options.search.strip())
-    found, outcomes = [Summary(row, cluster) for row in matching], last_outcomes(matching)
+    found, outcomes = [Summary(row, cluster) for row in matching], runs.last(matching)
     data = [
         {
             "name": each.row.name,
@@ -117,16 +118,51 @@ def schedules(options: Namespace) -> Answer:
             "every": each.row.every,
             "time_zone": each.row.time_zone,
             "next_at": each.next_at,
-            "last_outcome": outcomes.get(each.row.name),
+            "starts_at": each.starts_at,
+            "last_outcome": ending if ending in ("dead", "cancelled") else outcome,
+            "last_ending": ending,
+            "request": each.request or None,
+        }
+        for each in found
+        for outcome, ending in [outcomes.get(each.row.name, (None, None))]
+    ]
+    cells = [
+        (d["name"], s.trigger, d["cron"] and d["time_zone"], s.state, s.starts_at, d["last_ending"])
+        for d, s in zip(data, found, strict=True)
+    ]
+    headings = ["name", "when", "zone", "state", "next instant", "last outcome"]
+    requests = [f"{d['name']}: {d['request']}" for d in data if d["request"]]
+    return Answer(data, [*table(headings, cells, "No schedules."), *requests])
+
+
+def job_names(options: Namespace) -> Answer:
+    found = names.find(Cluster.read(), options.search, options.order)
+    data = [
+        {
+            "name": each.name,
+            "queues": sorted(each.queues),
+            "handled": each.handled,
+            **{
+                label: {key: getattr(period, key) for key in ("done", "failed", "median", "p95")}
+                for label, period in (("hour", each.hour), ("day", each.day))
+            },
+            "last_error": each.error_type or None,
+            "last_error_at": each.error_at,
         }
         for each in found
     ]
     cells = [
-        (d["name"], s.trigger, d["cron"] and d["time_zone"], s.state, s.next_at, d["last_outcome"])
-        for d, s in zip(data, found, strict=True)
+        (
+            *(each.name, ",".join(sorted(each.queues)), "yes" if each.handled else "no"),
+            *(each.hour.done, each.hour.failed, each.day.done, each.day.failed),
+            *(seconds and words.span(seconds) for seconds in (each.day.median, each.day.p95)),
+            each.error_type,
+        )
+        for each in found
     ]
-    headings = ["name", "when", "zone", "state", "next instant", "last outcome"]
-    return Answer(data, table(headings, cells, "No schedules."))
+    counts = ["done/h", "failed/h", "done/d", "failed/d"]
+    headings = ["name", "queue", "handled", *counts, "median", "p95", "last error"]
+    return Answer(data, table(headings, cells, "No job has such a name."))
 
 
 def next_instants(options: Namespace) -> Answer:
@@ -153,11 +189,11 @@ def leases(options: Namespace) -> Answer:
 
 
 def jobs(options: Namespace) -> Answer:
-    now, chosen = db.now(), filter_of(options, options.target or "")
+    now, chosen = db.now(), filter_of(options, options.target or "", partly=True)
     found, tally = chosen.page(now, 0, options.count)
     cells = [
         (
-            *(job.id, job.name, job.queue, timeline.standing(job, now), job.attempts),
+            *(job.id, job.name, job.queue, standing(job, now), job.attempts),
             job.finished_at or job.next_attempt_at,
             (job.dedupe_key or job.coalesce_key or "")[:40],
             job.error_type,

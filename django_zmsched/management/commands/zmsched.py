@@ -6,6 +6,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
+from ...common import current
+from ...reports import words
 from ..cli import arguments
 from ..cli.output import Answer, as_json, printable
 from ..startup import require_tables
@@ -20,7 +22,8 @@ class Command(BaseCommand):
         arguments.add_to(parser)
 
     def handle(self, *args: Any, **options: Any) -> None:
-        answer = self._answer(Namespace(**{**options, "stderr": self.stderr}))
+        with current.acting_as("command"), words.in_one_language():
+            answer = self._answer(Namespace(**{**options, "stderr": self.stderr}))
         lines = [printable(line).rstrip() for line in answer.lines]
         if options["json"]:
             self.stdout.write(json.dumps(answer.data, indent=2, default=as_json))

@@ -78,7 +78,9 @@ class Firing:
                 timing = row.definition.timing(row.name)
                 with self._rewound(row, timing, missed_early.get(row.name, [])):
                     if row.job_name:
-                        self._fire_durable(row, timing, last_jobs.get(row.id))
+                        self._fire_durable(
+                            row, timing, last_jobs.get(row.id), last_runs.get(row.id)
+                        )
                     else:
                         self._fire_here(row, timing, last_runs.get(row.id))
             except (ValueError, OverflowError) as error:
@@ -89,6 +91,7 @@ class Firing:
             ids = inserts.insert_chunk([prepared for _, _, prepared in self._jobs])
             for (row, run, _), id in zip(self._jobs, ids, strict=True):
                 row.last_job_id = run.job_id = UUID(id)
+                row.last_run_id = run.id if run.manual else None  # Only such a run is read again.
         runs.record(self._records)
         cursors.save(rows)
         return self._fired
@@ -111,22 +114,26 @@ class Firing:
     def _plan(self, row: Schedule, timing: Timing, busy: Busy | None) -> Plan:
         if row.paused:
             return timing.skip("paused", row.next_at, self._now)
+        if row.owed:
+            return timing.plan_owed(row.owed_instants, row.next_at, self._now, busy)
         start = row.next_at + timing.offset
         if row.fire_at and row.fire_at > start and not row.run_requested:
             # It was waiting out a longer offset, and is late only from the end of that wait.
             timing = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
         return timing.plan(row.next_at, self._now, busy)
 
-    def _fire_durable(self, row: Schedule, timing: Timing, busy: Busy | None) -> None:
+    def _fire_durable(
+        self, row: Schedule, timing: Timing, busy: Busy | None, last: Run | None
+    ) -> None:
+        if busy and last and last.job_id == row.last_job_id:
+            busy = busy._replace(manual=last.manual)
         plan = self._plan(row, timing, busy)
         occupied = busy is not None and busy.until is None
         instant = plan.fire or (self._now if row.run_requested and not occupied else None)
         prepared = instant and self._prepare(row, timing.local(instant))
         self._advance(row, timing, plan, occupied)
         if instant and prepared:
-            run = runs.new(row.name, instant, "enqueued", finished_at=self._now)
-            run.manual, run.replica = not plan.fire, self.holder
-            self._records.append(run)
+            run = self._record(row, timing, plan, "enqueued", finished_at=self._now)
             self._jobs.append((row, run, prepared))
         if row.fire_at and row.fire_at <= self._now:
             # It is catching up. The next instant waits for this job, whose end wakes no scheduler.
@@ -162,9 +169,9 @@ class Firing:
             held, old = self._acquire(row.name), runs.active().filter(pk=last.pk)
             if held and runs.lose(old, "its lease was taken over", self._now):
                 last.outcome, last.finished_at = "lost", self._now
-        busy = Busy(last.started_at or self._now, last.finished_at) if last else None
+        busy = Busy(last.started_at or self._now, last.finished_at, last.manual) if last else None
         if here:
-            busy = Busy(busy.since if busy else self._now, None)
+            busy = busy._replace(until=None) if busy else Busy(self._now, None)
         elif last and last.outcome == "lost" and last.finished_at:
             busy = None  # Nobody knows when it ended, so no instant is skipped for its sake.
 
@@ -175,15 +182,23 @@ class Firing:
             if held:
                 release(self.leases, row.name, self.holder)
         elif held or self._acquire(row.name):
-            run = runs.new(row.name, instant, "running", started_at=self._now)
-            run.manual, run.replica, row.last_run_id = not plan.fire, self.holder, run.id
-            self._records.append(run)
+            run = self._record(row, timing, plan, "running", started_at=self._now)
+            row.last_run_id = run.id
             self._fired.starts.append(run)
         else:
             # The cursor stays, so the instant runs if the lease comes free within the tolerance.
             self._fired.skipped.append(Skipped(row.name, timing.local(instant), "lease-not-held"))
             return
         self._advance(row, timing, plan, occupied)
+
+    def _record(
+        self, row: Schedule, timing: Timing, plan: Plan, outcome: str, **times: datetime
+    ) -> Run:
+        run = runs.new(row.name, plan.fire or self._now, outcome, replica=self.holder, **times)
+        run.manual = not plan.fire
+        run.remark = "late" if timing.is_late(run.scheduled_for, self._now) else None
+        self._records.append(run)
+        return run
 
     def _acquire(self, name: str) -> bool:
         try:
@@ -206,7 +221,9 @@ class Firing:
             refused.manual = True
             self._records.append(refused)
         row.next_at, row.run_requested = plan.next_at, False
-        row.fire_at = plan.next_at + timing.offset
+        if plan.owed is not None:
+            row.owed_instants = plan.owed
+        cursors.aim(row, timing)
 
     def _break(self, row: Schedule, error: Exception) -> None:
         """A stored definition that cannot be used stays broken until somebody saves it."""

@@ -18,6 +18,7 @@ from .writer import Writer
 AHEAD, MOST_AHEAD = 0.1, 3000
 #: A job that has waited this long shows that the pace has dropped.
 OVERDUE = 0.3
+_QUICKEST_GROWTH = 8
 
 
 class Backlog:
@@ -38,6 +39,8 @@ class Backlog:
         self._waiting: deque[JobExecution] = deque()
         #: The last job of each claim. When that has started, so have the others.
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
+        #: The last job of the last claim, and how many that had.
+        self._last_put: tuple[JobExecution | None, int] = None, 0
         #: Slots count here without a lock. A count that is lost only makes a claim smaller.
         self._quick = self._quick_seen = 0
         self._pace, self._paced_at = 0.0, time.monotonic()
@@ -87,12 +90,22 @@ class Backlog:
 
     def put(self, executions: list[JobExecution]) -> None:
         now = time.monotonic()
+        if not self.unfinished:
+            self._heed_idle_slots()
+        self._last_put = executions[-1] if executions else None, len(executions)
         for execution in executions:
             execution.offered_at = now
         self.unfinished.update(executions)
         self._waiting.extend(executions)
         self._last_offered.extend(executions[-1:])
         self.fill_slots()
+
+    def _heed_idle_slots(self) -> None:
+        """While they wait for a slow claim, the measured pace is the claim's and not theirs."""
+        last, count = self._last_put
+        if last and last.ended:
+            fits = count * AHEAD / max(last.ended - last.offered_at, 1e-6)
+            self._pace = max(self._pace, min(fits / 2, _QUICKEST_GROWTH * count))
 
     def ahead(self) -> int:
         """How many quick jobs end in `AHEAD` seconds, by a moving average."""

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ...common import values
 from ...common.logs import logger
 from ...execution import writing
 from ...execution.conclusion import Result
@@ -117,6 +118,9 @@ class Writer:
                 log_job(logging.ERROR, claim, f"failed: {outcome.failure.traceback.strip()}")
             elif outcome.kind in ("revoked", "fenced-out"):
                 label = "revoked"
+            if outcome.failure:
+                kind = values.ascii_only(outcome.failure.kind)[:200]
+                self._meter.last_errors[spec.name] = kind, claim.id
             alike[spec.name, label].append(result)
         for (name, label), results in alike.items():
             if label in _COUNTED:

@@ -1,44 +1,87 @@
 "use strict";
 {
   const REFRESH_MS = 4000;
+  // A page that refreshes is out of date sooner than one that never claimed to.
+  const STALE_MS = { live: 2 * REFRESH_MS, still: 30000 };
   const byId = (id) => document.getElementById(id);
+  let currentAt = Date.now();
+  let failed = false;
+  let submitting = false;
 
   // Replacing the content would take the focus, the selection or the open traceback away.
   function inUse(live) {
     const selection = getSelection();
     return (
-      live.querySelector(":focus-visible, details[open]") ||
-      (!selection.isCollapsed && live.contains(selection.anchorNode))
+      live.querySelector(":focus-visible, details[open], :is(a, button):active") ||
+      (!selection.isCollapsed && selection.containsNode(live, true))
     );
   }
 
-  function replace(live, fresh) {
-    const scrolled = [...live.querySelectorAll("section")].map((each) => each.scrollLeft);
-    live.replaceChildren(...fresh.childNodes);
-    live.querySelectorAll("section").forEach((each, n) => (each.scrollLeft = scrolled[n] ?? 0));
+  // On a narrow screen a row wraps, and each cell shows its heading.
+  function labelCells() {
+    for (const table of document.querySelectorAll("#zm table")) {
+      const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent.trim());
+      for (const cell of table.querySelectorAll("tbody td:not([colspan], :has(.zm-tools))")) {
+        if (cell.textContent.trim()) cell.dataset.label = headings[cell.cellIndex];
+      }
+    }
+  }
+
+  function showStaleness() {
+    const [notice, live] = [byId("zm-stale"), byId("zm-live")];
+    let why = "";
+    if (live) why = !byId("zm-refresh").checked ? "off" : inUse(live) ? "in-use" : failed && "failed";
+    notice.hidden = !failed && Date.now() - currentAt < STALE_MS[live ? "live" : "still"];
+    const time = new Date(currentAt).toLocaleTimeString();
+    if (notice.querySelector("time").textContent !== time) notice.querySelector("time").textContent = time;
+    for (const each of notice.querySelectorAll("[data-why]")) each.hidden = each.dataset.why !== why;
   }
 
   async function refresh() {
     const live = byId("zm-live");
-    if (byId("zm-refresh").checked && !document.hidden && !inUse(live)) {
+    const wanted = () => byId("zm-refresh").checked && !submitting && !inUse(live);
+    if (wanted() && !document.hidden) {
       try {
-        const signal = AbortSignal.timeout(5 * REFRESH_MS);
-        const response = await fetch(location.href, { signal });
+        const askedAt = Date.now();
+        const response = await fetch(location.href, { signal: AbortSignal.timeout(5 * REFRESH_MS) });
         const page = new DOMParser().parseFromString(await response.text(), "text/html");
         // An error page or the login page has no such element, and so ends up below.
-        if (!inUse(live)) replace(live, page.getElementById("zm-live"));
-        byId("zm-stale").hidden = true;
+        const fresh = page.getElementById("zm-live").childNodes;
+        if (wanted()) {
+          live.replaceChildren(...fresh);
+          labelCells();
+          currentAt = askedAt;
+        }
+        failed = false;
       } catch {
-        byId("zm-stale").hidden = false;
+        failed = true;
       }
     }
+    showStaleness();
     setTimeout(refresh, REFRESH_MS);
   }
 
+  function setSubmitting(value) {
+    submitting = value;
+    byId("zm").setAttribute("aria-busy", value);
+    byId("zm-busy").hidden = !value;
+  }
+
+  labelCells();
+  if (byId("zm-stale")) setInterval(showStaleness, 1000);
   if (byId("zm-refresh")) {
     byId("zm-refresh").parentElement.hidden = false;
     setTimeout(refresh, REFRESH_MS);
   }
+
+  byId("zm").addEventListener("submit", (event) => {
+    if ((event.submitter?.formMethod || event.target.method) !== "post") return;
+    if (submitting) event.preventDefault();
+    setSubmitting(true);
+  });
+  // Going back, or stopping the request, returns to this page as it was left.
+  addEventListener("pageshow", () => setSubmitting(false));
+  addEventListener("keydown", (event) => event.key === "Escape" && setSubmitting(false));
 
   const all = byId("zm-all");
   if (all) {

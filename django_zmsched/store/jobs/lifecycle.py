@@ -14,10 +14,13 @@ The history is for people. Whatever a later step depends on has a column.
 """
 
 import math
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from ... import payloads
+from ...common import current
+from ...exceptions import InvalidPayload
 from ...models import Job
 from ..records import new_claim_id
 
@@ -181,6 +184,16 @@ def recall(job: Job, now: datetime) -> None:
     _wait(job, now, min(now, _place_in_line(job)))
 
 
+def note_request(job: Job, now: datetime, event: str, **details: Any) -> None:
+    """With who asked, and with what the row is about to forget of a run that this cuts short."""
+    if job.state == "running" and job.started_at:
+        lag = job.started_at - job.next_attempt_at
+        details["run"] = {"started_at": job.started_at, "replica": job.replica, "lag": lag}
+        with suppress(InvalidPayload, TypeError):
+            details["run"]["progress"] = job.progress and [*job.progress]
+    note(job, now, event, by=current.actor.get(), **details)
+
+
 def _revoke(job: Job) -> None:
     if job.state == "running":
         job.revoked_claim_id = job.claim_id
@@ -194,24 +207,24 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
-    note(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
+    note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
     job.due_at, job.expires_at = due_at, expiry(options(job).get("expires"), due_at)
     _start_over(job, now, due_at)
 
 
 def hurry(job: Job, now: datetime) -> None:
     """Skip the rest of a wait, for its time or for a pick-up. The date and the attempts stay."""
-    note(job, now, "hurried", was=job.next_attempt_at)
+    note_request(job, now, "hurried", was=job.next_attempt_at)
     _wait(job, now, now)
 
 
 def cancel(job: Job, now: datetime) -> None:
-    note(job, now, "cancelled", state=job.state)
+    note_request(job, now, "cancelled", state=job.state)
     _revoke(job)
     end(job, now, "cancelled", "requested")
 
 
 def replay(job: Job, now: datetime) -> None:
-    note(job, now, "replayed", reason=job.reason)
+    note_request(job, now, "replayed", reason=job.reason)
     job.expires_at = None
     _start_over(job, now, now)

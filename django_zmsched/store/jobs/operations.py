@@ -47,7 +47,7 @@ def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
 def cancel(which: Q) -> int:
     def change(job: Job, now: datetime) -> None:
         if job.finished:
-            lifecycle.note(job, now, "cancel-too-late", state=job.state)
+            lifecycle.note_request(job, now, "cancel-too-late", state=job.state)
         else:
             lifecycle.cancel(job, now)
 

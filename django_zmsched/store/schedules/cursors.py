@@ -1,16 +1,15 @@
 """The cursor, and what operators do to a schedule."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from datetime import datetime, timedelta
+from collections.abc import Callable, Collection, Iterable
+from datetime import datetime
 from typing import NamedTuple
 
 from ...models import Job, Run, Schedule
-from ...triggers.timing import Busy
+from ...triggers.timing import Busy, Plan, Timing
 from .. import db
 from . import runs
 
-STATE = ["next_at", "fire_at", "run_requested", "last_run_id", "last_job_id", "error"]
+STATE = ["next_at", "fire_at", "run_requested", "last_run_id", "last_job_id", "error", "owed"]
 
 
 class Due(NamedTuple):
@@ -77,40 +76,50 @@ def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
     return {owners[id]: Busy(since, until) for id, since, until in jobs}
 
 
-def pass_over(row: Schedule, reason: str, now: datetime, *, jittered: bool = True) -> None:
-    """Account for what is due without running it. The row is locked, and the caller saves it.
+def aim(row: Schedule, timing: Timing) -> None:
+    """Have it looked at when it next has something to run."""
+    owed = [] if row.paused else row.owed_instants
+    asked = [row.run_requested_at or db.now()] if row.run_requested else []
+    row.fire_at = min([row.next_at + timing.offset, *owed, *asked])
 
-    Unless `jittered`, that takes in an instant which has come, and waits out its jitter.
-    """
+
+def account(row: Schedule, plan_by: Callable[[Timing], Plan], now: datetime) -> None:
+    """Move the cursor without running anything. The row is locked, and the caller saves it."""
     if row.fire_at is None:
         return
     try:
         timing = row.definition.timing(row.name)
     except ValueError:
         return  # A broken definition has no instants.
-    plan = (timing if jittered else replace(timing, offset=timedelta())).skip(
-        reason, row.next_at, now
-    )
+    plan = plan_by(timing)
     runs.record([runs.skipped(row.name, skip, now) for skip in plan.skips])
-    row.next_at = plan.next_at
-    row.fire_at = now if row.run_requested else plan.next_at + timing.offset
+    row.next_at, row.owed_instants = plan.next_at, [*row.owed_instants, *(plan.owed or ())]
+    aim(row, timing)
 
 
 @db.transactional
 def set_paused(name: str, paused: bool) -> bool:
+    """A pause takes in the instants between the two calls, whether or not a replica saw them."""
     row = db.rows(Schedule).select_for_update().filter(name=name, paused=not paused).first()
     if row is None:
         return False
-    if not paused:
-        # It counts from this moment, even if no replica saw the instants of the pause go by.
-        pass_over(row, "paused", db.now())
-    row.paused = paused
+    row.paused, now = paused, db.now()
+    if paused:
+        account(row, lambda timing: timing.settle(row.next_at, now), now)
+    else:
+        account(row, lambda timing: timing.skip("paused", row.next_at, now), now)
     db.update_each([row], ["paused", *STATE])
     return True
 
 
-@db.retried
+@db.transactional
 def request_run(name: str) -> bool:
     """Have a replica run it once, under the same lease, leaving the cursor where it is."""
-    runnable = db.rows(Schedule).filter(name=name, fire_at__isnull=False)
-    return bool(runnable.update(run_requested=True, fire_at=db.now()))
+    row = db.rows(Schedule).select_for_update().filter(name=name).defer("payload_json").first()
+    if row is None or row.fire_at is None:
+        return False
+    if not row.run_requested:
+        row.run_requested, row.run_requested_at = True, (now := db.now())
+        row.fire_at = min(row.fire_at, now)
+        db.update_each([row], ["run_requested", "run_requested_at", "fire_at"])
+    return True

@@ -2,8 +2,9 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
-from datetime import datetime
+from dataclasses import asdict, replace
+from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from django.db.models import Q
@@ -11,6 +12,7 @@ from django.db.models import Q
 from ...common.logs import logger
 from ...declare.schedulespec import Definition, ScheduleSpec
 from ...models import Replica, Run, Schedule
+from ...triggers.timing import Plan, Timing
 from .. import db
 from . import cursors, runs
 
@@ -113,9 +115,19 @@ def _aim(row: Schedule) -> None:
     row.fire_at = row.next_at + row.definition.timing(row.name).offset if row.enabled else None
 
 
+def _last_plan(row: Schedule, new: Definition, now: datetime, timing: Timing) -> Plan:
+    """For the old definition's instants that have come, one that waits out its jitter included."""
+    timing = replace(timing, offset=timedelta())
+    if row.paused:
+        return timing.skip("paused", row.next_at, now)
+    if new.enabled and "none" not in (row.catch_up, new.catch_up):
+        return timing.settle(row.next_at, now)
+    return timing.skip("missed", row.next_at, now, "redefined")
+
+
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
     if row.error or not definition.same_instants(row.definition):
-        cursors.pass_over(row, "paused" if row.paused else "missed", now, jittered=False)
+        cursors.account(row, partial(_last_plan, row, definition, now), now)
         # The cursor never goes back, even if the database's clock does.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
         latest = history.values_list("scheduled_for", "through").first() or ()
@@ -124,8 +136,8 @@ def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: date
         setattr(row, field, value)
     row.fingerprint, row.error, was = fingerprint, "", row.fire_at
     _aim(row)
-    if row.run_requested and row.fire_at:
-        row.fire_at = now
+    if (row.run_requested or (row.owed and not row.paused)) and row.fire_at:
+        row.fire_at = min(now, was or now)
     elif row.fire_at and was:
         # A new name or jitter has another offset, which must not make an instant overdue.
         row.fire_at = max(row.fire_at, min(was, now))

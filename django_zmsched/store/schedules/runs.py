@@ -11,7 +11,7 @@ from uuid import UUID
 from django.db.models import Case, F, QuerySet, Value, When
 
 from ...common import ids, values
-from ...models import Lease, Run
+from ...models import Lease, Run, Schedule
 from ...triggers.timing import Skip
 from .. import db, faults
 from .leases import DatabaseLeaseStore
@@ -23,7 +23,8 @@ def new(name: str, scheduled_for: datetime, outcome: str, **more: object) -> Run
 
 def skipped(name: str, skip: Skip, now: datetime) -> Run:
     through = skip.last if skip.instants > 1 else None
-    return new(name, skip.first, skip.reason, count=skip.instants, through=through, finished_at=now)
+    several = {"count": skip.instants, "through": through}
+    return new(name, skip.first, skip.reason, remark=skip.remark, finished_at=now, **several)
 
 
 def record(records: list[Run]) -> None:
@@ -37,6 +38,9 @@ def _extend_pause(run: Run) -> bool:
     last = db.rows(Run).filter(name=run.name).order_by("-scheduled_for").first()
     if last is None or last.outcome != "paused":
         return False
+    for row in db.rows(Schedule).filter(name=run.name, owed__isnull=False).only("owed"):
+        if row.owed_instants[-1] > last.scheduled_for:
+            return False  # That was an earlier pause.
     through, count = run.through or run.scheduled_for, last.count + run.count
     same = db.rows(Run).filter(pk=last.pk)
     return bool(same.update(count=count, through=through, finished_at=run.finished_at))
@@ -106,15 +110,27 @@ def superseded(ids: Collection[UUID]) -> set[UUID]:
     return set(ids) - set(active().filter(pk__in=ids).values_list("pk", flat=True))
 
 
+def holding(leases: Collection[Lease]) -> dict[str, str]:
+    """By each lease's key, the id of the run that it is held for, or else an empty one."""
+    found = active().filter(name__in=[each.key for each in leases])
+    ids = {(name, replica): id for name, replica, id in found.values_list("name", "replica", "pk")}
+    return {each.key: str(ids.get((each.key, each.holder), "")) for each in leases}
+
+
 @db.transactional
-def force_release(key: str, holder: str) -> bool:
-    """Take a lease from its holder, whose fence then fails. This waits for a fence in progress."""
+def force_release(key: str, holder: str, run_id: str | None = None) -> bool:
+    """Take a lease from its holder, whose fence then fails. This waits for a fence in progress.
+
+    With `run_id`, only if it is still held for that run. An empty one stands for no run.
+    """
     now = db.now()
     held = db.rows(Lease).filter(key=key, holder=holder, released=False)
     if not held.exists():
         return False
     run = active().filter(name=key, replica=holder)
-    list(run.select_for_update())
+    locked = [str(id) for id in run.select_for_update().values_list("pk", flat=True)]
+    if run_id is not None and run_id not in (locked or [""]):
+        return False
     lose(run, "its lease was released by hand", now)
     DatabaseLeaseStore().release(key, holder)
     return True

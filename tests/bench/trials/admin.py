@@ -8,9 +8,10 @@ from django.contrib.auth.models import User
 from django.test import Client
 from django.urls import reverse
 
-from django_zmsched.models import Job, Sample
+from django_zmsched.models import Job, NameSample, Sample
 from django_zmsched.reports.jobs import STATES
 from django_zmsched.store import db
+from django_zmsched.store.samples import SLOTS
 from tests.bench.systems.base import System
 
 APP = "django_zmsched"
@@ -35,6 +36,15 @@ def _sample_a_day(replicas: int) -> None:
         for ago in range(24 * 60)
         for n in range(replicas)
     )
+    NameSample.objects.bulk_create(
+        (
+            NameSample(seconds=seconds, start=now - timedelta(0, ago), name=f"n{n}", run_times=lags)
+            for period, seconds in SLOTS.items()
+            for ago in range(0, int(period.total_seconds()), seconds)
+            for n in range(200)
+        ),
+        ignore_conflicts=True,
+    )
 
 
 def _pages() -> Iterator[tuple[str, str]]:
@@ -51,6 +61,8 @@ def _pages() -> Iterator[tuple[str, str]]:
         yield f"{state} jobs", f"{jobs}?state={state}"
     yield "page 20 of done jobs", f"{jobs}?state=done&p=20"
     yield "dead jobs by error", reverse(f"admin:{APP}_job_dead")
+    yield "job names", reverse(f"admin:{APP}_job_names")
+    yield "jobs by part of a name", f"{jobs}?name=GIVE"
     yield "jobs of a rare name", f"{jobs}?name={job.name}"
     yield "jobs of an empty queue", f"{jobs}?queue=no-such-queue"
     yield "pending jobs of an empty queue", f"{jobs}?state=pending&queue=no-such-queue"

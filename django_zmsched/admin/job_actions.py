@@ -1,0 +1,211 @@
+"""Run now, Move, Replay and Cancel: each asks where it should, and changes what it asked about."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from django.core.exceptions import BadRequest
+from django.db.models import Count, Max, Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils.http import urlencode
+from django.utils.translation import gettext as _
+from django.utils.translation import gettext_lazy, ngettext
+
+from ..models import Job
+from ..reports import jobs, words
+from ..store import db, memos
+from ..store.jobs import operations
+from .base import Pages
+from .forms import MoveForm
+
+#: The most jobs that one action takes on, since it lasts as long as its request.
+MOST = 100_000
+#: Running a job earlier than this asks first.
+FAR = timedelta(hours=1)
+_NAMED = 10
+#: What each action asks, and what it logs.
+_WORDS = {
+    "run": (gettext_lazy("Run jobs now?"), gettext_lazy("Run now.")),
+    "move": (gettext_lazy("Move jobs?"), gettext_lazy("Moved.")),
+    "replay": (gettext_lazy("Replay jobs?"), gettext_lazy("Replayed.")),
+    "cancel": (gettext_lazy("Cancel jobs?"), gettext_lazy("Cancelled.")),
+}
+ACTIONS = tuple(_WORDS)
+
+
+def filter_of(request: HttpRequest) -> jobs.Filter:
+    try:
+        typed = {each.name: request.GET.get(each.name, "") for each in fields(jobs.Filter)}
+        return jobs.Filter(partly=True, **{k: text for k, text in typed.items() if text.strip()})
+    except ValueError as error:
+        raise BadRequest(error) from None
+
+
+def describe_filter(chosen: jobs.Filter) -> dict[str, str]:
+    labels = {
+        "q": _("search"),
+        "state": _("state"),
+        "name": _("name"),
+        "queue": _("queue"),
+        "error": _("error"),
+        "batch": _("batch"),
+        "limit_key": _("limit"),
+    }
+    return {field: f"{labels[field]}: {value}" for field, value in chosen.given.items()}
+
+
+def will_be_aborted(running: int) -> str:
+    text = ngettext(
+        "%s job is running, and will be aborted.",
+        "%s jobs are running, and will be aborted.",
+        running,
+    )
+    return text % words.count(running)
+
+
+@dataclass
+class Action:
+    pages: Pages
+    name: str
+    request: HttpRequest
+
+    def __post_init__(self) -> None:
+        self._across = self.request.POST.get("select_across") == "1"
+        self._confirmed = "post" in self.request.POST
+        self._applies = operations.APPLIES[self.name]
+
+    def answer(self) -> HttpResponse | None:
+        if self.name == "move":
+            return self._move()
+        # A cancel cannot be undone, so it asks even about one job.
+        if not self._confirmed and (self._across or self.name == "cancel" or self._is_far()):
+            return self._ask()
+        change = {"run": operations.hurry, "replay": operations.replay, "cancel": operations.cancel}
+        self._act(change[self.name])
+        return None
+
+    def _is_far(self) -> bool:
+        far = self._chosen().filter(state="pending", next_attempt_at__gt=db.now() + FAR)
+        return self.name == "run" and far.exists()
+
+    def _move(self) -> HttpResponse | None:
+        post = self.request.POST
+        form = MoveForm(post if "due_at" in post else None, label_suffix="")
+        if not form.is_valid() or (self._across and not self._confirmed):
+            return self._ask(form)
+        due_at, now = form.cleaned_data["due_at"], db.now()
+        if due_at <= now and post.get("past") != due_at.isoformat():
+            warning = _("That date was %s, so the jobs will run at once. Confirm again to do so.")
+            return self._ask(form, warning % words.relative(due_at, now), past=due_at.isoformat())
+        expiring: set[Job] = set()
+        self._act(partial(operations.move, due_at=due_at, expiring=expiring), expiring)
+        return None
+
+    def _chosen(self) -> QuerySet[Job]:
+        if not self._across:
+            return self.pages.selected(self.request).filter(self._applies)
+        return db.rows(Job).filter(filter_of(self.request).which(db.now()), self._applies)
+
+    def _ids(self) -> list[str] | None:
+        """Those that were asked about, if there was a question. None after a refusal."""
+        if key := self.request.POST.get("asked"):
+            if (kept := memos.read(key)) is not None:
+                return kept.split()
+            self.pages.warn(self.request, _("The question is too old. Nothing was changed."))
+            return None
+        ids = self._chosen().values_list("pk", flat=True)
+        if ids[: MOST + 1].count() <= MOST:
+            return sorted(id.hex for id in ids[:MOST])
+        text = _(
+            "%(count)s jobs match, and the admin changes %(most)s at a time. Narrow the list, or "
+            "use manage.py zmsched %(action)s --all."
+        )
+        facts = {"count": words.count(ids.count()), "most": words.count(MOST), "action": self.name}
+        self.pages.warn(self.request, text % facts)
+        return None
+
+    def _ask(self, form: Any = None, warning: str = "", **seen: str) -> HttpResponse | None:
+        if not (ids := self._ids()):
+            if ids is not None:
+                self._say_none_applies()
+            return None
+        text = ngettext("This applies to %s job.", "This applies to %s jobs.", len(ids))
+        text %= words.count(len(ids))
+        if self._across:
+            given = ", ".join(describe_filter(filter_of(self.request)).values()) or _("no filter")
+            across = _("That is every job that matches (%s), and none that comes later.")
+            text += " " + across % given
+        named = db.rows(Job).filter(pk__in=ids[:_NAMED]).defer("payload_json").order_by("pk")
+        more = len(ids) - _NAMED
+        return self.pages.confirm(
+            self.request,
+            str(_WORDS[self.name][0]),
+            text,
+            _("Confirm"),
+            seen={"asked": self.request.POST.get("asked") or memos.keep(" ".join(ids)), **seen},
+            form=form,
+            jobs=[(job, jobs.standing(job, db.now())) for job in named],
+            more=_("and %s more") % words.count(more) if more > 0 else "",
+            warnings=[*self._warnings(), *filter(None, [warning])],
+        )
+
+    def _warnings(self) -> Iterator[str]:
+        now, chosen = db.now(), self._chosen()
+        if self.name in ("move", "cancel") and (running := chosen.filter(state="running").count()):
+            yield will_be_aborted(running)
+        if self.name == "run":
+            far = chosen.filter(state="pending", next_attempt_at__gt=now + FAR)
+            early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
+            if early["count"]:
+                facts = {
+                    "count": words.count(early["count"]),
+                    "by": words.span(early["last"] - now),
+                }
+                yield _("This runs %(count)s of them early, by up to %(by)s.") % facts
+
+    def _act(self, change: Callable[[Q], int], expiring: set[Job] | None = None) -> None:
+        if not (ids := self._ids()):
+            if ids is not None:
+                self._say_none_applies()
+            return
+        logged = str(_WORDS[self.name][1])
+        changed = (self._change_all if self._across else self._change_each)(ids, change, logged)
+        text = ngettext("%s job was changed.", "%s jobs were changed.", changed)
+        if changed:
+            self.pages.tell(self.request, True, f"{logged} {text % words.count(changed)}")
+        if expiring:
+            self.pages.warn(self.request, jobs.left_unmoved(expiring))
+        if left := len(ids) - changed - len(expiring or ()):
+            text = ngettext(
+                "%s job was left, because it had changed meanwhile.",
+                "%s jobs were left, because they had changed meanwhile.",
+                left,
+            )
+            self.pages.warn(self.request, text % words.count(left))
+
+    def _change_each(self, ids: list[str], change: Callable[[Q], int], logged: str) -> int:
+        changed = 0
+        for job in db.rows(Job).filter(pk__in=ids).only("name").order_by("pk"):
+            if change(Q(pk=job.pk)):
+                changed += 1
+                self.pages.log_change(self.request, job, logged)
+        return changed
+
+    def _change_all(self, ids: list[str], change: Callable[[Q], int], logged: str) -> int:
+        chosen, changed = filter_of(self.request), 0
+        which = chosen.which(db.now()) & self._applies
+        try:
+            for start in range(0, len(ids), db.BATCH):
+                changed += change(which & Q(pk__in=ids[start : start + db.BATCH]))
+        finally:  # The batches before a failure have been committed.
+            what = _("%(count)s jobs matching ?%(filter)s")
+            what %= {"count": changed, "filter": urlencode(chosen.given)}
+            self.pages.log_other(self.request, what, logged)
+        return changed
+
+    def _say_none_applies(self) -> None:
+        nothing = not (self._across or self.pages.selected(self.request).exists())
+        unchanged = _("No job was changed: the action does not apply to them.")
+        self.pages.warn(self.request, _("Select some jobs first.") if nothing else unchanged)

@@ -1,0 +1,17 @@
+from django.db import models
+
+from .schema import ExactCharField, UnicodeTextField
+
+
+class Memo(models.Model):
+    """What the admin keeps between two requests: the jobs that it asked about, or an answer."""
+
+    key = ExactCharField(max_length=64, primary_key=True)
+    at = models.DateTimeField()
+    text = UnicodeTextField(null=True)
+
+    class Meta:
+        default_permissions = []
+
+    def __str__(self) -> str:
+        return str(self.key)

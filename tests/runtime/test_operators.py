@@ -1,0 +1,120 @@
+"""What an operator does to a schedule leaves its calendar true."""
+
+from datetime import timedelta
+
+import pytest
+
+from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, interval, job
+from django_zmsched.models import Run, Schedule
+from django_zmsched.reports import runs
+from django_zmsched.reports.replicas import Cluster
+from django_zmsched.reports.schedules import Summary
+from django_zmsched.store.schedules import cursors
+from django_zmsched.testing import drain
+from tests.app.tasks import record
+
+CLUSTER = {"runs": "once-per-cluster"}
+
+
+@pytest.fixture(params=["plain", "durable"])
+def declare(request, running, clock):
+    """Starts a scheduler with one schedule. Returns a function that lets it do all that is due."""
+
+    def start(trigger, **options):
+        handler = lambda: None  # noqa: E731
+        target = job(name="bill")(handler) if request.param == "durable" else handler
+        decorate = cron if isinstance(trigger, str) else interval
+        task = decorate(trigger, name="bill", **CLUSTER, **options)(target)
+        scheduler = running(Scheduler([task], leases=DatabaseLeaseStore()))
+
+        def catch_up(turns=1):
+            for _ in range(turns):
+                scheduler.tick(), Worker([task]).run_once(), clock.advance(0.2)
+
+        scheduler.tick()
+        return catch_up
+
+    return start
+
+
+def history():
+    ran = {"done": "ran", "enqueued": "ran"}
+    return [
+        (f"{run.scheduled_for:%M:%S}", ran.get(run.outcome, run.outcome), run.count)
+        for run in Run.objects.order_by("scheduled_for")
+    ]
+
+
+def summary():
+    return Summary(Schedule.objects.get(), Cluster.read())
+
+
+@pytest.mark.parametrize(
+    ("catch_up", "outage"),
+    [
+        ("all", [("01:00", "ran", 1), ("02:00", "ran", 1), ("03:00", "ran", 1)]),
+        ("latest", [("01:00", "missed", 2), ("03:00", "ran", 1)]),
+        ("none", [("01:00", "missed", 2), ("03:00", "missed", 1)]),
+    ],
+)
+def test_a_pause_takes_in_only_its_own_instants(declare, clock, catch_up, outage):
+    work = declare("* * * * *", catch_up=catch_up)
+    clock.advance(190), cursors.set_paused("bill", True)
+    clock.advance(60), work()
+    assert ("03:00", "ran", 1) not in history()
+    clock.advance(60), cursors.set_paused("bill", False), work(5)
+    assert history() == [*outage, ("04:00", "paused", 2)]
+    clock.advance(50), work()
+    assert history()[-1] == ("06:00", "ran", 1) and Schedule.objects.get().owed is None
+
+
+def test_two_pauses_in_one_outage_lose_nothing_between_them(declare, clock):
+    work = declare("* * * * *", catch_up="all")
+    for paused in (True, False, True, False):
+        clock.advance(61), cursors.set_paused("bill", paused)
+    assert "2 instants from before a pause" in summary().explanation
+    work(4)
+    assert [outcome for _, outcome, _ in history()] == ["ran", "paused", "ran", "paused"]
+
+
+def test_a_brief_pause_does_not_drop_an_instant_within_its_tolerance(declare, clock):
+    work = declare("0 * * * *")
+    clock.advance(3614), cursors.set_paused("bill", True), cursors.set_paused("bill", False), work()
+    assert history() == [("00:00", "ran", 1)]
+
+
+@pytest.mark.parametrize("catch_up", ["all", "none"])
+def test_a_new_zone_keeps_what_is_owed_or_says_why_not(db, clock, catch_up):
+    options = {"cron": "* * * * *", "catch_up": catch_up, "payload": {"key": "a"}}
+    record.schedule("x", **options), clock.advance(134)
+    record.schedule("x", time_zone="Asia/Tokyo", **options)
+    scheduler = Scheduler([record], leases=DatabaseLeaseStore())
+    for _ in range(4):
+        scheduler.tick(), drain(), clock.advance(0.2)
+    if catch_up == "all":
+        assert history() == [("01:00", "ran", 1), ("02:00", "ran", 1)]
+    else:
+        assert runs.why(runs.history().get()) == "It had not started when the schedule was changed."
+
+
+def test_run_now_leaves_an_intervals_next_instant_where_the_page_shows_it(declare, clock):
+    work = declare(600)
+    clock.advance(600), work()
+    shown = summary()._cursor
+    clock.advance(500), cursors.request_run("bill"), work()
+    assert summary()._cursor == shown
+    clock.advance(shown - clock.now()), work()
+    assert list(Run.objects.order_by("pk").values_list("manual", flat=True)) == [False, True, False]
+    assert Run.objects.latest("pk").scheduled_for == shown
+
+
+def test_a_late_run_says_so(declare, clock):
+    work = declare(60)
+    clock.advance(180), work()
+    assert runs.why(runs.history().get()) == "It fired 2 min after its instant."
+
+
+def test_an_instant_within_its_tolerance_is_not_blamed_on_that(declare, clock):
+    work = declare("*/10 * * * * *")
+    clock.advance(timedelta(seconds=24)), work()
+    assert "a later instant came" in runs.why(runs.history().get(outcome="missed"))
