@@ -80,6 +80,11 @@ def evaluated(value: Any) -> Any:
     return value
 
 
+def stand_in(current: Callable[[], Any]) -> Any:
+    """As a `SimpleLazyObject`, but it asks anew at each use."""
+    return type("StandIn", (LazyObject,), {"_wrapped": property(lambda _: current())})()
+
+
 def forget_queries(connection: Any) -> None:
     """With DEBUG on, a connection keeps its last 9,000."""
     connection.queries_log.clear()

@@ -12,7 +12,7 @@ from django.core.management import BaseCommand
 from django.db import DatabaseError, connection, transaction
 from django.db.backends.utils import CursorWrapper
 from django.test.utils import CaptureQueriesContext
-from django.utils import autoreload
+from django.utils import autoreload, translation
 from django.utils.functional import SimpleLazyObject
 
 from django_zmsched import compat
@@ -116,3 +116,23 @@ def test_a_shared_connection_and_a_lazy_object(own):
     compat.share_between_threads(own)
     in_thread(own.validate_thread_sharing).result(30)
     assert type(compat.evaluated(SimpleLazyObject(lambda: SimpleLazyObject(list)))) is list
+
+
+def test_a_stand_in_asks_anew_at_each_use():
+    words = iter(["one", "two"])
+    stand_in = compat.stand_in(lambda: next(words))
+    assert [stand_in.upper(), stand_in.upper()] == ["ONE", "TWO"]
+
+
+def test_untranslated_keeps_the_language():
+    with translation.override("de"):
+        with compat.untranslated():
+            assert (translation.gettext("Search"), translation.get_language()) == ("Search", "de")
+        assert translation.gettext("Search") == "Suchen"
+
+
+def test_only_the_outermost_block_commits_on_exit(transactional_db):
+    with transaction.atomic():
+        assert compat.commits_on_exit(connection)
+        with transaction.atomic(savepoint=False):
+            assert not compat.commits_on_exit(connection)

@@ -4,6 +4,8 @@ import asyncio
 import threading
 
 import pytest
+from django.core.cache import caches
+from django.core.cache.backends.locmem import LocMemCache
 from django.db import connection
 
 from django_zmsched import Worker, enqueue_many, job
@@ -124,3 +126,16 @@ def test_an_atomic_job_that_is_cancelled_before_it_can_know_has_no_effect(runnin
     sent = overtaken.enqueue()
     assert running(Worker([overtaken])).run_once() == 1
     assert (fresh(sent).state, Effect.objects.count()) == ("cancelled", 0)
+
+
+@pytest.mark.once
+def test_a_cache_that_an_async_job_has_kept_works_anywhere(running):
+    kept = []
+
+    @job
+    async def keep():
+        kept.append(caches["default"])
+        await kept[0].aset("key", 1)
+
+    keep.enqueue(), running(Worker([keep])).run_once()
+    assert kept[0].get("key") == 1 and isinstance(kept[0], LocMemCache)

@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
-from django.utils.functional import SimpleLazyObject
 
 from ... import clock as clocks
 from ... import compat
@@ -30,6 +29,7 @@ from ...common import threads
 from ...common.logs import logger
 from ...declare.handlers import Handler
 from ..calls import call_async
+from .resources import Resources
 from .slot_threads import SlotThread
 
 if TYPE_CHECKING:
@@ -72,8 +72,9 @@ class SharedLoop:
 
 class EventLoopRunner:
     def __init__(self, clock: Clock) -> None:
-        self._clean = contextvars.Context()
-        self._clean.run(clocks.given.set, clock)
+        self._clock = clock
+        #: What each stay begins with a copy of. Only the event loop can make it.
+        self._clean: contextvars.Context | None = None
 
     def run(self, slot: "Slot") -> bool:
         self.run_all([slot])
@@ -81,22 +82,35 @@ class EventLoopRunner:
 
     def run_all(self, slots: Sequence["Slot"]) -> None:
         """Waking the loop lets go of the GIL, which is too slow to do for each."""
-        SharedLoop.get().loop.call_soon_threadsafe(self._start, slots, context=self._clean.copy())
+        SharedLoop.get().loop.call_soon_threadsafe(self._start, slots)
 
     def _start(self, slots: Sequence["Slot"]) -> None:
+        if self._clean is None:
+            self._clean = contextvars.Context()
+            self._clean.run(self._furnish)
         loop = asyncio.get_running_loop()
         for slot in slots:
-            stay = _Stay(slot)
-            _tasks.add(task := asyncio.Task(stay.run(), loop=loop, **_EAGER))
-            task.add_done_callback(stay.end)
+            stay, context = _Stay(slot), self._clean.copy()
+            _tasks.add(task := asyncio.Task(stay.run(), loop=loop, context=context, **_EAGER))
+            task.add_done_callback(stay.end, context=context)
+
+    def _furnish(self) -> None:
+        clocks.given.set(self._clock)
+        compat.SyncCalls(_ThroughStay()).adopt_task()
+        # What a handler or its middleware sets on `connection` must hold for its queries.
+        for alias in connections:
+            connections[alias] = compat.stand_in(partial(_connection, alias))
+        for alias in caches:
+            caches[alias] = compat.stand_in(partial(_cache, alias))
 
 
 #: The event loop keeps only weak references.
 _tasks: set["asyncio.Task[None]"] = set()
+_stay: "contextvars.ContextVar[_Stay]" = contextvars.ContextVar("zmsched_stay")
 
 
-class _Stay(Executor):
-    """A slot's time on the event loop, and the executor of its handlers' `sync_to_async` calls."""
+class _Stay:
+    """A slot's time on the event loop."""
 
     _lock = threading.RLock()
 
@@ -108,12 +122,7 @@ class _Stay(Executor):
         """Going back to a thread after each handler would cost more than a no-op does."""
         slot, loop = self._slot, asyncio.get_running_loop()
         assert slot is not None
-        compat.SyncCalls(self).adopt_task()
-        # What a handler or its middleware sets on `connection` must hold for its queries.
-        for alias in connections:
-            connections[alias] = SimpleLazyObject(partial(self._connection, alias))  # type: ignore[assignment]
-        for alias in caches:
-            caches[alias] = SimpleLazyObject(partial(self._cache, alias))  # type: ignore[assignment]
+        _stay.set(self)
         for turn in count(1):
             execution = slot.current
             assert execution is not None
@@ -149,15 +158,36 @@ class _Stay(Executor):
                 thread.submit(thread.resources.make_usable)
             return slot.thread if slot else None
 
-    def _connection(self, alias: str) -> Any:
-        if thread := self._thread():
-            return thread.resources.sessions[alias].connection
-        return connections.create_connection(alias)
+    def resources(self) -> Resources | None:
+        thread = self._thread()
+        return thread.resources if thread else None
 
-    def _cache(self, alias: str) -> Any:
-        if (thread := self._thread()) and alias in thread.resources.caches:
-            return thread.resources.caches[alias]
-        return caches.create_connection(alias)
+    def submit(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            if thread := self._thread():
+                thread.submit(call)
+                return
+        threads.run_once("leftover", call)
+
+
+def _connection(alias: str) -> Any:
+    if (stay := _stay.get(None)) is None:  # A handler has kept the stand-in, for any code to use.
+        return connections[alias]
+    if resources := stay.resources():
+        return resources.sessions[alias].connection
+    return connections.create_connection(alias)
+
+
+def _cache(alias: str) -> Any:
+    if (stay := _stay.get(None)) is None:
+        return caches[alias]
+    if (resources := stay.resources()) and alias in resources.caches:
+        return resources.caches[alias]
+    return caches.create_connection(alias)
+
+
+class _ThroughStay(Executor):
+    """Makes a handler's `sync_to_async` calls."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -169,11 +199,7 @@ class _Stay(Executor):
                 except BaseException as error:
                     future.set_exception(error)
 
-        with self._lock:
-            if thread := self._thread():
-                thread.submit(call)
-                return future
-        threads.run_once("leftover", call)
+        _stay.get().submit(call)
         return future
 
 
