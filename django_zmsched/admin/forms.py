@@ -147,7 +147,10 @@ class ScheduleForm(forms.Form):
         except ValueError as error:
             text = re.sub(r"as time_zone=\S+", "in the time zone field", str(error))
             stop = "" if text.endswith((".", "?")) else "."
-            self.add_error(field if field in self.fields else None, f"{capfirst(text)}{stop}")
+            if field in self.fields:
+                self.add_error(field, f"{capfirst(text)}{stop}")
+            else:  # The message might quote it.
+                self.add_error(None, _("The payload, which you may not set, does not fit the job."))
 
     def preview(self) -> dict[str, Any]:
         """It is saved and rolled back, so that the preview cannot differ from what saving does."""

@@ -1,13 +1,12 @@
 """Run now, Move, Replay and Cancel: each asks where it should, and changes what it asked about."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from django.core.exceptions import BadRequest
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
@@ -22,8 +21,6 @@ from .forms import MoveForm
 
 #: The most jobs that one action takes on, since it lasts as long as its request.
 MOST = 100_000
-#: Running a job earlier than this asks first.
-FAR = timedelta(hours=1)
 _NAMED = 10
 #: What each action asks, and what it logs.
 _WORDS = {
@@ -80,20 +77,34 @@ class Action:
         if self.name == "move":
             return self._move()
         # A cancel cannot be undone, so it asks even about one job.
-        if not self._confirmed and (self._across or self.name == "cancel" or self._is_far()):
+        if not self._confirmed and (self._across or self.name == "cancel" or self._how_early()):
+            return self._ask()
+        if self._has_started_since():
             return self._ask()
         change = {"run": operations.hurry, "replay": operations.replay, "cancel": operations.cancel}
         self._act(change[self.name])
         return None
 
-    def _is_far(self) -> bool:
-        far = self._chosen().filter(state="pending", next_attempt_at__gt=db.now() + FAR)
-        return self.name == "run" and far.exists()
+    def _has_started_since(self) -> bool:
+        """Whether it would abort a job, though the question warned of no such thing."""
+        post = self.request.POST
+        asked = (memos.read(post.get("asked", "")) or "") if post.get("aborts") == "0" else ""
+        return bool(asked and self._aborts(asked.split()))
+
+    def _aborts(self, ids: list[str]) -> int:
+        if self.name not in ("move", "cancel"):
+            return 0
+        running = db.rows(Job).filter(state="running").values_list("pk", flat=True)
+        return len({id.hex for id in running}.intersection(ids))
 
     def _move(self) -> HttpResponse | None:
         post = self.request.POST
         form = MoveForm(post if "due_at" in post else None, label_suffix="")
-        if not form.is_valid() or (self._across and not self._confirmed):
+        if (
+            not form.is_valid()
+            or (self._across and not self._confirmed)
+            or self._has_started_since()
+        ):
             return self._ask(form)
         due_at, now = form.cleaned_data["due_at"], db.now()
         if due_at <= now and post.get("past") != due_at.isoformat():
@@ -138,32 +149,23 @@ class Action:
             across = _("That is every job that matches (%s), and none that comes later.")
             text += " " + across % given
         named = db.rows(Job).filter(pk__in=ids[:_NAMED]).defer("payload_json").order_by("pk")
-        more = len(ids) - _NAMED
+        more, aborts = len(ids) - _NAMED, self._aborts(ids)
+        asked = self.request.POST.get("asked") or memos.keep(" ".join(ids))
+        warnings = [will_be_aborted(aborts) if aborts else "", self._how_early(), warning]
         return self.pages.confirm(
             self.request,
             str(_WORDS[self.name][0]),
             text,
             _("Confirm"),
-            seen={"asked": self.request.POST.get("asked") or memos.keep(" ".join(ids)), **seen},
+            seen={"asked": asked, "aborts": str(aborts), **seen},
             form=form,
             jobs=[(job, jobs.standing(job, db.now())) for job in named],
             more=_("and %s more") % words.count(more) if more > 0 else "",
-            warnings=[*self._warnings(), *filter(None, [warning])],
+            warnings=[each for each in warnings if each],
         )
 
-    def _warnings(self) -> Iterator[str]:
-        now, chosen = db.now(), self._chosen()
-        if self.name in ("move", "cancel") and (running := chosen.filter(state="running").count()):
-            yield will_be_aborted(running)
-        if self.name == "run":
-            far = chosen.filter(state="pending", next_attempt_at__gt=now + FAR)
-            early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
-            if early["count"]:
-                facts = {
-                    "count": words.count(early["count"]),
-                    "by": words.span(early["last"] - now),
-                }
-                yield _("This runs %(count)s of them early, by up to %(by)s.") % facts
+    def _how_early(self) -> str:
+        return jobs.how_early(self._chosen(), db.now()) if self.name == "run" else ""
 
     def _act(self, change: Callable[[Q], int], expiring: set[Job] | None = None) -> None:
         if not (ids := self._ids()):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import InitVar, asdict, dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from uuid import UUID
 from django.db.models import Count, Max, Q, QuerySet, Value
 from django.db.models.functions import Lower
 from django.db.models.lookups import Contains, Exact
+from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..common import values
@@ -20,7 +21,7 @@ from ..models import Job
 from ..models.jobs import FINISHED
 from ..store import db
 from ..store.jobs import keys
-from .words import Tally, count
+from .words import Tally, count, span
 
 #: A list counts this far past the start, or to the end of the page that is asked for.
 LIST_CAP = 1000
@@ -196,6 +197,16 @@ class Filter:
             newest = newest_finished(self.state)
             return [part.order_by("-finished_at", "-id") for part in newest], "finished_at"
         return [jobs.order_by("-id")], "id"
+
+
+def how_early(chosen: QuerySet[Job], now: datetime) -> str:
+    """If running them now would be over an hour early for some."""
+    far = chosen.filter(state="pending", next_attempt_at__gt=now + timedelta(hours=1))
+    early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
+    if not early["count"]:
+        return ""
+    facts = {"count": count(early["count"]), "by": span(early["last"] - now)}
+    return _("This runs %(count)s of them early, by up to %(by)s.") % facts
 
 
 def left_unmoved(expiring: set[Job]) -> str:

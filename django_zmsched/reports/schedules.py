@@ -105,6 +105,8 @@ class Summary:
             "overdue": _("It is due, but has not fired. Is a replica running, or its lease held?"),
         }
         text = self._misfit or explanations.get(self.state, "")
+        if not text and self.row.every and self.row.next_at <= self.cluster.now:
+            text = "" if self._last_end else _("Its next run waits for the one in progress.")
         if owed := len(self.row.owed or ()):
             left = ngettext(
                 "%s instant from before a pause or a change has yet to be caught up.",

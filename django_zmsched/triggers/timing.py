@@ -82,9 +82,11 @@ class Timing:
             )
         return self._plan_cron(self.trigger, next_at, now)
 
-    def settle(self, next_at: datetime, now: datetime) -> Plan:
+    def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
         """Take the cursor past all that is due. What would have been fired is `owed` instead."""
-        plan = self.plan(next_at, now, None)
+        plan = self.plan(next_at, now, busy)
+        if plan.fire is None and plan.next_at + self.offset <= now:  # They wait for a run to end.
+            plan = self.plan(plan.next_at, now, None)
         if plan.fire is None:
             return replace(plan, owed=[])
         rest: list[datetime] = []

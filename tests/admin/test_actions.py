@@ -139,3 +139,14 @@ def test_a_timeline_names_who_asked_and_keeps_the_run_that_was_cut_short(admin_c
     assert started.startswith("Started on web-1")
     assert "by admin in the admin" in cancelled and "after 5 s. It had got to 3 of 10" in cancelled
     assert "Cancelled on request, by admin" in text_of(admin_client, f"{JOBS}{job.pk}/change/")
+
+
+@pytest.mark.parametrize("action", ["move", "cancel"])
+def test_a_job_that_has_started_since_the_question_is_asked_about_again(admin_client, action):
+    job, typed = scenes.due(), {"due_at": "2030-01-01 09:00Z"}
+    question = act(admin_client, action, job)
+    claims.claim("web-1", "default", ["record"], 1)
+    again = confirm(admin_client, question, **typed)
+    assert "will be aborted" in again.text and fresh(job).state == "running"
+    confirm(admin_client, again, **typed)
+    assert fresh(job).state != "running"

@@ -210,3 +210,10 @@ def test_job_names_say_what_is_failing_slow_or_unhandled(admin_client, clock):
     assert f"ValueError: {SECRET}" in text_of(admin_client, f"{JOBS}names/")
     clock.advance(timedelta(days=3)), sum(pruning.prune())
     assert not names.NameSample.objects.exists() and Job.objects.exists()
+
+
+def test_an_error_does_not_quote_a_payload_to_those_who_may_not_see_it(staff):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    Schedule.objects.update(payload_json=f'["{SECRET}"]')
+    text = staff("change_schedule").post(f"{SCHEDULES}{row.pk}/change/", {"cron": "@daily"}).text
+    assert "does not fit the job" in text and SECRET not in text

@@ -1,15 +1,17 @@
 """What an operator does to a schedule leaves its calendar true."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
+from django.db.models import F
 
 from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, interval, job
 from django_zmsched.models import Run, Schedule
 from django_zmsched.reports import runs
 from django_zmsched.reports.replicas import Cluster
 from django_zmsched.reports.schedules import Summary
-from django_zmsched.store.schedules import cursors
+from django_zmsched.store.schedules import cursors, definitions
 from django_zmsched.testing import drain
 from tests.app.tasks import record
 
@@ -118,3 +120,45 @@ def test_an_instant_within_its_tolerance_is_not_blamed_on_that(declare, clock):
     work = declare("*/10 * * * * *")
     clock.advance(timedelta(seconds=24)), work()
     assert "a later instant came" in runs.why(runs.history().get(outcome="missed"))
+
+
+@pytest.mark.parametrize(
+    ("when", "expected"),
+    [
+        ({"cron": "* * * * *", "catch_up": "all"}, ["ran", "still-running"]),
+        ({"every": 60}, ["ran"]),
+    ],
+    ids=str,
+)
+def test_a_pause_owes_nothing_that_a_long_run_had_ruled_out(db, clock, when, expected):
+    row = record.schedule("x", payload={"key": "a"}, **when)
+    scheduler = Scheduler([record], leases=DatabaseLeaseStore())
+    clock.advance(60), scheduler.tick(), clock.advance(190), drain(), clock.advance(10)
+    cursors.set_paused(row.name, True), cursors.set_paused(row.name, False), scheduler.tick()
+    assert [outcome for _, outcome, _ in history()] == expected
+
+
+def test_owed_instants_that_release_1_0_has_aimed_past_still_run(declare, clock):
+    work = declare("0 * * * *", catch_up="latest")
+    clock.advance(3700), cursors.set_paused("bill", True), cursors.set_paused("bill", False)
+    Schedule.objects.update(fire_at=F("next_at"))
+    work()
+    assert history() == [("00:00", "ran", 1)]
+
+
+def test_disabling_a_schedule_accounts_for_what_it_owed(declare, clock):
+    declare("* * * * *", catch_up="all")
+    clock.advance(130), cursors.set_paused("bill", True)
+    row = Schedule.objects.get()
+    definitions._redefine(row, replace(row.definition, enabled=False), "f", clock.now())
+    assert history() == [("01:00", "missed", 1), ("02:00", "missed", 1)] and row.owed is None
+
+
+def test_an_interval_that_waits_for_a_manual_run_says_so_and_then_fires(db, clock):
+    row = record.schedule("x", every=60, payload={"key": "a"})
+    scheduler = Scheduler([record], leases=DatabaseLeaseStore())
+    cursors.request_run(row.name), scheduler.tick(), clock.advance(200), scheduler.tick()
+    assert (summary().state, Run.objects.count()) == ("active", 1)
+    assert summary().explanation == "Its next run waits for the one in progress."
+    drain(), clock.advance(1), scheduler.tick()
+    assert history() == [("00:00", "ran", 1), ("01:00", "ran", 1)]

@@ -81,7 +81,11 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
         if not chosen.given and options.subcommand != "replay":
             raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
         which &= operations.APPLIES[options.subcommand]
-        total = db.rows(Job).filter(which).count()
+        total = (matching := db.rows(Job).filter(which)).count()
+        if running := matching.filter(state="running").count():
+            options.stderr.write(f"Running, and so aborted: {words.count(running)}.")
+        if options.subcommand == "run" and (early := jobs.how_early(matching, db.now())):
+            options.stderr.write(early)
         count = sum(with_progress(operations.in_batches(change, which), total, options.stderr))
         text = f"{verb} {words.count(count)} job{'s' * (count != 1)}."
         return _changed(count, text if total else text + misspelt(chosen))

@@ -52,6 +52,7 @@ class ClusterSchedules:
         if peers == self.synced_among and elapsed < self._next_sync and step == self._step_seen:
             return
         rewinding.revive()
+        cursors.revive_owed()
         self._step_seen = step
         specs = list(self.specs.values())
         in_force = definitions.sync(specs, self._first_seen) if specs else {}

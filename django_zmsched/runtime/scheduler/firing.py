@@ -220,10 +220,14 @@ class Firing:
             refused = runs.new(row.name, self._now, "still-running", finished_at=self._now)
             refused.manual = True
             self._records.append(refused)
-        row.next_at, row.run_requested = plan.next_at, False
+        row.next_at, row.run_requested, row.run_requested_at = plan.next_at, False, None
         if plan.owed is not None:
             row.owed_instants = plan.owed
         cursors.aim(row, timing)
+        if occupied and row.every and row.fire_at and row.fire_at <= self._now:
+            row.fire_at = self._now + timedelta(
+                seconds=1
+            )  # It waits for a run, and is not overdue.
 
     def _break(self, row: Schedule, error: Exception) -> None:
         """A stored definition that cannot be used stays broken until somebody saves it."""

@@ -4,12 +4,15 @@ from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
 from typing import NamedTuple
 
-from ...models import Job, Run, Schedule
+from ...models import Job, Replica, Run, Schedule
 from ...triggers.timing import Busy, Plan, Timing
 from .. import db
 from . import runs
 
-STATE = ["next_at", "fire_at", "run_requested", "last_run_id", "last_job_id", "error", "owed"]
+STATE = [
+    *("next_at", "fire_at", "owed", "run_requested", "run_requested_at"),
+    *("last_run_id", "last_job_id", "error"),
+]
 
 
 class Due(NamedTuple):
@@ -76,6 +79,28 @@ def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
     return {owners[id]: Busy(since, until) for id, since, until in jobs}
 
 
+def last_busy(row: Schedule) -> Busy | None:
+    """For whoever does not hold the lease. Nobody knows when a dead replica's run ended."""
+    run = last_runs([row]).get(row.id)
+    if row.job_name:
+        busy = last_jobs([row]).get(row.id)
+        return busy and busy._replace(manual=bool(run and run.job_id == row.last_job_id))
+    if run is None or run.started_at is None or run.outcome == "lost":
+        return None
+    alive = db.rows(Replica).filter(name=run.replica, expires_at__gt=db.now())
+    known = run.finished_at or alive.exists()
+    return Busy(run.started_at, run.finished_at, run.manual) if known else None
+
+
+@db.retried
+def revive_owed() -> None:
+    """A replica of release 1.0 knows nothing of owed instants, and aims past them."""
+    now = db.now()
+    stranded = db.rows(Schedule).filter(owed__isnull=False, paused=False, fire_at__gt=now)
+    if ids := list(stranded.values_list("pk", flat=True)[: db.BATCH]):
+        stranded.filter(pk__in=ids).update(fire_at=now)
+
+
 def aim(row: Schedule, timing: Timing) -> None:
     """Have it looked at when it next has something to run."""
     owed = [] if row.paused else row.owed_instants
@@ -105,7 +130,7 @@ def set_paused(name: str, paused: bool) -> bool:
         return False
     row.paused, now = paused, db.now()
     if paused:
-        account(row, lambda timing: timing.settle(row.next_at, now), now)
+        account(row, lambda timing: timing.settle(row.next_at, now, last_busy(row)), now)
     else:
         account(row, lambda timing: timing.skip("paused", row.next_at, now), now)
     db.update_each([row], ["paused", *STATE])

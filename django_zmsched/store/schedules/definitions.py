@@ -12,7 +12,7 @@ from django.db.models import Q
 from ...common.logs import logger
 from ...declare.schedulespec import Definition, ScheduleSpec
 from ...models import Replica, Run, Schedule
-from ...triggers.timing import Plan, Timing
+from ...triggers.timing import Plan, Skip, Timing
 from .. import db
 from . import cursors, runs
 
@@ -121,13 +121,17 @@ def _last_plan(row: Schedule, new: Definition, now: datetime, timing: Timing) ->
     if row.paused:
         return timing.skip("paused", row.next_at, now)
     if new.enabled and "none" not in (row.catch_up, new.catch_up):
-        return timing.settle(row.next_at, now)
+        return timing.settle(row.next_at, now, cursors.last_busy(row))
     return timing.skip("missed", row.next_at, now, "redefined")
 
 
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
     if row.error or not definition.same_instants(row.definition):
         cursors.account(row, partial(_last_plan, row, definition, now), now)
+        if not definition.enabled:
+            dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants]
+            runs.record([runs.skipped(row.name, skip, now) for skip in dropped])
+            row.owed = None
         # The cursor never goes back, even if the database's clock does.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
         latest = history.values_list("scheduled_for", "through").first() or ()
