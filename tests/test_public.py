@@ -126,8 +126,8 @@ def test_commands():
 
     flags = """queues concurrency processes no-schedules no-jobs burst max-jobs max-memory http
         reload"""
-    subcommands = """status health schedules next leases release jobs names explain enqueue run cancel
-        move replay pause resume prune"""
+    subcommands = """status health schedules next leases release jobs names explain enqueue run
+        cancel move replay pause resume prune"""
     assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:10] == flags.split()
     assert re.findall(r"^    (\w+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 
