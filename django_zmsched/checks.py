@@ -15,6 +15,7 @@ from .common import values
 from .declare import registry, undiscovered
 from .declare.schedulespec import ScheduleSpec
 from .enqueueing import middleware
+from .execution.runners.isolated import platforms
 from .models import Job
 from .store import db, vendors
 from .triggers import dialect
@@ -29,6 +30,7 @@ def check_project(**kwargs: Any) -> list[CheckMessage]:
         *_dotted_paths(),
         *_unlikely_settings(),
         *_database(),
+        *(Warning(each, id="zmsched.W010") for each in platforms.lacks(found.jobs)),
         *(warning for spec in found.schedules.values() for warning in _surprises(spec)),
     ]
 

@@ -23,6 +23,16 @@ class SystemClock:
         wake.wait(min(seconds, 3600))
 
 
+class Stopped(SystemClock):
+    """What an isolated job has of a clock that was given to its replica."""
+
+    def __init__(self, now: datetime) -> None:
+        self._now = now
+
+    def now(self) -> datetime:
+        return self._now
+
+
 SYSTEM = SystemClock()
 
 #: The clock given to the Scheduler or Worker that this code runs under.

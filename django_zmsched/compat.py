@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
+from django.conf import global_settings, settings
 from django.db import connections
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 from django.utils import autoreload, translation
@@ -153,6 +155,21 @@ def untranslated() -> Iterator[None]:
 def own_command_line() -> list[str]:
     """The arguments that start this program again."""
     return [os.fspath(each) for each in autoreload.get_child_arguments()]
+
+
+def changed_settings() -> tuple[str | None, dict[str, Any]]:
+    """The settings module, and what was set apart from it, as by `override_settings`."""
+    layers = [evaluated(settings)]
+    while hasattr(layers[0], "default_settings"):
+        layers.insert(0, layers[0].default_settings)
+    module = getattr(layers[0], "SETTINGS_MODULE", None)
+    original = vars(global_settings) | (vars(import_module(module)) if module else {})
+    current = {name: value for each in layers for name, value in vars(each).items()}
+    return module, {
+        name: value
+        for name, value in current.items()
+        if name.isupper() and name != "SETTINGS_MODULE" and original.get(name, empty) is not value
+    }
 
 
 def wait_for_code_change(main_thread: Any) -> None:

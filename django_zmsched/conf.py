@@ -22,6 +22,7 @@ T = TypeVar("T")
 class Queue:
     concurrency: int | None = None
     transport: str | None = None
+    isolated: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,6 @@ class Settings:
     queues: Mapping[str, Queue] = field(default_factory=dict)
 
 
-def _pause(value: object, what: str) -> float:
-    return values.span(value, what).total_seconds()
-
-
 def _listen(value: object, what: str) -> bool | str:
     if not isinstance(value, bool | str):
         raise values.refuse(what, "True, False or the alias of a database", value)
@@ -71,7 +68,11 @@ def _retention(value: object, what: str) -> Retention:
 
 
 def _queues(value: object, what: str) -> dict[str, Queue]:
-    readers: dict[str, values.Reader] = {"concurrency": values.count, "transport": values.name}
+    readers: dict[str, values.Reader] = {
+        "concurrency": values.count,
+        "transport": values.name,
+        "isolated": values.flag,
+    }
     return {
         values.queue(name, f"a name in {what}"): Queue(
             **_section(options, f"{what}[{name!r}]", readers)
@@ -82,11 +83,11 @@ def _queues(value: object, what: str) -> dict[str, Queue]:
 
 _READERS: dict[str, values.Reader] = {
     "LEASE": values.seconds,
-    "GRACE": _pause,
+    "GRACE": values.pause,
     "CONCURRENCY": values.count,
     "POLL_INTERVAL": values.seconds,
     "LISTEN": _listen,
-    "RESUME_AFTER": values.optional(_pause),
+    "RESUME_AFTER": values.optional(values.pause),
     "MODULES": values.names,
     "LEASE_STORE": values.name,
     "MIDDLEWARE": values.names,

@@ -48,3 +48,11 @@ class Snooze(Exception):
 
 class GiveUp(Exception):
     """End the job as dead, whatever attempts it has left."""
+
+
+class ProcessDied(Exception):
+    """An isolated job's process ended under it."""
+
+
+class MemoryExceeded(ProcessDied):
+    """An isolated job's processes were killed, for using more than its `max_memory`."""

@@ -136,3 +136,10 @@ def test_only_the_outermost_block_commits_on_exit(transactional_db):
         assert compat.commits_on_exit(connection)
         with transaction.atomic(savepoint=False):
             assert not compat.commits_on_exit(connection)
+
+
+def test_changed_settings_are_those_that_the_module_does_not_have(settings):
+    settings.MARKER, settings.TIME_ZONE = 1, "Asia/Tokyo"
+    module, changed = compat.changed_settings()
+    assert (module, changed["MARKER"], changed["TIME_ZONE"]) == ("tests.settings", 1, "Asia/Tokyo")
+    assert "INSTALLED_APPS" not in changed

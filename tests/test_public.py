@@ -101,7 +101,7 @@ def test_models(name):
         (
             jobspec._READERS,
             """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
-            on_failure limit""",
+            on_failure limit isolated kill_after max_memory rerun""",
         ),
         (
             schedulespec.DEFINING | schedulespec._RUNNING,

@@ -20,7 +20,7 @@ __all__ = ["ZmschedBackend"]
 
 _OPTIONS = {
     option: jobspec.DEFAULTABLE[option]
-    for option in ("attempts", "backoff", "retry_on", "timeout", "atomic")
+    for option in ("attempts", "backoff", "retry_on", "timeout", "atomic", "isolated")
 }
 
 

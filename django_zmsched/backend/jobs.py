@@ -122,7 +122,9 @@ class TaskJob(DeclaredJob):
 
         execution = execution_of(ctx)
         outcome = execution.outcome(error)
-        step = decide(outcome, ctx.attempt, execution.attempts_allowed).step
+        step = decide(
+            outcome, ctx.attempt, execution.attempts_allowed, rerun=execution.spec.rerun
+        ).step
         if step not in ("done", "dead") or outcome.kind == "fenced-out":
             return
         status = TaskResultStatus.SUCCESSFUL

@@ -9,14 +9,14 @@ from django.db import connections
 from .logs import logger
 
 
-def keep_running(name: str, body: Callable[[], object]) -> threading.Thread:
+def keep_running(name: str, body: Callable[..., object], *args: object) -> threading.Thread:
     """Call `body` in a new thread. Whatever it raises, it is started afresh, until it returns."""
 
     def run() -> None:
         pause = 0.05
         while True:
             try:
-                body()
+                body(*args)
             except BaseException:
                 logger.exception("The %s thread failed, and is started again", name)
                 time.sleep(pause := min(pause * 2, 2))

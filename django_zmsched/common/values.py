@@ -43,6 +43,11 @@ def seconds(value: object, what: str) -> float:
     return duration(value, what).total_seconds()
 
 
+def pause(value: object, what: str) -> float:
+    """As `seconds`, but it may be 0."""
+    return span(value, what).total_seconds()
+
+
 def instant(value: object, what: str) -> datetime:
     if not isinstance(value, datetime):
         raise refuse(what, "an aware datetime", value)

@@ -19,6 +19,8 @@ from .limits import LimitSpec
 from .origins import Origin
 
 DEDUPE_FOR = timedelta(days=90)
+#: As `max_memory`, this would be ten terabytes.
+_BYTES_MEANT = 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,19 @@ class JobSpec:
     dedupe_for: timedelta = DEDUPE_FOR
     on_failure: DeclaredJob | None = None
     limit: LimitSpec | None = None
+    rerun: bool = True
+    #: In its own queue, and in any other that `isolated_in` does not name.
+    isolated: bool = False
+    isolated_in: Mapping[str, bool] = field(default_factory=dict)
+    kill_after: float = 0
+    max_memory: int | None = None
+
+    @property
+    def may_be_isolated(self) -> bool:
+        return self.isolated or any(self.isolated_in.values())
+
+    def is_isolated(self, queue: str) -> bool:
+        return self.isolated_in.get(queue, self.isolated)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -122,6 +137,12 @@ def _failure_job(value: object, what: str) -> DeclaredJob:
     return value
 
 
+def _megabytes(value: object, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < _BYTES_MEANT:
+        raise values.refuse(what, "a whole number of megabytes", value)
+    return value
+
+
 DEFAULTABLE: dict[str, values.Reader] = {
     "queue": values.queue,
     "priority": values.integer,
@@ -131,12 +152,16 @@ DEFAULTABLE: dict[str, values.Reader] = {
     "timeout": values.optional(values.seconds),
     "atomic": values.flag,
     "dedupe_for": values.span,
+    "isolated": values.flag,
 }
 _READERS = DEFAULTABLE | {
     "name": values.optional(values.name),
     "aliases": values.names,
     "on_failure": values.optional(_failure_job),
     "limit": values.optional(limits.read),
+    "rerun": values.flag,
+    "kill_after": values.optional(values.pause),
+    "max_memory": values.optional(_megabytes),
 }
 
 
@@ -155,7 +180,7 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
     except ValueError as error:
         problems.append(str(error))
         return None
-    spec = JobSpec(handler=handler, **(defaults()[0] | options))
+    spec = JobSpec(handler=handler, **(defaults()[0] | options | _isolation(options, problems)))
     if spec.atomic and handler.is_async:
         problems.append(ATOMIC_ASYNC)
     if spec.limit and handler.accepted is not None:
@@ -165,6 +190,23 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
             for argument in sorted(spec.limit.arguments - handler.accepted)
         ]
     return spec
+
+
+def _isolation(own: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
+    """The job's own word comes first, then its queue's, and then the default."""
+    settings, given = conf.settings(), {**defaults()[0], **own}
+    queues = {name: q.isolated for name, q in settings.queues.items() if q.isolated is not None}
+    isolated = own.get("isolated", queues.get(given.get("queue", "default"), given.get("isolated")))
+    needing = [each for each in ("kill_after", "max_memory") if own.get(each) is not None]
+    if not isolated:
+        problems += [
+            f"{each} needs isolated=True, since no thread can be killed" for each in needing
+        ]
+    return {
+        "isolated": bool(isolated),
+        "isolated_in": {} if needing or "isolated" in own else queues,
+        "kill_after": settings.grace if own.get("kill_after") is None else own["kill_after"],
+    }
 
 
 ATOMIC_ASYNC = "atomic=True cannot go on async def, since Django's transactions are synchronous"

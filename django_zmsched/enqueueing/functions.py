@@ -52,6 +52,10 @@ class JobOptions(TypedDict, total=False):
     dedupe_for: Duration
     on_failure: DeclaredJob | None
     limit: Limit | None
+    isolated: bool
+    kill_after: Duration | None
+    max_memory: int | None
+    rerun: bool
 
 
 class Enqueuer(Generic[P]):

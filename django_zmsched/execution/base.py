@@ -25,6 +25,10 @@ class Execution(ABC):
     timeout: float | None = None
     #: Whether `record_start` has a statement to send.
     records_start = False
+    #: Whether it runs in a child, and how long after an abort that is killed.
+    isolated, kill_after = False, 0.0
+    #: Whether it was not started, because the database had no connection for it.
+    lacks_connection = False
 
     #: Monotonic times.
     began: float | None = None

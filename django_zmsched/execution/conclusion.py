@@ -24,15 +24,19 @@ class Result(NamedTuple):
 
 def conclude(execution: JobExecution, observers: Observers) -> Result:
     """For a handler that has ended or was never called. It runs users' code, and never raises."""
-    try:
-        result = result_of(execution)
-    except BaseException as error:
-        # An exception's own attributes can raise, and so can a result's.
-        execution.error = error
-        result = _decided(execution, Outcome("raised", failure=failure_of(error)))
+    result = conclude_quietly(execution)
     if result.decision is not DONE or execution.error is not None:
         _report(execution, result, observers)
     return result
+
+
+def conclude_quietly(execution: JobExecution) -> Result:
+    try:
+        return result_of(execution)
+    except BaseException as error:
+        # An exception's own attributes can raise, and so can a result's.
+        execution.error = error
+        return _decided(execution, Outcome("raised", failure=failure_of(error)))
 
 
 def result_of(execution: JobExecution) -> Result:
@@ -47,7 +51,7 @@ def damaged(claim: Claim, spec: JobSpec, error: BaseException) -> Result:
 
 def _decided(execution: JobExecution, outcome: Outcome) -> Result:
     attempt = execution.claim.attempts + 1
-    decision = decide(outcome, attempt, execution.attempts_allowed)
+    decision = decide(outcome, attempt, execution.attempts_allowed, rerun=execution.spec.rerun)
     if decision.step == "retry" and decision.delay is None:
         decision = decision._replace(delay=_backoff(execution, attempt))
     return Result(execution.claim, execution.spec, decision, outcome)

@@ -23,7 +23,7 @@ class AbortSignal:
 
     # Class-level defaults: most runs never touch their signal, and one is made for each job.
     reason: str | None = None
-    _listener: Callable[[], object] | None = None
+    _listeners: tuple[Callable[[], object], ...] = ()
 
     @property
     def aborted(self) -> bool:
@@ -45,15 +45,18 @@ class AbortSignal:
 def abort(signal: AbortSignal, reason: str) -> None:
     # setdefault is atomic, so of two racing reasons the first stands.
     signal.__dict__.setdefault("reason", reason)
-    if woken := signal.__dict__.get("_woken"):
-        woken.set()
-    if listener := signal._listener:
-        listener()
+    try:
+        # First, or an isolated handler that wakes would get its interrupt in `finally`.
+        for listener in signal._listeners:
+            listener()
+    finally:
+        if woken := signal.__dict__.get("_woken"):
+            woken.set()
 
 
 def on_abort(signal: AbortSignal, listener: Callable[[], object] | None) -> None:
-    """How a runner learns that it has to stop its handler."""
-    signal._listener = listener
+    """How a runner learns that it has to stop its handler. None takes all listeners away."""
+    signal._listeners = (listener, *signal._listeners) if listener else ()
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ class JobContext:
         for what, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not 0 <= number < 2**63:
                 raise values.refuse(what, "a number that is not negative", number)
-        self._execution.progress = (done, total)
+        self._execution.report_progress(done, total)
 
 
 Context = JobContext | ScheduleContext

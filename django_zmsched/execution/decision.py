@@ -35,6 +35,8 @@ class Decision(NamedTuple):
 
 
 DONE = Decision("done")
+#: After these, nobody knows how much of its effect a handler has had.
+_CUT_SHORT = ("stopped", "revoked", "contended", "fenced-out", "timed-out", "died")
 
 
 def refusal(claim: Claim, allowed: int) -> Decision | None:
@@ -49,12 +51,15 @@ def refusal(claim: Claim, allowed: int) -> Decision | None:
     return None
 
 
-def decide(outcome: Outcome, attempt: int, allowed: int) -> Decision:
+def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) -> Decision:
     """`attempt` counts from 1, and `allowed` is how many the job may have."""
+    if not rerun and outcome.kind in _CUT_SHORT:
+        spent = outcome.kind == "timed-out" and attempt >= allowed
+        return Decision("dead", outcome.exhausted_reason if spent else "crashed")
     match outcome.kind:
         case "returned" | "marked":
             return DONE
-        case "unstarted":
+        case "unstarted" | "no-process":
             return Decision("unstarted")
         # A revoked claim stands again only if the database has forgotten the revocation.
         case "stopped" | "revoked" | "contended":

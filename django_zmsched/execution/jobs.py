@@ -53,7 +53,7 @@ class JobExecution(Execution):
         self.name, self.handler, self.atomic = spec.name, spec.handler, spec.atomic
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
         self.signal, self.report_interruption = AbortSignal(), report_interruption
-        if claim.expires_at:
+        if claim.expires_at or not spec.rerun:
             self.records_start = True
         if claim.options_json:
             self.options = options = values.mapping(payloads.decode(claim.options_json), "options")
@@ -79,7 +79,7 @@ class JobExecution(Execution):
 
     def record_start(self) -> bool:
         try:
-            return claims.record_start(self.claim)
+            return claims.record_start(self.claim, rerun=self.spec.rerun)
         except Error as error:
             if not faults.is_outage(error):
                 self.error = error
@@ -111,7 +111,7 @@ class JobExecution(Execution):
         again = self._marker_sent and self._marker_stands()
         self._marker_sent = True
         seconds = dedupe_seconds_of(self.claim, self.spec)
-        success = Success(self.claim, self._result_json, self._progress_json(), seconds)
+        success = Success(self.claim, self._result_json, self.progress_json(), seconds)
         try:
             marked = results.mark_done(success, self._lease, again=again, last=self._committing)
         except Error as error:
@@ -131,7 +131,10 @@ class JobExecution(Execution):
     def _note_commit(self) -> None:
         self.committed = True
 
-    def _progress_json(self) -> str | None:
+    def report_progress(self, done: float, total: float | None) -> None:
+        self.progress = done, total
+
+    def progress_json(self) -> str | None:
         return self.progress and payloads.encode(self.progress, "progress")
 
     def _encode_result(self) -> None:
@@ -150,7 +153,7 @@ class JobExecution(Execution):
             return UNSTARTED if error is None else self._raised(error)
         if self.result is not None:
             self._encode_result()
-        progress = self.progress and self._progress_json()
+        progress = self.progress and self.progress_json()
         seconds = self.ended and self.ended - self.began
         if self._marker_sent and self._marker_stands():
             return Outcome("marked", self._result_json, progress, seconds)
@@ -170,6 +173,9 @@ class JobExecution(Execution):
             outcome = Outcome("raised", failure=failure_of(lost))
         else:
             return Outcome("returned", self._result_json, progress, seconds)
+        if not self.spec.rerun and self._marker_sent and isinstance(error, Error):
+            # The handler has had its effect, and only the record of that has failed.
+            outcome = outcome._replace(fatal_reason="crashed")
         return outcome._replace(
             result_json=self._result_json, progress_json=progress, seconds=seconds
         )

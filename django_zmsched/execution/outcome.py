@@ -26,7 +26,11 @@ class Outcome(NamedTuple):
         "fenced-out",
         # The database refused its marker or its commit because of another transaction.
         "contended",
+        # It was isolated, and its process ended under it.
+        "died",
         "unstarted",
+        # It is isolated, and no process could be started for it.
+        "no-process",
     ]
     result_json: str | None = None
     progress_json: str | None = None
@@ -38,6 +42,8 @@ class Outcome(NamedTuple):
     exhausted_reason: str = "attempts-exhausted"
     #: What `Retry` or `Snooze` asked for.
     delay: timedelta | None = None
+    #: Whether it ignored its abort, so that its process had to be killed.
+    killed: bool = False
 
 
 UNSTARTED = Outcome("unstarted")
@@ -54,4 +60,8 @@ def failure_of(error: BaseException, member: BaseException | None = None) -> Fai
     if len(text) > MAX_TRACEBACK:
         text = f"{text[: MAX_TRACEBACK // 2]}\n[...]\n{text[-MAX_TRACEBACK // 2 :]}"
     path = f"{named.__module__}.{kind}"
-    return Failure(*(UNSTORABLE.sub("\ufffd", each) for each in (kind[:200], text, path[:400])))
+    return Failure(*map(storable, (kind[:200], text, path[:400])))
+
+
+def storable(text: str) -> str:
+    return UNSTORABLE.sub("\ufffd", text)

@@ -116,14 +116,16 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     claim, spec, decision, outcome = result
     job.progress_json = outcome.progress_json or job.progress_json
     if job.state == "done":  # The marker committed, whatever happened after it.
-        job.result_json = outcome.result_json
+        job.result_json = outcome.result_json or job.result_json
         return
     if job.state != "running":
         return
     if outcome.failure and outcome.kind == "timed-out":
         lifecycle.time_out(job, now, outcome.failure)
-    elif outcome.failure:
+    elif outcome.failure and outcome.kind != "no-process":
         lifecycle.spend_attempt(job, now, outcome.failure)
+    if outcome.killed:
+        lifecycle.note(job, now, "killed", after=spec.kill_after)
     if outcome.kind == "fenced-out":
         receipt.changed_themselves.add(claim.key)
 
@@ -141,7 +143,10 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
         # commit, and the effect with it, so the job has to run again.
         case "handed-back" | "done":
             lifecycle.hand_back(job, now, started=True)
+        case "unstarted" if outcome.failure:
+            lifecycle.lack_process(job, now, outcome.failure)
         case "unstarted":
+            job.crashes = claim.crashes  # Its start may have been recorded all the same.
             lifecycle.hand_back(job, now)
         case "deferred":
             lifecycle.defer(job, now, delay)

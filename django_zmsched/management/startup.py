@@ -16,6 +16,7 @@ from ..common.values import suggestion
 from ..declare import undiscovered
 from ..declare.registry import Registry
 from ..execution.runners import inline
+from ..execution.runners.isolated import platforms
 from ..models import Job, Schedule
 from ..store import connections, db
 from ..triggers import dialect
@@ -96,7 +97,7 @@ def job_lines(registry: Registry, queues: Collection[str] | None, slots: int) ->
     yield "Jobs:" if specs else "Jobs: none"
     width = max((len(spec.name) for spec in specs), default=0)
     for spec in specs:
-        yield f"  {spec.name:{width}}  queue {spec.queue}"
+        yield f"  {spec.name:{width}}  queue {spec.queue}{', isolated' * spec.isolated}"
     declared = {spec.queue for spec in specs} | conf.settings().queues.keys()
     served = ", ".join(sorted(queues or declared)) or "default"
     yield f"Queues: {served}{'' if queues else ' and any other'}; {slots} jobs at a time"
@@ -108,6 +109,8 @@ def warning_lines(registry: Registry) -> Iterator[str]:
     """What will not run, or not when it seems to say."""
     for miss in undiscovered.find(registry):
         yield f"Warning: {miss.what} {miss.remedy}"
+    for lack in platforms.lacks(registry.jobs):
+        yield f"Warning: {lack}"
     for name, spec in sorted(registry.schedules.items()):
         for surprise in (
             dialect.parse(spec.definition.cron).uneven_steps() if spec.definition.cron else ()

@@ -9,6 +9,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
 from ..models import Job
+from ..store.jobs import lifecycle
 from . import held, words
 from .jobs import standing
 from .replicas import Cluster
@@ -45,6 +46,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             text = _("Published, not picked up. Unless a worker takes it, it is resent %(next)s.")
         case "running":
             text = _("Running on %(replica)s for %(age)s.")
+        case _ if job.crashes >= lifecycle.MAY_HAVE_RUN:
+            text = _("Its run was cut short, and it has rerun=False. A replica will mark it dead.")
         case "held" if cluster.handles(job.name, job.queue) or not cluster.working:
             return held.explain(job, cluster)
         case "retrying":
@@ -60,6 +63,9 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
                 "Due for %(age)s and not claimed: no live replica handles %(name)s "
                 "on queue %(queue)s."
             )
+        case _ if (last := job.history[-1:]) and last[0]["event"] == "no-process":
+            facts |= {"why": last[0].get("why"), "replica": last[0].get("replica")}
+            text = _("Due for %(age)s. %(replica)s could start no process for it: %(why)s.")
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
     return text % facts
@@ -85,6 +91,12 @@ def _ending(job: Job, error: str) -> str:
         "requested": _("Cancelled on request."),
         "expired": _("Cancelled: it expired before it could start."),
     }.get(job.reason, "%(state)s: %(reason)s")
+    if job.reason == "crashed" and not lifecycle.CRASHED <= job.crashes < lifecycle.MAY_HAVE_RUN:
+        text = _(
+            "Dead: its run was cut short, and it has rerun=False. "
+            "Find out whether it had its effect before you replay it."
+        )
+        text += " " + _("Its last error was %(error)s.") if error else ""
     text %= {"attempts": job.attempts, "state": job.state, "reason": job.reason, "error": error}
     last = job.history[-1] if job.history else {}
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
@@ -166,6 +178,8 @@ def _entry(noted: dict[str, Any]) -> Entry:
         "timed-out": _("Attempt %(attempt)s timed out on %(replica)s after %(took)s; lag %(lag)s."),
         "snoozed": _("Snoozed until %(until)s."),
         "handed-back": _("Handed back by %(replica)s, without spending an attempt."),
+        "no-process": _("Handed back by %(replica)s, which could start no process: %(why)s."),
+        "killed": _("Its process was killed, since it still ran %(after)g s after its abort."),
         "lost": _("Taken back from %(replica)s, which had died."),
         "running-alone": _("Run alone in its process, as a suspect in earlier crashes."),
         "published": _("Published to the broker by %(replica)s."),

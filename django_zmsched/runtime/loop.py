@@ -13,9 +13,9 @@ from .. import compat
 from ..clock import Clock
 from ..common import threads
 from ..common.logs import logger
+from ..common.progress import Progress, hang_limit
 from ..execution.runners.slot_threads import SlotThreads
 from ..store import connections, faults
-from .progress import Progress, hang_limit
 
 
 class Outage:

@@ -93,9 +93,13 @@ class Service(ABC):
             loop.wake.set()
 
     def stuck(self) -> list[Execution]:
-        """The handlers that still run, a grace after their timeout."""
+        """The handlers that still run, a grace after their timeout or their kill."""
         since = time.monotonic() - self.grace
-        return [each for each in self.running() if each.timed_out_at and each.timed_out_at <= since]
+        return [
+            each
+            for each in self.running()
+            if each.timed_out_at and each.timed_out_at + each.kill_after <= since
+        ]
 
     def hangs(self) -> Iterator[str]:
         """The threads that are blocked. Only a new process frees them."""
@@ -181,8 +185,11 @@ def share_heartbeat(worker: Service, scheduler: Service) -> None:
         scheduler.use_heartbeat(worker.heartbeat)
 
 
-def stop(services: Sequence[Service], seconds: float) -> None:
-    """Take no more work, wait for what runs, abort the rest and release what is held."""
+def stop(services: Sequence[Service], seconds: float, *, hurry: bool = False) -> None:
+    """Take no more work, wait for what runs, abort the rest and release what is held.
+
+    An isolated job that is aborted has its `kill_after` to unwind, unless we `hurry`.
+    """
     services = [each for each in services if each.is_open]
     if not services:
         return
@@ -196,9 +203,14 @@ def stop(services: Sequence[Service], seconds: float) -> None:
         for execution in service.running():
             service.aborted_at_shutdown = True
             abort(execution.signal, "shutdown")
-    linger = Grace(clocks.SYSTEM)
-    linger.at_most(LINGER)
-    linger.wait_while(lambda: any(each.busy() for each in services))
+    aborted_at = time.monotonic()
+
+    def unwinding() -> bool:
+        running = [each for service in services for each in service.running()]
+        longest = 0 if hurry else max((each.kill_after for each in running), default=0)
+        return time.monotonic() < aborted_at + longest + LINGER
+
+    Grace(clocks.SYSTEM).wait_while(lambda: any(each.busy() for each in services) and unwinding())
     deadline = time.monotonic() + LAST_WRITES
     for service in services:
         service.close(deadline)

@@ -44,9 +44,13 @@ def _sender() -> str:
     return f"{_RANDOM}-{os.getpid()}"
 
 
-def _send(only_ready: bool) -> None:
+def tell_local(only_ready: bool) -> None:
     for wake in tuple(local):
         wake(only_ready)
+
+
+def _send(only_ready: bool) -> None:
+    tell_local(only_ready)
     if (
         time.monotonic() - _sent_at[only_ready] > QUIET
         and db.vendor().has_notifications

@@ -22,6 +22,7 @@ GUARDS = {
         "a moved job took effect on its new date alone",
     },
     "claim-id": {"each atomic effect is there exactly once"},
+    "start-record": {"a job with rerun=False started once, or is dead as crashed"},
     "containment": {"each damaged job is dead, and says why"},
     "health": {"no replica stood still while it reported health"},
     "cursor": {"no instant started twice"},

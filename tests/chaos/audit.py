@@ -23,6 +23,7 @@ class Audit:
             "each damaged job is dead, and says why": self._damage_unexplained(),
             "each atomic effect is there exactly once": self._not_once(),
             "each plain job ran at least once": self._never_ran(),
+            "a job with rerun=False started once, or is dead as crashed": [*self._rerun()],
             "no job cancelled in time had an effect": self._despite_cancel(),
             "a moved job took effect on its new date alone": self._on_the_old_date(),
             "no instant started twice": self._started_twice(),
@@ -46,7 +47,7 @@ class Audit:
         return [
             (k, self.states.get(k))
             for k in self.promises.accepted
-            if self.states.get(k) not in ends
+            if self.states.get(k) not in ends and not k.startswith("once")
         ]
 
     def _damage_unexplained(self):
@@ -68,8 +69,20 @@ class Audit:
         ]
 
     def _not_once(self):
-        atomic = (key for key in self._done("") if not key.startswith("plain"))
+        atomic = (key for key in self._done("") if not key.startswith(("plain", "once")))
         return [key for key in atomic if len(self.effects.get(key, [])) != 1]
+
+    def _rerun(self):
+        """A start that a failover has forgotten does not count."""
+        jobs = Job.objects.filter(name__startswith="once")
+        ends = {key: end for key, *end in jobs.values_list("dedupe_key", "state", "reason")}
+        for key in (each for each in self.promises.accepted if each.startswith("once")):
+            trace = self._starts / key
+            starts = [*map(float, trace.read_text().split())] if trace.exists() else []
+            lost = [at for at in starts if any(a - 1 < at < b + 1 for a, b in self._forgotten)]
+            ended = ends.get(key) == ["dead", "crashed"] or (starts and ends[key] == ["done", ""])
+            if len(starts) - len(lost) > 1 or not ended:
+                yield key, starts, ends.get(key)
 
     def _despite_cancel(self):
         cancelled = self.promises.cancelled | {
@@ -91,7 +104,7 @@ class Audit:
         """A firing that the database has forgotten happens again. Its effect still must not."""
         plain = [
             each.name
-            for each in self._starts.iterdir()
+            for each in self._starts.glob("tick *")
             if len(each.read_text().split()) > 1 and not self._first_start_is_forgotten(each)
         ]
         durable = Counter(Job.objects.filter(name="durable").values_list("due_at", flat=True))

@@ -48,6 +48,10 @@ claims.FENCE = "id = %s AND token = %s AND 0 < %s"
 mark_done = results.mark_done
 results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
+    "start-record": """
+from django_zmsched.store.jobs import claims
+claims.record_start = lambda claim, rerun: True
+""",
     "containment": """
 from django_zmsched.execution import conclusion
 del conclusion.damaged

@@ -81,12 +81,16 @@ class Load:
         jobs = [
             *self._slow,
             self._prepare(tasks.plain, 0.5),
+            self._prepare(tasks.once, queue=chance.choice([queue, "default"])),
             self._prepare(tasks.ordered),
             *(self._prepare(tasks.rated) for _ in range(2)),
             *(self._prepare(tasks.plain_limited) for _ in range(5)),
             *(self._prepare(tasks.limited, tenant) for tenant in [chance.randrange(2)] * 3),
             *(self._prepare(tasks.atomic, queue=queue) for _ in range(2)),
         ]
+        if chance.random() < 0.3:  # Few, since each child that starts takes a core for a second.
+            dies = chance.random() < 0.1
+            jobs += [self._prepare(tasks.isolated, dies), self._prepare(tasks.once_isolated)]
         members = [self._prepare(tasks.atomic) for _ in range(3)]
         while self._made < target:
             jobs.append(self._prepare(chance.choice([tasks.atomic, tasks.plain])))

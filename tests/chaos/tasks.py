@@ -1,5 +1,6 @@
 import os
 import time
+from pathlib import Path
 
 from django.db import connection, transaction
 
@@ -31,6 +32,24 @@ def marking(ctx, seconds):
     with transaction.atomic():
         note(ctx.dedupe_key)
         ctx.mark_done()
+
+
+@job(name="isolated", isolated=True, atomic=True, kill_after=1, **PATIENT)
+def isolated(ctx, dies):
+    note(ctx.dedupe_key)
+    if dies and ctx.attempt == 1:
+        os._exit(1)
+    time.sleep(0.01 if connection.vendor == "sqlite" else 0.2)
+
+
+def _once(ctx):
+    with Path(os.environ["CHAOS_STARTS"], ctx.dedupe_key).open("a") as starts:
+        print(time.time(), file=starts)
+    time.sleep(0.3)
+
+
+once = job(name="once", rerun=False, **PATIENT)(_once)
+once_isolated = job(name="once isolated", rerun=False, isolated=True, **PATIENT)(_once)
 
 
 class Unprintable(Exception):

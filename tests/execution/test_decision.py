@@ -28,3 +28,8 @@ RAISED = Outcome("raised", failure=failure_of(ValueError()))
 def test_an_outcome_from_another_process_decides_the_first_and_last_attempt(outcome, first, last):
     received = pickle.loads(pickle.dumps(outcome))
     assert [decide(received, n, 3) for n in (1, 3)] == [Decision(*first), Decision(*last)]
+
+
+@pytest.mark.parametrize("kind", ["stopped", "revoked", "contended", "timed-out", "died"])
+def test_a_run_that_was_cut_short_is_the_last_if_it_must_not_be_rerun(kind):
+    assert decide(RAISED._replace(kind=kind), 1, 3, rerun=False) == Decision("dead", "crashed")

@@ -48,6 +48,15 @@ def test_a_child_jobs_arguments_do_not_reach_sentry(fleet, tmp_path):
     assert "app_effect" in event and SECRET not in str(sent())
 
 
+def test_an_isolated_job_reports_to_sentry_once_from_its_own_process(fleet, tmp_path):
+    middleware = ["django_zmsched.contrib.sentry.SentryMiddleware"]
+    options = {"MIDDLEWARE": middleware, "JOB_DEFAULTS": {"isolated": True}}
+    replica, sent = with_sentry(fleet, tmp_path, **options)
+    assert enqueue("parent", {"secret": SECRET}).wait(30).state == "dead" and replica.stop() == 0
+    [event] = [body for kind, body in sent() if kind == "event"]
+    assert "app_effect" in event and SECRET not in str(sent())
+
+
 def test_an_idle_replica_sends_sentry_no_spans(fleet, tmp_path):
     replica, sent = with_sentry(fleet, tmp_path)
     first = until(Replica.objects.first).beat_at

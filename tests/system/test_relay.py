@@ -84,6 +84,14 @@ def site(require, fleet, settings):
 
 
 @on_postgres
+def test_an_isolated_job_can_die_alone_on_the_fleet_too(site):
+    zmsched = {"MODULES": [*ZMSCHED["MODULES"], "isolated"], "LEASE": 6}
+    site.relay(zmsched), site.worker(zmsched, pool="prefork")
+    sent = enqueue("dies", {"how": "exit"}, queue="relayed")
+    assert reaches(sent, "done").attempts == 2 and "status 3" in sent.error
+
+
+@on_postgres
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_a_job_on_the_fleet_is_a_job_like_any_other(site, tmp_path, pool):
     replica, worker = site.relay(), site.worker(pool=pool)

@@ -46,3 +46,5 @@ def test_under_gevent_sync_jobs_run_and_an_async_one_is_refused_at_the_start(fle
     assert refused.wait() == 1 and "awaits.thread: an async handler cannot run" in refused.output
     replica = fleet.start(prelude=GEVENT)
     assert tasks.record.enqueue("a").wait(30).state == "done" and replica.stop() == 0
+    replica = fleet.start(prelude=GEVENT, zmsched={"QUEUES": {"default": {"isolated": True}}})
+    assert tasks.record.enqueue("b").wait(30).state == "done" and replica.stop() == 0

@@ -15,6 +15,7 @@ from ...store import db, faults
 from ...store.connections import Role, configured
 from ...store.sessions import Session
 from .. import errors
+from ..base import Execution
 
 
 class Resources:
@@ -46,6 +47,13 @@ class Resources:
     def make_usable(self) -> None:
         for session in self.sessions.values():
             session.make_usable()
+
+    def prepare(self, execution: Execution) -> bool:
+        """False if its handler must not be called."""
+        if not self.before_handler(needs_database=execution.atomic or execution.records_start):
+            execution.lacks_connection = True
+            return False
+        return not execution.records_start or execution.record_start()
 
     def before_handler(self, *, needs_database: bool) -> bool:
         """False if the database has no connection for a handler that needs one, or likely does."""

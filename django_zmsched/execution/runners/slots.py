@@ -44,7 +44,8 @@ class Slot:
         """Before the current execution can start."""
         execution = self.current
         assert execution is not None
-        return not execution.handler.is_async or execution.records_start or Resources.are_scarce()
+        awaited_here = execution.handler.is_async and not execution.isolated
+        return not awaited_here or execution.records_start or Resources.are_scarce()
 
     def borrow_thread(self) -> SlotThread:
         self.thread = self.thread or self._slots.threads.borrow()
@@ -86,21 +87,25 @@ class Slot:
         resources, refusals = thread.resources, 0
         while execution := self.current or self.take():
             if execution.began is None:
-                needs_database = execution.atomic or execution.records_start
-                if not resources.before_handler(needs_database=needs_database):
-                    self._hand_back_and_rest(refusals := refusals + 1)
-                    continue
-                refusals = 0
-                may_start = not execution.records_start or execution.record_start()
-                if may_start and not self._runner(execution, thread).run(self):
+                runner = self._prepare(execution, thread)
+                if runner and not runner.run(self):
                     return False
+                refusals = refusals + 1 if execution.lacks_connection else 0
+                if refusals:
+                    self._hand_back_and_rest(refusals)
+                    continue
             error = execution.error = resources.after_handler(execution.error)
             self.finish()
             if error is not None:  # The observers of a failure may have queried too.
                 resources.after_handler(None)
         return True
 
-    def _runner(self, execution: Execution, thread: SlotThread) -> Runner:
+    def _prepare(self, execution: Execution, thread: SlotThread) -> Runner | None:
+        """Its runner, unless it cannot start."""
+        if execution.isolated:  # Its child prepares it, so that we need no connection.
+            return self._slots.in_processes
+        if not thread.resources.prepare(execution):
+            return None
         if not execution.handler.is_async:
             return thread.runner
         if not Resources.are_scarce():  # Or it keeps the thread that is known to be connected.
@@ -133,8 +138,15 @@ class Slot:
 class Slots:
     """The slots of one source."""
 
-    def __init__(self, source: Source, clock: Clock, lease: float, role: Role) -> None:
-        self.source, self.lease = source, lease
+    def __init__(
+        self,
+        source: Source,
+        clock: Clock,
+        lease: float,
+        role: Role,
+        in_processes: Runner | None = None,
+    ) -> None:
+        self.source, self.lease, self.in_processes = source, lease, in_processes
         self.threads, self.on_event_loop = SlotThreads(clock, lease, role), EventLoopRunner(clock)
         self.resting: set[Slot] = set()
         self._slots: list[Slot] = []
@@ -187,8 +199,9 @@ class Slots:
         for slot in self._slots:
             if (execution := slot.current) is None:
                 continue
-            awaiting += execution.handler.is_async
-            if execution.began is None and now - slot.taken_at > limit:
+            awaiting += execution.handler.is_async and not execution.isolated
+            # A child that is starting has a limit of its own.
+            if execution.began is None and not execution.isolated and now - slot.taken_at > limit:
                 yield f"a slot hangs before the start of {execution.name}"
             elif execution.ended and now - execution.ended > limit:
                 yield f"a slot hangs after the end of {execution.name}"

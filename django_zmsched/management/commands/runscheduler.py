@@ -13,6 +13,7 @@ from ...common import values
 from ...declare import registry
 from ...exceptions import InvalidOption
 from ...execution.observers import Observers
+from ...execution.runners.isolated import program
 from ...runtime.monitoring import http
 from ...runtime.scheduler.service import SchedulerService
 from ...runtime.service import LINGER
@@ -46,6 +47,14 @@ class Command(BaseCommand):
         add("--max-memory", type=_count, metavar="MB", help="End a process that grows past this.")
         add("--http", metavar="HOST:PORT", help="Serve /livez, /readyz and /metrics.")
         add("--reload", action="store_true", help="Restart when the code changes (development).")
+
+    def execute(self, *args: Any, **options: Any) -> Any:
+        if program.DESCRIPTORS not in os.environ:
+            return super().execute(*args, **options)
+        from ...execution.runners.isolated.serving import serve  # Not on Windows.
+
+        with console.logging_here(options["verbosity"]):  # We are a replica's child.
+            return serve(*program.inherited())
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["no_schedules"] and options["no_jobs"]:
@@ -81,7 +90,11 @@ class Command(BaseCommand):
         if not report_to and (options["processes"] or options["reload"]):
             command = compat.own_command_line()
             size = options["processes"] or 1
-            children = parent.Supervisor(command, size, requests, burst=options["burst"])
+            isolated = [spec for spec in tasks.jobs.values() if spec.may_be_isolated]
+            kill_after = max((spec.kill_after for spec in isolated), default=0)
+            children = parent.Supervisor(
+                command, size, requests, burst=options["burst"], kill_after=kill_after
+            )
             self._probes.status = children.status
             children.run()
             return
@@ -97,6 +110,7 @@ class Command(BaseCommand):
                 concurrency=options["concurrency"],
                 queues=queues,
                 max_jobs=options["max_jobs"],
+                owns_process=compat.owns_process(self),
             ),
             requests,
             verify=database.verify,

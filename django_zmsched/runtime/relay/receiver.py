@@ -16,10 +16,11 @@ from ...enqueueing import middleware
 from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners.event_loop import require_real_threads
+from ...execution.runners.isolated.program import Program
 from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
-from ..service import Service
+from ..service import Service, stop
 from ..worker.pipeline import Pipeline
 
 _LOCKED_PAUSE = 0.02
@@ -81,7 +82,8 @@ class Receiver(Service):
                 return
 
     def _start(self) -> None:
-        self._pipeline = pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
+        program = Program.needed_by(self.jobs)
+        self._pipeline = pipeline = Pipeline(self.jobs, self.heartbeat, Observers(), program)
         pipeline.writer.wake = pipeline.wants_more
         duties = [
             Duty("storing results", pipeline.writer.poll),
@@ -155,7 +157,7 @@ class Receiver(Service):
         return self._pipeline.load()
 
     def keep_hold(self) -> float:
-        return self._pipeline.abort_revoked()
+        return self._pipeline.keep_hold()
 
 
 #: By pid, since a forked child has none of its parent's threads.
@@ -173,4 +175,4 @@ def of_this_process() -> Receiver:
 def leave() -> None:
     """The host has done its own waiting by now, so what still runs is handed back at once."""
     if receiver := _receivers.get(os.getpid()):
-        receiver.shutdown(0)
+        stop([receiver], 0, hurry=True)

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from ... import clock, conf
 from ...common.logs import logger
+from ...common.progress import Progress
 from ...declare.registry import Registry
 from ...declare.schedulespec import CLUSTER
 from ...execution.observers import Skipped
@@ -15,7 +16,6 @@ from ...store.schedules import cursors, definitions, rewinding
 from ...store.schedules.cursors import Due
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
-from ..progress import Progress
 from .active import ActiveRuns
 from .executions import ClusterExecution
 from .firing import Fired, Firing

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from ... import conf
 from ...clock import Clock
+from ...common.progress import hang_limit
 from ...execution import observers
 from ...execution.observers import Observers
 from ...execution.runners.slots import Slots
 from ..meter import Meter
-from ..progress import hang_limit
 from .executions import ScheduleExecution
 
 #: Runs at a time, unless CONCURRENCY is higher. Each may hold a connection, so others wait.

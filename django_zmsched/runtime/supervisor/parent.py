@@ -71,8 +71,16 @@ class Child:
 
 class Supervisor:
     def __init__(
-        self, command: list[str], size: int, requests: StopRequests, *, burst: bool
+        self,
+        command: list[str],
+        size: int,
+        requests: StopRequests,
+        *,
+        burst: bool,
+        kill_after: float,
     ) -> None:
+        """`kill_after` is the longest that an isolated job may take to unwind."""
+        self._kill_after = kill_after
         self._command, self._size, self._requests, self._burst = command, size, requests, burst
         self._children: list[Child] = []
         #: What the children that have gone had counted, so that no counter goes back.
@@ -136,7 +144,8 @@ class Supervisor:
             )
 
     def _stop(self) -> None:
-        deadline = time.monotonic() + conf.settings().grace + LINGER + LAST_WRITES + 1
+        waits = conf.settings().grace + self._kill_after + LINGER + LAST_WRITES
+        deadline = time.monotonic() + waits + 1
         while self._children:
             for child in self._children:
                 child.send(HURRY if self._requests.hurry else STOP)

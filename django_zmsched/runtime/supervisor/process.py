@@ -77,12 +77,12 @@ class Process:
 
     def _stop(self, grace: float) -> None:
         def stop_and_wake(seconds: float) -> None:
-            stop(self._services, seconds)
+            stop(self._services, seconds, hurry=self.requests.hurry)
             self.requests.wake()
 
         if self.requests.stop:
             logger.info("Stopping; waiting up to %g s for what is running", grace)
-        thread = threads.run_once("stop", stop_and_wake, grace)
+        thread, hurried = threads.run_once("stop", stop_and_wake, grace), False
         while thread.is_alive():
             self._report()
             self.requests.wait(0.25)
@@ -90,7 +90,8 @@ class Process:
             # A retirement waits for its jobs without limit, until there is a reason not to.
             pressed = self.requests.stop or self._hang()
             shorter = 0 if self.requests.hurry else self._grace if pressed else grace
-            if shorter < grace:
+            if shorter < grace or self.requests.hurry > hurried:
+                hurried = self.requests.hurry
                 threads.run_once("stop", stop_and_wake, grace := shorter)
         self._report()
 

@@ -9,10 +9,10 @@ from itertools import chain, zip_longest
 from uuid import UUID
 
 from ... import conf
+from ...common.progress import Progress
 from ...execution.jobs import JobExecution
 from ...store.jobs import claims
 from ...store.records import Claim
-from ..progress import Progress
 from .pipeline import Pipeline
 from .publisher import Publisher
 
@@ -100,7 +100,9 @@ class Claimer:
             delays.append(0.25)  # Nothing wakes us when a slot has rested.
         backlog, full = self._backlog, self._slots - resting + ahead
         was_caught_up, self._caught_up = self._caught_up, False
-        if announced and was_caught_up and (room := self._room(full)):
+        # While no child can be started, isolated jobs are left, so we have to ask what is ready.
+        delays.append(paused_for := self._pipeline.children.paused_for())
+        if announced and was_caught_up and paused_for == math.inf and (room := self._room(full)):
             self._claim_arrivals(room)
             if self._caught_up and not (self._caps or self._publishers):
                 backlog.low_water = -1
@@ -145,7 +147,11 @@ class Claimer:
 
     def _ready_names(self) -> dict[str, list[str]]:
         ours = {
-            queue: [name for name in names if name in self._pipeline.jobs]
+            queue: [
+                name
+                for name in names
+                if self._relays(queue, name) or self._pipeline.can_run(name, queue)
+            ]
             for queue, names in claims.ready_names().items()
             if self._queues is None or queue in self._queues
         }
@@ -153,6 +159,9 @@ class Claimer:
         if not ours and self._pipeline.idle:
             self.progress.made()  # Nothing is due, so nothing is owed.
         return ours
+
+    def _relays(self, queue: str, name: str) -> bool:
+        return queue in self._publishers and name in self._pipeline.jobs
 
     def _take_turns(self, ready: dict[str, list[str]], room: int, ahead: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ...common.progress import hang_limit
 from ...declare.jobspec import JobSpec
 from ...exceptions import InvalidPayload
 from ...execution import conclusion
@@ -22,11 +23,13 @@ from ...execution.context import abort
 from ...execution.decision import Decision, refusal
 from ...execution.jobs import JobExecution
 from ...execution.observers import Observers
+from ...execution.runners.isolated.pool import Pool
+from ...execution.runners.isolated.program import Program
+from ...execution.runners.isolated.runner import IsolatedExecution, ProcessRunner
 from ...execution.runners.slots import Slots
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ..heartbeat import Heartbeat
-from ..progress import hang_limit
 from .backlog import Backlog
 from .quarantine import Quarantine
 from .writer import Writer
@@ -34,8 +37,14 @@ from .writer import Writer
 
 class Pipeline:
     def __init__(
-        self, jobs: Mapping[str, JobSpec], heartbeat: Heartbeat, observers: Observers
+        self,
+        jobs: Mapping[str, JobSpec],
+        heartbeat: Heartbeat,
+        observers: Observers,
+        program: Program | None = None,
     ) -> None:
+        """Without a `program` for children, isolated jobs run as any other does."""
+        self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
         self._observers = observers
         #: Wakes the claiming thread.
@@ -45,7 +54,9 @@ class Pipeline:
         self.writer = Writer(heartbeat.meter, self.lease)
         self.backlog = Backlog(self.writer, observers, self.wants_more)
         self.quarantine = Quarantine(self.backlog, self.writer, self.lease)
-        self.slots = Slots(self.backlog, heartbeat.clock, self.lease, "job")
+        self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
+        in_processes = ProcessRunner(self.children)
+        self.slots = Slots(self.backlog, heartbeat.clock, self.lease, "job", in_processes)
         self.backlog.fill_slots = self.slots.fill
         self._strays_due = time.monotonic() + self.lease / 3
 
@@ -56,8 +67,13 @@ class Pipeline:
         fit = []
         for claim in claimed:
             spec = self.jobs[claim.name]
+            kind = (
+                IsolatedExecution
+                if self._program and spec.is_isolated(claim.queue)
+                else JobExecution
+            )
             try:
-                execution = JobExecution(claim, spec, self.lease, self.backlog.report_timeout)
+                execution = kind(claim, spec, self.lease, self.backlog.report_timeout)
                 if decision := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Result(claim, spec, decision))
                 elif spec.limit and (result := self._check_limit(execution, refile)):
@@ -80,6 +96,11 @@ class Pipeline:
         if refile and key and key != execution.claim.limit_key:
             return Result(execution.claim, execution.spec, Decision("refiled", key))
         return None
+
+    def can_run(self, name: str, queue: str) -> bool:
+        if (spec := self.jobs.get(name)) is None:
+            return False
+        return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
     def suspect_strays(self) -> None:
         """After a claim that failed, since it may have committed all the same."""
@@ -115,13 +136,17 @@ class Pipeline:
         running = self.running()
         return len(running), {each.claim.id: [*each.progress] for each in running if each.progress}
 
-    def abort_revoked(self) -> float:
+    def keep_hold(self) -> float:
+        self.children.end_idle()
+        self._abort_revoked()
+        return math.inf
+
+    def _abort_revoked(self) -> None:
         running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
         doubtful = running.keys() - claims.held_by(self.replica) if running else set()
         for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
             if not running[key].ended:
                 abort(running[key].signal, reason)
-        return math.inf
 
     def hangs(self) -> Iterator[str]:
         return self.slots.stalls(hang_limit(self.lease))
@@ -129,12 +154,15 @@ class Pipeline:
     def stalls(self) -> Iterator[str]:
         if why := self.writer.progress.lacking():
             yield f"no result can be stored ({why})"
+        yield from self.children.stalls()
 
     def release(self) -> None:
         """At shutdown: write what is left, and give up the claims of handlers that still run."""
         self.hand_back_unstarted()
         for execution in self.running():
             abort(execution.signal, "shutdown")
+        self.children.close()
+        for execution in self.running():
             self.writer.submit(conclusion.result_of(execution))
         self.writer.flush()
         if not self.writer.idle:  # So that the shutdown tries again, for as long as it may.

@@ -9,13 +9,13 @@ from typing import Protocol
 
 from ...common import threads
 from ...common.logs import logger
+from ...common.progress import Progress
 from ...execution.conclusion import Result
 from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
 from ...store import db
 from ...store.jobs import messages
 from ..meter import Meter
-from ..progress import Progress
 from .writer import Writer
 
 #: Messages of one queue that may wait at the broker. The rest wait in the table, in order.

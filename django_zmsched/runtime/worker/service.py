@@ -5,9 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
+
 from ... import conf
 from ...clock import Clock
 from ...common import values
+from ...common.progress import hang_limit
 from ...common.values import Duration
 from ...declare.registry import Registry
 from ...enqueueing import middleware
@@ -15,9 +18,9 @@ from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners import inline
 from ...execution.runners.event_loop import require_real_threads
+from ...execution.runners.isolated.program import Program
 from ...store import db, wakeups
 from ..loop import Duty, Loop
-from ..progress import hang_limit
 from ..service import Grace, Service, stop
 from . import housekeeping
 from .claimer import Claimer
@@ -42,6 +45,7 @@ class WorkerService(Service):
         concurrency: int | None = None,
         queues: Iterable[str] | None = None,
         max_jobs: int | None = None,
+        owns_process: bool = False,
     ) -> None:
         super().__init__(clock, lease, grace)
         settings = conf.settings()
@@ -58,16 +62,19 @@ class WorkerService(Service):
         }
         middleware.hooks()
         self._listening: Loop | None = None
-        self._claiming = False
-        self._assemble(self._concurrency, relaying=False)
+        self._claiming, self._owns_process = False, owns_process
+        self._assemble(self._concurrency, threaded=False)
 
-    def _assemble(self, slots: int, *, relaying: bool) -> None:
+    def _assemble(self, slots: int, *, threaded: bool) -> None:
         """Anew for each start, since a handler that was abandoned may still hold the old parts."""
-        self.pipeline = pipeline = Pipeline(self._jobs, self.heartbeat, self._observers)
+        program = (
+            Program.needed_by(self._jobs, same_as_ours=self._owns_process) if threaded else None
+        )
+        self.pipeline = pipeline = Pipeline(self._jobs, self.heartbeat, self._observers, program)
         self._publishers = {
             queue: Publisher(queue, transport, pipeline.writer, self.heartbeat.meter, self.lease)
             for queue, transport in self._transports.items()
-            if relaying
+            if threaded
         }
         self.housekeeping = Housekeeping(pipeline)
         self.claimer = Claimer(
@@ -76,7 +83,7 @@ class WorkerService(Service):
 
     def _start(self) -> None:
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
-        self._assemble(self._concurrency, relaying=True)
+        self._assemble(self._concurrency, threaded=True)
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         pipeline.slots.add(self._concurrency)
         self.loops = [
@@ -138,6 +145,8 @@ class WorkerService(Service):
         self.start()
         try:
             self._wait_until_idle()
+            if why := self.pipeline.children.last_failure():
+                raise ImproperlyConfigured(f"No process can be started for an isolated job: {why}")
         finally:
             if temporary and not self.stopping:
                 stop([self], math.inf if self.exhausted() else self.grace)
@@ -174,7 +183,7 @@ class WorkerService(Service):
         return False
 
     def run_inline(self) -> int:
-        self._assemble(1, relaying=False)
+        self._assemble(1, threaded=False)
         with self.in_callers_thread():
             self.heartbeat.join(self)
             try:
@@ -196,6 +205,7 @@ class WorkerService(Service):
     def stop_taking_work(self, grace: Grace) -> None:
         self.pipeline.backlog.closed = True
         self.pipeline.backlog.hand_back_waiting()
+        self.pipeline.children.keep_none()
         super().stop_taking_work(grace)
 
     def running(self) -> Sequence[Execution]:
@@ -242,4 +252,4 @@ class WorkerService(Service):
         return self.pipeline.load()
 
     def keep_hold(self) -> float:
-        return self.pipeline.abort_revoked()
+        return self.pipeline.keep_hold()

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 
 from ...common import values
 from ...common.logs import logger
+from ...common.progress import Progress
 from ...execution import writing
 from ...execution.conclusion import Result
 from ...execution.observers import log_job
 from ...store import faults
 from ...store.records import ClaimKey
 from ..meter import Meter
-from ..progress import Progress
 
 _MOST_AT_A_TIME = 5000
 #: Seconds from one write to the next, at the least. A statement for every few jobs would cost more
@@ -118,7 +118,7 @@ class Writer:
                 log_job(logging.ERROR, claim, f"failed: {outcome.failure.traceback.strip()}")
             elif outcome.kind in ("revoked", "fenced-out"):
                 label = "revoked"
-            if outcome.failure:
+            if outcome.failure and decision.step != "unstarted":
                 kind = values.ascii_only(outcome.failure.kind)[:200]
                 self._meter.last_errors[spec.name] = kind, claim.id
             alike[spec.name, label].append(result)

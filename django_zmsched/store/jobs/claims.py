@@ -179,14 +179,15 @@ def _claim_singly(
 
 
 @db.retried
-def record_start(claim: Claim) -> bool:
+def record_start(claim: Claim, *, rerun: bool = True) -> bool:
     """End the job's expiry, as its handler is about to be called. False if the claim is gone.
 
     After a crash nothing else could tell this job from one that was only claimed ahead.
     """
-    sql = f"UPDATE {Job._meta.db_table} SET expires_at = NULL WHERE {FENCE}"
+    sql = f"UPDATE {Job._meta.db_table} SET expires_at = NULL, crashes = %s WHERE {FENCE}"
+    crashes = claim.crashes if rerun else lifecycle.MAY_HAVE_RUN
     with db.savepoint_if_needed():
-        return bool(db.execute(sql, fence_params(claim)))
+        return bool(db.execute(sql, [crashes, *fence_params(claim)]))
 
 
 def record_running_alone(claim: Claim) -> bool:

@@ -26,9 +26,12 @@ from ..records import new_claim_id
 
 MAX_EVENTS = 50
 #: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
-_FOLDED = ("snoozed", "handed-back", "not-published", "cancel-too-late")
+_FOLDED = ("snoozed", "handed-back", "no-process", "not-published", "cancel-too-late")
 #: Lost this often, a job runs alone in its process; lost twice more while alone, it is dead.
 RUNS_ALONE, CRASHED = 2, 4
+#: A job that must not be rerun counts this many crashes in advance, from its start until it says
+#: that it has ended. However it then gets back in line, any release finds it `CRASHED`.
+MAY_HAVE_RUN = 100
 #: A claimed job starts within this many seconds, or is handed back.
 START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
@@ -79,7 +82,9 @@ def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
 
 
 def _started(job: Job) -> None:
-    job.expires_at, job.crashes = None, 0
+    job.expires_at = None
+    if job.crashes < MAY_HAVE_RUN:
+        job.crashes = 0
 
 
 def time_out(job: Job, now: datetime, failure: Failure) -> None:
@@ -99,13 +104,14 @@ def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "faile
 
 
 def retry(job: Job, now: datetime, delay: timedelta) -> None:
+    job.crashes = 0
     _wait(job, now, now + delay)
 
 
 def snooze(job: Job, now: datetime, delay: timedelta) -> None:
     _started(job)
     note(job, now, "snoozed", until=now + delay)
-    _wait(job, now, now + delay)
+    retry(job, now, delay)
 
 
 def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
@@ -117,6 +123,12 @@ def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
     # It keeps the room that its limit gave it, unless a rate may have counted it as started.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
+
+
+def lack_process(job: Job, now: datetime, failure: Failure) -> None:
+    """It is isolated, and its replica could start no child for it."""
+    note(job, now, "no-process", replica=job.replica, why=failure.kind, traceback=failure.traceback)
+    hand_back(job, now)
 
 
 def defer(job: Job, now: datetime, delay: timedelta) -> None:

@@ -47,9 +47,9 @@ class Vendor(ABC):
         """Whether an idle connection is known, without a round trip, to be closed or read-only."""
         return False
 
+    @abstractmethod
     def cancel(self, connection: Any, seconds: float) -> None:
         """From another thread, ask the server to end the running statement. It never raises."""
-        return
 
     def is_private(self, connection: Any) -> bool:
         """Whether no other connection can open this database."""

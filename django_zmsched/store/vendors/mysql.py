@@ -1,4 +1,5 @@
 import math
+from contextlib import closing, suppress
 from typing import Any
 
 from django.db import DataError, Error, IntegrityError, InterfaceError
@@ -53,6 +54,12 @@ class MySQL(Vendor):
 
     def in_transaction(self, connection: Any) -> bool:
         return not connection.autocommit
+
+    def cancel(self, connection: Any, seconds: float) -> None:
+        with suppress(Exception):
+            params = {**connection.get_connection_params(), "connect_timeout": math.ceil(seconds)}
+            with closing(connection.Database.connect(**params)) as other:
+                other.cursor().execute("KILL QUERY %s", [connection.connection.thread_id()])
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
         # It is a setting of the session, so it is made only on connections that we look after.

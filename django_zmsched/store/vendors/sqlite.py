@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Any
 
 from django.db import Error, OperationalError
@@ -42,6 +43,10 @@ class SQLite(Vendor):
 
     def in_transaction(self, connection: Any) -> bool:
         return bool(connection.connection.in_transaction)
+
+    def cancel(self, connection: Any, seconds: float) -> None:
+        with suppress(Exception):
+            connection.connection.interrupt()
 
     def is_private(self, connection: Any) -> bool:
         return bool(connection.is_in_memory_db())

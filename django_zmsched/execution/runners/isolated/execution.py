@@ -1,0 +1,71 @@
+"""An attempt as its child has it."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ....common.watchdog import Alarm
+from ....declare.jobspec import JobSpec
+from ...context import Context
+from ...jobs import JobExecution
+from . import messages
+from .interrupts import Interrupts
+
+#: Progress goes to the replica at most this often.
+_SPACING = 0.1
+
+
+class ChildExecution(JobExecution):
+    _told_at = 0.0
+    _to_tell: Alarm | None = None
+
+    def __init__(
+        self,
+        run: messages.Run,
+        spec: JobSpec,
+        lease: float,
+        interrupts: Interrupts,
+        tell: Callable[[object], None],
+    ) -> None:
+        super().__init__(run.claim, spec, lease, lambda _: None)
+        # The replica decides by its own code, which a deploy may have made older than ours.
+        self.attempts_allowed, self.timeout = run.attempts, run.timeout
+        self._interrupts, self._tell = interrupts, tell
+
+    def call(self, ctx: Context) -> Any:
+        """Only the handler is interrupted: not its middleware, nor our marker and commit."""
+        if self.handler.is_async:
+            return self._await(super().call(ctx))
+        try:
+            self._interrupts.inside = self.signal
+            self.signal.raise_if_aborted()
+            return super().call(ctx)
+        finally:
+            self._interrupts.inside = None
+
+    async def _await(self, handler: Awaitable[Any]) -> Any:
+        """It is cancelled, as on a replica. Only if it blocks the loop is `Aborted` raised."""
+        self._interrupts.inside, self._interrupts.loop = self.signal, asyncio.get_running_loop()
+        try:
+            return await handler
+        finally:
+            self._interrupts.inside = self._interrupts.loop = None
+
+    def start_timer(self) -> None:
+        super().start_timer()
+        if self.atomic and self.timeout is not None:
+            self._tell(messages.TimerStarted())
+
+    def report_progress(self, done: float, total: float | None) -> None:
+        super().report_progress(done, total)
+        if self._to_tell is None:
+            if (wait := self._told_at + _SPACING - time.monotonic()) > 0:
+                self._to_tell = Alarm(wait, self._tell_progress)
+            else:
+                self._tell_progress()
+
+    def _tell_progress(self) -> None:
+        self._to_tell, self._told_at = None, time.monotonic()
+        if self.progress and not self.ended:
+            self._tell(messages.Progressed(self.progress))

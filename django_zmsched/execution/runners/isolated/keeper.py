@@ -1,0 +1,118 @@
+"""A child's parent. It outlives the child and the replica, and kills whatever is left.
+
+A handler can keep every thread of the child from running, and the replica can be killed, so
+neither could promise that. This runs as a script, and imports nothing of Django's or ours.
+
+Its standard input is a socket to the replica. What comes there goes on to the child's standard
+input, and its end means: kill it all. The answer is the child's exit status.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from contextlib import suppress
+
+#: Seconds for a doomed child to cancel its queries, which the server would otherwise finish.
+LAST_CALL = 0.3
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def children_of(pid: int) -> list[int]:
+    """Empty where the system does not list them."""
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as listed:
+                found += map(int, listed.read().split())
+    return found
+
+
+def _adopt_orphans() -> None:
+    """So that a descendant which has left the group, as a daemon does, is still found."""
+    if sys.platform == "linux":
+        with suppress(ImportError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _wake_on_signals() -> int:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake)
+    # A service manager may send SIGTERM to every process. The replica decides when we end.
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    return woken
+
+
+def _reap(child: int) -> int | None:
+    """The child's exit status, once it has one. Orphans are reaped on the way."""
+    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == child:
+            return os.waitstatus_to_exitcode(ended[1])
+    return None
+
+
+def _orders(replica: int, readable: list[int]) -> bytes | None:
+    # A process that the replica has forked may keep the socket open after its death.
+    if os.getppid() != replica:
+        return b""
+    try:
+        return os.read(0, 1024) if 0 in readable else None
+    except ConnectionError:
+        return b""
+
+
+def _watch(replica: int, child: int, to_child: int, woken: int) -> int:
+    deadline = None
+    while (status := _reap(child)) is None:
+        if deadline and time.monotonic() > deadline:
+            return -signal.SIGKILL
+        readable = select.select([woken] if deadline else [woken, 0], [], [], LAST_CALL / 3)[0]
+        if woken in readable:
+            os.read(woken, 1024)
+        if orders := None if deadline else _orders(replica, readable):
+            with suppress(OSError):
+                os.write(to_child, orders)
+        elif orders is not None:
+            os.close(to_child)
+            deadline = time.monotonic() + LAST_CALL
+    return status
+
+
+def _kill_all(child: int) -> None:
+    with suppress(OSError):
+        os.killpg(child, signal.SIGKILL)
+    # As each dies, its own children become ours. What we may not kill, we do not wait for.
+    while killed := [pid for pid in children_of(os.getpid()) if _kill(pid)]:
+        for pid in killed:
+            os.waitpid(pid, 0)
+
+
+def _kill(pid: int) -> bool:
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except PermissionError:
+        return False
+    return True
+
+
+def main(replica: str, *command: str) -> None:
+    woken = _wake_on_signals()
+    _adopt_orphans()
+    stdin, to_child = os.pipe()
+    redirect = [(os.POSIX_SPAWN_DUP2, stdin, 0)]
+    child = os.posix_spawn(command[0], command, os.environ, file_actions=redirect, setpgroup=0)
+    try:
+        status = _watch(int(replica), child, to_child, woken)
+    finally:
+        _kill_all(child)
+    with suppress(OSError):
+        os.write(0, str(status).encode())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,214 @@
+"""A replica's children. They start on demand, and the last one back goes out first."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from django.core.exceptions import ImproperlyConfigured
+
+from ....common import threads
+from ....common.logs import logger
+from ....common.progress import Progress
+from ....declare import registry
+from ....declare.jobspec import JobSpec
+from . import messages
+from .child import EXIT_HOOKS, Child, Gone
+from .program import Program
+
+IDLE_SECONDS = 300.0
+START_UP = 120.0
+#: Stands for every job, where a name could stand.
+_ANY = ""
+
+
+class CannotStart(Exception):
+    def __init__(self, why: str, output: bytes = b"") -> None:
+        super().__init__(why)
+        self.output = output.decode(errors="replace")
+
+
+class Pool:
+    def __init__(
+        self,
+        jobs: Mapping[str, JobSpec],
+        lease: float,
+        program: Program | None,
+        *,
+        passes_errors: bool,
+    ) -> None:
+        self._lease, self._program = lease, program
+        self._setup = messages.Setup(_modules_of(jobs) if program else {}, lease, passes_errors)
+        self._lock = threading.Lock()
+        self._idle: list[Child] = []
+        self._lent: set[Child] = set()
+        self._leaving: set[threading.Thread] = set()
+        #: Set when the replica stops.
+        self.closing = False
+        #: By a job's name or `_ANY`: until when no child is started for it, for how long, and why.
+        self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
+        self._progress: dict[str, Progress] = {}
+
+    # For the slots.
+
+    def borrow(self, spec: JobSpec, unwanted: Callable[[], bool]) -> Child | None:
+        """A child that is ready for this job, or None if that became `unwanted` meanwhile."""
+        while child := self._take_idle():
+            if child.is_silent() and spec.name in child.names and _has_room(child, spec):
+                return child
+            self.end(child)
+        if why := self.refusal(spec.name):
+            raise why
+        try:
+            if (child := self._start(unwanted)) is None:
+                return None
+        except CannotStart as error:
+            self._pause(_ANY, error)
+            raise
+        self._resume(_ANY)
+        if spec.name not in child.names:
+            self.give_back(child)
+            why = CannotStart(f"the code on disk no longer has the job {spec.name}")
+            self._pause(spec.name, why)
+            raise why
+        self._resume(spec.name)
+        _has_room(child, spec)
+        return child
+
+    def _take_idle(self) -> Child | None:
+        with self._lock:
+            if not self._idle:
+                return None
+            self._lent.add(child := self._idle.pop())
+            return child
+
+    def _start(self, unwanted: Callable[[], bool]) -> Child | None:
+        assert self._program is not None
+        try:
+            child = Child(self._program)
+        except OSError as error:
+            raise CannotStart(str(error)) from None
+        self._lent.add(child)
+        try:
+            if self._await_ready(child, unwanted):
+                return child
+        except BaseException as error:
+            self.end(child, 0)
+            why = f"it {child.how_it_ended()}" if isinstance(error, Gone) else str(error)
+            raise CannotStart(why, child.last_words) from None
+        self.end(child, 0)
+        return None
+
+    def _await_ready(self, child: Child, unwanted: Callable[[], bool]) -> bool:
+        assert self._program is not None
+        if self._program.prologue:
+            child.send(self._program.prologue)
+        child.send(self._setup)
+        deadline = time.monotonic() + START_UP
+        while (ready := child.receive(0.05)) is None:
+            if self.closing or unwanted():
+                return False
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it was not ready within {START_UP:g} s")
+        if not isinstance(ready, messages.Ready) or ready.version != messages.VERSION:
+            raise ValueError("another version of django-zmsched is on disk; restart the replica")
+        child.names = ready.names
+        child.forget_words()
+        return True
+
+    def give_back(self, child: Child) -> None:
+        with self._lock:
+            self._lent.discard(child)
+            child.idle_since = time.monotonic()
+            self._idle.append(child)
+        if self.closing:
+            self.end_idle(0)
+
+    def end(self, child: Child, patience: float = EXIT_HOOKS) -> None:
+        try:
+            child.end(patience)
+        finally:
+            self._lent.discard(child)
+
+    def _pause(self, name: str, why: CannotStart) -> None:
+        if not self.refusal(name):  # Slots that fail side by side count once.
+            earlier = self._pauses[name][1] if name in self._pauses else 0.25
+            seconds = min(2 * earlier, self._lease / 2)
+            self._pauses[name] = time.monotonic() + seconds, seconds, why
+            output = f"\n{why.output.rstrip()}" if why.output else ""
+            logger.error("No process can be started for an isolated job: %s%s", why, output)
+        self._progress.setdefault(name, Progress(self._lease)).failed(str(why))
+
+    def _resume(self, name: str) -> None:
+        self._pauses.pop(name, None)
+        self._progress.pop(name, None)
+
+    # For any thread.
+
+    def refusal(self, name: str) -> CannotStart | None:
+        """Why this job should be left to other replicas for now."""
+        for each in (name, *([] if self._idle else [_ANY])):
+            if (pause := self._pauses.get(each)) and time.monotonic() < pause[0]:
+                return CannotStart(str(pause[2]), pause[2].output.encode())
+        return None
+
+    def paused_for(self) -> float:
+        """Until the next pause is over. Infinite if there is none."""
+        now, pauses = time.monotonic(), list(self._pauses.values())
+        return min((until - now for until, _, _ in pauses if until > now), default=math.inf)
+
+    def last_failure(self) -> str | None:
+        return next((str(why) for _, _, why in list(self._pauses.values())), None)
+
+    def stalls(self) -> Iterator[str]:
+        for progress in list(self._progress.values()):
+            if why := progress.lacking():
+                yield f"no process can be started for an isolated job: {why}"
+
+    def end_idle(self, seconds: float | None = None) -> None:
+        """Those that have been idle this long. It does not wait for them."""
+        since = time.monotonic() - (IDLE_SECONDS if seconds is None else seconds)
+        with self._lock:
+            self._leaving = {each for each in self._leaving if each.is_alive()}
+            while self._idle and self._idle[0].idle_since <= since:
+                self._leaving.add(threads.run_once("child", self._idle.pop(0).end))
+
+    def keep_none(self) -> None:
+        self.closing = True
+        self.end_idle(0)
+
+    def close(self) -> None:
+        """Before claims are given up, so that no job starts again beside its last run."""
+        self.keep_none()
+        deadline = time.monotonic() + EXIT_HOOKS + 1
+        for child in list(self._lent):
+            child.kill()
+        while time.monotonic() < deadline and (
+            self._lent or any(each.is_alive() for each in list(self._leaving))
+        ):
+            time.sleep(0.005)
+
+
+def _has_room(child: Child, spec: JobSpec) -> bool:
+    """Whether it could grow as it last did. No job should die of what earlier ones leaked."""
+    if spec.max_memory is None:
+        return True
+    before, child.megabytes_before = child.megabytes_before, child.megabytes(spec.max_memory / 2)
+    used = child.megabytes_before
+    return used + max(0, used - (before or used)) <= spec.max_memory
+
+
+def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
+    """Where a child finds the isolated jobs that discovery does not. Raises if it cannot."""
+    modules = {}
+    for spec in jobs.values():
+        if spec.may_be_isolated and registry.project().jobs.get(spec.name) is not spec:
+            module = modules[spec.name] = getattr(spec.handler.function, "__module__", "__main__")
+            found = registry.Registry([sys.modules[module]] if module in sys.modules else [])
+            if module == "__main__" or found.jobs.get(spec.name) is not spec:
+                raise ImproperlyConfigured(
+                    f"{spec.name}: an isolated job runs in a new process, which has to import it; "
+                    "declare it at the top level of a module, and not in a script or a function"
+                )
+    return modules

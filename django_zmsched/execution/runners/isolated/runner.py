@@ -1,0 +1,190 @@
+"""Sees a job through in a child, from the thread of the job's slot."""
+
+import logging
+import math
+import pickle
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from .... import clock
+from ....common.watchdog import Alarm
+from ....declare.jobspec import JobSpec
+from ....exceptions import MemoryExceeded, ProcessDied
+from ....store import wakeups
+from ....store.jobs.lifecycle import START_WITHIN, Failure
+from ....store.records import Claim
+from ...context import on_abort
+from ...jobs import JobExecution
+from ...observers import log_job
+from ...outcome import Outcome, failure_of, storable
+from . import messages
+from .child import EXIT_HOOKS, Child, Gone
+from .pool import CannotStart, Pool
+
+if TYPE_CHECKING:
+    from ..slots import Slot
+
+#: Seconds between looks at a running child.
+_LOOK = 0.05
+#: A SIGTERM that the replica has not had too within this long was meant for the child alone.
+_SAME_SIGNAL = 2.0
+
+
+class IsolatedExecution(JobExecution):
+    """The replica's side. The child has an execution of its own, which calls the handler."""
+
+    isolated = True
+    #: How the attempt ended, if the child has said so or has died.
+    reported: Outcome | None = None
+    killed = False
+
+    def __init__(self, claim: Claim, spec: JobSpec, *others: Any) -> None:
+        super().__init__(claim, spec, *others)
+        self.kill_after = spec.kill_after
+
+    def outcome(self, error: BaseException | None) -> Outcome:
+        # A timeout has spent the attempt already. Only a marker that has committed outranks it.
+        if self.reported and (self.reported.kind == "marked" or not self.interruption):
+            return self.reported
+        return super().outcome(None)._replace(killed=self.killed)
+
+
+class ProcessRunner:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def run(self, slot: "Slot") -> bool:
+        execution = slot.current
+        assert isinstance(execution, IsolatedExecution)
+        try:
+            child = self._pool.borrow(execution.spec, lambda: execution.signal.aborted)
+        except CannotStart as error:
+            failure = Failure(storable(str(error))[:500], storable(error.output), "")
+            execution.reported = Outcome("no-process", failure=failure)
+            return True
+        # After a slow start, its claim or its turn under a rate may be past. It is claimed again.
+        if child and time.monotonic() - execution.offered_at > START_WITHIN:
+            self._pool.give_back(child)
+        elif child:
+            slot.called += 1
+            _Attempt(execution, child, self._pool).see_through()
+            slot.called -= execution.began is None
+        return True
+
+
+class _Attempt:
+    def __init__(self, execution: IsolatedExecution, child: Child, pool: Pool) -> None:
+        self._execution, self._child, self._pool = execution, child, pool
+        self._clock = clock.current()
+        self._times_out_at: float | None = None
+        self._terminated_at = math.inf
+        self._measured_at = execution.began = time.monotonic()
+        self._kill: Alarm | None = None
+
+    def see_through(self) -> None:
+        execution, child, stays, patience = self._execution, self._child, False, 0.0
+        now = None if self._clock is clock.SYSTEM else self._clock.now()
+        try:
+            on_abort(execution.signal, self._abort)
+            if execution.signal.aborted:
+                self._abort()
+            if not execution.atomic:
+                self._start_timer()
+            policy = execution.attempts_allowed, execution.timeout
+            child.send(messages.Run(execution.claim, execution.name, *policy, now))
+            ended = self._await_end()
+            self._take(ended)
+            stays, patience = ended.stays, EXIT_HOOKS
+        except Gone:
+            self._pool.end(child, 0)
+            self._die(ProcessDied(f"its process {child.how_it_ended()}"))
+        except ProcessDied as death:
+            self._pool.end(child, 0)
+            self._die(death)
+        finally:
+            on_abort(execution.signal, None)
+            # An abort may be on its way, and would strike the child's next job.
+            if stays and not execution.signal.aborted:
+                self._pool.give_back(child)
+            else:
+                self._pool.end(child, patience)
+            if self._kill:
+                self._kill.cancel()
+        execution.ended = execution.began and time.monotonic()
+
+    def _abort(self) -> None:
+        """In whichever thread aborts it."""
+        if self._kill is None:
+            self._kill = Alarm(self._execution.kill_after, self._kill_at_last)
+            self._child.abort(str(self._execution.signal.reason))
+
+    def _kill_at_last(self) -> None:
+        self._execution.killed = self._execution.reported is None
+        self._child.kill()
+
+    def _start_timer(self) -> None:
+        if self._execution.timeout is not None:
+            self._times_out_at = clock.elapsed(self._clock) + self._execution.timeout
+
+    def _await_end(self) -> messages.Ended:
+        while True:
+            match message := self._child.receive(_LOOK):
+                case messages.Ended():
+                    return message
+                case messages.Progressed(progress):
+                    self._execution.progress = progress
+                case messages.Announced(only_ready):
+                    wakeups.tell_local(only_ready)
+                case messages.TimerStarted():
+                    self._start_timer()
+                case messages.Terminated():
+                    self._terminated_at = min(self._terminated_at, time.monotonic())
+            if message is None or time.monotonic() - self._measured_at > _LOOK:
+                self._enforce_limits()
+
+    def _enforce_limits(self) -> None:
+        execution, most = self._execution, self._execution.spec.max_memory
+        now = self._measured_at = time.monotonic()
+        overdue = self._times_out_at and clock.elapsed(self._clock) >= self._times_out_at
+        # Its messages come first: if we were held up, the child may have ended in time.
+        if overdue and self._child.is_silent():
+            self._times_out_at = None
+            execution.time_out()
+        if most and (used := self._child.megabytes(most)) > most:
+            raise MemoryExceeded(
+                f"its processes used {used:,.0f} MB, and were killed, since max_memory is {most:,}"
+            )
+        if now - self._terminated_at > _SAME_SIGNAL and not self._pool.closing:
+            raise ProcessDied("its process was ended by SIGTERM")
+
+    def _take(self, ended: messages.Ended) -> None:
+        execution = self._execution
+        if ended.timed_out and not execution.timed_out_at:
+            execution.time_out()
+        execution.reported, execution.lacks_connection = ended.outcome, ended.lacks_connection
+        if ended.outcome.kind == "unstarted":
+            execution.began = None
+        if ended.error and (failure := ended.outcome.failure):
+            execution.error = RuntimeError(failure.kind)
+            with suppress(Exception):  # Many exceptions cannot be made again from their arguments.
+                execution.error = pickle.loads(ended.error)
+            BaseException.add_note(execution.error, f"In its own process:\n{failure.traceback}")
+
+    def _die(self, death: ProcessDied) -> None:
+        execution = self._execution
+        if execution.killed:
+            what = f"was killed, since it still ran {execution.kill_after:g} s after its abort"
+            log_job(logging.WARNING, execution.claim, what)
+        if execution.signal.aborted:
+            return
+        if words := self._child.last_words.decode(errors="replace").strip():
+            death.add_note(words)
+        execution.error = death = death.with_traceback(None)
+        assert execution.began is not None
+        execution.reported = Outcome(
+            "died",
+            progress_json=execution.progress_json(),
+            seconds=time.monotonic() - execution.began,
+            failure=failure_of(death),
+        )

@@ -1,0 +1,219 @@
+"""A child's main thread: it takes one job at a time from its replica, and calls the handler."""
+
+import asyncio
+import contextvars
+import faulthandler
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from django.db import connections
+
+from .... import clock, compat
+from ....common import processes, threads
+from ....declare import registry
+from ....enqueueing import middleware
+from ....store import wakeups
+from ...calls import call_async, call_sync
+from ...conclusion import conclude, conclude_quietly
+from ...context import abort, on_abort
+from ...observers import Observers
+from ...outcome import UNSTARTED
+from ..resources import Resources
+from . import messages
+from .execution import ChildExecution
+from .interrupts import SIGNAL, Interrupts
+
+#: Those that a handler is likely to take over. The next job finds them as they were.
+_RESTORED = (
+    *(signal.SIGALRM, signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, SIGNAL),
+)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def serve(channel: Connection, stderr: int) -> None:
+    _Server(channel).serve(stderr)
+
+
+class _Server:
+    def __init__(self, channel: Connection) -> None:
+        self._channel, self._pid = channel, os.getpid()
+        self._setup: messages.Setup = channel.recv()
+        self._jobs = dict((registry.project() if self._setup.modules else registry.load(None)).jobs)
+        for name, module in self._setup.modules.items():
+            self._jobs[name] = registry.Registry([import_module(module)]).job_named(name)
+        middleware.hooks()
+        self._interrupts = Interrupts()
+        connections.close_all()  # An import may have queried.
+        self._resources = Resources("job", self._setup.lease)
+        self._resources.install()
+        self._clean, self._directory = contextvars.copy_context(), os.getcwd()
+        #: Reentrant, since a signal handler sends too.
+        self._sending = threading.RLock()
+        self._current: ChildExecution | None = None
+        #: Why the replica has aborted our job. It may say so before we have read that job.
+        self._reason: str | None = None
+        self._waiting = self._terminated = False
+
+    def serve(self, stderr: int) -> None:
+        threads.keep_running("orders", self._obey, processes.take_stdin())
+        wakeups.local.add(lambda only_ready: self._tell(messages.Announced(only_ready)))
+        with processes.handling([signal.SIGTERM], self._on_sigterm):
+            self._handlers = {number: signal.getsignal(number) for number in _RESTORED}
+            _hand_over_stderr(stderr)
+            self._channel.send(messages.Ready(messages.VERSION, frozenset(self._jobs)))
+            try:
+                while run := self._next():
+                    self._channel.send(ended := self._run(run))
+                    if not ended.stays:
+                        self._interrupts.cancel_queries()
+                        break
+            except _Terminated:  # A job may be on its way, and must not be blamed.
+                self._channel.send(messages.Ended(UNSTARTED, stays=False))
+            except (EOFError, ConnectionError):
+                self._perish()
+        self._resources.close()
+
+    def _next(self) -> messages.Run | None:
+        self._waiting = True
+        if self._terminated:
+            raise _Terminated
+        run: messages.Run | None = self._channel.recv()
+        self._waiting = False
+        return run
+
+    def _on_sigterm(self, *_: object) -> None:
+        """A service manager may send it to every process, and the job must still get its grace."""
+        self._terminated = True
+        if self._waiting:
+            self._waiting = False
+            raise _Terminated
+        self._tell(messages.Terminated())
+
+    def _tell(self, message: object) -> None:
+        """Only during a job, since nobody listens in between."""
+        if os.getpid() == self._pid:
+            with self._sending, suppress(OSError):
+                if self._current:
+                    self._channel.send(message)
+
+    def _obey(self, orders: int) -> None:
+        while select.select([orders], [], []) and (said := os.read(orders, 1024)):
+            self._reason = self._reason or said.decode().split()[0]
+            self._abort_current()
+        self._perish()
+
+    def _abort_current(self) -> None:
+        if self._reason and (execution := self._current):
+            if self._reason == "timeout":
+                execution.time_out()
+            abort(execution.signal, self._reason)
+
+    def _perish(self) -> None:
+        """The replica has died, or has given up on us. The keeper may have died too."""
+        self._interrupts.end_queries()
+        os.killpg(0, signal.SIGKILL)
+
+    def _run(self, run: messages.Run) -> messages.Ended:
+        spec, resources = self._jobs[run.name], self._resources
+        execution = ChildExecution(run, spec, self._setup.lease, self._interrupts, self._tell)
+        context = self._clean.copy()
+        if run.now:
+            context.run(clock.given.set, clock.Stopped(run.now))
+        self._current = execution
+        self._abort_current()
+        if resources.prepare(execution):
+            self._call(execution, context)
+        if os.getpid() != self._pid:  # The handler has forked, and both have returned.
+            os._exit(0)
+        self._restore()
+        execution.error = resources.after_handler(execution.error)
+        ended = self._conclude(execution)
+        if execution.error is not None:  # The observers of a failure may have queried too.
+            resources.after_handler(None)
+        with self._sending:
+            self._current = None
+        return ended
+
+    def _call(self, execution: ChildExecution, context: contextvars.Context) -> None:
+        on_abort(execution.signal, self._interrupts.request)
+        if execution.handler.is_async:
+            task = self._loop.create_task(self._call_async(execution), context=context)
+            while not task.done():
+                # A task that a handler left behind may raise these, or the handler cancel ours.
+                with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
+                    self._loop.run_until_complete(task)
+        else:
+            context.run(call_sync, execution)
+
+    async def _call_async(self, execution: ChildExecution) -> None:
+        self._sync_calls.adopt_task()
+        for alias, session in self._resources.sessions.items():
+            connections[alias] = session.connection
+        await call_async(execution)
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
+
+    @cached_property
+    def _sync_calls(self) -> compat.SyncCalls:
+        return compat.SyncCalls(ThreadPoolExecutor(1, initializer=self._resources.install))
+
+    def _restore(self) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in self._handlers.items():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+        with suppress(OSError):
+            os.chdir(self._directory)
+        with suppress(Exception):
+            sys.stdout.flush()
+
+    def _conclude(self, execution: ChildExecution) -> messages.Ended:
+        """Failures are reported from here, where the error still has its traceback."""
+        failures: list[BaseException] = []
+        aborted = execution.signal.aborted
+        keep = (
+            (lambda name, at, error: failures.append(error)) if self._setup.passes_errors else None
+        )
+        result = conclude_quietly(execution) if aborted else conclude(execution, Observers(keep))
+        return messages.Ended(
+            result.outcome._replace(delay=result.decision.delay),
+            # `Aborted` may have struck anywhere, so nothing in this process can be trusted.
+            stays=not (aborted or self._terminated),
+            lacks_connection=execution.lacks_connection,
+            timed_out=execution.interruption is not None,
+            error=_pickled(failures[0]) if failures else None,
+        )
+
+
+def _pickled(error: BaseException) -> bytes:
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return pickle.dumps(RuntimeError(type(error).__qualname__))
+
+
+def _hand_over_stderr(replicas: int) -> None:
+    """The replica has read it, to say why we could not start. From now on it gets only crashes."""
+    sys.stderr.flush()
+    faulthandler.enable(os.dup(2), all_threads=False)
+    os.dup2(replicas, 2)
+    os.close(replicas)
+    stdout: Any = sys.stdout
+    with suppress(AttributeError):
+        stdout.reconfigure(line_buffering=True)  # Or a kill would lose what was printed.
