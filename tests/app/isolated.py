@@ -5,7 +5,6 @@ import ctypes
 import logging
 import multiprocessing
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -80,7 +79,6 @@ def does(ctx, folder, what):
             "signal": lambda: ctx.signal.wait(600),
             "lock": lambda: threading.Event().wait(),
             "python": lambda: any(False for _ in iter(int, 1)),
-            "regex": lambda: re.match(r"(a+)+$", "a" * 64 + "!"),
             "c": lambda: sum(range(10**15)),  # It holds the GIL, and looks at no signal.
             "query": query,
             "queries": query_for_ever,

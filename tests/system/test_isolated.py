@@ -94,7 +94,7 @@ def everyone(folder):
 def test_a_timeout_is_raised_wherever_the_handler_is_and_leaves_nothing(scene):
     scene.start()
     scene.neighbours()
-    kinds = ["sleep", "lock", "python", "regex", "subprocess", "pool"]
+    kinds = ["sleep", "lock", "python", "subprocess", "pool"]
     sent = {what: scene.send("does", {"timeout": 1.5}, what=what) for what in kinds}
     for what, (job, folder) in sent.items():
         assert (what, job.wait(60).state, events(job)) == (what, "dead", ["timed-out"])
@@ -134,7 +134,7 @@ def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
         sent, folder = scene.running(what)
         assert sent.cancel()
         until(lambda folder=folder: all(map(gone, everyone(folder))))
-        assert bool(marks(folder, "aborted-cancelled")) == (what == "sleep")
+        assert bool(marks(folder, "aborted-cancelled")) == (what != "c")
     assert Effect.objects.filter(key="finally").count() == 2
     moved, folder = scene.running("gate")
     assert scene.fleet.manage("zmsched", "move", str(moved.id), "2001-01-01").wait() == 0

@@ -47,6 +47,10 @@ class Vendor(ABC):
         """Whether an idle connection is known, without a round trip, to be closed or read-only."""
         return False
 
+    def prepare_to_cancel(self, connection: Any) -> None:
+        """In the thread that has just opened it."""
+        return
+
     @abstractmethod
     def cancel(self, connection: Any, seconds: float) -> None:
         """From another thread, ask the server to end the running statement. It never raises."""

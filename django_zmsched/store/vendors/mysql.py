@@ -55,11 +55,15 @@ class MySQL(Vendor):
     def in_transaction(self, connection: Any) -> bool:
         return not connection.autocommit
 
+    def prepare_to_cancel(self, connection: Any) -> None:
+        # The driver refuses to tell while a statement runs.
+        connection.zmsched_thread_id = connection.connection.thread_id()
+
     def cancel(self, connection: Any, seconds: float) -> None:
         with suppress(Exception):
             params = {**connection.get_connection_params(), "connect_timeout": math.ceil(seconds)}
             with closing(connection.Database.connect(**params)) as other:
-                other.cursor().execute("KILL QUERY %s", [connection.connection.thread_id()])
+                other.cursor().execute("KILL QUERY %s", [connection.zmsched_thread_id])
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
         # It is a setting of the session, so it is made only on connections that we look after.

@@ -45,6 +45,8 @@ class Interrupts:
         self.inside, self._cancelling = None, threading.Lock()
 
     def _adopt(self, connection: Any, **others: object) -> None:
+        if vendor := vendors.SUPPORTED.get(connection.vendor):
+            vendor.prepare_to_cancel(connection)
         if connection not in self._connections:
             self._connections.add(connection)
             compat.wrap_statements(connection, self._execute)
