@@ -54,5 +54,7 @@ def test_the_examples_run(page, transactional_db, settings, clock, monkeypatch):
     scheduler = Scheduler(registry, leases=DatabaseLeaseStore(), **told)
     clock.advance(3600)
     scheduler.tick(), scheduler.shutdown()
-    drain(**told), Worker(registry, **told).run_once()
+    drain(**told)
+    if page != "isolation.rst":  # No child could import a page.
+        Worker(registry, **told).run_once()
     assert errors == []

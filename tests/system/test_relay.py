@@ -88,7 +88,7 @@ def test_an_isolated_job_can_die_alone_on_the_fleet_too(site):
     zmsched = {"MODULES": [*ZMSCHED["MODULES"], "isolated"], "LEASE": 6}
     site.relay(zmsched), site.worker(zmsched, pool="prefork")
     sent = enqueue("dies", {"how": "exit"}, queue="relayed")
-    assert reaches(sent, "done").attempts == 2 and "status 3" in sent.error
+    assert reaches(sent, "done").attempts == 2 and "status 3" in str(sent.history)
 
 
 @on_postgres
