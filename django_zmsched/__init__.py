@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .enqueueing.functions import JobFunction, job
     from .exceptions import (
         Aborted,
+        Failed,
         GiveUp,
         InvalidOption,
         InvalidPayload,
@@ -34,6 +35,7 @@ __all__ = [
     "CronTrigger",
     "DatabaseLeaseStore",
     "Exponential",
+    "Failed",
     "Fixed",
     "GiveUp",
     "InvalidOption",
@@ -71,8 +73,8 @@ _HOMES = {
     "declare.prepared": "Prepared",
     "enqueueing.api": "batch enqueue enqueue_many",
     "enqueueing.functions": "JobFunction job",
-    "exceptions": "Aborted GiveUp InvalidOption InvalidPayload InvalidSchedule LeaseLost Retry "
-    "Snooze",
+    "exceptions": "Aborted Failed GiveUp InvalidOption InvalidPayload InvalidSchedule LeaseLost "
+    "Retry Snooze",
     "execution.context": "JobContext ScheduleContext current_context",
     "execution.observers": "Skipped",
     "runtime.api": "Runtime Scheduler Worker",

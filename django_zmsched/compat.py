@@ -110,6 +110,10 @@ def in_own_transaction(connection: Any) -> bool:
     return not all(block._from_testcase for block in connection.atomic_blocks)
 
 
+def open_blocks(connection: Any) -> int:
+    return len(connection.atomic_blocks)
+
+
 def commits_on_exit(connection: Any) -> bool:
     """Whether the innermost `atomic()` block is the whole transaction."""
     return len(connection.atomic_blocks) == 1 and bool(connection.commit_on_exit)

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import Any
 
 
 class InvalidSchedule(ValueError):
@@ -48,6 +49,21 @@ class Snooze(Exception):
 
 class GiveUp(Exception):
     """End the job as dead, whatever attempts it has left."""
+
+
+class Failed(GiveUp):
+    """A step has raised an error that it `throws`, or a child (its `job`) is dead or cancelled."""
+
+    def __init__(self, error_type: str, error_message: str, job: Any = None) -> None:
+        super().__init__(error_type, error_message)
+        self.error_type, self.error_message, self.job = error_type, error_message, job
+
+    def __str__(self) -> str:
+        return f"{self.error_type}: {self.error_message}" + (f" ({self.job})" if self.job else "")
+
+
+class Waiting(BaseException):
+    """Unwinds a handler whose job has to wait. Let it pass."""
 
 
 class ProcessDied(Exception):

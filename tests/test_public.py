@@ -15,10 +15,10 @@ from django_zmsched.declare import jobspec, prepared, schedulespec
 
 REFERENCE = (Path(__file__).parents[1] / "docs/api.rst").read_text(encoding="utf-8")
 NAMES = {
-    "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Fixed GiveUp InvalidOption
-        InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore Limit Message
-        Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport Worker batch cron
-        current_context enqueue enqueue_many interval job""",
+    "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Failed Fixed GiveUp
+        InvalidOption InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore
+        Limit Message Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport
+        Worker batch cron current_context enqueue enqueue_many interval job""",
     ".admin": "register",
     ".backend": "ZmschedBackend",
     ".contrib.celery": "CeleryTransport register",
@@ -32,9 +32,11 @@ NAMES = {
 }
 MEMBERS = {
     "CronTrigger": "next_after",
-    "JobContext": """attempt batch correlation_id dedupe_key due_at enqueued_at idempotency_key
-        job_id mark_done metadata name progress scheduled_for signal""",
-    "JobFunction": "aenqueue cancel enqueue find move name prepare schedule unschedule using",
+    "JobContext": """acall agather areceive asleep astep attempt batch call correlation_id
+        dedupe_key due_at enqueued_at gather idempotency_key job_id mark_done metadata name progress
+        receive scheduled_for signal sleep step""",
+    "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
+        using""",
     "Runtime": "shutdown start",
     "Scheduler": "shutdown start tick",
     "Worker": "run_once shutdown start",
@@ -55,7 +57,7 @@ ATTRIBUTES = {
     "Batch": "id total state jobs",
     "Job": """id name queue priority state reason attempts enqueued_at due_at next_attempt_at
         started_at finished_at dedupe_key coalesce_key correlation_id error payload metadata result
-        progress history created wait cancel replay""",
+        progress history created wait cancel replay steps send asend""",
     "Lease": "key holder expires_at",
     "Run": "name scheduled_for count started_at finished_at job_id error outcome",
     "Schedule": "name cron every time_zone next_at paused",
@@ -126,8 +128,8 @@ def test_commands():
 
     flags = """queues concurrency processes no-schedules no-jobs burst max-jobs max-memory http
         reload"""
-    subcommands = """status health schedules next leases release jobs names explain enqueue run
-        cancel move replay pause resume prune"""
+    subcommands = """status health schedules next leases release jobs names explain enqueue send
+        run cancel move replay pause resume prune"""
     assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:10] == flags.split()
     assert re.findall(r"^    (\w+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 

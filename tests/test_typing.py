@@ -20,6 +20,13 @@ with_context.using(delay=5).enqueue(user_id=7)
 durable.prepare("eu")
 text: str = bare(7)
 
+async def later() -> int: return 1
+
+async def steps(ctx: JobContext) -> None:
+    count: int = ctx.step("a", lambda: 1) + await ctx.astep("b", later) + await ctx.astep("c", int)
+    word: str = ctx.step("a", lambda: 1)  # wrong
+    word = await ctx.astep("b", later)  # wrong
+
 bare.enqueue("7")  # wrong
 bare.using(priority=1).enqueue(7, urgnt=True)  # wrong
 bare.using(dedup_key="k")  # wrong

@@ -35,6 +35,22 @@ class MoveForm(forms.Form):
             raise forms.ValidationError(str(error)) from None
 
 
+class EventForm(forms.Form):
+    name = forms.CharField(label=_("Name"), max_length=200)
+    value = forms.CharField(
+        label=_("Value"),
+        required=False,
+        widget=forms.Textarea({"rows": 4, "spellcheck": "false"}),
+        help_text=_("As JSON. Empty means none."),
+    )
+
+    def clean_value(self) -> Any:
+        try:
+            return words.read_value(self.cleaned_data["value"])
+        except ValueError as error:
+            raise forms.ValidationError(f"{capfirst(str(error))}.") from None
+
+
 def key_of(row: Schedule) -> str:
     """The name that was given to `schedule()`."""
     return str(row.name.removeprefix(definitions.stored_name(row.job_name, "")))

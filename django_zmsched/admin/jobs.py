@@ -1,4 +1,3 @@
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,24 +10,17 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
-from .. import payloads
 from ..common import values
 from ..declare import registry
-from ..exceptions import InvalidOption, InvalidPayload
+from ..exceptions import InvalidOption
 from ..models import Job
-from ..reports import jobs, names, queues, timeline, words
+from ..reports import jobs, names, queues, timeline, words, workflows
 from ..reports.replicas import Cluster
 from ..store import db
 from ..store.jobs import lifecycle, operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
+from .forms import EventForm
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
-
-
-def pretty(stored: str) -> str:
-    try:
-        return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
-    except InvalidPayload:
-        return stored
 
 
 class JobAdmin(Pages):
@@ -52,7 +44,7 @@ class JobAdmin(Pages):
             "rows": [(job, jobs.standing(job, now)) for job in rows],
             "tally": tally,
             "pager": Pager(number, tally.capped or tally.number > number * PAGE_SIZE),
-            "states": ["pending", *jobs.STAGES, "retrying", *Job.State.values[1:]],
+            "states": ["pending", *jobs.STAGES, *jobs.KINDS_OF_LATER, *Job.State.values[1:]],
             "names": sorted(registry.project().jobs)[:500],
             "queues": sorted(queues.known()),
             "narrowed": [
@@ -105,19 +97,43 @@ class JobAdmin(Pages):
             standing=jobs.standing(row, cluster.now),
             explanation=timeline.explain(row, cluster, with_message=sees_data(request)),
             callback_of=callback_of,
+            flow=workflows.read(row),
+            sleeps=(row.waits_for or "").startswith("sleep:"),
+            has_date=row.next_attempt_at != lifecycle.NEVER,
             entries=timeline.entries(row),
-            data={k: pretty(v) for k, v in stored.items() if v and sees_data(request)},
+            data={k: words.pretty(v) for k, v in stored.items() if v and sees_data(request)},
         )
 
     def operations(self) -> Mapping[str, Operation]:
         return {
             **{action: partial(self._act, action) for action in ACTIONS},
+            "send": self._send,
             "pause_queue": partial(self._pause_queue, True),
             "resume_queue": partial(self._pause_queue, False),
         }
 
     def _act(self, action: str, request: HttpRequest) -> HttpResponse | None:
         return Action(self, action, request).answer()
+
+    def _send(self, request: HttpRequest) -> HttpResponse | None:
+        if (job := self.selected(request).first()) is None:
+            return self.gone(request)
+        kind, _colon, name = (job.waits_for or "").partition(":")
+        typed = request.POST if "post" in request.POST else None
+        form = EventForm(typed, initial={"name": name * (kind == "receive")}, label_suffix="")
+        if form.is_valid():
+            try:
+                sent = job.send(name := form.cleaned_data["name"], form.cleaned_data["value"])
+            except ValueError as error:
+                form.add_error(None, f"{capfirst(str(error))}.")
+            else:
+                text = _("The event “%s” was sent.") % name
+                if sent:
+                    self.log_change(request, job, text)
+                self.tell(request, sent, text, _("Nothing was sent: the job has finished."))
+                return None
+        text = _("To %s. It is kept until the job receives it.") % job
+        return self.confirm(request, _("Send an event"), text, _("Send"), form=form)
 
     def _pause_queue(self, pause: bool, request: HttpRequest) -> None:
         try:

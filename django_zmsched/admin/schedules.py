@@ -8,13 +8,13 @@ from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from ..models import Schedule
+from ..reports import words
 from ..reports.jobs import containing
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary, rows
 from ..store.schedules import cursors, definitions
 from .base import ModelAdmin, Operation, Pages, paged, require, sees_data
 from .forms import CATCH_UP, ScheduleForm, key_of
-from .jobs import pretty
 
 
 class ScheduleAdmin(Pages):
@@ -47,7 +47,9 @@ class ScheduleAdmin(Pages):
         context = {
             "title": row.name,
             "schedule": Summary(row, Cluster.read()),
-            "payload": pretty(row.payload_json) if row.job_name and sees_data(request) else "",
+            "payload": words.pretty(row.payload_json)
+            if row.job_name and sees_data(request)
+            else "",
             "catch_up": dict(CATCH_UP).get(row.catch_up, row.catch_up),
             "may_delete": row.stored and self.has_delete_permission(request),
         }

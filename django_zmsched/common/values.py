@@ -10,6 +10,7 @@ from typing import Any
 from ..exceptions import InvalidOption
 
 Duration = timedelta | float
+Errors = type[BaseException] | tuple[type[BaseException], ...]
 Reader = Callable[[Any, str], Any]
 
 LONGEST = timedelta(days=36_525)
@@ -113,6 +114,13 @@ def flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise refuse(what, "True or False", value)
     return value
+
+
+def errors(value: object, what: str) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise refuse(what, "an exception class or a tuple of them", value)
+    return kinds
 
 
 def mapping(value: object, what: str) -> dict[str, Any]:

@@ -120,13 +120,6 @@ def spec_of(job: DeclaredJob) -> JobSpec:
     return spec
 
 
-def _exceptions(value: object, what: str) -> tuple[type[BaseException], ...]:
-    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        raise values.refuse(what, "an exception class or a tuple of them", value)
-    return kinds
-
-
 def _failure_job(value: object, what: str) -> DeclaredJob:
     if not isinstance(value, DeclaredJob):
         raise values.refuse(what, "another @job", value)
@@ -148,7 +141,7 @@ DEFAULTABLE: dict[str, values.Reader] = {
     "priority": values.integer,
     "attempts": values.count,
     "backoff": backoff.read,
-    "retry_on": _exceptions,
+    "retry_on": values.errors,
     "timeout": values.optional(values.seconds),
     "atomic": values.flag,
     "dedupe_for": values.span,

@@ -52,7 +52,7 @@ def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpa
 
 def enqueue_many(jobs: Iterable[Prepared]) -> int:
     """Store prepared jobs, all or none, in flat memory. Returns how many are new."""
-    return inserts.insert_many(_each_outgoing(jobs))
+    return inserts.insert_many(each_outgoing(jobs))
 
 
 def batch(
@@ -60,7 +60,7 @@ def batch(
 ) -> Batch:
     """Enqueue `jobs` and, when all have finished, `then` if all are done or else `on_failure`."""
     return batches.start(
-        _each_outgoing(jobs),
+        each_outgoing(jobs),
         then=None if then is None else _callback(then, "then"),
         on_failure=None if on_failure is None else _callback(on_failure, "on_failure"),
     )
@@ -72,7 +72,7 @@ def _outgoing(prepared: object, what: str) -> Prepared:
     return middleware.outgoing(prepared)
 
 
-def _each_outgoing(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
+def each_outgoing(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
     return (_outgoing(prepared, "each job") for prepared in jobs)
 
 

@@ -46,7 +46,7 @@ class JobOptions(TypedDict, total=False):
     priority: int
     attempts: int
     backoff: Backoff
-    retry_on: type[BaseException] | tuple[type[BaseException], ...]
+    retry_on: values.Errors
     timeout: Duration | None
     atomic: bool
     dedupe_for: Duration
@@ -129,6 +129,20 @@ class JobFunction(DeclaredJob, Enqueuer[P], Generic[P, F]):
 
         key = values.key(dedupe_key, "dedupe_key")
         return bool(operations.cancel(keys.holder(spec_of(self).names, key)))
+
+    def send(
+        self, key: str, name: str, value: object = None, dedupe_key: str | None = None
+    ) -> bool:
+        """Send an event to the job whose dedupe key is `key`. False if none is unfinished."""
+        from ..store.jobs import keys, operations
+
+        holder = keys.holder(spec_of(self).names, values.key(key, "the job's key"))
+        return operations.send(holder, name, value, dedupe_key)
+
+    async def asend(
+        self, key: str, name: str, value: object = None, dedupe_key: str | None = None
+    ) -> bool:
+        return await sync_to_async(self.send)(key, name, value, dedupe_key)
 
     def schedule(
         self,

@@ -29,6 +29,9 @@ class Execution(ABC):
     isolated, kill_after = False, 0.0
     #: Whether it was not started, because the database had no connection for it.
     lacks_connection = False
+    #: For a runner to set. The `atomic()` blocks are those that were open before the handler.
+    callers_blocks = 0
+    after_checkpoint: Callable[[], object] | None = None
 
     #: Monotonic times.
     began: float | None = None
@@ -77,6 +80,10 @@ class Execution(ABC):
             self._alarm.ring_if_due()
             if self.timed_out_at is not None:
                 raise self._timeout_error()
+
+    def accept_return(self) -> None:
+        """Raise if a handler that has returned has not succeeded."""
+        self.raise_if_timed_out()
 
     def time_out(self) -> None:
         self.timed_out_at = time.monotonic()

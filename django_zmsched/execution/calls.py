@@ -73,7 +73,7 @@ def _keep(execution: Execution, result: Any) -> None:
     if result is not None:
         _refuse_unrun_body(execution, result)
     execution.result = result
-    execution.raise_if_timed_out()
+    execution.accept_return()
 
 
 def _refuse_unrun_body(execution: Execution, result: Any) -> None:

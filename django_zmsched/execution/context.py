@@ -12,6 +12,7 @@ from uuid import UUID, uuid5
 from .. import clock, payloads
 from ..common import current, values
 from ..exceptions import Aborted, LeaseLost
+from .workflows.api import WorkflowCalls
 
 if TYPE_CHECKING:
     from ..models import Batch
@@ -79,8 +80,8 @@ def firing_id(name: str, scheduled_for: datetime) -> str:
     return f"{name[-160:]}@{scheduled_for.isoformat(timespec='seconds')}"
 
 
-class JobContext:
-    __slots__ = ("_execution", "_metadata")
+class JobContext(WorkflowCalls):
+    __slots__ = ("_metadata",)
 
     def __init__(self, execution: JobExecution) -> None:
         self._execution = execution
@@ -120,7 +121,9 @@ class JobContext:
 
     @property
     def idempotency_key(self) -> str:
-        return str(uuid5(self.job_id, str(self._execution.options.get("revision", 0))))
+        own = uuid5(self.job_id, str(self._execution.options.get("revision", 0)))
+        step = (workflow := self._execution.workflow) and workflow.present_step()
+        return str(uuid5(own, f"{step.use}:{step.name}") if step else own)
 
     @property
     def correlation_id(self) -> str:

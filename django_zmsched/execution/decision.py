@@ -15,6 +15,7 @@ class Decision(NamedTuple):
         "done",
         "retry",
         "snoozed",
+        "waiting",
         "dead",
         "expired",
         # Back in line, with nothing spent: after it had started, before that, or after a delay.
@@ -64,6 +65,8 @@ def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) 
         # A revoked claim stands again only if the database has forgotten the revocation.
         case "stopped" | "revoked" | "contended":
             return Decision("handed-back")
+        case "waiting":
+            return Decision("waiting")
         case "snoozed":
             return Decision("snoozed", delay=outcome.delay)
     if outcome.fatal_reason:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ..exceptions import GiveUp, Retry, Snooze
+from ..exceptions import GiveUp, Retry, Snooze, Waiting
 
 
 def members(error: BaseException) -> Iterator[BaseException]:
@@ -19,6 +19,8 @@ def gravest(
     """The member that decides what becomes of the job."""
 
     def gravity(member: BaseException) -> int:
+        if isinstance(member, Waiting):
+            return -1
         if isinstance(member, Snooze | Retry):
             return int(isinstance(member, Retry))
         return 4 if isinstance(member, GiveUp) else 2 if is_retried(member) else 3
@@ -27,5 +29,5 @@ def gravest(
 
 
 def asks_to_run_again(error: BaseException) -> bool:
-    """Whether it is only a `Retry` or a `Snooze`, and no failure to report."""
-    return isinstance(gravest(error), Retry | Snooze)
+    """Whether it is only a `Retry`, a `Snooze` or a wait, and no failure to report."""
+    return isinstance(gravest(error), Retry | Snooze | Waiting)

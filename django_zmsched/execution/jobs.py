@@ -12,7 +12,7 @@ from .. import compat, payloads
 from ..common import values
 from ..declare.jobspec import JobSpec
 from ..declare.prepared import dedupe_seconds
-from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze
+from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiting
 from ..models import Batch
 from ..store import db, faults
 from ..store.jobs import claims, results
@@ -21,6 +21,7 @@ from . import errors, observers
 from .base import Execution
 from .context import AbortSignal, Context, JobContext, abort
 from .outcome import UNSTARTED, Outcome, failure_of
+from .workflows.run import Workflow
 
 _CHANGED_ITSELF = (
     "the handler cancelled, moved or replaced its own job, so its transaction was rolled back; "
@@ -35,7 +36,9 @@ class JobExecution(Execution):
     offered_at = 0.0
     #: Whether the completion marker is known to have committed.
     committed = False
-    _marker_sent = _fenced_out = _payload_unfit = False
+    #: Made when the handler first needs it.
+    workflow: Workflow | None = None
+    marker_sent = _fenced_out = _payload_unfit = False
     _result_json: str | None = None
     _marker_error: Error | None = None
     #: Whether an atomic handler has returned, so that all that is left is ours.
@@ -49,7 +52,7 @@ class JobExecution(Execution):
         report_interruption: Callable[[Any], object],
     ) -> None:
         """Raises if the row's options cannot be read."""
-        self.claim, self.spec, self._lease = claim, spec, lease
+        self.claim, self.spec, self.lease = claim, spec, lease
         self.name, self.handler, self.atomic = spec.name, spec.handler, spec.atomic
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
         self.signal, self.report_interruption = AbortSignal(), report_interruption
@@ -94,8 +97,20 @@ class JobExecution(Execution):
             args += handler.take_positional(arguments, self.options.get("positional", 0))
         return handler.function(*args, **arguments)
 
+    def accept_return(self) -> None:
+        if self.timeout is not None:
+            self.raise_if_timed_out()
+        if self.workflow:
+            self.workflow.raise_if_stopped()
+
+    def note_checkpoint(self, claim: Claim) -> None:
+        """`claim` is what ours has become by it."""
+        self.claim = claim
+        if self.after_checkpoint:
+            self.after_checkpoint()
+
     def guard_commit(self) -> None:
-        if not self._marker_sent:  # The handler may have seen the signal and returned early.
+        if not self.marker_sent:  # The handler may have seen the signal and returned early.
             self.signal.raise_if_aborted()
         self._encode_result()
         self._committing = True
@@ -103,26 +118,31 @@ class JobExecution(Execution):
 
     def mark_done(self) -> None:
         db.require_transaction("mark_done()")
+        if self.workflow:
+            self.workflow.raise_if_stopped()
         try:
             self.raise_if_timed_out()
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
         # If the answer to an earlier COMMIT was lost, we cannot tell, and the row decides.
-        again = self._marker_sent and self._marker_stands()
-        self._marker_sent = True
+        again = self.marker_sent and self._marker_stands()
+        self.marker_sent = True
         seconds = dedupe_seconds_of(self.claim, self.spec)
         success = Success(self.claim, self._result_json, self.progress_json(), seconds)
         try:
-            marked = results.mark_done(success, self._lease, again=again, last=self._committing)
+            marked = results.mark_done(success, self.lease, again=again, last=self._committing)
         except Error as error:
             self._marker_error = error
             raise
         if not marked:
-            self._fenced_out = self._fenced_out or not self.signal.aborted
-            abort(self.signal, "lease-lost")
+            self.note_fenced_out()
             raise LeaseLost(f"the claim on job {self.claim.id} is gone")
         if not self.atomic:
             db.connection().on_commit(self._note_commit)
+
+    def note_fenced_out(self) -> None:
+        self._fenced_out = self._fenced_out or not self.signal.aborted
+        abort(self.signal, "lease-lost")
 
     def _marker_stands(self) -> bool:
         """It has committed, or will with a transaction that is still open, such as a TestCase's."""
@@ -155,7 +175,7 @@ class JobExecution(Execution):
             self._encode_result()
         progress = self.progress and self.progress_json()
         seconds = self.ended and self.ended - self.began
-        if self._marker_sent and self._marker_stands():
+        if self.marker_sent and self._marker_stands():
             return Outcome("marked", self._result_json, progress, seconds)
         if self.interruption:
             outcome = Outcome("timed-out", failure=failure_of(self.interruption))
@@ -167,13 +187,13 @@ class JobExecution(Execution):
             outcome = (
                 Outcome("contended") if self._lost_to_contention(error) else self._raised(error)
             )
-        elif self._marker_sent:
+        elif self.marker_sent:
             # If the marker did commit, the row says so and the failure is not written.
             lost = TransactionManagementError("the transaction of mark_done() was rolled back")
             outcome = Outcome("raised", failure=failure_of(lost))
         else:
             return Outcome("returned", self._result_json, progress, seconds)
-        if not self.spec.rerun and self._marker_sent and isinstance(error, Error):
+        if not self.spec.rerun and self.marker_sent and isinstance(error, Error):
             # The handler has had its effect, and only the record of that has failed.
             outcome = outcome._replace(fatal_reason="crashed")
         return outcome._replace(
@@ -182,7 +202,9 @@ class JobExecution(Execution):
 
     def _lost_to_contention(self, error: BaseException) -> bool:
         """Under SERIALIZABLE, neighbours' markers conflict though their handlers do not."""
-        after_marker = self._marker_sent and self._marker_error is None
+        after_marker = self.marker_sent and self._marker_error is None
+        if self.workflow and error is self.workflow.unrecorded:
+            return True
         ours = self._committing or after_marker or error is self._marker_error
         return ours and isinstance(error, Error) and db.vendor().classify(error) == "contention"
 
@@ -196,7 +218,13 @@ class JobExecution(Execution):
             delay = None
         if isinstance(error, Snooze):
             return Outcome("snoozed", delay=delay)
+        if isinstance(error, Waiting) and self.workflow and self.workflow.wait:
+            return Outcome("waiting", wait=self.workflow.wait)
         outcome = Outcome("raised", failure=failure_of(raised, error), delay=delay)
+        if self.workflow and (call := self.workflow.call_behind(error)):
+            outcome = outcome._replace(failed_call=call)
+            if isinstance(error, TimeoutError):  # Each retry would end the same.
+                return outcome._replace(fatal_reason="gave-up")
         if self._payload_unfit:  # It is retried, since a replica with newer code may take it.
             return outcome._replace(exhausted_reason="invalid-payload")
         group_is_named = raised is not error and isinstance(raised, self.spec.retry_on)
@@ -207,7 +235,7 @@ class JobExecution(Execution):
         if isinstance(error, GiveUp):
             return False
         # A connection that breaks under our own transaction or marker is not the handler's fault.
-        if (self.atomic or self._marker_sent) and isinstance(
+        if (self.atomic or self.marker_sent or self.workflow) and isinstance(
             error, OperationalError | InterfaceError
         ):
             return True

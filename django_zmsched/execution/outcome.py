@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ..common import tracebacks
 from ..common.values import UNSTORABLE
 from ..store.jobs.lifecycle import Failure
+from ..store.records import Call, Wait
 
 MAX_TRACEBACK = 8000
 
@@ -17,6 +18,7 @@ class Outcome(NamedTuple):
         "marked",
         "raised",
         "snoozed",
+        "waiting",
         "timed-out",
         # A shutdown aborted it.
         "stopped",
@@ -24,7 +26,8 @@ class Outcome(NamedTuple):
         "revoked",
         # Its own marker found that its claim was gone.
         "fenced-out",
-        # The database refused its marker or its commit because of another transaction.
+        # The database refused its marker because of another transaction, or could not take a
+        # checkpoint for now.
         "contended",
         # It was isolated, and its process ended under it.
         "died",
@@ -44,6 +47,9 @@ class Outcome(NamedTuple):
     delay: timedelta | None = None
     #: Whether it ignored its abort, so that its process had to be killed.
     killed: bool = False
+    wait: Wait | None = None
+    #: The call whose stored failure it did not catch.
+    failed_call: Call | None = None
 
 
 UNSTARTED = Outcome("unstarted")
@@ -57,10 +63,21 @@ def failure_of(error: BaseException, member: BaseException | None = None) -> Fai
         text = tracebacks.text_of(error)
     except BaseException:
         text = f"{kind}: (its traceback cannot be shown)"
+    path, message = f"{named.__module__}.{kind}", message_of(error if member is None else member)
+    return Failure(storable(kind[:200]), _bounded(text), storable(path[:400]), message)
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return _bounded(str(error))
+    except BaseException:
+        return "(its message cannot be shown)"
+
+
+def _bounded(text: str) -> str:
     if len(text) > MAX_TRACEBACK:
         text = f"{text[: MAX_TRACEBACK // 2]}\n[...]\n{text[-MAX_TRACEBACK // 2 :]}"
-    path = f"{named.__module__}.{kind}"
-    return Failure(*map(storable, (kind[:200], text, path[:400])))
+    return storable(text)
 
 
 def storable(text: str) -> str:

@@ -16,9 +16,12 @@ from ..models import Job
 from ..store import db, faults
 from ..store.jobs import changes, claims, damage, inserts, lifecycle, results
 from ..store.records import ClaimKey, Success
+from ..store.workflows import checkpoints, inbox
 from .conclusion import Result
+from .decision import Decision
 from .jobs import dedupe_seconds_of
 from .observers import log_job
+from .outcome import Outcome
 
 
 @dataclass
@@ -66,7 +69,7 @@ def _plainer(result: Result) -> Result:
 def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     successes: list[Success] = []
     others: dict[ClaimKey, list[Result]] = defaultdict(list)
-    for result in batch:
+    for result in _in_step(batch):
         claim, spec, _, outcome = result
         if outcome.kind == "returned":
             seconds = dedupe_seconds_of(claim, spec) if claim.dedupe_key else 0
@@ -76,7 +79,7 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
             )
         # An atomic job's marker has stored everything. Any other came before the result.
         elif outcome.kind != "marked" or (
-            not spec.atomic and (outcome.result_json or outcome.progress_json)
+            not spec.atomic and (outcome.result_json or outcome.progress_json or claim.awaited_at)
         ):
             others[claim.key].append(result)
     for chunk in _chunks(successes):
@@ -93,6 +96,24 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     keys = list(others)
     for start in range(0, len(keys), db.BATCH):
         receipt.locked |= claims.change(set(keys[start : start + db.BATCH]), apply_each)
+
+
+def _in_step(batch: Sequence[Result]) -> Sequence[Result]:
+    """A failover may have lost a run's checkpoint, or the run the answer to one. It runs again."""
+    doubtful = [
+        each.claim
+        for each in batch
+        if each.claim.checkpoints or each.outcome.kind in ("fenced-out", "died")
+    ]
+    if not (forgotten := doubtful and checkpoints.out_of_step(doubtful)):
+        return batch
+    again = Decision("handed-back"), Outcome("revoked")
+    return [
+        Result(each.claim, each.spec, *again)
+        if each.claim.key in forgotten and each.decision.step != "overdue"
+        else each
+        for each in batch
+    ]
 
 
 def _limit_of_places(spec: JobSpec, key: str) -> LimitSpec | None:
@@ -117,6 +138,7 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     job.progress_json = outcome.progress_json or job.progress_json
     if job.state == "done":  # The marker committed, whatever happened after it.
         job.result_json = outcome.result_json or job.result_json
+        job.awaited_at = job.awaited_at and now
         return
     if job.state != "running":
         return
@@ -135,7 +157,12 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
             lifecycle.retry(job, now, delay)
         case "snoozed":
             lifecycle.snooze(job, now, delay)
+        case "waiting":
+            assert outcome.wait is not None
+            inbox.begin_wait(job, now, outcome.wait)
         case "dead":
+            if outcome.failed_call:
+                checkpoints.of(job.id, outcome.failed_call).update(fatal=True)
             end_unsuccessfully(job, now, spec, "dead", decision.detail)
         case "expired":
             end_unsuccessfully(job, now, spec, "cancelled", "expired")

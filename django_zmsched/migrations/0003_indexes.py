@@ -6,7 +6,7 @@ from django_zmsched.models.schema import AddIndexOnline, PartialIndex
 class Migration(migrations.Migration):
     atomic = False
 
-    dependencies = [("django_zmsched", "0002_claim_identity")]
+    dependencies = [("django_zmsched", "0002_tables")]
 
     operations = [
         AddIndexOnline(
@@ -23,5 +23,13 @@ class Migration(migrations.Migration):
         ),
         AddIndexOnline(
             "Batch", PartialIndex(name="zmsched_batch_open", fields=["id"], where={"state": "open"})
+        ),
+        AddIndexOnline(
+            "Job",
+            PartialIndex(
+                name="zmsched_job_awaited",
+                fields=["awaited_at"],
+                where={"awaited_at__isnull": False, "finished_at__isnull": False},
+            ),
         ),
     ]

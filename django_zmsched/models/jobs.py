@@ -3,6 +3,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from asgiref.sync import sync_to_async
 from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
@@ -11,6 +12,7 @@ from ..common import values
 from ..exceptions import InvalidPayload
 from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
+from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
 FINISHED = ("done", "dead", "cancelled")
@@ -75,6 +77,14 @@ class Job(models.Model):
     lost_messages = models.IntegerField(null=True)
     failed_publishes = models.IntegerField(null=True)
 
+    #: How often its steps have been written. A holder's next write must match this too, so that
+    #: no run goes on from a step that the database has forgotten.
+    checkpoints = models.IntegerField(null=True)
+    #: While it waits in a call: the kind of that call, a colon, and its name.
+    waits_for = ExactCharField(max_length=210, null=True)
+    #: Set while some job has yet to hear of its end, which it may from this time on.
+    awaited_at = models.DateTimeField(null=True)
+
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
     #: Of either key. Keys are too long to index, and must not be compared by a collation.
@@ -95,6 +105,7 @@ class Job(models.Model):
     progress_json = UnicodeTextField(null=True)
     history_json = UnicodeTextField(null=True)
     error_type = ExactCharField(_("error"), max_length=200, default="")
+    error_text = UnicodeTextField(null=True)
     error = UnicodeTextField(_("traceback"), default="")
 
     #: Whether the enqueue that returned this instance made the job.
@@ -166,6 +177,11 @@ class Job(models.Model):
                 fields=["batch_id", "state"],
                 where={"batch_id__isnull": False},
             ),
+            PartialIndex(
+                name="zmsched_job_awaited",
+                fields=["awaited_at"],
+                where={"awaited_at__isnull": False, "finished_at__isnull": False},
+            ),
         ]
 
     def __str__(self) -> str:
@@ -206,6 +222,21 @@ class Job(models.Model):
             reported = (owner.values_list("progress", flat=True).first() or {}).get(str(self.id))
         return Progress(*reported) if reported else None
 
+    @property
+    def steps(self) -> list[Step]:
+        """Its calls, in the order in which they were first recorded. This is a query."""
+        steps = Step.objects.using(router.db_for_write(Job)).filter(job_id=self.pk)
+        return list(steps.order_by("id"))
+
+    def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
+        """Send it an event, in the caller's transaction. False if it has finished."""
+        from ..store.jobs import operations
+
+        return operations.send(models.Q(pk=self.pk), name, value, dedupe_key)
+
+    async def asend(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
+        return await sync_to_async(self.send)(name, value, dedupe_key)
+
     def wait(self, timeout: values.Duration | None = None) -> "Job":
         """Refresh the job until it has finished, or raise `TimeoutError`."""
         seconds = values.span(values.LONGEST if timeout is None else timeout, "timeout")
@@ -238,38 +269,6 @@ class Job(models.Model):
     def _reload(self) -> "Job":
         self.refresh_from_db(using=router.db_for_write(Job))
         return self
-
-
-class Batch(models.Model):
-    id = models.UUIDField(primary_key=True)
-    #: `open` until its members have finished, then `done` or `failed`.
-    state = ExactCharField(_("state"), max_length=10, default="open")
-    total = models.IntegerField(_("jobs"), default=0)
-    #: Of its first member. This and the counts at its end outlast the members, which are pruned.
-    name = ExactCharField(_("name"), max_length=200, null=True)
-    dead = models.IntegerField(null=True)
-    cancelled = models.IntegerField(null=True)
-    created_at = models.DateTimeField(_("created at"))
-    finished_at = models.DateTimeField(_("finished at"), null=True)
-    then_json = UnicodeTextField(null=True)
-    on_failure_json = UnicodeTextField(null=True)
-    callback_id = models.UUIDField(_("callback"), null=True)
-
-    class Meta:
-        verbose_name = _("batch")
-        verbose_name_plural = _("batches")
-        default_permissions = ["view", "change"]
-        indexes = [
-            models.Index(fields=["state", "finished_at"], name="zmsched_batch_state"),
-            PartialIndex(name="zmsched_batch_open", fields=["id"], where={"state": "open"}),
-        ]
-
-    def __str__(self) -> str:
-        return str(self.id)
-
-    @property
-    def jobs(self) -> models.QuerySet[Job]:
-        return Job.objects.using(router.db_for_write(Job)).filter(batch_id=self.id).order_by("id")
 
 
 class PausedQueue(models.Model):

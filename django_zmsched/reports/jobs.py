@@ -27,8 +27,9 @@ from .words import Tally, count, span
 LIST_CAP = 1000
 DEAD_CAP = 100_000
 STAGES = ("due", "held", "later")
-#: Every word that a list shows for a job. `later` takes in `retrying`, and `running` `claimed`.
-STATES = (*Job.State.values, *STAGES, "retrying", "claimed", "unfinished")
+#: Every word that a list shows for a job. `later` takes in these, and `running` `claimed`.
+KINDS_OF_LATER = ("retrying", "waiting")
+STATES = (*Job.State.values, *STAGES, *KINDS_OF_LATER, "claimed", "unfinished")
 _HELD = Q(state="pending", stage="held", limit_key__isnull=False)
 _HEAVY = ("payload_json", "metadata_json", "result_json", "history_json", "error")
 
@@ -49,7 +50,8 @@ def waiting(stage: str, now: datetime) -> list[Q]:
         "due": [Q(state="pending", stage="ready"), later & Q(next_attempt_at__lte=now)],
         "held": [_HELD],
         "later": [later & Q(next_attempt_at__gt=now)],
-        "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0)],
+        "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0, waits_for=None)],
+        "waiting": [later & Q(next_attempt_at__gt=now, waits_for__isnull=False)],
     }[stage]
 
 
@@ -63,7 +65,7 @@ def standing(job: Job, now: datetime) -> str:
         return "held"
     if job.next_attempt_at <= now:
         return "due"
-    return "retrying" if job.attempts else "later"
+    return "waiting" if job.waits_for else "retrying" if job.attempts else "later"
 
 
 def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
@@ -142,7 +144,7 @@ class Filter:
         """If it asks for pending jobs, where they wait."""
         if self.state == "pending":
             return STAGES
-        return (self.state,) if self.state in (*STAGES, "retrying") else ()
+        return (self.state,) if self.state in (*STAGES, *KINDS_OF_LATER) else ()
 
     def which(self, now: datetime) -> Q:
         columns = {

@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 
 from ..models import Job
 from ..store.jobs import lifecycle
-from . import held, words
+from . import held, words, workflows
 from .jobs import standing
 from .replicas import Cluster
 
@@ -50,6 +50,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             text = _("Its run was cut short, and it has rerun=False. A replica will mark it dead.")
         case "held" if cluster.handles(job.name, job.queue) or not cluster.working:
             return held.explain(job, cluster)
+        case "waiting":
+            return workflows.explain_wait(job, now)
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if [each["event"] for each in job.history[-1:]] == ["not-published"]:

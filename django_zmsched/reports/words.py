@@ -1,20 +1,21 @@
 """Times, counts and schedules, as people read and type them."""
 
+import json
 import re
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import datetime, timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.utils import timezone, translation
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
-from .. import compat
+from .. import compat, payloads
 from ..common import values
-from ..exceptions import InvalidOption
+from ..exceptions import InvalidOption, InvalidPayload
 from ..triggers import dialect
 
 
@@ -162,3 +163,21 @@ def _nearest_locale(catalogues: Path) -> str:
 def cautions(expression: str) -> list[str]:
     """Where a cron expression does not fire as it seems to say."""
     return list(dialect.parse(expression).uneven_steps())
+
+
+def pretty(stored: str) -> str:
+    """Stored JSON, for people."""
+    try:
+        return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
+    except InvalidPayload:
+        return stored
+
+
+def read_value(typed: str) -> Any:
+    """An event's value. A bare word is refused, since `no` would be true."""
+    try:
+        return payloads.decode(typed.strip() or "null")
+    except InvalidPayload as error:
+        raise InvalidPayload(
+            f'{error}; write the value like true, "yes" or {{"card": 7}}'
+        ) from None

@@ -8,9 +8,10 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from .. import conf
 from ..common.logs import logger
-from ..models import Batch, Job, Lease, LimitKey, Memo, NameSample, Run, Sample
+from ..models import Batch, InboxItem, Job, Lease, LimitKey, Memo, NameSample, Run, Sample
 from ..models.jobs import FINISHED, UNFINISHED
 from . import db, faults, samples
+from .jobs import cascade
 
 SUCCESSES_KEPT = 1000
 SAMPLES_KEPT = timedelta(days=2)
@@ -44,6 +45,8 @@ def _delete_batch(expired: QuerySet[Any]) -> int:
 def _delete(expired: QuerySet[Any]) -> int:
     # Locked and tested again, so that a job which is being revived is left alone.
     ids = list(db.lock_available(expired).values_list("pk", flat=True))
+    if expired.model is Job:
+        cascade.forget(ids)
     db.rows(expired.model).filter(pk__in=ids).only("pk").delete()
     return len(ids)
 
@@ -53,6 +56,9 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     # A dead callback may be replayed, and would then sum up a batch with no members.
     callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=[*UNFINISHED, "dead"])
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
+    # Any parent that is not done may run again.
+    parent = db.rows(Job).filter(pk=OuterRef("job_id")).exclude(state="done")
+    links = db.rows(InboxItem).filter(Exists(parent), child_id=OuterRef("pk"))
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
@@ -60,7 +66,7 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)
-            yield old.exclude(batch_id__in=needed)
+            yield old.exclude(batch_id__in=needed).exclude(Exists(links))
 
     members = db.rows(Job).filter(batch_id=OuterRef("pk"))
     closed = Q(state__in=["done", "failed"], finished_at__lte=now - retention.finished)

@@ -31,6 +31,8 @@ class Claim(NamedTuple):
     metadata_json: str | None
     options_json: str | None
     limit_key: str | None
+    awaited_at: datetime | None
+    checkpoints: int | None
 
     @property
     def key(self) -> ClaimKey:
@@ -48,6 +50,28 @@ class Success(NamedTuple):
     @property
     def written(self) -> tuple[str | None, str | None, int]:
         return self[1:4]
+
+
+class Call(NamedTuple):
+    """One of a handler's steps or waits, by what it is found again in a later run."""
+
+    name: str
+    use: int
+    kind: str
+
+
+class Checkpoint(NamedTuple):
+    result_json: str | None = None
+    error_type: str | None = None
+    error_text: str | None = None
+    until: datetime | None = None
+    finished: bool = True
+
+
+class Wait(NamedTuple):
+    #: As `Job.waits_for`.
+    what: str
+    until: datetime | None
 
 
 def new_claim_id() -> int:

@@ -15,9 +15,10 @@ from django.utils.translation import gettext_lazy as _
 from ..models import Job, Run
 from ..reports import access, charts, problems, queues, runs, traffic, words
 from ..reports.replicas import Cluster
+from ..store.jobs.lifecycle import NEVER
 
 register = template.Library()
-for function in (words.span, words.stamp, words.zoned, words.count, runs.why):
+for function in (words.span, words.stamp, words.zoned, words.count, words.pretty, runs.why):
     register.filter(f"zm_{function.__name__}", function)
 register.simple_tag(words.describe_needs, name="zm_describe_needs")
 
@@ -28,6 +29,7 @@ _LABELS = {
     "held": _("held"),
     "later": _("later"),
     "retrying": _("retrying"),
+    "waiting": _("waiting"),
     "claimed": _("claimed"),
     "active": _("active"),
     "overdue": _("overdue"),
@@ -57,7 +59,7 @@ def zm_pill(word: str) -> str:
 
 @register.filter
 def zm_when(instant: datetime | None, now: datetime) -> str:
-    if not instant:
+    if not instant or instant == NEVER:
         return ""
     parts = instant.isoformat(), words.stamp(instant), words.relative(instant, now)
     return format_html('<time datetime="{}" title="{}">{}</time>', *parts)

@@ -17,3 +17,11 @@ class Reminder(models.Model):
 
     def __str__(self) -> str:
         return f"Reminder to {self.seller}"
+
+
+class Offer(models.Model):
+    contract = models.ForeignKey(Contract, models.CASCADE)
+    state = models.CharField(max_length=10, default="open")
+
+    def __str__(self) -> str:
+        return f"Offer {self.pk}, {self.state}"

@@ -1,8 +1,11 @@
 from datetime import timedelta
 
 from django.db import transaction
+from django.utils.timezone import now
 
 from django_zmsched import batch
+from testproject.marketplace.models import Contract
+from testproject.marketplace.tasks import renew
 
 from . import tasks
 
@@ -14,6 +17,13 @@ def seed() -> None:
             dedupe_key=f"order:{order_id}", correlation_id=f"checkout-{order_id}"
         )
         delivery.enqueue(order_id, status)
+    # One sleeps for 14 months, one waits for its answer, and one has had it.
+    for seller, days in [("acme", 455), ("globex", 25), ("initech", 20)]:
+        contract = Contract.objects.get_or_create(
+            seller=seller, defaults={"renews_at": now() + timedelta(days)}
+        )[0]
+        renew.using(dedupe_key=f"renewal:{seller}").enqueue(contract.pk)
+    renew.send("renewal:initech", "answer", {"card": "4242"}, dedupe_key="first")
     for user_id, days in [(42, 425), (43, 180), (44, 30)]:
         reminder = tasks.send_mail.using(dedupe_key=f"renewal:{user_id}", delay=timedelta(days))
         reminder.enqueue(user_id, "renewal")

@@ -97,5 +97,5 @@ def test_a_migration_of_indexes_that_was_cut_short_can_run_again(transactional_d
         call_command("migrate", "django_zmsched", "0003", verbosity=0)
     call_command("migrate", "django_zmsched", verbosity=0)
     built = [each["sql"] for each in sent if each["sql"].startswith("CREATE INDEX")]
-    assert len(built) == (3 if connection.vendor == "postgresql" else 0)
+    assert len(built) == (4 if connection.vendor == "postgresql" else 0)
     assert all("CONCURRENTLY" in each for each in built)

@@ -137,7 +137,10 @@ def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
         assert bool(marks(folder, "aborted-cancelled")) == (what != "c")
     assert Effect.objects.filter(key="finally").count() == 2
     moved, folder = scene.running("gate")
-    assert scene.fleet.manage("zmsched", "move", str(moved.id), "--due-at=2001-01-01T00:00Z").wait() == 0
+    assert (
+        scene.fleet.manage("zmsched", "move", str(moved.id), "--due-at=2001-01-01T00:00Z").wait()
+        == 0
+    )
     until(lambda: len(marks(folder, "started")) == 2 and gone(everyone(folder)[0]))
     (folder / "go").touch()
     assert moved.wait(30).state == "done"

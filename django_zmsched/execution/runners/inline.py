@@ -26,6 +26,15 @@ def run(execution: Execution) -> None:
     own.run(clock.given.set, clock.given.get())
     connection = db.connection()
     savepoint = connection.savepoint()
+
+    def keep_steps() -> None:
+        nonlocal savepoint
+        savepoint = connection.savepoint()
+
+    execution.after_checkpoint, execution.callers_blocks = (
+        keep_steps,
+        compat.open_blocks(connection),
+    )
     if execution.handler.is_async:
         own.run(async_to_sync(_call_with), execution, list(connections.all()))
     else:

@@ -39,6 +39,18 @@ def enqueue(options: Namespace) -> Answer:
     return Answer({**facts_of(job), "created": job.created}, [text])
 
 
+def send(options: Namespace) -> Answer:
+    value, named = words.read_value(options.value), jobs.Filter(name=options.name or "")
+    if not (job := _one_job(options.target, named.which(db.now()))):
+        return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
+    if not job.send(options.event, value, options.dedupe_key):
+        return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
+    kind, _, awaited = (job.waits_for or "").partition(":")
+    differs = kind == "receive" and awaited != options.event.strip()
+    note = f" It waits for {awaited!r}, so this one is kept for later." * differs
+    return _changed(1, f"Sent {options.event.strip()!r} to {job}.{note}")
+
+
 def cancel(options: Namespace) -> Answer:
     return _act(options, operations.cancel, "Cancelled")
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from ...reports import words
 from ...reports.jobs import STATES
 from ...reports.names import ORDERS
-from . import acting, showing
+from . import acting, explaining, showing
 from .output import Answer
 
 
@@ -76,7 +76,9 @@ def add_to(command: ArgumentParser) -> None:
     parser.add_argument("search", nargs="?", default="", help="Part of a name.")
     parser.add_argument("--order", choices=ORDERS, default="failing", type=str.lower)
 
-    parser = add("explain", showing.explain, "Say where a job stands, why, and how it got there.")
+    parser = add(
+        "explain", explaining.explain, "Say where a job stands, why, and how it got there."
+    )
     parser.add_argument("target", help="An id, a key or a correlation id.")
 
     parser = add("enqueue", acting.enqueue, "Enqueue a job.")
@@ -86,6 +88,13 @@ def add_to(command: ArgumentParser) -> None:
     parser.add_argument("--dedupe-key")
     parser.add_argument("--queue")
     parser.add_argument("--priority", type=int)
+
+    parser = add("send", acting.send, "Send an event to an unfinished job.")
+    parser.add_argument("target", help="The job's id or key.")
+    parser.add_argument("event", help="The event's name.")
+    parser.add_argument("value", nargs="?", default="null", help="As JSON.")
+    parser.add_argument("--name", help="The job's name, if several have that key.")
+    parser.add_argument("--dedupe-key", help="A repeat with the same key adds nothing.")
 
     add_action("run", acting.run, "Run waiting jobs now, or the schedule that the target names.")
     add_action("cancel", acting.cancel, "Cancel unfinished jobs.")

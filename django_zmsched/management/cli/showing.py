@@ -1,7 +1,6 @@
 """The subcommands that change nothing."""
 
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
 from ... import clock
@@ -9,14 +8,14 @@ from ...common import values
 from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import groups, names, problems, queues, runs, timeline, words
-from ...reports.jobs import Filter, searched, standing
+from ...reports import groups, names, problems, queues, runs, words
+from ...reports.jobs import Filter, standing
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, lease_state, rows, upcoming
 from ...store import db
+from ...store.jobs.lifecycle import NEVER
 from .output import Answer, table
 
-MOST_EXPLAINED = 20
 _JOB_FIELDS = (
     *("id", "name", "queue", "priority", "state", "reason", "attempts", "error_type"),
     *("dedupe_key", "coalesce_key", "correlation_id", "limit_key", "batch_id"),
@@ -194,7 +193,7 @@ def jobs(options: Namespace) -> Answer:
     cells = [
         (
             *(job.id, job.name, job.queue, standing(job, now), job.attempts),
-            job.finished_at or job.next_attempt_at,
+            job.finished_at or (job.next_attempt_at != NEVER and job.next_attempt_at) or None,
             (job.dedupe_key or job.coalesce_key or "")[:40],
             job.error_type,
         )
@@ -205,38 +204,3 @@ def jobs(options: Namespace) -> Answer:
     if tally.capped or tally.number > len(found):
         lines.append(f"{len(found)} of {tally}; --count shows more.")
     return Answer([*map(facts_of, found)], lines)
-
-
-def explain(options: Namespace) -> Answer:
-    cluster, data, lines = Cluster.read(), [], []
-    matching = db.rows(Job).filter(searched(options.target)).order_by("-id")
-    found = list(matching.defer("payload_json")[: MOST_EXPLAINED + 1])
-    if not found:
-        text = f"No job has the id, key or correlation id {options.target!r}."
-        why = "They match whole and by case. Otherwise it was never committed, or has been pruned."
-        return Answer([], [text, why], ok=False)
-    for job in found[:MOST_EXPLAINED]:
-        explanation, entries = timeline.explain(job, cluster), timeline.entries(job)
-        story = [entry._asdict() for entry in entries]
-        data.append({**facts_of(job), "explanation": explanation, "timeline": story})
-        lines += ["", str(job), explanation, "", *(f"  {each}" for each in _story(job, entries))]
-    if len(found) > MOST_EXPLAINED:
-        lines += ["", f"These are the newest {MOST_EXPLAINED}; `zmsched jobs` lists them all."]
-    return Answer(data, lines[1:])
-
-
-def _story(job: Job, entries: list[timeline.Entry]) -> Iterator[str]:
-    progress = job.progress
-    facts = {
-        "queue": job.queue,
-        "key": job.dedupe_key or job.coalesce_key,
-        "correlation id": job.correlation_id,
-        "limit": job.limit_key,
-        "batch": job.batch_id,
-        "progress": progress and f"{progress.done} of {progress.total or '?'}",
-    }
-    yield from table([], [fact for fact in facts.items() if fact[1]])
-    yield ""
-    yield from table([], [(entry.at, entry.text) for entry in entries])
-    if job.error:
-        yield from ["", *job.error.splitlines()]

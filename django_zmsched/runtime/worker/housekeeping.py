@@ -13,6 +13,7 @@ from ...models import Job
 from ...store import batches
 from ...store.jobs import promotion, sweeps
 from ...store.limits import admission, redeploys
+from ...store.workflows import children, inbox
 from ..loop import Duty
 from .pipeline import Pipeline
 
@@ -43,6 +44,8 @@ class Housekeeping:
             "recalling lost messages": sweeps.recall,
             "admitting limited jobs": self._admit,
             "closing batches": batches.Closer().close_finished,
+            "telling parents": children.deliver,
+            "waking jobs": inbox.wake,
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
@@ -74,6 +77,8 @@ class Housekeeping:
             "recalling lost messages": agenda.recall,
             "admitting limited jobs": agenda.admit,
             "closing batches": agenda.close and now,
+            "telling parents": agenda.deliver,
+            "waking jobs": agenda.wake,
         }
         self._due = {name: now for name, at in times.items() if at and at <= now}
         self._looked_at = began

@@ -136,11 +136,12 @@ class Writer:
         if not timed:
             return
         self._meter.observe("run", name, seconds=[took for _, took, _ in timed])
-        # Of first attempts, since a retry's backoff is no sign that the queue is behind.
-        first_lags = [lag for lag, _, claim in timed if not claim.attempts]
+        # Neither a retry's backoff nor a workflow's wait is a sign that the queue is behind.
+        timely = [each for each in timed if not each[2].checkpoints]
+        first_lags = [lag for lag, _, claim in timely if not claim.attempts]
         self._meter.observe("due_lag", name, seconds=first_lags)
         if done:
-            self._meter.observe("send_lag", name, seconds=[lag + took for lag, took, _ in timed])
+            self._meter.observe("send_lag", name, seconds=[lag + took for lag, took, _ in timely])
             if logger.isEnabledFor(logging.DEBUG):
                 for _, took, claim in timed:
                     log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")

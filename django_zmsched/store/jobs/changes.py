@@ -22,6 +22,8 @@ _CHANGING = [
     "published_for",
     "lost_messages",
     "failed_publishes",
+    "waits_for",
+    "awaited_at",
     "attempts",
     "crashes",
     "replica",
@@ -37,6 +39,7 @@ _CHANGING = [
     "progress_json",
     "history_json",
     "error_type",
+    "error_text",
     "error",
 ]
 _LOADED = dict.fromkeys(each.attname for each in Job._meta.fields if each.name != "payload_json")
@@ -59,7 +62,7 @@ def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> Non
     db.update_each(changed, [*_CHANGING, *also])
     # Whatever the change was, it may have freed room under the job's limit.
     request_admission((job.limit_key for job in changed), now)
-    if any(job.state == "pending" or job.batch_id for job in changed):
+    if any(job.state == "pending" or job.batch_id or job.awaited_at for job in changed):
         wakeups.announce()
 
 

@@ -53,6 +53,7 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
             finished_at=now,
             key_scope=Case(When(coalesce_key=None, then="key_scope")),
             error_type=error_type,
+            error_text=why,
             error=why,
         )
         changes.request_admission([limit_key], now)

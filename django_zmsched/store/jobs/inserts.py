@@ -16,7 +16,7 @@ from ...declare.prepared import Prepared
 from ...models import Job
 from .. import db, wakeups
 from ..vendors import postgres_inserts
-from . import changes, keys, lifecycle
+from . import cascade, changes, keys, lifecycle
 
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
 Row = dict[str, Any]
@@ -101,6 +101,20 @@ def insert_chunk(chunk: list[Prepared]) -> list[str]:
     """The ids of the new jobs, in order. Needs a transaction."""
     now = db.now()
     return _insert_pairs([(each, _row(each, now)) for each in chunk], now)
+
+
+def insert_awaited(jobs: Iterable[Prepared], now: datetime) -> Iterator[list[tuple[str, bool]]]:
+    """A chunk at a time, the id that each job has, and whether it is new. Needs a transaction."""
+    for chunk in _chunks(jobs, _size):
+        pairs: list[Pair] = [(each, _row(each, now) | {"awaited_at": now}) for each in chunk]
+        created, found = set(_insert_pairs(pairs, now)), []
+        for each, row in pairs:
+            if row["id"] in created:
+                found.append((row["id"], True))
+            else:
+                job = _holder(each, [each.name, *each.aliases]) or _insert_keyed(each, row, now)
+                found.append((job.id.hex, job.created))
+        yield found
 
 
 def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
@@ -210,14 +224,18 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
     # Other arguments are another effect, and get another idempotency key.
-    revision = lifecycle.options(job).get("revision", 0)
-    revision += not payloads.same(job.payload_json, prepared.payload_json)
+    differs = not payloads.same(job.payload_json, prepared.payload_json)
+    revision = lifecycle.options(job).get("revision", 0) + differs
+    if differs:
+        cascade.start_over(job, now)
+    elif job.finished:
+        cascade.revive([job], now)
     changes.request_admission([job.limit_key], now)
     for column in (*_REPLACED, "limit_key", "dedupe_seconds"):
         setattr(job, column, row.get(column))
     job.options_json = payloads.encode({**prepared.options, "revision": revision}, "options")
     lifecycle.move(job, now, row["due_at"], "replaced")
-    changes.save([job], now, also=_REPLACED)
+    changes.save([job], now, also=[*_REPLACED, "checkpoints"])
 
 
 def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:

@@ -3,7 +3,7 @@
     enqueue -> pending (later -> held -> ready) -> running -> done
                   ^                                  |  |
                   +--- retry, snooze, hand back, ----+  +---> dead
-                       lose, move, replace, replay
+                       wait, lose, move, replace, replay
 
 A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
 `cancelled`. Three steps are too frequent for model instances, and are statements over many rows:
@@ -15,14 +15,14 @@ The history is for people. Whatever a later step depends on has a column.
 
 import math
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from ... import payloads
 from ...common import current
 from ...exceptions import InvalidPayload
 from ...models import Job
-from ..records import new_claim_id
+from ..records import Wait, new_claim_id
 
 MAX_EVENTS = 50
 #: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
@@ -35,12 +35,15 @@ MAY_HAVE_RUN = 100
 #: A claimed job starts within this many seconds, or is handed back.
 START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
+#: The next attempt of a job that waits with no timeout.
+NEVER = datetime(9900, 1, 1, tzinfo=UTC)
 
 
 class Failure(NamedTuple):
     kind: str
     traceback: str
     class_path: str
+    message: str = ""
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
@@ -57,6 +60,11 @@ def options(job: Job) -> dict[str, Any]:
     return dict(payloads.decode(job.options_json or "{}"))
 
 
+def expires_of(job: Job) -> datetime | timedelta | None:
+    """For a new date. A job that has steps has started for good."""
+    return None if job.checkpoints else options(job).get("expires")
+
+
 def note(job: Job, now: datetime, event: str, **details: Any) -> None:
     history = job.history
     if event in _FOLDED and history and history[-1]["event"] == event:
@@ -65,13 +73,13 @@ def note(job: Job, now: datetime, event: str, **details: Any) -> None:
     job.history_json = payloads.escaped(payloads.encode(history[-MAX_EVENTS:], "history", math.inf))
 
 
-def _wait(job: Job, now: datetime, until: datetime) -> None:
+def _line_up(job: Job, now: datetime, until: datetime) -> None:
     # A new token takes the claim from whoever holds one: their writes now match nothing.
     job.token, job.claim_id = job.token + 1, None
     job.state, job.reason = "pending", ""
     job.stage = stage_for(until, now, job.limit_key)
     job.next_attempt_at = until
-    job.replica = job.started_at = job.finished_at = None
+    job.replica = job.started_at = job.finished_at = job.waits_for = None
 
 
 def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
@@ -97,7 +105,7 @@ def time_out(job: Job, now: datetime, failure: Failure) -> None:
 def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "failed") -> None:
     _started(job)
     job.attempts += 1
-    job.error_type, job.error = failure.kind, failure.traceback
+    job.error_type, job.error_text, job.error = failure.kind, failure.message, failure.traceback
     details = {"attempt": job.attempts, "replica": job.replica, "started_at": job.started_at}
     details["class_path"] = failure.class_path
     note(job, now, event, due_at=job.next_attempt_at, traceback=failure.traceback, **details)
@@ -105,7 +113,7 @@ def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "faile
 
 def retry(job: Job, now: datetime, delay: timedelta) -> None:
     job.crashes = 0
-    _wait(job, now, now + delay)
+    _line_up(job, now, now + delay)
 
 
 def snooze(job: Job, now: datetime, delay: timedelta) -> None:
@@ -114,12 +122,24 @@ def snooze(job: Job, now: datetime, delay: timedelta) -> None:
     retry(job, now, delay)
 
 
+def wait(job: Job, now: datetime, wait: Wait) -> None:
+    """Until its time, or until `wake`."""
+    _started(job)
+    job.crashes = 0
+    _line_up(job, now, wait.until or NEVER)
+    job.waits_for = wait.what
+
+
+def wake(job: Job, now: datetime) -> None:
+    _line_up(job, now, now)
+
+
 def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
     """Return a claim that was not used up. It spends nothing and keeps its place in line."""
     if started:
         note(job, now, "handed-back", replica=job.replica)
     held_for = (now - (job.started_at or now)).total_seconds()
-    _wait(job, now, min(now, job.next_attempt_at))
+    _line_up(job, now, min(now, job.next_attempt_at))
     # It keeps the room that its limit gave it, unless a rate may have counted it as started.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
@@ -134,13 +154,13 @@ def lack_process(job: Job, now: datetime, failure: Failure) -> None:
 def defer(job: Job, now: datetime, delay: timedelta) -> None:
     """It has to run alone, and the replica that claimed it is busy for long."""
     note(job, now, "handed-back", replica=job.replica)
-    _wait(job, now, now + delay)
+    _line_up(job, now, now + delay)
 
 
 def refile(job: Job, now: datetime, limit_key: str) -> None:
     """Put a job under a limit that its enqueuer did not know of."""
     job.limit_key = limit_key
-    _wait(job, now, min(now, job.next_attempt_at))
+    _line_up(job, now, min(now, job.next_attempt_at))
 
 
 def run_alone(job: Job, now: datetime) -> None:
@@ -159,7 +179,7 @@ def lose(job: Job, now: datetime) -> None:
     if job.claim_id is None and job.started_at:
         job.expires_at = None
     note(job, now, "lost", replica=job.replica)
-    _wait(job, now, min(now, job.next_attempt_at))
+    _line_up(job, now, min(now, job.next_attempt_at))
 
 
 def publish(job: Job, now: datetime, lease: float) -> None:
@@ -186,14 +206,14 @@ def fail_to_publish(job: Job, now: datetime, lease: float, error: str) -> None:
     note(job, now, "not-published", error=error)
     failures = job.failed_publishes or 0
     job.failed_publishes = failures + 1
-    _wait(job, now, now + timedelta(seconds=min(2 ** min(failures, 20), lease)))
+    _line_up(job, now, now + timedelta(seconds=min(2 ** min(failures, 20), lease)))
 
 
 def recall(job: Job, now: datetime) -> None:
     """Give up on a message that nobody picked up. It spends nothing and keeps its place in line."""
     note(job, now, "not-picked-up")
     job.lost_messages = (job.lost_messages or 0) + 1
-    _wait(job, now, min(now, _place_in_line(job)))
+    _line_up(job, now, min(now, _place_in_line(job)))
 
 
 def note_request(job: Job, now: datetime, event: str, **details: Any) -> None:
@@ -215,19 +235,19 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
     _revoke(job)
     job.attempts = job.crashes = 0
     job.progress_json = None
-    _wait(job, now, at)
+    _line_up(job, now, at)
 
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    job.due_at, job.expires_at = due_at, expiry(options(job).get("expires"), due_at)
+    job.due_at, job.expires_at = due_at, expiry(expires_of(job), due_at)
     _start_over(job, now, due_at)
 
 
 def hurry(job: Job, now: datetime) -> None:
     """Skip the rest of a wait, for its time or for a pick-up. The date and the attempts stay."""
     note_request(job, now, "hurried", was=job.next_attempt_at)
-    _wait(job, now, now)
+    _line_up(job, now, now)
 
 
 def cancel(job: Job, now: datetime) -> None:

@@ -5,16 +5,20 @@ from datetime import datetime
 
 from django.db.models import Q
 
+from ... import payloads
+from ...common import values
 from ...declare.prepared import check_expiry
 from ...exceptions import InvalidOption
 from ...models import Job, PausedQueue
 from ...models.jobs import UNFINISHED
 from .. import db, wakeups
-from . import changes, keys, lifecycle
+from ..workflows import inbox
+from . import cascade, changes, keys, lifecycle
 
 #: The jobs that each of an operator's actions changes.
 APPLIES = {
-    "run": Q(state="pending", stage="later") | Q(state="published"),
+    "run": Q(Q(waits_for=None) | Q(waits_for__startswith="sleep:"), state="pending", stage="later")
+    | Q(state="published"),
     "move": Q(state__in=UNFINISHED),
     "cancel": Q(state__in=UNFINISHED),
     "replay": Q(state="dead", finished_at__isnull=False),
@@ -33,13 +37,13 @@ def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
 
     def change(job: Job, now: datetime) -> None:
         try:
-            check_expiry(lifecycle.options(job).get("expires"), due_at)
+            check_expiry(lifecycle.expires_of(job), due_at)
         except InvalidOption:
             if expiring is None:
                 raise
             expiring.add(job)
         else:
-            lifecycle.move(job, now, due_at)
+            cascade.end_wait_at(job, now, lambda job: lifecycle.move(job, now, due_at))
 
     return len(set(_apply(which & APPLIES["move"], change)).difference(expiring or ()))
 
@@ -51,16 +55,34 @@ def cancel(which: Q) -> int:
         else:
             lifecycle.cancel(job, now)
 
-    changed = _apply(which & ~Q(state="cancelled"), change)
+    def then(jobs: list[Job], now: datetime) -> None:
+        cascade.cancel_children((job for job in jobs if job.state == "cancelled"), now)
+
+    changed = _apply(which & ~Q(state="cancelled"), change, then)
     return sum(job.state == "cancelled" for job in changed)
 
 
 def replay(which: Q) -> int:
-    return len(_apply(which & APPLIES["replay"], lifecycle.replay))
+    return len(_apply(which & APPLIES["replay"], lifecycle.replay, cascade.revive))
 
 
 def hurry(which: Q) -> int:
-    return len(_apply(which & APPLIES["run"], lifecycle.hurry))
+    def change(job: Job, now: datetime) -> None:
+        if job.waits_for and job.state == "pending":
+            cascade.end_wait_at(job, now, lambda job: lifecycle.hurry(job, now))
+        else:
+            lifecycle.hurry(job, now)
+
+    return len(_apply(which & APPLIES["run"], change))
+
+
+def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
+    name, value_json = values.name(name, "the event's name"), payloads.encode(value, "the value")
+    dedupe_key = values.optional(values.key)(dedupe_key, "dedupe_key")
+    ids = db.rows(Job).filter(which, finished_at=None).values_list("pk", flat=True)
+    for id in ids:
+        inbox.put(id, name, value_json, dedupe_key)
+    return bool(ids)
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
@@ -75,13 +97,19 @@ def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
 
 
 @db.transactional
-def _apply(which: Q, change: Callable[[Job, datetime], None]) -> list[Job]:
+def _apply(
+    which: Q,
+    change: Callable[[Job, datetime], None],
+    then: Callable[[list[Job], datetime], None] | None = None,
+) -> list[Job]:
     # The lock settles the race with the completion marker: one of the two sees the other's result.
     locked = list(changes.jobs().filter(which).select_for_update().order_by("pk"))
     now = db.now()
     for job in locked:
         change(job, now)
     changes.save(locked, now)
+    if then:
+        then(locked, now)
     return locked
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import timedelta
 
 from ...models import Job
 from .. import db, faults, vendors, wakeups
@@ -23,6 +24,8 @@ def complete(successes: Sequence[Success]) -> list[Success]:
         missed = [each for kind in by_order.items() for each in _complete_at_once(*kind)]
     else:
         missed = _complete_by_groups(successes)
+    if any(each.claim.awaited_at for each in successes):
+        wakeups.announce()
     # A job that is done already was written by an earlier call, whose answer never arrived.
     standing = claims.standing([each.claim.key for each in missed], finished_at=None)
     return [each for each in missed if each.claim.key in standing]
@@ -87,8 +90,15 @@ def mark_done(success: Success, lease: float, *, again: bool = False, last: bool
         now = db.now()  # In SQL it would be in UTC, and the column may be in another zone.
     done = set_done(attempts="%s", now="%s" if now else vendor.now, **_GIVEN)
     instant = [db.stored_instant(now)] if now else []
+    params = [claim.attempts + 1, *instant, *success.written]
+    if claim.awaited_at:  # Its parent wants its result, which the writer may have yet to store.
+        told_at = claim.awaited_at if last else (now or db.now()) + timedelta(seconds=lease)
+        done, params = f"{done}, awaited_at = %s", [*params, db.stored_instant(told_at)]
+        wakeups.announce()
     marker = f"{_UPDATE} {done} WHERE {claims.FENCE}{'' if again else ' AND finished_at IS NULL'}"
-    params = [claim.attempts + 1, *instant, *success.written, *claims.fence_params(claim)]
+    params += claims.fence_params(claim)
+    if claim.checkpoints:
+        marker, params = f"{marker} AND checkpoints = %s", [*params, claim.checkpoints]
     if claim.limit_key:
         changes.request_admission([claim.limit_key], now or db.now())
     # The row stays locked until the commit, so a cancel, a move or the reaper comes either before

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from ...models import AdmissionRequest, Batch, Job
+from ...models import AdmissionRequest, Batch, InboxItem, Job
 from .. import db, faults
 from . import changes, damage, lifecycle
 
 _JOB = Job._meta.db_table
+_AWAITED = "awaited_at IS NOT NULL AND finished_at IS NOT NULL"
 
 
 class Agenda(NamedTuple):
@@ -22,6 +23,8 @@ class Agenda(NamedTuple):
     recall: datetime | None
     admit: datetime | None
     close: datetime | None
+    deliver: datetime | None
+    wake: datetime | None
 
 
 def _earliest(column: str, source: str) -> str:
@@ -47,6 +50,8 @@ def _read_agenda() -> Agenda:
             _earliest("next_attempt_at", f"{_JOB} WHERE state = 'published'"),
             _earliest("at", AdmissionRequest._meta.db_table),
             f"(SELECT created_at FROM {Batch._meta.db_table} WHERE state = 'open' LIMIT 1)",
+            _earliest("awaited_at", f"{_JOB} WHERE {_AWAITED}"),
+            _earliest("notice_at", f"{InboxItem._meta.db_table} WHERE notice_at IS NOT NULL"),
         )
     )
 

@@ -105,18 +105,23 @@ def can_mark_and_commit(connection: Any) -> bool:
     """psycopg2 would send a COMMIT of its own, and binding on the server allows one statement."""
     binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
     is_psycopg3 = hasattr(connection.Database, "adapters")
-    return is_psycopg3 and binds_itself and compat.commits_on_exit(connection)
+    alone = connection.autocommit and not connection.in_atomic_block
+    return is_psycopg3 and binds_itself and (alone or compat.commits_on_exit(connection))
 
 
-def mark_and_commit(connection: Any, marker: str, params: Sequence[Any]) -> bool:
-    """Both in one message. A marker that matches no row raises, so the COMMIT is not reached."""
-    sql = f"""WITH marked AS ({marker} RETURNING '1')
-        SELECT coalesce((SELECT * FROM marked), '{_GONE}')::int"""
+def mark_and_commit(connection: Any, marker: str, params: Sequence[Any], then: str = "") -> bool:
+    """Both in one message. A marker that matches no row raises, so the COMMIT is not reached.
+
+    `then` has further parts for the statement's WITH.
+    """
+    sql = f"""WITH marked AS ({marker} RETURNING id){then}
+        SELECT coalesce((SELECT '1' FROM marked), '{_GONE}')::int"""
+    commit = "; COMMIT" * connection.in_atomic_block
     connection.validate_no_broken_transaction()
     try:
         call = postgres_prepared.call_of(connection, sql)
         with connection.wrap_database_errors:
-            connection.connection.execute(f"SET LOCAL enable_seqscan = off; {call}; COMMIT", params)
+            connection.connection.execute(f"SET LOCAL enable_seqscan = off; {call}{commit}", params)
     except Error as error:
         if _GONE in str(error).partition("\n")[0]:
             return False

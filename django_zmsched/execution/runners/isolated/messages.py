@@ -42,6 +42,10 @@ class Progressed(NamedTuple):
     progress: tuple[float, float | None]
 
 
+class Checkpointed(NamedTuple):
+    """It has written a step."""
+
+
 class Announced(NamedTuple):
     only_ready: bool
 

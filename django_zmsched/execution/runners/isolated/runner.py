@@ -14,6 +14,7 @@ from ....exceptions import MemoryExceeded, ProcessDied
 from ....store import wakeups
 from ....store.jobs.lifecycle import START_WITHIN, Failure
 from ....store.records import Claim
+from ....store.workflows import checkpoints
 from ...context import on_abort
 from ...jobs import JobExecution
 from ...observers import log_job
@@ -134,6 +135,8 @@ class _Attempt:
                     return message
                 case messages.Progressed(progress):
                     self._execution.progress = progress
+                case messages.Checkpointed():
+                    self._execution.note_checkpoint(checkpoints.advanced(self._execution.claim))
                 case messages.Announced(only_ready):
                     wakeups.tell_local(only_ready)
                 case messages.TimerStarted():

@@ -1,0 +1,82 @@
+"""`zmsched explain`."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ...models import Job
+from ...reports import timeline, words, workflows
+from ...reports.jobs import searched
+from ...reports.replicas import Cluster
+from ...store import db
+from .output import Answer, table
+from .showing import facts_of
+
+MOST_EXPLAINED = 20
+
+
+def explain(options: Namespace) -> Answer:
+    cluster, data, lines = Cluster.read(), [], []
+    matching = db.rows(Job).filter(searched(options.target)).order_by("-id")
+    found = list(matching.defer("payload_json")[: MOST_EXPLAINED + 1])
+    if not found:
+        text = f"No job has the id, key or correlation id {options.target!r}."
+        why = "They match whole and by case. Otherwise it was never committed, or has been pruned."
+        return Answer([], [text, why], ok=False)
+    for job in found[:MOST_EXPLAINED]:
+        explanation, entries = timeline.explain(job, cluster), timeline.entries(job)
+        story = [entry._asdict() for entry in entries]
+        flow = workflows.read(job)
+        data.append({**facts_of(job), "explanation": explanation, "timeline": story, **_data(flow)})
+        lines += [
+            "",
+            str(job),
+            explanation,
+            "",
+            *(f"  {each}" for each in _story(job, entries, flow)),
+        ]
+    if len(found) > MOST_EXPLAINED:
+        lines += ["", f"These are the newest {MOST_EXPLAINED}; `zmsched jobs` lists them all."]
+    return Answer(data, lines[1:])
+
+
+def _data(flow: workflows.Flow) -> dict[str, Any]:
+    columns = ("name", "use", "kind", "started_at", "until", "finished_at", "error_type")
+    return {
+        "steps": [{each: getattr(step, each) for each in columns} for step, _ in flow.steps],
+        "children": [child.id for child in flow.children],
+        "parents": [parent.id for parent in flow.parents],
+        "events": [{"name": event.name, "sent_at": event.sent_at} for event in flow.events],
+    }
+
+
+def _tables(flow: workflows.Flow) -> Iterator[str]:
+    steps = [(step, step.kind, step.started_at, step.finished_at, how) for step, how in flow.steps]
+    for headings, cells, others in (
+        (["step", "kind", "began", "finished", "outcome"], steps, flow.earlier_steps),
+        (["child", "state"], [(each, each.state) for each in flow.children], flow.other_children),
+        (["event not received", "sent"], [(e, e.sent_at) for e in flow.events], flow.other_events),
+    ):
+        if cells:
+            yield from ["", *table(headings, cells)]
+        if others:
+            yield f"Not shown: {words.count(others)}."
+
+
+def _story(job: Job, entries: list[timeline.Entry], flow: workflows.Flow) -> Iterator[str]:
+    progress = job.progress
+    facts = {
+        "queue": job.queue,
+        "key": job.dedupe_key or job.coalesce_key,
+        "correlation id": job.correlation_id,
+        "limit": job.limit_key,
+        "batch": job.batch_id,
+        "parent": ", ".join(map(str, flow.parents)),
+        "progress": progress and f"{progress.done} of {progress.total or '?'}",
+    }
+    yield from table([], [fact for fact in facts.items() if fact[1]])
+    yield ""
+    yield from table([], [(entry.at, entry.text) for entry in entries])
+    yield from _tables(flow)
+    if job.error:
+        yield from ["", *job.error.splitlines()]

@@ -1,0 +1,37 @@
+from django.db import models, router
+from django.utils.translation import gettext_lazy as _
+
+from .jobs import Job
+from .schema import ExactCharField, PartialIndex, UnicodeTextField
+
+
+class Batch(models.Model):
+    id = models.UUIDField(primary_key=True)
+    #: `open` until its members have finished, then `done` or `failed`.
+    state = ExactCharField(_("state"), max_length=10, default="open")
+    total = models.IntegerField(_("jobs"), default=0)
+    #: Of its first member. This and the counts at its end outlast the members, which are pruned.
+    name = ExactCharField(_("name"), max_length=200, null=True)
+    dead = models.IntegerField(null=True)
+    cancelled = models.IntegerField(null=True)
+    created_at = models.DateTimeField(_("created at"))
+    finished_at = models.DateTimeField(_("finished at"), null=True)
+    then_json = UnicodeTextField(null=True)
+    on_failure_json = UnicodeTextField(null=True)
+    callback_id = models.UUIDField(_("callback"), null=True)
+
+    class Meta:
+        verbose_name = _("batch")
+        verbose_name_plural = _("batches")
+        default_permissions = ["view", "change"]
+        indexes = [
+            models.Index(fields=["state", "finished_at"], name="zmsched_batch_state"),
+            PartialIndex(name="zmsched_batch_open", fields=["id"], where={"state": "open"}),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    @property
+    def jobs(self) -> models.QuerySet[Job]:
+        return Job.objects.using(router.db_for_write(Job)).filter(batch_id=self.id).order_by("id")

@@ -1,0 +1,101 @@
+"""A job's checkpoints and its inbox. No foreign keys, which every delete of a job would pay for."""
+
+from typing import Any
+
+from django.db import models, router
+
+from .. import payloads
+from .schema import ExactCharField, PartialIndex, UnicodeTextField
+
+
+class Step(models.Model):
+    """The checkpoint of one call. That of a wait is written when the wait begins."""
+
+    job_id = models.UUIDField()
+    name = ExactCharField(max_length=200)
+    #: Counts the calls of this name in one run, from 1.
+    use = models.IntegerField()
+    #: `step`, `sleep`, `call`, `gather` or `receive`.
+    kind = ExactCharField(max_length=10)
+    started_at = models.DateTimeField()
+    #: The end of a sleep or of a timeout.
+    until = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField(null=True)
+    result_json = UnicodeTextField(null=True)
+    #: The error that is its outcome: one that `throws` lists, or a timeout.
+    error_type = UnicodeTextField(null=True)
+    error_text = UnicodeTextField(null=True)
+    #: Set if that outcome ended the job, so that a replay forgets it.
+    fatal = models.BooleanField(null=True)
+
+    class Meta:
+        default_permissions = []
+        constraints = [
+            models.UniqueConstraint(fields=["job_id", "name", "use"], name="zmsched_step_call")
+        ]
+
+    def __str__(self) -> str:
+        return str(self.name) if self.use == 1 else f"{self.name} #{self.use}"
+
+    @property
+    def children(self) -> models.QuerySet["InboxItem"]:
+        inbox = InboxItem.objects.using(router.db_for_write(InboxItem)).exclude(child_id=None)
+        return inbox.filter(job_id=self.job_id, name=self.name, use=self.use).order_by("id")
+
+    @property
+    def result(self) -> Any:
+        """For a call or a gather this is a query, and a child that is not done has None."""
+        if self.kind not in ("call", "gather") or self.finished_at is None:
+            return payloads.decode(self.result_json or "null")
+        results = [child.value for child in self.children]
+        return results if self.kind == "gather" else results[0]
+
+
+class InboxItem(models.Model):
+    """An event that was sent to a job, or the place where a child's end will arrive."""
+
+    job_id = models.UUIDField()
+    #: Of the event, or of the call that waits for the child.
+    name = ExactCharField(max_length=200)
+    #: An event is `sent` and then `received`. A child is `awaited`, and then as it has ended.
+    state = ExactCharField(max_length=10)
+    value_json = UnicodeTextField(null=True)
+    #: From then on, housekeeping has to see whether this has ended the job's wait.
+    notice_at = models.DateTimeField(null=True)
+
+    sent_at = models.DateTimeField(null=True)
+    key_digest = ExactCharField(max_length=40, null=True)
+
+    use = models.IntegerField(null=True)
+    child_id = models.UUIDField(null=True)
+    #: Whether the call made the child, and did not find it under its key.
+    owned = models.BooleanField(null=True)
+    error_type = UnicodeTextField(null=True)
+    error_text = UnicodeTextField(null=True)
+
+    class Meta:
+        default_permissions = []
+        indexes = [
+            models.Index(fields=["job_id", "state", "name", "id"], name="zmsched_inbox_job"),
+            PartialIndex(
+                name="zmsched_inbox_child", fields=["child_id"], where={"child_id__isnull": False}
+            ),
+            PartialIndex(
+                name="zmsched_inbox_notice",
+                fields=["notice_at"],
+                where={"notice_at__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_inbox_key",
+                fields=["job_id", "key_digest"],
+                where={"key_digest__isnull": False},
+                unique=True,
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    @property
+    def value(self) -> Any:
+        return payloads.decode(self.value_json or "null")

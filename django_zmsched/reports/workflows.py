@@ -1,0 +1,91 @@
+"""A job's steps, what it waits for, its children and its parents."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from uuid import UUID
+
+from django.db.models import Count
+from django.utils.translation import gettext as _
+from django.utils.translation import ngettext
+
+from ..models import InboxItem, Job, Step
+from ..store import db
+from ..store.jobs.lifecycle import NEVER
+from ..store.workflows import children, inbox
+from . import words
+
+#: Of steps, the newest so many are shown. Of the rest, the first few.
+STEPS, FEW = 200, 20
+
+
+@dataclass
+class Flow:
+    steps: list[tuple[Step, str]] = field(default_factory=list)
+    earlier_steps: int = 0
+    #: Those that are not done come first.
+    children: list[Job] = field(default_factory=list)
+    other_children: int = 0
+    parents: list[Job] = field(default_factory=list)
+    #: Sent, and not yet received.
+    events: list[InboxItem] = field(default_factory=list)
+    other_events: int = 0
+
+
+def read(job: Job) -> Flow:
+    events = inbox.unreceived(job.id).order_by("id")
+    links = db.rows(InboxItem).filter(child_id=job.id).order_by("-owned", "id")
+    flow = Flow(parents=_jobs([*links.values_list("job_id", flat=True)[:FEW]]))
+    flow.events, flow.other_events = list(events[:FEW]), events[FEW:].count()
+    if not job.checkpoints:
+        return flow
+    states: dict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
+    for name, use, state, count in (
+        children.of(job.id).values_list("name", "use", "state").annotate(Count("pk"))
+    ):
+        states[name, use][state] = count
+    steps = db.rows(Step).filter(job_id=job.id).order_by("-id")
+    flow.steps = [(each, _status(each, states[each.name, each.use])) for each in steps[:STEPS]][
+        ::-1
+    ]
+    flow.earlier_steps = steps[STEPS:].count()
+    ids = children.of(job.id).order_by("id").values_list("child_id", flat=True)
+    flow.children = _jobs([*ids.exclude(state="done")[:FEW], *ids.filter(state="done")[:FEW]][:FEW])
+    flow.other_children = max(0, sum(each.total() for each in states.values()) - FEW)
+    return flow
+
+
+def _jobs(ids: list[UUID | None]) -> list[Job]:
+    found = db.rows(Job).defer("payload_json", "result_json", "history_json").in_bulk(ids)
+    return [found[id] for id in dict.fromkeys(ids) if id in found]
+
+
+def _status(step: Step, states: Counter[str]) -> str:
+    if states:
+        labels = {**dict(Job.State.choices), "awaited": _("unfinished")}
+        return ", ".join(f"{words.count(n)} {labels[state]}" for state, n in states.most_common())
+    if step.finished_at is None:
+        return _("until %s") % words.stamp(step.until) if step.until else _("with no timeout")
+    if step.error_type:
+        return _("timed out") if step.kind == "receive" else _("raised %s") % step.error_type
+    took = words.span(step.finished_at - step.started_at)
+    return (_("received after %s") if step.kind == "receive" else _("took %s")) % took
+
+
+def explain_wait(job: Job, now: datetime) -> str:
+    kind, _colon, name = (job.waits_for or "").partition(":")
+    at = job.next_attempt_at
+    if kind == "receive" and at == NEVER:
+        return _("Waiting for the event “%s”, with no timeout.") % name
+    facts = {"name": name, "at": words.stamp(at), "in": words.relative(at, now)}
+    if kind == "sleep":
+        return _("Sleeping in “%(name)s” until %(at)s, which is %(in)s.") % facts
+    if kind == "receive":
+        return _("Waiting for the event “%(name)s” until %(at)s, which is %(in)s.") % facts
+    left = inbox.awaited(job.id).filter(name=name).count()
+    text = ngettext(
+        "Waiting in “%(name)s” for %(left)s child to finish.",
+        "Waiting in “%(name)s” for %(left)s children to finish.",
+        left,
+    )
+    return text % {**facts, "left": words.count(left)}

@@ -1,0 +1,64 @@
+"""PostgreSQL's statements for steps and children."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from ...models import InboxItem, Step
+from .postgres_sql import JOB, NOW, array, fetch
+
+_INBOX = InboxItem._meta.db_table
+
+#: Follows the fence, in `mark_and_commit`.
+ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
+), added AS (INSERT INTO {Step._meta.db_table}
+    (job_id, name, use, kind, finished_at, started_at, result_json, error_type, error_text)
+    SELECT id, %s::text, %s::int, %s::text, at, at - %s::float8 * interval '1 second',
+        %s::text, %s::text, %s::text
+    FROM marked, given
+)"""
+
+_LINK = f"""
+INSERT INTO {_INBOX} (job_id, name, use, state, child_id, owned)
+SELECT %s::uuid, %s::text, %s::int, 'awaited', id, owned
+FROM unnest(%s::uuid[], %s::bool[]) WITH ORDINALITY AS child (id, owned, place) ORDER BY place
+"""
+
+# One notice for each parent is enough.
+_DELIVER = f"""
+WITH delivered AS (
+    UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
+        error_type = child.error_type, error_text = child.error_text,
+        notice_at = CASE WHEN child.is_first THEN {NOW} END
+    FROM (
+        SELECT link.ctid AS place, job.*,
+            row_number() OVER (PARTITION BY link.job_id) = 1 AS is_first
+        FROM unnest(%(ids)s::uuid[]) ended (id), LATERAL (
+            SELECT state, result_json, error_type, error_text FROM {JOB} WHERE id = ended.id LIMIT 1
+        ) job, LATERAL (
+            SELECT ctid, job_id FROM {_INBOX} WHERE child_id = ended.id AND state || '' = 'awaited'
+            OFFSET 0
+        ) link
+    ) child WHERE item.ctid = child.place
+), told AS (UPDATE {JOB} SET awaited_at = NULL WHERE id = ANY(%(ids)s::uuid[]))
+SELECT 1
+"""
+_ENDED = f"""
+SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
+ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
+"""
+
+
+def link(
+    connection: Any, job_id: str, name: str, use: int, children: Sequence[tuple[str, bool]]
+) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(_LINK, [job_id, name, use, *map(array, zip(*children, strict=True))])
+
+
+def deliver(connection: Any, now: datetime, most: int) -> int:
+    """Two statements, so that the second sees the links of whoever held a lock before us."""
+    ids = [id for (id,) in fetch(connection, _ENDED, {"now": now, "most": most})]
+    if ids:
+        fetch(connection, _DELIVER, {"now": now, "ids": array(ids)})
+    return len(ids)

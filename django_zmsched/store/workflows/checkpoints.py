@@ -1,0 +1,92 @@
+"""Reads and writes a job's steps. Each write is under the claim's fence, or raises `LeaseLost`."""
+
+from collections.abc import Collection
+from datetime import datetime, timedelta
+
+from django.db.models import QuerySet
+
+from ...exceptions import LeaseLost
+from ...models import Job, Step
+from .. import db
+from ..jobs import claims
+from ..records import Call, Checkpoint, Claim, ClaimKey
+from ..vendors import postgres_results, postgres_workflows
+
+_ADVANCE = f"""UPDATE {Job._meta.db_table} SET checkpoints = %s, attempts = %s
+    WHERE {claims.FENCE} AND coalesce(checkpoints, 0) = %s"""
+
+
+def advanced(claim: Claim) -> Claim:
+    """As it is after one more write. Progress gives a job its attempts back."""
+    return claim._replace(checkpoints=(claim.checkpoints or 0) + 1, attempts=0)
+
+
+def _advance_params(claim: Claim) -> list[object]:
+    written = claim.checkpoints or 0
+    return [written + 1, 0, *claims.fence_params(claim), written]
+
+
+def _lost(claim: Claim) -> LeaseLost:
+    return LeaseLost(f"the claim on job {claim.id} is gone")
+
+
+def fence(claim: Claim, lease: float) -> None:
+    """In the transaction of a write. Until its end, nobody can take the job away."""
+    params = _advance_params(claim)
+    if not db.vendor().update_and_limit_idling(db.connection(), _ADVANCE, params, lease):
+        raise _lost(claim)
+
+
+def read(claim: Claim) -> dict[tuple[str, int], tuple[str, Checkpoint]]:
+    """By name and use, each with its kind."""
+    columns = ("name", "use", "kind", "finished_at", *Checkpoint._fields[:-1])
+    rows = db.rows(Step).filter(job_id=claim.id).values_list(*columns)
+    return {
+        (name, use): (kind, Checkpoint._make([*rest, finished_at is not None]))
+        for name, use, kind, finished_at, *rest in rows
+    }
+
+
+def of(job_id: object, call: Call) -> QuerySet[Step]:
+    return db.rows(Step).filter(job_id=str(job_id), name=call.name, use=call.use)
+
+
+def add(claim: Claim, call: Call, point: Checkpoint, now: datetime, seconds: float = 0) -> None:
+    """After `fence`, as is `finish`."""
+    db.rows(Step).create(
+        job_id=claim.id,
+        **call._asdict(),
+        **{field: getattr(point, field) for field in Checkpoint._fields[:-1]},
+        started_at=now - timedelta(seconds=seconds),
+        finished_at=now if point.finished else None,
+    )
+
+
+def finish(claim: Claim, call: Call, point: Checkpoint, now: datetime) -> None:
+    of(claim.id, call).update(
+        finished_at=now,
+        result_json=point.result_json,
+        error_type=point.error_type,
+        error_text=point.error_text,
+    )
+
+
+def add_step(claim: Claim, call: Call, point: Checkpoint, seconds: float, lease: float) -> None:
+    """By itself, or as the last statement of an atomic step's transaction."""
+    connection = db.connection()
+    if db.vendor().has_own_job_statements and postgres_results.can_mark_and_commit(connection):
+        params = [*_advance_params(claim), db.injected_now(), *call, seconds, *point[:3]]
+        then = postgres_workflows.ADD_STEP
+        if not postgres_results.mark_and_commit(connection, _ADVANCE, params, then):
+            raise _lost(claim)
+        return
+    with db.write(savepoint=False):
+        fence(claim, lease)
+        add(claim, call, point, db.now(), seconds)
+
+
+def out_of_step(ended: Collection[Claim]) -> set[ClaimKey]:
+    """The claims whose runs know of more checkpoints than the database has, or of fewer."""
+    jobs = db.rows(Job).only("checkpoints").in_bulk([claim.id for claim in ended])
+    written = {str(id): job.checkpoints for id, job in jobs.items()}
+    return {each.key for each in ended if written.get(each.id) != each.checkpoints}

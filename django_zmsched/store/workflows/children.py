@@ -1,0 +1,97 @@
+"""Starts a job's children, and brings their ends to its inbox.
+
+A child is marked as awaited, and an index has those that are marked and finished. So nothing that
+ends a job needs to know of parents, not even a replica of release 1.0.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+from uuid import UUID
+
+from django.db.models import Min, OuterRef, QuerySet, Subquery
+
+from ...declare.prepared import Prepared
+from ...exceptions import InvalidOption
+from ...models import InboxItem, Job
+from .. import db, faults, wakeups
+from ..jobs import damage, inserts
+from ..records import Call, Claim
+from ..vendors import postgres_workflows
+
+MOST = 100_000
+_AT_A_TIME = 5000
+#: Of a child's column, the column of the inbox that it is copied to.
+_COPIED = {"result_json": "value_json"} | {
+    each: each for each in ("state", "error_type", "error_text")
+}
+
+
+class Ending(NamedTuple):
+    state: str
+    value_json: str | None
+    error_type: str | None
+    error_text: str | None
+    child_id: UUID
+
+
+def of(job_id: UUID | str) -> QuerySet[InboxItem]:
+    return db.rows(InboxItem).filter(job_id=job_id, child_id__isnull=False)
+
+
+def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> None:
+    """In the transaction of the call's checkpoint."""
+    for children in inserts.insert_awaited(jobs, now):
+        if any(id == UUID(claim.id).hex for id, _ in children):
+            raise InvalidOption(f"{call.name}: a child has this job's own key, and so is this job")
+        await_again([id for id, owned in children if not owned], now)
+        if db.vendor().has_own_job_statements:
+            postgres_workflows.link(db.connection(), claim.id, call.name, call.use, children)
+        else:
+            shared = {"job_id": claim.id, "name": call.name, "use": call.use, "state": "awaited"}
+            db.rows(InboxItem).bulk_create(
+                InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
+            )
+
+
+def await_again(ids: Sequence[UUID | str], now: datetime) -> None:
+    """For children that exist. Their locks keep `deliver` away until their links have committed."""
+    for start in range(0, len(ids), db.BATCH):
+        children = db.rows(Job).filter(pk__in=ids[start : start + db.BATCH])
+        list(children.select_for_update().order_by("pk").values_list("pk"))
+        children.filter(awaited_at=None).update(awaited_at=now)
+        wakeups.announce()
+
+
+def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
+    """By the name and use of their call."""
+    found = defaultdict(list)
+    for name, use, *ending in (
+        of(claim.id).order_by("id").values_list("name", "use", *Ending._fields)
+    ):
+        found[name, use].append(Ending._make(ending))
+    return found
+
+
+def deliver(now: datetime) -> int:
+    """Tell the parents of a batch of children that have ended. Returns how many those were."""
+    if db.vendor().has_own_job_statements:
+        # If it meets a bad row, the way below finds out which.
+        with faults.suppress_unless_outage(), db.write():
+            return postgres_workflows.deliver(db.connection(), now, _AT_A_TIME)
+
+    @db.transactional
+    def deliver_all(ended: QuerySet[Job]) -> int:
+        ids = list(db.lock_available(ended).values_list("pk", flat=True)[: db.BATCH])
+        links = db.rows(InboxItem).filter(child_id__in=ids, state="awaited")
+        one_of_each = [pk for _, pk in links.values_list("job_id").annotate(Min("pk"))]
+        child = db.rows(Job).filter(pk=OuterRef("child_id"))
+        links.update(**{to: Subquery(child.values(its)) for its, to in _COPIED.items()})
+        for start in range(0, len(one_of_each), db.BATCH):
+            some = one_of_each[start : start + db.BATCH]
+            db.rows(InboxItem).filter(pk__in=some).update(notice_at=now)
+        return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)
+
+    ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
+    return damage.contain(ended, "reported to its parent", deliver_all)

@@ -1,0 +1,102 @@
+"""Events, and the start and end of every wait."""
+
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.db import IntegrityError
+from django.db.models import QuerySet
+
+from ... import payloads
+from ...exceptions import InvalidOption
+from ...models import InboxItem, Job
+from .. import db, wakeups
+from ..jobs import changes, damage, keys, lifecycle
+from ..records import Wait
+
+MOST_EVENTS = 10_000
+_WHILE_LOCKED = timedelta(seconds=0.1)
+
+
+def unreceived(job_id: UUID | str) -> QuerySet[InboxItem]:
+    return db.rows(InboxItem).filter(job_id=job_id, state="sent")
+
+
+def awaited(job_id: UUID | str) -> QuerySet[InboxItem]:
+    return db.rows(InboxItem).filter(job_id=job_id, state="awaited")
+
+
+@db.retried
+def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> None:
+    """It takes no lock on the job, so a sender's long transaction holds up nobody."""
+    digest = dedupe_key and keys.digest(f"{name}\n{dedupe_key}")
+    if unreceived(job_id).count() >= MOST_EVENTS:
+        if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
+            return
+        raise InvalidOption(f"job {job_id} has {MOST_EVENTS:,} events waiting, and takes no more")
+    now, event = db.now(), {"name": name, "value_json": payloads.escaped(value_json)}
+    try:
+        with db.savepoint_if_needed():
+            db.rows(InboxItem).create(
+                job_id=job_id, state="sent", key_digest=digest, sent_at=now, notice_at=now, **event
+            )
+    except IntegrityError:
+        if not digest:
+            raise
+    wakeups.announce()
+
+
+def first(job_id: str, name: str) -> InboxItem | None:
+    return unreceived(job_id).filter(name=name).order_by("id").first()
+
+
+def mark_received(event: InboxItem) -> None:
+    """The row stays for its key, and its value moves to the checkpoint."""
+    db.rows(InboxItem).filter(pk=event.pk).update(state="received", value_json=None)
+
+
+def is_over(job_id: UUID, waits_for: str) -> bool:
+    """Apart from its time."""
+    kind, _, name = waits_for.partition(":")
+    if kind == "receive":
+        return unreceived(job_id).filter(name=name).exists()
+    return kind != "sleep" and not awaited(job_id).filter(name=name).exists()
+
+
+def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
+    # The lost wake-up: an item may arrive after the handler's last look, and `wake` may have
+    # dropped its notice since the job still ran. Both hold the job's lock, so this look finds it.
+    lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.what) else wait)
+
+
+def wake(now: datetime) -> int:
+    """Follow a batch of notices. Returns how many."""
+    noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
+    job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
+
+    @db.transactional
+    def wake_all(jobs: QuerySet[Job]) -> int:
+        locked = list(db.lock_available(jobs))
+        woken = [job for job in locked if _waits(job) and is_over(job.id, job.waits_for or "")]
+        for job in woken:
+            lifecycle.wake(job, now)
+        changes.save(woken, now)
+        busy.update({*jobs.values_list("pk", flat=True)} - {job.id for job in locked})
+        return len(woken)
+
+    # Each notice was committed before the look at its job, so it can go once that look is over.
+    busy: set[UUID] = set()
+    if job_of:
+        damage.contain(changes.jobs().filter(pk__in={*job_of.values()}), "woken", wake_all)
+        _renew([pk for pk, id in job_of.items() if id in busy], now + _WHILE_LOCKED)
+        _renew([pk for pk, id in job_of.items() if id not in busy], None)
+    return len(job_of)
+
+
+def _waits(job: Job) -> bool:
+    return bool(job.waits_for) and (job.state, job.stage) == ("pending", "later")
+
+
+@db.transactional
+def _renew(ids: list[int], notice_at: datetime | None) -> None:
+    free = db.lock_available(db.rows(InboxItem).filter(pk__in=ids)).values_list("pk", flat=True)
+    db.rows(InboxItem).filter(pk__in=list(free)).update(notice_at=notice_at)
