@@ -102,7 +102,7 @@ def _step_atomically(
     with run.writing:
         with db.write():
             point = _returned(run, call, _call_inside(run, call, function))
-            _record(run, call, point, began)
+            _record(run, call, point, began, atomic=True)
         return run.written(call, point)
 
 
@@ -119,6 +119,10 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         run.written(call, point)
 
 
-def _record(run: Workflow, call: Call, point: Checkpoint, began: float) -> None:
+def _record(
+    run: Workflow, call: Call, point: Checkpoint, began: float, *, atomic: bool = False
+) -> None:
     seconds, lease = time.monotonic() - began, run.execution.lease
-    run.fenced(lambda claim: checkpoints.add_step(claim, call, point, seconds, lease))
+    run.fenced(
+        lambda claim: checkpoints.add_step(claim, call, point, seconds, lease, atomic=atomic)
+    )

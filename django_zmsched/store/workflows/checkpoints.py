@@ -71,10 +71,14 @@ def finish(claim: Claim, call: Call, point: Checkpoint, now: datetime) -> None:
     )
 
 
-def add_step(claim: Claim, call: Call, point: Checkpoint, seconds: float, lease: float) -> None:
-    """By itself, or as the last statement of an atomic step's transaction."""
+def add_step(
+    claim: Claim, call: Call, point: Checkpoint, seconds: float, lease: float, *, atomic: bool
+) -> None:
+    """By itself, or as the last statement of an `atomic` step's transaction."""
     connection = db.connection()
-    if db.vendor().has_own_job_statements and postgres_results.can_mark_and_commit(connection):
+    # Any other open transaction is a caller's, such as a TestCase's, and not ours to commit.
+    ours = db.vendor().has_own_job_statements and (atomic or not connection.in_atomic_block)
+    if ours and postgres_results.can_mark_and_commit(connection):
         params = [*_advance_params(claim), db.injected_now(), *call, seconds, *point[:3]]
         then = postgres_workflows.ADD_STEP
         if not postgres_results.mark_and_commit(connection, _ADVANCE, params, then):
