@@ -143,3 +143,9 @@ def test_changed_settings_are_those_that_the_module_does_not_have(settings):
     module, changed = compat.changed_settings()
     assert (module, changed["MARKER"], changed["TIME_ZONE"]) == ("tests.settings", 1, "Asia/Tokyo")
     assert "INSTALLED_APPS" not in changed
+
+
+def test_open_blocks_counts_those_without_a_savepoint_too(transactional_db):
+    assert compat.open_blocks(connection) == 0
+    with transaction.atomic(), transaction.atomic(savepoint=False):
+        assert compat.open_blocks(connection) == 2

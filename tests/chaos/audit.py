@@ -24,6 +24,7 @@ class Audit:
             "each atomic effect is there exactly once": self._not_once(),
             "each plain job ran at least once": self._never_ran(),
             "a job with rerun=False started once, or is dead as crashed": [*self._rerun()],
+            "each workflow took each step, event and child once": [*self._flows_amiss()],
             "no job cancelled in time had an effect": self._despite_cancel(),
             "a moved job took effect on its new date alone": self._on_the_old_date(),
             "no instant started twice": self._started_twice(),
@@ -71,6 +72,14 @@ class Audit:
     def _not_once(self):
         atomic = (key for key in self._done("") if not key.startswith(("plain", "once")))
         return [key for key in atomic if len(self.effects.get(key, [])) != 1]
+
+    def _flows_amiss(self):
+        parts = [*(f"step {n}" for n in range(tasks.EVENTS)), "child 0", "child 1"]
+        for key in self._done("flow"):
+            received = [detail for detail, _ in self.effects.get(key, [])]
+            counts = {len(self.effects.get(f"{key} {part}", [])) for part in parts}
+            if counts != {1} or received != [str([*range(tasks.EVENTS)])]:
+                yield key, counts, received
 
     def _rerun(self):
         """A start that a failover has forgotten does not count."""

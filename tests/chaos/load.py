@@ -50,6 +50,8 @@ class Load:
         self._jobs, self._seconds, self._relay = jobs, seconds, relay
         self._chance, self._made = random.Random(seed), 0
         self._slow = []
+        #: By the key of a workflow, how many of its events have been sent.
+        self._sent = {}
         #: Held during a round. A standby that lags must miss no promise, only replicas' commits.
         self.paused = threading.Lock()
         #: SQLite runs atomic handlers singly, so there they cannot be slow.
@@ -62,6 +64,15 @@ class Load:
             with self.paused:
                 self._round(min(self._jobs, self._jobs * rounds * ROUND / self._seconds))
             time.sleep(max(0, began + rounds * ROUND - time.monotonic()))
+        while self._sent:
+            with self.paused:
+                self._send_events()
+
+    def _send_events(self):
+        for key, n in list(self._sent.items()):
+            persist(lambda key=key, n=n: tasks.flow.send(key, "event", n, dedupe_key=str(n)))
+            self._sent[key] += 1
+        self._sent = {key: n for key, n in self._sent.items() if n < tasks.EVENTS}
 
     def _prepare(self, task, *args, **options):
         self._made += 1
@@ -71,6 +82,7 @@ class Load:
         self._change_minds()
         self._cancel_in_mid_run()
         self._misbehave()
+        self._send_events()
         chance, queue = self._chance, "relayed" if self._relay else "default"
         self._slow = [
             self._prepare(
@@ -88,6 +100,8 @@ class Load:
             *(self._prepare(tasks.limited, tenant) for tenant in [chance.randrange(2)] * 3),
             *(self._prepare(tasks.atomic, queue=queue) for _ in range(2)),
         ]
+        jobs.append(flow := self._prepare(tasks.flow, queue=chance.choice([queue, "default"])))
+        self._sent[flow.dedupe_key] = 0
         if chance.random() < 0.3:  # Few, since each child that starts takes a core for a second.
             dies = chance.random() < 0.1
             jobs += [self._prepare(tasks.isolated, dies), self._prepare(tasks.once_isolated)]

@@ -6,7 +6,7 @@ from collections import Counter
 
 from django.core.management import call_command
 from django.db import connection
-from django.db.models import Count, Max
+from django.db.models import Count, Max, Q
 from django.utils.timezone import now
 
 from django_zmsched.models import Batch, Job, Run
@@ -64,7 +64,8 @@ def _await_the_end():
             Job.objects.filter(state__in=UNFINISHED).exclude(name="durable").exclude(queue="probes")
         )
         # A message that the broker lost is sent again at this time, which can be a minute away.
-        found = jobs.aggregate(count=Count("pk"), last=Max("next_attempt_at"))
+        last = Max("next_attempt_at", filter=Q(waits_for=None))
+        found = jobs.aggregate(count=Count("pk"), last=last)
         last = found["last"] or now()  # On MariaDB, Max(default=...) returns a date as text.
         return found["count"] + Batch.objects.filter(state="open").count(), last
 
@@ -92,6 +93,7 @@ def _report(audit, faults, watch):
         f"Jobs:      {len(promises.accepted):,} accepted: {_listed(Counter(audit.states.values()))}"
     )
     print(f"           {len(promises.moved):,} moved, {Batch.objects.count():,} batches")
+    print(f"           {Job.objects.filter(name='flow').count():,} workflows")
     print(
         f"           {taken_back:,} taken back from a dead replica; {reruns:,} reruns of plain jobs"
     )

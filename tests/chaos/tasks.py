@@ -52,6 +52,27 @@ once = job(name="once", rerun=False, **PATIENT)(_once)
 once_isolated = job(name="once isolated", rerun=False, isolated=True, **PATIENT)(_once)
 
 
+EVENTS = 3
+
+
+@job(name="flow child", atomic=True, **PATIENT)
+def flow_child(key):
+    note(key)
+    return key
+
+
+@job(name="flow", **PATIENT)
+def flow(ctx):
+    key, received = ctx.dedupe_key, []
+    for n in range(EVENTS):
+        ctx.step("note", lambda n=n: (time.sleep(0.01), note(f"{key} step {n}")), atomic=True)
+        received.append(ctx.receive("event"))
+    ctx.sleep("pause", 0.2)
+    keys = [f"{key} child {n}" for n in range(2)]
+    if ctx.gather("children", map(flow_child.prepare, keys)) == keys:
+        ctx.step("last", lambda: note(key, received), atomic=True)
+
+
 class Unprintable(Exception):
     def __str__(self):
         raise SystemExit

@@ -31,3 +31,11 @@ def fail(n: int) -> None:
 async def async_wait(n: int) -> None:
     ledger.note(n)
     await asyncio.sleep(1)
+
+
+STEPS = 5
+
+
+def step(n: int, inserts: bool) -> None:
+    if inserts:
+        Row.objects.create(n=n)

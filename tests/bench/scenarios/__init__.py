@@ -9,6 +9,7 @@ from tests.bench.scenarios import (
     schedules,
     shaped,
     volume,
+    workflows,
 )
 
 SCENARIOS = {
@@ -25,6 +26,10 @@ SCENARIOS = {
     "dates": shaped.dates,
     "isolation": shaped.isolation,
     "isolated": processes.isolated,
+    "steps": workflows.steps,
+    "gather": workflows.gather,
+    "loop": workflows.loop,
+    "sleepers": workflows.sleepers,
     "soak": shaped.soak,
     "enqueue-many": volume.enqueue_many,
     "tenfold": volume.tenfold,

@@ -40,6 +40,10 @@ class System(ABC):
         """Only we and the rival take the mixed loads."""
         raise NotImplementedError
 
+    def enqueue_flows(self, count: int, inserts: bool) -> None:
+        """Only systems that have steps take these."""
+        raise NotImplementedError
+
     def count(self, state: str) -> int:
         with connection.cursor() as cursor:
             cursor.execute(f"SELECT count(*) FROM {self.rows[state]}")

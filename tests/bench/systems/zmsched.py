@@ -35,3 +35,8 @@ class Adapter(System):
             enqueue_many(
                 prepare_by_name(f"bench.{job.handler}", {"n": job.n}, options(job)) for job in jobs
             )
+
+    def enqueue_flows(self, count: int, inserts: bool) -> None:
+        enqueue_many(
+            prepare_by_name("bench.flow", {"n": n, "inserts": inserts}, {}) for n in range(count)
+        )

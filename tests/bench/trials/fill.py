@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.db import connection, models
 
 from django_zmsched import enqueue
-from django_zmsched.models import Batch, Job, Schedule
+from django_zmsched.models import Batch, Job, Schedule, Step
 from tests.bench.project import tasks
 from tests.bench.systems.base import System
 from tests.bench.trials.workers import Workers, expect
@@ -58,6 +58,16 @@ def stored_schedules(system: System, count: int) -> None:
     tasks.noop.schedule("tenant", every=timedelta(days=20), payload={"n": 0})
     clone(Schedule.objects.get(), count, over=HISTORY)
     settle()
+
+
+def copy_step_to_every_job() -> None:
+    steps, columns = Step._meta.db_table, "name, use, kind, started_at, until"
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {steps} (job_id, {columns}) SELECT job.id, step.* "
+            f"FROM {Job._meta.db_table} job, (SELECT {columns} FROM {steps}) step "
+            "ON CONFLICT DO NOTHING"
+        )
 
 
 def open_batches(original: Batch, count: int) -> None:
