@@ -35,6 +35,8 @@ MYSQL = pip install -q mysqlclient 2>/dev/null || echo "Left out: mysqlclient, w
 $(VENV)/ready: setup.cfg tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "$(DJANGO)" -e . -r tests/requirements.txt
+	@# Without its dependencies, since it caps the version of Django.
+	$(BIN)/pip install -q --no-deps django-celery-beat
 	@$(BIN)/$(MYSQL)
 	@touch $@
 

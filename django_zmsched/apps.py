@@ -10,5 +10,14 @@ class ZmschedConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks
+        from .store import eager
 
         django_checks.register(checks.check_project, "zmsched")
+        django_checks.register(checks.check_deployment, "zmsched", deploy=True)
+        eager.runner = _run_eagerly
+
+
+def _run_eagerly(name: str | None) -> None:
+    from .runtime import draining  # Late, since few processes need a worker's code.
+
+    draining.run_eagerly(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from typing import Any
 
 from django.apps import apps
@@ -27,11 +28,25 @@ def check_project(**kwargs: Any) -> list[CheckMessage]:
         *(Error(problem, id="zmsched.E001") for problem in found.problems),
         *(Error(problem, id="zmsched.E002") for problem in registry.setting_problems()),
         *(Warning(*miss, id="zmsched.W007") for miss in undiscovered.find(found)),
+        *(Warning(each, id="zmsched.W013") for each in found.warnings),
         *_dotted_paths(),
         *_unlikely_settings(),
+        *_idle_routes(found),
         *_database(),
         *(Warning(each, id="zmsched.W010") for each in platforms.lacks(found.jobs)),
         *(warning for spec in found.schedules.values() for warning in _surprises(spec)),
+    ]
+
+
+def check_deployment(**kwargs: Any) -> list[CheckMessage]:
+    if not conf.settings().eager:
+        return []
+    return [
+        Warning(
+            "ZMSCHED: EAGER is on, so jobs run inside the request that enqueues them.",
+            hint="It is meant for tests and development.",
+            id="zmsched.W011",
+        )
     ]
 
 
@@ -68,6 +83,16 @@ def _unlikely_settings() -> Iterator[CheckMessage]:
                 f"ZMSCHED: RETENTION[{kind!r}] is {kept.total_seconds():g} seconds.",
                 hint="A number counts seconds. For days, say timedelta(days=...).",
                 id="zmsched.W006",
+            )
+
+
+def _idle_routes(found: registry.Registry) -> Iterator[CheckMessage]:
+    for pattern in conf.settings().routes:
+        if not any(fnmatchcase(spec.name, pattern) for spec in found.jobs.values()):
+            yield Warning(
+                f"ZMSCHED: ROUTES has {pattern!r}, which matches the name of no job"
+                + (values.suggestion(pattern, found.jobs) or "."),
+                id="zmsched.W012",
             )
 
 
@@ -134,14 +159,14 @@ def _surprises(spec: ScheduleSpec) -> Iterator[CheckMessage]:
             hint="For an even pace use @interval, or else list the values that you mean.",
             id="zmsched.W008",
         )
-    if expression.restricts_both_days:
+    if expression.restricts_both_days and not expression.says_both:
         starred = any(expression.fields[each].startswith("*") for each in (3, 5))
         rule = "both match, since one starts with *" if starred else "either one matches"
         yield Warning(
             f"{spec.name}: {spec.definition.cron!r} restricts both the day of the month and the "
             f"day of the week, and fires when {rule}.",
-            hint="That is crontab's rule; Celery always wants both. For 'the third Friday', "
-            "write FRI#3.",
+            hint="That is crontab's rule; Celery always wants both. For both, write +FRI, and "
+            "for 'the third Friday', FRI#3.",
             id="zmsched.W001",
         )
     follows_wall_time = len(expression.hours) < 24 or expression.fields[3:] != ("*", "*", "*")

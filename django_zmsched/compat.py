@@ -1,7 +1,9 @@
 """Every use of a name that Django or asgiref does not document. A test pins each."""
 
 import gettext
+import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
@@ -121,7 +123,7 @@ def commits_on_exit(connection: Any) -> bool:
 
 def awaits_commit(connection: Any, hook: Callable[[], object]) -> bool:
     """Whether `hook` was given to `on_commit()` in a block that has not been rolled back."""
-    return any(registered == hook for _, registered, _ in connection.run_on_commit)
+    return hook in commit_hooks(connection)
 
 
 def clear_rollback_flag(connection: Any) -> bool:
@@ -184,3 +186,27 @@ def wait_for_code_change(main_thread: Any) -> None:
 def owns_process(command: object) -> bool:
     """Whether a management command was started from the command line, not by `call_command`."""
     return bool(getattr(command, "_called_from_command_line", False))
+
+
+def commit_hooks(connection: Any) -> list[Callable[[], object]]:
+    """What `on_commit()` was given in blocks that are open, or have ended well inside one."""
+    return [hook for _, hook, _ in connection.run_on_commit]
+
+
+def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """From Python 3.14 on, asking evaluates annotations, which may name what is not imported."""
+    return inspect.signature(
+        function, follow_wrapped=follow_wrapped, **_lenient("annotation_format")
+    )
+
+
+def annotations(cls: type) -> dict[str, Any]:
+    return inspect.get_annotations(cls, **_lenient("format"))
+
+
+def _lenient(option: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return {option: Format.FORWARDREF}
+    return {}

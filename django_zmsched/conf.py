@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, TypeVar
 
@@ -46,6 +47,8 @@ class Settings:
     job_defaults: Mapping[str, Any] = field(default_factory=dict)
     retention: Retention = Retention()
     queues: Mapping[str, Queue] = field(default_factory=dict)
+    routes: Mapping[str, str] = field(default_factory=dict)
+    eager: bool = False
 
 
 def _listen(value: object, what: str) -> bool | str:
@@ -81,6 +84,13 @@ def _queues(value: object, what: str) -> dict[str, Queue]:
     }
 
 
+def _routes(value: object, what: str) -> dict[str, str]:
+    return {
+        values.name(pattern, f"a pattern in {what}"): values.queue(queue, f"{what}[{pattern!r}]")
+        for pattern, queue in values.mapping(value, what).items()
+    }
+
+
 _READERS: dict[str, values.Reader] = {
     "LEASE": values.seconds,
     "GRACE": values.pause,
@@ -94,6 +104,8 @@ _READERS: dict[str, values.Reader] = {
     "JOB_DEFAULTS": values.mapping,
     "RETENTION": _retention,
     "QUEUES": _queues,
+    "ROUTES": _routes,
+    "EAGER": values.flag,
 }
 _caches: list[Any] = []
 
@@ -105,11 +117,15 @@ def cached(function: Callable[[], T]) -> Callable[[], T]:
     return remembered
 
 
+def forget() -> None:
+    for remembered in _caches:
+        remembered.cache_clear()
+
+
 @receiver(setting_changed)
-def _forget(setting: str, **kwargs: object) -> None:
+def _on_change(setting: str, **kwargs: object) -> None:
     if setting in {"ZMSCHED", "INSTALLED_APPS", "DATABASE_ROUTERS", "TASKS", "USE_TZ"}:
-        for remembered in _caches:
-            remembered.cache_clear()
+        forget()
 
 
 @cached
@@ -128,6 +144,11 @@ def read() -> tuple[Settings, list[str]]:
 
 def settings() -> Settings:
     return read()[0]
+
+
+def route(name: str) -> str | None:
+    """The queue that ROUTES gives a job."""
+    return next((q for pattern, q in settings().routes.items() if fnmatchcase(name, pattern)), None)
 
 
 def build(path: str, what: str, *methods: str) -> Any:

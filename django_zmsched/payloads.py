@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
+from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
+from enum import Enum
 from functools import cache
 from typing import Any, NoReturn
 from uuid import UUID
@@ -132,7 +134,10 @@ def _tagged(value: object) -> dict[str, list[Any]]:
         return {TAG: ["uuid", str(value)]}
     if isinstance(value, Model):
         raise _Refused(f"is a model instance ({type(value).__name__}); pass its primary key")
-    raise _Refused(f"is of type {type(value).__name__}, which JSON cannot hold")
+    why = f"is of type {type(value).__name__}, which JSON cannot hold"
+    if isinstance(value, Enum | Set) or is_dataclass(value) or hasattr(value, "model_dump_json"):
+        why += "; as a job's argument, it needs a parameter annotated with an imported class"
+    raise _Refused(why)
 
 
 def _datetime(text: str, zone: str | None, fold: int) -> datetime:

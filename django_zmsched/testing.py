@@ -6,12 +6,11 @@ from typing import Any, Self
 
 from . import clock
 from .common import values
-from .declare import djangotasks, registry
-from .declare.jobspec import DeclaredJob, spec_of
+from .declare import djangotasks
+from .declare.jobspec import spec_of
 from .execution.observers import Observers, OnError
 from .models import Job
-from .models.jobs import UNFINISHED
-from .runtime.worker.service import WorkerService
+from .runtime import draining
 from .store import db
 
 __all__ = ["FakeClock", "drain", "enqueued"]
@@ -42,20 +41,7 @@ class FakeClock:
 
 def drain(*, on_error: OnError | None = None) -> int:
     """Run the jobs that are due, and those that they enqueue, here. Returns how many ran."""
-    ran, served = 0, None
-    while served is None or _waiting_strays() - served:
-        served = _waiting_strays()
-        # Afresh as well, since a mock may have stood in for a job when the project was first read.
-        tasks = registry.discover([*registry.project(), *served])
-        ran += WorkerService(registry.load(tasks), Observers(on_error)).run_inline()
-    return ran
-
-
-def _waiting_strays() -> set[DeclaredJob]:
-    """Not those of earlier tests, whose names and limits may clash with these."""
-    names = registry.strays.keys() - registry.project().jobs.keys()
-    waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
-    return {registry.strays[name] for name in waiting.values_list("name", flat=True).distinct()}
+    return draining.drain(Observers(on_error))
 
 
 def enqueued(job: Any = None) -> list[Job]:

@@ -10,6 +10,7 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
+from .. import payloads
 from ..common import values
 from ..declare import registry
 from ..exceptions import InvalidOption
@@ -83,9 +84,13 @@ class JobAdmin(Pages):
         cluster, callback_of = Cluster.read(), None
         with suppress(ValueError, TypeError):
             callback_of = lifecycle.options(row).get("batch")
+        detail = None
+        with suppress(ValueError):
+            detail = row.progress_detail
         stored = {
             _("Payload"): row.payload_json,
             _("Result"): row.result_json,
+            _("Progress"): detail is not None and payloads.encode(detail, "detail"),
             _("Metadata"): row.metadata_json,
         }
         return self.render(

@@ -39,7 +39,8 @@ class ZmschedBackend(BaseTaskBackend):
         job = djangotasks.job_of(_as_declared(task))
         assert isinstance(job, TaskJob)
         registry.expect(job)
-        options = {"queue": task.queue_name, "priority": int(task.priority)}
+        queue = None if task.queue_name == job.task.queue_name else task.queue_name  # For ROUTES.
+        options = {"queue": queue, "priority": int(task.priority)}
         payload = results.payload(args, kwargs)
         prepared = prepare(
             job.name,

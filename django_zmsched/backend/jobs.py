@@ -13,7 +13,7 @@ from asgiref.sync import sync_to_async
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
-from .. import conf
+from .. import compat, conf
 from ..declare.handlers import Handler
 from ..declare.jobspec import DeclaredJob
 from ..declare.schedulespec import MARK
@@ -68,7 +68,7 @@ class TaskJob(DeclaredJob):
         plain = super()._handler()
         plain = replace(plain, around=None if plain.is_async else self._signalled)
         # Of the outermost function, since a decorator may supply some of the arguments.
-        signature = inspect.signature(self.task.func, follow_wrapped=False)
+        signature = compat.signature(self.task.func, follow_wrapped=False)
         return TaskHandler(**vars(plain), task=self.task, signature=signature)
 
     def _sync_function(self) -> Callable[..., Any]:
@@ -104,7 +104,7 @@ class TaskJob(DeclaredJob):
     def _start(self, ctx: JobContext) -> TaskResult[Any, Any]:
         from ..store.jobs import changes
 
-        payload = execution_of(ctx).arguments()
+        payload = ctx.payload
         try:
             job = changes.jobs().get(pk=ctx.job_id)
         except (OperationalError, InterfaceError):

@@ -6,8 +6,7 @@ from typing import Any
 
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.context import Context, JobContext
-from ..execution.errors import asks_to_run_again
+from ..execution.context import Context, JobContext, is_failure
 
 with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
     from opentelemetry import context, propagate, trace
@@ -88,7 +87,7 @@ def _attributes(name: str, others: dict[str, Any]) -> dict[str, Any]:
 def _describe(span: trace.Span, ctx: Context, error: BaseException) -> None:
     if ctx.signal.reason:
         span.set_attribute("zmsched.aborted", ctx.signal.reason)
-    if not asks_to_run_again(error) and ctx.signal.reason not in ("cancelled", "shutdown"):
+    if is_failure(ctx, error) and ctx.signal.reason not in ("cancelled", "shutdown"):
         span.record_exception(error)
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(StatusCode.ERROR)

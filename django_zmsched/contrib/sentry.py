@@ -8,8 +8,7 @@ from typing import Any
 from .. import signals
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.context import Context, JobContext, current_context
-from ..execution.errors import asks_to_run_again
+from ..execution.context import Context, JobContext, current_context, is_failure
 
 with extras.required("sentry", "SentryMiddleware"):
     import sentry_sdk
@@ -47,7 +46,7 @@ class SentryMiddleware:
                     yield
                 except BaseException as error:
                     # Here, for the run's breadcrumbs. A timeout was reported when it struck.
-                    if not asks_to_run_again(error) and not ctx.signal.aborted:
+                    if is_failure(ctx, error) and not ctx.signal.aborted:
                         _report(error)
                     raise
 

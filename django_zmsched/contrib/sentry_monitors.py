@@ -15,7 +15,7 @@ from ..declare import registry
 from ..declare.schedulespec import CLUSTER, ScheduleSpec
 from ..exceptions import Snooze
 from ..execution import errors
-from ..execution.context import Context, JobContext, execution_of
+from ..execution.context import Context, JobContext, execution_of, expects
 from ..triggers import dialect
 
 _LONGEST_SLUG = 50
@@ -45,7 +45,9 @@ def checked_in(ctx: Context) -> Iterator[None]:
         yield
         status = "ok"
     except BaseException as error:
-        status = "ok" if isinstance(errors.gravest(error), Snooze) else "error"
+        status = (
+            "ok" if isinstance(errors.gravest(error), Snooze) or expects(ctx, error) else "error"
+        )
         raise
     finally:
         capture_checkin(slug, id, status, time.monotonic() - began, config)
@@ -84,6 +86,8 @@ def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
         margin += timeout or 0  # Our interval starts when a run ends.
     else:
         expression = dialect.parse(definition.cron)
+        if expression.says_both and expression.restricts_both_days:
+            return None  # Sentry would expect a run on either day.
         schedule = {"type": "crontab", "value": _crontab(expression)}
         margin += _moved_by_gap(spec, instant)
     return {

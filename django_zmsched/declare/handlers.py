@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ContextDecorator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, ClassVar
 
 from asgiref.sync import iscoroutinefunction
 
+from .. import compat, payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
+from . import shapes
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -34,13 +37,18 @@ class Handler:
         default=None, kw_only=True
     )
 
+    #: Whether a job's own options may ask for isolation.
+    isolates_some: ClassVar[bool] = False
+    #: Whether its schedules fire even while their last job is unfinished.
+    overlaps: ClassVar[bool] = False
+
     @classmethod
     def of(cls, function: Callable[..., Any], *, unbound: bool = False) -> "Handler":
         """With `unbound`, the function is a method and its first parameter is `self`."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidOption("a generator cannot be a handler: calling it would run nothing")
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            parameters = list(compat.signature(function).parameters.values())
         except (TypeError, ValueError):
             raise InvalidOption(f"{function!r} cannot be called") from None
         if unbound:
@@ -124,6 +132,26 @@ class Handler:
         names = takewhile(arguments.__contains__, self.positional[:count])
         return [arguments.pop(name) for name in names]
 
+    @cached_property
+    def shapes(self) -> dict[str, Any]:
+        """Read on first use, since an annotation may name a class that is defined further down."""
+        return shapes.of_parameters(self.function)
+
+    def dumped(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return shapes.dump_all(self.shapes, arguments) if self.shapes else arguments
+
+    def loaded(self, arguments: Mapping[str, Any], *, strict: bool = True) -> dict[str, Any]:
+        return shapes.load_all(self.shapes, arguments, strict=strict)
+
+    def decode(self, payload_json: str) -> dict[str, Any]:
+        arguments: dict[str, Any] = {} if payload_json == "{}" else payloads.decode(payload_json)
+        self.check(arguments)
+        return arguments
+
+    def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Options of an enqueue that follow from its arguments."""
+        return {}
+
     def check(self, arguments: object) -> None:
         if not isinstance(arguments, dict):
             raise InvalidPayload("the payload must be a dict of arguments by name")
@@ -151,6 +179,6 @@ def _outermost_decorator(function: Any) -> inspect.Signature | None:
         code = getattr(function, "__code__", None)
         # `transaction.atomic` and its like are contextlib's. `functools.cache` has no code.
         if code is not None and code.co_filename != _CONTEXTLIB:
-            return inspect.signature(function, follow_wrapped=False)
+            return compat.signature(function, follow_wrapped=False)
         function = function.__wrapped__
     return None

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import conf
 from ..common import values
+from ..exceptions import InvalidPayload
 from . import backoff, limits, origins
 from .backoff import Backoff, Exponential
 from .handlers import Handler
@@ -33,6 +34,8 @@ class JobSpec:
     attempts: int = 10
     backoff: Backoff = field(default_factory=Exponential)
     retry_on: tuple[type[BaseException], ...] = (Exception,)
+    throws: tuple[type[BaseException], ...] = ()
+    expires: timedelta | None = None
     timeout: float | None = None
     atomic: bool = False
     dedupe_for: timedelta = DEDUPE_FOR
@@ -57,9 +60,17 @@ class JobSpec:
         return (self.name, *self.aliases)
 
     def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
+        """`arguments` are as stored, which is how release 1.0 sees them too."""
         if self.limit is None:
             return None
-        return self.limit.key_for({**self.handler.defaults, **arguments})
+        handler = self.handler
+        try:
+            return self.limit.key_for({**handler.defaults, **arguments})
+        except InvalidPayload:
+            if not handler.shapes:
+                raise
+        # A key such as "{order.id}" needs the object, and not its JSON.
+        return self.limit.key_for({**handler.defaults, **handler.loaded(arguments)})
 
 
 def dotted_path(target: Any) -> str:
@@ -152,27 +163,36 @@ _READERS = DEFAULTABLE | {
     "aliases": values.names,
     "on_failure": values.optional(_failure_job),
     "limit": values.optional(limits.read),
+    "throws": values.errors,
+    "expires": values.optional(values.duration),
     "rerun": values.flag,
     "kill_after": values.optional(values.pause),
     "max_memory": values.optional(_megabytes),
 }
 
 
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """None stands for the default queue or priority, as when it comes from an unset setting."""
+    return {k: v for k, v in options.items() if v is not None or k not in ("queue", "priority")}
+
+
 @conf.cached
 def defaults() -> tuple[dict[str, Any], list[str]]:
     problems: list[str] = []
-    read = values.read_all(conf.settings().job_defaults, DEFAULTABLE, problems)
+    read = values.read_all(_given(conf.settings().job_defaults), DEFAULTABLE, problems)
     return read, [f"ZMSCHED: JOB_DEFAULTS: {problem}" for problem in problems]
 
 
 def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
-    options = values.read_all(declared._options, _READERS, problems)
+    options = values.read_all(_given(declared._options), _READERS, problems)
     try:
         handler = declared._handler()
         options["name"] = values.name(declared.name, "name")
     except ValueError as error:
         problems.append(str(error))
         return None
+    if queue := conf.route(options["name"]):
+        options["queue"] = queue
     spec = JobSpec(handler=handler, **(defaults()[0] | options | _isolation(options, problems)))
     if spec.atomic and handler.is_async:
         problems.append(ATOMIC_ASYNC)

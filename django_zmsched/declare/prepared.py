@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, TypedDict
 from uuid import UUID
 
-from .. import payloads
-from ..common import values
+from .. import conf, payloads
+from ..common import ids, values
 from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
-from . import jobspec
+from . import jobspec, shapes
 from .jobspec import DeclaredJob, JobSpec
 
 
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Prepared:
-    """Middleware may read `name` and `queue`, and change `metadata` and `correlation_id`."""
+    """Middleware may read `id`, `name` and `queue`, and change `metadata` and `correlation_id`."""
 
     name: str
     payload_json: str = field(repr=False)
@@ -50,6 +50,25 @@ class Prepared:
     limit_key: str | None = None
     #: What few jobs have, kept in one column: attempts, timeout, expires, batch and so on.
     options: dict[str, Any] = field(default_factory=dict)
+    #: False for a dedupe key by which the job is found, but which keeps no other job out.
+    holds_key: bool = True
+    hex_id: str | None = field(default=None, repr=False, compare=False)
+    submitted: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def id(self) -> UUID:
+        """Of the job that storing it makes. If it is stored again, that job gets another."""
+        self.hex_id = self.hex_id or ids.new()
+        return UUID(self.hex_id)
+
+
+def for_one_job(prepared: Prepared) -> Prepared:
+    """With an id that no job has: itself the first time, and a copy from then on."""
+    again, prepared.submitted = prepared.submitted, True  # No thread switch falls in between.
+    if again:
+        return replace(prepared, hex_id=ids.new())
+    prepared.hex_id = prepared.hex_id or ids.new()
+    return prepared
 
 
 def correlation_id(value: object, what: str) -> str:
@@ -109,32 +128,43 @@ def prepare(
 ) -> Prepared:
     """`options` have been through `read_options`. Without a `spec`, the defaults stand in."""
     try:
-        if spec:
-            spec.handler.check(arguments)
-        prepared = Prepared(name, payloads.encode(arguments, "argument"))
-        if spec and spec.limit:
-            # From the arguments as a worker will see them: an enum, say, comes back as its value.
-            prepared.limit_key = spec.limit_key(payloads.decode(prepared.payload_json))
+        prepared = _for_spec(name, spec, arguments) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
         raise InvalidPayload(f"{name}: {error}") from None
-    if spec:
-        prepared.queue, prepared.priority = spec.queue, spec.priority
-        prepared.aliases, dedupe_for = spec.aliases, spec.dedupe_for
-    else:
-        defaults = jobspec.defaults()[0]
-        prepared.queue = defaults.get("queue", prepared.queue)
-        prepared.priority = defaults.get("priority", prepared.priority)
-        dedupe_for = defaults.get("dedupe_for", jobspec.DEDUPE_FOR)
+    if spec and (implied := spec.handler.options_for(arguments)):
+        options = {**implied, **options}
     for option, value in options.items():
-        if option in ("attempts", "timeout", "expires"):
+        if option in ("attempts", "timeout", "expires", "isolated", "kill_after"):
             prepared.options[option] = value
         else:
             setattr(prepared, option, dict(value) if option == "metadata" else value)
     if prepared.dedupe_key is not None:
-        prepared.dedupe_seconds = dedupe_seconds(dedupe_for)
+        default = jobspec.defaults()[0].get("dedupe_for", jobspec.DEDUPE_FOR)
+        prepared.dedupe_seconds = dedupe_seconds(spec.dedupe_for if spec else default)
     elif prepared.replace:
         raise InvalidOption("replace=True needs the dedupe_key of the job to replace")
     return prepared
+
+
+def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
+    handler = spec.handler
+    handler.check(arguments)
+    payload_json = payloads.encode(handler.dumped(arguments), "argument")
+    prepared = Prepared(name, payload_json, spec.queue, spec.priority, aliases=spec.aliases)
+    if handler.shapes and shapes.fits(name, handler.shapes, arguments, payload_json):
+        prepared.options["typed"] = True
+    if spec.limit:
+        prepared.limit_key = spec.limit_key(payloads.decode(payload_json))
+    if spec.expires:
+        prepared.options["expires"] = spec.expires
+    return prepared
+
+
+def _for_name(name: str, arguments: dict[str, Any]) -> Prepared:
+    defaults = jobspec.defaults()[0]
+    queue = conf.route(name) or defaults.get("queue", "default")
+    payload_json = payloads.encode(arguments, "argument")
+    return Prepared(name, payload_json, queue, defaults.get("priority", 0))
 
 
 def prepare_on_failure(follower: DeclaredJob, job_id: UUID, correlation_id: str | None) -> Prepared:

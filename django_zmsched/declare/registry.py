@@ -14,10 +14,10 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import module_has_submodule
 
-from .. import conf
+from .. import compat, conf
 from ..common import values
 from ..common.logs import logger
-from . import djangotasks, jobspec, origins, schedulespec
+from . import djangotasks, jobspec, origins, schedulespec, sources
 from .handlers import Handler
 from .jobspec import DeclaredJob, JobSpec, dotted_path
 from .limits import LimitSpec
@@ -34,6 +34,8 @@ class Registry:
         self.schedules: dict[str, ScheduleSpec] = {}
         self.limits: dict[str, LimitSpec] = {}
         self.problems: list[str] = []
+        #: What a source cannot honour.
+        self.warnings: list[str] = []
         #: What it has read, by which `undiscovered` tells what it has not.
         self.origins: set[Origin | None] = set()
         self.modules: set[str] = set()
@@ -137,7 +139,7 @@ class Registry:
         self.problems += [f"{path}.{name}: @job goes on a function, not a method" for name in jobs]
         if declared and task is cls:
             try:
-                inspect.signature(cls).bind()
+                compat.signature(cls).bind()
             except TypeError as error:
                 self.problems.append(f"{path}: a task class is made without arguments ({error})")
         # Made when a scheduler needs it, so that `check` and web processes run no constructor.
@@ -249,11 +251,14 @@ def _with_submodules(path: str, problems: list[str]) -> Iterator[ModuleType]:
 
 def discover(also: Iterable[object] = ()) -> Registry:
     problems: list[str] = []
+    warnings: list[str] = []
     paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
     with origins.discovering():
         modules = [module for path in paths for module in _with_submodules(path, problems)]
-    found = Registry([*modules, *also])
+        foreign = [each for source in sources.installed for each in source.declarations(warnings)]
+    found = Registry([*modules, *foreign, *also])
     found.problems += problems
+    found.warnings += warnings
     return found
 
 

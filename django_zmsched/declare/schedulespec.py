@@ -48,7 +48,8 @@ class Definition:
     expires: timedelta | None = None
 
     def timing(self, name: str) -> timing.Timing:
-        trigger = _every(self.every, "every") if self.every else _trigger(self.cron, self.time_zone)
+        every = self.every and values.duration(self.every, "the interval")
+        trigger = every or _trigger(self.cron, self.time_zone)
         offset = timing.offset(name, self.jitter)
         return timing.Timing(trigger, self.tolerance, self.catch_up, offset)
 
@@ -98,7 +99,15 @@ def _cron(value: object, what: str) -> str:
     return text.lower() if text.startswith("@") else text.upper()
 
 
+class AnyInterval(NamedTuple):
+    """One that another scheduler has accepted, however long."""
+
+    every: timedelta
+
+
 def _every(value: object, what: str) -> timedelta:
+    if isinstance(value, AnyInterval):
+        return values.duration(value.every, "the interval")
     every = values.duration(value, "the interval")
     if every > LONGEST_INTERVAL:
         raise InvalidOption(
@@ -165,8 +174,8 @@ def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
 def payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
     try:
         job.handler.check(arguments := payload or {})
-        job.limit_key(arguments)
-        return payloads.encode(arguments, "argument")
+        job.limit_key(dumped := job.handler.dumped(arguments))
+        return payloads.encode(dumped, "argument")
     except InvalidPayload as error:
         raise InvalidPayload(f"the payload does not fit {job.name}: {error}") from None
 

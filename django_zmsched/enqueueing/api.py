@@ -7,16 +7,19 @@ from typing import Any, Unpack
 from ..common import values
 from ..common.logs import interrupts_main_thread, logger
 from ..declare import registry
-from ..declare.prepared import Options, Prepared, prepare, read_options
+from ..declare.prepared import Options, Prepared, for_one_job, prepare, read_options
 from ..exceptions import InvalidPayload
 from ..models import Batch, Job
-from ..store import batches, db
+from ..store import batches, db, eager
 from ..store.jobs import inserts
 from . import middleware
 
 
 def submit(prepared: Prepared) -> Job:
-    return inserts.insert(middleware.outgoing(prepared))
+    job = inserts.insert(middleware.outgoing(prepared))
+    if eager.run(job.name):
+        job.refresh_from_db(using=db.alias())
+    return job
 
 
 def unattended(prepared: Prepared) -> Prepared:
@@ -32,7 +35,7 @@ def unattended(prepared: Prepared) -> Prepared:
         if interrupts_main_thread(error):
             raise
         logger.exception("A middleware failed on job %s, and was left out", prepared.name)
-        return prepared
+        return for_one_job(prepared)
 
 
 def prepare_by_name(
@@ -52,18 +55,23 @@ def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpa
 
 def enqueue_many(jobs: Iterable[Prepared]) -> int:
     """Store prepared jobs, all or none, in flat memory. Returns how many are new."""
-    return inserts.insert_many(each_outgoing(jobs))
+    created = inserts.insert_many(each_outgoing(jobs))
+    eager.run()
+    return created
 
 
 def batch(
     jobs: Iterable[Prepared], *, then: Prepared | None = None, on_failure: Prepared | None = None
 ) -> Batch:
     """Enqueue `jobs` and, when all have finished, `then` if all are done or else `on_failure`."""
-    return batches.start(
+    started = batches.start(
         each_outgoing(jobs),
         then=None if then is None else _callback(then, "then"),
         on_failure=None if on_failure is None else _callback(on_failure, "on_failure"),
     )
+    if eager.run():
+        started.refresh_from_db(using=db.alias())
+    return started
 
 
 def _outgoing(prepared: object, what: str) -> Prepared:

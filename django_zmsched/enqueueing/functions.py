@@ -42,11 +42,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 class JobOptions(TypedDict, total=False):
     name: str
     aliases: Sequence[str]
-    queue: str
-    priority: int
+    queue: str | None
+    priority: int | None
     attempts: int
     backoff: Backoff
     retry_on: values.Errors
+    throws: values.Errors
+    expires: Duration | None
     timeout: Duration | None
     atomic: bool
     dedupe_for: Duration

@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import conf, payloads
 from ..common import current
-from ..declare.prepared import Prepared, correlation_id
+from ..declare.prepared import Prepared, correlation_id, for_one_job
 
 if TYPE_CHECKING:
     from ..execution.context import Context
@@ -42,6 +42,7 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
 
 def outgoing(prepared: Prepared) -> Prepared:
     """The job as it is to be stored, with what it takes over from its surroundings."""
+    prepared = for_one_job(prepared)
     on_enqueue, inherited = hooks()[0], current.correlation_id()
     if not on_enqueue and inherited is None:
         return prepared

@@ -54,6 +54,8 @@ def _decided(execution: JobExecution, outcome: Outcome) -> Result:
     decision = decide(outcome, attempt, execution.attempts_allowed, rerun=execution.spec.rerun)
     if decision.step == "retry" and decision.delay is None:
         decision = decision._replace(delay=_backoff(execution, attempt))
+    if execution.detail_json and not outcome.detail_json:
+        outcome = outcome._replace(detail_json=execution.detail_json)
     return Result(execution.claim, execution.spec, decision, outcome)
 
 
@@ -76,6 +78,8 @@ def _report(execution: JobExecution, result: Result, observers: Observers) -> No
         return
     elif decision.step == "done":
         observers.failed(ctx, error, " after it was marked done")
+    elif decision.step == "rejected":
+        log(logging.INFO, ctx, f"was rejected: {type(error).__qualname__}")
     elif decision.step == "dead":
         observers.failed(ctx, error, f", and is dead: {decision.detail}")
     elif decision.step == "retry" and errors.asks_to_run_again(error):

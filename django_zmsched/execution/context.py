@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from threading import Event
@@ -11,12 +11,15 @@ from uuid import UUID, uuid5
 
 from .. import clock, payloads
 from ..common import current, values
-from ..exceptions import Aborted, LeaseLost
+from ..exceptions import Aborted, InvalidPayload, LeaseLost
+from . import errors
 from .workflows.api import WorkflowCalls
 
 if TYPE_CHECKING:
     from ..models import Batch
     from .jobs import JobExecution
+
+MAX_DETAIL = 64 * 1024
 
 
 class AbortSignal:
@@ -103,6 +106,15 @@ class JobContext(WorkflowCalls):
         return self._execution.claim.attempts + 1
 
     @property
+    def last_attempt(self) -> bool:
+        return self.attempt >= self._execution.attempts_allowed
+
+    @property
+    def payload(self) -> dict[str, Any]:
+        """A copy of the arguments by name, as the handler gets them."""
+        return self._execution.arguments()
+
+    @property
     def enqueued_at(self) -> datetime:
         return self._execution.claim.enqueued_at
 
@@ -149,11 +161,23 @@ class JobContext(WorkflowCalls):
         """Finish the job in the current transaction: it commits or rolls back with the effect."""
         self._execution.mark_done()
 
-    def progress(self, done: float, total: float | None = None) -> None:
+    def progress(
+        self,
+        done: float | Mapping[str, Any] = 0,
+        total: float | None = None,
+        detail: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(done, Mapping):  # As Celery's `meta` is given.
+            return self.progress(0, total, {**done, **(detail or {})})
         for what, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not 0 <= number < 2**63:
                 raise values.refuse(what, "a number that is not negative", number)
-        self._execution.report_progress(done, total)
+        if detail is not None:
+            text = payloads.escaped(payloads.encode(values.mapping(detail, "detail"), "detail"))
+            if len(text) > MAX_DETAIL:
+                raise InvalidPayload("detail is over 64 KiB, and goes out with every heartbeat")
+            self._execution.detail_json = text
+        return self._execution.report_progress(done, total)
 
 
 Context = JobContext | ScheduleContext
@@ -161,6 +185,14 @@ Context = JobContext | ScheduleContext
 
 def execution_of(ctx: JobContext) -> JobExecution:
     return ctx._execution
+
+
+def expects(ctx: Context, error: BaseException) -> bool:
+    return isinstance(ctx, JobContext) and ctx._execution.expects(error)
+
+
+def is_failure(ctx: Context, error: BaseException) -> bool:
+    return not (expects(ctx, error) or errors.asks_to_run_again(error))
 
 
 def current_context() -> JobContext | ScheduleContext | None:

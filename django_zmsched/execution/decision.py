@@ -18,6 +18,7 @@ class Decision(NamedTuple):
         "waiting",
         "dead",
         "expired",
+        "rejected",
         # Back in line, with nothing spent: after it had started, before that, or after a delay.
         "handed-back",
         "unstarted",
@@ -65,12 +66,12 @@ def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) 
         # A revoked claim stands again only if the database has forgotten the revocation.
         case "stopped" | "revoked" | "contended":
             return Decision("handed-back")
-        case "waiting":
-            return Decision("waiting")
+        case "waiting" | "rejected":
+            return Decision(outcome.kind)
         case "snoozed":
             return Decision("snoozed", delay=outcome.delay)
     if outcome.fatal_reason:
         return Decision("dead", outcome.fatal_reason)
-    if attempt >= allowed:
+    if attempt >= allowed and not outcome.revision:
         return Decision("dead", outcome.exhausted_reason)
     return Decision("retry", delay=outcome.delay)

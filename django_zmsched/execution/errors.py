@@ -14,7 +14,9 @@ def members(error: BaseException) -> Iterator[BaseException]:
 
 
 def gravest(
-    error: BaseException, is_retried: Callable[[BaseException], bool] = lambda error: True
+    error: BaseException,
+    is_retried: Callable[[BaseException], bool] = lambda error: True,
+    throws: tuple[type[BaseException], ...] = (),
 ) -> BaseException:
     """The member that decides what becomes of the job."""
 
@@ -23,7 +25,9 @@ def gravest(
             return -1
         if isinstance(member, Snooze | Retry):
             return int(isinstance(member, Retry))
-        return 4 if isinstance(member, GiveUp) else 2 if is_retried(member) else 3
+        if isinstance(member, throws):
+            return 2
+        return 5 if isinstance(member, GiveUp) else 3 if is_retried(member) else 4
 
     return max(members(error), key=gravity)
 

@@ -16,7 +16,7 @@ from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiti
 from ..models import Batch
 from ..store import db, faults
 from ..store.jobs import claims, results
-from ..store.records import Claim, Success
+from ..store.records import Claim, Revision, Success
 from . import errors, observers
 from .base import Execution
 from .context import AbortSignal, Context, JobContext, abort
@@ -32,6 +32,9 @@ _CHANGED_ITSELF = (
 class JobExecution(Execution):
     options: dict[str, Any] = {}
     progress: tuple[float, float | None] | None = None
+    detail_json: str | None = None
+    #: For a handler to set before it raises `Retry`.
+    revision: Revision | None = None
     #: The monotonic time at which it was offered to the slots.
     offered_at = 0.0
     #: Whether the completion marker is known to have committed.
@@ -69,11 +72,18 @@ class JobExecution(Execution):
 
     def arguments(self) -> dict[str, Any]:
         self._payload_unfit = True
-        stored = self.claim.payload_json
-        arguments: dict[str, Any] = {} if stored == "{}" else payloads.decode(stored)
-        self.handler.check(arguments)
+        handler = self.handler
+        arguments = handler.decode(self.claim.payload_json)
+        if handler.shapes:  # If they fitted when they were stored, they have to now.
+            arguments = handler.loaded(arguments, strict="typed" in self.options)
         self._payload_unfit = False
         return arguments
+
+    def limit_key(self) -> str | None:
+        self._payload_unfit = True
+        arguments = self.handler.decode(self.claim.payload_json)
+        self._payload_unfit = False
+        return self.spec.limit_key(arguments)
 
     def batch(self) -> Batch | None:
         # Its other fields load on first use, so that an async handler can ask for its jobs.
@@ -130,7 +140,9 @@ class JobExecution(Execution):
         seconds = dedupe_seconds_of(self.claim, self.spec)
         success = Success(self.claim, self._result_json, self.progress_json(), seconds)
         try:
-            marked = results.mark_done(success, self.lease, again=again, last=self._committing)
+            marked = results.mark_done(
+                success, self.lease, self.detail_json, again=again, last=self._committing
+            )
         except Error as error:
             self._marker_error = error
             raise
@@ -209,7 +221,7 @@ class JobExecution(Execution):
         return ours and isinstance(error, Error) and db.vendor().classify(error) == "contention"
 
     def _raised(self, raised: BaseException) -> Outcome:
-        error = errors.gravest(raised, self._is_retried)
+        error = errors.gravest(raised, self._is_retried, self.spec.throws)
         try:
             after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
             delay = None if after is None else values.span(after, "after")
@@ -220,7 +232,10 @@ class JobExecution(Execution):
             return Outcome("snoozed", delay=delay)
         if isinstance(error, Waiting) and self.workflow and self.workflow.wait:
             return Outcome("waiting", wait=self.workflow.wait)
-        outcome = Outcome("raised", failure=failure_of(raised, error), delay=delay)
+        failure = failure_of(raised, error)
+        if self.expects(raised):
+            return Outcome("rejected", failure=failure._replace(traceback=""))
+        outcome = Outcome("raised", failure=failure, delay=delay, revision=self.revision)
         if self.workflow and (call := self.workflow.call_behind(error)):
             outcome = outcome._replace(failed_call=call)
             if isinstance(error, TimeoutError):  # Each retry would end the same.
@@ -231,13 +246,23 @@ class JobExecution(Execution):
         retried = self._is_retried(error) or (group_is_named and not isinstance(error, GiveUp))
         return outcome if retried else outcome._replace(fatal_reason="gave-up")
 
+    def expects(self, raised: BaseException) -> bool:
+        """Whether the job `throws` it. However wide that is, it covers no error of ours."""
+        if not self.spec.throws or self._payload_unfit or self.signal.aborted:
+            return False
+        error = errors.gravest(raised, self._is_retried, self.spec.throws)
+        ours = errors.asks_to_run_again(error) or self._broke_under_us(error)
+        return isinstance(error, self.spec.throws) and not ours
+
+    def _broke_under_us(self, error: BaseException) -> bool:
+        """A connection that breaks under our transaction or marker is not the handler's fault."""
+        in_ours = self.atomic or self.marker_sent or self.workflow
+        return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
+
     def _is_retried(self, error: BaseException) -> bool:
         if isinstance(error, GiveUp):
             return False
-        # A connection that breaks under our own transaction or marker is not the handler's fault.
-        if (self.atomic or self.marker_sent or self.workflow) and isinstance(
-            error, OperationalError | InterfaceError
-        ):
+        if self._broke_under_us(error):
             return True
         # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
         kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)

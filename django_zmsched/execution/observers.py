@@ -75,12 +75,12 @@ class Observers:
     def failed(self, ctx: Context, error: BaseException, sequel: str = "") -> None:
         instant = (ctx.scheduled_for or ctx.due_at) if isinstance(ctx, JobContext) else None
         instant = instant or ctx.scheduled_for
-        previous = current.context.set(
-            ctx
-        )  # So that an observer can ask current_context() which run.
+        previous = current.context.set(ctx)  # So that an observer can ask which run.
         if not _call_observer(self.on_error, ctx.name, instant, error):
             log(logging.ERROR, ctx, f"failed{sequel}", error)
-            _send(signals.task_failed, name=ctx.name, scheduled_for=instant, error=error)
+            job_id = ctx.job_id if isinstance(ctx, JobContext) else None
+            run = {"name": ctx.name, "scheduled_for": instant, "job_id": job_id}
+            _send(signals.task_failed, error=error, **run)
         current.context.reset(previous)
 
     def skipped(self, skipped: Skipped) -> None:

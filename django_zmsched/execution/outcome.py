@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from ..common import tracebacks
 from ..common.values import UNSTORABLE
 from ..store.jobs.lifecycle import Failure
-from ..store.records import Call, Wait
+from ..store.records import Call, Revision, Wait
 
 MAX_TRACEBACK = 8000
 
@@ -17,6 +17,8 @@ class Outcome(NamedTuple):
         # Its completion marker has committed, whatever happened afterwards.
         "marked",
         "raised",
+        # It raised an error that it `throws`.
+        "rejected",
         "snoozed",
         "waiting",
         "timed-out",
@@ -50,6 +52,9 @@ class Outcome(NamedTuple):
     wait: Wait | None = None
     #: The call whose stored failure it did not catch.
     failed_call: Call | None = None
+    detail_json: str | None = None
+    #: With it, the handler has granted itself one more attempt.
+    revision: Revision | None = None
 
 
 UNSTARTED = Outcome("unstarted")

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -69,8 +69,12 @@ def _plainer(result: Result) -> Result:
 def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     successes: list[Success] = []
     others: dict[ClaimKey, list[Result]] = defaultdict(list)
-    for result in _in_step(batch):
+    batch = _in_step(batch)
+    receipt.locked |= (postponed := _store_details(batch))
+    for result in batch:
         claim, spec, _, outcome = result
+        if postponed and claim.key in postponed:
+            continue
         if outcome.kind == "returned":
             seconds = dedupe_seconds_of(claim, spec) if claim.dedupe_key else 0
             limit = claim.limit_key and _limit_of_places(spec, claim.limit_key)
@@ -88,14 +92,30 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     def apply_each(job: Job, now: datetime) -> None:
         key = claims.key_of(job)
         for result in others[key]:
-            if (
-                claims.key_of(job) == key
-            ):  # A timeout and the end that follows it may come together.
+            # A timeout and the end that follows it may come together.
+            if claims.key_of(job) == key:
                 _apply(job, now, result, lease, receipt)
 
-    keys = list(others)
-    for start in range(0, len(keys), db.BATCH):
-        receipt.locked |= claims.change(set(keys[start : start + db.BATCH]), apply_each)
+    receipt.locked |= _change(list(others), apply_each)
+
+
+def _store_details(batch: Sequence[Result]) -> set[ClaimKey]:
+    """Apart, and first, so that the statement for all successes needs no column for a few."""
+    details = {
+        each.claim.key: each.outcome.detail_json
+        for each in batch
+        if each.outcome.detail_json and each.outcome.kind == "returned"
+    }
+
+    def keep(job: Job, now: datetime) -> None:
+        job.detail_json = details[claims.key_of(job)]
+
+    return _change(list(details), keep)
+
+
+def _change(keys: list[ClaimKey], how: Callable[[Job, datetime], None]) -> set[ClaimKey]:
+    chunks = (set(keys[start : start + db.BATCH]) for start in range(0, len(keys), db.BATCH))
+    return {locked for chunk in chunks for locked in claims.change(chunk, how)}
 
 
 def _in_step(batch: Sequence[Result]) -> Sequence[Result]:
@@ -136,6 +156,7 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     """The row is locked, and the claim stands."""
     claim, spec, decision, outcome = result
     job.progress_json = outcome.progress_json or job.progress_json
+    job.detail_json = outcome.detail_json or job.detail_json
     if job.state == "done":  # The marker committed, whatever happened after it.
         job.result_json = outcome.result_json or job.result_json
         job.awaited_at = job.awaited_at and now
@@ -145,7 +166,8 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     if outcome.failure and outcome.kind == "timed-out":
         lifecycle.time_out(job, now, outcome.failure)
     elif outcome.failure and outcome.kind != "no-process":
-        lifecycle.spend_attempt(job, now, outcome.failure)
+        event = "rejected" if outcome.kind == "rejected" else "failed"
+        lifecycle.spend_attempt(job, now, outcome.failure, event)
     if outcome.killed:
         lifecycle.note(job, now, "killed", after=spec.kill_after)
     if outcome.kind == "fenced-out":
@@ -155,6 +177,11 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     match decision.step:
         case "retry":
             lifecycle.retry(job, now, delay)
+            if outcome.revision:
+                lifecycle.revise(job, outcome.revision)
+                db.update_each([job], ["payload_json", "queue", "priority", "options_json"])
+        case "rejected":
+            lifecycle.end(job, now, "cancelled", "rejected")
         case "snoozed":
             lifecycle.snooze(job, now, delay)
         case "waiting":

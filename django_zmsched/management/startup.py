@@ -109,7 +109,7 @@ def warning_lines(registry: Registry) -> Iterator[str]:
     """What will not run, or not when it seems to say."""
     for miss in undiscovered.find(registry):
         yield f"Warning: {miss.what} {miss.remedy}"
-    for lack in platforms.lacks(registry.jobs):
+    for lack in [*platforms.lacks(registry.jobs), *registry.warnings]:
         yield f"Warning: {lack}"
     for name, spec in sorted(registry.schedules.items()):
         for surprise in (

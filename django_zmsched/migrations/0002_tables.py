@@ -21,6 +21,7 @@ class Migration(migrations.Migration):
         migrations.AddField("Job", "published_for", models.DateTimeField(null=True)),
         migrations.AddField("Job", "lost_messages", models.IntegerField(null=True)),
         migrations.AddField("Job", "failed_publishes", models.IntegerField(null=True)),
+        migrations.AddField("Job", "detail_json", UnicodeTextField(null=True)),
         migrations.AddField("Batch", "name", ExactCharField("name", max_length=200, null=True)),
         migrations.AddField("Batch", "dead", models.IntegerField(null=True)),
         migrations.AddField("Batch", "cancelled", models.IntegerField(null=True)),
@@ -35,6 +36,21 @@ class Migration(migrations.Migration):
                 ("text", UnicodeTextField(null=True)),
             ],
             options={"default_permissions": []},
+        ),
+        migrations.CreateModel(
+            name="TaskState",
+            fields=[
+                ("digest", ExactCharField(max_length=40, primary_key=True, serialize=False)),
+                ("at", models.DateTimeField()),
+                ("job_id", models.UUIDField(null=True)),
+                ("stands", models.BooleanField(default=False)),
+                ("chord_digest", ExactCharField(max_length=40, null=True)),
+                ("text", UnicodeTextField()),
+            ],
+            options={
+                "default_permissions": [],
+                "indexes": [models.Index(fields=["at"], name="zmsched_task_state_at")],
+            },
         ),
         migrations.CreateModel(
             name="NameSample",

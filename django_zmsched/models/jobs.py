@@ -1,3 +1,4 @@
+import re
 import time
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,8 @@ from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
 FINISHED = ("done", "dead", "cancelled")
+#: In `Replica.progress`, it follows a job's id in the key of that job's detail.
+DETAIL = ":detail"
 
 
 class Progress(NamedTuple):
@@ -103,6 +106,8 @@ class Job(models.Model):
     options_json = UnicodeTextField(null=True)
     result_json = UnicodeTextField(null=True)
     progress_json = UnicodeTextField(null=True)
+    #: What the handler said with its progress.
+    detail_json = UnicodeTextField(null=True)
     history_json = UnicodeTextField(null=True)
     error_type = ExactCharField(_("error"), max_length=200, default="")
     error_text = UnicodeTextField(null=True)
@@ -110,6 +115,8 @@ class Job(models.Model):
 
     #: Whether the enqueue that returned this instance made the job.
     created = False
+    #: Whether `lifecycle.end` was called on this instance.
+    just_ended = False
 
     class Meta:
         verbose_name = _("job")
@@ -216,11 +223,29 @@ class Job(models.Model):
     @property
     def progress(self) -> Progress | None:
         """The last `(done, total)` that the handler reported. While it runs, this is a query."""
-        reported = payloads.decode(self.progress_json or "null")
-        if self.state == "running":
-            owner = Replica.objects.using(router.db_for_write(Job)).filter(name=self.replica)
-            reported = (owner.values_list("progress", flat=True).first() or {}).get(str(self.id))
+        live = self.state == "running"
+        reported = self._live("") if live else payloads.decode(self.progress_json or "null")
         return Progress(*reported) if reported else None
+
+    @property
+    def progress_detail(self) -> Any:
+        """The last `detail` that the handler reported. While it runs, this is a query."""
+        reported = self._live(DETAIL) if self.state == "running" else self.detail_json
+        return payloads.decode(reported or "null")
+
+    def _live(self, suffix: str) -> Any:
+        owner = Replica.objects.using(router.db_for_write(Job)).filter(name=self.replica)
+        return (owner.values_list("progress", flat=True).first() or {}).get(f"{self.id}{suffix}")
+
+    @property
+    def error_message(self) -> str:
+        """The text of the last error, without its type or its traceback."""
+        if self.error_text is not None or not self.error_type:
+            return self.error_text or ""
+        # Release 1.0 kept the traceback alone.
+        last_line = rf"^(?:\S+\.)?{re.escape(self.error_type)}(?:: |$)"
+        _, *messages = re.split(last_line, self.error, flags=re.MULTILINE)
+        return messages[-1].removesuffix("\n") if messages else ""
 
     @property
     def steps(self) -> list[Step]:

@@ -31,7 +31,7 @@ STAGES = ("due", "held", "later")
 KINDS_OF_LATER = ("retrying", "waiting")
 STATES = (*Job.State.values, *STAGES, *KINDS_OF_LATER, "claimed", "unfinished")
 _HELD = Q(state="pending", stage="held", limit_key__isnull=False)
-_HEAVY = ("payload_json", "metadata_json", "result_json", "history_json", "error")
+_HEAVY = ("payload_json", "metadata_json", "result_json", "detail_json", "history_json", "error")
 
 
 def in_state(state: str) -> Q:

@@ -1,6 +1,5 @@
 """One job's story: where it stands and why, and how it got there."""
 
-import re
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -77,9 +76,8 @@ def last_error(job: Job) -> str:
     """Its type, with the first line of its message."""
     if job.reason == "damaged" and "\n" not in job.error:
         return f"{job.error_type} ({job.error})"
-    line = rf"^[ |]*(?:\S+\.)?{re.escape(job.error_type)}: (.+)$"
-    messages = re.findall(line, job.error, re.MULTILINE)
-    return f"{job.error_type}: {Truncator(messages[-1]).chars(300)}" if messages else job.error_type
+    line = job.error_message.strip().partition("\n")[0]
+    return f"{job.error_type}: {Truncator(line).chars(300)}" if line else job.error_type
 
 
 def _ending(job: Job, error: str) -> str:
@@ -91,6 +89,7 @@ def _ending(job: Job, error: str) -> str:
         "crashed": _("Dead: its process died under it again and again, even when it ran alone."),
         "damaged": _("Dead: its row could not be read or written, with %(error)s."),
         "requested": _("Cancelled on request."),
+        "rejected": _("Rejected, with an error that it expects: %(error)s."),
         "expired": _("Cancelled: it expired before it could start."),
     }.get(job.reason, "%(state)s: %(reason)s")
     if job.reason == "crashed" and not lifecycle.CRASHED <= job.crashes < lifecycle.MAY_HAVE_RUN:
@@ -178,6 +177,7 @@ def _entry(noted: dict[str, Any]) -> Entry:
     text = {
         "failed": _("Attempt %(attempt)s failed on %(replica)s after %(took)s; lag %(lag)s."),
         "timed-out": _("Attempt %(attempt)s timed out on %(replica)s after %(took)s; lag %(lag)s."),
+        "rejected": _("Attempt %(attempt)s ended on %(replica)s after %(took)s; lag %(lag)s."),
         "snoozed": _("Snoozed until %(until)s."),
         "handed-back": _("Handed back by %(replica)s, without spending an attempt."),
         "no-process": _("Handed back by %(replica)s, which could start no process: %(why)s."),

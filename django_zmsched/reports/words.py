@@ -130,7 +130,7 @@ def describe(expression: str) -> str:
     # The library would word `*/90` as every 90 minutes, and does not know all our spellings.
     second, minute, hour, day, month, weekday = parsed.plain_fields()
     days = [(day, weekday)]
-    if not any(parsed.fields[each].startswith("*") for each in (3, 5)):
+    if not parsed.says_both and not any(parsed.fields[each].startswith("*") for each in (3, 5)):
         # Either may match, which some versions of the library word as if both had to.
         days = [(day, "*"), ("*", weekday)]
     if "," in day and "L" in day:  # It words the last day only where that stands alone.

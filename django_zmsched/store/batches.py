@@ -51,7 +51,9 @@ def _serialized(callback: Prepared | None) -> str | None:
     kept = {field: getattr(callback, field) for field in _KEPT}
     # As text, like the payload, so that closing the batch need not understand users' values.
     metadata = payloads.encode(callback.metadata, "metadata", math.inf)
-    return payloads.encode({**kept, "metadata_json": metadata}, "callback", math.inf)
+    return payloads.encode(
+        {**kept, "id": callback.hex_id, "metadata_json": metadata}, "callback", math.inf
+    )
 
 
 class Closer:
@@ -135,6 +137,6 @@ def _close(id: UUID) -> bool:
 def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
-    callback.options["batch"] = batch.id
+    callback.hex_id, callback.options["batch"] = kept.get("id"), batch.id
     batch.callback_id = inserts.insert(callback).id
     db.rows(Job).filter(pk=batch.callback_id).update(metadata_json=metadata)

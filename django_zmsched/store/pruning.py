@@ -8,7 +8,18 @@ from django.db.models import Count, Exists, OuterRef, Q, QuerySet
 
 from .. import conf
 from ..common.logs import logger
-from ..models import Batch, InboxItem, Job, Lease, LimitKey, Memo, NameSample, Run, Sample
+from ..models import (
+    Batch,
+    InboxItem,
+    Job,
+    Lease,
+    LimitKey,
+    Memo,
+    NameSample,
+    Run,
+    Sample,
+    TaskState,
+)
 from ..models.jobs import FINISHED, UNFINISHED
 from . import db, faults, samples
 from .jobs import cascade
@@ -76,6 +87,9 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     yield db.rows(Sample).filter(minute__lte=now - SAMPLES_KEPT)
     for period, seconds in samples.SLOTS.items():
         yield db.rows(NameSample).filter(seconds=seconds, start__lte=now - 2 * period)
+    own = db.rows(Job).filter(pk=OuterRef("job_id"))
+    chord = db.rows(Job).filter(key_digest=OuterRef("chord_digest"), finished_at=None)
+    yield db.rows(TaskState).filter(~Exists(own), ~Exists(chord), at__lte=now - retention.finished)
     yield db.rows(Memo).filter(at__lte=now - timedelta(days=1))
     yield db.rows(Lease).filter(expires_at__lte=now - max(retention.runs, timedelta(days=1)))
     yield db.rows(Run).filter(finished_at__lte=now - retention.runs)

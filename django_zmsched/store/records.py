@@ -2,7 +2,7 @@
 
 import secrets
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..declare.limits import LimitSpec
 
@@ -50,6 +50,15 @@ class Success(NamedTuple):
     @property
     def written(self) -> tuple[str | None, str | None, int]:
         return self[1:4]
+
+
+class Revision(NamedTuple):
+    """What a retry changes in its job."""
+
+    payload_json: str
+    queue: str
+    priority: int
+    options: dict[str, Any]
 
 
 class Call(NamedTuple):

@@ -98,6 +98,8 @@ class Expression:
     hours: tuple[int, ...]
     #: (day of month, month, day of week) in croniter's spelling; a date matches any one of them.
     dates: tuple[tuple[str, str, str], ...]
+    #: Whether the day of the week had a `+` before it, which asks for both day fields to match.
+    says_both: bool = False
 
     @property
     def restricts_both_days(self) -> bool:
@@ -131,13 +133,16 @@ class Expression:
 
 def parse(expression: object) -> Expression:
     try:
-        second, minute, hour, day, month, weekday = fields = _split(expression)
+        fields = _split(expression)
+        says_both, fields[5] = fields[5].startswith("+"), fields[5].removeprefix("+")
+        second, minute, hour, day, month, weekday = fields
         return Expression(
             fields=tuple(fields),
             seconds=SECOND.expand(second.split(",")),
             minutes=MINUTE.expand(minute.split(",")),
             hours=HOUR.expand(hour.split(",")),
-            dates=_dates(day, month, weekday),
+            dates=_dates(day, month, weekday, says_both),
+            says_both=says_both,
         )
     except InvalidSchedule as error:
         shown = repr(expression[:80]) if isinstance(expression, str) else reprlib.repr(expression)
@@ -170,7 +175,7 @@ def _listed(numbers: tuple[int, ...] | list[int]) -> str:
     return ",".join(map(str, numbers))
 
 
-def _dates(day: str, month: str, weekday: str) -> tuple[tuple[str, str, str], ...]:
+def _dates(day: str, month: str, weekday: str, both: bool) -> tuple[tuple[str, str, str], ...]:
     items = day.split(",")
     days = DAY.expand([item for item in items if item != "l"])
     months = MONTH.expand(month.split(","))
@@ -183,7 +188,7 @@ def _dates(day: str, month: str, weekday: str) -> tuple[tuple[str, str, str], ..
     longest = max(_LONGEST_MONTH[each - 1] for each in months)
     by_day = [_listed([each for each in days if each <= longest]), "L" if "l" in items else ""]
     # Vixie's rule: either field may match, unless one of them starts with a star.
-    if day.startswith("*") or weekday.startswith("*"):
+    if both or day.startswith("*") or weekday.startswith("*"):
         dates = [(each, _listed(months), weekdays) for each in by_day if each]
     else:
         dates = [(each, _listed(months), "*") for each in by_day if each]

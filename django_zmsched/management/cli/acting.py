@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 
+from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Q
 
 from ... import payloads
@@ -18,7 +19,7 @@ from ...reports.schedules import Summary, rows
 from ...store import db, pruning
 from ...store.jobs import operations
 from ...store.schedules import cursors, runs
-from .output import Answer, with_progress
+from .output import Answer, table, with_progress
 from .showing import facts_of, filter_of, misspelt
 
 
@@ -152,3 +153,19 @@ def release(options: Namespace) -> Answer:
 def prune(options: Namespace) -> Answer:
     count = sum(with_progress(pruning.prune(), None, options.stderr))
     return _changed(count, f"Pruned {words.count(count)} row{'s' * (count != 1)}.")
+
+
+def import_beat(options: Namespace) -> Answer:
+    try:
+        from ...contrib.celery import beat_rows
+    except ModuleNotFoundError as error:
+        raise ImproperlyConfigured(error) from None
+
+    moves = list(beat_rows.move_all(dry_run=options.dry_run))
+    count = sum(each.outcome not in ("left", "stuck") for each in moves)
+    text = f"{'Would move' if options.dry_run else 'Moved'} {count:,} of {len(moves):,} rows."
+    if stuck := sum(each.outcome == "stuck" for each in moves):
+        text += f" {stuck:,} cannot move, and fire only for as long as beat runs."
+    data = {"changed": count * (not options.dry_run), "text": text}
+    lines = [*table(["row", "outcome", ""], moves), text]
+    return Answer({**data, "rows": [each._asdict() for each in moves]}, lines)

@@ -109,3 +109,6 @@ def add_to(command: ArgumentParser) -> None:
         either.add_argument("--queue")
 
     add("prune", acting.prune, "Delete now what has outlived its retention.")
+
+    parser = add("import-beat", acting.import_beat, "Take over django-celery-beat's rows.")
+    parser.add_argument("--dry-run", action="store_true", help="Say what would happen.")

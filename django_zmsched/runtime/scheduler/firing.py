@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from uuid import UUID
 
 from django.db import Error
 
-from ... import payloads
+from ... import conf, payloads
 from ...common.logs import logger
+from ...declare.jobspec import JobSpec
 from ...declare.prepared import Prepared, prepare
 from ...declare.registry import Registry
 from ...enqueueing import api
@@ -47,6 +49,10 @@ def release(leases: LeaseStore, name: str, holder: str) -> None:
         raise
     except BaseException:
         logger.exception("The lease of %s could not be released, and will run out", name)
+
+
+def _place(name: str, of: JobSpec | Schedule) -> dict[str, Any]:
+    return {"queue": conf.route(name) or of.queue, "priority": of.priority}
 
 
 @dataclass
@@ -125,7 +131,9 @@ class Firing:
     def _fire_durable(
         self, row: Schedule, timing: Timing, busy: Busy | None, last: Run | None
     ) -> None:
-        if busy and last and last.job_id == row.last_job_id:
+        if (spec := self.registry.jobs.get(row.job_name)) and spec.handler.overlaps:
+            busy = None
+        elif busy and last and last.job_id == row.last_job_id:
             busy = busy._replace(manual=last.manual)
         plan = self._plan(row, timing, busy)
         occupied = busy is not None and busy.until is None
@@ -145,13 +153,16 @@ class Firing:
             raise ValueError("the payload must be a dict of arguments by name")
         spec = self.registry.jobs.get(row.job_name)
         options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
-        given = {option: value for option, value in options.items() if value}
+        given: dict[str, Any] = {option: value for option, value in options.items() if value}
+        if spec is None:
+            given |= _place(row.job_name, row)
         try:
             prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
         except InvalidPayload:
             # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
-            prepared = prepare(row.job_name, None, arguments, given)
-        prepared.queue, prepared.priority = (spec or row).queue, (spec or row).priority
+            prepared = prepare(
+                row.job_name, None, arguments, given | _place(row.job_name, spec or row)
+            )
         # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
         start = instant.astimezone(UTC) + row.definition.timing(row.name).offset
         prepared.due_at = min(self._now, start)

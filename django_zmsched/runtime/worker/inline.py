@@ -1,6 +1,9 @@
 """A worker without threads or transports: one job at a time, on the caller's connection."""
 
+from ... import compat
 from ...execution.runners import inline
+from ...store import db
+from ...store.jobs import endings
 from ..heartbeat import Heartbeat
 from .claimer import Claimer
 from .housekeeping import Housekeeping
@@ -17,6 +20,7 @@ def run_until_idle(
     """Returns how many handlers it called."""
     called = 0
     while called < most:
+        hooks = len(compat.commit_hooks(db.connection()))
         heartbeat.poll()
         changed = housekeeping.do_all()
         claimed, was_idle = claimer.claimed, pipeline.idle
@@ -28,6 +32,7 @@ def run_until_idle(
             if isinstance(execution.error, KeyboardInterrupt):
                 raise execution.error
         pipeline.writer.flush()
+        endings.announce_uncommitted(hooks)
         if was_idle and not changed and claimer.claimed == claimed:
             break
     return called

@@ -27,6 +27,7 @@ from ...execution.runners.isolated.pool import Pool
 from ...execution.runners.isolated.program import Program
 from ...execution.runners.isolated.runner import IsolatedExecution, ProcessRunner
 from ...execution.runners.slots import Slots
+from ...models.jobs import DETAIL
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ..heartbeat import Heartbeat
@@ -67,13 +68,13 @@ class Pipeline:
         fit = []
         for claim in claimed:
             spec = self.jobs[claim.name]
-            kind = (
-                IsolatedExecution
-                if self._program and spec.is_isolated(claim.queue)
-                else JobExecution
-            )
+            given = claim, spec, self.lease, self.backlog.report_timeout
             try:
-                execution = kind(claim, spec, self.lease, self.backlog.report_timeout)
+                execution = JobExecution(*given)
+                if self._program and execution.options.get(
+                    "isolated", spec.is_isolated(claim.queue)
+                ):
+                    execution = IsolatedExecution(*given)
                 if decision := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Result(claim, spec, decision))
                 elif spec.limit and (result := self._check_limit(execution, refile)):
@@ -89,7 +90,7 @@ class Pipeline:
     def _check_limit(self, execution: JobExecution, refile: bool) -> Result | None:
         """Its enqueuer may not have known of its limit, or have had another key for it."""
         try:
-            key = execution.spec.limit_key(execution.arguments())
+            key = execution.limit_key()
         except InvalidPayload as error:
             execution.error = error
             return conclusion.conclude(execution, self._observers)
@@ -134,7 +135,9 @@ class Pipeline:
 
     def load(self) -> tuple[int, dict[str, Any]]:
         running = self.running()
-        return len(running), {each.claim.id: [*each.progress] for each in running if each.progress}
+        progress = {each.claim.id: [*each.progress] for each in running if each.progress}
+        details = {each.claim.id + DETAIL: each.detail_json for each in running if each.detail_json}
+        return len(running), {**progress, **details}
 
     def keep_hold(self) -> float:
         self.children.end_idle()

@@ -12,6 +12,7 @@ from ...clock import Clock
 from ...common import values
 from ...common.progress import hang_limit
 from ...common.values import Duration
+from ...declare import sources
 from ...declare.registry import Registry
 from ...enqueueing import middleware
 from ...execution.base import Execution
@@ -84,6 +85,8 @@ class WorkerService(Service):
     def _start(self) -> None:
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
         self._assemble(self._concurrency, threaded=True)
+        for source in sources.installed:
+            source.worker_starts(isolated=False)
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         pipeline.slots.add(self._concurrency)
         self.loops = [
@@ -223,6 +226,8 @@ class WorkerService(Service):
         if self._listening:
             self._listening.stop()
         super()._stop_threads(deadline)
+        for source in sources.installed:
+            source.worker_stops(isolated=False)
 
     def _release(self) -> None:
         self.pipeline.release()

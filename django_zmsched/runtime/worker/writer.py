@@ -23,7 +23,7 @@ _MOST_AT_A_TIME = 5000
 SPACING = 0.02
 #: With this many results unwritten, or refused, no more jobs are claimed.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
-_COUNTED = {"done", "retry", "dead", "snoozed", "expired", "handed-back", "revoked"}
+_COUNTED = {"done", "retry", "dead", "snoozed", "expired", "rejected", "handed-back", "revoked"}
 
 
 class Writer:
@@ -118,7 +118,7 @@ class Writer:
                 log_job(logging.ERROR, claim, f"failed: {outcome.failure.traceback.strip()}")
             elif outcome.kind in ("revoked", "fenced-out"):
                 label = "revoked"
-            if outcome.failure and decision.step != "unstarted":
+            if outcome.failure and decision.step not in ("unstarted", "rejected"):
                 kind = values.ascii_only(outcome.failure.kind)[:200]
                 self._meter.last_errors[spec.name] = kind, claim.id
             alike[spec.name, label].append(result)

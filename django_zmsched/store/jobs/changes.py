@@ -9,6 +9,7 @@ from ...declare import limits
 from ...models import AdmissionRequest, Job
 from .. import db, wakeups
 from ..vendors.postgres_sql import JOB, array, fetch
+from . import endings
 
 _CHANGING = [
     "state",
@@ -37,6 +38,7 @@ _CHANGING = [
     "limit_key",
     "result_json",
     "progress_json",
+    "detail_json",
     "history_json",
     "error_type",
     "error_text",
@@ -64,6 +66,7 @@ def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> Non
     request_admission((job.limit_key for job in changed), now)
     if any(job.state == "pending" or job.batch_id or job.awaited_at for job in changed):
         wakeups.announce()
+    endings.announce((job.id, job.name, job.state, job.reason) for job in changed if job.just_ended)
 
 
 def request_admission(limit_keys: Iterable[str | None], at: datetime) -> None:

@@ -12,7 +12,7 @@ from ...declare import registry
 from ...declare.prepared import prepare_on_failure
 from ...models import Job
 from .. import db, faults, wakeups
-from . import changes, inserts
+from . import changes, endings, inserts
 
 #: Jobs that could not even be marked dead, so that each is logged once.
 _reported: set[Any] = set()
@@ -58,6 +58,7 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
         )
         changes.request_admission([limit_key], now)
         wakeups.announce()
+        endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
             with suppress(Exception), db.write():  # Failing to insert this may be the damage.

@@ -38,7 +38,8 @@ _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json
 
 
 def insert(prepared: Prepared) -> Job:
-    if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
+    keyed = prepared.holds_key and (prepared.dedupe_key or prepared.coalesce_key)
+    if keyed or prepared.limit_key:
         return _insert_in_transaction(prepared)
     timeless = not (
         prepared.due_at or prepared.delay or "expires" in prepared.options or db.injected_now()
@@ -61,13 +62,13 @@ def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
         for chunk in chain(first, chunks):
             now = db.now()
             pairs = [(each, _row(each, now, batch_id)) for each in chunk]
-            created += len(_insert_pairs([p for p in pairs if "key_digest" not in p[1]], now))
+            created += len(_insert_pairs([p for p in pairs if "key_scope" not in p[1]], now))
             # Jobs with keys wait until all are known. Callers that take the same keys in the same
             # order wait for each other, and in any other order they could deadlock.
             keyed.add(
                 (_key_order(p), (replace(p[0], metadata={}), p[1]))
                 for p in pairs
-                if "key_digest" in p[1]
+                if "key_scope" in p[1]
             )
         for pairs in _chunks(
             keyed, lambda pair: _size(pair[0]) + len(pair[1].get("metadata_json", ""))
@@ -118,8 +119,8 @@ def insert_awaited(jobs: Iterable[Prepared], now: datetime) -> Iterator[list[tup
 
 
 def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
-    plain = [row for _, row in pairs if "key_digest" not in row]
-    keyed = _without_repeats([pair for pair in pairs if "key_digest" in pair[1]], now)
+    plain = [row for _, row in pairs if "key_scope" not in row]
+    keyed = _without_repeats([pair for pair in pairs if "key_scope" in pair[1]], now)
     keyed.sort(key=_key_order)
     created = _store(plain) | _store([row for each, row in keyed if not each.replace])
     for each, row in keyed:
@@ -154,7 +155,7 @@ def _without_repeats(pairs: list[Pair], now: datetime) -> list[Pair]:
 def _insert_in_transaction(prepared: Prepared) -> Job:
     with db.write(savepoint=False):
         row = _row(prepared, now := db.now())
-        if "key_digest" in row:
+        if "key_scope" in row:
             job = _insert_keyed(prepared, row, now)
         else:
             _store([row])
@@ -241,7 +242,7 @@ def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
 def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
     due_at = prepared.due_at or (now + prepared.delay if prepared.delay else now)
     row = {
-        "id": ids.new(),
+        "id": prepared.hex_id or ids.new(),
         "name": prepared.name,
         "queue": prepared.queue,
         "priority": prepared.priority,
@@ -256,7 +257,8 @@ def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         coalescing = prepared.coalesce_key is not None
         row["coalesce_key" if coalescing else "dedupe_key"] = key
         row["key_digest"] = keys.digest(key)
-        row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
+        if prepared.holds_key:
+            row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
     if prepared.options:
         row["options_json"] = payloads.encode(prepared.options, "options")
         row["expires_at"] = lifecycle.expiry(prepared.options.get("expires"), due_at)
@@ -286,7 +288,7 @@ def _store(rows: list[Row]) -> set[str]:
     """Insert the rows whose key is free, and return their ids. All have a key, or none has."""
     if not rows:
         return set()
-    connection, vendor, keyed = db.connection(), db.vendor(), "key_digest" in rows[0]
+    connection, vendor, keyed = db.connection(), db.vendor(), "key_scope" in rows[0]
     columns = sorted(set().union(*rows))
     # Not bulk_create(ignore_conflicts=True), which hides other errors on SQLite and MySQL.
     conflict = vendor.skip_taken_keys if keyed else ""

@@ -22,7 +22,7 @@ from ... import payloads
 from ...common import current
 from ...exceptions import InvalidPayload
 from ...models import Job
-from ..records import Wait, new_claim_id
+from ..records import Revision, Wait, new_claim_id
 
 MAX_EVENTS = 50
 #: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
@@ -83,7 +83,7 @@ def _line_up(job: Job, now: datetime, until: datetime) -> None:
 
 
 def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
-    job.token += 1
+    job.token, job.just_ended = job.token + 1, True
     job.state, job.reason, job.finished_at = state, reason, now
     if job.coalesce_key is not None:
         job.key_scope = None
@@ -114,6 +114,13 @@ def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "faile
 def retry(job: Job, now: datetime, delay: timedelta) -> None:
     job.crashes = 0
     _line_up(job, now, now + delay)
+
+
+def revise(job: Job, revision: Revision) -> None:
+    """For the attempt that a handler has asked for. `changes.save` does not write these."""
+    job.payload_json, job.queue, job.priority, given = revision
+    job.options_json = payloads.encode({**given, "attempts": job.attempts + 1}, "options")
+    job.expires_at = given.get("expires")
 
 
 def snooze(job: Job, now: datetime, delay: timedelta) -> None:
@@ -234,7 +241,7 @@ def _revoke(job: Job) -> None:
 def _start_over(job: Job, now: datetime, at: datetime) -> None:
     _revoke(job)
     job.attempts = job.crashes = 0
-    job.progress_json = None
+    job.progress_json = job.detail_json = None
     _line_up(job, now, at)
 
 

@@ -11,7 +11,7 @@ from ...declare.prepared import check_expiry
 from ...exceptions import InvalidOption
 from ...models import Job, PausedQueue
 from ...models.jobs import UNFINISHED
-from .. import db, wakeups
+from .. import db, eager, wakeups
 from ..workflows import inbox
 from . import cascade, changes, keys, lifecycle
 
@@ -76,12 +76,20 @@ def hurry(which: Q) -> int:
     return len(_apply(which & APPLIES["run"], change))
 
 
+def wake(which: Q) -> None:
+    """As `hurry`, for a job that waits by snoozing, and with no word in its history."""
+    which &= Q(state="pending", stage="later")
+    if db.rows(Job).filter(which).exists():
+        _apply(which, lifecycle.wake)
+
+
 def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
     name, value_json = values.name(name, "the event's name"), payloads.encode(value, "the value")
     dedupe_key = values.optional(values.key)(dedupe_key, "dedupe_key")
     ids = db.rows(Job).filter(which, finished_at=None).values_list("pk", flat=True)
     for id in ids:
         inbox.put(id, name, value_json, dedupe_key)
+    eager.run()
     return bool(ids)
 
 

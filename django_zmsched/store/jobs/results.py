@@ -1,7 +1,7 @@
 """Makes jobs done: many at a time for the writer, or one inside its handler's transaction."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from ...models import Job
@@ -9,7 +9,7 @@ from .. import db, faults, vendors, wakeups
 from ..records import Success
 from ..vendors import postgres_results
 from ..vendors.base import set_done
-from . import changes, claims
+from . import changes, claims, endings
 
 _UPDATE = f"UPDATE {Job._meta.db_table} SET"
 _GIVEN = {"result": "%s", "progress": "%s", "dedupe_seconds": "%s"}
@@ -26,9 +26,17 @@ def complete(successes: Sequence[Success]) -> list[Success]:
         missed = _complete_by_groups(successes)
     if any(each.claim.awaited_at for each in successes):
         wakeups.announce()
+    endings.announce(_ended(successes, missed))
     # A job that is done already was written by an earlier call, whose answer never arrived.
     standing = claims.standing([each.claim.key for each in missed], finished_at=None)
     return [each for each in missed if each.claim.key in standing]
+
+
+def _ended(successes: Sequence[Success], missed: Sequence[Success]) -> Iterator[endings.Ending]:
+    left = {each.claim.key for each in missed}
+    for claim, *_ in successes:
+        if claim.key not in left:
+            yield claim.id, claim.name, "done", ""
 
 
 def most_at_a_time() -> int:
@@ -78,7 +86,14 @@ def _complete_by_groups(successes: Sequence[Success]) -> list[Success]:
     return missed
 
 
-def mark_done(success: Success, lease: float, *, again: bool = False, last: bool = False) -> bool:
+def mark_done(
+    success: Success,
+    lease: float,
+    detail_json: str | None = None,
+    *,
+    again: bool = False,
+    last: bool = False,
+) -> bool:
     """The completion marker, in the handler's transaction. False if the claim is gone.
 
     Only `again`, when the caller knows that its own marker stands, does it match a finished job.
@@ -91,6 +106,8 @@ def mark_done(success: Success, lease: float, *, again: bool = False, last: bool
     done = set_done(attempts="%s", now="%s" if now else vendor.now, **_GIVEN)
     instant = [db.stored_instant(now)] if now else []
     params = [claim.attempts + 1, *instant, *success.written]
+    if detail_json:
+        done, params = f"{done}, detail_json = %s", [*params, detail_json]
     if claim.awaited_at:  # Its parent wants its result, which the writer may have yet to store.
         told_at = claim.awaited_at if last else (now or db.now()) + timedelta(seconds=lease)
         done, params = f"{done}, awaited_at = %s", [*params, db.stored_instant(told_at)]
@@ -104,5 +121,9 @@ def mark_done(success: Success, lease: float, *, again: bool = False, last: bool
     # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
     # the marker, which then matches nothing, or after the effect.
     if last and vendor.has_own_job_statements and postgres_results.can_mark_and_commit(connection):
-        return postgres_results.mark_and_commit(connection, marker, params)
-    return bool(vendor.update_and_limit_idling(connection, marker, params, lease))
+        marked = postgres_results.mark_and_commit(connection, marker, params)
+    else:
+        marked = bool(vendor.update_and_limit_idling(connection, marker, params, lease))
+    if marked and not again:
+        endings.announce([(claim.id, claim.name, "done", "")])
+    return marked

@@ -104,9 +104,15 @@ def _merged(rows: list[Schedule], name: str) -> Schedule:
     return kept
 
 
-def _new(name: str, definition: Definition, fingerprint: str, now: datetime) -> Schedule:
+def _new(
+    name: str,
+    definition: Definition,
+    fingerprint: str,
+    now: datetime,
+    first: datetime | None = None,
+) -> Schedule:
     row = Schedule(name=name, fingerprint=fingerprint, **asdict(definition))
-    row.next_at = definition.timing(name).after(now)
+    row.next_at = first or definition.timing(name).after(now)
     _aim(row)
     return row
 
@@ -158,13 +164,19 @@ def _stored(job_names: Collection[str], key: str) -> Q:
 
 
 @db.transactional
-def store(job_names: Sequence[str], key: str, definition: Definition) -> Schedule:
-    """Create or update a stored schedule. The job's present name is the first of `job_names`."""
+def store(
+    job_names: Sequence[str], key: str, definition: Definition, first: datetime | None = None
+) -> Schedule:
+    """Create or update a stored schedule. The job's present name is the first of `job_names`.
+
+    `first` is the first instant of a new one, which has had a life elsewhere.
+    """
     name, now = stored_name(job_names[0], key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
     if not (found := list(existing)):
+        new = _new(name, definition, "", now, first)
         # Of two callers that create it at once, the second waits here and then updates it.
-        db.rows(Schedule).bulk_create([_new(name, definition, "", now)], ignore_conflicts=True)
+        db.rows(Schedule).bulk_create([new], ignore_conflicts=True)
         if not (found := list(existing.all())):
             raise ValueError(f"{name} is taken, by the code or by another job; choose another")
     row = _merged(found, name)

@@ -42,7 +42,7 @@ def gather(lab: Lab) -> Iterator[Figure]:
 
 
 def loop(lab: Lab) -> Iterator[Figure]:
-    count = max(20, lab.size(5000))
+    count = max(20, lab.size(1000))
     for which, taken in _run(lab, "workflows.loop", count=count).items():
         yield Figure(f"A step and a sleep, of {count:,} in a loop: the {which}", taken, "ms")
 

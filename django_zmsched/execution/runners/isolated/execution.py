@@ -69,4 +69,4 @@ class ChildExecution(JobExecution):
     def _tell_progress(self) -> None:
         self._to_tell, self._told_at = None, time.monotonic()
         if self.progress and not self.ended:
-            self._tell(messages.Progressed(self.progress))
+            self._tell(messages.Progressed(self.progress, self.detail_json))

@@ -40,6 +40,7 @@ class TimerStarted(NamedTuple):
 
 class Progressed(NamedTuple):
     progress: tuple[float, float | None]
+    detail_json: str | None
 
 
 class Checkpointed(NamedTuple):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .... import clock
+from ....common import values
 from ....common.watchdog import Alarm
 from ....declare.jobspec import JobSpec
 from ....exceptions import MemoryExceeded, ProcessDied
@@ -42,7 +43,9 @@ class IsolatedExecution(JobExecution):
 
     def __init__(self, claim: Claim, spec: JobSpec, *others: Any) -> None:
         super().__init__(claim, spec, *others)
-        self.kill_after = spec.kill_after
+        self.kill_after = values.pause(
+            self.options.get("kill_after", spec.kill_after), "kill_after"
+        )
 
     def outcome(self, error: BaseException | None) -> Outcome:
         # A timeout has spent the attempt already. Only a marker that has committed outranks it.
@@ -133,8 +136,8 @@ class _Attempt:
             match message := self._child.receive(_LOOK):
                 case messages.Ended():
                     return message
-                case messages.Progressed(progress):
-                    self._execution.progress = progress
+                case messages.Progressed(progress, detail_json):
+                    self._execution.progress, self._execution.detail_json = progress, detail_json
                 case messages.Checkpointed():
                     self._execution.note_checkpoint(checkpoints.advanced(self._execution.claim))
                 case messages.Announced(only_ready):

@@ -20,7 +20,7 @@ from django.db import connections
 
 from .... import clock, compat
 from ....common import processes, threads
-from ....declare import registry
+from ....declare import registry, sources
 from ....enqueueing import middleware
 from ....store import wakeups
 from ...calls import call_async, call_sync
@@ -56,6 +56,8 @@ class _Server:
         for name, module in self._setup.modules.items():
             self._jobs[name] = registry.Registry([import_module(module)]).job_named(name)
         middleware.hooks()
+        for source in sources.installed:
+            source.worker_starts(isolated=True)
         self._interrupts = Interrupts()
         connections.close_all()  # An import may have queried.
         self._resources = Resources("job", self._setup.lease)
@@ -85,6 +87,8 @@ class _Server:
                 self._channel.send(messages.Ended(UNSTARTED, stays=False))
             except (EOFError, ConnectionError):
                 self._perish()
+        for source in sources.installed:
+            source.worker_stops(isolated=True)
         self._resources.close()
 
     def _next(self) -> messages.Run | None:

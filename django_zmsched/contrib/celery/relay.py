@@ -1,4 +1,4 @@
-"""Runs the jobs of a queue on Celery workers. It can be imported before Django is set up."""
+"""Runs the jobs of a queue on Celery workers."""
 
 from __future__ import annotations
 
@@ -7,19 +7,13 @@ from collections import deque
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from celery import Celery, signals
 from django.core.exceptions import ImproperlyConfigured
 
-from ..common import extras
-
-with extras.required("celery", "The relay to Celery"):
-    from celery import Celery, signals
-
 if TYPE_CHECKING:
-    from ..runtime.worker.publisher import Message
+    from ...runtime.worker.publisher import Message
 
-__all__ = ["CeleryTransport", "register"]
-
-_TASK = "django_zmsched.run"
+TASK = "django_zmsched.run"
 _PATIENCE = 10
 #: Unless the app says otherwise. Left alone, a client waits for a silent broker for ever.
 _TRANSPORT_OPTIONS = {
@@ -38,13 +32,13 @@ def register(app: Celery) -> None:
     global _app
     _app = app
     # Acknowledged early: our table knows what is unfinished, and needs no redelivery.
-    app.task(name=_TASK, shared=False, ignore_result=True, acks_late=False)(_run)
+    app.task(name=TASK, shared=False, ignore_result=True, acks_late=False)(_run)
     signals.worker_process_shutdown.connect(_leave)
     signals.worker_shutdown.connect(_leave)
 
 
 def _run(job_id: str, token: int, name: str, **others: object) -> None:
-    from ..runtime.relay import receiver
+    from ...runtime.relay import receiver
 
     receiver.of_this_process().run(job_id, token, name)
 
@@ -91,7 +85,7 @@ class CeleryTransport:
                 self._urls[0], transport_options=options
             )
         self._app.send_task(
-            _TASK,
+            TASK,
             kwargs=asdict(message),
             queue=conf.task_default_queue if message.queue == "default" else message.queue,
             shadow=message.name,

@@ -1,0 +1,84 @@
+"""Beat's entries, as durable schedules that fire when beat would have."""
+
+from collections.abc import Collection
+from datetime import timedelta, tzinfo
+from typing import Any, NamedTuple
+
+from celery import Celery, schedules
+from kombu.exceptions import EncodeError
+
+from ...declare.schedulespec import AnyInterval
+from ...exceptions import InvalidSchedule
+from ...triggers import cron, dialect
+from . import messages
+from .adoption import Adoption
+
+CLEANUP = "celery.backend_cleanup"
+
+
+class Entry(NamedTuple):
+    task: str
+    #: Those of a stored schedule: `cron` or `every`, `payload`, and so on.
+    options: dict[str, Any]
+
+
+def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
+    app, found = adoption.app, {}
+    given = dict(app.conf.beat_schedule or {})
+    if app.conf.result_expires and not app.backend.supports_autoexpire:  # Beat adds it too.
+        daily = {"schedule": schedules.crontab(0, 4), "options": {"expires": 12 * 3600}}
+        given.setdefault(CLEANUP, {"task": CLEANUP, **daily})
+    for name, entry in given.items():
+        try:
+            require_task(adoption, entry["task"])
+            payload = messages.unsent(*(entry.get(k) or {} for k in ("args", "kwargs", "options")))
+            timing = timing_of(app, entry["schedule"], relative=entry.get("relative", False))
+            found[name] = Entry(entry["task"], {**timing, "payload": payload})
+        except (ValueError, TypeError, KeyError, EncodeError) as error:
+            why = f"it has no {error}" if isinstance(error, KeyError) else error
+            warnings.append(f"Beat's entry {name!r} will not fire: {why}.")
+    return found
+
+
+def require_task(adoption: Adoption, name: str) -> None:
+    if adoption.takes(name) and name not in adoption.app.tasks:
+        raise InvalidSchedule(f"the app has no task {name!r}")
+
+
+def timing_of(app: Celery, given: Any, *, relative: bool = False) -> dict[str, Any]:
+    if type(given) is schedules.schedule and given.nowfun is None:
+        given, relative = given.run_every, given.relative
+    if isinstance(given, int | float | timedelta):
+        if relative:
+            raise InvalidSchedule("relative=True is not supported; use a crontab")
+        every = given if isinstance(given, timedelta) else timedelta(seconds=given)
+        return {"every": AnyInterval(every)}
+    if type(given) is schedules.crontab:
+        # A `nowfun` is how people give one entry a zone of its own.
+        return of_crontab(app, given, given.nowfun().tzinfo if given.nowfun else app.timezone)
+    raise InvalidSchedule(f"{type(given).__name__} schedules are not supported")
+
+
+def of_crontab(app: Celery, given: Any, zone: tzinfo | str | None) -> dict[str, Any]:
+    minute, hour = _field(given.minute, 0, 59), _field(given.hour, 0, 23)
+    day, month = _field(given.day_of_month, 1, 31), _field(given.month_of_year, 1, 12)
+    weekday = _field(given.day_of_week, 0, 6)
+    both = "+" * ("*" not in (day, weekday))  # Celery wants both day fields to match.
+    dialect.parse(expression := f"{minute} {hour} {day} {month} {both}{weekday}")
+    options = {"cron": expression, "time_zone": str(cron.zone(str(zone)))}
+    if deadline := app.conf.beat_cron_starting_deadline:
+        return {**options, "tolerance": deadline}
+    return {**options, "catch_up": "latest"}
+
+
+def _field(chosen: Collection[int], low: int, high: int) -> str:
+    """As short as a person would write it."""
+    size = high + 1 - low
+    for step in (each for each in range(1, size // 2 + 1) if not size % each and low == 0):
+        if set(chosen) == set(range(low, high + 1, step)):
+            return "*" if step == 1 else f"*/{step}"
+    if len(chosen) == size:
+        return "*"
+    firsts = sorted(each for each in chosen if each - 1 not in chosen)
+    lasts = sorted(each for each in chosen if each + 1 not in chosen)
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

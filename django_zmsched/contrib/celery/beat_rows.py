@@ -1,0 +1,144 @@
+"""Moves django-celery-beat's rows into stored schedules and dated jobs."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from celery import schedules
+from django.apps import apps
+from django.conf import settings
+from django.db import router, transaction
+from django.utils import timezone
+
+from ...declare import registry, schedulespec
+from ...declare.jobspec import JobSpec
+from ...declare.prepared import prepare
+from ...enqueueing import api
+from ...store import db
+from ...store.jobs import inserts
+from ...store.schedules import definitions
+from . import beat, messages, options
+from .adoption import Adoption, adoptions
+from .tasks import CeleryHandler
+
+
+class Move(NamedTuple):
+    name: str
+    #: `schedule`, `job`, `covered` by a schedule in the code, or else `left` or `stuck` as it was.
+    outcome: str
+    text: str
+
+
+def move_all(*, dry_run: bool) -> Iterator[Move]:
+    if not apps.is_installed("django_celery_beat"):
+        raise ValueError("django_celery_beat is not in INSTALLED_APPS, so there is nothing to read")
+    jobs = registry.load(None).jobs
+    if not adoptions:
+        raise ValueError("no Celery app is adopted; call adopt(app) where the app is made")
+    model = _model("PeriodicTask")
+    if router.db_for_write(model) != db.alias():
+        raise ValueError("django-celery-beat's rows are in another database than the jobs")
+    adoption = list(adoptions.values())[-1]
+    in_code = beat.entries(adoption, []).keys() if adoption.beat else ()
+    rows = model.objects.using(db.alias())
+    for pk, name in list(rows.order_by("name").values_list("pk", "name")):
+        try:
+            # Under the lock, so that of two imports at once the second finds the row disabled.
+            with db.write():
+                [row] = rows.filter(pk=pk).select_for_update()
+                move = _Row(row, adoption, jobs.get(row.task)).move(covered=name in in_code)
+                if move.outcome != "left":
+                    rows.filter(pk=pk).update(enabled=False)
+                    _model("PeriodicTasks").update_changed()
+                transaction.set_rollback(dry_run, using=db.alias())
+        except (ValueError, TypeError, schedules.ParseException) as error:
+            move = Move(name, "stuck", str(error))
+        yield move
+
+
+def _model(name: str) -> Any:
+    return apps.get_app_config("django_celery_beat").get_model(name)
+
+
+class _Row:
+    def __init__(self, row: Any, adoption: Adoption, spec: JobSpec | None) -> None:
+        self._row, self._app, self._spec, self._now = row, adoption.app, spec, db.now()
+
+    def move(self, *, covered: bool) -> Move:
+        row, spec = self._row, self._spec
+        if not row.enabled:
+            return Move(row.name, "left", "it is disabled")
+        if covered or row.name == beat.CLEANUP:  # Beat has copied it from the settings.
+            return Move(row.name, "covered", "it needs no row")
+        if row.expires and row.expires <= self._now:
+            return Move(row.name, "left", f"it expired at {_shown(row.expires)}")
+        if row.one_off and row.total_run_count:
+            return Move(row.name, "left", "it has had its one run")
+        if spec is None:
+            raise ValueError(f"{row.task!r} is neither an adopted task nor a job")
+        payload, expires = self._payload(spec), row.expires or row.expire_seconds or None
+        if row.clocked:
+            first = max(filter(None, [row.clocked.clocked_time, row.start_time]))
+        else:
+            given = {**self._timing(), "payload": payload, "expires": row.expire_seconds or None}
+            definition = schedulespec.stored(spec, given)
+            first = self._first_instant(definition)
+        if row.clocked or row.one_off:
+            dated = {"due_at": first} | ({"expires": options.expiry(expires)} if expires else {})
+            inserts.insert(api.unattended(prepare(spec.name, spec, payload, dated)))
+            return Move(row.name, "job", f"{spec.name} at {_shown(first)}")
+        if row.expires and not isinstance(spec.handler, CeleryHandler):
+            raise ValueError("it has an end date, which a job's schedule cannot have")
+        stored = definitions.store(spec.names, row.name, definition, first=first)
+        text = f"{spec.name}, {definition.timing(stored.name)}, first at {_shown(first)}"
+        ends = f"; its jobs expire from {_shown(row.expires)} on" if row.expires else ""
+        return Move(row.name, "schedule", text + ends)
+
+    def _payload(self, spec: JobSpec) -> dict[str, Any]:
+        row = self._row
+        args, kwargs = self._json("args", list), self._json("kwargs", dict)
+        headers = self._json("headers", dict)
+        if not isinstance(spec.handler, CeleryHandler):
+            if row.queue not in (None, "", spec.queue):
+                raise ValueError(f"its queue, {row.queue!r}, is not that of the job {spec.name}")
+            return spec.handler.by_name(tuple(args), kwargs)
+        given = {"queue": row.queue or None, "priority": row.priority, "expires": row.expires}
+        given["headers"] = {**headers, "periodic_task_name": row.name}
+        return messages.unsent(args, kwargs, given)
+
+    def _json(self, field: str, kind: type) -> Any:
+        try:
+            value = json.loads(getattr(self._row, field) or "null")
+        except ValueError as error:
+            raise ValueError(f"its {field} are not JSON ({error})") from None
+        if not isinstance(value, kind | None):
+            raise ValueError(f"its {field} are not a {kind.__name__}")
+        return value or kind()
+
+    def _timing(self) -> dict[str, Any]:
+        row = self._row
+        if row.interval:
+            return beat.timing_of(self._app, row.interval.schedule.run_every)
+        if not row.crontab:
+            raise ValueError(
+                "solar schedules are not supported" if row.solar else "it has no schedule"
+            )
+        has_zone = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
+        zone = row.crontab.timezone if has_zone else self._app.timezone
+        return beat.of_crontab(self._app, row.crontab.schedule, zone)
+
+    def _first_instant(self, definition: schedulespec.Definition) -> datetime:
+        """It goes on from its last run, so that the move neither skips one nor repeats one."""
+        row, timing = self._row, definition.timing("")
+        if row.start_time and row.start_time > self._now:
+            return (
+                row.start_time
+                if definition.every
+                else timing.after(row.start_time - timedelta(seconds=1))
+            )
+        return timing.after(row.last_run_at or self._now)
+
+
+def _shown(instant: datetime) -> str:
+    return timezone.localtime(instant).isoformat(" ", "seconds")

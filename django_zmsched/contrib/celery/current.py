@@ -1,0 +1,57 @@
+"""The task that is running here, and the way to the database from any caller."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from django.db import connections
+
+from ...execution.context import JobContext
+from .messages import Message
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass
+class Run:
+    ctx: JobContext
+    name: str
+    task_id: str
+    #: -1 until the job has a message.
+    retries: int = -1
+    #: A message to itself, which is no new job: its first, or a retry.
+    held: Message | None = None
+    #: The last state that it has given the backend.
+    meta: dict[str, Any] | None = None
+
+
+run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("zmsched_celery", default=None)
+
+
+def run_of(task_id: str) -> Run | None:
+    return own if (own := run.get()) and own.task_id == task_id else None
+
+
+def outside_event_loop(function: Callable[P, T]) -> Callable[P, T]:
+    """Async views call `delay()` and read results, and Django refuses queries in their thread."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                context = contextvars.copy_context()
+                result = thread.submit(lambda: context.run(function, *args, **kwargs))
+                thread.submit(context.run, connections.close_all)
+                return result.result()
+        return function(*args, **kwargs)
+
+    return call

@@ -1,0 +1,109 @@
+"""A Celery message, and how a job holds it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from importlib import import_module
+from typing import Any
+
+from kombu.exceptions import EncodeError
+
+from ... import payloads
+from ...exceptions import InvalidPayload
+
+celery_json: Any = import_module("kombu.utils.json")  # It has no annotations.
+
+#: A payload is the keyword arguments, and what these keys hold. They are a stored format.
+ARGS, SENT, OPTIONS = "*", "$celery", "$options"
+
+
+@dataclass
+class Message:
+    args: list[Any]
+    kwargs: dict[str, Any]
+    headers: dict[str, Any]
+    #: What canvas adds: callbacks, errbacks, the rest of a chain, a chord's body.
+    canvas: dict[str, Any]
+    #: As Celery knows them.
+    queue: str
+    priority: int | None
+
+    @classmethod
+    def of(cls, payload: Mapping[str, Any]) -> "Message":
+        return cls(*arguments(payload), **payload[SENT])
+
+    @property
+    def id(self) -> str:
+        return str(self.headers["id"])
+
+    def instant(self, header: str) -> datetime | None:
+        return datetime.fromisoformat(text) if (text := self.headers.get(header)) else None
+
+    def payload_json(self) -> str:
+        """In Celery's JSON, so that a task gets what it got from a broker."""
+        sent = {each: getattr(self, each) for each in ("headers", "canvas", "queue", "priority")}
+        text = dumps({ARGS: self.args, **self.kwargs, SENT: sent})
+        if len(text) > payloads.MAX_BYTES:
+            raise InvalidPayload(
+                f"{self.headers['task']}: the message is over 1 MiB; "
+                "store its data elsewhere and pass an id"
+            )
+        return text
+
+    def request(self, hostname: str) -> dict[str, Any]:
+        """As a worker makes it. With this delivery, a retry keeps its queue."""
+        delivery = {"exchange": "", "routing_key": self.queue, "priority": self.priority}
+        return {
+            **self.headers,
+            **self.canvas,
+            "args": self.args,
+            "kwargs": self.kwargs,
+            "correlation_id": self.id,
+            "hostname": hostname,
+            "delivery_info": {**delivery, "redelivered": False},
+            "properties": {"correlation_id": self.id, "priority": self.priority},
+        }
+
+
+def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    kwargs = {name: value for name, value in payload.items() if name not in (ARGS, SENT, OPTIONS)}
+    return list(payload.get(ARGS, ())), kwargs
+
+
+def unsent(args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The payload of a job that calls `apply_async` itself when it starts, as beat would have."""
+    extra = {ARGS: list(args), OPTIONS: {k: v for k, v in options.items() if v is not None}}
+    return dict(plain({**kwargs, **{key: value for key, value in extra.items() if value}}))
+
+
+def decode(payload_json: str) -> Any:
+    try:
+        with suppress(TypeError):
+            if SENT in (payload := celery_json.loads(payload_json)):
+                return payload
+        # A person, or `enqueue()`, has written it, with our own tags.
+        return revived(payloads.decode(payload_json))
+    except Exception as error:
+        raise InvalidPayload(f"the JSON cannot be read ({type(error).__name__})") from None
+
+
+def dumps(value: object) -> str:
+    try:
+        return str(celery_json.dumps(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise EncodeError(error) from error
+
+
+def loads(text: str) -> Any:
+    return celery_json.loads(text)
+
+
+def plain(value: object) -> Any:
+    """With Celery's tags for the types that JSON lacks."""
+    return json.loads(dumps(value))
+
+
+def revived(value: object) -> Any:
+    return celery_json.loads(dumps(value))

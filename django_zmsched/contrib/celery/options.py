@@ -1,0 +1,107 @@
+"""Celery's options, as a job's."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta
+from fractions import Fraction
+from typing import Any
+
+from celery import Celery
+from celery.utils.time import rate
+
+from ... import conf
+from ...common import values
+from ...declare.limits import MAX_RATE, Limit
+
+UNLOCK = "celery.chord_unlock"
+
+
+def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
+    """Each is given, so that JOB_DEFAULTS cannot change what a task means."""
+    options = {"name": name, "attempts": 1, "retry_on": (), "atomic": False, "timeout": None}
+    options |= {"queue": "default", "priority": 0, "rerun": False, "dedupe_for": 0}
+    if task is None:  # It only hands a schedule's message to the broker.
+        return options
+    options |= {
+        "queue": our_queue(app, routed(app, task, {}) or app.conf.task_default_queue),
+        "priority": our_priority(app, task.priority),
+        "rerun": bool(task.acks_late),
+        "throws": tuple(task.throws or ()),
+        "limit": limit_of(app, task),
+    }
+    if name == UNLOCK:  # So that a crash neither loses a chord's body nor sends it twice.
+        return options | {"atomic": True, "rerun": True, "attempts": 10, "isolated": False}
+    return options | of_time_limits(*time_limits(app, task))
+
+
+def time_limits(app: Celery, task: Any, given: Any = None) -> tuple[float | None, float | None]:
+    """The hard one and the soft one."""
+    hard, soft = given or (None, None)
+    if task is None:
+        return hard, soft
+    if task.name == UNLOCK:
+        return None, None
+    return (
+        hard or task.time_limit or app.conf.task_time_limit,
+        soft or task.soft_time_limit or app.conf.task_soft_time_limit,
+    )
+
+
+def of_time_limits(hard: float | None, soft: float | None) -> dict[str, Any]:
+    """The soft one is no timeout of ours, since a task that catches it may still succeed."""
+    if hard:
+        return {"isolated": True, "timeout": float(hard), "kill_after": 0}
+    return {"isolated": True} if soft else {}
+
+
+def routed(
+    app: Celery, task: Any, options: Mapping[str, Any], args: Any = (), kwargs: Any = None
+) -> str | None:
+    given = {"queue": options.get("queue") or getattr(task, "queue", None)}
+    with suppress(Exception):  # A router may need arguments. A real message will have them.
+        route = app.amqp.router.route(given, task.name, args, kwargs or {}, task)
+        return str(route["queue"].name)
+    return None
+
+
+def queue_of(app: Celery, name: str, task: Any, queue: str) -> str:
+    """ROUTES beats the task's usual queue, and any other that a caller names beats ROUTES."""
+    ours = conf.route(name)
+    if ours and queue == (routed(app, task, {}) or app.conf.task_default_queue):
+        return ours
+    return our_queue(app, queue)
+
+
+def our_queue(app: Celery, queue: str) -> str:
+    return "default" if queue == app.conf.task_default_queue else queue
+
+
+def our_priority(app: Celery, priority: int | None) -> int:
+    """On Redis, 0 goes first."""
+    if not priority:
+        return 0
+    broker = str(app.conf.broker_write_url).partition("://")[0]
+    zero_first = any(each in broker for each in ("redis", "sentinel", "valkey"))
+    return -int(priority) if zero_first else int(priority)
+
+
+def limit_of(app: Celery, task: Any) -> Limit | None:
+    per_second = task and rate(task.rate_limit)
+    if not per_second or app.conf.worker_disable_rate_limits:
+        return None
+    unit = str(task.rate_limit).partition("/")[2] or "s"
+    starts = Fraction(per_second * {"s": 1, "m": 60, "h": 3600}[unit]).limit_denominator(1000)
+    every = f"{min(starts.numerator or 1, MAX_RATE)}/{starts.denominator}{unit}"
+    return Limit(shortened(task.name.replace(":", "."), 100), rate=every)
+
+
+def expiry(expires: Any) -> datetime | timedelta:
+    instant = datetime.fromisoformat(expires) if isinstance(expires, str) else expires
+    return values.expiry(instant, "expires")
+
+
+def shortened(name: str, longest: int) -> str:
+    if len(name) <= longest:
+        return name
+    return f"{name[: longest - 13]}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"

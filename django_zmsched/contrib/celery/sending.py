@@ -1,0 +1,93 @@
+"""Stores a message as a job, where Celery would have published it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...common import values
+from ...declare.prepared import Prepared
+from ...enqueueing import api
+from ...exceptions import InvalidOption
+from ...store import db
+from ...store.jobs import inserts
+from . import current, options, results
+from .adoption import Adoption
+from .messages import Message
+
+
+class _Producer:
+    """Given to Celery's own sender, which so sends its signals and lets them change the headers."""
+
+    def __init__(self, adoption: Adoption, real: Any, queue: str) -> None:
+        self._adoption, self._queue, self.connection = adoption, queue, real.connection
+
+    def publish(self, body: Any, serializer: str, headers: Any = None, **properties: Any) -> None:
+        if serializer != "json" or not isinstance(body, tuple | list):
+            raise InvalidOption(
+                "an adopted task takes the json serializer and task_protocol 2 alone; "
+                "change it, or leave it on the broker with adopt(app, tasks=[...])"
+            )
+        args, kwargs, canvas = body
+        message = Message([*args], kwargs, headers, canvas, self._queue, properties.get("priority"))
+        _accept(self._adoption, message)
+
+
+def send(
+    adoption: Adoption,
+    original: Callable[..., Any],
+    producer: Any,
+    name: str,
+    message: Any,
+    **given: Any,
+) -> Any:
+    if not adoption.takes(name):
+        return original(producer, name, message, **given)
+    queue = given.get("queue") or adoption.app.conf.task_default_queue
+    ours = _Producer(adoption, producer, getattr(queue, "name", queue))
+    # Events go to a broker, and nothing listens there.
+    return original(ours, name, message._replace(sent_event=None), **given)
+
+
+def _accept(adoption: Adoption, message: Message) -> None:
+    prepared, run = prepare(adoption, message), current.run_of(message.id)
+    if run and not run.held and run.name == prepared.name and _is_next(run, message):
+        run.held = message
+    else:
+        _store(prepared, message)
+
+
+def _is_next(run: current.Run, message: Message) -> bool:
+    """Whether it is the job's own first message, or its retry. A `replace()` is neither."""
+    return (
+        not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
+    )
+
+
+def prepare(adoption: Adoption, message: Message) -> Prepared:
+    app, name = adoption.app, values.name(message.headers["task"], "a task's name")
+    task = app.tasks.get(name)
+    prepared = Prepared(
+        name,
+        message.payload_json(),
+        values.queue(options.queue_of(app, name, task, message.queue), "queue"),
+        values.integer(options.our_priority(app, message.priority), "priority"),
+        # A chord's members find by its id the job that waits for them.
+        dedupe_key=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
+        holds_key=False,  # Celery runs each message, whatever its id.
+        limit_key=limit.name if (limit := options.limit_of(app, task)) else None,
+    )
+    limits = options.time_limits(app, task, message.headers.get("timelimit"))
+    prepared.options = options.of_time_limits(*limits)
+    if eta := message.instant("eta"):
+        prepared.due_at = values.instant(eta, "eta")
+    if expires := message.instant("expires"):
+        prepared.options["expires"] = values.instant(expires, "expires")
+    return prepared
+
+
+@current.outside_event_loop
+def _store(prepared: Prepared, message: Message) -> None:
+    if message.headers.get("parent_id") and results.was_revoked_unsent(message.id):
+        with db.write():
+            inserts.insert(prepared).cancel()
+    else:
+        api.submit(prepared)

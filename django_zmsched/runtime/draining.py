@@ -1,0 +1,45 @@
+"""Runs due jobs in the calling thread, for `drain()` and for EAGER."""
+
+import threading
+
+from ..common import current
+from ..declare import registry
+from ..declare.jobspec import DeclaredJob
+from ..execution.observers import Observers
+from ..models import Job
+from ..models.jobs import UNFINISHED
+from ..store import db
+from .worker.service import WorkerService
+
+#: Jobs that enqueue each other run inside each other this deep, and from there on in turn.
+_DEEPEST = 8
+_nesting = threading.local()
+
+
+def drain(observers: Observers, only: str | None = None) -> int:
+    ran, served = 0, None
+    while served is None or _waiting_strays() - served:
+        served = _waiting_strays()
+        # Afresh as well, since a mock may have stood in for a job when the project was first read.
+        tasks = registry.load(registry.discover([*registry.project(), *served]))
+        if only is not None:
+            tasks.jobs = {name: spec for name, spec in tasks.jobs.items() if spec.name == only}
+        ran += WorkerService(tasks, observers).run_inline()
+    return ran
+
+
+def _waiting_strays() -> set[DeclaredJob]:
+    """Not those of earlier tests, whose names and limits may clash with these."""
+    names = registry.strays.keys() - registry.project().jobs.keys()
+    waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
+    return {registry.strays[name] for name in waiting.values_list("name", flat=True).distinct()}
+
+
+def run_eagerly(name: str | None) -> None:
+    """Inside a handler, jobs of other names wait for it to end, and stay out of its transaction."""
+    if (depth := _nesting.__dict__.get("depth", 0)) < _DEEPEST:
+        _nesting.depth = depth + 1
+        try:
+            drain(Observers(), name if current.context.get() else None)
+        finally:
+            _nesting.depth = depth

@@ -1,0 +1,50 @@
+"""Finds the jobs of another library's tasks by that library's ids, and keeps their states."""
+
+from contextlib import suppress
+from uuid import UUID
+
+from django.db.models import Q
+
+from ..models import Job, TaskState
+from . import db
+from .jobs import keys
+
+
+def jobs_of(task_id: str) -> Q:
+    """A job that a schedule has enqueued has no key, and gives its task its own id."""
+    which = Q(key_digest=keys.digest(task_id), key_scope=None)
+    with suppress(ValueError):
+        which |= Q(pk=UUID(task_id))
+    return which
+
+
+def newest_job(task_id: str) -> Job | None:
+    jobs = db.rows(Job).filter(jobs_of(task_id)).defer("payload_json", "history_json")
+    # Sorted here, or the planner may walk the whole table in the order of its ids.
+    return max(jobs, key=lambda job: (job.enqueued_at, job.id), default=None)
+
+
+def read(task_id: str) -> TaskState | None:
+    return db.rows(TaskState).filter(pk=keys.digest(task_id)).first()
+
+
+@db.retried
+def write(
+    task_id: str, text: str, job_id: UUID | None, *, stands: bool, chord: str | None = None
+) -> None:
+    state = TaskState(
+        keys.digest(task_id), db.now(), job_id, stands, chord and keys.digest(chord), text
+    )
+    names_target = db.connection().features.supports_update_conflicts_with_target
+    with db.savepoint_if_needed():
+        db.rows(TaskState).bulk_create(
+            [state],
+            update_conflicts=True,
+            update_fields=["at", "job_id", "stands", "chord_digest", "text"],
+            unique_fields=["digest"] if names_target else None,
+        )
+
+
+@db.retried
+def delete(task_id: str) -> None:
+    db.rows(TaskState).filter(pk=keys.digest(task_id)).delete()

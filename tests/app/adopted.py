@@ -1,0 +1,50 @@
+"""An adopted Celery app, for replicas that name this module in MODULES."""
+
+import os
+import time
+
+from celery import Celery, signals
+from celery.exceptions import SoftTimeLimitExceeded
+
+from django_zmsched.contrib.celery import adopt
+
+from . import tasks
+
+app = Celery("adopted", broker="redis+socket:///nonexistent/broker.sock")
+adopt(app)
+set_up = []
+signals.worker_process_init.connect(lambda **said: set_up.append(os.getpid()), weak=False)
+
+
+@app.task(name="gentle", soft_time_limit=0.2, time_limit=30)
+def gentle():
+    try:
+        time.sleep(60)
+    except SoftTimeLimitExceeded:
+        return set_up == [os.getpid()]
+
+
+@app.task(name="stubborn")
+def stubborn():
+    while True:
+        try:
+            time.sleep(60)
+        except Exception:
+            tasks.note("caught")
+
+
+@app.task(name="errback")
+def errback(request, exc, traceback):
+    tasks.note(type(exc).__name__)
+
+
+@app.task(name="early", bind=True)
+def early(self):
+    self.update_state(state="WORKING", meta={"pid": os.getpid()})
+    time.sleep(60)
+
+
+@app.task(name="late", acks_late=True, bind=True)
+def late(self, first_pid):
+    self.update_state(state="WORKING")
+    time.sleep(60 if os.getpid() == first_pid else 0)

@@ -1,0 +1,174 @@
+"""Arguments come back as their annotations say."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Literal, NamedTuple, Optional, TypedDict
+
+import pydantic
+import pytest
+from django.db import models
+
+from django_zmsched import InvalidPayload, Limit, enqueue, job
+from django_zmsched.models import Job
+from django_zmsched.testing import drain
+
+pytestmark = [pytest.mark.django_db, pytest.mark.once]
+
+
+class Size(models.IntegerChoices):
+    SMALL, LARGE = 1, 2
+
+
+class Colour(enum.Enum):
+    RED, BLUE = "red", "blue"
+
+
+class Right(enum.Flag):
+    READ, WRITE = 1, 2
+
+
+@dataclass(frozen=True)
+class Line:
+    price: Decimal
+    size: Size
+    tags: tuple[str, ...] = ()
+
+
+@dataclass
+class Order:
+    id: int
+    lines: list[Line]
+    earlier: "Order | None" = None
+    note: str = field(init=False, default="")
+
+
+@dataclass
+class Refund(Order):
+    pass
+
+
+@dataclass
+class Twin:
+    id: int
+    lines: list[Line]
+
+
+class Buyer(pydantic.BaseModel, strict=True):
+    born: date
+    colour: Colour
+    nick: str = pydantic.Field(alias="nickName")
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+class Row(TypedDict):
+    size: Size
+    n: int
+
+
+class Pair(NamedTuple):
+    colour: Colour
+    n: int
+
+
+LINE = Line(Decimal("9.90"), Size.LARGE, ("a",))
+NOTED = Order(2, [], Order(1, [LINE]))
+NOTED.note = "set later"
+
+
+def taking(hint, **options):
+    got = []
+
+    def handler(value):
+        got.append(value)
+
+    handler.__annotations__ = {"value": hint}
+    return job(handler, name="typed", **options), got
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (Size, Size.LARGE),
+        ("Colour", Colour.RED),
+        (Right, Right.READ | Right.WRITE),
+        (Optional[Size], None),  # noqa: UP045
+        (Size, None),
+        (Size | str, "other"),
+        (Size | str, Size.SMALL),
+        (Colour | Line, LINE),
+        (list[Size] | None, [Size.SMALL]),
+        (Annotated[Size, "x"], Size.SMALL),
+        (Literal[Colour.RED], Colour.RED),
+        (set, {1}),
+        (set[Size], {Size.SMALL}),
+        (set[tuple[int, int]], {(1, 2)}),
+        (frozenset[Line], frozenset({LINE})),
+        (Sequence[Colour], [Colour.BLUE]),
+        (tuple[Size, str], (Size.SMALL, "a")),
+        (dict[Size, set[date]], {Size.SMALL: {date(2027, 1, 1)}}),
+        (Order, NOTED),
+        (list[Buyer], [Buyer(born=date(2000, 1, 2), colour=Colour.RED, nickName="n")]),
+        (Row, {"size": Size.SMALL, "n": 1}),
+        (Pair, Pair(Colour.RED, 1)),
+    ],
+    ids=str,
+)
+def test_it_comes_back_as_itself(hint, value):
+    typed, got = taking(hint)
+    sent = typed.enqueue(value)
+    drain()
+    assert repr(got) == repr([value]) and __name__ not in sent.payload_json
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "why"),
+    [
+        (Order, Refund(1, []), "is a Refund, but would come back as Order"),
+        (Order | Twin, Twin(1, []), "could not be told from a Order"),
+        (Login, Login(password="hunter2"), "does not give back whole"),
+        (int, {1}, "needs a parameter annotated"),
+        ("NotImported", LINE, "needs a parameter annotated"),
+        (Order, Order(1, [Line(Decimal(1), 7)]), "'value' is no member of Size"),
+    ],
+    ids=str,
+)
+def test_what_would_not_come_back_is_refused(hint, value, why):
+    with pytest.raises(InvalidPayload, match=why) as raised:
+        taking(hint)[0].enqueue(value)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_value_that_contains_itself_is_refused():
+    order = Order(1, [])
+    order.earlier = order
+    with pytest.raises(InvalidPayload, match="contains itself"):
+        taking(Order)[0].enqueue(order)
+
+
+def test_what_release_1_accepted_still_runs(caplog):
+    typed, got = taking(Size)
+    typed.enqueue("2")
+    enqueue("typed", {"value": 2})
+    drain()
+    assert got == ["2", Size.LARGE] and got[1] is Size.LARGE and "no member of Size" in caplog.text
+
+
+def test_a_member_that_is_gone_is_an_invalid_payload():
+    typed, got = taking(Size, attempts=1)
+    typed.enqueue(Size.SMALL)
+    Job.objects.update(payload_json='{"value":3}')
+    drain()
+    assert (got, Job.objects.get().reason) == ([], "invalid-payload")
+
+
+def test_keys_and_schedules_take_them():
+    typed, got = taking(Order, limit=Limit("orders", key="{value.id}", running=1))
+    assert typed.enqueue(NOTED).limit_key == "orders:2"
+    assert drain() == 1 and got == [NOTED]
+    assert '"id":2' in typed.schedule("s", every=60, payload={"value": NOTED}).payload_json
