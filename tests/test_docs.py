@@ -13,6 +13,7 @@ from django.core import checks
 from django.db import connection
 
 from django_zmsched import DatabaseLeaseStore, Scheduler, Worker
+from django_zmsched.contrib.celery.adoption import adoptions
 from django_zmsched.declare.registry import Registry
 from django_zmsched.testing import drain
 from tests.app.tasks import record
@@ -31,9 +32,10 @@ SURROUNDINGS = {"upload": SimpleNamespace(pk=7), "parse": record, "MyAdminSite":
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, transactional_db, settings, clock, monkeypatch):
+def test_the_examples_run(page, transactional_db, settings, clock, monkeypatch, request):
     for setter in ("_set_current_app", "set_default_app"):  # Other tests have a Celery app too.
         monkeypatch.setattr(f"celery.app.base.{setter}", lambda app: None)
+    request.addfinalizer(adoptions.clear)
     vars(module := ModuleType("example")).update(SURROUNDINGS)
     for block in PAGES[page]:
         source = textwrap.dedent(block)

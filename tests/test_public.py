@@ -21,20 +21,20 @@ NAMES = {
         Worker batch cron current_context enqueue enqueue_many interval job""",
     ".admin": "register",
     ".backend": "ZmschedBackend",
-    ".contrib.celery": "CeleryTransport register",
+    ".contrib.celery": "CeleryTransport adopt register",
     ".contrib.correlation": "CorrelationIdFilter RequestIdMiddleware correlate",
     ".contrib.opentelemetry": "OpenTelemetryMiddleware",
     ".contrib.sentry": "SentryMiddleware",
     ".contrib.tenants": "TenantMiddleware",
     ".models": "Batch Job Lease Run Schedule",
-    ".signals": "task_failed task_skipped",
+    ".signals": "job_finished task_failed task_skipped",
     ".testing": "FakeClock drain enqueued",
 }
 MEMBERS = {
     "CronTrigger": "next_after",
     "JobContext": """acall agather areceive asleep astep attempt batch call correlation_id
-        dedupe_key due_at enqueued_at gather idempotency_key job_id mark_done metadata name progress
-        receive scheduled_for signal sleep step""",
+        dedupe_key due_at enqueued_at gather idempotency_key job_id last_attempt mark_done metadata
+        name payload progress receive scheduled_for signal sleep step""",
     "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
         using""",
     "Runtime": "shutdown start",
@@ -57,7 +57,8 @@ ATTRIBUTES = {
     "Batch": "id total state jobs",
     "Job": """id name queue priority state reason attempts enqueued_at due_at next_attempt_at
         started_at finished_at dedupe_key coalesce_key correlation_id error payload metadata result
-        progress history created wait cancel replay steps send asend""",
+        progress history created wait cancel replay steps send asend error_type error_message
+        progress_detail""",
     "Lease": "key holder expires_at",
     "Run": "name scheduled_for count started_at finished_at job_id error outcome",
     "Schedule": "name cron every time_zone next_at paused",
@@ -98,12 +99,12 @@ def test_models(name):
         (
             conf._READERS,
             """LEASE GRACE CONCURRENCY POLL_INTERVAL RESUME_AFTER MODULES LEASE_STORE MIDDLEWARE
-            LISTEN JOB_DEFAULTS RETENTION QUEUES""",
+            LISTEN JOB_DEFAULTS RETENTION QUEUES ROUTES EAGER""",
         ),
         (
             jobspec._READERS,
             """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
-            on_failure limit isolated kill_after max_memory rerun""",
+            on_failure limit isolated kill_after max_memory rerun throws expires""",
         ),
         (
             schedulespec.DEFINING | schedulespec._RUNNING,
@@ -129,9 +130,9 @@ def test_commands():
     flags = """queues concurrency processes no-schedules no-jobs burst max-jobs max-memory http
         reload"""
     subcommands = """status health schedules next leases release jobs names explain enqueue send
-        run cancel move replay pause resume prune"""
+        run cancel move replay pause resume prune import-beat"""
     assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:10] == flags.split()
-    assert re.findall(r"^    (\w+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
+    assert re.findall(r"^    ([\w-]+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 
 
 @pytest.mark.parametrize("model", ["job", "schedule", "run", "lease", "batch", "limitkey"])

@@ -33,7 +33,7 @@ class _Misfit(Exception):
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """The annotations that call for more than JSON gives back."""
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    names = vars(sys.modules.get(getattr(inner, "__module__", ""), sys))
+    names = _names_around(inner)
     hints = {
         _OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
         for name, each in compat.signature(function).parameters.items()
@@ -100,6 +100,11 @@ def _blaming(name: str) -> Iterator[None]:
         raise InvalidPayload(f"argument {name!r} is nested too deep, or contains itself") from None
 
 
+def _names_around(defined: Any) -> dict[str, Any]:
+    module = sys.modules.get(getattr(defined, "__module__", ""))
+    return vars(module) if module else {}
+
+
 def _resolved(hint: Any, names: dict[str, Any]) -> Any:
     """One at a time, so that a name which only the type checker imports spoils no other."""
     try:
@@ -124,7 +129,7 @@ def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 def _fields(kind: Any) -> dict[str, Any]:
     """Of a dataclass, a named tuple or a TypedDict."""
     hints = {
-        name: _resolved(hint, {**vars(sys.modules[base.__module__]), base.__name__: base})
+        name: _resolved(hint, {**_names_around(base), base.__name__: base})
         for base in reversed(kind.__mro__)
         for name, hint in compat.annotations(base).items()
     }

@@ -1,6 +1,7 @@
 """A scenario runs trials, and yields their figures with the targets that they should meet."""
 
 from tests.bench.scenarios import (
+    adoption,
     coordination,
     databases,
     peers,
@@ -26,6 +27,7 @@ SCENARIOS = {
     "dates": shaped.dates,
     "isolation": shaped.isolation,
     "isolated": processes.isolated,
+    "adopted": adoption.adopted,
     "steps": workflows.steps,
     "gather": workflows.gather,
     "loop": workflows.loop,

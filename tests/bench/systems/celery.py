@@ -12,7 +12,7 @@ BROKER = os.environ["BENCH_REDIS"]
 RESULTS = BROKER.removesuffix("/0") + "/1"
 
 app = Celery(broker=BROKER, backend=RESULTS)
-app.conf.task_acks_late = True
+app.conf.task_acks_late = os.environ.get("BENCH_ACKS", "late") == "late"
 # Otherwise Celery closes Django's connection after each task, whatever CONN_MAX_AGE says.
 app.conf.CELERY_DB_REUSE_MAX = 1_000_000
 
