@@ -13,7 +13,7 @@ from asgiref.sync import iscoroutinefunction
 from .. import compat, payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
-from . import shapes
+from . import hints, shapes
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -135,7 +135,7 @@ class Handler:
     @cached_property
     def shapes(self) -> dict[str, Any]:
         """Read on first use, since an annotation may name a class that is defined further down."""
-        return shapes.of_parameters(self.function)
+        return hints.of_parameters(self.function)
 
     def dumped(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return shapes.dump_all(self.shapes, arguments) if self.shapes else arguments

@@ -12,6 +12,7 @@ from .. import payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
 from ..triggers import cron, dialect, timing
+from . import shapes
 from .handlers import Handler
 from .jobspec import ATOMIC_ASYNC, JobSpec
 from .origins import Origin
@@ -175,7 +176,10 @@ def payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
     try:
         job.handler.check(arguments := payload or {})
         job.limit_key(dumped := job.handler.dumped(arguments))
-        return payloads.encode(dumped, "argument")
+        encoded = payloads.encode(dumped, "argument")
+        if job.handler.shapes:
+            shapes.fits(job.name, job.handler.shapes, arguments, encoded)
+        return encoded
     except InvalidPayload as error:
         raise InvalidPayload(f"the payload does not fit {job.name}: {error}") from None
 

@@ -66,6 +66,20 @@ class Login(pydantic.BaseModel):
     password: pydantic.SecretStr
 
 
+class Seats(pydantic.BaseModel):
+    by_row: dict[int, set[int]] = pydantic.Field(alias="byRow")
+    others: list["Seats"] = []
+
+
+@dataclass
+class Price:
+    amount: int
+    currency: str = "eur"
+
+    def __post_init__(self):
+        self.amount, self.currency = self.amount * 100, self.currency.upper()
+
+
 class Row(TypedDict):
     size: Size
     n: int
@@ -113,6 +127,7 @@ def taking(hint, **options):
         (tuple[Size, str], (Size.SMALL, "a")),
         (dict[Size, set[date]], {Size.SMALL: {date(2027, 1, 1)}}),
         (Order, NOTED),
+        (Price, Price(0)),
         (list[Buyer], [Buyer(born=date(2000, 1, 2), colour=Colour.RED, nickName="n")]),
         (Row, {"size": Size.SMALL, "n": 1}),
         (Pair, Pair(Colour.RED, 1)),
@@ -132,6 +147,7 @@ def test_it_comes_back_as_itself(hint, value):
         (Order, Refund(1, []), "is a Refund, but would come back as Order"),
         (Order | Twin, Twin(1, []), "could not be told from a Order"),
         (Login, Login(password="hunter2"), "does not give back whole"),
+        (Price, Price(5), "__post_init__ would change amount"),
         (int, {1}, "needs a parameter annotated"),
         ("NotImported", LINE, "needs a parameter annotated"),
         (Order, Order(1, [Line(Decimal(1), 7)]), "'value' is no member of Size"),
@@ -142,6 +158,16 @@ def test_what_would_not_come_back_is_refused(hint, value, why):
     with pytest.raises(InvalidPayload, match=why) as raised:
         taking(hint)[0].enqueue(value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_equal_sets_in_a_model_are_stored_alike():
+    """Or `replace` would start a workflow over, and replicas would disagree on a schedule."""
+    typed = taking(Seats)[0]
+    stored = {
+        typed.prepare(Seats(byRow={1: seats}, others=[Seats(byRow={2: seats})])).payload_json
+        for seats in ([0, 8], [8, 0])
+    }
+    assert len(stored) == 1
 
 
 def test_a_value_that_contains_itself_is_refused():
