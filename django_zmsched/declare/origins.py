@@ -1,5 +1,6 @@
 """Remembers where jobs and schedules were declared, so that one which is not found can be named."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ class Origin:
     name: str
     module_name: str
     module: ModuleType | None
+    #: The module whose import declared it, perhaps over a function of another.
+    declared_in: str
 
 
 #: While Django was being set up, and afterwards.
@@ -33,7 +36,9 @@ _discovering: ContextVar[bool] = ContextVar("zmsched_discovering", default=False
 
 def note(kind: str, name: str, target: object) -> Origin:
     module_name = str(getattr(target, "__module__", ""))
-    origin = Origin(kind, name, module_name, sys.modules.get(module_name))
+    origin = Origin(
+        kind, name, module_name, sys.modules.get(module_name), _importing() or module_name
+    )
     if not apps.ready:
         _early.append(origin)
     elif is_project_code(module_name):
@@ -42,6 +47,13 @@ def note(kind: str, name: str, target: object) -> Origin:
         _during_discovery().append(origin)
     # Anything else is a test's or a script's, and is meant for a scheduler of its own.
     return origin
+
+
+def _importing() -> str | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame else None
 
 
 @contextmanager

@@ -29,15 +29,18 @@ def _declared(registry: Registry) -> Iterator[Miss]:
     for origin in origins.noted():
         if origin in registry.origins:
             continue
-        what = f"The {origin.kind} {origin.name} in {origin.module_name} will never run"
-        if origin.module_name in registry.modules:
+        importer = origin.declared_in
+        is_ours = importer in registry.modules or origins.is_project_code(importer)
+        module_name = importer if is_ours else origin.module_name
+        what = f"The {origin.kind} {origin.name} in {module_name} will never run"
+        if module_name in registry.modules:
             yield Miss(
                 f"{what}, because no name in that module refers to it.",
                 "Give it a name of its own there, as with globals()[name] = function in a loop or "
-                "a factory. A decorator above it needs functools.wraps.",
+                "a factory; a list is not searched. A decorator above it needs functools.wraps.",
             )
         else:
-            yield Miss(f"{what}, because discovery does not reach it.", _add(origin.module_name))
+            yield Miss(f"{what}, because discovery does not reach it.", _add(module_name))
 
 
 def _never_imported() -> Iterator[Miss]:

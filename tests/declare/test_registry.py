@@ -391,6 +391,12 @@ def test_a_declaration_that_no_name_refers_to_is_named(app, source, lost):
     assert id == "zmsched.W007" and text.startswith(f"The {lost} ") and "no name in that" in text
 
 
+def test_a_list_of_jobs_over_another_modules_function_is_blamed_on_the_list(app):
+    source = "from .services import sync\nJOBS = [job(sync, name='eu')]"
+    [(id, text)] = app(tasks=source, services="def sync(): ...")
+    assert id == "zmsched.W007" and "eu in shop.tasks will never run, because no name" in text
+
+
 def test_the_advice_for_a_loop_works_and_a_replaced_schedule_is_no_mistake(app):
     source = f"""
 for m in ('eu', 'us'):
