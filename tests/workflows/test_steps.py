@@ -213,7 +213,7 @@ def test_a_job_that_is_marked_done_cannot_wait(start, caplog):
         lambda ctx: ctx.step("a", int, atomic="yes"),
         lambda ctx: ctx.step("a", int, throws="ValueError"),
         lambda ctx: ctx.sleep("a"),
-        lambda ctx: ctx.sleep("a", -1),
+        lambda ctx: ctx.sleep("a", float("nan")),
         lambda ctx: ctx.sleep("a", "5m"),
         lambda ctx: ctx.sleep("a", 5, until=datetime.now(UTC)),
         lambda ctx: ctx.sleep("a", until=date(2028, 1, 1)),

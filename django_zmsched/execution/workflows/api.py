@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from inspect import iscoroutinefunction
 from types import SimpleNamespace
@@ -145,15 +145,22 @@ def _step(
     )
 
 
+def _time_left(value: object, what: str) -> timedelta:
+    """`deadline - now()` is negative in the run that wakes, which reads it again."""
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    is_over = isinstance(seconds, int | float) and seconds < 0
+    return timedelta() if is_over else values.span(value, what)
+
+
 def _sleep(duration: object, until: object) -> Act:
     if (duration is None) == (until is None):
         raise InvalidOption("a sleep takes either a duration or until=")
-    end = values.instant(until, "until") if duration is None else values.span(duration, "duration")
+    end = values.instant(until, "until") if duration is None else _time_left(duration, "duration")
     return lambda workflow, call: _later().waits.sleep(workflow, call, end)
 
 
 def _receive(timeout: object) -> Act:
-    span = values.optional(values.span)(timeout, "timeout")
+    span = values.optional(_time_left)(timeout, "timeout")
     return lambda workflow, call: _later().waits.receive(workflow, call, span)
 
 
