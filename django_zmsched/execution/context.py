@@ -163,12 +163,15 @@ class JobContext(WorkflowCalls):
 
     def progress(
         self,
-        done: float | Mapping[str, Any] = 0,
+        done: float | Mapping[str, Any] | None = None,
         total: float | None = None,
         detail: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(done, Mapping):  # As Celery's `meta` is given.
-            return self.progress(0, total, {**done, **(detail or {})})
+            return self.progress(None, total, {**done, **(detail or {})})
+        if done is None:
+            done, earlier_total = self._execution.progress or (0, None)
+            total = earlier_total if total is None else total
         for what, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not 0 <= number < 2**63:
                 raise values.refuse(what, "a number that is not negative", number)

@@ -240,8 +240,10 @@ class Job(models.Model):
     @property
     def error_message(self) -> str:
         """The text of the last error, without its type or its traceback."""
-        if self.error_text is not None or not self.error_type:
-            return self.error_text or ""
+        if not self.error_type:  # A success clears that, and leaves the text.
+            return ""
+        if self.error_text is not None:
+            return str(self.error_text)
         # Release 1.0 kept the traceback alone.
         last_line = rf"^(?:\S+\.)?{re.escape(self.error_type)}(?:: |$)"
         _, *messages = re.split(last_line, self.error, flags=re.MULTILINE)
