@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Iterator
 
-from ..exceptions import GiveUp, Retry, Snooze, Waiting
+from ..exceptions import GiveUp, InvalidOption, InvalidPayload, Retry, Snooze, Waiting
+
+_OURS = (GiveUp, InvalidOption, InvalidPayload)
+
+
+def is_listed(error: BaseException, throws: tuple[type[BaseException], ...]) -> bool:
+    """`throws=ValueError` is meant for the handler's own errors, so ours have to be named."""
+    if isinstance(error, _OURS):
+        throws = tuple(kind for kind in throws if issubclass(kind, _OURS))
+    return isinstance(error, throws)
 
 
 def members(error: BaseException) -> Iterator[BaseException]:
@@ -25,7 +34,7 @@ def gravest(
             return -1
         if isinstance(member, Snooze | Retry):
             return int(isinstance(member, Retry))
-        if isinstance(member, throws):
+        if throws and is_listed(member, throws):
             return 2
         return 5 if isinstance(member, GiveUp) else 3 if is_retried(member) else 4
 

@@ -233,10 +233,11 @@ class JobExecution(Execution):
         if isinstance(error, Waiting) and self.workflow and self.workflow.wait:
             return Outcome("waiting", wait=self.workflow.wait)
         failure = failure_of(raised, error)
+        call = self.workflow.call_behind(error) if self.workflow else None
         if self.expects(raised):
-            return Outcome("rejected", failure=failure._replace(traceback=""))
+            return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
         outcome = Outcome("raised", failure=failure, delay=delay, revision=self.revision)
-        if self.workflow and (call := self.workflow.call_behind(error)):
+        if call:
             outcome = outcome._replace(failed_call=call)
             if isinstance(error, TimeoutError):  # Each retry would end the same.
                 return outcome._replace(fatal_reason="gave-up")
@@ -251,8 +252,10 @@ class JobExecution(Execution):
         if not self.spec.throws or self._payload_unfit or self.signal.aborted:
             return False
         error = errors.gravest(raised, self._is_retried, self.spec.throws)
+        if self.workflow and error is self.workflow.halted_with:
+            return False
         ours = errors.asks_to_run_again(error) or self._broke_under_us(error)
-        return isinstance(error, self.spec.throws) and not ours
+        return errors.is_listed(error, self.spec.throws) and not ours
 
     def _broke_under_us(self, error: BaseException) -> bool:
         """A connection that breaks under our transaction or marker is not the handler's fault."""

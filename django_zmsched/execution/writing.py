@@ -172,6 +172,8 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
         lifecycle.note(job, now, "killed", after=spec.kill_after)
     if outcome.kind == "fenced-out":
         receipt.changed_themselves.add(claim.key)
+    if outcome.failed_call and decision.step in ("dead", "rejected"):
+        checkpoints.of(job.id, outcome.failed_call).update(fatal=True)
 
     delay = decision.delay or timedelta()
     match decision.step:
@@ -188,8 +190,6 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
             assert outcome.wait is not None
             inbox.begin_wait(job, now, outcome.wait)
         case "dead":
-            if outcome.failed_call:
-                checkpoints.of(job.id, outcome.failed_call).update(fatal=True)
             end_unsuccessfully(job, now, spec, "dead", decision.detail)
         case "expired":
             end_unsuccessfully(job, now, spec, "cancelled", "expired")

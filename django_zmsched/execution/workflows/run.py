@@ -12,12 +12,7 @@ from django.db.transaction import TransactionManagementError
 
 from ... import compat, payloads
 from ...common import values
-from ...exceptions import (
-    Failed,
-    GiveUp,
-    LeaseLost,
-    Waiting,
-)
+from ...exceptions import Failed, GiveUp, LeaseLost, Waiting
 from ...store import db, faults
 from ...store.records import Call, Checkpoint, Claim, Wait
 from ...store.workflows import checkpoints, children
@@ -44,6 +39,8 @@ class Workflow:
         self.writing = threading.RLock()
         #: What has stopped this run, and in which call. Every later call raises it again.
         self.stop: tuple[BaseException, Call] | None = None
+        #: That error, if it is ours and not a step's.
+        self.halted_with: BaseException | None = None
         self.wait: Wait | None = None
         #: The error with which a checkpoint failed, if waiting is the cure.
         self.unrecorded: Error | None = None
@@ -125,7 +122,8 @@ class Workflow:
             raise error
 
     def halt(self, call: Call, error: BaseException) -> NoReturn:
-        self.stop = self.stop or (error, call)
+        if not self.stop:
+            self.stop, self.halted_with = (error, call), error
         raise error
 
     @contextmanager
@@ -145,10 +143,11 @@ class Workflow:
 
     def refuse_transaction(self, call: Call) -> None:
         if compat.open_blocks(db.connection()) > self.execution.callers_blocks:
-            raise TransactionManagementError(
+            why = (
                 f"{call.kind}({call.name!r}) is inside a transaction, so its checkpoint could not "
                 "commit; put atomic=True on the job's steps, and not on the job"
             )
+            self.halt(call, TransactionManagementError(why))
 
     # Writing.
 

@@ -9,16 +9,11 @@ from asgiref.sync import sync_to_async
 from django.db import Error
 
 from ... import compat, payloads
-from ...exceptions import (
-    Aborted,
-    GiveUp,
-    InvalidPayload,
-    Retry,
-    Snooze,
-)
+from ...exceptions import Aborted, GiveUp, InvalidPayload, Retry, Snooze
 from ...store import db
 from ...store.records import Call, Checkpoint
 from ...store.workflows import checkpoints
+from ..errors import is_listed
 from ..outcome import message_of
 from .run import Workflow
 
@@ -43,7 +38,7 @@ def step(
             else:
                 point = _returned(run, call, _call_inside(run, call, function))
         except throws as error:
-            point, atomic = _thrown(run, error), False
+            point, atomic = _thrown(run, error, throws), False
         if not atomic:
             _add_step(run, call, point, began)
     return run.answer(call, point)
@@ -59,7 +54,7 @@ async def astep(run: Workflow, call: Call, function: Callable[[], Any], throws: 
             value = function() if is_async else await sync_to_async(function)()
             point = _returned(run, call, await value if inspect.isawaitable(value) else value)
         except throws as error:
-            point = _thrown(run, error)
+            point = _thrown(run, error, throws)
         finally:
             run.leave(inside)
         await sync_to_async(_add_step)(run, call, point, began)
@@ -88,9 +83,9 @@ def _returned(run: Workflow, call: Call, value: object) -> Checkpoint:
         raise GiveUp(f"the step {call.name!r} cannot be stored: {error}") from None
 
 
-def _thrown(run: Workflow, error: BaseException) -> Checkpoint:
+def _thrown(run: Workflow, error: BaseException, throws: Listed) -> Checkpoint:
     ours = isinstance(error, _NEVER_THROWN) or error is run.unrecorded
-    if ours or run.stop or not isinstance(error, Exception):
+    if ours or run.stop or not (isinstance(error, Exception) and is_listed(error, throws)):
         raise error
     run.execution.accept_return()
     return Checkpoint(None, type(error).__qualname__, message_of(error))

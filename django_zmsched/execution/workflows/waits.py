@@ -9,10 +9,7 @@ from typing import Any
 from ... import payloads
 from ...declare.prepared import Prepared
 from ...enqueueing import api
-from ...exceptions import (
-    Failed,
-    GiveUp,
-)
+from ...exceptions import Failed, GiveUp
 from ...models import Job
 from ...store import db
 from ...store.records import Call, Checkpoint
