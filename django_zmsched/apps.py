@@ -1,3 +1,5 @@
+from collections.abc import Collection
+
 from django.apps import AppConfig
 from django.core import checks as django_checks
 from django.utils.translation import gettext_lazy as _
@@ -17,7 +19,7 @@ class ZmschedConfig(AppConfig):
         eager.runner = _run_eagerly
 
 
-def _run_eagerly(name: str | None) -> None:
+def _run_eagerly(names: Collection[str]) -> None:
     from .runtime import draining  # Late, since few processes need a worker's code.
 
-    draining.run_eagerly(name)
+    draining.run_eagerly(names)

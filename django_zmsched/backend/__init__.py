@@ -52,9 +52,9 @@ class ZmschedBackend(BaseTaskBackend):
             own = self._job_options([])
             prepared.options = {"backend": self.alias, "attempts": own["attempts"]}
             prepared.options["timeout"] = own.get("timeout", jobspec.spec_of(job).timeout)
-        result = results.of(api.submit(prepared), task, payload)
+        result = results.of(row := api.accept(prepared), task, payload)
         task_enqueued.send(type(self), task_result=result)
-        return result
+        return results.of(row, task, payload) if api.run_if_eager(row) else result
 
     def get_result(self, result_id: str) -> TaskResult[Any, Any]:
         from ..models import Job

@@ -16,10 +16,19 @@ from . import middleware
 
 
 def submit(prepared: Prepared) -> Job:
-    job = inserts.insert(middleware.outgoing(prepared))
-    if eager.run(job.name):
-        job.refresh_from_db(using=db.alias())
+    run_if_eager(job := accept(prepared))
     return job
+
+
+def accept(prepared: Prepared) -> Job:
+    return inserts.insert(middleware.outgoing(prepared))
+
+
+def run_if_eager(job: Job) -> bool:
+    if is_on := eager.is_on():
+        eager.run([job.name])
+        job.refresh_from_db(using=db.alias())
+    return is_on
 
 
 def unattended(prepared: Prepared) -> Prepared:
@@ -55,8 +64,10 @@ def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpa
 
 def enqueue_many(jobs: Iterable[Prepared]) -> int:
     """Store prepared jobs, all or none, in flat memory. Returns how many are new."""
-    created = inserts.insert_many(each_outgoing(jobs))
-    eager.run()
+    names: set[str] = set()
+    created = inserts.insert_many(_noted(each_outgoing(jobs), names))
+    if eager.is_on():
+        eager.run(names)
     return created
 
 
@@ -64,12 +75,14 @@ def batch(
     jobs: Iterable[Prepared], *, then: Prepared | None = None, on_failure: Prepared | None = None
 ) -> Batch:
     """Enqueue `jobs` and, when all have finished, `then` if all are done or else `on_failure`."""
+    names: set[str] = set()
     started = batches.start(
-        each_outgoing(jobs),
+        _noted(each_outgoing(jobs), names),
         then=None if then is None else _callback(then, "then"),
         on_failure=None if on_failure is None else _callback(on_failure, "on_failure"),
     )
-    if eager.run():
+    if eager.is_on():
+        eager.run(names | {each.name for each in (then, on_failure) if each})
         started.refresh_from_db(using=db.alias())
     return started
 
@@ -82,6 +95,16 @@ def _outgoing(prepared: object, what: str) -> Prepared:
 
 def each_outgoing(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
     return (_outgoing(prepared, "each job") for prepared in jobs)
+
+
+def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
+    """Collects their names as they pass, if EAGER will need them."""
+
+    def note(prepared: Prepared) -> Prepared:
+        names.add(prepared.name)
+        return prepared
+
+    return map(note, jobs) if eager.is_on() else jobs
 
 
 def _callback(prepared: Prepared, what: str) -> Prepared:

@@ -109,6 +109,8 @@ def warning_lines(registry: Registry) -> Iterator[str]:
     """What will not run, or not when it seems to say."""
     for miss in undiscovered.find(registry):
         yield f"Warning: {miss.what} {miss.remedy}"
+    if conf.settings().eager:
+        yield "Warning: EAGER is on, so a job runs where it is enqueued, unless claimed here first."
     for lack in [*platforms.lacks(registry.jobs), *registry.warnings]:
         yield f"Warning: {lack}"
     for name, spec in sorted(registry.schedules.items()):

@@ -1,6 +1,7 @@
 """Runs due jobs in the calling thread, for `drain()` and for EAGER."""
 
 import threading
+from collections.abc import Collection
 
 from ..common import current
 from ..declare import registry
@@ -16,14 +17,15 @@ _DEEPEST = 8
 _nesting = threading.local()
 
 
-def drain(observers: Observers, only: str | None = None) -> int:
+def drain(observers: Observers, only: Collection[str] | None = None) -> int:
     ran, served = 0, None
     while served is None or _waiting_strays() - served:
         served = _waiting_strays()
         # Afresh as well, since a mock may have stood in for a job when the project was first read.
         tasks = registry.load(registry.discover([*registry.project(), *served]))
         if only is not None:
-            tasks.jobs = {name: spec for name, spec in tasks.jobs.items() if spec.name == only}
+            wanted = {tasks.jobs.get(name) for name in only}
+            tasks.jobs = {name: spec for name, spec in tasks.jobs.items() if spec in wanted}
         ran += WorkerService(tasks, observers).run_inline()
     return ran
 
@@ -35,11 +37,11 @@ def _waiting_strays() -> set[DeclaredJob]:
     return {registry.strays[name] for name in waiting.values_list("name", flat=True).distinct()}
 
 
-def run_eagerly(name: str | None) -> None:
+def run_eagerly(names: Collection[str]) -> None:
     """Inside a handler, jobs of other names wait for it to end, and stay out of its transaction."""
     if (depth := _nesting.__dict__.get("depth", 0)) < _DEEPEST:
         _nesting.depth = depth + 1
         try:
-            drain(Observers(), name if current.context.get() else None)
+            drain(Observers(), names if current.context.get() else None)
         finally:
             _nesting.depth = depth

@@ -1,16 +1,18 @@
-"""With EAGER, whoever makes a job due also runs it."""
+"""With EAGER, whoever enqueues a job or sends it an event also runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from .. import conf
 
 #: Set when the app is ready, since running is for a layer above this one.
-runner: Callable[[str | None], object] | None = None
+runner: Callable[[Collection[str]], object] | None = None
 
 
-def run(name: str | None = None) -> bool:
-    """`name` is that of the job, if there is just one. Returns whether EAGER is on."""
-    if runner is None or not conf.settings().eager:
-        return False
-    runner(name)
-    return True
+def is_on() -> bool:
+    return conf.settings().eager
+
+
+def run(names: Collection[str]) -> None:
+    """`names` are those of the jobs that the caller has made due."""
+    if runner:
+        runner(names)

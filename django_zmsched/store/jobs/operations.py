@@ -86,11 +86,12 @@ def wake(which: Q) -> None:
 def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
     name, value_json = values.name(name, "the event's name"), payloads.encode(value, "the value")
     dedupe_key = values.optional(values.key)(dedupe_key, "dedupe_key")
-    ids = db.rows(Job).filter(which, finished_at=None).values_list("pk", flat=True)
-    for id in ids:
+    names = dict(db.rows(Job).filter(which, finished_at=None).values_list("pk", "name"))
+    for id in names:
         inbox.put(id, name, value_json, dedupe_key)
-    eager.run()
-    return bool(ids)
+    if eager.is_on():
+        eager.run(names.values())
+    return bool(names)
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
