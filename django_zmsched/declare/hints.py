@@ -50,7 +50,10 @@ def parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
         if get_origin(hint) is Annotated:
             hint = get_args(hint)[0]
         elif type(hint).__name__ in ("NewType", "TypeAliasType"):
-            hint = getattr(hint, "__supertype__", None) or hint.__value__
+            try:
+                hint = getattr(hint, "__supertype__", None) or hint.__value__
+            except Exception:  # A `type` statement is evaluated only now.
+                hint = Any
         else:
             kind = get_origin(hint) or hint
             return Union if kind is UnionType else kind, get_args(hint)

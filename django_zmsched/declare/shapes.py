@@ -118,7 +118,7 @@ def _dump(value: Any, hint: Any) -> Any:
         return list(map(_dump, value, items_of(kind, args, len(value))))
     if is_typed_dict(kind) and isinstance(value, dict):
         return {key: _dump(each, fields_of(kind).get(key)) for key, each in value.items()}
-    if kind in DICTS and args and isinstance(value, dict):
+    if kind in DICTS and len(args) == 2 and isinstance(value, dict):
         return {_dump_key(key, args[0]): _dump(each, args[1]) for key, each in value.items()}
     return value
 
@@ -217,7 +217,7 @@ def _load(value: Any, hint: Any, *, exact: bool) -> Any:
         return _made(whole, lambda: whole(items))
     elif isinstance(value, dict) and is_typed_dict(kind):
         return {key: load(each, fields_of(kind).get(key, Any)) for key, each in value.items()}
-    elif isinstance(value, dict) and kind in DICTS and args:
+    elif isinstance(value, dict) and kind in DICTS and len(args) == 2:
         return {_load_key(key, args[0]): load(each, args[1]) for key, each in value.items()}
     elif kind in SETS or (exact and not _may_be(value, kind)):
         raise _Misfit(f"is not a {getattr(kind, '__name__', kind)}")
@@ -246,6 +246,8 @@ def _load_one_of(value: Any, hints: tuple[Any, ...]) -> Any:
 
 
 def _load_member(value: Any, kind: Any, *, exact: bool) -> Any:
+    if exact and isinstance(value, bool) and not any(each.value is value for each in kind):
+        raise _Misfit(f"is no member of {kind.__name__}")  # Although True == 1.
     try:
         return kind(tuple(value) if isinstance(value, list) and _holds_tuples(kind) else value)
     except Exception:

@@ -1,6 +1,7 @@
 """Arguments come back as their annotations say."""
 
 import enum
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -115,6 +116,8 @@ def taking(hint, **options):
         (Size, None),
         (Size | str, "other"),
         (Size | str, Size.SMALL),
+        (Size | bool, True),
+        (dict[Line], {"half": "annotated"}),
         (Colour | Line, LINE),
         (list[Size] | None, [Size.SMALL]),
         (Annotated[Size, "x"], Size.SMALL),
@@ -168,6 +171,13 @@ def test_equal_sets_in_a_model_are_stored_alike():
         for seats in ([0, 8], [8, 0])
     }
     assert len(stored) == 1
+
+
+if sys.version_info >= (3, 12):
+
+    def test_an_alias_may_name_what_only_the_type_checker_imports():
+        exec("type Rows = list[NotImported]", names := {})
+        assert taking(names["Rows"])[0].enqueue([1]).payload == {"value": [1]}
 
 
 def test_a_value_that_contains_itself_is_refused():
