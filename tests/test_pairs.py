@@ -22,6 +22,8 @@ from django_zmsched import (
 )
 from django_zmsched.backend import framework
 from django_zmsched.models import Job
+from django_zmsched.reports import names
+from django_zmsched.reports.replicas import Cluster
 from django_zmsched.testing import drain, enqueued
 from tests.app import paired
 from tests.app.models import Effect
@@ -50,6 +52,15 @@ def eager(settings):
     settings.ZMSCHED = {**PAIRED, "EAGER": True}
 
 
+def fire(scheduled, clock, after):
+    scheduler = Scheduler([scheduled], leases=DatabaseLeaseStore())
+    scheduler.tick()
+    clock.advance(after)
+    scheduler.tick()
+    scheduler.shutdown()
+    drain()
+
+
 def order_everywhere():
     return [(each.enqueue(FULL), each.enqueue(EMPTY)) for each in EVERYWHERE]
 
@@ -75,12 +86,7 @@ class TestThrowsDetailAndTypes:
 
     def test_with_schedules(self, clock, settings):
         settings.ZMSCHED = PAIRED
-        scheduler = Scheduler([paired.unlucky], leases=DatabaseLeaseStore())
-        scheduler.tick()
-        clock.advance(timedelta(days=29, hours=14))
-        scheduler.tick()
-        scheduler.shutdown()
-        drain()
+        fire(paired.unlucky, clock, timedelta(days=29, hours=14))
         [fired] = enqueued()
         assert (f"{fired.due_at:%a %d}", fired.reason) == ("Fri 13", "rejected")
 
@@ -208,6 +214,18 @@ class TestWorkflows:
             flow.using(dedupe_key="k", replace=True).enqueue(cart)
             settle()
         assert sorted(Effect.objects.values_list("key", flat=True)) == ["LARGE", "SMALL"]
+
+    @pytest.mark.once
+    def test_that_wait_under_a_sentry_monitor(self, sentry, settings, clock):  # noqa: F811
+        settings.ZMSCHED = {**settings.ZMSCHED, **PAIRED}
+        fire(paired.patient, clock, timedelta(hours=1))
+        assert [each["status"] for each in sentry.of("check_in")] == ["in_progress", "ok"]
+
+    def test_have_their_run_time_counted_before_a_wait(self):
+        job(name="waits")(lambda ctx: ctx.receive("go")).enqueue()
+        drain()
+        [waits] = names.find(Cluster.read(), "waits")
+        assert (waits.hour.run_times.total(), waits.hour.done, waits.hour.failed) == (1, 0, 0)
 
     def test_with_durations_that_count_down_to_a_date(self, clock):
         @job(name="flow", attempts=1)

@@ -13,7 +13,7 @@ from sentry_sdk.crons import capture_checkin
 
 from ..declare import registry
 from ..declare.schedulespec import CLUSTER, ScheduleSpec
-from ..exceptions import Snooze
+from ..exceptions import Snooze, Waiting
 from ..execution import errors
 from ..execution.context import Context, JobContext, execution_of, expects
 from ..triggers import dialect
@@ -45,9 +45,8 @@ def checked_in(ctx: Context) -> Iterator[None]:
         yield
         status = "ok"
     except BaseException as error:
-        status = (
-            "ok" if isinstance(errors.gravest(error), Snooze) or expects(ctx, error) else "error"
-        )
+        if isinstance(errors.gravest(error), Snooze | Waiting) or expects(ctx, error):
+            status = "ok"
         raise
     finally:
         capture_checkin(slug, id, status, time.monotonic() - began, config)

@@ -49,6 +49,12 @@ def unlucky(ctx, cart: Cart):
     return _order(ctx, cart)
 
 
+@cron("0 11 * * *", runs="once-per-cluster")
+@job(name="patient")
+def patient(ctx):
+    ctx.receive("go")
+
+
 @job(name="limited.isolated", isolated=True, limit=Limit("apart", key="{size}", running=1))
 def limited(size: Size, folder):
     trace(folder, "started")

@@ -23,7 +23,10 @@ _MOST_AT_A_TIME = 5000
 SPACING = 0.02
 #: With this many results unwritten, or refused, no more jobs are claimed.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
-_COUNTED = {"done", "retry", "dead", "snoozed", "expired", "rejected", "handed-back", "revoked"}
+_COUNTED = {
+    *("done", "retry", "dead", "snoozed", "waiting"),
+    *("expired", "rejected", "handed-back", "revoked"),
+}
 
 
 class Writer:
