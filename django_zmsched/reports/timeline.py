@@ -24,6 +24,7 @@ class Entry(NamedTuple):
 def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
     """An error's message may hold a job's data, so it is not for everybody."""
     now, error = cluster.now, last_error(job) if with_message else job.error_type
+    error = error.removesuffix(".")  # Our sentence has its own full stop.
     facts = {
         "name": job.name,
         "queue": job.queue,

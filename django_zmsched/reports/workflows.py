@@ -45,9 +45,8 @@ def read(job: Job) -> Flow:
     ):
         states[name, use][state] = count
     steps = db.rows(Step).filter(job_id=job.id).order_by("-id")
-    flow.steps = [(each, _status(each, states[each.name, each.use])) for each in steps[:STEPS]][
-        ::-1
-    ]
+    shown = reversed([*steps[:STEPS]])
+    flow.steps = [(each, _status(each, states[each.name, each.use])) for each in shown]
     flow.earlier_steps = steps[STEPS:].count()
     ids = children.of(job.id).order_by("id").values_list("child_id", flat=True)
     flow.children = _jobs([*ids.exclude(state="done")[:FEW], *ids.filter(state="done")[:FEW]][:FEW])

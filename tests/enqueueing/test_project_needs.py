@@ -69,6 +69,7 @@ def test_an_expected_error_rejects_the_job_quietly(grouped, heard, caplog):
     assert sent.error_message == "Nur noch 2 übrig.\nWähle weniger."
     assert not (sent.error or failures or Effect.objects.exists() or caplog.text)
     assert "expects: SoldOut: Nur noch 2" in timeline.explain(sent, Cluster.read())
+    assert ".." not in timeline.explain(sent, Cluster.read())
     assert "Nur" not in timeline.explain(sent, Cluster.read(), with_message=False)
 
 

@@ -236,9 +236,8 @@ class Firing:
             row.owed_instants = plan.owed
         cursors.aim(row, timing)
         if occupied and row.every and row.fire_at and row.fire_at <= self._now:
-            row.fire_at = self._now + timedelta(
-                seconds=1
-            )  # It waits for a run, and is not overdue.
+            # It waits for a run, and is not overdue.
+            row.fire_at = self._now + timedelta(seconds=1)
 
     def _break(self, row: Schedule, error: Exception) -> None:
         """A stored definition that cannot be used stays broken until somebody saves it."""
