@@ -67,7 +67,7 @@ class JobAdmin(Pages):
         search, order = request.GET.get("q", "").strip(), request.GET.get("order", "").lower()
         order = order if order in names.ORDERS else "failing"
         found, pager = paged(request, names.find(Cluster.read(), search, order))
-        failed = db.rows(Job).only("error_type", "error", "reason")
+        failed = db.rows(Job).only("error_type", "error_text", "error", "reason")
         last = failed.in_bulk([each.error_job_id for each in found if each.error_job_id])
         rows = []
         for each in found:
