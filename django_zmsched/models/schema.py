@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from django.db import migrations, models
+from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.backends.ddl_references import Statement
@@ -63,26 +63,3 @@ class PartialIndex(models.Index):
         if self.unique:
             statement.template = statement.template.replace("INDEX", "UNIQUE INDEX", 1)
         return statement
-
-
-class AddIndexOnline(migrations.AddIndex):
-    """Lets writers go on, in a migration that is not atomic. After a failure it can run again."""
-
-    def database_forwards(
-        self, app_label: str, schema_editor: Any, from_state: Any, to_state: Any
-    ) -> None:
-        connection = schema_editor.connection
-        model = to_state.apps.get_model(app_label, self.model_name)
-        if not self.allow_migrate_model(connection.alias, model):
-            return
-        if connection.vendor == "postgresql" and not connection.in_atomic_block:
-            # A build that was cut short leaves an index which is never used. This drops it.
-            schema_editor.remove_index(model, self.index, concurrently=True)
-            schema_editor.add_index(model, self.index, concurrently=True)
-        elif schema_editor.collect_sql or self.index.name not in _indexes(connection, model):
-            schema_editor.add_index(model, self.index)
-
-
-def _indexes(connection: BaseDatabaseWrapper, model: type[models.Model]) -> set[str]:
-    with connection.cursor() as cursor:
-        return set(connection.introspection.get_constraints(cursor, model._meta.db_table))

@@ -1,19 +1,16 @@
 """What users have stored must open and run in every later release. Never edit a fixture."""
 
-import json
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
 from django.core.management import call_command
-from django.db import connection
-from django.db.migrations.executor import MigrationExecutor
-from django.test.utils import CaptureQueriesContext
 
 from django_zmsched import DatabaseLeaseStore, Limit, Scheduler, Worker, cron, job
 from django_zmsched.models import Job, Run
 from django_zmsched.testing import FakeClock
+
+from .stored import load
 
 STORED_AT = datetime(2026, 1, 14, 10, 30, tzinfo=UTC)
 ran = []
@@ -46,20 +43,6 @@ def test_no_migration_is_missing_whatever_the_hosts_auto_field(settings):
     call_command("makemigrations", "django_zmsched", "--check", "--dry-run", verbosity=0)
 
 
-def load(migration):
-    target = [("django_zmsched", migration)]
-    MigrationExecutor(connection).migrate([("django_zmsched", None)])
-    apps = MigrationExecutor(connection).migrate(target).apps
-    fixture = Path(__file__).parents[1] / "stored" / f"{migration}.json"
-    for name, rows in json.loads(fixture.read_text(encoding="utf-8")).items():
-        model = apps.get_model("django_zmsched", name)
-        for row in rows:
-            model.objects.create(
-                **{k: model._meta.get_field(k).to_python(v) for k, v in row.items()}
-            )
-    call_command("migrate", "django_zmsched", verbosity=0)
-
-
 def test_rows_of_every_kind_and_state_open_and_run(running, settings):
     load("0001_initial")
     assert set(Job.objects.values_list("state", flat=True)) == set(Job.State.values)
@@ -88,14 +71,3 @@ def test_rows_of_every_kind_and_state_open_and_run(running, settings):
     expected = "dead later member published ready retrying running stored hourly limited limited"
     assert sorted(ran) == sorted([*expected.split(), "summary of 1"])
     assert [each.queue for each in Job.objects.filter(finished_at=None)] == ["paused"]
-
-
-def test_a_migration_of_indexes_that_was_cut_short_can_run_again(transactional_db):
-    call_command("migrate", "django_zmsched", "0003", verbosity=0)
-    call_command("migrate", "django_zmsched", "0002", fake=True, verbosity=0)
-    with CaptureQueriesContext(connection) as sent:
-        call_command("migrate", "django_zmsched", "0003", verbosity=0)
-    call_command("migrate", "django_zmsched", verbosity=0)
-    built = [each["sql"] for each in sent if each["sql"].startswith("CREATE INDEX")]
-    assert len(built) == (4 if connection.vendor == "postgresql" else 0)
-    assert all("CONCURRENTLY" in each for each in built)

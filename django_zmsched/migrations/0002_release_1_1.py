@@ -2,11 +2,15 @@ from django.db import migrations, models
 
 from django_zmsched.models.schema import ExactCharField, PartialIndex, UnicodeTextField
 
+from ._online import AddColumns, AddIndexOnline, CreateTable
+
 ID = {"auto_created": True, "primary_key": True, "serialize": False, "verbose_name": "ID"}
 
 
 class Migration(migrations.Migration):
-    """Only tables and nullable columns are added, which replicas of release 1.0 do not notice."""
+    """Adds tables, indexes and nullable columns, which replicas of release 1.0 do not notice."""
+
+    atomic = False
 
     dependencies = [("django_zmsched", "0001_initial")]
 
@@ -14,21 +18,45 @@ class Migration(migrations.Migration):
         # The model gets a plainer name, and its table keeps the one that it has.
         migrations.AlterModelTable("Nudge", "django_zmsched_nudge"),
         migrations.RenameModel("Nudge", "AdmissionRequest"),
-        migrations.AddField("Job", "claim_id", models.BigIntegerField(null=True)),
-        migrations.AddField("Job", "revoked_claim_id", models.BigIntegerField(null=True)),
-        migrations.AddField("Job", "alone_token", models.IntegerField(null=True)),
-        migrations.AddField("Job", "timed_out_token", models.IntegerField(null=True)),
-        migrations.AddField("Job", "published_for", models.DateTimeField(null=True)),
-        migrations.AddField("Job", "lost_messages", models.IntegerField(null=True)),
-        migrations.AddField("Job", "failed_publishes", models.IntegerField(null=True)),
-        migrations.AddField("Job", "detail_json", UnicodeTextField(null=True)),
-        migrations.AddField("Batch", "name", ExactCharField("name", max_length=200, null=True)),
-        migrations.AddField("Batch", "dead", models.IntegerField(null=True)),
-        migrations.AddField("Batch", "cancelled", models.IntegerField(null=True)),
-        migrations.AddField("Run", "remark", models.CharField(max_length=16, null=True)),
-        migrations.AddField("Schedule", "owed", models.JSONField(null=True)),
-        migrations.AddField("Schedule", "run_requested_at", models.DateTimeField(null=True)),
-        migrations.CreateModel(
+        AddColumns(
+            "Job",
+            {
+                "claim_id": models.BigIntegerField(null=True),
+                "revoked_claim_id": models.BigIntegerField(null=True),
+                "alone_token": models.IntegerField(null=True),
+                "timed_out_token": models.IntegerField(null=True),
+                "published_for": models.DateTimeField(null=True),
+                "lost_messages": models.IntegerField(null=True),
+                "failed_publishes": models.IntegerField(null=True),
+                "detail_json": UnicodeTextField(null=True),
+                "checkpoints": models.IntegerField(null=True),
+                "waits_for": ExactCharField(max_length=210, null=True),
+                "awaited_at": models.DateTimeField(null=True),
+                "error_text": UnicodeTextField(null=True),
+            },
+        ),
+        AddColumns(
+            "Batch",
+            {
+                "name": ExactCharField("name", max_length=200, null=True),
+                "dead": models.IntegerField(null=True),
+                "cancelled": models.IntegerField(null=True),
+            },
+        ),
+        AddColumns(
+            "Run",
+            {
+                "remark": models.CharField(max_length=16, null=True),
+            },
+        ),
+        AddColumns(
+            "Schedule",
+            {
+                "owed": models.JSONField(null=True),
+                "run_requested_at": models.DateTimeField(null=True),
+            },
+        ),
+        CreateTable(
             name="Memo",
             fields=[
                 ("key", ExactCharField(max_length=64, primary_key=True, serialize=False)),
@@ -37,7 +65,7 @@ class Migration(migrations.Migration):
             ],
             options={"default_permissions": []},
         ),
-        migrations.CreateModel(
+        CreateTable(
             name="TaskState",
             fields=[
                 ("digest", ExactCharField(max_length=40, primary_key=True, serialize=False)),
@@ -52,7 +80,7 @@ class Migration(migrations.Migration):
                 "indexes": [models.Index(fields=["at"], name="zmsched_task_state_at")],
             },
         ),
-        migrations.CreateModel(
+        CreateTable(
             name="NameSample",
             fields=[
                 ("id", models.BigAutoField(**ID)),
@@ -75,11 +103,7 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
-        migrations.AddField("Job", "checkpoints", models.IntegerField(null=True)),
-        migrations.AddField("Job", "waits_for", ExactCharField(max_length=210, null=True)),
-        migrations.AddField("Job", "awaited_at", models.DateTimeField(null=True)),
-        migrations.AddField("Job", "error_text", UnicodeTextField(null=True)),
-        migrations.CreateModel(
+        CreateTable(
             name="Step",
             fields=[
                 ("id", models.BigAutoField(**ID)),
@@ -104,7 +128,7 @@ class Migration(migrations.Migration):
                 ],
             },
         ),
-        migrations.CreateModel(
+        CreateTable(
             name="InboxItem",
             fields=[
                 ("id", models.BigAutoField(**ID)),
@@ -145,5 +169,28 @@ class Migration(migrations.Migration):
                     ),
                 ],
             },
+        ),
+        AddIndexOnline(
+            "Job",
+            PartialIndex(
+                name="zmsched_job_later_by_queue",
+                fields=["queue", "priority", "next_attempt_at", "id"],
+                where={"state": "pending", "stage": "later"},
+            ),
+        ),
+        AddIndexOnline(
+            "AdmissionRequest",
+            models.Index(fields=["limit_name", "at", "id"], name="zmsched_nudge_limit"),
+        ),
+        AddIndexOnline(
+            "Batch", PartialIndex(name="zmsched_batch_open", fields=["id"], where={"state": "open"})
+        ),
+        AddIndexOnline(
+            "Job",
+            PartialIndex(
+                name="zmsched_job_awaited",
+                fields=["awaited_at"],
+                where={"awaited_at__isnull": False, "finished_at__isnull": False},
+            ),
         ),
     ]

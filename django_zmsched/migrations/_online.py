@@ -1,0 +1,162 @@
+"""Operations that let replicas go on, and that can run again after an interruption.
+
+They are for a migration that is not atomic. Each locks one table, so none can deadlock with a
+replica, and none waits long for its lock, since everybody else would queue behind it.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db import OperationalError, migrations, models, transaction
+from django.db.migrations.operations.base import Operation
+
+from ..common.logs import logger
+
+_POSTGRES_WAIT = "250ms"
+#: MySQL counts it in whole seconds.
+_MYSQL_WAIT = 1
+#: Seconds between tries, in which those who queued catch up.
+_PAUSE = 1
+
+
+class AddColumns(Operation):
+    """Nullable ones, which need no row to be written."""
+
+    def __init__(self, model_name: str, fields: dict[str, Any]) -> None:
+        self.model_name, self.fields = model_name, fields
+        adds: list[Operation] = [migrations.AddField(model_name, *each) for each in fields.items()]
+        self._plain = migrations.SeparateDatabaseAndState(adds, adds)
+
+    def describe(self) -> str:
+        return f"Add columns to {self.model_name}"
+
+    def state_forwards(self, app_label: str, state: Any) -> None:
+        self._plain.state_forwards(app_label, state)
+
+    def database_forwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        model = after.apps.get_model(app_label, self.model_name)
+        table = model._meta.db_table
+
+        def add() -> None:
+            present = set() if editor.collect_sql else _columns(editor, table)
+            if missing := [name for name in self.fields if name not in present]:
+                with _locking_briefly(editor, table):
+                    for name in missing:
+                        editor.add_field(model, model._meta.get_field(name))
+
+        if self.allow_migrate_model(editor.connection.alias, model):
+            _persist(editor, table, add)
+
+    def database_backwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        self._plain.database_backwards(app_label, editor, before, after)
+
+
+class CreateTable(migrations.CreateModel):
+    def database_forwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        model = after.apps.get_model(app_label, self.name)
+        table, connection = model._meta.db_table, editor.connection
+
+        def create() -> None:
+            if editor.collect_sql or table not in connection.introspection.table_names():
+                earlier, editor.deferred_sql = editor.deferred_sql, []
+                try:
+                    with _transaction(editor):
+                        editor.create_model(model)
+                        for statement in editor.deferred_sql:
+                            editor.execute(statement, None)
+                finally:
+                    editor.deferred_sql = earlier
+            else:  # MySQL may have been interrupted between the table and its indexes.
+                for index in model._meta.indexes:
+                    _add_index(editor, model, index)
+
+        if self.allow_migrate_model(connection.alias, model):
+            _persist(editor, table, create)
+
+
+class AddIndexOnline(migrations.AddIndex):
+    def database_forwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        model = after.apps.get_model(app_label, self.model_name)
+        if self.allow_migrate_model(editor.connection.alias, model):
+            _persist(editor, model._meta.db_table, lambda: _add_index(editor, model, self.index))
+
+
+def _add_index(editor: Any, model: type[models.Model], index: models.Index) -> None:
+    connection = editor.connection
+    if not editor.collect_sql and _has_index(editor, model._meta.db_table, index.name):
+        return
+    if connection.vendor == "postgresql" and not connection.in_atomic_block:
+        # A build that was cut short leaves an index which is never used. This drops it.
+        editor.remove_index(model, index, concurrently=True)
+        editor.add_index(model, index, concurrently=True)
+    else:
+        with _locking_briefly(editor, model._meta.db_table):
+            editor.add_index(model, index)
+
+
+def _columns(editor: Any, table: str) -> set[str]:
+    with editor.connection.cursor() as cursor:
+        described = editor.connection.introspection.get_table_description(cursor, table)
+    return {each.name for each in described}
+
+
+def _has_index(editor: Any, table: str, name: str) -> bool:
+    with editor.connection.cursor() as cursor:
+        if editor.connection.vendor != "postgresql":
+            return name in editor.connection.introspection.get_constraints(cursor, table)
+        valid = "SELECT 1 FROM pg_index WHERE indexrelid = to_regclass(%s) AND indisvalid"
+        cursor.execute(valid, [name])
+        return cursor.fetchone() is not None
+
+
+@contextmanager
+def _transaction(editor: Any) -> Iterator[None]:
+    if editor.connection.features.can_rollback_ddl:
+        with transaction.atomic(editor.connection.alias):
+            yield
+    else:
+        yield
+
+
+@contextmanager
+def _locking_briefly(editor: Any, table: str) -> Iterator[None]:
+    vendor = editor.connection.vendor
+    with _transaction(editor):
+        if vendor == "postgresql" and not editor.collect_sql:
+            # No replica queues behind this one, and it waits long enough to make autovacuum yield.
+            editor.execute(f"LOCK TABLE {editor.quote_name(table)} IN SHARE UPDATE EXCLUSIVE MODE")
+            editor.execute(f"SET LOCAL lock_timeout = '{_POSTGRES_WAIT}'")
+        elif vendor == "mysql":
+            editor.execute("SET @zmsched_wait = @@SESSION.lock_wait_timeout")
+            editor.execute(f"SET SESSION lock_wait_timeout = {_MYSQL_WAIT}")
+        try:
+            yield
+        finally:
+            if vendor == "mysql":
+                editor.execute("SET SESSION lock_wait_timeout = @zmsched_wait")
+
+
+def _persist(editor: Any, table: str, change: Callable[[], None]) -> None:
+    told = False
+    while True:
+        try:
+            return change()
+        except OperationalError as error:
+            if editor.connection.in_atomic_block or not _is_about_a_lock(error):
+                raise
+        if not told:
+            logger.warning("A transaction holds %s. The migration tries until that ends", table)
+            told = True
+        time.sleep(_PAUSE)
+
+
+def _is_about_a_lock(error: OperationalError) -> bool:
+    """A wait that timed out, or a deadlock."""
+    cause = error.__cause__
+    return (
+        (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in ("55P03", "40P01")
+        or error.args[:1] in ((1205,), (1213,))
+        or getattr(cause, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+    )
