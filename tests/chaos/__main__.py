@@ -28,18 +28,34 @@ GUARDS = {
     "cursor": {"no instant started twice"},
     "reaper": {"each accepted job has finished"},
 }
+UPGRADE_GUARDS = {"rate-memory": {"a rate that was half used gave out the other half alone"}}
 SHORT = "--jobs 1500 --faults 6 --seconds 15"
+SHORT_UPGRADE = "postgres --scenario upgrade --seconds 10"
+UPGRADE = [f"{database} --scenario upgrade --seconds 40" for database in SERVERS]
+MIGRATION = [
+    "postgres --scenario migration --jobs 2000000",
+    "mysql --scenario migration --jobs 200000",
+    "sqlite --scenario migration --jobs 200000",
+]
 PLANS = {
     "full": [
         "postgres --jobs 100000 --faults 200 --failovers 5 --seconds 330 --relay",
         "mysql --jobs 3000 --faults 20 --seconds 40",
         "sqlite --jobs 1500 --faults 10 --seconds 30",
+        *UPGRADE,
+        *MIGRATION,
     ],
-    "minute": ["postgres --jobs 10000 --faults 30 --failovers 1 --seconds 55 --relay"],
+    "minute": [
+        "postgres --jobs 10000 --faults 30 --failovers 1 --seconds 55 --relay",
+        SHORT_UPGRADE,
+    ],
+    "upgrade": UPGRADE,
+    "migration": MIGRATION,
     "guards": [
         f"postgres {SHORT} --without {guard} --failovers {int(guard == 'claim-id')}"
         for guard in GUARDS
-    ],
+    ]
+    + [f"{SHORT_UPGRADE} --without {guard}" for guard in UPGRADE_GUARDS],
 }
 
 
@@ -47,6 +63,7 @@ def parse():
     parser = argparse.ArgumentParser("make chaos ARGS=...")
     add = parser.add_argument
     add("what", nargs="?", default="full", choices=[*PLANS, *SERVERS], help="a plan or a database")
+    add("--scenario", default="storm", choices=["storm", "upgrade", "migration"])
     add("--seed", type=int, default=1)
     add("--jobs", type=int, default=10_000)
     add("--faults", type=int, default=30)
@@ -54,8 +71,28 @@ def parse():
     add("--seconds", type=float, default=60, help="how long the load lasts")
     add("--replicas", type=int, default=3)
     add("--relay", action="store_true", help="run some of the jobs on Celery")
-    add("--without", choices=GUARDS, help="remove a guard, and succeed only if the audit fails")
+    add(
+        "--without",
+        choices=GUARDS | UPGRADE_GUARDS,
+        help="remove a guard, and succeed only if the audit fails",
+    )
     return parser.parse_args()
+
+
+def run_storm(options, folder, database, apps, starts, server, stack):
+    from . import faults, relay, storm
+
+    options.settings = {
+        **apps,
+        "zmsched": {"LEASE": faults.LEASE, "POLL_INTERVAL": faults.POLL},
+    }
+    fleet = Fleet(folder, database)
+    stack.callback(fleet.kill)
+    celery = options.relay and stack.enter_context(relay.Celery(fleet, options.settings))
+    broken = storm.run(options, fleet, server, celery, starts)
+    if broken and not options.without:
+        fleet.close()
+    return broken
 
 
 def main(options):
@@ -75,26 +112,23 @@ def main(options):
             "INSTALLED_APPS": ["django_zmsched", "tests.app", "tests.chaos"],
             "ROOT_URLCONF": None,
         }
+        if options.scenario != "storm":
+            apps["INSTALLED_APPS"].append("tests.chaos.upgrade")
         os.environ.update(
             CHAOS_STARTS=str(starts),
             DJANGO_SETTINGS_MODULE="tests.settings",
             TEST_SETTINGS=json.dumps({**apps, "DATABASES": {"default": database}}),
         )
         django.setup()
-        from . import faults, relay, storm
+        if options.scenario == "storm":
+            broken = run_storm(options, folder, database, apps, starts, server, stack)
+        else:
+            from .upgrade import scenarios
 
-        options.settings = {
-            **apps,
-            "zmsched": {"LEASE": faults.LEASE, "POLL_INTERVAL": faults.POLL},
-        }
-        fleet = Fleet(folder, database)
-        stack.callback(fleet.kill)
-        celery = options.relay and stack.enter_context(relay.Celery(fleet, options.settings))
-        broken = storm.run(options, fleet, server, celery, starts)
-        if broken and not options.without:
-            fleet.close()
+            if (broken := scenarios.run(options, folder, database, apps, starts)) is None:
+                return 0
     if options.without:
-        caught = GUARDS[options.without].intersection(broken)
+        caught = (GUARDS | UPGRADE_GUARDS)[options.without].intersection(broken)
         print(f"Without the {options.without}, the audit {'fails' if caught else 'STILL PASSES'}.")
         return int(not caught)
     return int(bool(broken))

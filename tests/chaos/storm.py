@@ -49,7 +49,7 @@ def run(options, fleet, server, relay, starts):
                 faults.inject()
             time.sleep(max(0, deadline - time.monotonic()) / (left + 1))
         faults.settle(), loading.result(options.seconds + 600)
-        _await_the_end()
+        await_the_end(endless=["durable"])
         watch.stop()
         faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
@@ -58,10 +58,14 @@ def run(options, fleet, server, relay, starts):
     return _report(Audit(load.promises, starts, faults.forgotten), faults, watch)
 
 
-def _await_the_end():
+def await_the_end(endless):
+    """Of all jobs but those with the `endless` names."""
+
     def look():
         jobs = (
-            Job.objects.filter(state__in=UNFINISHED).exclude(name="durable").exclude(queue="probes")
+            Job.objects.filter(state__in=UNFINISHED)
+            .exclude(name__in=endless)
+            .exclude(queue="probes")
         )
         # A message that the broker lost is sent again at this time, which can be a minute away.
         last = Max("next_attempt_at", filter=Q(waits_for=None))
@@ -77,7 +81,7 @@ def _await_the_end():
         time.sleep(0.25)
 
 
-def _listed(counts):
+def listed(counts):
     return ", ".join(f"{count:,} {what}" for what, count in counts.most_common())
 
 
@@ -88,16 +92,16 @@ def _report(audit, faults, watch):
     promises = audit.promises
     reruns = sum(len(each) - 1 for key, each in audit.effects.items() if key.startswith("plain"))
     taken_back = Job.objects.filter(history_json__contains='"lost"').count()
-    print(f"Faults:    {faults.injected.total()}: {_listed(faults.injected)}")
+    print(f"Faults:    {faults.injected.total()}: {listed(faults.injected)}")
     print(
-        f"Jobs:      {len(promises.accepted):,} accepted: {_listed(Counter(audit.states.values()))}"
+        f"Jobs:      {len(promises.accepted):,} accepted: {listed(Counter(audit.states.values()))}"
     )
     print(f"           {len(promises.moved):,} moved, {Batch.objects.count():,} batches")
     print(f"           {Job.objects.filter(name='flow').count():,} workflows")
     print(
         f"           {taken_back:,} taken back from a dead replica; {reruns:,} reruns of plain jobs"
     )
-    print(f"Instants:  {_listed(instants)}")
+    print(f"Instants:  {listed(instants)}")
     waits = list(recoveries(faults.kills))
     if calm := [seconds for was_calm, seconds in waits if was_calm]:
         print(
@@ -112,6 +116,11 @@ def _report(audit, faults, watch):
         "no limit gave out more room than it has": watch.overfull,
         "SIGTERM ended with status 0": faults.unclean_exits,
     }
+    return judge(checks)
+
+
+def judge(checks):
+    """Print each promise with what breaks it, and return those that are broken."""
     for promise, breaches in checks.items():
         print(
             f"FAILED  {promise}: {len(breaches)}, as {breaches[:3]}"

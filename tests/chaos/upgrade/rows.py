@@ -1,0 +1,68 @@
+"""Rows of every kind, which one release leaves and the other takes up. `side` names the first."""
+
+from datetime import UTC, datetime
+
+from django.core.management import call_command
+
+from django_zmsched import batch
+from django_zmsched.models import Job
+from tests.chaos.load import persist
+from tests.chaos.tasks import atomic, callback
+from tests.support.waiting import until
+
+from .tasks import PER_HOUR, gate, held, hourly, mended, noted
+
+FAR = datetime(2100, 1, 1, tzinfo=UTC)
+#: Those that must end as done, by what they are left as.
+KINDS = {
+    "keyed": "done",
+    "dead": "dead",
+    "running": "running",
+    "published": "published",
+    "dated": "pending",
+    "member": "pending",
+}
+
+
+def _enqueue(task, key, *args, **options):
+    return persist(lambda: task.using(dedupe_key=key, **options).enqueue(*args))
+
+
+def _coalesce(side):
+    key = f"coalesced {side}"
+    return persist(lambda: noted.using(coalesce_key=key, queue=side).enqueue(key))
+
+
+def _state(key):
+    return persist(lambda: Job.objects.get(dedupe_key=key).state)
+
+
+def leave(side):
+    persist(lambda: call_command("zmsched", "pause", "--queue", side))
+    for n in range(PER_HOUR // 2):
+        _enqueue(hourly, f"hourly {side} {n}", side).wait(60)
+    _enqueue(atomic, f"keyed {side}")
+    _enqueue(mended, f"dead {side}")
+    _enqueue(held, f"running {side}")
+    _enqueue(atomic, f"published {side}", queue="relayed", priority=1)
+    _enqueue(atomic, f"dated {side}", due_at=FAR)
+    _coalesce(side)
+    member = atomic.using(dedupe_key=f"member {side}", queue=side)
+    persist(lambda: batch([member.prepare()], then=callback.prepare()))
+    persist(lambda: noted.schedule(side, cron="* * * * * *", payload={"key": f"stored {side}"}))
+    for kind, state in KINDS.items():
+        key = f"{kind} {side}"
+        until(lambda key=key, state=state: _state(key) == state, 60, key.__str__)
+
+
+def take_up(side):
+    for n in range(PER_HOUR // 2, PER_HOUR + 2):
+        _enqueue(hourly, f"hourly {side} {n}", side)
+    assert not _enqueue(atomic, f"keyed {side}").created
+    assert not _coalesce(side).created
+    gate(f"dead {side}").touch()
+    dead = persist(lambda: Job.objects.get(dedupe_key=f"dead {side}"))
+    assert "not yet" in dead.error and persist(dead.replay)
+    assert persist(lambda: Job.objects.get(dedupe_key=f"dated {side}")).due_at == FAR
+    assert persist(lambda: atomic.move(f"dated {side}", due_at=datetime.now(UTC)))
+    persist(lambda: call_command("zmsched", "resume", "--queue", side))
