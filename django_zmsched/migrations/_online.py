@@ -85,6 +85,8 @@ class AddIndexOnline(migrations.AddIndex):
 
 def _add_index(editor: Any, model: type[models.Model], index: models.Index) -> None:
     connection = editor.connection
+    while connection.vendor == "postgresql" and _is_being_built(editor, index.name):
+        time.sleep(_PAUSE)
     if not editor.collect_sql and _has_index(editor, model._meta.db_table, index.name):
         return
     if connection.vendor == "postgresql" and not connection.in_atomic_block:
@@ -100,6 +102,19 @@ def _columns(editor: Any, table: str) -> set[str]:
     with editor.connection.cursor() as cursor:
         described = editor.connection.introspection.get_table_description(cursor, table)
     return {each.name for each in described}
+
+
+def _is_being_built(editor: Any, name: str) -> bool:
+    """The server goes on with the build of a client that was killed."""
+    if editor.collect_sql or editor.connection.in_atomic_block:
+        return False
+    with editor.connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT 1 FROM pg_stat_activity "
+            "WHERE datname = current_database() AND state = 'active' AND starts_with(query, %s)",
+            [f"CREATE INDEX CONCURRENTLY {editor.quote_name(name)}"],
+        )
+        return cursor.fetchone() is not None
 
 
 def _has_index(editor: Any, table: str, name: str) -> bool:

@@ -1,6 +1,8 @@
 """The migration runs beside replicas, and may be interrupted anywhere."""
 
+import threading
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
 from django.core.management import call_command
@@ -11,6 +13,9 @@ from django_zmsched.models import Batch, Job
 from tests.support.rows import sql
 from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
+
+# Unmigrating by a fake leaves both content types.
+pytestmark = pytest.mark.filterwarnings("ignore:Could not rename content type")
 
 
 class Interrupted(Exception):
@@ -63,7 +68,6 @@ def test_it_can_be_interrupted_after_each_statement(whole):
     assert len(seen) > 30 and schema() == whole
 
 
-@pytest.mark.filterwarnings("ignore:Could not rename content type")  # Due to the fake.
 @pytest.mark.only("postgresql")
 def test_an_index_that_was_left_invalid_is_built_again_and_no_other(whole):
     migrate()
@@ -79,6 +83,25 @@ def test_an_index_that_was_left_invalid_is_built_again_and_no_other(whole):
         migrate()
     assert built == ["CREATE", "INDEX", "CONCURRENTLY", '"zmsched_job_awaited"']
     assert not sql("SELECT 1 FROM pg_index WHERE NOT indisvalid")
+
+
+@pytest.mark.only("postgresql")
+def test_a_build_that_outlived_its_client_is_waited_for(whole, monkeypatch):
+    migrate()
+    call_command("migrate", "django_zmsched", "0001", fake=True, verbosity=0)
+    sql("DROP INDEX zmsched_job_awaited")
+    paused = threading.Event()
+    monkeypatch.setattr(_online, "time", SimpleNamespace(sleep=lambda _: paused.set()))
+    table, index = Job._meta.db_table, "SELECT to_regclass('zmsched_job_awaited')::oid"
+    build = f'CREATE INDEX CONCURRENTLY "zmsched_job_awaited" ON {table} (awaited_at)'
+    with uncommitted(lambda: sql(f"LOCK TABLE {table} IN ROW EXCLUSIVE MODE")):
+        orphan = in_thread(sql, build)
+        begun = until(lambda: sql(index)[0][0])
+        migration = in_thread(migrate)
+        assert paused.wait(30)
+    orphan.result(60), migration.result(60)
+    assert sql(index) == [(begun,)]
+    migrate("0001")  # That index lacks its condition.
 
 
 @pytest.mark.only("postgresql", "mysql")
