@@ -12,6 +12,7 @@ from tests.support.waiting import until
 
 from .tasks import PER_HOUR, gate, held, hourly, mended, noted
 
+HALF = PER_HOUR // 2
 FAR = datetime(2100, 1, 1, tzinfo=UTC)
 #: Those that must end as done, by what they are left as.
 KINDS = {
@@ -33,14 +34,18 @@ def _coalesce(side):
     return persist(lambda: noted.using(coalesce_key=key, queue=side).enqueue(key))
 
 
+def _await(job):
+    persist(lambda: job.wait(60))
+
+
 def _state(key):
     return persist(lambda: Job.objects.get(dedupe_key=key).state)
 
 
 def leave(side):
     persist(lambda: call_command("zmsched", "pause", "--queue", side))
-    for n in range(PER_HOUR // 2):
-        _enqueue(hourly, f"hourly {side} {n}", side).wait(60)
+    for n in range(HALF):
+        _await(_enqueue(hourly, f"hourly {side} {n}", side))
     _enqueue(atomic, f"keyed {side}")
     _enqueue(mended, f"dead {side}")
     _enqueue(held, f"running {side}")
@@ -56,13 +61,15 @@ def leave(side):
 
 
 def take_up(side):
-    for n in range(PER_HOUR // 2, PER_HOUR + 2):
-        _enqueue(hourly, f"hourly {side} {n}", side)
+    rated = [_enqueue(hourly, f"hourly {side} {n}", side) for n in range(HALF, PER_HOUR + HALF)]
     assert not _enqueue(atomic, f"keyed {side}").created
-    assert not _coalesce(side).created
+    coalesced = _coalesce(side)
+    assert not coalesced.created
     gate(f"dead {side}").touch()
     dead = persist(lambda: Job.objects.get(dedupe_key=f"dead {side}"))
     assert "not yet" in dead.error and persist(dead.replay)
     assert persist(lambda: Job.objects.get(dedupe_key=f"dated {side}")).due_at == FAR
     assert persist(lambda: atomic.move(f"dated {side}", due_at=datetime.now(UTC)))
     persist(lambda: call_command("zmsched", "resume", "--queue", side))
+    for job in (coalesced, *rated[:HALF]):
+        _await(job)

@@ -19,10 +19,10 @@ from .releases import succeed
 #: Seconds. The bound is promised on PostgreSQL alone.
 BOUND, HELD_FOR = 1, 5
 TABLE = Job._meta.db_table
-#: An id for the copy number `n`, spread as random ones are.
+#: An id for the copy number `n`.
 _IDS = {
     "postgresql": "md5(n::text)::uuid",
-    "mysql": "md5(n)",
+    "mysql": "replace(uuid(), '-', '')",
     "sqlite": "lower(hex(randomblob(16)))",
 }
 
