@@ -1,5 +1,6 @@
 PYTHON ?= python3
 DJANGO ?= Django
+CELERY ?= celery
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -32,9 +33,9 @@ clean:
 # The driver for MySQL has to be compiled, so the rest goes ahead without it.
 MYSQL = pip install -q mysqlclient 2>/dev/null || echo "Left out: mysqlclient, which needs a compiler and libmariadb-dev."
 
-$(VENV)/ready: setup.cfg tests/requirements.txt
+$(VENV)/ready: Makefile setup.cfg tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "$(DJANGO)" -e . -r tests/requirements.txt
+	$(BIN)/pip install -q "$(DJANGO)" "$(CELERY)" -e . -r tests/requirements.txt
 	@# Without its dependencies, since it caps the version of Django.
 	$(BIN)/pip install -q --no-deps django-celery-beat
 	@$(BIN)/$(MYSQL)
