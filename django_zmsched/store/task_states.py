@@ -1,5 +1,6 @@
 """Finds the jobs of another library's tasks by that library's ids, and keeps their states."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from uuid import UUID
 
@@ -28,6 +29,13 @@ def read(task_id: str) -> TaskState | None:
     return db.rows(TaskState).filter(pk=keys.digest(task_id)).first()
 
 
+def read_many(task_ids: Sequence[str]) -> list[TaskState]:
+    """Those that there are, in the order given."""
+    digests = [keys.digest(each) for each in task_ids]
+    found = db.rows(TaskState).in_bulk(digests)
+    return [found[each] for each in digests if each in found]
+
+
 @db.retried
 def write(
     task_id: str, text: str, job_id: UUID | None, *, stands: bool, chord: str | None = None
@@ -43,6 +51,22 @@ def write(
             update_fields=["at", "job_id", "stands", "chord_digest", "text"],
             unique_fields=["digest"] if names_target else None,
         )
+
+
+@db.retried
+def leave(task_id: str, text: str, job_id: UUID) -> None:
+    """A job's last word, unless whatever has taken over its task's id has said more."""
+    kept, newest = read(task_id), newest_job(task_id)
+    if newest and newest.id != job_id:
+        return
+    digest, fields = keys.digest(task_id), {"job_id": job_id, "stands": True, "text": text}
+    outdated = Q(job_id=job_id, stands=False)
+    if kept and kept.job_id != job_id:
+        outdated |= Q(job_id=kept.job_id)
+    with db.savepoint_if_needed():
+        rows, now = db.rows(TaskState), db.now()
+        rows.bulk_create([TaskState(digest=digest, at=now, **fields)], ignore_conflicts=True)
+        rows.filter(outdated, pk=digest).update(at=now, **fields)
 
 
 @db.retried

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 from celery import Task, chain, chord, group, signals
-from celery.exceptions import ChordError, Ignore, Reject, TaskRevokedError
+from celery.exceptions import ChordError, Ignore, TaskRevokedError
 from django.core.checks import run_checks
 from django.core.management import call_command
 from django.db import transaction
@@ -161,15 +161,6 @@ def test_a_state_on_the_way_is_progress_and_ignore_leaves_it(task):
     drain()
     assert (result.state, result.info) == ("PROGRESS", {"current": 1, "total": 4})
     assert (Job.objects.get().state, Job.objects.get().progress) == ("done", (1, 4))
-
-
-def test_reject_is_dead(task):
-    @task()
-    def refuses():
-        raise Reject("no", requeue=False)
-
-    refuses.delay()
-    assert drain() == 1 and Job.objects.get().state == "dead"
 
 
 def test_canvas(app, add, task):

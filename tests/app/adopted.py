@@ -5,6 +5,7 @@ import time
 
 from celery import Celery, signals
 from celery.exceptions import SoftTimeLimitExceeded
+from django.db import connection
 
 from django_zmsched.contrib.celery import adopt
 
@@ -48,3 +49,13 @@ def early(self):
 def late(self, first_pid):
     self.update_state(state="WORKING")
     time.sleep(60 if os.getpid() == first_pid else 0)
+
+
+@app.task(name="sleeps")
+def sleeps():
+    time.sleep(60)
+
+
+@app.task(name="looks")
+def looks():
+    return connection.schema_name

@@ -1,5 +1,6 @@
 """Beat's entries, as durable schedules that fire when beat would have."""
 
+import hashlib
 from collections.abc import Collection
 from datetime import timedelta, tzinfo
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from kombu.exceptions import EncodeError
 from ...declare.schedulespec import AnyInterval
 from ...exceptions import InvalidSchedule
 from ...triggers import cron, dialect
-from . import messages
+from . import messages, options
 from .adoption import Adoption
 
 CLEANUP = "celery.backend_cleanup"
@@ -40,6 +41,13 @@ def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
     return found
 
 
+def shown_name(name: str, entry: Entry) -> str:
+    """Celery names an unnamed entry after its call, and not everybody may see the arguments."""
+    if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
+        name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    return options.shortened(name, 200)
+
+
 def require_task(adoption: Adoption, name: str) -> None:
     if adoption.takes(name) and name not in adoption.app.tasks:
         raise InvalidSchedule(f"the app has no task {name!r}")
@@ -65,10 +73,10 @@ def of_crontab(app: Celery, given: Any, zone: tzinfo | str | None) -> dict[str, 
     weekday = _field(given.day_of_week, 0, 6)
     both = "+" * ("*" not in (day, weekday))  # Celery wants both day fields to match.
     dialect.parse(expression := f"{minute} {hour} {day} {month} {both}{weekday}")
-    options = {"cron": expression, "time_zone": str(cron.zone(str(zone)))}
+    timing = {"cron": expression, "time_zone": str(cron.zone(str(zone)))}
     if deadline := app.conf.beat_cron_starting_deadline:
-        return {**options, "tolerance": deadline}
-    return {**options, "catch_up": "latest"}
+        return {**timing, "tolerance": deadline}
+    return {**timing, "catch_up": "latest"}
 
 
 def _field(chosen: Collection[int], low: int, high: int) -> str:

@@ -4,27 +4,32 @@ from typing import Any
 
 from celery.app.control import Control
 
-from ...store import task_states
-from ...store.jobs import operations
-from . import current, results
+from ...common.logs import logger
+from . import revoking
 from .adoption import adoptions
+
+#: Commands about tasks, which a broker carries to its own workers alone.
+_ABOUT_TASKS = ("purge", "rate_limit", "time_limit", "revoke_by_stamped_headers")
 
 
 class JobControl(Control):  # type: ignore[misc]
-    def revoke(self, task_id: Any, *args: Any, **options: Any) -> Any:
+    def revoke(
+        self,
+        task_id: Any,
+        destination: Any = None,
+        terminate: bool = False,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
         ids = task_id if isinstance(task_id, list | tuple | set) else [task_id]
-        unknown = [each for each in ids if not self._cancel(str(each))]
+        unknown = [
+            each
+            for each in ids
+            if not revoking.revoke(self.app.backend, str(each), terminate=terminate)
+        ]
         if unknown and adoptions[self.app].patterns is not None:
-            return super().revoke(unknown, *args, **options)
+            return super().revoke(unknown, destination, terminate, *args, **options)
         return None
-
-    @current.outside_event_loop
-    def _cancel(self, task_id: str) -> bool:
-        """Returns whether it has a job."""
-        if operations.cancel(task_states.jobs_of(task_id)) or task_states.newest_job(task_id):
-            return True
-        results.revoke_unsent(self.app.backend, task_id)
-        return False
 
     def broadcast(self, command: str, *args: Any, **options: Any) -> Any:
         self._require_broker(command)
@@ -42,3 +47,5 @@ class JobControl(Control):  # type: ignore[misc]
                 f"Celery's remote control ({command}) has no worker to reach, since the app is "
                 "adopted by django-zmsched; use the admin, manage.py zmsched, or the Job model"
             )
+        if command in _ABOUT_TASKS:
+            logger.warning("Celery's remote control (%s) does not reach adopted tasks", command)

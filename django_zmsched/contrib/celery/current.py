@@ -28,6 +28,8 @@ class Run:
     held: Message | None = None
     #: The last state that it has given the backend.
     meta: dict[str, Any] | None = None
+    #: For the job that waits for a chord: the member that the body gets as its parent.
+    stands_for: str | None = None
 
 
 run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("zmsched_celery", default=None)

@@ -1,12 +1,18 @@
 """Every use of a name that Celery does not document. A test pins each."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from celery import Celery
+from celery import Celery, signals
 from celery.app import trace
+from celery.app.task import Context
 from celery.backends.base import DisabledBackend
+from celery.exceptions import Reject
 from celery.fixups.django import DjangoFixup, DjangoWorkerFixup
+from celery.result import result_from_tuple
+from celery.utils.time import rate
+from celery.worker.request import Request
 
 
 def wrap_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
@@ -34,6 +40,10 @@ def default_backend(app: Celery, make: Callable[[], Any]) -> None:
         app._backend_cache = app._local.backend = None
 
 
+def is_heard(signal: Any) -> bool:
+    return bool(signal.receivers)
+
+
 def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
     """Without Celery's own for Django, which would run the checks and close our connections."""
     return [
@@ -48,8 +58,50 @@ def run(app: Celery, task: Any, request: dict[str, Any], args: Any, kwargs: Any)
     trace._install_stack_protection()  # Or a base class's `__call__` would hide the request.
     # Built each time, and looked up late: Sentry replaces this function, and tests mock `run`.
     tracer = trace.build_tracer(task.name, task, app=app, hostname=request["hostname"])
-    result, ending, *_ = tracer(request["id"], args, kwargs, request)
+    try:
+        result, ending, *_ = tracer(request["id"], args, kwargs, request)
+    except Reject as rejection:  # From a hook such as `on_success`.
+        return "REJECTED", rejection
     return (ending.state, ending.retval) if ending else ("SUCCESS", result)
+
+
+def context(request: dict[str, Any]) -> Any:
+    """As a backend and a signal's receivers expect a request."""
+    return Context(request)
+
+
+def received(task: Any, request: dict[str, Any], canvas: dict[str, Any]) -> Any:
+    """As the receivers of `task_received` expect it. What they change is in its `request_dict`."""
+    body = request["args"], request["kwargs"], canvas
+    message = SimpleNamespace(
+        headers=request,
+        body=body,
+        delivery_info=request["delivery_info"],
+        properties=request["properties"],
+    )
+    return Request(message, app=task.app, task=task, hostname=request["hostname"], decoded=True)
+
+
+def result_of(app: Celery, stored: Any) -> Any:
+    """The reverse of a result's `as_tuple()`."""
+    return result_from_tuple(stored, app)
+
+
+def import_tasks(app: Celery) -> None:
+    """As a worker does, which is also when `autodiscover_tasks()` acts."""
+    for receiver in receivers(signals.import_modules, app):
+        receiver(signal=signals.import_modules, sender=app)
+    for module in app.loader.default_modules:
+        app.loader.import_task_module(module)
+    app.finalize()
+
+
+def per_second(rate_limit: Any) -> float:
+    return float(rate(rate_limit))
+
+
+def without_event(message: Any) -> Any:
+    return message._replace(sent_event=None)
 
 
 def describes_failure(record: Any) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from importlib import import_module
 from typing import Any
@@ -29,10 +29,19 @@ class Message:
     #: As Celery knows them.
     queue: str
     priority: int | None
+    #: Those of AMQP, such as `app_id`, that its sender gave.
+    properties: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, payload: Mapping[str, Any]) -> "Message":
         return cls(*arguments(payload), **payload[SENT])
+
+    @classmethod
+    def of_unsent(cls, name: str, task_id: str, payload: Mapping[str, Any]) -> "Message":
+        """Enough to report the end of a job that never stored its message."""
+        errbacks = payload.get(OPTIONS, {}).get("link_error")
+        canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
+        return cls(*arguments(payload), {"task": name, "id": task_id}, canvas, "", None)
 
     @property
     def id(self) -> str:
@@ -44,6 +53,8 @@ class Message:
     def payload_json(self) -> str:
         """In Celery's JSON, so that a task gets what it got from a broker."""
         sent = {each: getattr(self, each) for each in ("headers", "canvas", "queue", "priority")}
+        if self.properties:
+            sent["properties"] = self.properties
         text = dumps({ARGS: self.args, **self.kwargs, SENT: sent})
         if len(text) > payloads.MAX_BYTES:
             raise InvalidPayload(
@@ -52,7 +63,7 @@ class Message:
             )
         return text
 
-    def request(self, hostname: str) -> dict[str, Any]:
+    def request(self, hostname: str, *, redelivered: bool = False) -> dict[str, Any]:
         """As a worker makes it. With this delivery, a retry keeps its queue."""
         delivery = {"exchange": "", "routing_key": self.queue, "priority": self.priority}
         return {
@@ -62,8 +73,8 @@ class Message:
             "kwargs": self.kwargs,
             "correlation_id": self.id,
             "hostname": hostname,
-            "delivery_info": {**delivery, "redelivered": False},
-            "properties": {"correlation_id": self.id, "priority": self.priority},
+            "delivery_info": {**delivery, "redelivered": redelivered},
+            "properties": {"correlation_id": self.id, "priority": self.priority, **self.properties},
         }
 
 

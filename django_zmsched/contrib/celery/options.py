@@ -1,6 +1,7 @@
 """Celery's options, as a job's."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -8,11 +9,11 @@ from fractions import Fraction
 from typing import Any
 
 from celery import Celery
-from celery.utils.time import rate
 
 from ... import conf
 from ...common import values
 from ...declare.limits import MAX_RATE, Limit
+from . import internals
 
 UNLOCK = "celery.chord_unlock"
 
@@ -58,11 +59,42 @@ def of_time_limits(hard: float | None, soft: float | None) -> dict[str, Any]:
 def routed(
     app: Celery, task: Any, options: Mapping[str, Any], args: Any = (), kwargs: Any = None
 ) -> str | None:
-    given = {"queue": options.get("queue") or getattr(task, "queue", None)}
+    given = {
+        each: options.get(each) or getattr(task, each, None)
+        for each in ("queue", "exchange", "routing_key")
+    }
     with suppress(Exception):  # A router may need arguments. A real message will have them.
         route = app.amqp.router.route(given, task.name, args, kwargs or {}, task)
-        return str(route["queue"].name)
+        return destination(app, route)
     return None
+
+
+def destination(app: Celery, route: Mapping[str, Any]) -> str:
+    """The queue in which a broker would put it. An exchange and a key can overrule `queue`."""
+    given = route.get("queue") or app.conf.task_default_queue
+    usual, routing_key = str(getattr(given, "name", given)), route.get("routing_key")
+    exchange = route.get("exchange") or getattr(given, "exchange", None)
+    # Celery ignores a key that comes without an exchange, if the queue's own is direct.
+    if not routing_key or not (
+        route.get("exchange") or getattr(exchange, "type", "direct") != "direct"
+    ):
+        return usual
+    exchange = getattr(exchange, "name", exchange)
+    bound = [
+        str(queue.name)
+        for queue in app.amqp.queues.values()
+        for binding in queue.bindings or [queue]
+        if getattr(binding.exchange, "name", None) == exchange and _binds(binding, routing_key)
+    ]
+    return usual if usual in bound or not bound else bound[0]
+
+
+def _binds(binding: Any, key: str) -> bool:
+    if binding.exchange.type != "topic":
+        return bool(binding.exchange.type == "fanout" or binding.routing_key == key)
+    wild = {"*": r"\.[^.]*", "#": r"(\..*)?"}
+    words = (wild.get(each) or re.escape(f".{each}") for each in binding.routing_key.split("."))
+    return re.fullmatch("".join(words), f".{key}") is not None
 
 
 def queue_of(app: Celery, name: str, task: Any, queue: str) -> str:
@@ -87,7 +119,7 @@ def our_priority(app: Celery, priority: int | None) -> int:
 
 
 def limit_of(app: Celery, task: Any) -> Limit | None:
-    per_second = task and rate(task.rate_limit)
+    per_second = task and internals.per_second(task.rate_limit)
     if not per_second or app.conf.worker_disable_rate_limits:
         return None
     unit = str(task.rate_limit).partition("/")[2] or "s"

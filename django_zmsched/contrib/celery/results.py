@@ -8,11 +8,9 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from celery import states
-from celery.app.task import Context
+from celery import signals, states
 from celery.backends.base import BaseBackend
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
-from celery.result import result_from_tuple
 from django.db import Error
 from kombu.exceptions import EncodeError
 
@@ -22,7 +20,7 @@ from ...execution.observers import log
 from ...models import Job, TaskState
 from ...store import task_states
 from ...store.jobs import operations
-from . import current, messages
+from . import chords, current, internals, messages, waiting
 from .adoption import Adoption
 from .current import Run
 from .messages import Message
@@ -41,6 +39,7 @@ _STILL_TRUE = {
 
 class JobBackend(BaseBackend):  # type: ignore[misc]
     supports_autoexpire = True
+    _last_failed: str | None = None
 
     def __init__(self, app: Any, adoption: Adoption | None = None, **ignored: Any) -> None:
         super().__init__(app, serializer="json", accept=["json"])
@@ -74,7 +73,13 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         decoded: dict[str, Any] = self.meta_from_decoded(
             {"traceback": None, "children": [], "date_done": None, **meta, "task_id": task_id}
         )
+        if decoded["status"] in states.PROPAGATE_STATES:
+            self._last_failed = task_id
         return decoded
+
+    def is_cached(self, task_id: str) -> bool:
+        """Celery asks only so that a chord's error can name the member that failed."""
+        return task_id == self._last_failed
 
     @current.outside_event_loop
     def _read(self, task_id: str) -> dict[str, Any]:
@@ -97,9 +102,12 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return {**meta, "date_done": job.finished_at}
 
     def wait_for(
-        self, task_id: str, timeout: Any = None, interval: float = 0.5, **more: Any
+        self, task_id: str, timeout: Any = None, *_: Any, on_interval: Any = None, **more: Any
     ) -> Any:
-        return super().wait_for(task_id, timeout, min(interval, 0.05), **more)
+        return waiting.wait(self.get_task_meta, task_id, timeout, on_interval)
+
+    def add_to_chord(self, chord_id: str, result: Any) -> None:
+        chords.add(chord_id, result)
 
     def on_chord_part_return(self, request: Any, *ending: Any, **more: Any) -> None:
         with suppress(Error):  # The chord's job also looks by itself.
@@ -115,7 +123,9 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
     @current.outside_event_loop
     def _restore_group(self, group_id: str) -> Any:
         kept = task_states.read(f"group:{group_id}")
-        return kept and {"result": result_from_tuple(messages.loads(kept.text)["result"], self.app)}
+        return kept and {
+            "result": internals.result_of(self.app, messages.loads(kept.text)["result"])
+        }
 
     @current.outside_event_loop
     def _delete_group(self, group_id: str) -> None:
@@ -137,7 +147,9 @@ def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
     """For anybody but the task's own run."""
     job = task_states.newest_job(task_id := str(task_id))
     # A job that is dead or cancelled may be replayed, and one that has yet to run says more then.
-    stands = job is None or job.state == "done"
+    # One that still runs has been replaced, by a canvas that has ended sooner.
+    ended = meta.get("status") in states.READY_STATES
+    stands = job is None or job.state == "done" or (ended and job.state == "running")
     task_states.write(
         task_id, messages.dumps(meta), job.id if job else None, stands=stands, chord=chord
     )
@@ -166,14 +178,17 @@ def _report(run: Run, state: str, info: Any) -> None:
     run.ctx.progress((counts and done) or 0, total if counts else None, detail)
 
 
-def _write_own(run: Run, meta: dict[str, Any], chord: str | None, *, stands: bool = False) -> None:
+def _text(meta: dict[str, Any]) -> str:
+    try:
+        return messages.dumps(meta)
+    except EncodeError:
+        return messages.dumps({**_PENDING, "status": meta["status"]})
+
+
+def _write_own(run: Run, meta: dict[str, Any], chord: str | None) -> None:
     """It never raises: without a backend, a task could return anything, and ran no query."""
     try:
-        text = messages.dumps(meta)
-    except EncodeError:
-        text = messages.dumps({**_PENDING, "status": meta["status"]})
-    try:
-        task_states.write(run.task_id, text, run.ctx.job_id, stands=stands, chord=chord)
+        task_states.write(run.task_id, _text(meta), run.ctx.job_id, stands=False, chord=chord)
     except Error as error:
         log(logging.WARNING, run.ctx, f"could not store its state: {type(error).__name__}")
 
@@ -181,9 +196,7 @@ def _write_own(run: Run, meta: dict[str, Any], chord: str | None, *, stands: boo
 def leave_as_it_is(adoption: Adoption, run: Run) -> None:
     """After `Ignore` or `replace()`, the job is done and the task has not succeeded."""
     if adoption.keeps_results:
-        kept = task_states.read(run.task_id)
-        if not (kept and kept.job_id not in (None, run.ctx.job_id)):  # Its successor has written.
-            _write_own(run, run.meta or _PENDING, None, stands=True)
+        task_states.leave(run.task_id, _text(run.meta or _PENDING), run.ctx.job_id)
 
 
 def for_job(result: object) -> Any:
@@ -204,18 +217,8 @@ def error_of(job: Job) -> Any:
 
 
 def fail(task: Any, message: Message, error: Exception) -> None:
-    request = Context(message.request(HOSTNAME))
+    request = internals.context(message.request(HOSTNAME))
     keeps = not task.ignore_result or task.store_errors_even_if_ignored
     task.backend.mark_as_failure(message.id, error, request=request, store_result=keeps)
-
-
-def revoke_unsent(backend: Any, task_id: str) -> None:
-    """A later part of a canvas has its id, and can be revoked, long before it is sent."""
-    if task_states.read(task_id) is None:
-        error = backend.prepare_exception(TaskRevokedError("revoked"), "json")
-        write(task_id, {"status": states.REVOKED, "result": error})
-
-
-def was_revoked_unsent(task_id: str) -> bool:
-    kept = task_states.read(task_id)
-    return bool(kept and not kept.job_id and messages.loads(kept.text)["status"] == states.REVOKED)
+    call = {"task_id": message.id, "args": message.args, "kwargs": message.kwargs}
+    signals.task_failure.send(sender=task, exception=error, traceback=None, einfo=None, **call)

@@ -5,13 +5,15 @@ from typing import Any
 
 from ...common import values
 from ...declare.prepared import Prepared
-from ...enqueueing import api
+from ...enqueueing import api, middleware
 from ...exceptions import InvalidOption
 from ...store import db
 from ...store.jobs import inserts
-from . import current, options, results
+from . import current, internals, options, revoking, waiting
 from .adoption import Adoption
 from .messages import Message
+
+_PROPERTIES = ("app_id", "cluster_id", "message_id", "timestamp", "type", "user_id")
 
 
 class _Producer:
@@ -28,6 +30,7 @@ class _Producer:
             )
         args, kwargs, canvas = body
         message = Message([*args], kwargs, headers, canvas, self._queue, properties.get("priority"))
+        message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
         _accept(self._adoption, message)
 
 
@@ -41,13 +44,15 @@ def send(
 ) -> Any:
     if not adoption.takes(name):
         return original(producer, name, message, **given)
-    queue = given.get("queue") or adoption.app.conf.task_default_queue
-    ours = _Producer(adoption, producer, getattr(queue, "name", queue))
+    ours = _Producer(adoption, producer, options.destination(adoption.app, given))
     # Events go to a broker, and nothing listens there.
-    return original(ours, name, message._replace(sent_event=None), **given)
+    return original(ours, name, internals.without_event(message), **given)
 
 
 def _accept(adoption: Adoption, message: Message) -> None:
+    own = current.run.get()
+    if own and own.stands_for and message.headers["parent_id"] == own.task_id:
+        message.headers["parent_id"] = own.stands_for
     prepared, run = prepare(adoption, message), current.run_of(message.id)
     if run and not run.held and run.name == prepared.name and _is_next(run, message):
         run.held = message
@@ -86,8 +91,11 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
 
 @current.outside_event_loop
 def _store(prepared: Prepared, message: Message) -> None:
-    if message.headers.get("parent_id") and results.was_revoked_unsent(message.id):
+    # A thread that is told to terminate cannot be killed, but its chain ends with it.
+    orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
+    if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():
-            inserts.insert(prepared).cancel()
+            inserts.insert(middleware.outgoing(prepared)).cancel()
     else:
         api.submit(prepared)
+        waiting.note_sent(message.id)

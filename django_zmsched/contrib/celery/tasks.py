@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, ClassVar
 
-from celery import states
+from celery import signals, states
 from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
 
 from ...common.watchdog import Alarm
@@ -19,7 +19,17 @@ from ...declare.jobspec import DeclaredJob
 from ...exceptions import GiveUp, InvalidPayload, Retry, Snooze
 from ...execution.context import JobContext, execution_of, on_abort
 from ...store.records import Revision
-from . import current, internals, messages, options, results, sending
+from . import (
+    chords,
+    current,
+    internals,
+    messages,
+    options,
+    results,
+    revoking,
+    sending,
+    worker_signals,
+)
 from .adoption import Adoption
 from .current import Run
 from .messages import Message
@@ -81,6 +91,14 @@ class CeleryJob(DeclaredJob):
         if self.task is None:
             raise GiveUp(f"{self.name} is no longer an adopted task")
         run.task_id, run.retries = message.id, message.headers["retries"] + ctx.attempt - 1
+        if (
+            self.name != options.UNLOCK
+            and _was_claimed_before(ctx)
+            and revoking.cancel_if_revoked(run)
+        ):
+            return None
+        if self.name == options.UNLOCK and self.adoption.keeps_results:
+            self._gather(run, message)
         state, value = self._trace(message, run)
         if run.held:
             self._retry(run, run.held, value if state == states.RETRY else None)
@@ -90,7 +108,10 @@ class CeleryJob(DeclaredJob):
         if state == states.FAILURE:
             raise value
         if state == states.REJECTED:
-            raise (Snooze(1) if value.requeue and self.task.acks_late else GiveUp(value)) from value
+            if value.requeue and self.task.acks_late:
+                raise Snooze(1) from value
+            results.fail(self.task, message, value)
+            raise GiveUp(value) from value
         if state == states.RETRY and value.sig is None:
             raise GiveUp(
                 "it raised Celery's Retry without self.retry(), which sends nothing"
@@ -109,12 +130,26 @@ class CeleryJob(DeclaredJob):
         held, run.held = run.held, None
         return held and Message.of(messages.decode(held.payload_json()))
 
+    def _gather(self, run: Run, message: Message) -> None:
+        """Gives Celery's task the chord's members, once they have all ended."""
+        app = self.adoption.app
+        if (members := chords.members(app, message.kwargs["result"])) is not None:
+            message.kwargs["result"], run.stands_for = members, chords.last_task_id(app, members)
+        elif message.kwargs.get("max_retries") is None:
+            raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
+
     def _trace(self, message: Message, run: Run) -> tuple[str, Any]:
         app = self.adoption.app
         hard, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
         if hard:
             on_abort(run.ctx.signal, None)  # It is killed, and gets no exception to catch.
-        request = message.request(HOSTNAME) | {"retries": run.retries}
+        # An attempt takes two tokens: one when it is claimed, and one when it ends.
+        again = execution_of(run.ctx).claim.token >= 2 * run.ctx.attempt
+        request = message.request(HOSTNAME, redelivered=again) | {"retries": run.retries}
+        if internals.is_heard(signals.task_received):
+            received = internals.received(self.task, request, message.canvas)
+            signals.task_received.send(sender=worker_signals.Worker(app), request=received)
+            request = received.request_dict
         try:
             with _soft_limit(soft):
                 return internals.run(app, self.task, request, message.args, message.kwargs)
@@ -133,6 +168,10 @@ class CeleryJob(DeclaredJob):
         kept = {k: v for k, v in execution.options.items() if k != "expires"} | new.options
         execution.revision = Revision(new.payload_json, new.queue, new.priority, kept)
         raise Retry(str(asked or "Retry"), after=delay) from getattr(asked, "exc", None)
+
+
+def _was_claimed_before(ctx: JobContext) -> bool:
+    return execution_of(ctx).claim.token > 1
 
 
 def _next_look(now: datetime, began: datetime) -> float:

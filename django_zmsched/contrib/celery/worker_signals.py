@@ -16,7 +16,7 @@ HOSTNAME = f"zmsched@{socket.gethostname()}"
 def start(apps: Sequence[Celery], *, isolated: bool) -> None:
     """A child is no fork, so it has to be set up from the beginning."""
     for app in apps[-1:]:  # Receivers are global, and expect each signal once.
-        worker = _Worker(app)
+        worker = Worker(app)
         _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
         _send(signals.worker_init, worker)
         _send(signals.celeryd_after_setup, HOSTNAME, instance=worker, conf=app.conf)
@@ -31,10 +31,10 @@ def stop(apps: Sequence[Celery], *, isolated: bool) -> None:
             _send(signals.worker_shutting_down, HOSTNAME, sig="SIGTERM", how="Warm", exitcode=0)
         _send(signals.worker_process_shutdown, None, pid=os.getpid(), exitcode=0)
         if not isolated:
-            _send(signals.worker_shutdown, _Worker(app))
+            _send(signals.worker_shutdown, Worker(app))
 
 
-class _Worker:
+class Worker:
     """Stands in as the sender."""
 
     def __init__(self, app: Celery) -> None:

@@ -1,0 +1,50 @@
+"""What Celery's polling for a chord lacks: members that join while it runs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from celery import Celery
+from celery.result import ResultSet
+
+from ...store import task_states
+from . import current, internals, messages
+
+
+def add(chord_id: str, result: Any) -> None:
+    """Each member has a list of its own, so that two never write the same row."""
+    if (run := current.run.get()) is None:
+        raise NotImplementedError("add_to_chord() works only in a task that is adopted")
+    key = _key(run.task_id)
+    added = [*_added([key]), result.as_tuple()]
+    task_states.write(key, messages.dumps(added), None, stands=True, chord=chord_id)
+
+
+def members(app: Celery, declared: Sequence[Any]) -> list[Any] | None:
+    """With those that were added, in Celery's form for JSON. None until all have ended."""
+    found, newest = [], list(declared)
+    while newest:
+        results = [internals.result_of(app, each) for each in newest]
+        # The last is the likeliest to be unfinished, which spares reading the others.
+        if not all(each.ready() for each in reversed(results)):
+            return None
+        found += newest
+        newest = _added([_key(each) for each in _task_ids(results)])
+    return found
+
+
+def last_task_id(app: Celery, found: Sequence[Any]) -> str | None:
+    ids = _task_ids([internals.result_of(app, each) for each in found[-1:]])
+    return [None, *ids][-1]
+
+
+def _task_ids(results: Sequence[Any]) -> Iterator[str]:
+    for each in results:
+        yield from _task_ids(each.results) if isinstance(each, ResultSet) else [each.id]
+
+
+def _key(task_id: str) -> str:
+    return f"added:{task_id}"
+
+
+def _added(keys: Sequence[str]) -> list[Any]:
+    return [each for kept in task_states.read_many(keys) for each in messages.loads(kept.text)]

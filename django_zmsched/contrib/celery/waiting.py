@@ -1,0 +1,58 @@
+"""Waits for a result, and refuses a wait that its own transaction would make endless."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from celery import exceptions, states
+from django.db.transaction import TransactionManagementError
+
+from ... import compat
+from ...store import db, task_states
+
+_INTERVAL = 0.05
+
+
+def wait(
+    read: Callable[[str], Any], task_id: str, timeout: float | None, on_interval: Any = None
+) -> Any:
+    """Celery's own loop counts its sleeps, and so would overrun by the time of our queries."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    while (meta := read(task_id))["status"] not in states.READY_STATES:
+        if on_interval:
+            on_interval()
+        if deadline is None and _is_uncommitted(task_id):
+            raise TransactionManagementError(
+                f"get() would wait for ever: task {task_id} cannot start until this transaction "
+                "commits; wait after the commit or, in a test, call drain() first"
+            )
+        left = _INTERVAL if deadline is None else deadline - time.monotonic()
+        if left <= 0:
+            raise exceptions.TimeoutError("The operation timed out.")
+        time.sleep(min(left, _INTERVAL))
+    return meta
+
+
+class _Sent(set[str]):
+    """The ids that a transaction has sent. As a hook of its commit, it ends when that does."""
+
+    def __call__(self) -> None:
+        pass
+
+
+def note_sent(task_id: str) -> None:
+    if (connection := db.connection()).in_atomic_block:
+        if (sent := _sent()) is None:
+            connection.on_commit(sent := _Sent())
+        sent.add(task_id)
+
+
+def _sent() -> _Sent | None:
+    hooks = compat.commit_hooks(db.connection())
+    return next((each for each in hooks if isinstance(each, _Sent)), None)
+
+
+def _is_uncommitted(task_id: str) -> bool:
+    """An id without a job is a later part of a canvas."""
+    sent = _sent()
+    return sent is not None and (task_id in sent or task_states.newest_job(task_id) is None)
