@@ -9,7 +9,8 @@ from celery import Task, chain, chord, group, signals
 from celery.exceptions import ChordError, Ignore, TaskRevokedError
 from django.core.checks import run_checks
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
+from django.test.utils import CaptureQueriesContext
 from kombu.exceptions import EncodeError
 
 from django_zmsched import InvalidOption, InvalidPayload, Worker, enqueue
@@ -249,3 +250,9 @@ def test_an_async_view_can_send_and_poll_and_a_worker_is_set_up(add, hear):
     result, state = asyncio.run(view())
     assert (state, Worker().run_once(), result.get(1)) == ("PENDING", 1, 2)
     assert seen == ["worker_init", "worker_process_init", "worker_ready", "worker_shutdown"]
+
+
+def test_a_plain_task_costs_no_statement_on_its_state(add):
+    with CaptureQueriesContext(connection) as run:
+        add.delay(1, 1), drain()
+    assert [each["sql"] for each in run if TaskState._meta.db_table in each["sql"]] == []
