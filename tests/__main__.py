@@ -1,5 +1,6 @@
 """Runs the suite on each database: python -m tests [sqlite] [postgres] [mysql] [-- pytest args]
 
+With no database named, and outside CI, each test runs on just one of them.
 A server is reached by POSTGRES_URL or MYSQL_URL, or else started from the installed binaries.
 """
 
@@ -34,16 +35,19 @@ def main(arguments):
     with ExitStack() as stack:
         urls = {name: url_of(name, stack) for name in names}
         missing = [name for name, url in urls.items() if url is None]
+        present = [name for name, url in urls.items() if url]
+        spread = not (arguments[:split] or os.environ.get("CI"))
+        spread_over = " ".join(present).replace("postgres", "postgresql") if spread else ""
         runs = {}
-        # Side by side, since most of the time goes into waiting for leases to run out.
-        for name in (name for name, url in urls.items() if url):
+        # Side by side, since much of the time goes into waiting for leases to run out.
+        for name in present:
             output = stack.enter_context(tempfile.TemporaryFile("w+"))
             command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *for_pytest]
-            env = {**os.environ, "TEST_DATABASE_URL": urls[name]}
+            env = {**os.environ, "TEST_DATABASE_URL": urls[name], "TEST_SPREAD_OVER": spread_over}
             process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
             stack.callback(process.terminate)
             runs[name] = process, output
-        print(f"Testing on {', '.join(runs)}", flush=True)
+        print(f"Testing on {', '.join(runs)}{', each test on one' * spread}", flush=True)
         for name, (process, output) in runs.items():
             process.wait()
             output.seek(0)

@@ -1,5 +1,6 @@
 import os
 from datetime import UTC, datetime
+from zlib import crc32
 
 import pytest
 from django.db import connection
@@ -15,16 +16,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "once: needs no particular database, so run with SQLite")
 
 
+def _vendors_of(item):
+    if only := item.get_closest_marker("only"):
+        return only.args
+    uses_database = {"db", "transactional_db"} & set(item.fixturenames)
+    uses_database = uses_database or item.get_closest_marker("django_db") or item.cls
+    anywhere = item.get_closest_marker("once") or not uses_database
+    return ["sqlite"] if anywhere else ["sqlite", "postgresql", "mysql"]
+
+
 def pytest_collection_modifyitems(config, items):
     """Deselected and not skipped, so that a skip always means that something is not installed."""
 
+    spread_over = os.environ.get("TEST_SPREAD_OVER", "").split()
+
     def belongs(item):
-        if only := item.get_closest_marker("only"):
-            return connection.vendor in only.args
-        uses_database = {"db", "transactional_db"} & set(item.fixturenames)
-        uses_database = uses_database or item.get_closest_marker("django_db") or item.cls
-        anywhere = item.get_closest_marker("once") or not uses_database
-        return connection.vendor == "sqlite" or not anywhere
+        vendors = _vendors_of(item)
+        if here := [each for each in vendors if each in spread_over]:
+            # One of them, and always the same. SQLite has its share in the tests that run `once`.
+            here = [each for each in here if each != "sqlite"] or here
+            vendors = [here[crc32(item.nodeid.partition("[")[0].encode()) % len(here)]]
+        return connection.vendor in vendors
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
     items[:] = filter(belongs, items)

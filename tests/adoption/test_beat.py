@@ -104,7 +104,9 @@ def test_an_entry_of_a_task_on_the_broker_is_sent_there(app, add, tick):
 
 @pytest.fixture
 def rows(transactional_db, settings):
-    settings.INSTALLED_APPS = [*settings.INSTALLED_APPS, "django_celery_beat"]
+    # Without the admin, whose site would keep these models for later tests.
+    others = [app for app in settings.INSTALLED_APPS if not app.startswith("django.contrib.admin")]
+    settings.INSTALLED_APPS = [*others, "django_celery_beat"]
     config = apps.get_app_config("django_celery_beat")
     with connection.schema_editor() as editor:
         for model in config.get_models():

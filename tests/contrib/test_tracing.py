@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -32,8 +33,14 @@ def view(request):
 urlpatterns = [path("", view)]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def exporter():
+    return _installed_exporter()
+
+
+@cache
+def _installed_exporter():
+    """OpenTelemetry takes one provider in a process, whichever module asks first."""
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     trace.set_tracer_provider(provider)

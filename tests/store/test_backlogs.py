@@ -12,7 +12,6 @@ from django_zmsched.models import Batch, Job
 from django_zmsched.store import batches, db
 from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.store.limits import admission
-from django_zmsched.testing import drain
 from tests.app.tasks import record
 from tests.support.costs import in_a_loop, statements
 from tests.support.threads import uncommitted
@@ -65,7 +64,9 @@ def test_arrivals_are_claimed_from_our_own_queues_and_names_alone(transactional_
 
 
 @pytest.mark.parametrize("apart", [{"queue": "other"}, {"priority": 1}], ids=str)
-def test_dates_that_come_due_together_delay_no_other_line(db, clock, monkeypatch, apart):
+def test_dates_that_come_due_together_delay_no_other_line(
+    transactional_db, clock, monkeypatch, apart
+):
     monkeypatch.setattr(promotion, "BY_TIME", 10), monkeypatch.setattr(promotion, "BY_QUEUE", 10)
     enqueue_many(record.using(delay=60).prepare("crowd") for _ in range(500))
     lone = record.using(delay=61, **apart).enqueue("lone")
@@ -73,7 +74,7 @@ def test_dates_that_come_due_together_delay_no_other_line(db, clock, monkeypatch
     clock.advance(62)
     assert promotion.promote(clock.now()) < 250
     assert [Job.objects.get(pk=each.pk).stage for each in (lone, early)] == ["ready", "later"]
-    assert drain() == 501
+    assert Worker().run_once() == 501
 
 
 @pytest.fixture

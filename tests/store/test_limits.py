@@ -225,10 +225,10 @@ def test_a_caller_who_holds_the_first_job_stalls_only_an_ordered_limit(
     assert drain() == 2
 
 
-def test_a_long_memory_of_starts_is_seldom_rewritten_and_is_exact(db, clock):
+def test_a_long_memory_of_starts_is_seldom_rewritten_and_is_exact(transactional_db, clock):
     call = job(name="call", limit=Limit("api", rate="450/d"))(lambda: None)
     enqueue_many(call.prepare() for _ in range(400))
-    assert drain() == 400
+    assert Worker([call]).run_once() == 400
     stored = set()
     for done in range(401, 451):
         clock.advance(60), call.enqueue()
@@ -241,4 +241,4 @@ def test_a_long_memory_of_starts_is_seldom_rewritten_and_is_exact(db, clock):
     enqueue_many(call.prepare() for _ in range(420))
     assert drain() == 0
     clock.advance(timedelta(days=1) - timedelta(minutes=50) + timedelta(seconds=30))
-    assert drain() == 400
+    assert Worker([call]).run_once() == 400
