@@ -23,7 +23,8 @@ ROOT = Path(__file__).parents[1]
 def test_a_feature_whose_extra_is_missing_names_it(monkeypatch, library, module, extra):
     for name in [library, *(each for each in sys.modules if each.startswith(f"{library}."))]:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, f"django_zmsched.{module}", raising=False)
+    for name in [each for each in sys.modules if each.startswith(f"django_zmsched.{module}")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(ModuleNotFoundError, match=rf"django-zmsched\[{extra}\]"):
         __import__(f"django_zmsched.{module}")
 

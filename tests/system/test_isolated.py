@@ -300,9 +300,11 @@ def test_a_deploy_may_break_change_or_remove_the_code_under_a_replica(fleet, tmp
 
 @pytest.mark.parametrize("name", ["once", "once.isolated"])
 def test_a_job_that_must_not_be_rerun_is_dead_after_a_crash_unless_it_had_not_started(scene, name):
-    (sent, folder), (waiting, elsewhere) = scene.send(name), scene.send(name)
+    both = [scene.send(name), scene.send(name)]
     first = scene.start("--concurrency=1", zmsched={"LEASE": 2})
-    until(lambda: marks(folder, "started"))
+    # Either may be first, since a job whose child is slow to start is handed back.
+    until(lambda: any(marks(folder, "started") for _, folder in both))
+    (waiting, elsewhere), (sent, folder) = sorted(both, key=lambda e: bool(marks(e[1], "started")))
     first.kill()
     until(lambda: gone(everyone(folder)[0]))
     (folder / "go").touch(), (elsewhere / "go").touch()
