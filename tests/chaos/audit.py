@@ -169,7 +169,8 @@ def recoveries(kills):
     """Seconds from each kill until the last job that it interrupted had started again."""
     for killed_at, calm, replica, ids in kills:
         waits = []
-        for job in Job.objects.filter(pk__in=ids):
+        # A workflow's start is that after its last wait.
+        for job in Job.objects.filter(pk__in=ids, checkpoints=None):
             events = job.history
             lost = [
                 n for n, e in enumerate(events) if e["event"] == "lost" and e["replica"] == replica

@@ -63,7 +63,7 @@ def flow_child(key):
 
 @job(name="flow", **PATIENT)
 def flow(ctx):
-    key, received = ctx.dedupe_key, []
+    key, received = ctx.step("key", lambda: ctx.dedupe_key), []
     for n in range(EVENTS):
         ctx.step("note", lambda n=n: (time.sleep(0.01), note(f"{key} step {n}")), atomic=True)
         received.append(ctx.receive("event"))
