@@ -1,5 +1,6 @@
 """One call of a handler, a job's or a schedule's alike: its signal, its timeout and its end."""
 
+import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -100,6 +101,10 @@ class Execution(ABC):
                 self._reporter = threads.run_once("report", self.report_interruption, self)
         finally:
             abort(self.signal, reason)
+
+    def cancel(self, task: "asyncio.Task[Any]") -> None:
+        """On its loop, once an async handler has been aborted."""
+        task.cancel()
 
     def await_report(self) -> None:
         """So that an interruption is always reported before the end is."""

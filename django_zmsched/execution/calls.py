@@ -36,7 +36,7 @@ async def call_async(execution: Execution) -> None:
     assert task is not None
     try:
         ctx = execution.begin()
-        on_abort(execution.signal, lambda: loop.call_soon_threadsafe(task.cancel))
+        on_abort(execution.signal, lambda: loop.call_soon_threadsafe(execution.cancel, task))
         execution.signal.raise_if_aborted()
         if middleware.hooks()[1]:
             with _around(execution, ctx):

@@ -95,6 +95,7 @@ async def awaits(folder, blocking=False):
         time.sleep(600 * blocking)
         await asyncio.sleep(600)
     finally:
+        await asyncio.sleep(0)  # Where a second interruption would strike.
         await Effect.objects.acreate(key="finally")
 
 

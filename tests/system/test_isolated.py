@@ -150,7 +150,7 @@ def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
 @pytest.mark.once
 def test_an_async_handler_is_stopped_even_if_it_blocks_its_loop(scene):
     scene.start()
-    sent = [scene.send("awaits", {"timeout": 0.5}, blocking=each)[0] for each in (False, True)]
+    sent = [scene.send("awaits", {"timeout": 1.5}, blocking=each)[0] for each in (False, True)]
     assert [events(each.wait(30)) for each in sent] == [["timed-out"]] * 2
     assert Effect.objects.filter(key="finally").count() == 2
 

@@ -53,6 +53,10 @@ class ChildExecution(JobExecution):
         finally:
             self._interrupts.inside = self._interrupts.loop = None
 
+    def cancel(self, task: "asyncio.Task[Any]") -> None:
+        if not self._interrupts.has_raised:  # Or it would strike in the handler's `finally`.
+            task.cancel()
+
     def start_timer(self) -> None:
         super().start_timer()
         if self.atomic and self.timeout is not None:

@@ -36,6 +36,7 @@ class Interrupts:
         #: Of an async handler.
         self.loop: asyncio.AbstractEventLoop | None = None
         self._wanted = self._delivered = self._in_statement = False
+        self.has_raised = False
         self._tries = 0
         signal.signal(SIGNAL, self._on_signal)
         connection_created.connect(self._adopt, weak=False)
@@ -90,7 +91,7 @@ class Interrupts:
 
     def _raise_if_wanted(self) -> None:
         if self._wanted and self.inside and not self._delivered:
-            self._delivered = True
+            self._delivered = self.has_raised = True
             self.inside.raise_if_aborted()
 
     def _execute(self, execute: Callable[..., Any], *statement: Any) -> Any:
