@@ -70,20 +70,14 @@ class JobExecution(Execution):
     def context(self) -> JobContext:
         return JobContext(self)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, *, as_stored: bool = False) -> dict[str, Any]:
         self._payload_unfit = True
         handler = self.handler
         arguments = handler.decode(self.claim.payload_json)
-        if handler.shapes:  # If they fitted when they were stored, they have to now.
+        if handler.shapes and not as_stored:  # If they fitted when stored, they have to now.
             arguments = handler.loaded(arguments, strict="typed" in self.options)
         self._payload_unfit = False
         return arguments
-
-    def limit_key(self) -> str | None:
-        self._payload_unfit = True
-        arguments = self.handler.decode(self.claim.payload_json)
-        self._payload_unfit = False
-        return self.spec.limit_key(arguments)
 
     def batch(self) -> Batch | None:
         # Its other fields load on first use, so that an async handler can ask for its jobs.

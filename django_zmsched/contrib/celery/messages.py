@@ -92,7 +92,7 @@ def unsent(args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> 
 def decode(payload_json: str) -> Any:
     try:
         with suppress(TypeError):
-            if SENT in (payload := celery_json.loads(payload_json)):
+            if SENT in (payload := loads(payload_json)):
                 return payload
         # A person, or `enqueue()`, has written it, with our own tags.
         return revived(payloads.decode(payload_json))
@@ -117,4 +117,4 @@ def plain(value: object) -> Any:
 
 
 def revived(value: object) -> Any:
-    return celery_json.loads(dumps(value))
+    return loads(dumps(value))

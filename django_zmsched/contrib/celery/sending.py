@@ -5,10 +5,9 @@ from typing import Any
 
 from ...common import values
 from ...declare.prepared import Prepared
-from ...enqueueing import api, middleware
+from ...enqueueing import api
 from ...exceptions import InvalidOption
 from ...store import db
-from ...store.jobs import inserts
 from . import current, internals, options, revoking, waiting
 from .adoption import Adoption
 from .messages import Message
@@ -95,7 +94,7 @@ def _store(prepared: Prepared, message: Message) -> None:
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():
-            inserts.insert(middleware.outgoing(prepared)).cancel()
+            api.accept(prepared).cancel()
     else:
         api.submit(prepared)
         waiting.note_sent(message.id)

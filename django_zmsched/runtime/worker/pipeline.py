@@ -71,9 +71,8 @@ class Pipeline:
             given = claim, spec, self.lease, self.backlog.report_timeout
             try:
                 execution = JobExecution(*given)
-                if self._program and execution.options.get(
-                    "isolated", spec.is_isolated(claim.queue)
-                ):
+                isolated = execution.options.get("isolated", spec.is_isolated(claim.queue))
+                if isolated and self._program:
                     execution = IsolatedExecution(*given)
                 if decision := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Result(claim, spec, decision))
@@ -90,7 +89,7 @@ class Pipeline:
     def _check_limit(self, execution: JobExecution, refile: bool) -> Result | None:
         """Its enqueuer may not have known of its limit, or have had another key for it."""
         try:
-            key = execution.limit_key()
+            key = execution.spec.limit_key(execution.arguments(as_stored=True))
         except InvalidPayload as error:
             execution.error = error
             return conclusion.conclude(execution, self._observers)
