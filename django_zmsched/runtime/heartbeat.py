@@ -156,12 +156,13 @@ class Heartbeat:
             self._row.serves = {key: each for m in members for key, each in m.serves().items()}
         was_vouching, sent_at = all(map(self.vouches_for, members)), time.monotonic()
         try:
-            replicas.beat(self._row, self.lease, declare=declare)
+            forgotten = replicas.beat(self._row, self.lease, declare=declare)
         except BaseException:
             self.outage.reachable_since = math.inf
             raise
         self.outage.reachable_since = min(self.outage.reachable_since, time.monotonic())
-        if time.monotonic() - self._beat_at > self.lease / 2:
+        # A failover that has lost our beat has lost the others' too, however short it was.
+        if forgotten or time.monotonic() - self._beat_at > self.lease / 2:
             self._recovering_until = _elapsed() + self.lease
         self._beat_at, self._declared = sent_at, members
         if not was_vouching:

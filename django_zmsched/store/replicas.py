@@ -14,19 +14,29 @@ W = TypeVar("W", Job, Run)
 
 
 @db.retried
-def beat(replica: Replica, lease: float, *, declare: bool) -> None:
-    """Write the replica's row. What it serves is written only to `declare` it, or if it is lost."""
+def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
+    """Write the replica's row. Returns whether the database had forgotten the last beat.
+
+    What the replica serves is written only then, or to `declare` it.
+    """
     last_beat, now = replica.beat_at, db.now()
-    replica.beat_at, replica.expires_at = now, now + timedelta(seconds=lease)
-    changing = ("beat_at", "expires_at", "busy", "progress", "trouble")
-    columns = {field: getattr(replica, field) for field in changing}
+    expires_at = now + timedelta(seconds=lease)
+    columns = {field: getattr(replica, field) for field in ("busy", "progress", "trouble")}
+    columns |= {"beat_at": now, "expires_at": expires_at}
+    declared = {"serves": replica.serves} if declare else {}
     own = db.rows(Replica).filter(name=replica.name)
+    # The row's beat is later than the last that we know of if an answer was lost.
+    kept = last_beat and own.filter(beat_at__gte=last_beat).update(**columns, **declared)
     # A row that lacks the last beat is from before a failover, and may lack the declaration too.
-    if last_beat and not declare and own.filter(beat_at=last_beat).update(**columns):
-        return
-    if own.update(**columns, serves=replica.serves):
-        return
-    replica.started_at = replica.started_at or now
+    found = kept or own.update(**columns, serves=replica.serves)
+    replica.beat_at, replica.expires_at = now, expires_at
+    if not found:
+        _insert(replica)
+    return bool(last_beat) and not kept
+
+
+def _insert(replica: Replica) -> None:
+    replica.started_at = replica.started_at or replica.beat_at
     # After being taken for dead it returns under its old id, so its definitions stay as old as they
     # are. But a database that has forgotten that id may have given it to another replica.
     if replica.pk and db.rows(Replica).filter(pk=replica.pk).exists():

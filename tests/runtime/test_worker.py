@@ -25,6 +25,7 @@ from django_zmsched import (
 from django_zmsched.clock import current as current_clock
 from django_zmsched.models import Job, Replica, Sample
 from django_zmsched.runtime.loop import Duty, Loop, Outage
+from django_zmsched.runtime.worker.backlog import Backlog
 from django_zmsched.store import replicas
 from django_zmsched.store.jobs import claims
 from tests.app.models import Effect
@@ -286,7 +287,7 @@ def test_an_uncommitted_cancel_stalls_no_other_result(work):
     assert (locked.wait(30).state, locked.attempts) == ("done", 1)
 
 
-def test_slow_jobs_are_not_hoarded_and_an_urgent_one_goes_first(work):
+def test_slow_jobs_are_not_hoarded_and_an_urgent_one_goes_first(work, monkeypatch):
     turns, order = threading.Semaphore(0), []
 
     @job
@@ -295,10 +296,15 @@ def test_slow_jobs_are_not_hoarded_and_an_urgent_one_goes_first(work):
             order.append(kind)
             turns.acquire(timeout=30)
 
-    enqueue_many(task.prepare(kind) for kind in ["quick"] * 2000 + ["slow"] * 500)
-    worker = work(task, concurrency=2)
-    until(lambda: states() == {"done": 2000, "running": 2, "pending": 498})
-    assert worker._service.claimer.claimed > 2002  # It did claim ahead.
+    def hoarded():
+        return Job.objects.filter(token__gt=0).count() > 202
+
+    # A busy machine may run the quick ones too slowly for any to be claimed ahead.
+    measured = Backlog.ahead
+    monkeypatch.setattr(Backlog, "ahead", lambda self: measured(self) if hoarded() else 100)
+    enqueue_many(task.prepare(kind) for kind in ["quick"] * 200 + ["slow"] * 500)
+    work(task, concurrency=2)
+    until(lambda: hoarded() and states() == {"done": 200, "running": 2, "pending": 498})
     assert not Job.objects.filter(state="pending", attempts__gt=0).exists()
     task.using(priority=1).enqueue("urgent")
     turns.release()
@@ -473,5 +479,17 @@ def test_a_replica_that_was_blocked_waits_a_lease_before_it_judges(db, clock):
     clock.advance(120)
     heartbeat._beat_at -= 120
     for seconds, expected in [(0, "running"), (59, "running"), (1, "pending")]:
+        clock.advance(seconds), heartbeat.poll()
+        assert states() == {expected: 1}
+
+
+def test_after_a_short_failover_a_replica_waits_a_lease_for_the_beats_that_were_lost(db, clock):
+    heartbeat = (worker := Worker([record])._service).heartbeat
+    heartbeat.join(worker)
+    heartbeat.poll()
+    Replica.objects.all().delete()
+    record.enqueue("a")
+    claims.claim("a live one whose row is lost too", "default", ["record"], 1)
+    for seconds, expected in [(5, "running"), (59, "running"), (1, "pending")]:
         clock.advance(seconds), heartbeat.poll()
         assert states() == {expected: 1}

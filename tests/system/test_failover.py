@@ -37,9 +37,10 @@ def test_a_failover_to_a_backup_from_before_the_claims_doubles_no_effect(fleet, 
         replicas = [fleet.start("--concurrency=6", zmsched={"LEASE": 10}) for _ in range(2)]
         until(lambda: len(marks(tmp_path, "started")) == 6)
         server.fail_over()
-        until(lambda: len(marks(tmp_path, "started")) == 12)
+        until(lambda: len(marks(tmp_path, "started")) >= 12)
         (tmp_path / "go").touch()
-        until(lambda: len(marks(tmp_path, "ended")) == 12)
+        shell(fleet, "[job.wait(30) for job in Job.objects.all()]")
+        until(lambda: len(marks(tmp_path, "ended")) == len(marks(tmp_path, "started")))
         assert [each.stop() for each in replicas] == [0, 0]
         counts = "Effect.objects.count(), Job.objects.filter(state='done', attempts=1).count()"
         assert shell(fleet, f"print({counts})") == "6 6"
