@@ -12,11 +12,14 @@ class ZmschedConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks
+        from .models import Job
         from .store import eager
+        from .store.jobs import operations
 
         django_checks.register(checks.check_project, "zmsched")
         django_checks.register(checks.check_deployment, "zmsched", deploy=True)
         eager.runner = _run_eagerly
+        Job._operations = operations
 
 
 def _run_eagerly(names: Collection[str]) -> None:

@@ -2,7 +2,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from asgiref.sync import sync_to_async
 from django.db import models, router
@@ -24,6 +24,12 @@ DETAIL = ":detail"
 class Progress(NamedTuple):
     done: float
     total: float | None
+
+
+class Operations(Protocol):
+    def cancel(self, which: models.Q) -> int: ...
+    def replay(self, which: models.Q) -> int: ...
+    def send(self, which: models.Q, name: str, value: object, dedupe_key: str | None) -> bool: ...
 
 
 def _is_event(entry: object) -> bool:
@@ -117,6 +123,8 @@ class Job(models.Model):
     created = False
     #: Whether `lifecycle.end` was called on this instance.
     just_ended = False
+    #: Set when the app is ready, since the store is a layer above the models.
+    _operations: ClassVar[Operations]
 
     class Meta:
         verbose_name = _("job")
@@ -257,9 +265,7 @@ class Job(models.Model):
 
     def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
         """Send it an event, in the caller's transaction. False if it has finished."""
-        from ..store.jobs import operations
-
-        return operations.send(models.Q(pk=self.pk), name, value, dedupe_key)
+        return self._operations.send(models.Q(pk=self.pk), name, value, dedupe_key)
 
     async def asend(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
         return await sync_to_async(self.send)(name, value, dedupe_key)
@@ -276,15 +282,11 @@ class Job(models.Model):
 
     def cancel(self) -> bool:
         """Cancel the job, in the caller's transaction. False if it has finished."""
-        from ..store.jobs import operations
-
-        return self._changed(operations.cancel(models.Q(pk=self.pk)))
+        return self._changed(self._operations.cancel(models.Q(pk=self.pk)))
 
     def replay(self) -> bool:
         """Revive a dead job, with its attempts reset. False if it is not dead."""
-        from ..store.jobs import operations
-
-        return self._changed(operations.replay(models.Q(pk=self.pk)))
+        return self._changed(self._operations.replay(models.Q(pk=self.pk)))
 
     def _changed(self, count: int) -> bool:
         try:
