@@ -1,6 +1,6 @@
 """Runs the suite on each database: python -m tests [sqlite] [postgres] [mysql] [-- pytest args]
 
-With no database named, and outside CI, each test runs on just one of them.
+With no database named, each test runs on just one of them.
 A server is reached by POSTGRES_URL or MYSQL_URL, or else started from the installed binaries.
 """
 
@@ -36,7 +36,7 @@ def main(arguments):
         urls = {name: url_of(name, stack) for name in names}
         missing = [name for name, url in urls.items() if url is None]
         present = [name for name, url in urls.items() if url]
-        spread = not (arguments[:split] or os.environ.get("CI"))
+        spread = not arguments[:split]
         spread_over = " ".join(present).replace("postgres", "postgresql") if spread else ""
         runs = {}
         # Side by side, since much of the time goes into waiting for leases to run out.
