@@ -215,7 +215,9 @@ def _pickled(error: BaseException) -> bytes:
 def _hand_over_stderr(replicas: int) -> None:
     """The replica has read it, to say why we could not start. From now on it gets only crashes."""
     sys.stderr.flush()
-    faulthandler.enable(os.dup(2), all_threads=False)
+    # The C stack would push the handler's own lines out of the little that is kept.
+    python_only = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(os.dup(2), all_threads=False, **python_only)
     os.dup2(replicas, 2)
     os.close(replicas)
     stdout: Any = sys.stdout
