@@ -13,7 +13,7 @@ from .. import payloads
 from ..common import values
 from ..declare import registry, schedulespec
 from ..models import Schedule
-from ..reports import words
+from ..reports import reading
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary
 from ..store import db
@@ -30,7 +30,7 @@ class MoveForm(forms.Form):
 
     def clean_due_at(self) -> datetime:
         try:
-            return words.read_instant(self.cleaned_data["due_at"])
+            return reading.read_instant(self.cleaned_data["due_at"])
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
 
@@ -46,7 +46,7 @@ class EventForm(forms.Form):
 
     def clean_value(self) -> Any:
         try:
-            return words.read_value(self.cleaned_data["value"])
+            return reading.read_value(self.cleaned_data["value"])
         except ValueError as error:
             raise forms.ValidationError(f"{capfirst(str(error))}.") from None
 

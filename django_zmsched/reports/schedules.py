@@ -18,7 +18,7 @@ from ..exceptions import InvalidPayload
 from ..models import Job, Lease, Run, Schedule
 from ..store import db
 from ..triggers.timing import Timing
-from . import runs, words
+from . import crons, runs, words
 from .replicas import Cluster
 
 #: Work that has been due for longer than this is reported.
@@ -169,11 +169,11 @@ class Summary:
 
     @property
     def description(self) -> str:
-        return words.describe(self.row.cron) if self._timing and not self.row.every else ""
+        return crons.describe(self.row.cron) if self._timing and not self.row.every else ""
 
     @property
     def cautions(self) -> list[str]:
-        return words.cautions(self.row.cron) if self._timing and not self.row.every else []
+        return crons.cautions(self.row.cron) if self._timing and not self.row.every else []
 
     @cached_property
     def _cursor(self) -> datetime:

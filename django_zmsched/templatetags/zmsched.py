@@ -13,14 +13,14 @@ from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 
 from ..models import Job, Run
-from ..reports import access, charts, problems, queues, runs, traffic, words
+from ..reports import access, charts, crons, problems, queues, runs, traffic, words
 from ..reports.replicas import Cluster
 from ..store.jobs.lifecycle import NEVER
 
 register = template.Library()
 for function in (words.span, words.stamp, words.zoned, words.count, words.pretty, runs.why):
     register.filter(f"zm_{function.__name__}", function)
-register.simple_tag(words.describe_needs, name="zm_describe_needs")
+register.simple_tag(crons.describe_needs, name="zm_describe_needs")
 
 _LABELS = {
     **dict(Job.State.choices),

@@ -9,7 +9,7 @@ from django.contrib.auth.models import Permission
 
 from django_zmsched import DatabaseLeaseStore
 from django_zmsched.models import Lease, Schedule
-from django_zmsched.reports import words
+from django_zmsched.reports import crons
 from django_zmsched.store.schedules import runs
 from tests.admin.test_jobs import ROOT, act, text_of
 from tests.app import tasks
@@ -49,14 +49,14 @@ def test_a_schedule_shows_its_next_instants_and_why_one_did_not_run(admin_client
 @pytest.mark.once
 def test_words_follow_our_rule_for_days(monkeypatch):
     pytest.importorskip("cron_descriptor")
-    assert words.describe("@daily") == "At 00:00"
-    assert words.describe("0 30 2 * * *") == "At 02:30"
-    either = words.describe("0 9 13 * FRI")
+    assert crons.describe("@daily") == "At 00:00"
+    assert crons.describe("0 30 2 * * *") == "At 02:30"
+    either = crons.describe("0 9 13 * FRI")
     assert either == "At 09:00, on day 13 of the month; or: At 09:00, only on Friday"
-    assert "or:" not in words.describe("0 9 */2 * FRI")
+    assert "or:" not in crons.describe("0 9 */2 * FRI")
     monkeypatch.setitem(sys.modules, "cron_descriptor", None)
-    assert words.describe("@daily") == ""
-    assert "django-zmsched[describe]" in words.describe_needs()
+    assert crons.describe("@daily") == ""
+    assert "django-zmsched[describe]" in crons.describe_needs()
 
 
 @pytest.mark.parametrize(

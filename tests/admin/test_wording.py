@@ -11,7 +11,7 @@ from django.contrib.auth.models import Permission
 from django_zmsched import Limit, batch, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import Job, LimitKey, Run, Schedule
-from django_zmsched.reports import names, queues, timeline, words
+from django_zmsched.reports import names, queues, reading, timeline
 from django_zmsched.reports.replicas import Cluster
 from django_zmsched.store import db, pruning
 from django_zmsched.store.jobs import claims, operations
@@ -171,7 +171,7 @@ def test_a_form_says_all_that_is_wrong_at_once_in_its_own_words(admin_client):
     "typed", ["2028-06-01 9:30Z", "2028/6/1 9:30 utc", "2028-06-01T11:30+2", "2028-6-1 11:30 UTC+2"]
 )
 def test_dates_as_people_type_them(typed):
-    assert words.read_instant(typed) == datetime(2028, 6, 1, 9, 30, tzinfo=UTC)
+    assert reading.read_instant(typed) == datetime(2028, 6, 1, 9, 30, tzinfo=UTC)
 
 
 def test_the_name_filter_takes_part_of_a_name_and_prefers_a_whole_one(admin_client):

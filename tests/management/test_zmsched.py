@@ -6,7 +6,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from django_zmsched.models import Job, Lease, LimitKey, PausedQueue, Schedule
-from django_zmsched.reports import words
+from django_zmsched.reports import reading, words
 from django_zmsched.store import db
 from django_zmsched.store.jobs import changes, lifecycle
 from tests.app import tasks
@@ -87,14 +87,14 @@ def test_next(zmsched, refusal):
     ],
 )
 def test_dates_as_people_type_them(typed):
-    assert words.read_instant(typed) == datetime(2027, 3, 1, 9, tzinfo=UTC)
+    assert reading.read_instant(typed) == datetime(2027, 3, 1, 9, tzinfo=UTC)
 
 
 @pytest.mark.parametrize("hour", [0, 1], ids=["CEST", "CET"])
 def test_a_date_is_read_as_it_was_printed(settings, hour):
     settings.TIME_ZONE = "Europe/Berlin"
     half_past_two = datetime(2027, 10, 31, hour, 30, tzinfo=UTC)
-    assert words.read_instant(words.stamp(half_past_two)) == half_past_two
+    assert reading.read_instant(words.stamp(half_past_two)) == half_past_two
 
 
 @pytest.mark.parametrize(

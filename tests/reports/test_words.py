@@ -2,7 +2,7 @@ import pytest
 from django.utils import translation
 
 from django_zmsched import CronTrigger, InvalidSchedule
-from django_zmsched.reports import words
+from django_zmsched.reports import crons
 from tests.app.tasks import record
 
 
@@ -26,7 +26,7 @@ from tests.app.tasks import record
     ],
 )
 def test_a_description_says_when_it_really_fires(expression, said):
-    assert words.describe(expression) == said
+    assert crons.describe(expression) == said
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_description_says_when_it_really_fires(expression, said):
 )
 def test_it_is_in_the_readers_language(language, word):
     with translation.override(language):
-        assert word in words.describe("*/15 * * * *")
+        assert word in crons.describe("*/15 * * * *")
 
 
 def test_the_admin_warns_of_an_uneven_step(admin_client):

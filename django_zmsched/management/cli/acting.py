@@ -13,7 +13,7 @@ from ...declare import registry
 from ...enqueueing import api
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease
-from ...reports import jobs, timeline, words
+from ...reports import jobs, reading, timeline, words
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, rows
 from ...store import db, pruning
@@ -41,7 +41,7 @@ def enqueue(options: Namespace) -> Answer:
 
 
 def send(options: Namespace) -> Answer:
-    value, named = words.read_value(options.value), jobs.Filter(name=options.name or "")
+    value, named = reading.read_value(options.value), jobs.Filter(name=options.name or "")
     if not (job := _one_job(options.target, named.which(db.now()))):
         return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
     if not job.send(options.event, value, options.dedupe_key):

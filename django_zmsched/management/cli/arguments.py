@@ -4,7 +4,7 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from datetime import datetime
 
-from ...reports import words
+from ...reports import reading
 from ...reports.jobs import STATES
 from ...reports.names import ORDERS
 from . import acting, explaining, showing
@@ -13,7 +13,7 @@ from .output import Answer
 
 def _instant(text: str) -> datetime:
     try:
-        return words.read_instant(text)
+        return reading.read_instant(text)
     except ValueError as error:
         raise ArgumentTypeError(error) from None
 

@@ -8,7 +8,7 @@ from ...common import values
 from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import groups, names, problems, queues, runs, words
+from ...reports import crons, groups, names, problems, queues, runs, words
 from ...reports.jobs import Filter, standing
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, lease_state, rows, upcoming
@@ -169,9 +169,9 @@ def next_instants(options: Namespace) -> Answer:
     now = clock.current().now()
     instants = upcoming(timing, timing.after(options.after or now), options.count)
     cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
-    described = words.describe(options.expression) or words.describe_needs()
+    described = crons.describe(options.expression) or crons.describe_needs()
     return Answer(
-        instants, filter(None, [described, *words.cautions(options.expression), *table([], cells)])
+        instants, filter(None, [described, *crons.cautions(options.expression), *table([], cells)])
     )
 
 

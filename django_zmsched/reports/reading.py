@@ -1,0 +1,53 @@
+"""Dates and values, as people type them."""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from .. import payloads
+from ..common import values
+from ..exceptions import InvalidOption, InvalidPayload
+
+
+def read_instant(text: str) -> datetime:
+    """ISO 8601, with a blank or a T, with or without seconds, and with Z or an offset."""
+    typed = " ".join(text.upper().split()).replace("UTC", "Z").replace("GMT", "Z")
+    typed = _padded(typed)
+    for fold in (0, 1):  # As `stamp` prints it, with the abbreviation of the project's zone.
+        wall, _blank, abbreviation = typed.rpartition(" ")
+        with suppress(ValueError):
+            local = timezone.make_aware(datetime.fromisoformat(wall)).replace(fold=fold)
+            if str(local.tzname()).upper() == abbreviation:
+                return values.instant(local, "the date")
+    for sign in "Z+-":
+        typed = typed.replace(f" {sign}", sign)
+    try:
+        instant = datetime.fromisoformat(typed)
+    except ValueError:
+        message = _("%(text)r is not a date; write it like 2027-03-01 09:00Z")
+        raise InvalidOption(message % {"text": text}) from None
+    if instant.tzinfo is None:
+        message = _("%(text)r has no time zone; add Z or an offset, as in %(example)s")
+        raise InvalidOption(message % {"text": text, "example": f"{instant:%Y-%m-%d %H:%M}+01:00"})
+    return values.instant(instant, "the date")
+
+
+def _padded(typed: str) -> str:
+    """`2028/6/1 9:30 Z+2` as `2028-06-01 09:30 +02`. A date that begins with its year is clear."""
+    typed = re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)", r"\1-\2-\3", typed)
+    typed = re.sub(r"Z ?(?=[+-])", "", typed)
+    return re.sub(r"(?<=[-+ T:])\d(?![\d])", r"0\g<0>", typed)
+
+
+def read_value(typed: str) -> Any:
+    """An event's value. A bare word is refused, since `no` would be true."""
+    try:
+        return payloads.decode(typed.strip() or "null")
+    except InvalidPayload as error:
+        raise InvalidPayload(
+            f'{error}; write the value like true, "yes" or {{"card": 7}}'
+        ) from None
