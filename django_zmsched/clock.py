@@ -46,8 +46,9 @@ def current() -> Clock:
     return entered[-1] if clock is SYSTEM and entered else clock
 
 
-def elapsed(clock: Clock) -> float:
+def elapsed(clock: Clock | None = None) -> float:
     """Seconds from an arbitrary start, which a step of the host's clock does not disturb."""
+    clock = clock or current()
     return time.monotonic() if clock is SYSTEM else clock.now().timestamp()
 
 

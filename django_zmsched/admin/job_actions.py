@@ -199,8 +199,8 @@ class Action:
         chosen, changed = filter_of(self.request), 0
         which = chosen.which(db.now()) & self._applies
         try:
-            for start in range(0, len(ids), db.BATCH):
-                changed += change(which & Q(pk__in=ids[start : start + db.BATCH]))
+            for some in db.slices(ids):
+                changed += change(which & Q(pk__in=some))
         finally:  # The batches before a failure have been committed.
             what = _("%(count)s jobs matching ?%(filter)s")
             what %= {"count": changed, "filter": urlencode(chosen.given)}

@@ -114,8 +114,7 @@ def _store_details(batch: Sequence[Result]) -> set[ClaimKey]:
 
 
 def _change(keys: list[ClaimKey], how: Callable[[Job, datetime], None]) -> set[ClaimKey]:
-    chunks = (set(keys[start : start + db.BATCH]) for start in range(0, len(keys), db.BATCH))
-    return {locked for chunk in chunks for locked in claims.change(chunk, how)}
+    return {locked for some in db.slices(keys) for locked in claims.change(set(some), how)}
 
 
 def _in_step(batch: Sequence[Result]) -> Sequence[Result]:

@@ -105,7 +105,7 @@ class Heartbeat:
         blocked = time.monotonic() - self._beat_at > self.lease / 2
         # A step of the database's clock makes every row and lease seem to have run out.
         stepped = time.monotonic() - clock_steps.seen_at < self.lease
-        return blocked or stepped or _elapsed() < self._recovering_until
+        return blocked or stepped or clocks.elapsed() < self._recovering_until
 
     def poll(self) -> None:
         """One turn in the calling thread. Each duty is done, even if an earlier one raises."""
@@ -133,7 +133,7 @@ class Heartbeat:
             return step() if self._members else self.lease
 
     def _beat(self) -> float:
-        members, row, began = self._members, self._row, _elapsed()
+        members, row, began = self._members, self._row, clocks.elapsed()
         loads = [member.load() for member in members]
         progress = {id: each for _, reported in loads for id, each in reported.items()}
         troubles = dict.fromkeys(each for member in members for each in member.troubles())
@@ -149,7 +149,9 @@ class Heartbeat:
             if not self._reap_pause:
                 self._next_look = -math.inf
         # Twice a poll, so that a revoked claim is noticed within one.
-        return min(conf.settings().poll_interval / 2, self.lease / 6, self._next_beat - _elapsed())
+        return min(
+            conf.settings().poll_interval / 2, self.lease / 6, self._next_beat - clocks.elapsed()
+        )
 
     def _write_row(self, members: list[Member], *, declare: bool) -> None:
         if declare:
@@ -163,14 +165,14 @@ class Heartbeat:
         self.outage.reachable_since = min(self.outage.reachable_since, time.monotonic())
         # A failover that has lost our beat has lost the others' too, however short it was.
         if forgotten or time.monotonic() - self._beat_at > self.lease / 2:
-            self._recovering_until = _elapsed() + self.lease
+            self._recovering_until = clocks.elapsed() + self.lease
         self._beat_at, self._declared = sent_at, members
         if not was_vouching:
             self._wake_members()
 
     def _look_at_peers(self) -> float:
         """After each beat, and when a peer's row runs out."""
-        began = _elapsed()
+        began = clocks.elapsed()
         if began < self._next_look or not self._declared:
             return self._next_look - began if self._declared else math.inf
         # The time of the last beat will do just after it, and saves an idle replica a query.
@@ -222,7 +224,3 @@ class Heartbeat:
         ):
             sampled |= {name: by_name[name] for name in added}
             unsampled = {name: new for name, new in unsampled.items() if name not in added}
-
-
-def _elapsed() -> float:
-    return clocks.elapsed(clocks.current())

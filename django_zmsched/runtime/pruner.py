@@ -19,7 +19,7 @@ class Pruner:
         self._pass: Iterator[int] | None = None
 
     def poll(self) -> float:
-        elapsed = clock.elapsed(clock.current())
+        elapsed = clock.elapsed()
         # A generator that has raised is spent, so it is put back only after a step that worked.
         steps, self._pass = self._pass, None
         if steps is None:
@@ -36,4 +36,4 @@ class Pruner:
         return pause
 
     def idle(self) -> bool:
-        return self._pass is None and clock.elapsed(clock.current()) < self._due
+        return self._pass is None and clock.elapsed() < self._due

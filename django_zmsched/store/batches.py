@@ -86,8 +86,8 @@ class Closer:
             page = list(newest_first.filter(pk__lt=self._round_is_at or found[-1][0])[:PAGE])
             self._round_is_at = page[-1][0] if len(page) == PAGE else None
             touched = _of_jobs_finished_since(min(now, self._looked_at or now) - _COMMIT_LAG)
-            for start in range(0, len(touched), db.BATCH):
-                found += newest_first.filter(pk__in=touched[start : start + db.BATCH])
+            for some in db.slices(touched):
+                found += newest_first.filter(pk__in=some)
             found += page
         self._looked_at = now
         return [id for id, waits_for in dict(found).items() if waits_for is None]

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +18,7 @@ from .. import clock, compat, conf
 from ..declare import registry
 from ..models import Job
 from . import clock_steps, vendors
+from .turnstile import Turnstile
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,6 +28,7 @@ M = TypeVar("M", bound=models.Model)
 BATCH = 900
 #: Of payloads at a time. A batch ends with the row that takes it past this.
 BATCH_BYTES = 4_000_000
+_turnstile = Turnstile()
 
 
 @conf.cached
@@ -65,6 +66,12 @@ def rows(model: type[M]) -> models.QuerySet[M]:
     return model._default_manager.using(alias())
 
 
+def slices(items: Sequence[T], size: int | None = None) -> Iterator[Sequence[T]]:
+    """A batch at a time."""
+    size = size or BATCH
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
 def lock_available(queryset: models.QuerySet[M]) -> models.QuerySet[M]:
     """Lock the rows that nobody else has locked. Our loops come back for the others."""
     return queryset.select_for_update(skip_locked=True)
@@ -100,34 +107,6 @@ def _aware(value: datetime | str | None, zone: tzinfo | None) -> datetime | None
         return None
     value = datetime.fromisoformat(value) if isinstance(value, str) else value
     return (value if value.tzinfo else value.replace(tzinfo=zone)).astimezone(UTC)
-
-
-class _Turnstile:
-    """Leaves gaps between our SQLite transactions. Other writers poll, and would starve."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        #: Seconds of pause that are due: half as long as our transactions have held the lock.
-        self._owed = 0.0
-        self._left_at = 0.0
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        with self._lock:
-            self._owed = max(0.0, self._owed - (time.monotonic() - self._left_at))
-            if self._owed > 0.02:
-                # A waiting SQLite connection looks every 100 ms at the least.
-                time.sleep(min(self._owed, 0.11))
-                self._owed = 0
-            self._entered_at = time.monotonic()
-            try:
-                yield
-            finally:
-                self._left_at = time.monotonic()
-                self._owed += (self._left_at - self._entered_at) / 2
-
-
-_turnstile = _Turnstile()
 
 
 @contextmanager

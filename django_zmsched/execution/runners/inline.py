@@ -31,10 +31,8 @@ def run(execution: Execution) -> None:
         nonlocal savepoint
         savepoint = connection.savepoint()
 
-    execution.after_checkpoint, execution.callers_blocks = (
-        keep_steps,
-        compat.open_blocks(connection),
-    )
+    execution.after_checkpoint = keep_steps
+    execution.callers_blocks = compat.open_blocks(connection)
     if execution.handler.is_async:
         own.run(async_to_sync(_call_with), execution, list(connections.all()))
     else:

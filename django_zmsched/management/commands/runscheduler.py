@@ -98,20 +98,21 @@ class Command(BaseCommand):
             self._probes.status = children.status
             children.run()
             return
-        process = Process(
-            None
-            if options["no_schedules"]
-            else SchedulerService(tasks, conf.lease_store(), Observers()),
-            None
-            if options["no_jobs"]
-            else WorkerService(
+        scheduler = worker = None
+        if not options["no_schedules"]:
+            scheduler = SchedulerService(tasks, conf.lease_store(), Observers())
+        if not options["no_jobs"]:
+            worker = WorkerService(
                 tasks,
                 Observers(),
                 concurrency=options["concurrency"],
                 queues=queues,
                 max_jobs=options["max_jobs"],
                 owns_process=compat.owns_process(self),
-            ),
+            )
+        process = Process(
+            scheduler,
+            worker,
             requests,
             verify=database.verify,
             report_to=report_to,

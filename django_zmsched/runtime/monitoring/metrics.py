@@ -11,6 +11,7 @@ from django.db import Error
 
 from ... import compat, conf
 from ...common import extras, threads
+from ...common.logs import logger
 from ...store import connections
 from ...store.jobs import gauges
 from ..meter import BOUNDS
@@ -23,7 +24,6 @@ with extras.required("prometheus", "/metrics"):
         HistogramMetricFamily,
         Metric,
     )
-from ...common.logs import logger
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 #: How long a scrape waits for the database.

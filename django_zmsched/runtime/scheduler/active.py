@@ -36,7 +36,7 @@ class ActiveRuns:
 
     def suspended(self) -> set[str]:
         """The schedules that this replica must not fire, because it has lost their leases."""
-        now = clock.elapsed(clock.current())
+        now = clock.elapsed()
         self._suspended = {name: end for name, end in self._suspended.items() if end > now}
         return {*self._suspended, *(name for name, run in self._runs.items() if run.lost)}
 
@@ -64,7 +64,7 @@ class ActiveRuns:
             if run.lost:
                 meter.count("leases_lost", run.name)
                 pause = conf.settings().resume_after
-                now = clock.elapsed(clock.current())
+                now = clock.elapsed()
                 self._suspended[run.name] = math.inf if pause is None else now + pause
             with self._releasing:
                 del self._runs[run.name], self._written[run.name]

@@ -47,7 +47,7 @@ class ClusterSchedules:
         self._next_sync = self._step_seen = -math.inf
 
     def sync_if_due(self, heartbeat: Heartbeat) -> None:
-        peers, elapsed = heartbeat.peers, clock.elapsed(clock.current())
+        peers, elapsed = heartbeat.peers, clock.elapsed()
         step = clock_steps.seen_at
         if peers == self.synced_among and elapsed < self._next_sync and step == self._step_seen:
             return
@@ -80,7 +80,7 @@ class ClusterSchedules:
         foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
         self._foreign |= foreign
         if any(each.fingerprint in foreign and each.name in self.specs for each in due):
-            self._next_sync = min(self._next_sync, clock.elapsed(clock.current()) + 1)
+            self._next_sync = min(self._next_sync, clock.elapsed() + 1)
         due = [each for each in due if each.fingerprint not in foreign]
         self.advanced = bool(foreign)
         # Those that cannot move, for a lease or a run, must not hide the ones behind them.

@@ -71,10 +71,8 @@ class SchedulerService(Service):
         require_real_threads(
             {name: each.handler for name, each in self._registry.schedules.items()}
         )
-        new_loop, duties = (
-            self.heartbeat.new_loop,
-            [Duty("firing local schedules", self._fire_local)],
-        )
+        new_loop = self.heartbeat.new_loop
+        duties = [Duty("firing local schedules", self._fire_local)]
         self.loops = [new_loop("local", duties, wake=self._local_pool.changed, database=False)]
         if cluster := self.cluster:
             self.heartbeat.join(self)

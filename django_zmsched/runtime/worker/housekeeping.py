@@ -3,9 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from ... import clock, conf
 from ...execution import writing
@@ -23,6 +24,13 @@ SPACING = 0.01
 _REST = 5
 #: The longest that a limit with many keys waits for the jobs that it let through to be claimed.
 _CROWDED_REST = 0.5
+_ADMITTING = "admitting limited jobs"
+
+
+class _Task(NamedTuple):
+    due_at: Callable[[sweeps.Agenda], datetime | None]
+    #: Takes the database's time, and returns how many things it changed.
+    do: Callable[[datetime], int]
 
 
 class Housekeeping:
@@ -36,16 +44,18 @@ class Housekeeping:
         self.idle_at = -math.inf
         #: Set once every task has had a turn, whatever came of it.
         self.has_begun = False
-        #: Each takes the database's time, and returns how many things it changed.
-        self._tasks: Mapping[str, Callable[[datetime], int]] = {
-            "reviewing limits": self._review_limits,
-            "expiring jobs": lambda now: sweeps.expire(now, list(self._jobs), self._expire),
-            "promoting due jobs": promotion.promote,
-            "recalling lost messages": sweeps.recall,
-            "admitting limited jobs": self._admit,
-            "closing batches": batches.Closer().close_finished,
-            "telling parents": children.deliver,
-            "waking jobs": inbox.wake,
+        closer = batches.Closer()
+        self._tasks = {
+            "reviewing limits": _Task(self._review_at, self._review_limits),
+            "expiring jobs": _Task(lambda agenda: agenda.expire, self._expire),
+            "promoting due jobs": _Task(lambda agenda: agenda.promote, promotion.promote),
+            "recalling lost messages": _Task(lambda agenda: agenda.recall, sweeps.recall),
+            _ADMITTING: _Task(lambda agenda: agenda.admit, self._admit),
+            "closing batches": _Task(
+                lambda agenda: agenda.close and agenda.now, closer.close_finished
+            ),
+            "telling parents": _Task(lambda agenda: agenda.deliver, children.deliver),
+            "waking jobs": _Task(lambda agenda: agenda.wake, inbox.wake),
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
@@ -64,25 +74,16 @@ class Housekeeping:
     def do_all(self) -> bool:
         """One turn in the calling thread. Returns whether it changed anything."""
         self._read_agenda()
-        changed = [self._tasks[name](now) for name, now in self._due.items()]
+        changed = [self._tasks[name].do(now) for name, now in self._due.items()]
         return any(changed) or bool(self._crowded)
 
     def _read_agenda(self) -> float:
         began, agenda = time.monotonic(), sweeps.agenda()
         now = agenda.now
-        times = {
-            "reviewing limits": now if _elapsed() >= self._next_review else None,
-            "expiring jobs": agenda.expire,
-            "promoting due jobs": agenda.promote,
-            "recalling lost messages": agenda.recall,
-            "admitting limited jobs": agenda.admit,
-            "closing batches": agenda.close and now,
-            "telling parents": agenda.deliver,
-            "waking jobs": agenda.wake,
-        }
+        times = {name: task.due_at(agenda) for name, task in self._tasks.items()}
         self._due = {name: now for name, at in times.items() if at and at <= now}
         self._looked_at = began
-        if "admitting limited jobs" not in self._due:
+        if _ADMITTING not in self._due:
             self._crowded.clear()
         listeners = self._pipeline.writer.listeners  # Any result may complete a batch.
         if agenda.close:
@@ -98,7 +99,7 @@ class Housekeeping:
             return math.inf
         if began < self._resting_until[name]:
             return self._resting_until[name] - began
-        if self._tasks[name](self._due[name]):
+        if self._tasks[name].do(self._due[name]):
             self._pipeline.wants_more.set()
             return 0
         del self._due[name]
@@ -113,9 +114,12 @@ class Housekeeping:
             self._pipeline.wants_more.set()
         return SPACING if self._crowded else math.inf
 
+    def _review_at(self, agenda: sweeps.Agenda) -> datetime | None:
+        return agenda.now if clock.elapsed() >= self._next_review else None
+
     def _review_limits(self, now: datetime) -> int:
         released = redeploys.review(self._limit_of)
-        self._next_review = _elapsed() + (0 if released else self._pipeline.lease)
+        self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
         return 1  # It may have asked for admissions, so the agenda has to be read again.
 
     def _admit(self, now: datetime) -> int:
@@ -128,9 +132,8 @@ class Housekeeping:
                 self._crowded[name] = time.monotonic()
         return sum(checked.values())
 
-    def _expire(self, job: Job, now: datetime) -> None:
-        writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
+    def _expire(self, now: datetime) -> int:
+        def end(job: Job, now: datetime) -> None:
+            writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
 
-
-def _elapsed() -> float:
-    return clock.elapsed(clock.current())
+        return sweeps.expire(now, list(self._jobs), end)

@@ -42,10 +42,8 @@ class Listener:
         # Repeated, which also shows whether the connection is still there.
         if connection.connection is not self._listening_on or time.monotonic() > self._renew_at:
             db.execute(f"LISTEN {wakeups.CHANNEL}")
-            self._listening_on, self._renew_at = (
-                connection.connection,
-                time.monotonic() + self._lease / 2,
-            )
+            self._listening_on = connection.connection
+            self._renew_at = time.monotonic() + self._lease / 2
             self._announce(False)  # Something may have come while nobody listened.
         # A sender says nothing of what follows within `QUIET`, so each notification counts twice.
         if earlier := self._heard:

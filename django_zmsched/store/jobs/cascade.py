@@ -25,9 +25,8 @@ def _change(
 ) -> list[Job]:
     """Returns those that have steps of their own."""
     workflows = []
-    for start in range(0, len(ids), db.BATCH):
-        some = changes.jobs().filter(which, pk__in=ids[start : start + db.BATCH])
-        locked = list(some.select_for_update().order_by("pk"))
+    for some in db.slices(ids):
+        locked = list(changes.jobs().filter(which, pk__in=some).select_for_update().order_by("pk"))
         for job in locked:
             change(job)
         changes.save(locked, now)

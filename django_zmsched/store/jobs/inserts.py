@@ -136,9 +136,9 @@ def _without_repeats(pairs: list[Pair], now: datetime) -> list[Pair]:
     digests = [row["key_digest"] for each, row in pairs if each.dedupe_key and not each.replace]
     held = {
         (digest, scope)
-        for start in range(0, len(digests), db.BATCH)
+        for some in db.slices(digests)
         for digest, scope, finished_at, dedupe_seconds in db.rows(Job)
-        .filter(key_digest__in=digests[start : start + db.BATCH])
+        .filter(key_digest__in=some)
         .values_list("key_digest", "key_scope", "finished_at", "dedupe_seconds")
         if not keys.lapsed(finished_at, dedupe_seconds, now)
     }
@@ -316,8 +316,6 @@ def _store(rows: list[Row]) -> set[str]:
         return set(offered)
     return {
         stored.hex
-        for start in range(0, len(offered), db.BATCH)
-        for stored in db.rows(Job)
-        .filter(pk__in=offered[start : start + db.BATCH])
-        .values_list("pk", flat=True)
+        for some in db.slices(offered)
+        for stored in db.rows(Job).filter(pk__in=some).values_list("pk", flat=True)
     }

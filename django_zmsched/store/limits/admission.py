@@ -155,8 +155,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec) -> int:
 def _consume_requests(keys: Collection[str]) -> None:
     # By id, since on MySQL a range would wait for a caller's uncommitted insert.
     ids = list(db.rows(AdmissionRequest).filter(limit_key__in=keys).values_list("pk", flat=True))
-    for start in range(0, len(ids), db.BATCH):
-        db.rows(AdmissionRequest).filter(pk__in=ids[start : start + db.BATCH]).delete()
+    for some in db.slices(ids):
+        db.rows(AdmissionRequest).filter(pk__in=some).delete()
 
 
 def _active(keys: Collection[str]) -> Mapping[str, rates.Active]:

@@ -34,8 +34,8 @@ def let_through(wanted: Mapping[str, int], ordered: bool) -> Mapping[str, list[s
         return postgres_stages.admit(db.connection(), wanted, ordered=ordered)
     found = {key: lock_first(key, ordered, wanted[key]) for key in holding(wanted, ordered)}
     ids = [id for each in found.values() for id in each]
-    for start in range(0, len(ids), db.BATCH):
-        db.rows(Job).filter(pk__in=ids[start : start + db.BATCH]).update(stage="ready")
+    for some in db.slices(ids):
+        db.rows(Job).filter(pk__in=some).update(stage="ready")
     return {key: [id.hex for id in each] for key, each in found.items()}
 
 

@@ -61,8 +61,8 @@ def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, dat
     """Write those definitions that hold. Returns the next instant of each that is now in force."""
     deploy = _Deploy()
     changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
-    for start in range(0, len(changed), 200):
-        _write(changed[start : start + 200], since)
+    for some in db.slices(changed, 200):
+        _write(some, since)
     deploy = _Deploy() if changed else deploy
     return {spec.name: deploy.rows[spec.name].next_at for spec in specs if deploy.written(spec)}
 

@@ -4,7 +4,7 @@ A cursor never goes back, since some of the instants behind it have run. But tho
 passed over are on record as missed, and that record serves as a second cursor until they are gone.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from django.db.models import QuerySet
@@ -22,12 +22,12 @@ def revive() -> None:
     """Have the schedules whose history lies ahead of the clock looked at."""
     now = db.now()
     names = list(recorded_ahead(now).values_list("name", flat=True).distinct())
-    for start in range(0, len(names), db.BATCH):
-        _revive(names[start : start + db.BATCH], now)
+    for some in db.slices(names):
+        _revive(some, now)
 
 
 @db.transactional
-def _revive(names: list[str], now: datetime) -> None:
+def _revive(names: Sequence[str], now: datetime) -> None:
     rows = list(db.lock_available(db.rows(Schedule).filter(name__in=names, fire_at__gt=now)))
     for row in rows:
         row.fire_at = now

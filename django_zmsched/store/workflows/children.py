@@ -57,8 +57,8 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
 
 def await_again(ids: Sequence[UUID | str], now: datetime) -> None:
     """For children that exist. Their locks keep `deliver` away until their links have committed."""
-    for start in range(0, len(ids), db.BATCH):
-        children = db.rows(Job).filter(pk__in=ids[start : start + db.BATCH])
+    for some in db.slices(ids):
+        children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
         children.filter(awaited_at=None).update(awaited_at=now)
         wakeups.announce()
@@ -88,8 +88,7 @@ def deliver(now: datetime) -> int:
         one_of_each = [pk for _, pk in links.values_list("job_id").annotate(Min("pk"))]
         child = db.rows(Job).filter(pk=OuterRef("child_id"))
         links.update(**{to: Subquery(child.values(its)) for its, to in _COPIED.items()})
-        for start in range(0, len(one_of_each), db.BATCH):
-            some = one_of_each[start : start + db.BATCH]
+        for some in db.slices(one_of_each):
             db.rows(InboxItem).filter(pk__in=some).update(notice_at=now)
         return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)
 
