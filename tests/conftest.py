@@ -10,6 +10,8 @@ from django_zmsched.declare import registry
 from django_zmsched.testing import FakeClock
 from tests.support.replicas import Fleet, database_of
 
+_SHARES = {"sqlite": 0, "postgresql": 1, "mysql": 2}
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*vendors): run on these databases alone")
@@ -33,8 +35,9 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         vendors = _vendors_of(item)
         if here := [each for each in vendors if each in spread_over]:
-            # One of them, and always the same. SQLite has its share in the tests that run `once`.
-            here = [each for each in here if each != "sqlite"] or here
+            # One of them, and always the same. SQLite has its share in the tests that run `once`,
+            # and PostgreSQL much of its own in those that run nowhere else.
+            here = [each for each in here for _ in range(_SHARES[each])] or here
             vendors = [here[crc32(item.nodeid.partition("[")[0].encode()) % len(here)]]
         return connection.vendor in vendors
 
