@@ -170,11 +170,9 @@ class ScheduleForm(forms.Form):
 
     def preview(self) -> dict[str, Any]:
         """It is saved and rolled back, so that the preview cannot differ from what saving does."""
-        with db.write():
+        with db.rehearsal():
             summary = Summary(self._store(), Cluster.read())
-            shown = {"instants": summary.if_running, "schedule": summary}
-            db.connection().set_rollback(True)
-        return shown
+            return {"instants": summary.if_running, "schedule": summary}
 
     def save(self) -> Schedule | None:
         """None, and an error on the form, if somebody else has changed it meanwhile."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
 
 from ..common import values
 from ..declare.jobspec import JobSpec
@@ -44,17 +45,21 @@ def write(batch: Sequence[Result], lease: float) -> Receipt:
     def store(some: Sequence[Result]) -> None:
         _store(some, lease, receipt)
 
-    for result, error in faults.isolate(batch, store):
-        if faults.is_bad_row(error) and not faults.isolate([_plainer(result)], store):
+    def store_or_simplify(result: Result) -> None:
+        for _, error in faults.isolate([result], store):
+            store([_plainer(result)])
             if result.outcome.result_json:
                 what = f"is done, with no result kept: {faults.summary(error)}"
                 log_job(logging.WARNING, result.claim, what)
-            continue
+
+    for result, error in faults.isolate(batch, store):
         key, step = result.claim.key, f"stored as {result.decision.step}"
-        if not damage.set_aside(claims.matching(key), key[0], step, error):
-            receipt.refused[key] = error
-        else:
-            receipt.set_aside.add(key)
+        again = partial(store_or_simplify, result)
+        match damage.set_aside(claims.matching(key), key[0], step, error, again):
+            case "stuck":
+                receipt.refused[key] = error
+            case "dead":
+                receipt.set_aside.add(key)
     return receipt
 
 

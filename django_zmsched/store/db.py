@@ -123,6 +123,14 @@ def write(*, savepoint: bool = True) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Writes that are rolled back, to see what would come of them."""
+    with write():
+        yield
+        connection().set_rollback(True)
+
+
 def savepoint_if_needed() -> AbstractContextManager[None]:
     """Around one statement whose failure must not spoil a transaction of the caller's."""
     return transaction.atomic(alias()) if connection().in_atomic_block else nullcontext()

@@ -1,5 +1,6 @@
 """Any one row may be unreadable or unwritable. The harm ends at that row."""
 
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -8,7 +9,7 @@ from django.db import connection
 
 from django_zmsched import DatabaseLeaseStore, Fixed, Limit, Scheduler, Worker, batch, cron, job
 from django_zmsched.models import Job, LimitKey, Run, Schedule
-from django_zmsched.store import pruning
+from django_zmsched.store import faults, pruning
 from django_zmsched.store.jobs import claims
 from django_zmsched.testing import drain, enqueued
 from tests.app import tasks
@@ -128,6 +129,38 @@ def test_a_row_that_refuses_every_write_holds_up_no_other(work, caplog, state):
         work()
     assert (end_of(victim), {end_of(each) for each in sound}) == ((state, ""), {("done", "")})
     assert caplog.text.count(f"Job {victim.id} is stuck") == 1
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        "OLD.stage = 'later'",
+        "OLD.stage = 'held'",
+        "OLD.stage = 'ready'",
+        "NEW.finished_at IS NOT NULL",
+    ],
+    ids=["promotion", "admission", "claim", "result"],
+)
+def test_a_refusal_that_ends_at_the_worst_moment_is_blamed_on_no_row(clock, monkeypatch, refused):
+    limited = job(name="limited", limit=Limit("l", rate="5/d"))(lambda: "result")
+    sent = [limited.using(delay=1).enqueue() for _ in range(3)]
+    is_bad_row = faults.is_bad_row
+    with ExitStack() as refusal:
+        refusal.enter_context(refusing(refused))
+        monkeypatch.setattr(
+            faults, "is_bad_row", lambda error: refusal.close() or is_bad_row(error)
+        )
+        clock.advance(2), drain()
+    assert {(fresh(each).state, each.result) for each in sent} == {("done", "result")}
+
+
+def test_a_workflow_whose_row_refused_its_waking_is_woken_later(clock):
+    sent = job(name="waits")(lambda ctx: ctx.receive("answer")).enqueue()
+    drain(), sent.send("answer", "yes")
+    with refusing("1 = 1"):
+        drain()
+    clock.advance(2), drain()
+    assert (fresh(sent).state, sent.result) == ("done", "yes")
 
 
 def test_a_result_that_the_database_refuses_is_left_out(work, caplog):

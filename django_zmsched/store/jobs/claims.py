@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 from uuid import UUID
@@ -161,15 +162,20 @@ def _claim_singly(
     line = ready.order_by("-priority", "next_attempt_at", "id").values_list("pk", flat=True)
     claimed: list[Claim] = []
     stuck: dict[UUID, Exception] = {}
+
+    def take(id: UUID) -> None:
+        with db.write():
+            free = db.lock_available(ready.filter(pk=id)).values_list("next_attempt_at")
+            taken = _take(replica, [id], to_run) if free else []
+        claimed.extend(taken)
+
     for id in line[: most + _MOST_SINGLY]:
         try:
-            with db.write():
-                if db.lock_available(ready.filter(pk=id)).values_list("next_attempt_at"):
-                    claimed += _take(replica, [id], to_run)
+            take(id)
         except Exception as error:
             if faults.is_outage(error):
                 raise
-            if not damage.set_aside(ready, id, "claimed", error):
+            if damage.set_aside(ready, id, "claimed", error, partial(take, id)) == "stuck":
                 stuck[id] = error
         if len(claimed) == most:
             break

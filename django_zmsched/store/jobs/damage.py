@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 from uuid import UUID
 
 from django.db.models import Case, F, QuerySet, When
@@ -18,45 +19,54 @@ from . import changes, endings, inserts
 _reported: set[Any] = set()
 
 
-def set_aside(job: QuerySet[Job], id: UUID | str, step: str, error: Exception) -> bool:
+def set_aside(
+    job: QuerySet[Job], id: UUID | str, step: str, error: Exception, again: Callable[[], object]
+) -> Literal["passed", "dead", "stuck"]:
     """Mark the job dead as `damaged`, if `job` still matches it and its row is to blame.
 
-    `step` completes "it could not be ...". Returns False if the job has to stay as it is.
+    `step` completes "it could not be ...", and `again` repeats it. A table that refused every
+    write may have stopped just now, so the row is blamed only if the step fails once more after
+    the table is seen to take the mark.
     """
-    why = f"it could not be {step}: {faults.summary(error)}"
+    why, job = f"it could not be {step}: {faults.summary(error)}", job.filter(pk=id)
     if faults.is_bad_row(error):
-        try:
-            if _mark_dead(job.filter(pk=id), type(error).__name__, why):
+        with faults.suppress_unless_outage():
+            with db.rehearsal():
+                _write_mark(job, type(error).__name__, why)
+            if not faults.isolate([id], lambda _: again()):
+                return "passed"
+            if _mark_dead(job, type(error).__name__, why):
                 logger.error("Job %s is dead, because %s", id, why, extra={"job_id": str(id)})
-            return True
-        except Exception as refusal:
-            if faults.is_outage(refusal):
-                raise
+            return "dead"
     if id not in _reported:
         if len(_reported) > 10_000:
             _reported.clear()
         _reported.add(id)
         logger.error("Job %s is stuck, and will be tried again: %s", id, why)
-    return False
+    return "stuck"
+
+
+def _write_mark(job: QuerySet[Job], error_type: str, why: str) -> list[tuple[UUID, str, Any]]:
+    """It reads and writes as few columns as will do, since any of the others may be the cause."""
+    found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
+    db.rows(Job).filter(pk__in=[id for id, *_ in found]).update(
+        state="dead",
+        reason="damaged",
+        token=F("token") + 1,
+        finished_at=db.now(),
+        key_scope=Case(When(coalesce_key=None, then="key_scope")),
+        error_type=error_type,
+        error_text=why,
+        error=why,
+    )
+    return found
 
 
 @db.transactional
 def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
-    """It reads and writes as few columns as will do, since any of the others may be the cause."""
-    found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
+    found = _write_mark(job, error_type, why)
     for id, name, limit_key in found:
-        now = db.now()
-        db.rows(Job).filter(pk=id).update(
-            state="dead",
-            reason="damaged",
-            token=F("token") + 1,
-            finished_at=now,
-            key_scope=Case(When(coalesce_key=None, then="key_scope")),
-            error_type=error_type,
-            error_text=why,
-            error=why,
-        )
-        changes.request_admission([limit_key], now)
+        changes.request_admission([limit_key], db.now())
         wakeups.announce()
         endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
@@ -85,7 +95,8 @@ def contain(
         changed += act(candidates.filter(pk__in=ids))
 
     for id, failure in faults.isolate(list(candidates.values_list("pk", flat=True)[:most]), act_on):
-        changed += set_aside(candidates, id, step, failure)
+        if set_aside(candidates, id, step, failure, partial(act_on, [id])) == "dead":
+            changed += 1
         if not faults.is_bad_row(failure):
             raise failure
     return changed

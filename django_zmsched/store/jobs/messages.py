@@ -27,15 +27,21 @@ def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim 
     # so that workers which are slower than the resending still get on.
     waiting = Q(state="published") | Q(state="running", token=token, started_at=None)
     candidate = db.rows(Job).filter(waiting, pk=id)
+    claim: Claim | None = None
+
+    def take() -> None:
+        nonlocal claim
+        claim = _pick_up(candidate, replica, names)
+
     try:
-        return _pick_up(candidate, replica, names)
+        take()
     except Locked:
         raise
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
-        damage.set_aside(candidate, id, "picked up", error)
-        return None
+        damage.set_aside(candidate, id, "picked up", error, take)
+    return claim
 
 
 @db.transactional

@@ -9,6 +9,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 from uuid import UUID
 
 from ...common.logs import logger
@@ -101,19 +102,23 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
     held = db.rows(Job).filter(limit_key=key, state="pending", stage="held")
 
     def rehearse(ids: Sequence[UUID]) -> None:
-        with db.write():
+        with db.rehearsal():
             db.rows(Job).filter(pk__in=ids).update(stage="ready")
-            db.connection().set_rollback(True)
 
     line = lines.lock_first(key, limit.ordered, db.BATCH)
     damaged = faults.isolate(line, rehearse)
-    repaired = [damage.set_aside(held, id, "admitted by its limit", why) for id, why in damaged]
+    ends = [
+        damage.set_aside(held, id, "admitted by its limit", why, partial(rehearse, [id]))
+        for id, why in damaged
+    ]
     if not damaged:
+        if not faults.isolate([key], partial(_admit, limit=limit)):
+            return  # Neither: what was refused a moment ago is taken now.
         logger.error("A key of limit %s is reset: %s", limit.name, faults.summary(error))
         # What it has forgotten may have used up the rate, so the window starts full.
         starts = [now.timestamp()] * limit.rate.starts if limit.rate else []
         db.rows(LimitKey).filter(pk=key).update(admitted=[], starts=starts, idle_at=now + _IDLE)
-    if not any(repaired):  # Not at once, since it may well fail again.
+    if "dead" not in ends:  # Not at once, since it may well fail again.
         _consume_requests([key])
         _look_again({key: 1}, now)
 

@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 from ... import payloads
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
+from ...models.jobs import UNFINISHED
 from .. import db, wakeups
 from ..jobs import changes, damage, keys, lifecycle
 from ..records import Wait
@@ -72,24 +73,33 @@ def wake(now: datetime) -> int:
     """Follow a batch of notices. Returns how many."""
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
+    seen: set[UUID] = set()
 
-    @db.transactional
-    def wake_all(jobs: QuerySet[Job]) -> int:
-        locked = list(db.lock_available(jobs))
-        woken = [job for job in locked if _waits(job) and is_over(job.id, job.waits_for or "")]
-        for job in woken:
-            lifecycle.wake(job, now)
-        changes.save(woken, now)
-        busy.update({*jobs.values_list("pk", flat=True)} - {job.id for job in locked})
-        return len(woken)
+    def look(jobs: QuerySet[Job]) -> int:
+        seen.update(locked := _wake(jobs, now))
+        return len(locked)
 
-    # Each notice was committed before the look at its job, so it can go once that look is over.
-    busy: set[UUID] = set()
     if job_of:
-        damage.contain(changes.jobs().filter(pk__in={*job_of.values()}), "woken", wake_all)
+        jobs = changes.jobs().filter(pk__in={*job_of.values()})
+        damage.contain(jobs, "woken", look)
+        # Each notice was committed before the look at its job, so it can go once that look is
+        # over. A job that was locked, or whose row refused the write, has not had its look.
+        unseen = jobs.filter(pk__in={*job_of.values()} - seen, state__in=UNFINISHED)
+        busy = set(unseen.values_list("pk", flat=True))
         _renew([pk for pk, id in job_of.items() if id in busy], now + _WHILE_LOCKED)
         _renew([pk for pk, id in job_of.items() if id not in busy], None)
     return len(job_of)
+
+
+@db.transactional
+def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
+    """Returns the jobs that it has looked at."""
+    locked = list(db.lock_available(jobs))
+    woken = [job for job in locked if _waits(job) and is_over(job.id, job.waits_for or "")]
+    for job in woken:
+        lifecycle.wake(job, now)
+    changes.save(woken, now)
+    return [job.id for job in locked]
 
 
 def _waits(job: Job) -> bool:
