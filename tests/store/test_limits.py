@@ -171,6 +171,20 @@ def test_a_claim_that_comes_back_late_goes_through_its_rate_again(db, clock):
     assert starts[1] - starts[0] >= timedelta(minutes=1)
 
 
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_job_that_waits_for_the_one_write_lock_keeps_its_room_under_a_rate(
+    db, clock, monkeypatch, atomic
+):
+    limit = Limit("api", rate="1/m")
+    call = job(name="call", limit=limit, atomic=atomic)(lambda: None)
+    call.enqueue(), call.enqueue(), admission.admit(clock.now(), {"call": spec_of(call).limit})
+    [_] = claims.claim("replica", "default", ["call"], 1)
+    monkeypatch.setattr(replicas, "reap", lambda *args, **kwargs: 0)
+    clock.advance(62), Worker([call]).run_once()
+    waits = atomic and connection.vendor == "sqlite"
+    assert stages() == ["running", "held" if waits else "done"]
+
+
 @pytest.mark.parametrize("deployed", [None, Limit("one", key="#{tenant}", running=2)])
 def test_a_deploy_costs_no_more_queries_for_more_keys(sync, clock, deployed):
     enqueue_many(sync.prepare(n % 100) for n in range(200))

@@ -39,6 +39,7 @@ class Housekeeping:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
         self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
+        self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
         #: When the last turn began that left nothing to do.
         self.idle_at = -math.inf
@@ -126,7 +127,7 @@ class Housekeeping:
         """A crowded limit keeps pace with the claims, or its jobs would line up ahead of others."""
         since = max(self._pipeline.ran_dry_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
-        checked = admission.admit(now, self._limit_of, resting=self._crowded)
+        checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)
         for name, keys in checked.items():
             if keys == admission.KEYS:
                 self._crowded[name] = time.monotonic()

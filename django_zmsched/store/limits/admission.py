@@ -48,14 +48,16 @@ def describe(limit: LimitSpec) -> str:
     return " ".join(part for part in parts if part)
 
 
-def admit(now: datetime, limit_of: Limits, resting: Collection[str] = ()) -> dict[str, int]:
+def admit(
+    now: datetime, limit_of: Limits, resting: Collection[str] = (), atomic: Collection[str] = ()
+) -> dict[str, int]:
     """Check keys for which admission was requested, some of each limit that is not `resting`.
 
-    Returns how many were checked, by the limit's name.
+    `atomic` names the jobs that are. Returns how many keys were checked, by the limit's name.
     """
     known = by_name(limit_of)
     return {
-        name: _admit_or_repair(keys, known[name], shape(known[name], limit_of), now)
+        name: _admit_or_repair(keys, known[name], shape(known[name], limit_of), atomic, now)
         for name, keys in _requested(now, known.keys() - set(resting)).items()
     }
 
@@ -77,7 +79,9 @@ def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     return keys
 
 
-def _admit_or_repair(keys: list[str], limit: LimitSpec, shape: str, now: datetime) -> int:
+def _admit_or_repair(
+    keys: list[str], limit: LimitSpec, shape: str, atomic: Collection[str], now: datetime
+) -> int:
     present = set(db.rows(LimitKey).filter(pk__in=keys).values_list("pk", flat=True))
     fresh = {"policy": describe(limit), "shape": shape, "idle_at": now + _IDLE}
     missing = [LimitKey(key=key, **fresh) for key in sorted(set(keys) - present)]
@@ -86,18 +90,20 @@ def _admit_or_repair(keys: list[str], limit: LimitSpec, shape: str, now: datetim
 
     def check(some: Sequence[str]) -> None:
         nonlocal checked
-        checked += _admit(some, limit)
+        checked += _admit(some, limit, atomic)
 
     for key, error in faults.isolate(keys, check):
         if not faults.is_bad_row(error):
             raise error
-        _repair(key, limit, error, now)
+        _repair(key, limit, atomic, error, now)
         checked += 1
     return checked
 
 
 @db.transactional
-def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None:
+def _repair(
+    key: str, limit: LimitSpec, atomic: Collection[str], error: Exception, now: datetime
+) -> None:
     """Either a job that is next in line is damaged, or else the key's memory of its rate is."""
     held = db.rows(Job).filter(limit_key=key, state="pending", stage="held")
 
@@ -112,7 +118,7 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
         for id, why in damaged
     ]
     if not damaged:
-        if not faults.isolate([key], partial(_admit, limit=limit)):
+        if not faults.isolate([key], partial(_admit, limit=limit, atomic=atomic)):
             return  # Neither: what was refused a moment ago is taken now.
         logger.error("A key of limit %s is reset: %s", limit.name, faults.summary(error))
         # What it has forgotten may have used up the rate, so the window starts full.
@@ -124,14 +130,14 @@ def _repair(key: str, limit: LimitSpec, error: Exception, now: datetime) -> None
 
 
 @db.transactional
-def _admit(keys: Sequence[str], limit: LimitSpec) -> int:
+def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> int:
     """The same few statements, for any number of keys."""
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
         return 0
     # Requests first: whatever change made one of these is then visible to the reads below.
     _consume_requests(rows)
-    active, now = _active(rows), db.now()
+    active, now = _active(rows, atomic), db.now()
     most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
     wanted = {key: min(most, running - len(active[key])) if running else most for key in rows}
     windows = {
@@ -164,13 +170,17 @@ def _consume_requests(keys: Collection[str]) -> None:
         db.rows(AdmissionRequest).filter(pk__in=some).delete()
 
 
-def _active(keys: Collection[str]) -> Mapping[str, rates.Active]:
+def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rates.Active]:
+    # While we hold the one write lock, no atomic handler runs, however long ago it was claimed.
+    unstarted = atomic if db.vendor().has_one_writer else ()
     active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
     # One snapshot, in which a job that is being claimed shows once. An OR would read the held too.
-    own = db.rows(Job).filter(limit_key__in=keys).values_list("limit_key", "id", "started_at")
+    columns = ("limit_key", "id", "name", "started_at")
+    own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
     claimed = [own.filter(state=state) for state in ("running", "published")]
-    for key, id, started_at in own.filter(state="pending", stage="ready").union(*claimed, all=True):
-        active[key or ""][id.hex] = started_at
+    ready = own.filter(state="pending", stage="ready")
+    for key, id, name, started_at in ready.union(*claimed, all=True):
+        active[key or ""][id.hex] = None if name in unstarted else started_at
     return active
 
 

@@ -10,7 +10,7 @@ from ...declare.limits import Rate
 from ...models import LimitKey
 from ..jobs.lifecycle import START_WITHIN
 
-#: By the id of each job that is ready or claimed, when it was claimed to run.
+#: By the id of each job that is ready or claimed, when it was claimed to run, if it may have begun.
 Active = Mapping[str, datetime | None]
 
 
