@@ -37,14 +37,14 @@ SABOTAGE = {
 from django_zmsched.execution.jobs import JobExecution
 from django_zmsched.store.jobs import claims, results
 # Its look at the signal would hide most of what the fence stops.
-JobExecution.guard_commit = JobExecution.mark_done
-claims.FENCE = "id = %s AND 0 < %s AND 0 < %s"
+JobExecution.guard_commit = lambda self: (self._encode_result(), self.mark_done())
+claims.FENCE = "id = %s AND 0 < %s AND 0 < %s::bigint"
 mark_done = results.mark_done
 results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
     "claim-id": """
 from django_zmsched.store.jobs import claims, results
-claims.FENCE = "id = %s AND token = %s AND 0 < %s"
+claims.FENCE = "id = %s AND token = %s AND 0 < %s::bigint"
 mark_done = results.mark_done
 results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,

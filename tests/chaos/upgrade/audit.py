@@ -24,7 +24,8 @@ class RolloutAudit(Audit):
         }
 
     def _details(self, kind):
-        return super()._details(("limited", "narrow") if kind == "limited" else kind)
+        # On SQLite, release 1.0 by itself lets the atomic `rated` jobs exceed their rate.
+        return super()._details({"limited": ("limited", "narrow"), "rated": "paced"}[kind])
 
     def _out_of_order(self):
         """Callers that overlap have no order between them."""

@@ -13,7 +13,7 @@ from django_zmsched.models import Job
 from tests.chaos import tasks
 from tests.chaos.load import ROUND, Load, persist
 
-from .tasks import narrow
+from .tasks import narrow, paced
 
 #: Each caller numbers its keys from a multiple of this.
 KEYS_EACH = 1_000_000
@@ -42,7 +42,7 @@ class _Caller(Load):
         for _ in _until_stopped(2 * ROUND):
             if persist(backlog.count) < BACKLOG:
                 self._round(0)
-            self._keep_waiting(tasks.rated, 2 * tasks.RATE)
+            self._keep_waiting(paced, 2 * tasks.RATE)
             self._keep_waiting(narrow, 5 * tasks.RUNNING)
         while getattr(self, "_sent", None):
             self._send_events()

@@ -6,7 +6,7 @@ from django.db import transaction
 
 from django_zmsched import GiveUp, Limit, job
 from tests.app.tasks import note, trace
-from tests.chaos.tasks import PATIENT, RUNNING
+from tests.chaos.tasks import PATIENT, RATE, RUNNING
 
 PER_HOUR = 4
 
@@ -48,6 +48,14 @@ def narrow(ctx):
     ended = time.time()
     with transaction.atomic():
         note(ctx.dedupe_key, f"door {began} {ended}")
+        ctx.mark_done()
+
+
+@job(name="paced", limit=Limit("tap", rate=f"{RATE}/s"), **PATIENT)
+def paced(ctx):
+    began = time.time()
+    with transaction.atomic():
+        note(ctx.dedupe_key, began)
         ctx.mark_done()
 
 
