@@ -16,6 +16,7 @@ from django.conf import settings
 from django.db import connection
 
 from django_zmsched import Aborted, Fixed, job
+from django_zmsched.execution.runners.isolated.interrupts import Interrupts
 
 from .models import Effect
 from .tasks import note, record, trace, wait_for_file
@@ -95,8 +96,22 @@ async def awaits(folder, blocking=False):
         time.sleep(600 * blocking)
         await asyncio.sleep(600)
     finally:
-        await asyncio.sleep(0)  # Where a second interruption would strike.
+        await asyncio.sleep(0.5)  # Where a second interruption would strike.
         await Effect.objects.acreate(key="finally")
+
+
+@isolated("tidies", kill_after=20)
+def tidies():
+    """Its child is slow to cancel queries, as on a busy machine."""
+    insist = Interrupts._insist
+    Interrupts._insist = lambda self: (time.sleep(0.3), insist(self))
+    try:
+        while True:
+            time.sleep(0.01)
+    finally:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT pg_sleep(1)")
+        note("finally")
 
 
 @isolated("dies", attempts=2)

@@ -126,6 +126,13 @@ def test_a_query_ends_on_the_server_too(scene):
     until(lambda: not queries())
 
 
+@pytest.mark.only("postgresql")
+def test_the_cancel_of_its_queries_spares_those_in_finally(scene):
+    scene.start()
+    assert events(enqueue("tidies", timeout=1).wait(30)) == ["timed-out"]
+    assert Effect.objects.get().key == "finally"
+
+
 @pytest.mark.once
 def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
     scene.start(zmsched={"LEASE": 2})

@@ -54,8 +54,7 @@ class ChildExecution(JobExecution):
             self._interrupts.inside = self._interrupts.loop = None
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
-        if not self._interrupts.has_raised:  # Or it would strike in the handler's `finally`.
-            task.cancel()
+        self._interrupts.cancel(task)
 
     def start_timer(self) -> None:
         super().start_timer()

@@ -30,13 +30,14 @@ class Interrupts:
         self._connections: WeakSet[Any] = WeakSet()
         #: Held while queries are cancelled, so that no late cancel strikes one in `finally`.
         self._cancelling = threading.Lock()
+        #: The first cancel comes in any case, and `finally` may get to a query before it.
+        self._cancelled_once = threading.Event()
         self._main = threading.current_thread()
         #: Of the handler, while the main thread is inside it.
         self.inside: AbortSignal | None = None
         #: Of an async handler.
         self.loop: asyncio.AbstractEventLoop | None = None
         self._wanted = self._delivered = self._in_statement = False
-        self.has_raised = False
         self._tries = 0
         signal.signal(SIGNAL, self._on_signal)
         connection_created.connect(self._adopt, weak=False)
@@ -54,14 +55,20 @@ class Interrupts:
 
     def request(self) -> None:
         if threading.current_thread() is self._main:
-            self._delivered = True  # Its own marker has failed, and is about to raise.
+            # Its own marker has failed, and is about to raise.
+            self._wanted = self._delivered = True
+            self._cancelled_once.set()
         elif not self._wanted:
             self._wanted = True
-            if loop := self.loop:  # If it gets to this, it has got to the cancel too.
-                loop.call_soon_threadsafe(setattr, self, "_delivered", True)
-            else:
+            if not self.loop:
                 os.kill(os.getpid(), SIGNAL)
             threads.run_once("interrupt", self._insist)
+
+    def cancel(self, task: "asyncio.Task[Any]") -> None:
+        """The child and its replica both see a timeout, and the second would strike `finally`."""
+        if not self._delivered:
+            self._delivered = True
+            task.cancel()
 
     def _insist(self) -> None:
         """A cancel does nothing to a query that has not reached the server yet."""
@@ -70,6 +77,7 @@ class Interrupts:
                 if self._tries and (self._delivered or not self.inside):
                     return
                 self.cancel_queries()
+            self._cancelled_once.set()
             time.sleep(_AGAIN)
             self._tries += 1
             os.kill(os.getpid(), SIGNAL)
@@ -91,10 +99,12 @@ class Interrupts:
 
     def _raise_if_wanted(self) -> None:
         if self._wanted and self.inside and not self._delivered:
-            self._delivered = self.has_raised = True
+            self._delivered = True
             self.inside.raise_if_aborted()
 
     def _execute(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        if self.inside and (self._wanted or self._delivered):
+            self._cancelled_once.wait()
         if threading.current_thread() is not self._main:
             with self._cancelling:
                 pass
