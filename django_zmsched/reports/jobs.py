@@ -154,7 +154,7 @@ class Filter:
         }
         which = Q(**{column: value for column, value in columns.items() if value})
         if self.name:
-            which &= Q(name=self.name) if self._name_is_whole else containing("name", self.name)
+            which &= Q(name__in=self._names)
         if self.error:
             # Not iexact, which on MySQL follows the column's collation.
             which &= Q(Exact(Lower("error_type"), Lower(Value(self.error.strip("-")))))
@@ -165,10 +165,13 @@ class Filter:
         return which & in_state(self.state) if self.state else which
 
     @cached_property
-    def _name_is_whole(self) -> bool:
-        if not self._partly or self.name in registry.project().jobs:
-            return True
-        return db.rows(Job).filter(name=self.name).exists()
+    def _names(self) -> list[str]:
+        declared, jobs = self.name in registry.project().jobs, db.rows(Job)
+        if declared or not self._partly or jobs.filter(name=self.name).exists():
+            return [self.name]
+        # Listing the names is much quicker than having the database lower the case of every row.
+        stored = jobs.order_by().values_list("name", flat=True).distinct()
+        return [name for name in stored if self.name.lower() in name.lower()]
 
     def _search(self) -> Q:
         exact = searched(self.q)

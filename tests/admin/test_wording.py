@@ -178,6 +178,7 @@ def test_the_name_filter_takes_part_of_a_name_and_prefers_a_whole_one(admin_clie
     whole, longer = scenes.due("mail"), scenes.due("Mail.send")
     assert listed(admin_client, name="mail") == [whole]
     assert listed(admin_client, name="AIL") == [longer, whole]
+    assert listed(admin_client, name="m%l") == []
 
 
 def test_no_group_of_dead_jobs_is_hidden_and_the_largest_is_first(admin_client):
