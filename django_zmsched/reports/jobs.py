@@ -166,11 +166,12 @@ class Filter:
 
     @cached_property
     def _names(self) -> list[str]:
-        declared, jobs = self.name in registry.project().jobs, db.rows(Job)
-        if declared or not self._partly or jobs.filter(name=self.name).exists():
+        if not self._partly or self.name in registry.project().jobs:
+            return [self.name]
+        if db.rows(Job).filter(name=self.name).exists():
             return [self.name]
         # Listing the names is much quicker than having the database lower the case of every row.
-        stored = jobs.order_by().values_list("name", flat=True).distinct()
+        stored = db.rows(Job).order_by().values_list("name", flat=True).distinct()
         return [name for name in stored if self.name.lower() in name.lower()]
 
     def _search(self) -> Q:

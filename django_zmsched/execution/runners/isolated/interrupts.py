@@ -30,7 +30,7 @@ class Interrupts:
         self._connections: WeakSet[Any] = WeakSet()
         #: Held while queries are cancelled, so that no late cancel strikes one in `finally`.
         self._cancelling = threading.Lock()
-        #: The first cancel comes in any case, and `finally` may get to a query before it.
+        #: An abort always cancels queries once. Those in `finally` wait until that is over.
         self._cancelled_once = threading.Event()
         self._main = threading.current_thread()
         #: Of the handler, while the main thread is inside it.
