@@ -176,7 +176,8 @@ def _revive(found: dict[str, Any]) -> Any:
 
 
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-_loads = json.JSONDecoder(object_hook=_revive).decode
+# Its `decode` takes twice as long over a small payload, in looking for blanks around it.
+_parse = json.JSONDecoder(object_hook=_revive).raw_decode
 
 
 def _refuse(what: str, path: list[str | int], why: str) -> NoReturn:
@@ -200,7 +201,10 @@ def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
 
 def decode(text: str) -> Any:
     try:
-        return _loads(text)
+        value, end = _parse(text := str.strip(text))
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+        return value
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         # Only the parser's own messages are sure to quote nothing of the text.
         why = error if isinstance(error, json.JSONDecodeError) else type(error).__name__

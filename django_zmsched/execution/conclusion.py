@@ -1,8 +1,8 @@
 """From an attempt's outcome to the result that the writer stores, telling observers on the way."""
 
 import logging
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
 
 from ..common import values
 from ..declare.backoff import Exponential
@@ -15,7 +15,8 @@ from .observers import Observers, log
 from .outcome import UNSTARTED, Outcome, failure_of
 
 
-class Result(NamedTuple):
+@dataclass(slots=True)
+class Result:
     claim: Claim
     spec: JobSpec
     decision: Decision

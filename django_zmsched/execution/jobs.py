@@ -67,6 +67,9 @@ class JobExecution(Execution):
             self.timeout = None if timeout is None else values.seconds(timeout, "timeout")
             self.attempts_allowed = values.count(options.get("attempts", spec.attempts), "attempts")
 
+    def wants_isolation(self) -> bool:
+        return bool(self.options.get("isolated", self.spec.is_isolated(self.claim.queue)))
+
     def context(self) -> JobContext:
         return JobContext(self)
 

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
 
@@ -68,7 +68,7 @@ def _plainer(result: Result) -> Result:
     failure = result.outcome.failure
     failure = failure and lifecycle.Failure(*map(values.ascii_only, failure))
     failure = failure and failure._replace(kind=failure.kind[:200])
-    return result._replace(outcome=result.outcome._replace(result_json=None, failure=failure))
+    return replace(result, outcome=result.outcome._replace(result_json=None, failure=failure))
 
 
 def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
@@ -77,7 +77,7 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     batch = _in_step(batch)
     receipt.locked |= (postponed := _store_details(batch))
     for result in batch:
-        claim, spec, _, outcome = result
+        claim, spec, outcome = result.claim, result.spec, result.outcome
         if postponed and claim.key in postponed:
             continue
         if outcome.kind == "returned":
@@ -146,19 +146,19 @@ def _limit_of_places(spec: JobSpec, key: str) -> LimitSpec | None:
     return limit if limit and not limit.rate and limit.name == name_of(key) else None
 
 
-def _chunks(successes: list[Success]) -> Iterator[list[Success]]:
-    start, size, most = 0, 0, results.most_at_a_time()
-    for end, success in enumerate(successes, 1):
-        if success.result_json:
-            size += len(success.result_json)
-        if end - start == most or size > db.BATCH_BYTES or end == len(successes):
-            yield successes[start:end]
-            start, size = end, 0
+def _chunks(successes: Sequence[Success]) -> Iterator[Sequence[Success]]:
+    for some in db.slices(successes, results.most_at_a_time()):
+        size = sum(len(each.result_json) for each in some if each.result_json)
+        if size <= db.BATCH_BYTES or len(some) == 1:
+            yield some
+        else:
+            yield from _chunks(some[: len(some) // 2])
+            yield from _chunks(some[len(some) // 2 :])
 
 
 def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Receipt) -> None:
     """The row is locked, and the claim stands."""
-    claim, spec, decision, outcome = result
+    claim, spec, decision, outcome = result.claim, result.spec, result.decision, result.outcome
     job.progress_json = outcome.progress_json or job.progress_json
     job.detail_json = outcome.detail_json or job.detail_json
     if job.state == "done":  # The marker committed, whatever happened after it.

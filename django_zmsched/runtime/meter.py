@@ -1,7 +1,8 @@
 """What a replica has done since it started, for the charts and for /metrics."""
 
+import math
 import threading
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ BOUNDS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
     *(60, 120, 300, 900, 3600, 21600, 86400),
 )
+_EVERY_BOUND = (*BOUNDS, math.inf)
 
 
 class Meter:
@@ -31,11 +33,16 @@ class Meter:
             self._counts[series] += by
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
+        """A step for each bucket that gets any, since there are three values for every job."""
+        ordered, start = sorted(seconds), 0
         with self._lock:
             buckets = self._histograms[series]
-            for value in seconds:
-                buckets[bisect_left(BOUNDS, value)] += 1
-                buckets[-1] += value if value > 0 else 0
+            while start < len(ordered):
+                bucket = bisect_left(BOUNDS, ordered[start])
+                end = bisect_right(ordered, _EVERY_BOUND[bucket], start)
+                buckets[bucket] += end - start
+                start = end
+            buckets[-1] += sum(ordered[bisect_right(ordered, 0) :])
 
     def snapshot(self) -> dict[str, list[Any]]:
         """As JSON, so that a supervisor can add up its children's."""

@@ -1,6 +1,7 @@
-"""What passes between the job table and a worker: tuples, since a model instance is too slow."""
+"""What passes between the job table and a worker. A model instance would be too slow."""
 
 import secrets
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -39,7 +40,8 @@ class Claim(NamedTuple):
         return self[:3]
 
 
-class Success(NamedTuple):
+@dataclass(slots=True)
+class Success:
     claim: Claim
     result_json: str | None = None
     progress_json: str | None = None
@@ -49,7 +51,7 @@ class Success(NamedTuple):
 
     @property
     def written(self) -> tuple[str | None, str | None, int]:
-        return self[1:4]
+        return self.result_json, self.progress_json, self.dedupe_seconds
 
 
 class Revision(NamedTuple):

@@ -35,6 +35,9 @@ from .backlog import Backlog
 from .quarantine import Quarantine
 from .writer import Writer
 
+#: Up to this many running jobs, asking after each costs less than listing all that we have claimed.
+_MOST_LOOKED_UP = 100
+
 
 class Pipeline:
     def __init__(
@@ -65,15 +68,13 @@ class Pipeline:
 
     def accept(self, claimed: Iterable[Claim], *, refile: bool = True) -> list[JobExecution]:
         """Returns those that may start beside others. The rest go to the writer or quarantine."""
-        fit = []
+        fit, report = [], self.backlog.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
-            given = claim, spec, self.lease, self.backlog.report_timeout
             try:
-                execution = JobExecution(*given)
-                isolated = execution.options.get("isolated", spec.is_isolated(claim.queue))
-                if isolated and self._program:
-                    execution = IsolatedExecution(*given)
+                execution = JobExecution(claim, spec, self.lease, report)
+                if self._program and execution.wants_isolation():
+                    execution = IsolatedExecution(claim, spec, self.lease, report)
                 if decision := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Result(claim, spec, decision))
                 elif spec.limit and (result := self._check_limit(execution, refile)):
@@ -145,7 +146,9 @@ class Pipeline:
 
     def _abort_revoked(self) -> None:
         running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
-        doubtful = running.keys() - claims.held_by(self.replica) if running else set()
+        doubtful = set(running)
+        if len(doubtful) > _MOST_LOOKED_UP:
+            doubtful -= claims.held_by(self.replica)
         for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
             if not running[key].ended:
                 abort(running[key].signal, reason)

@@ -12,6 +12,7 @@ from ...common.logs import logger
 from ...common.progress import Progress
 from ...execution import writing
 from ...execution.conclusion import Result
+from ...execution.decision import DONE
 from ...execution.observers import log_job
 from ...store import faults
 from ...store.records import ClaimKey
@@ -113,38 +114,44 @@ class Writer:
     def _count(self, written: Iterable[Result], receipt: writing.Receipt) -> None:
         alike: dict[tuple[str, str], list[Result]] = defaultdict(list)
         for result in written:
-            claim, spec, decision, outcome = result
-            label: str = decision.step
-            if receipt.set_aside and claim.key in receipt.set_aside:
-                label = "dead"
-            elif outcome.failure and claim.key in receipt.changed_themselves:
-                log_job(logging.ERROR, claim, f"failed: {outcome.failure.traceback.strip()}")
-            elif outcome.kind in ("revoked", "fenced-out"):
-                label = "revoked"
-            if outcome.failure and decision.step not in ("unstarted", "rejected"):
-                kind = values.ascii_only(outcome.failure.kind)[:200]
-                self._meter.last_errors[spec.name] = kind, claim.id
-            alike[spec.name, label].append(result)
+            done = result.decision is DONE and not receipt.set_aside
+            alike[result.spec.name, "done" if done else self._note(result, receipt)].append(result)
         for (name, label), results in alike.items():
             if label in _COUNTED:
                 self._meter.count("jobs", name, label, by=len(results))
                 self._time(name, results, done=label == "done")
 
+    def _note(self, result: Result, receipt: writing.Receipt) -> str:
+        """Keep its error, if it has one. Returns what it counts as."""
+        claim, step, failure = result.claim, result.decision.step, result.outcome.failure
+        if failure and step not in ("unstarted", "rejected"):
+            kind = values.ascii_only(failure.kind)[:200]
+            self._meter.last_errors[result.spec.name] = kind, claim.id
+        if claim.key in receipt.set_aside:
+            return "dead"
+        if failure and claim.key in receipt.changed_themselves:
+            log_job(logging.ERROR, claim, f"failed: {failure.traceback.strip()}")
+            return step
+        return "revoked" if result.outcome.kind in ("revoked", "fenced-out") else step
+
     def _time(self, name: str, results: list[Result], *, done: bool) -> None:
-        timed = [
-            ((claim.started_at - claim.due_at).total_seconds(), outcome.seconds, claim)
-            for claim, _, _, outcome in results
-            if outcome.seconds is not None and claim.started_at
-        ]
-        if not timed:
-            return
-        self._meter.observe("run", name, seconds=[took for _, took, _ in timed])
-        # Neither a retry's backoff nor a workflow's wait is a sign that the queue is behind.
-        timely = [each for each in timed if not each[2].checkpoints]
-        first_lags = [lag for lag, _, claim in timely if not claim.attempts]
-        self._meter.observe("due_lag", name, seconds=first_lags)
-        if done:
-            self._meter.observe("send_lag", name, seconds=[lag + took for lag, took, _ in timely])
-            if logger.isEnabledFor(logging.DEBUG):
-                for _, took, claim in timed:
-                    log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")
+        runs, due_lags, send_lags = [], [], []
+        logs_each = done and logger.isEnabledFor(logging.DEBUG)
+        for result in results:
+            claim, took = result.claim, result.outcome.seconds
+            if took is None or not claim.started_at:
+                continue
+            runs.append(took)
+            if logs_each:
+                log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")
+            # Neither a retry's backoff nor a workflow's wait is a sign that the queue is behind.
+            if not claim.checkpoints:
+                lag = (claim.started_at - claim.due_at).total_seconds()
+                send_lags.append(lag + took)
+                if not claim.attempts:
+                    due_lags.append(lag)
+        if runs:
+            self._meter.observe("run", name, seconds=runs)
+            self._meter.observe("due_lag", name, seconds=due_lags)
+            if done:
+                self._meter.observe("send_lag", name, seconds=send_lags)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from ...models import Job
@@ -34,7 +35,7 @@ def complete(successes: Sequence[Success]) -> list[Success]:
 
 def _ended(successes: Sequence[Success], missed: Sequence[Success]) -> Iterator[endings.Ending]:
     left = {each.claim.key for each in missed}
-    for claim, *_ in successes:
+    for claim in (each.claim for each in successes):
         if claim.key not in left:
             yield claim.id, claim.name, "done", ""
 
@@ -56,7 +57,7 @@ def _complete_at_once(ordered: bool, successes: Sequence[Success]) -> list[Succe
         if faults.is_outage(error) or not any(each.limit for each in successes):
             raise
         # The bad row may be of a job that was to get the room. An admission will find out.
-        missed, requested = write([each._replace(limit=None) for each in successes], ordered=False)
+        missed, requested = write([replace(each, limit=None) for each in successes], ordered=False)
     if requested or any(each.limit for each in successes):
         wakeups.announce(only_ready=not requested)
     return missed

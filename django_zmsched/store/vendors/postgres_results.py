@@ -19,7 +19,7 @@ _SET_DONE = set_done(
     now=NOW,
     result="success.result",
     progress="success.progress",
-    dedupe_seconds="success.seconds",
+    dedupe_seconds="coalesce(success.seconds, 0)",
 )
 # The state is tested outside the lookup, where the planner cannot prefer an index on it.
 _DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
@@ -78,20 +78,23 @@ def complete(
     connection: Any, successes: Sequence[Success], now: datetime | None, *, ordered: bool
 ) -> tuple[list[Success], bool]:
     """Returns those that it did not write, and whether it has requested an admission."""
-    claims, results, progresses, seconds, limits = zip(*successes, strict=True)
+    claims = [each.claim for each in successes]
+    results = [each.result_json for each in successes]
+    progresses = [each.progress_json for each in successes]
+    seconds = [each.dedupe_seconds for each in successes]
     limited = any(each.limit_key for each in claims)
-    running = [1 if ordered else each.running if each else 0 for each in limits] if limited else []
+    limits = [each.limit for each in successes] if limited else []
     params = {
         "now": now,
         "count": len(successes),
         "ids": array([each.id for each in claims]),
         "tokens": array([each.token for each in claims]),
         "claim_ids": array([each.claim_id for each in claims]),
-        "seconds": array(seconds),
         # A short array is filled up with NULLs.
+        "seconds": array(seconds if any(seconds) else []),
         "results": json.dumps(results if any(results) else []),
         "progresses": json.dumps(progresses if any(progresses) else []),
-        "running": array(running),
+        "running": array([1 if ordered else each.running if each else 0 for each in limits]),
     }
     sql = COMPLETE_LIMITED[ordered] if limited else COMPLETE
     places = [place for (place,) in fetch(connection, sql, params, often=True)]
