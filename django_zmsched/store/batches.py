@@ -77,6 +77,8 @@ class Closer:
 
     def _find(self, now: datetime) -> list[UUID]:
         unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
+        # The ends sort first. Without this bound, PostgreSQL would read its way through them.
+        unfinished = unfinished.filter(state__gte=min(UNFINISHED))
         # Not Exists, which the planner may turn into a join over every unfinished job.
         waits_for = Subquery(unfinished.order_by("state").values("state")[:1])
         still_open = db.rows(Batch).filter(state="open").annotate(waits_for=waits_for)

@@ -93,9 +93,9 @@ def now_and(*subqueries: str, params: Sequence[Any] = ()) -> tuple[Any, ...]:
     if injected and not subqueries:
         return (injected,)
     own, asked_at = connection(), time.monotonic()
-    with own.cursor() as cursor:
-        cursor.execute(f"SELECT {', '.join([vendors.of(own).now, *subqueries])}", list(params))
-        current, *others = cursor.fetchone()
+    its_vendor = vendors.of(own)
+    read = its_vendor.row_by_index if subqueries else vendors.base.row
+    current, *others = read(own, f"SELECT {', '.join([its_vendor.now, *subqueries])}", params)
     current = _aware(current, UTC)
     if current and in_loop():
         clock_steps.note_reading(asked_at, current, time.monotonic())

@@ -3,6 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
+from functools import reduce
+from itertools import product
+from operator import or_
+
+from django.db.models import Q
 
 from ..models import NameSample, Sample
 from . import db
@@ -35,15 +40,17 @@ def add_by_name(
         seconds: datetime.fromtimestamp(now.timestamp() // seconds * seconds, UTC)
         for seconds in SLOTS.values()
     }
-    current = [db.rows(NameSample).filter(seconds=s, start=at) for s, at in starts.items()]
-    for (seconds, start), rows in zip(starts.items(), current, strict=True):
-        missing = set(names).difference(rows.filter(name__in=names).values_list("name", flat=True))
-        new = [NameSample(seconds=seconds, start=start, name=name) for name in sorted(missing)]
-        db.retried(db.rows(NameSample).bulk_create)(new, ignore_conflicts=True)
+    slots = (Q(seconds=seconds, start=start) for seconds, start in starts.items())
+    rows = db.rows(NameSample).filter(reduce(or_, slots), name__in=names)
+    missing = set(product(starts, names)).difference(rows.values_list("seconds", "name"))
+    new = [
+        NameSample(seconds=each, start=starts[each], name=name) for each, name in sorted(missing)
+    ]
+    db.retried(db.rows(NameSample).bulk_create)(new, ignore_conflicts=True)
 
     @db.transactional
     def add_to_unlocked() -> set[str]:
-        locked = [row for rows in current for row in db.lock_available(rows.filter(name__in=names))]
+        locked = list(db.lock_available(rows))
         held = Counter(row.name for row in locked)
         whole = [row for row in locked if held[row.name] == len(SLOTS)]
         for row in whole:

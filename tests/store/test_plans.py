@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import pytest
 
-from django_zmsched import Limit, enqueue_many
+from django_zmsched import Limit, batch, enqueue_many
 from django_zmsched.declare import limits
 from django_zmsched.declare.prepared import Prepared
 from django_zmsched.models import Job
-from django_zmsched.store import db
-from django_zmsched.store.jobs import claims, promotion, results
+from django_zmsched.store import batches, db
+from django_zmsched.store.jobs import claims, promotion, results, sweeps
 from django_zmsched.store.limits import lines
 from django_zmsched.store.records import Success
 from django_zmsched.store.vendors import postgres_prepared, postgres_sql
@@ -92,6 +92,35 @@ def test_each_statement_reads_only_what_it_needs(monkeypatch, planned):
     most = {"what is ready": 50, "arrivals": 50, "many names": 100, "done": 100}
     assert {step: rows for step, rows in read.items() if rows > most.get(step, 10)} == {}
     assert len(read) == 10
+
+
+@pytest.mark.parametrize("analysed", ["before any had finished", "afterwards"])
+def test_housekeeping_reads_no_finished_jobs(analysed):
+    """It looks after each write of results for as long as a batch is open."""
+    read = []
+
+    def explain_first(execute, sql, params, *rest):
+        settings, select, query = sql.partition("SELECT")
+        explain = f"{settings} EXPLAIN (ANALYZE, FORMAT JSON) {select}{query}"
+        with db.connection().connection.cursor() as cursor:
+            cursor.execute(explain, params)
+            while cursor.description is None:
+                cursor.nextset()
+            read.append(most_rows_read(cursor.fetchone()[0][0]["Plan"]))
+        return execute(sql, params, *rest)
+
+    def scene():
+        db.execute(f"TRUNCATE {Job._meta.db_table} CASCADE")
+        batch(Prepared("name", "{}") for _ in range(5000))
+        db.execute(f"ANALYZE {Job._meta.db_table}")
+        results.complete([*map(Success, claims.claim("replica", "default", ["name"], 3000))])
+        if analysed == "afterwards":
+            db.execute(f"ANALYZE {Job._meta.db_table}")
+        with db.connection().execute_wrapper(explain_first):
+            assert batches.Closer().close_finished(sweeps.agenda().now) == 0
+
+    in_a_loop(scene)
+    assert read == [1, 1]
 
 
 def test_a_session_that_has_lost_its_statements_goes_on_without(transactional_db):

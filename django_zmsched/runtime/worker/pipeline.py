@@ -146,7 +146,8 @@ class Pipeline:
 
     def _abort_revoked(self) -> None:
         running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
-        doubtful = set(running)
+        if not (doubtful := set(running)):
+            return
         if len(doubtful) > _MOST_LOOKED_UP:
             doubtful -= claims.held_by(self.replica)
         for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():

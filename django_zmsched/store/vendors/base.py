@@ -78,6 +78,10 @@ class Vendor(ABC):
         self.limit_idling(connection, seconds)
         return count
 
+    def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
+        """For a query that asks for the first entries of indexes, outside any transaction."""
+        return row(connection, sql, params)
+
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         quote, meta = connection.ops.quote_name, instances[0]._meta
         fields = [*fields, meta.pk]
@@ -93,6 +97,12 @@ class Vendor(ABC):
                     for row in instances
                 ],
             )
+
+
+def row(connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, list(params))
+        return tuple(cursor.fetchone())
 
 
 def execute(connection: Any, sql: str, params: Sequence[Any] = ()) -> int:

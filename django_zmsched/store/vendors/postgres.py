@@ -89,6 +89,9 @@ class PostgreSQL(Vendor):
     ) -> int:
         return execute(connection, f"{sql} RETURNING {_idle_limit(seconds)}", params)
 
+    def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
+        return tuple(fetch(connection, sql, list(params))[0])
+
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         if getattr(connection, "zmsched_role", None) != "loop":
             super().update_each(connection, instances, fields)  # `fetch` would put data in the SQL.

@@ -23,6 +23,7 @@ SET LOCAL enable_incremental_sort = off; SET LOCAL jit = off;
 SET LOCAL plan_cache_mode = force_generic_plan;
 """
 _TIMESTAMPTZ = 1184
+Params = Mapping[str, Any] | list[Any]
 
 
 def pending(stage: str) -> str:
@@ -47,9 +48,7 @@ def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
 )"""
 
 
-def fetch(
-    connection: Any, sql: str, params: Mapping[str, Any], *, often: bool = False
-) -> list[Any]:
+def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> list[Any]:
     """A statement that a loop runs `often` is prepared, where it can be."""
     if not (often and _is_a_loops(connection)) or connection.in_atomic_block:
         return _fetch(connection, sql, params)
@@ -71,7 +70,7 @@ def sqlstate(error: Error) -> str | None:
     return getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
 
 
-def _fetch(connection: Any, sql: str, params: Mapping[str, Any]) -> list[Any]:
+def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
     """Several statements in one message are one transaction, which suits PgBouncer too."""
     with connection.cursor() as cursor, connection.wrap_database_errors:
         if driver := getattr(connection.Database, "adapters", None):
