@@ -12,8 +12,8 @@ def new() -> str:
     with _lock:
         # Milliseconds, and below them twelve bits that count within one.
         _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
-    head = (tick >> 12) << 16 | 0x7000 | tick & 0xFFF
-    return (head << 64 | 1 << 63 | int.from_bytes(os.urandom(8)) >> 2).to_bytes(16).hex()
+    digits = tick.to_bytes(8).hex()
+    return f"{digits[1:13]}7{digits[13:]}8{os.urandom(8).hex()[1:]}"  # 8 is the variant.
 
 
 def _after_fork() -> None:

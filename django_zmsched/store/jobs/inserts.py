@@ -41,16 +41,21 @@ def insert(prepared: Prepared) -> Job:
     keyed = prepared.holds_key and (prepared.dedupe_key or prepared.coalesce_key)
     if keyed or prepared.limit_key:
         return _insert_in_transaction(prepared)
+    row = _insert_alone(prepared)
+    wakeups.announce(only_ready=_is_ready(row))
+    return _instance(row)
+
+
+@db.retried
+def _insert_alone(prepared: Prepared) -> Row:
     timeless = not (
         prepared.due_at or prepared.delay or "expires" in prepared.options or db.injected_now()
     )
     if timeless and db.vendor().has_own_job_statements:
         row = _row(prepared, datetime.now(UTC))
-        row |= db.retried(postgres_inserts.insert_due_now)(db.connection(), row | _FRESH)
-    else:
-        db.retried(_store)([row := _row(prepared, db.now())])
-    wakeups.announce(only_ready=_is_ready(row))
-    return _instance(row)
+        return row | postgres_inserts.insert_due_now(db.connection(), row, _FRESH)
+    _store([row := _row(prepared, db.now())])
+    return row
 
 
 def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:

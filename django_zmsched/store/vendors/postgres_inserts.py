@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from django.db.models import QuerySet
@@ -23,7 +24,7 @@ def insert(
     """Most columns are the same throughout a chunk, and those are sent and parsed once."""
     shared, arrays = dict(constants), {}
     for column in columns:
-        values = [row.get(column) for row in rows]
+        values = list(map(dict.get, rows, repeat(column)))
         if values.count(values[0]) == len(values):
             shared[column] = values[0]
         else:
@@ -44,11 +45,16 @@ def insert(
         return {id for (id,) in cursor.fetchall()}
 
 
-def insert_due_now(connection: Any, row: Mapping[str, Any]) -> dict[str, datetime]:
-    """The commonest enqueue, without first asking the time. Returns the columns that it set."""
+def insert_due_now(
+    connection: Any, row: Mapping[str, Any], constants: Mapping[str, str | int]
+) -> dict[str, datetime]:
+    """The commonest enqueue, without first asking the time. Returns the columns that it set.
+
+    The `constants` need no escaping. They go into the SQL, since each parameter costs time.
+    """
     with connection.cursor() as cursor:
         given = {column: value for column, value in row.items() if column not in _INSTANTS}
-        cursor.execute(_insert_due_now(tuple(given)), [*given.values()])
+        cursor.execute(_insert_due_now(tuple(given), tuple(constants.items())), [*given.values()])
         return dict.fromkeys(_INSTANTS, cursor.fetchone()[0].astimezone(UTC))
 
 
@@ -56,10 +62,14 @@ _INSTANTS = ("enqueued_at", "due_at", "next_attempt_at")
 
 
 @lru_cache
-def _insert_due_now(columns: tuple[str, ...]) -> str:
-    values = ["%s"] * len(columns) + ["statement_timestamp()"] * len(_INSTANTS)
+def _insert_due_now(given: tuple[str, ...], constants: tuple[tuple[str, str | int], ...]) -> str:
+    values = {
+        **dict.fromkeys(given, "%s"),
+        **dict.fromkeys(_INSTANTS, "statement_timestamp()"),
+        **{column: f"'{value}'" for column, value in constants},
+    }
     return (
-        f"INSERT INTO {JOB} ({', '.join(columns + _INSTANTS)}) VALUES ({', '.join(values)}) "
+        f"INSERT INTO {JOB} ({', '.join(values)}) VALUES ({', '.join(values.values())}) "
         "RETURNING due_at"
     )
 
