@@ -141,3 +141,9 @@ def test_arguments_that_do_not_fit(call, said):
 def test_refused_options(options, said):
     with pytest.raises(InvalidOption, match=said):
         echo.using(**options).enqueue()
+
+
+def test_stored_text_may_have_blanks_around_it_and_nothing_else():
+    assert payloads.decode(' {"a": 1}\r\n') == {"a": 1}
+    with pytest.raises(InvalidPayload, match="Extra data"):
+        payloads.decode('{"a": 1} {"b": 2}')

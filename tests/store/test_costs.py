@@ -215,3 +215,11 @@ def test_elsewhere_a_claim_walks_the_ready_index_and_does_not_sort(crowded):
             plan = str(cursor.fetchall())
         assert "zmsched_job_ready" in plan and "filesort" not in plan and "B-TREE" not in plan, sql
     assert reads
+
+
+def test_large_results_are_written_a_few_at_a_time(transactional_db, monkeypatch):
+    sizes, complete = [], results.complete
+    monkeypatch.setattr(db, "BATCH_BYTES", 250)
+    monkeypatch.setattr(results, "complete", lambda some: sizes.append(len(some)) or complete(some))
+    writing.write(results_of(7, DONE, Outcome("returned", "1" * 100)), 60)
+    assert max(sizes) == 2 and Job.objects.filter(state="done", result_json="1" * 100).count() == 7

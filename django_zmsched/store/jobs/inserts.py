@@ -24,7 +24,7 @@ Pair = tuple[Prepared, Row]
 T = TypeVar("T")
 
 CHUNK = 2000
-_FRESH = {
+_FRESH: dict[str, str | int] = {
     "state": "pending",
     "reason": "",
     "token": 0,
