@@ -96,6 +96,19 @@ class _Flattener:
         return {TAG: ["dict", list(flat.items())]} if TAG in flat else flat
 
 
+def _is_simple(value: object) -> bool:
+    """Most arguments are a few ids and short texts, which need no flattening."""
+    if type(value) is not dict or len(value) > 20:
+        return False
+    for name, item in value.items():
+        if type(name) is not str or len(name) > 100 or not name.isidentifier():
+            return False
+        is_id = type(item) is int and item.bit_length() <= 64
+        if not (is_id or (type(item) is str and len(item) <= 1000 and item.isprintable())):
+            return False
+    return True
+
+
 def _unwrapped(value: Any) -> Any:
     value = compat.evaluated(value)
     if isinstance(value, Promise):
@@ -189,7 +202,7 @@ def _refuse(what: str, path: list[str | int], why: str) -> NoReturn:
 def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
     """Messages name the place of a fault and never its value, since they reach logs."""
     try:
-        flat = _Flattener(limit).flatten(value, 0)
+        flat = value if _is_simple(value) else _Flattener(limit).flatten(value, 0)
     except _Refused as refused:
         _refuse(what, refused.path, refused.why)
     text = _dumps(flat)

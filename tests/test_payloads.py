@@ -82,6 +82,7 @@ def test_through_the_database(db, value):
         (lambda: [1, {"a": Decimal("NaN")}], r"argument 'value'\[1\]\['a'\] is NaN"),
         (lambda: "a\x00", "argument 'value' contains NUL"),
         (lambda: {"\ud800": 1}, "lone surrogate"),
+        (lambda: "a\ud800", "lone surrogate"),
         (lambda: {1: 2}, "has a key of type int"),
         (lambda: Effect(), "is a model instance .Effect.; pass its primary key"),
         (lambda: {1}, "is of type set"),
@@ -108,6 +109,7 @@ def test_refused_before_any_sql(make, said):
         (lambda: echo.enqueue(1, value=2), "'value' is given twice"),
         (lambda: enqueue("record"), "record: missing argument 'key'"),
         (lambda: enqueue("anything", [1]), "must be a dict"),
+        (lambda: enqueue("anything", {"a\x00": 1}), "contains NUL"),
         (lambda: echo.using(metadata={"a": object()}), "metadata 'a' is of type object"),
     ],
 )

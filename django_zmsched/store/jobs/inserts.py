@@ -66,14 +66,15 @@ def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
     with db.write(), closing(SortedSpool[Pair]()) as keyed:
         for chunk in chain(first, chunks):
             now = db.now()
-            pairs = [(each, _row(each, now, batch_id)) for each in chunk]
-            created += len(_insert_pairs([p for p in pairs if "key_scope" not in p[1]], now))
+            rows = [_row(each, now, batch_id) for each in chunk]
+            created += len(_store(plain := [row for row in rows if "key_scope" not in row]))
+            _announce(plain, now)
             # Jobs with keys wait until all are known. Callers that take the same keys in the same
             # order wait for each other, and in any other order they could deadlock.
             keyed.add(
-                (_key_order(p), (replace(p[0], metadata={}), p[1]))
-                for p in pairs
-                if "key_scope" in p[1]
+                (_key_order((each, row)), (replace(each, metadata={}), row))
+                for each, row in zip(chunk, rows, strict=True)
+                if "key_scope" in row
             )
         for pairs in _chunks(
             keyed, lambda pair: _size(pair[0]) + len(pair[1].get("metadata_json", ""))
@@ -131,9 +132,13 @@ def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
     for each, row in keyed:
         if row["id"] not in created and _insert_keyed(each, row, now).created:
             created.add(row["id"])
-    changes.request_admission((row["limit_key"] for _, row in pairs if row["stage"] == "held"), now)
-    wakeups.announce(only_ready=all(_is_ready(row) for _, row in pairs))
+    _announce([row for _, row in pairs], now)
     return [row["id"] for _, row in pairs if row["id"] in created]
+
+
+def _announce(rows: list[Row], now: datetime) -> None:
+    changes.request_admission((row["limit_key"] for row in rows if row["stage"] == "held"), now)
+    wakeups.announce(only_ready=all(map(_is_ready, rows)))
 
 
 def _without_repeats(pairs: list[Pair], now: datetime) -> list[Pair]:
