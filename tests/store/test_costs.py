@@ -107,7 +107,8 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
         return sent, {each.claim.queue for each in taken}
 
     sent, queues = zip(*in_a_loop(lambda: [turn() for _ in range(5)]), strict=True)
-    assert max(sent) <= 5 and len(set().union(*queues)) == 20
+    # Four claims, and a look at what is ready before and after them.
+    assert max(sent) <= 6 and len(set().union(*queues)) == 20
 
 
 @pytest.mark.parametrize("bulky", ["payload", "metadata"])

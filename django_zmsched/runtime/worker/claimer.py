@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, zip_longest
+from typing import NamedTuple
 from uuid import UUID
 
 from ... import conf
@@ -13,6 +14,7 @@ from ...common.progress import Progress
 from ...execution.jobs import JobExecution
 from ...store.jobs import claims
 from ...store.records import Claim
+from .backlog import AHEAD
 from .pipeline import Pipeline
 from .publisher import Publisher
 
@@ -21,6 +23,19 @@ from .publisher import Publisher
 _LEAST_SHARE = 0.3
 #: But all have had a turn before this many times what is claimed ahead has run.
 _LONGEST_ROUND = 6
+#: With this many claimed ahead, jobs are about as quick to run as to claim, so claims overlap them.
+_OVERLAP_FROM = 500
+#: For so many seconds, a look at what is ready is good for a claim.
+_FRESH = 0.03
+
+
+class _HeadStart(NamedTuple):
+    """Lets the next claim go out at once, so that the database works while the slots do."""
+
+    ready: dict[str, list[str]] = {}
+    looked_at: float = -math.inf
+    #: How many jobs will end while that claim is under way, if it takes as long as the last.
+    ending: int = 0
 
 
 class Claimer:
@@ -55,6 +70,7 @@ class Claimer:
         self._passed: set[UUID] = set()
         self._blocking: set[UUID] = set()
         self._started_seen = 0
+        self._head_start = _HeadStart()
 
     def announce(self, only_ready: bool) -> None:
         """Somebody says that there may be work."""
@@ -108,12 +124,17 @@ class Claimer:
                 backlog.low_water = -1
                 delays.append(0.05)  # It cannot tell whether it passed over a locked job.
                 return
+        ending = min(self._head_start.ending, ahead)
         # Set before the look at the room, so that a job which ends meanwhile wakes the loop.
-        backlog.low_water = low_water = full - 1 - ahead // 2
-        room = self._room(full) if len(backlog.unfinished) <= low_water else 0
+        backlog.low_water = low_water = full + ending - 1 - ahead // 2
+        room = min(self._room(full + ending), full) if len(backlog.unfinished) <= low_water else 0
+        if announced:  # That work may have come after the early look.
+            self._head_start = _HeadStart(ending=ending)
         if not room and not self._publishers:
             return
-        ready = self._ready_names()
+        (ready, looked_at, _), self._head_start = self._head_start, _HeadStart()
+        if not ready or time.monotonic() - looked_at > _FRESH:
+            ready = self._ready_names()
         for queue in ready.keys() & self._publishers:
             delays.append(self._relay(queue, ready.pop(queue)))
         more = self._take_turns(ready, room, ahead)
@@ -170,7 +191,7 @@ class Claimer:
         self._line = line[:]
         least = math.ceil(ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
         taken: list[list[JobExecution]] = []
-        more = False
+        began, more = time.monotonic(), False
         try:
             for place, queue in enumerate(line):
                 share = min(
@@ -184,6 +205,10 @@ class Claimer:
                     taken.append(self._pipeline.accept(claimed))
                     room, more = room - len(claimed), more or len(claimed) == share
                     self.misses = 0 if claimed else self.misses + 1
+            if more and ahead >= _OVERLAP_FROM:
+                # Once the slots run, each round trip ends in a long wait for the interpreter.
+                ending = int(ahead * (time.monotonic() - began) / AHEAD)
+                self._head_start = _HeadStart(self._ready_names(), time.monotonic(), ending)
         finally:  # What was claimed must start, even if a later claim fails.
             self._offer([*filter(None, chain(*zip_longest(*taken)))])
         return more
