@@ -166,7 +166,7 @@ class Audit:
 
 
 def recoveries(kills):
-    """Seconds from each kill until the last job that it interrupted had started again."""
+    """Seconds from each kill until the last job that it interrupted started again, and its name."""
     for killed_at, calm, replica, ids in kills:
         waits = []
         # A workflow's start is that after its last wait.
@@ -177,6 +177,6 @@ def recoveries(kills):
             ]
             # Only jobs that then ran to their end: of the others, the restart is not on record.
             if job.state == "done" and lost and lost[-1] == len(events) - 1:
-                waits.append(job.started_at.timestamp() - killed_at)
+                waits.append((job.started_at.timestamp() - killed_at, job.name))
         if waits:
             yield calm, max(waits)

@@ -103,16 +103,16 @@ def _report(audit, faults, watch):
     )
     print(f"Instants:  {listed(instants)}")
     waits = list(recoveries(faults.kills))
-    if calm := [seconds for was_calm, seconds in waits if was_calm]:
-        print(
-            f"Recovery:  {max(calm):.2f} s at worst from a kill alone (target {LEASE + 2 * POLL} s)"
-        )
+    if calm := [wait for was_calm, wait in waits if was_calm]:
+        (seconds, name), target = max(calm), LEASE + 2 * POLL
+        print(f"Recovery:  {seconds:.2f} s at worst from a kill alone ({name}; target {target} s)")
     if waits:
-        print(f"           {max(each for _, each in waits):.2f} s at worst amid the other faults")
+        seconds, name = max(wait for _, wait in waits)
+        print(f"           {seconds:.2f} s at worst amid the other faults ({name})")
     print(f"Probes:    {watch.answered:,} answered by the one replica that could")
     checks = {
         **audit.checks(),
-        "no replica stood still while it reported health": watch.stood_still,
+        "no replica stood still while it reported health": [*watch.stood_still.values()],
         "no limit gave out more room than it has": watch.overfull,
         "SIGTERM ended with status 0": faults.unclean_exits,
     }

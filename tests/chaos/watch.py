@@ -19,7 +19,7 @@ PATIENCE = 5 * LEASE
 
 class Watch:
     def __init__(self, seats):
-        self.stood_still, self.overfull, self.answered = [], [], 0
+        self.stood_still, self.overfull, self.answered = {}, [], 0
         self._seats, self._over = seats, threading.Event()
         #: By seat: its probe, and since when which replica has been healthy without finishing it.
         self._probes, self._healthy = {}, {}
@@ -47,8 +47,9 @@ class Watch:
             self._probes[seat] = enqueue(f"probe {seat.number}", queue="probes").pk
             self._healthy.pop(seat, None)
         healthy = Replica.objects.filter(name=seat.name(), trouble="", expires_at__gt=now())
-        name = healthy.values_list("name", flat=True).first()
+        name, busy = healthy.values_list("name", "busy").first() or (None, 0)
         if name is None or self._healthy.get(seat, [None])[0] != name:
             self._healthy[seat] = name, time.monotonic()
-        elif time.monotonic() - self._healthy[seat][1] > PATIENCE and name not in self.stood_still:
-            self.stood_still.append(name)
+        elif time.monotonic() - self._healthy[seat][1] > PATIENCE:
+            found = f"{name} at {now():%X}, {busy} busy, with a probe that is {probe.state}"
+            self.stood_still.setdefault(name, f"{found} on {probe.replica or 'no replica'}")
