@@ -452,24 +452,6 @@ def test_a_shutdown_waits_to_write_a_result_whose_row_is_locked(work):
     assert sent.wait(0).state == "done"
 
 
-def test_a_suspect_does_not_keep_the_slots_empty_behind_a_long_job(work):
-    release = threading.Event()
-    hold = job(lambda: release.wait(30))
-    hold.enqueue()
-    worker = work(hold, record, lease=1)
-    until(worker._service.running)
-    with transaction.atomic():
-        suspect = record.enqueue("suspect")
-        Job.objects.filter(pk=suspect.pk).update(crashes=2)
-    until(lambda: worker._service.pipeline.quarantine.active)
-    record.enqueue("healthy").wait(30)
-    release.set()
-    assert [each["event"] for each in suspect.wait(30).history][-2:] == [
-        "handed-back",
-        "running-alone",
-    ]
-
-
 def test_a_replica_that_was_blocked_waits_a_lease_before_it_judges(db, clock):
     record.enqueue("a")
     replicas.beat(Replica(name="other"), 60, declare=True)

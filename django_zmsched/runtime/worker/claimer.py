@@ -83,17 +83,18 @@ class Claimer:
         began, claimed, was_idle = time.monotonic(), self.claimed, self._holds_nothing()
         announced, self._announced = self._announced, False
         delays = [conf.settings().poll_interval]
+        quarantine = self._pipeline.quarantine
         try:
             self._backlog.hand_back_overdue()
-            self._pipeline.quarantine.advance()
+            quarantine.advance(self._pipeline.ran_dry_at)
             if self._pipeline.writer.behind:
                 delays.append(0.1)
-            elif not self._pipeline.quarantine.active:
+            elif not quarantine.active:
                 self._claim(self._backlog.ahead() if ahead else 0, delays, announced=announced)
         except BaseException:
             self._pipeline.suspect_strays()
             raise
-        if self._pipeline.quarantine.active:
+        if quarantine.active or quarantine.suspects:
             delays.append(0.02)
         if was_idle and self.claimed == claimed:
             self.idle_at = began
@@ -108,6 +109,7 @@ class Claimer:
             return math.inf
         # In this order, a job that starts in between counts twice, which is the safe side.
         waiting = sum(not each.began for each in list(self._backlog.unfinished))
+        waiting += len(self._pipeline.quarantine.suspects)
         return max(0, self._max_jobs - waiting - self._pipeline.slots.started())
 
     def _claim(self, ahead: int, delays: list[float], *, announced: bool) -> None:

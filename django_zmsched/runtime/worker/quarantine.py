@@ -1,5 +1,7 @@
 """Runs jobs that were lost in two crashes one by one, so that a third can be blamed on one."""
 
+import logging
+import math
 import time
 from collections import deque
 from datetime import timedelta
@@ -7,11 +9,13 @@ from datetime import timedelta
 from ...execution.conclusion import Result
 from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
+from ...execution.observers import log_job
 from ...store.jobs import claims
 from .backlog import Backlog
 from .writer import Writer
 
 _UNSTARTED = Decision("unstarted")
+_ALONE = "was lost in two crashes, so this process starts no other job until it has ended"
 
 
 class Quarantine:
@@ -24,27 +28,43 @@ class Quarantine:
         self._waiting_since = 0.0
         #: Doubles each time that it runs out, so that a suspect does get its turn in the end.
         self._patience = lease
+        #: Since when nothing else has been claimed.
+        self._active_since = 0.0
+        #: While other jobs have their turn: when it began, and when it ends at the latest.
+        self._pause: tuple[float, float] | None = None
 
     @property
     def active(self) -> bool:
         """While it is, nothing else may be claimed."""
-        return bool(self.suspects) or self._one_is_running
+        return self._one_is_running or bool(self.suspects and not self._pause)
 
     def add(self, suspect: JobExecution) -> None:
-        if not self.suspects:
-            self._waiting_since = time.monotonic()
+        if not self.active:
+            self._waiting_since = self._active_since = time.monotonic()
         self.suspects.append(suspect)
 
-    def advance(self) -> None:
-        """Start the next suspect, if every other job has ended and its result is written."""
+    def advance(self, ran_dry_at: float = math.inf) -> None:
+        """Start the next suspect, if every other job has ended and its result is written.
+
+        Slow suspects in a row would starve the queues. So once they have kept the process for a
+        lease, other jobs get it for as long, or until the claims run dry.
+        """
+        now = time.monotonic()
         others_are_over = not self._backlog.unfinished and self._writer.idle
         if self._one_is_running:
             if not others_are_over:
                 return
-            self._one_is_running, self._waiting_since = False, time.monotonic()
+            self._one_is_running, self._waiting_since = False, now
+            if (kept := now - self._active_since) > self._lease:
+                self._pause = now, now + kept
+        if self._pause:
+            began, ends = self._pause
+            if ran_dry_at < began and now < ends:
+                return
+            self._pause, self._waiting_since, self._active_since = None, now, now
         if self.suspects and others_are_over:
             self._start(self.suspects.popleft())
-        elif self.suspects and time.monotonic() - self._waiting_since > self._patience:
+        elif self.suspects and now - self._waiting_since > self._patience:
             # A long job must not keep the other slots empty, and may itself wait for one of them.
             self._patience *= 2
             self.hand_back(Decision("deferred", delay=timedelta(seconds=self._patience)))
@@ -54,6 +74,7 @@ class Quarantine:
         self._patience = self._lease
         if claims.record_running_alone(suspect.claim):
             self._one_is_running = True
+            log_job(logging.WARNING, suspect.claim, _ALONE)
             self._backlog.put([suspect])
         else:
             self._writer.submit(Result(suspect.claim, suspect.spec, _UNSTARTED))
