@@ -163,6 +163,10 @@ def _time(text: str, zone: str | None, fold: int) -> time:
     return read.replace(tzinfo=ZoneInfo(zone) if zone else read.tzinfo, fold=fold)
 
 
+def _missing(why: str) -> NoReturn:
+    raise InvalidPayload(why)
+
+
 _REVIVERS: dict[str, Callable[..., Any]] = {
     "datetime": _datetime,
     "time": _time,
@@ -171,6 +175,9 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "dict": dict,
+    # These two stand only around a whole result, or in its place.
+    "typed": lambda plain: plain,
+    "missing": _missing,
 }
 
 
@@ -218,6 +225,8 @@ def decode(text: str) -> Any:
         if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
         return value
+    except InvalidPayload:
+        raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
         # Only the parser's own messages are sure to quote nothing of the text.
         why = error if isinstance(error, json.JSONDecodeError) else type(error).__name__

@@ -3,7 +3,9 @@ import re
 from mypy import api
 
 PROGRAM = """
-from django_zmsched import JobContext, ScheduleContext, cron, job
+from typing import Any, assert_type
+
+from django_zmsched import JobContext, Prepared, ScheduleContext, cron, job
 
 @job
 def bare(user_id: int, urgent: bool = False) -> str: return ""
@@ -26,6 +28,21 @@ async def steps(ctx: JobContext) -> None:
     count: int = ctx.step("a", lambda: 1) + await ctx.astep("b", later) + await ctx.astep("c", int)
     word: str = ctx.step("a", lambda: 1)  # wrong
     word = await ctx.astep("b", later)  # wrong
+
+@job
+async def fetch(url: str) -> bytes: return b""
+
+@job
+def loose(n: int) -> Any: ...
+
+assert_type(bare.prepare(7), Prepared[str])
+assert_type(with_context.using(delay=5).prepare(7), Prepared[int])
+assert_type(fetch.prepare("u"), Prepared[bytes])
+assert_type(fetch.using(delay=5).prepare("u"), Prepared[bytes])
+assert_type(durable.prepare(), Prepared[None])
+mixed: list[Prepared] = [bare.prepare(7), fetch.prepare("u"), loose.prepare(1)]
+other: Prepared[int] = bare.prepare(7)  # wrong
+loose.prepare("7")  # wrong
 
 bare.enqueue("7")  # wrong
 bare.using(priority=1).enqueue(7, urgnt=True)  # wrong

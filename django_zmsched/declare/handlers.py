@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ContextDecorator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from types import NoneType
 from typing import Any, ClassVar
 
 from asgiref.sync import iscoroutinefunction
@@ -136,6 +137,16 @@ class Handler:
     def shapes(self) -> dict[str, Any]:
         """Read on first use, since an annotation may name a class that is defined further down."""
         return hints.of_parameters(self.function)
+
+    @cached_property
+    def returns(self) -> Any:
+        """The annotation of its result."""
+        return hints.of_result(self.function)
+
+    @property
+    def returns_nothing(self) -> bool:
+        """Whether it is annotated `-> None`."""
+        return self.returns is NoneType
 
     def dumped(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return shapes.dump_all(self.shapes, arguments) if self.shapes else arguments

@@ -21,14 +21,24 @@ OTHERS = "**"
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
     """By name. It is empty if none of them matters."""
-    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    names = _names_around(inner)
+    names = _names_seen_by(function)
     hints = {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
         for name, each in compat.signature(function).parameters.items()
         if name != "ctx"
     }
     return hints if any(matters(hint) for hint in hints.values()) else {}
+
+
+def of_result(function: Callable[..., Any]) -> Any:
+    """Return its return annotation, or Any if it has none that can be read."""
+    hint = compat.signature(function).return_annotation
+    return Any if hint is inspect.Signature.empty else _resolved(hint, _names_seen_by(function))
+
+
+def _names_seen_by(function: Callable[..., Any]) -> dict[str, Any]:
+    inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    return _names_around(inner)
 
 
 def _names_around(defined: Any) -> dict[str, Any]:

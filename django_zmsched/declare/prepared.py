@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, Generic, TypedDict
 from uuid import UUID
 
 from .. import conf, payloads
@@ -13,6 +13,16 @@ from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
 from . import jobspec, shapes
 from .jobspec import DeclaredJob, JobSpec
+
+if TYPE_CHECKING:
+    # Type checkers bring this module with them. Python's own TypeVar has no default before 3.13.
+    from typing_extensions import TypeVar
+
+    Result = TypeVar("Result", covariant=True, default=Any)
+else:
+    from typing import TypeVar
+
+    Result = TypeVar("Result", covariant=True)
 
 
 class Options(TypedDict, total=False):
@@ -31,7 +41,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(slots=True)
-class Prepared:
+class Prepared(Generic[Result]):
     """Middleware may read `id`, `name` and `queue`, and change `metadata` and `correlation_id`."""
 
     name: str

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import datetime
+from types import GenericAlias
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -27,7 +28,7 @@ from ..declare.backoff import Backoff
 from ..declare.decorators import TimingOptions
 from ..declare.jobspec import DeclaredJob, note_origin, spec_of
 from ..declare.limits import Limit
-from ..declare.prepared import Options, Prepared, prepare, read_options
+from ..declare.prepared import Options, Prepared, Result, prepare, read_options
 from ..exceptions import InvalidPayload
 
 if TYPE_CHECKING:
@@ -60,17 +61,23 @@ class JobOptions(TypedDict, total=False):
     rerun: bool
 
 
-class Enqueuer(Generic[P]):
-    """A job together with options for enqueueing it."""
+class Enqueuer(Generic[P, Result]):
+    """A job together with options for enqueueing it. `Result` is what its function returns."""
 
     def __init__(self, job: DeclaredJob, options: Mapping[str, Any]) -> None:
         self._job = job
         self._using = options
 
-    def using(self, **options: Unpack[Options]) -> Enqueuer[P]:
+    def using(self, **options: Unpack[Options]) -> Enqueuer[P, Result]:
         return Enqueuer(self._job, read_options(options, self._using))
 
-    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
+    @overload
+    def prepare(
+        self: Enqueuer[P, Coroutine[Any, Any, R]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Prepared[R]: ...
+    @overload
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[Result]: ...
+    def prepare(self, /, *args: Any, **kwargs: Any) -> Prepared:
         """Check the arguments, for `enqueue_many` or `batch` to store."""
         spec = spec_of(self._job)
         registry.expect(self._job)
@@ -93,12 +100,14 @@ class Enqueuer(Generic[P]):
         return await sync_to_async(self.enqueue)(*args, **kwargs)
 
 
-class JobFunction(DeclaredJob, Enqueuer[P], Generic[P, F]):
+class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
     """What `@job` makes of a function. `P` is its parameters without `ctx`."""
 
     if TYPE_CHECKING:
         __call__: F
     else:
+        # An annotation may leave `Result` out, which Generic would refuse.
+        __class_getitem__ = classmethod(GenericAlias)
 
         def __call__(self, /, *args, **kwargs):
             return self._function(*args, **kwargs)
@@ -173,19 +182,19 @@ class _JobDecorator(Protocol):
     @overload
     def __call__(
         self, function: Callable[Concatenate[JobContext, P], R], /
-    ) -> JobFunction[P, Callable[Concatenate[JobContext, P], R]]: ...
+    ) -> JobFunction[P, Callable[Concatenate[JobContext, P], R], R]: ...
     @overload
-    def __call__(self, function: Callable[P, R], /) -> JobFunction[P, Callable[P, R]]: ...
+    def __call__(self, function: Callable[P, R], /) -> JobFunction[P, Callable[P, R], R]: ...
 
 
 @overload
 def job(
     function: Callable[Concatenate[JobContext, P], R], /, **options: Unpack[JobOptions]
-) -> JobFunction[P, Callable[Concatenate[JobContext, P], R]]: ...
+) -> JobFunction[P, Callable[Concatenate[JobContext, P], R], R]: ...
 @overload
 def job(
     function: Callable[P, R], /, **options: Unpack[JobOptions]
-) -> JobFunction[P, Callable[P, R]]: ...
+) -> JobFunction[P, Callable[P, R], R]: ...
 @overload
 def job(**options: Unpack[JobOptions]) -> _JobDecorator: ...
 def job(function: Any = None, /, **options: Any) -> Any:
