@@ -123,7 +123,11 @@ def _apply(
 
 
 def pause_queue(name: str) -> bool:
-    return db.rows(PausedQueue).get_or_create(name=name, defaults={"paused_at": db.now()})[1]
+    if db.rows(PausedQueue).filter(name=name).exists():
+        return False
+    paused = PausedQueue(name=name, paused_at=db.now())
+    db.rows(PausedQueue).bulk_create([paused], ignore_conflicts=True)
+    return True
 
 
 def resume_queue(name: str) -> bool:

@@ -121,8 +121,8 @@ def mark_done(
         changes.request_admission([claim.limit_key], now or db.now())
     # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
     # the marker, which then matches nothing, or after the effect.
-    if last and vendor.has_own_job_statements and postgres_results.can_mark_and_commit(connection):
-        marked = postgres_results.mark_and_commit(connection, marker, params)
+    if last and vendor.has_own_job_statements and postgres_results.can_mark(connection):
+        marked = postgres_results.mark(connection, marker, params, lease)
     else:
         marked = bool(vendor.update_and_limit_idling(connection, marker, params, lease))
     if marked and not again:

@@ -9,7 +9,7 @@ from django.db import DataError, Error, InterfaceError, OperationalError
 from ... import compat
 from . import postgres_prepared
 from .base import ErrorKind, Vendor, execute
-from .postgres_sql import fetch, sqlstate
+from .postgres_sql import fetch, idle_limit, sqlstate
 
 #: For one look at one socket, which epoll would make three system calls of.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -82,12 +82,12 @@ class PostgreSQL(Vendor):
                 raw.cancel()
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
-        execute(connection, f"SELECT {_idle_limit(seconds)}")
+        execute(connection, f"SELECT {idle_limit(seconds)}")
 
     def update_and_limit_idling(
         self, connection: Any, sql: str, params: Sequence[Any], seconds: float
     ) -> int:
-        return execute(connection, f"{sql} RETURNING {_idle_limit(seconds)}", params)
+        return execute(connection, f"{sql} RETURNING {idle_limit(seconds)}", params)
 
     def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
         return tuple(fetch(connection, sql, list(params))[0])
@@ -141,8 +141,3 @@ class _ReadCommitted:
         if hasattr(cursor := context["cursor"].cursor, "pgresult"):
             cursor.nextset()  # psycopg 3 starts at the first result, 2 at the last.
         return result
-
-
-def _idle_limit(seconds: float) -> str:
-    milliseconds = min(max(int(seconds * 1000), 1), 2**31 - 1)
-    return f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', true)"

@@ -11,7 +11,7 @@ from ... import compat
 from ..records import Success
 from . import postgres_prepared
 from .base import set_done
-from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch, sqlstate
+from .postgres_sql import JOB, NOW, REQUEST_ADMISSION, array, fetch, idle_limit, sqlstate
 from .postgres_stages import let_through
 
 _SET_DONE = set_done(
@@ -101,34 +101,31 @@ def complete(
     return [successes[place - 1] for place in places if place], 0 in places
 
 
-_GONE = "zmsched: the claim is gone, so its transaction is rolled back"
-
-
-def can_mark_and_commit(connection: Any) -> bool:
-    """psycopg2 would send a COMMIT of its own, and binding on the server allows one statement."""
+def can_mark(connection: Any) -> bool:
+    """Whether `mark` may be used: it sends two statements, and one lasts until the commit."""
     binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
     is_psycopg3 = hasattr(connection.Database, "adapters")
     alone = connection.autocommit and not connection.in_atomic_block
     return is_psycopg3 and binds_itself and (alone or compat.commits_on_exit(connection))
 
 
-def mark_and_commit(connection: Any, marker: str, params: Sequence[Any], then: str = "") -> bool:
-    """Both in one message. A marker that matches no row raises, so the COMMIT is not reached.
+def mark(connection: Any, marker: str, params: Sequence[Any], lease: float, then: str = "") -> bool:
+    """Send a fenced update as a prepared statement, and return whether it matched its job.
 
-    `then` has further parts for the statement's WITH.
+    `then` has further parts for the statement's WITH. The COMMIT is not sent along, since only an
+    error could keep it from being reached, and the server logs a failed statement with its values.
     """
-    sql = f"""WITH marked AS ({marker} RETURNING id){then}
-        SELECT coalesce((SELECT '1' FROM marked), '{_GONE}')::int"""
-    commit = "; COMMIT" * connection.in_atomic_block
+    sql = f"WITH marked AS ({marker} RETURNING id){then} SELECT {idle_limit(lease)} FROM marked"
     connection.validate_no_broken_transaction()
     try:
         call = postgres_prepared.call_of(connection, sql)
         with connection.wrap_database_errors:
-            connection.connection.execute(f"SET LOCAL enable_seqscan = off; {call}{commit}", params)
+            cursor = connection.connection.execute(
+                f"SET LOCAL enable_seqscan = off; {call}", params
+            )
     except Error as error:
-        if _GONE in str(error).partition("\n")[0]:
-            return False
         if sqlstate(error) in postgres_prepared.SESSION_CHANGED:
             postgres_prepared.forbid(connection)
         raise
-    return True
+    cursor.nextset()
+    return bool(cursor.rowcount)

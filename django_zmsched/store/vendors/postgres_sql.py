@@ -35,6 +35,12 @@ def still(stage: str) -> str:
     return f"state || ' ' || stage = 'pending {stage}'"
 
 
+def idle_limit(seconds: float) -> str:
+    """An expression that has the server end the transaction if it sits idle for so long."""
+    milliseconds = min(max(int(seconds * 1000), 1), 2**31 - 1)
+    return f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', true)"
+
+
 def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
     """A recursive query for the first row of each group in an index, at one seek each."""
     columns = f"{group}, {then_by}" if then_by else group

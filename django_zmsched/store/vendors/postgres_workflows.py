@@ -1,17 +1,15 @@
 """PostgreSQL's statements for steps and children."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from ...models import InboxItem, Step
-from . import postgres_prepared
 from .postgres_sql import JOB, NOW, array, fetch
 
 _INBOX = InboxItem._meta.db_table
 
-#: Follows the fence, in `mark_and_commit`.
+#: Follows the fence, in `postgres_results.mark`.
 ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
 ), added AS (INSERT INTO {Step._meta.db_table}
     (job_id, name, use, kind, finished_at, started_at, result_json, error_type, error_text)
@@ -19,31 +17,6 @@ ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp(
         %s::text, %s::text, %s::text
     FROM marked, given
 )"""
-
-# As when jobs are made done: a locked row is passed over, so that it holds up no other job.
-_ADD_STEPS = f"""
-WITH advanced AS (
-    UPDATE {JOB} job SET checkpoints = step.written + 1, attempts = 0
-    FROM json_to_recordset(%s::json) AS step (
-        id uuid, token int, claim_id bigint, written int, name text, use int, kind text,
-        seconds float8, result_json text, error_type text, error_text text
-    ), LATERAL (
-        SELECT ctid, token, claim_id, checkpoints FROM {JOB} WHERE id = step.id
-        LIMIT 1 FOR UPDATE SKIP LOCKED
-    ) held
-    WHERE job.ctid = held.ctid AND held.token = step.token AND held.claim_id = step.claim_id
-        AND coalesce(held.checkpoints, 0) = step.written
-    RETURNING step.*
-), added AS (
-    INSERT INTO {Step._meta.db_table}
-        (job_id, name, use, kind, finished_at, started_at, result_json, error_type, error_text)
-    SELECT id, name, use, kind, statement_timestamp(),
-        statement_timestamp() - seconds * interval '1 second', result_json, error_type, error_text
-    FROM advanced
-)
-SELECT claim_id FROM advanced
-"""
-_ONE_PLAN = "SET LOCAL enable_seqscan = off; SET LOCAL plan_cache_mode = force_generic_plan;"
 
 _LINK = f"""
 INSERT INTO {_INBOX} (job_id, name, use, state, child_id, owned)
@@ -74,16 +47,6 @@ _ENDED = f"""
 SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
 ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 """
-
-
-def add_steps(connection: Any, steps: Sequence[Mapping[str, Any]]) -> set[int]:
-    """Of several jobs, each under its fence. Returns the claim ids of those that it added."""
-    call = postgres_prepared.call_of(connection, _ADD_STEPS)
-    with connection.wrap_database_errors:
-        cursor = connection.connection.execute(f"{_ONE_PLAN} {call}", [json.dumps(steps)])
-        while cursor.description is None:
-            cursor.nextset()
-        return {claim_id for (claim_id,) in cursor.fetchall()}
 
 
 def link(

@@ -10,12 +10,10 @@ from ...models import Job, Step
 from .. import db
 from ..jobs import claims
 from ..records import Call, Checkpoint, Claim, ClaimKey
-from ..vendors import postgres_prepared, postgres_results, postgres_workflows
-from .shared_commits import SharedCommits
+from ..vendors import postgres_results, postgres_workflows
 
 _ADVANCE = f"""UPDATE {Job._meta.db_table} SET checkpoints = %s, attempts = %s
     WHERE {claims.FENCE} AND coalesce(checkpoints, 0) = %s"""
-_shared = SharedCommits()
 
 
 def advanced(claim: Claim) -> Claim:
@@ -80,13 +78,10 @@ def add_step(
     connection = db.connection()
     # Any other open transaction is a caller's, such as a TestCase's, and not ours to commit.
     ours = db.vendor().has_own_job_statements and (atomic or not connection.in_atomic_block)
-    if ours and postgres_results.can_mark_and_commit(connection):
-        shares = not (atomic or db.injected_now()) and postgres_prepared.is_allowed(connection)
-        if shares and _shared.add(connection, claim, call, point, seconds):
-            return
+    if ours and postgres_results.can_mark(connection):
         params = [*_advance_params(claim), db.injected_now(), *call, seconds, *point[:3]]
         then = postgres_workflows.ADD_STEP
-        if not postgres_results.mark_and_commit(connection, _ADVANCE, params, then):
+        if not postgres_results.mark(connection, _ADVANCE, params, lease, then):
             raise _lost(claim)
         return
     with db.write(savepoint=False):

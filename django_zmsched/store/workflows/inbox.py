@@ -3,7 +3,6 @@
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from django.db import IntegrityError
 from django.db.models import QuerySet
 
 from ... import payloads
@@ -34,15 +33,11 @@ def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> Non
         if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
             return
         raise InvalidOption(f"job {job_id} has {MOST_EVENTS:,} events waiting, and takes no more")
-    now, event = db.now(), {"name": name, "value_json": payloads.escaped(value_json)}
-    try:
-        with db.savepoint_if_needed():
-            db.rows(InboxItem).create(
-                job_id=job_id, state="sent", key_digest=digest, sent_at=now, notice_at=now, **event
-            )
-    except IntegrityError:
-        if not digest:
-            raise
+    now, value_json = db.now(), payloads.escaped(value_json)
+    event = InboxItem(job_id=job_id, name=name, state="sent", value_json=value_json)
+    event.key_digest, event.sent_at, event.notice_at = digest, now, now
+    # A repeat must not fail, since PostgreSQL logs a failed statement with its values.
+    db.rows(InboxItem).bulk_create([event], ignore_conflicts=bool(digest))
     wakeups.announce()
 
 
