@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.http import urlencode
 from django.utils.translation import gettext as _
@@ -27,7 +27,7 @@ class BatchAdmin(Pages):
         return groups.batches()
 
     def detail(self, request: HttpRequest, row: Any) -> HttpResponse:
-        failed = db.rows(Job).filter(batch_id=row.id, state__in=["dead", "cancelled"])
+        failed = row.jobs.filter(state__in=["dead", "cancelled"])
         shown = failed.only("name", "state", "reason", "error_type", "finished_at")
         [progress] = groups.progress([row])
         return self.render(
@@ -47,30 +47,43 @@ class BatchAdmin(Pages):
             return self.gone(request)
         if "post" not in request.POST:
             return self._ask(request, groups.batches(str(batch.pk)).get())
-        unfinished = Q(batch_id=batch.id) & operations.APPLIES["cancel"]
-        count = sum(operations.in_batches(operations.cancel, unfinished))
+        own = operations.cancellable_members(batch.id)
+        count = sum(operations.in_batches(operations.cancel, own))
         text = ngettext("%s job was cancelled.", "%s jobs were cancelled.", count)
         text %= words.count(count)
         if count:
             self.log_change(request, batch, text)
-        self.tell(request, count, text, _("All of its jobs had finished."))
+        left = _left_running(batch.jobs.filter(operations.APPLIES["cancel"]).count())
+        self.tell(
+            request, count, f"{text} {left}".strip(), left or _("All of its jobs had finished.")
+        )
         return None
 
     def _ask(self, request: HttpRequest, batch: Any) -> HttpResponse:
         [progress] = groups.progress([batch])
         text = _("Batch %(id)s of %(name)s has %(count)s of %(total)s unfinished, to be cancelled.")
-        counts = {"count": words.count(progress.unfinished), "total": words.count(batch.total)}
+        own = db.rows(Job).filter(operations.cancellable_members(batch.id))
+        counts = {"count": words.count(count := own.count()), "total": words.count(batch.total)}
         text %= {"id": batch.pk, "name": batch.job_name or "?", **counts}
         callback = groups.on_failure(batch) if batch.state == "open" else ""
         then = _("Then %s is enqueued.") % callback if callback else _("No callback is enqueued.")
-        running = progress.states["running"]
+        running, left = own.filter(state="running").count(), progress.unfinished - count
         return self.confirm(
             request,
             _("Cancel the batch?"),
             f"{text} {then}",
             _("Cancel its jobs"),
-            warnings=[will_be_aborted(running)] if running else [],
+            warnings=[*filter(None, [running and will_be_aborted(running), _left_running(left)])],
         )
+
+
+def _left_running(count: int) -> str:
+    text = ngettext(
+        "%s job goes on, since somebody else has asked for it too.",
+        "%s jobs go on, since somebody else has asked for them too.",
+        count,
+    )
+    return text % words.count(count) if count > 0 else ""
 
 
 class LimitAdmin(Pages):

@@ -13,6 +13,7 @@ from django.utils.translation import gettext as _
 from .. import payloads
 from ..common import values
 from ..declare import registry
+from ..declare.results import why_missing
 from ..exceptions import InvalidOption
 from ..models import Job
 from ..reports import jobs, names, queues, timeline, words, workflows
@@ -89,7 +90,7 @@ class JobAdmin(Pages):
             detail = row.progress_detail
         stored = {
             _("Payload"): row.payload_json,
-            _("Result"): row.result_json,
+            _("Result"): None if why_missing(row.result_json) else row.result_json,
             _("Progress"): detail is not None and payloads.encode(detail, "detail"),
             _("Metadata"): row.metadata_json,
         }
@@ -103,7 +104,7 @@ class JobAdmin(Pages):
             explanation=timeline.explain(row, cluster, with_message=sees_data(request)),
             callback_of=callback_of,
             flow=workflows.read(row),
-            sleeps=(row.waits_for or "").startswith("sleep:"),
+            sleeps=any(call.kind == "sleep" for call in lifecycle.awaited(row)),
             has_date=row.next_attempt_at != lifecycle.NEVER,
             entries=timeline.entries(row),
             data={k: words.pretty(v) for k, v in stored.items() if v and sees_data(request)},
@@ -123,9 +124,9 @@ class JobAdmin(Pages):
     def _send(self, request: HttpRequest) -> HttpResponse | None:
         if (job := self.selected(request).first()) is None:
             return self.gone(request)
-        kind, _colon, name = (job.waits_for or "").partition(":")
+        name = next(iter(workflows.awaited_events(job)), "")
         typed = request.POST if "post" in request.POST else None
-        form = EventForm(typed, initial={"name": name * (kind == "receive")}, label_suffix="")
+        form = EventForm(typed, initial={"name": name}, label_suffix="")
         if form.is_valid():
             try:
                 sent = job.send(name := form.cleaned_data["name"], form.cleaned_data["value"])

@@ -11,7 +11,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import payloads
 from ..declare.jobspec import dotted_path
-from ..exceptions import Aborted
+from ..declare.results import why_missing
+from ..exceptions import Aborted, InvalidPayload
+from ..models.results import PENDING
 from .framework import Task, TaskError, TaskException, TaskResult, TaskResultStatus, normalize_json
 
 if TYPE_CHECKING:
@@ -62,6 +64,8 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
     status = _STATUSES[job.state]
     if job.state == "running" and job.started_at is None:  # A relay has it.
         status = TaskResultStatus.READY
+    if job.result_json == PENDING:
+        status = TaskResultStatus.RUNNING
     failures = [each for each in job.history if each.keys() >= _OF_A_FAILURE]
     # A replay starts the count again, and a long history loses its beginning.
     failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
@@ -72,9 +76,15 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
     if job.state == "cancelled" or job.reason in ("crashed", "damaged"):
         why = f"The job is {job.state}: {job.reason}"
         errors.append(TaskError(exception_class_path=dotted_path(Aborted), traceback=why))
+    if lacking := status == TaskResultStatus.SUCCESSFUL and why_missing(job.result_json):
+        status = TaskResultStatus.FAILED
+        errors.append(
+            TaskError(exception_class_path=dotted_path(InvalidPayload), traceback=lacking)
+        )
     tries = [(each["replica"], each["started_at"]) for each in failures]
     # A timeout is recorded while its attempt still runs.
-    running = status == TaskResultStatus.RUNNING and job.timed_out_token != job.token
+    running = status == TaskResultStatus.RUNNING and not job.finished
+    running = running and job.timed_out_token != job.token
     if running or job.state == "done":
         tries.append((job.replica, job.started_at))
     # The framework counts attempts by this list.
@@ -94,7 +104,9 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
         errors=errors,
         worker_ids=workers,
     )
-    return update(result, _return_value=job.result)
+    return update(
+        result, _return_value=job.result if status == TaskResultStatus.SUCCESSFUL else None
+    )
 
 
 def update(result: TaskResult[Any, Any], **fields: object) -> TaskResult[Any, Any]:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .. import clock
@@ -33,6 +33,11 @@ class Execution(ABC):
     #: For a runner to set. The `atomic()` blocks are those that were open before the handler.
     callers_blocks = 0
     after_checkpoint: Callable[[], object] | None = None
+    #: The thread that calls the handler, and its task if it is async.
+    thread_id = 0
+    task: "asyncio.Task[Any] | None" = None
+    #: Awaited when an async handler has ended, with its error. It may raise another.
+    wind_up: Callable[[BaseException | None], Awaitable[None]] | None = None
 
     #: Monotonic times.
     began: float | None = None
@@ -61,7 +66,7 @@ class Execution(ABC):
         return True
 
     def begin(self) -> Context:
-        self.began = time.monotonic()
+        self.began, self.thread_id = time.monotonic(), threading.get_ident()
         current.context.set(ctx := self.context())
         if self.timeout is not None and not self.atomic:
             self.start_timer()

@@ -12,6 +12,7 @@ from ..enqueueing import middleware
 from ..store import db
 from .base import Execution
 from .context import Context, on_abort
+from .workflows import tasks
 
 
 def call_sync(execution: Execution) -> None:
@@ -34,19 +35,22 @@ async def call_async(execution: Execution) -> None:
     """Await it as a task of its own, which has its own context and can be cancelled."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
+    execution.task = task
+    tasks.watch(loop, task)
     try:
         ctx = execution.begin()
         on_abort(execution.signal, lambda: loop.call_soon_threadsafe(execution.cancel, task))
         execution.signal.raise_if_aborted()
         if middleware.hooks()[1]:
             with _around(execution, ctx):
-                _keep(execution, await execution.call(ctx))
+                await _acall(execution, ctx)
         else:
-            _keep(execution, await execution.call(ctx))
+            await _acall(execution, ctx)
     except BaseException as error:
         execution.error = _from_handler_on(error)
     execution.stop_timer()
     on_abort(execution.signal, None)
+    tasks.unwatch(task)
     execution.ended = time.monotonic()
 
 
@@ -67,6 +71,18 @@ def _call(execution: Execution, ctx: Context) -> None:
             execution.stop_timer()
     else:
         _keep(execution, execution.call(ctx))
+
+
+async def _acall(execution: Execution, ctx: Context) -> None:
+    try:
+        result = await execution.call(ctx)
+    except BaseException as error:
+        if execution.wind_up:
+            await execution.wind_up(error)
+        raise
+    if execution.wind_up:
+        await execution.wind_up(None)
+    _keep(execution, result)
 
 
 def _keep(execution: Execution, result: Any) -> None:

@@ -19,7 +19,8 @@ class Decision(NamedTuple):
         "dead",
         "expired",
         "rejected",
-        # Back in line, with nothing spent: after it had started, before that, or after a delay.
+        # Back in line: after it had started, before that, or after a delay. Only the first can
+        # spend an attempt, when it has happened too often in a row.
         "handed-back",
         "unstarted",
         "deferred",
@@ -38,7 +39,7 @@ class Decision(NamedTuple):
 
 DONE = Decision("done")
 #: After these, nobody knows how much of its effect a handler has had.
-_CUT_SHORT = ("stopped", "revoked", "contended", "fenced-out", "timed-out", "died")
+_CUT_SHORT = ("stopped", "revoked", "contended", "unrecorded", "fenced-out", "timed-out", "died")
 
 
 def refusal(claim: Claim, allowed: int) -> Decision | None:
@@ -64,7 +65,7 @@ def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) 
         case "unstarted" | "no-process":
             return Decision("unstarted")
         # A revoked claim stands again only if the database has forgotten the revocation.
-        case "stopped" | "revoked" | "contended":
+        case "stopped" | "revoked" | "contended" | "unrecorded":
             return Decision("handed-back")
         case "waiting" | "rejected":
             return Decision(outcome.kind)

@@ -12,8 +12,10 @@ from .. import compat, payloads
 from ..common import values
 from ..declare.jobspec import JobSpec
 from ..declare.prepared import dedupe_seconds
+from ..declare.results import dump, missing
 from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiting
 from ..models import Batch
+from ..models.results import PENDING
 from ..store import db, faults
 from ..store.jobs import claims, results
 from ..store.records import Claim, Revision, Success
@@ -21,6 +23,7 @@ from . import errors, observers
 from .base import Execution
 from .context import AbortSignal, Context, JobContext, abort
 from .outcome import UNSTARTED, Outcome, failure_of
+from .workflows.branches import Branches
 from .workflows.run import Workflow
 
 _CHANGED_ITSELF = (
@@ -41,6 +44,7 @@ class JobExecution(Execution):
     committed = False
     #: Made when the handler first needs it.
     workflow: Workflow | None = None
+    branches: Branches | None = None
     marker_sent = _fenced_out = _payload_unfit = False
     _result_json: str | None = None
     _marker_error: Error | None = None
@@ -85,13 +89,18 @@ class JobExecution(Execution):
     def batch(self) -> Batch | None:
         # Its other fields load on first use, so that an async handler can ask for its jobs.
         id = self.options.get("batch")
-        return Batch.from_db(db.alias(), ["id"], [id]) if id else None
+        joined = self.options.get("batch_joined")
+        return Batch.from_db(db.alias(), ["id", "joined"], [id, joined]) if id else None
 
     def record_start(self) -> bool:
         try:
             return claims.record_start(self.claim, rerun=self.spec.rerun)
         except Error as error:
-            if not faults.is_outage(error):
+            if faults.is_outage(error):
+                self.lacks_connection = True  # So that its slot rests.
+                why = f"could not record its start, and waits: {faults.summary(error)}"
+                observers.log(logging.WARNING, self.context(), why)
+            else:
                 self.error = error
             return False
 
@@ -135,7 +144,10 @@ class JobExecution(Execution):
         again = self.marker_sent and self._marker_stands()
         self.marker_sent = True
         seconds = dedupe_seconds_of(self.claim, self.spec)
-        success = Success(self.claim, self._result_json, self.progress_json(), seconds)
+        # An atomic job's last marker has the result, and commits with any earlier one.
+        comes_later = not (self.atomic or self.handler.returns_nothing)
+        result_json = PENDING if comes_later else self._result_json
+        success = Success(self.claim, result_json, self.progress_json(), seconds)
         try:
             marked = results.mark_done(
                 success, self.lease, self.detail_json, again=again, last=self._committing
@@ -170,10 +182,11 @@ class JobExecution(Execution):
         if self.result is None:
             return
         try:
-            self._result_json = payloads.escaped(payloads.encode(self.result, "the result"))
+            self._result_json = dump(self.handler, self.result)
         except Exception as error:
             why = str(error) if isinstance(error, InvalidPayload) else type(error).__name__
             observers.log(logging.WARNING, self.context(), f"is done, with no result kept: {why}")
+            self._result_json = missing(f"the result could not be stored: {why}")
         self.result = None
 
     def outcome(self, error: BaseException | None) -> Outcome:
@@ -185,7 +198,7 @@ class JobExecution(Execution):
         progress = self.progress and self.progress_json()
         seconds = self.ended and self.ended - self.began
         if self.marker_sent and self._marker_stands():
-            return Outcome("marked", self._result_json, progress, seconds)
+            return Outcome("marked", self._result_after_marker(error), progress, seconds)
         if self.interruption:
             outcome = Outcome("timed-out", failure=failure_of(self.interruption))
         elif self._fenced_out:
@@ -193,9 +206,7 @@ class JobExecution(Execution):
         elif self.signal.reason is not None:
             outcome = Outcome("stopped" if self.signal.reason == "shutdown" else "revoked")
         elif error is not None:
-            outcome = (
-                Outcome("contended") if self._lost_to_contention(error) else self._raised(error)
-            )
+            outcome = self._setback(error) or self._raised(error)
         elif self.marker_sent:
             # If the marker did commit, the row says so and the failure is not written.
             lost = TransactionManagementError("the transaction of mark_done() was rolled back")
@@ -209,13 +220,29 @@ class JobExecution(Execution):
             result_json=self._result_json, progress_json=progress, seconds=seconds
         )
 
-    def _lost_to_contention(self, error: BaseException) -> bool:
-        """Under SERIALIZABLE, neighbours' markers conflict though their handlers do not."""
+    def _result_after_marker(self, error: BaseException | None) -> str | None:
+        has_returned = error is None and self.ended
+        if self._result_json or has_returned or self.handler.returns_nothing:
+            return self._result_json
+        how = "was stopped" if error is None else f"raised {type(error).__qualname__}"
+        return missing(f"the handler {how} after mark_done(), and so returned no result")
+
+    def _setback(self, raised: BaseException) -> Outcome | None:
+        """Return the outcome if it was a write of ours that failed, and waiting may cure that."""
+        error = errors.gravest(raised, self._is_retried, self.spec.throws)
+        if not isinstance(error, Error):
+            return None
+        # Under SERIALIZABLE, neighbours' markers conflict though their handlers do not.
+        contended = db.vendor().classify(error) == "contention"
         after_marker = self.marker_sent and self._marker_error is None
-        if self.workflow and error is self.workflow.unrecorded:
-            return True
-        ours = self._committing or after_marker or error is self._marker_error
-        return ours and isinstance(error, Error) and db.vendor().classify(error) == "contention"
+        of_marker = self._committing or after_marker or error is self._marker_error
+        of_checkpoint = self.workflow and error in self.workflow.unrecorded
+        if not (of_checkpoint or (of_marker and contended)):
+            return None
+        what = "a checkpoint" if of_checkpoint else "its completion"
+        why = f"{what} could not be stored ({faults.summary(error)})"
+        setback = failure_of(error)._replace(message=why)
+        return Outcome("contended" if contended else "unrecorded", setback=setback)
 
     def _raised(self, raised: BaseException) -> Outcome:
         error = errors.gravest(raised, self._is_retried, self.spec.throws)

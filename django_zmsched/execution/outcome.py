@@ -28,9 +28,10 @@ class Outcome(NamedTuple):
         "revoked",
         # Its own marker found that its claim was gone.
         "fenced-out",
-        # The database refused its marker because of another transaction, or could not take a
-        # checkpoint for now.
+        # The database refused its marker or a checkpoint because of another transaction.
         "contended",
+        # The database could not take a checkpoint.
+        "unrecorded",
         # It was isolated, and its process ended under it.
         "died",
         "unstarted",
@@ -55,6 +56,8 @@ class Outcome(NamedTuple):
     detail_json: str | None = None
     #: With it, the handler has granted itself one more attempt.
     revision: Revision | None = None
+    #: The database's error, if it was `contended` or `unrecorded`.
+    setback: Failure | None = None
 
 
 UNSTARTED = Outcome("unstarted")

@@ -9,15 +9,18 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from ..common import values
-from ..declare.jobspec import JobSpec
+from ..declare.jobspec import JobSpec, dotted_path
 from ..declare.limits import LimitSpec, name_of
 from ..declare.prepared import prepare_on_failure
+from ..declare.results import missing
 from ..enqueueing import api
+from ..exceptions import Aborted
 from ..models import Job
+from ..models.results import NEVER_RETURNED, PENDING
 from ..store import db, faults
-from ..store.jobs import changes, claims, damage, inserts, lifecycle, results
+from ..store.jobs import cascade, changes, claims, damage, inserts, lifecycle, results
 from ..store.records import ClaimKey, Success
-from ..store.workflows import checkpoints, inbox
+from ..store.workflows import checkpoints, children, inbox
 from .conclusion import Result
 from .decision import Decision
 from .jobs import dedupe_seconds_of
@@ -47,7 +50,7 @@ def write(batch: Sequence[Result], lease: float) -> Receipt:
 
     def store_or_simplify(result: Result) -> None:
         for _, error in faults.isolate([result], store):
-            store([_plainer(result)])
+            store([_plainer(result, error)])
             if result.outcome.result_json:
                 what = f"is done, with no result kept: {faults.summary(error)}"
                 log_job(logging.WARNING, result.claim, what)
@@ -63,12 +66,16 @@ def write(batch: Sequence[Result], lease: float) -> Receipt:
     return receipt
 
 
-def _plainer(result: Result) -> Result:
+def _plainer(result: Result, error: Exception) -> Result:
     """Without the text that a handler chose, which the database may be unable to hold."""
     failure = result.outcome.failure
     failure = failure and lifecycle.Failure(*map(values.ascii_only, failure))
     failure = failure and failure._replace(kind=failure.kind[:200])
-    return replace(result, outcome=result.outcome._replace(result_json=None, failure=failure))
+    why = f"the result could not be stored: the database raised {type(error).__name__}"
+    result_json = result.outcome.result_json and missing(why)
+    return replace(
+        result, outcome=result.outcome._replace(result_json=result_json, failure=failure)
+    )
 
 
 def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
@@ -88,7 +95,8 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
             )
         # An atomic job's marker has stored everything. Any other came before the result.
         elif outcome.kind != "marked" or (
-            not spec.atomic and (outcome.result_json or outcome.progress_json or claim.awaited_at)
+            not spec.atomic
+            and (outcome.result_json or outcome.progress_json or not spec.handler.returns_nothing)
         ):
             others[claim.key].append(result)
     for chunk in _chunks(successes):
@@ -162,8 +170,8 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     job.progress_json = outcome.progress_json or job.progress_json
     job.detail_json = outcome.detail_json or job.detail_json
     if job.state == "done":  # The marker committed, whatever happened after it.
-        job.result_json = outcome.result_json or job.result_json
-        job.awaited_at = job.awaited_at and now
+        if decision.step != "overdue":
+            _add_result(job, now, outcome)
         return
     if job.state != "running":
         return
@@ -178,6 +186,11 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
         receipt.changed_themselves.add(claim.key)
     if outcome.failed_call and decision.step in ("dead", "rejected"):
         checkpoints.of(job.id, outcome.failed_call).update(fatal=True)
+        # A child was replayed too late for the call, and too early to find this job dead.
+        if decision.step == "dead" and children.revived(job.id, outcome.failed_call):
+            cascade.forget_failure(job)
+            lifecycle.replay(job, now)
+            return
 
     delay = decision.delay or timedelta()
     match decision.step:
@@ -200,7 +213,7 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
         # "done": the marker committed, and yet the row is not done. The database has forgotten that
         # commit, and the effect with it, so the job has to run again.
         case "handed-back" | "done":
-            lifecycle.hand_back(job, now, started=True)
+            _set_back(job, now, outcome)
         case "unstarted" if outcome.failure:
             lifecycle.lack_process(job, now, outcome.failure)
         case "unstarted":
@@ -211,6 +224,8 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
         case "refiled":
             changes.request_admission([job.limit_key], now)  # The old key has its room back.
             lifecycle.refile(job, now, decision.detail)
+            if job.awaited_at:
+                changes.check_parents_for_deadlock([job.id], now)
         case "published":
             lifecycle.publish(job, now, lease)
         case "not-published":
@@ -219,11 +234,33 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
             pass
 
 
+def _add_result(job: Job, now: datetime, outcome: Outcome) -> None:
+    """Store what a handler returned after its marker, or that it never returned."""
+    if outcome.result_json:
+        job.result_json = outcome.result_json
+    elif job.result_json in (PENDING, NEVER_RETURNED):
+        job.result_json = None if outcome.kind == "marked" else NEVER_RETURNED
+    job.awaited_at = job.awaited_at and now
+
+
+def _set_back(job: Job, now: datetime, outcome: Outcome) -> None:
+    why = "its replica shut down" if outcome.kind == "stopped" else "the database lost a commit"
+    failure = outcome.setback or lifecycle.Failure("Aborted", why, dotted_path(Aborted), why)
+    lasts = outcome.kind == "unrecorded"
+    if lifecycle.set_back(job, now, failure, lifecycle.LASTING if lasts else lifecycle.PASSING):
+        what = f"spends an attempt, after {job.setbacks} runs in a row to no end"
+        log_job(logging.ERROR, job, f"{what}: {failure.message}")
+    else:
+        log_job(logging.WARNING if lasts else logging.INFO, job, f"runs again: {failure.message}")
+
+
 def end_unsuccessfully(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> None:
     """End a job as dead or expired, and enqueue its `on_failure` in the same transaction."""
     lifecycle.end(job, now, state, reason)
     if reason in ("crashed", "expired", "damaged"):  # No observer hears of these.
         log_job(logging.WARNING, job, f"is {state}: {reason}")
+    if reason == "deadlocked":
+        log_job(logging.ERROR, job, f"is dead, because {job.error_text}")
     if spec.on_failure:
         prepared = api.unattended(prepare_on_failure(spec.on_failure, job.id, job.correlation_id))
         with suppress(ValueError, TypeError):

@@ -3,6 +3,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .jobs import Job
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
+from .workflows import InboxItem
 
 
 class Batch(models.Model):
@@ -10,6 +11,8 @@ class Batch(models.Model):
     #: `open` until its members have finished, then `done` or `failed`.
     state = ExactCharField(_("state"), max_length=10, default="open")
     total = models.IntegerField(_("jobs"), default=0)
+    #: How many of them existed under their keys. If any did, the inbox lists all its members.
+    joined = models.IntegerField(null=True)
     #: Of its first member. This and the counts at its end outlast the members, which are pruned.
     name = ExactCharField(_("name"), max_length=200, null=True)
     dead = models.IntegerField(null=True)
@@ -34,4 +37,10 @@ class Batch(models.Model):
 
     @property
     def jobs(self) -> models.QuerySet[Job]:
-        return Job.objects.using(router.db_for_write(Job)).filter(batch_id=self.id).order_by("id")
+        """Its members, in the order given."""
+        jobs = Job.objects.using(router.db_for_write(Job))
+        if not self.joined:
+            return jobs.filter(batch_id=self.id).order_by("id")
+        listed = InboxItem.objects.using(jobs.db).filter(job_id=self.id, state="member")
+        place = listed.filter(child_id=models.OuterRef("pk")).values("place")[:1]
+        return jobs.filter(pk__in=listed.values("child_id")).order_by(models.Subquery(place))

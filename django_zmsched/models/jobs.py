@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import payloads
 from ..common import values
 from ..exceptions import InvalidPayload
+from . import results
 from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
 from .workflows import Step
@@ -69,8 +70,12 @@ class Job(models.Model):
     #: The tokens under which it last ran alone in its process, and last ran past its timeout.
     alone_token = models.IntegerField(null=True)
     timed_out_token = models.IntegerField(null=True)
+    #: The token that it got when it was cancelled with its parent, and not for its own sake.
+    orphaned_token = models.IntegerField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     crashes = models.SmallIntegerField(default=0)
+    #: How many runs in a row were handed back after the handler had been called.
+    setbacks = models.IntegerField(null=True)
     replica = ExactCharField(_("replica"), max_length=100, null=True)
 
     enqueued_at = models.DateTimeField(_("enqueued at"))
@@ -91,12 +96,14 @@ class Job(models.Model):
     checkpoints = models.IntegerField(null=True)
     #: While it waits in a call: the kind of that call, a colon, and its name.
     waits_for = ExactCharField(max_length=210, null=True)
+    #: The calls of its last wait, if that was of the kind `any`: for one of several things.
+    waits_json = UnicodeTextField(null=True)
     #: Set while some job has yet to hear of its end, which it may from this time on.
     awaited_at = models.DateTimeField(null=True)
 
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
-    #: Of either key. Keys are too long to index, and must not be compared by a collation.
+    #: A hash of the dedupe or coalesce key. Keys are too long to index, and no collation may apply.
     key_digest = ExactCharField(max_length=40, null=True)
     #: The key's kind and the job's name, for as long as the key is held.
     key_scope = ExactCharField(max_length=210, null=True)
@@ -216,7 +223,8 @@ class Job(models.Model):
 
     @property
     def result(self) -> Any:
-        return payloads.decode(self.result_json or "null")
+        """What the handler returned. Raises `InvalidPayload` if that could not be kept."""
+        return results.read(self.name, self.result_json)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -271,12 +279,13 @@ class Job(models.Model):
         return await sync_to_async(self.send)(name, value, dedupe_key)
 
     def wait(self, timeout: values.Duration | None = None) -> "Job":
-        """Refresh the job until it has finished, or raise `TimeoutError`."""
+        """Refresh the job until it has finished and has its result, or raise `TimeoutError`."""
         seconds = values.span(values.LONGEST if timeout is None else timeout, "timeout")
         deadline, pause = time.monotonic() + seconds.total_seconds(), 0.005
-        while not self._reload().finished:
+        while not self._reload().finished or self.result_json == results.PENDING:
             if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"job {self} is still {self.state} after {seconds}")
+                state = "running" if self.finished else self.state
+                raise TimeoutError(f"job {self} is still {state} after {seconds}")
             time.sleep(min(pause := min(pause * 1.5, 0.25), left))
         return self
 

@@ -13,10 +13,15 @@ class Step(models.Model):
 
     job_id = models.UUIDField()
     name = ExactCharField(max_length=200)
-    #: Counts the calls of this name in one run, from 1.
+    #: Counts the job's calls of this name, from 1.
     use = models.IntegerField()
-    #: `step`, `sleep`, `call`, `gather` or `receive`.
+    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. A step of a branch
+    #: is `begun` until it has finished, since release 1.1 takes any `step` for a finished one.
     kind = ExactCharField(max_length=10)
+    #: The task that made the call, or "" for the handler's own. Release 1.1 records none.
+    branch = ExactCharField(max_length=16, null=True)
+    #: The order in which the calls got their answers.
+    turn = models.IntegerField(null=True)
     started_at = models.DateTimeField()
     #: The end of a sleep or of a timeout.
     until = models.DateTimeField(null=True)
@@ -52,12 +57,19 @@ class Step(models.Model):
 
 
 class InboxItem(models.Model):
-    """An event that was sent to a job, or the place where a child's end will arrive."""
+    """An event that was sent to a job, the place where a child's end will arrive, or a note.
+
+    Its state says which:
+    - An event is `sent`, and then `received`.
+    - A child is `awaited`, and then as it has ended.
+    - `joined` says that the caller in `name` has asked for this job too.
+    - `check` asks housekeeping whether this job is in a deadlock.
+    - `member` lists a job under the batch in `job_id`.
+    """
 
     job_id = models.UUIDField()
     #: Of the event, or of the call that waits for the child.
     name = ExactCharField(max_length=200)
-    #: An event is `sent` and then `received`. A child is `awaited`, and then as it has ended.
     state = ExactCharField(max_length=10)
     value_json = UnicodeTextField(null=True)
     #: From then on, housekeeping has to see whether this has ended the job's wait.
@@ -70,6 +82,8 @@ class InboxItem(models.Model):
     child_id = models.UUIDField(null=True)
     #: Whether the call made the child, and did not find it under its key.
     owned = models.BooleanField(null=True)
+    #: Sorts a batch's members in the order given: the id that each has, or would have had.
+    place = models.UUIDField(null=True)
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)
 

@@ -42,7 +42,7 @@ class Progress:
 
     @cached_property
     def done(self) -> int:
-        return db.rows(Job).filter(batch_id=self.batch.id, state="done").count()
+        return self.batch.jobs.filter(state="done").count()
 
     @property
     def pruned(self) -> int:
@@ -101,10 +101,16 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
 def progress(batches: Sequence[Batch]) -> list[Progress]:
     """Done members are most of them, so they are not read."""
     found = {batch.id: Progress(batch) for batch in batches}
-    members = db.rows(Job).filter(batch_id__in=found, state__in=[*UNFINISHED, "dead", "cancelled"])
+    not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
+    members = db.rows(Job).filter(not_done, batch_id__in=found)
     for id, state, count in members.values_list("batch_id", "state").annotate(Count("state")):
         assert id is not None
         found[id].states[state] = count
+    for batch in (each for each in batches if each.joined):
+        counts = (
+            batch.jobs.filter(not_done).order_by().values_list("state").annotate(Count("state"))
+        )
+        found[batch.id].states = Counter(dict(counts))
     return list(found.values())
 
 

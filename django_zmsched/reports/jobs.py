@@ -19,7 +19,7 @@ from ..common import values
 from ..declare import registry
 from ..models import Job
 from ..models.jobs import FINISHED
-from ..store import db
+from ..store import batches, db
 from ..store.jobs import keys
 from .words import Tally, count, span
 
@@ -147,12 +147,11 @@ class Filter:
         return (self.state,) if self.state in (*STAGES, *KINDS_OF_LATER) else ()
 
     def which(self, now: datetime) -> Q:
-        columns = {
-            "queue": self.queue,
-            "batch_id": uuid_in(self.batch),
-            "limit_key": self.limit_key,
-        }
+        columns = {"queue": self.queue, "limit_key": self.limit_key}
         which = Q(**{column: value for column, value in columns.items() if value})
+        if batch_id := uuid_in(self.batch):
+            listed = batches.listed().filter(job_id=batch_id).values("child_id")
+            which &= Q(pk__in=listed) if listed.exists() else Q(batch_id=batch_id)
         if self.name:
             which &= Q(name__in=self._names)
         if self.error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
+from ..declare.results import why_missing
 from ..models import Job
 from ..store.jobs import lifecycle
 from . import held, words, workflows
@@ -52,6 +53,9 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             return held.explain(job, cluster)
         case "waiting":
             return workflows.explain_wait(job, now)
+        case "later" | "retrying" if job.setbacks and (why := _last_setback(job)):
+            facts |= {"why": why, "times": job.setbacks}
+            text = _("Its last %(times)s runs came to nothing: %(why)s. The next is %(next)s.")
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if [each["event"] for each in job.history[-1:]] == ["not-published"]:
@@ -73,6 +77,11 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
     return text % facts
 
 
+def _last_setback(job: Job) -> str | None:
+    """Once setbacks spend attempts, the last error says it."""
+    return next((each.get("why") for each in job.history[-1:]), None)
+
+
 def last_error(job: Job) -> str:
     """Its type, with the first line of its message."""
     if job.reason == "damaged" and "\n" not in job.error:
@@ -89,6 +98,7 @@ def _ending(job: Job, error: str) -> str:
         "invalid-payload": _("Dead: its stored arguments do not fit the handler."),
         "crashed": _("Dead: its process died under it again and again, even when it ran alone."),
         "damaged": _("Dead: its row could not be read or written, with %(error)s."),
+        "deadlocked": _("Dead: it and other jobs waited for one another, with %(error)s."),
         "requested": _("Cancelled on request."),
         "rejected": _("Rejected, with an error that it expects: %(error)s."),
         "expired": _("Cancelled: it expired before it could start."),
@@ -103,6 +113,8 @@ def _ending(job: Job, error: str) -> str:
     last = job.history[-1] if job.history else {}
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
         text = _("Cancelled on request, %s.") % _by(last)
+    if job.state == "done" and (why := why_missing(job.result_json)):
+        text += " " + _("It has no result: %s.") % why
     if last.get("event") == "cancel-too-late":
         return text + " " + _("A request to cancel it came too late.")
     if last.get("event") == "cancelled" and last.get("state") == "running":
@@ -196,6 +208,8 @@ def _entry(noted: dict[str, Any]) -> Entry:
         "replayed": _("Replayed, with its attempts reset."),
         "history-lost": _("The history up to here was damaged, and cannot be shown."),
     }.get(event, "%(event)s") % facts
+    if event == "handed-back" and noted.get("why"):
+        text += " " + _("The cause: %s.") % noted["why"]
     if noted.get("times"):
         text += " " + _("(%s times)") % noted["times"]
     return Entry(at, event, text, noted.get("traceback", ""))

@@ -11,12 +11,14 @@ from django.utils.translation import ngettext
 
 from ..models import InboxItem, Job, Step
 from ..store import db
-from ..store.jobs.lifecycle import NEVER
+from ..store.jobs import lifecycle
+from ..store.records import Awaited
 from ..store.workflows import children, inbox
 from . import words
 
 #: Of steps, the newest so many are shown. Of the rest, the first few.
 STEPS, FEW = 200, 20
+_RECEIVES = ("receive", "any")
 
 
 @dataclass
@@ -63,18 +65,41 @@ def _status(step: Step, states: Counter[str]) -> str:
     if states:
         labels = {**dict(Job.State.choices), "awaited": _("unfinished")}
         return ", ".join(f"{words.count(n)} {labels[state]}" for state, n in states.most_common())
+    if step.kind == "begun":
+        return _("has not finished")
     if step.finished_at is None:
         return _("until %s") % words.stamp(step.until) if step.until else _("with no timeout")
     if step.error_type:
-        return _("timed out") if step.kind == "receive" else _("raised %s") % step.error_type
+        return _("timed out") if step.kind in _RECEIVES else _("raised %s") % step.error_type
     took = words.span(step.finished_at - step.started_at)
-    return (_("received after %s") if step.kind == "receive" else _("took %s")) % took
+    return (_("received after %s") if step.kind in _RECEIVES else _("took %s")) % took
+
+
+def awaited_events(job: Job) -> list[str]:
+    return list(dict.fromkeys(name for call in lifecycle.awaited(job) for name in call.events))
+
+
+def _explain_any(job: Job, now: datetime) -> str:
+    def described(call: Awaited) -> list[str]:
+        if call.is_for_children:
+            return [_("the children of “%s”") % call.name]
+        events = [_("the event “%s”") % name for name in call.events]
+        return events or [_("the end of the sleep “%s”") % call.name]
+
+    things = [each for call in lifecycle.awaited(job) for each in described(call)]
+    what, at = ", ".join([*things[:FEW], *["…"] * (len(things) > FEW)]), job.next_attempt_at
+    if at == lifecycle.NEVER:
+        return _("Waiting, with no timeout, for the first of: %s.") % what
+    text = _("Waiting for the first of: %(what)s. It goes on by %(at)s, which is %(in)s.")
+    return text % {"what": what, "at": words.stamp(at), "in": words.relative(at, now)}
 
 
 def explain_wait(job: Job, now: datetime) -> str:
     kind, _colon, name = (job.waits_for or "").partition(":")
     at = job.next_attempt_at
-    if kind == "receive" and at == NEVER:
+    if kind == "any":
+        return _explain_any(job, now)
+    if kind == "receive" and at == lifecycle.NEVER:
         return _("Waiting for the event “%s”, with no timeout.") % name
     facts = {"name": name, "at": words.stamp(at), "in": words.relative(at, now)}
     if kind == "sleep":

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Count, OuterRef, Subquery
+from django.db.models import Case, Count, OuterRef, QuerySet, Subquery, When
+from django.db.models.functions import Coalesce
 
 from .. import payloads
 from ..common import ids
 from ..common.logs import logger
 from ..declare.prepared import Prepared
-from ..models import Batch, Job
+from ..models import Batch, InboxItem, Job
 from ..models.jobs import FINISHED, UNFINISHED
 from . import db, faults, wakeups
-from .jobs import inserts
+from .jobs import inserts, results
 
 PAGE = 500
 _CLOSED_AT_A_TIME = 50
@@ -27,6 +29,8 @@ _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
     *("correlation_id", "limit_key", "options"),
 )
+_LIST_OWN = f"""INSERT INTO {InboxItem._meta.db_table} (job_id, name, state, child_id, place)
+    SELECT batch_id, '', 'member', id, id FROM {Job._meta.db_table} WHERE batch_id = %s"""
 
 
 def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared | None) -> Batch:
@@ -38,11 +42,37 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
     batch.name = first[0].name if first else None
     # One transaction, so no replica sees the batch while members are still to come.
     with db.write():
-        batch.total = inserts.insert_many(chain(first, jobs), batch.id.hex)
+        made = inserts.insert_many(chain(first, jobs), batch.id.hex, partial(_list_found, batch))
+        if batch.joined:
+            batch.joined = listed().filter(job_id=batch.id).count()
+            db.execute(_LIST_OWN, [batch.id.hex])
+        batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
         wakeups.announce()
     return batch
+
+
+def listed() -> QuerySet[InboxItem]:
+    """Return the members of those batches that found some under their keys."""
+    return db.rows(InboxItem).filter(state="member")
+
+
+def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
+    """A job has room for one batch's id, so those that exist already are listed in the inbox."""
+    members = [
+        InboxItem(
+            job_id=batch.id,
+            state="member",
+            child_id=each.id,
+            key_digest=each.id,
+            place=each.offered,
+        )
+        for each in found
+        if each.batch_id != batch.id
+    ]
+    db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # One may be named twice.
+    batch.joined = batch.joined or len(members) or None
 
 
 def _serialized(callback: Prepared | None) -> str | None:
@@ -80,7 +110,11 @@ class Closer:
         # The ends sort first. Without this bound, PostgreSQL would read its way through them.
         unfinished = unfinished.filter(state__gte=min(UNFINISHED))
         # Not Exists, which the planner may turn into a join over every unfinished job.
-        waits_for = Subquery(unfinished.order_by("state").values("state")[:1])
+        own = Subquery(unfinished.order_by("state").values("state")[:1])
+        found_job = db.rows(Job).filter(pk=OuterRef("child_id")).values("state")
+        others = listed().filter(job_id=OuterRef("pk")).annotate(stands=Subquery(found_job))
+        other = Subquery(others.filter(stands__in=UNFINISHED).values("stands")[:1])
+        waits_for = Coalesce(own, Case(When(joined__gt=0, then=other)))
         still_open = db.rows(Batch).filter(state="open").annotate(waits_for=waits_for)
         newest_first = still_open.order_by("-pk").values_list("pk", "waits_for")
         found = list(newest_first[:PAGE])
@@ -128,6 +162,10 @@ def _close(id: UUID) -> bool:
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
         return False  # A member was replayed in the meantime.
+    # Read second, so that it has any member that was marked done just before the count.
+    pending = list(results.pending().values_list("pk", flat=True))
+    if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
+        return False
     batch.state, batch.finished_at = "failed" if states else "done", db.now()
     batch.dead, batch.cancelled = states.get("dead", 0), states.get("cancelled", 0)
     if stored := batch.on_failure_json if states else batch.then_json:
@@ -140,5 +178,7 @@ def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
     callback.hex_id, callback.options["batch"] = kept.get("id"), batch.id
+    if batch.joined:  # So that `ctx.batch.jobs` needs no query to be made.
+        callback.options["batch_joined"] = batch.joined
     batch.callback_id = inserts.insert(callback).id
     db.rows(Job).filter(pk=batch.callback_id).update(metadata_json=metadata)

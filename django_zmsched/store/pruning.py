@@ -21,6 +21,7 @@ from ..models import (
     TaskState,
 )
 from ..models.jobs import FINISHED, UNFINISHED
+from ..models.results import PENDING
 from . import db, faults, samples
 from .jobs import cascade
 
@@ -56,7 +57,7 @@ def _delete_batch(expired: QuerySet[Any]) -> int:
 def _delete(expired: QuerySet[Any]) -> int:
     # Locked and tested again, so that a job which is being revived is left alone.
     ids = list(db.lock_available(expired).values_list("pk", flat=True))
-    if expired.model is Job:
+    if expired.model in (Job, Batch):
         cascade.forget(ids)
     db.rows(expired.model).filter(pk__in=ids).only("pk").delete()
     return len(ids)
@@ -69,7 +70,8 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
     # Any parent that is not done may run again.
     parent = db.rows(Job).filter(pk=OuterRef("job_id")).exclude(state="done")
-    links = db.rows(InboxItem).filter(Exists(parent), child_id=OuterRef("pk"))
+    batch = needed.filter(pk=OuterRef("job_id"))
+    links = db.rows(InboxItem).filter(Exists(parent) | Exists(batch), child_id=OuterRef("pk"))
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
@@ -77,6 +79,7 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)
+            old = old.exclude(awaited_at__isnull=False, result_json=PENDING)
             yield old.exclude(batch_id__in=needed).exclude(Exists(links))
 
     members = db.rows(Job).filter(batch_id=OuterRef("pk"))

@@ -1,6 +1,7 @@
 """What passes between the job table and a worker. A model instance would be too slow."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -69,6 +70,8 @@ class Call(NamedTuple):
     name: str
     use: int
     kind: str
+    #: The task that makes it, or "" for the handler's own.
+    branch: str = ""
 
 
 class Checkpoint(NamedTuple):
@@ -79,9 +82,38 @@ class Checkpoint(NamedTuple):
     finished: bool = True
 
 
+class Record(NamedTuple):
+    """A call as an earlier run has left it."""
+
+    name: str
+    use: int
+    kind: str
+    #: None if release 1.1 wrote it.
+    branch: str | None
+    #: Orders the answers. Ids break the ties among those of release 1.1.
+    turn: tuple[int, int]
+    point: Checkpoint
+
+
+class Awaited(NamedTuple):
+    """A call that a job waits in. The order of these fields is a stored format."""
+
+    kind: str
+    name: str
+    #: None if only the name is known.
+    use: int | None = None
+    #: The names of the events that end it.
+    events: Sequence[str] = ()
+
+    @property
+    def is_for_children(self) -> bool:
+        return self.kind in ("call", "gather")
+
+
 class Wait(NamedTuple):
-    #: As `Job.waits_for`.
-    what: str
+    """It ends when any of its calls can go on."""
+
+    calls: Sequence[Awaited]
     until: datetime | None
 
 

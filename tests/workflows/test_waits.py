@@ -162,8 +162,9 @@ def test_a_replay_runs_the_child_that_ended_its_parent_again(start, after, child
     assert (sent.reason, sent.attempts) == ("gave-up", 1)
     broken.clear()
     if child_first:
-        enqueued(double)[1].replay(), drain()
-    assert sent.replay() and after(sent).result == [2, 4] and len(enqueued(double)) == 2
+        assert enqueued(double)[1].replay()
+    assert sent.replay() != child_first
+    assert after(sent).result == [2, 4] and len(enqueued(double)) == 2
 
 
 def test_a_cancel_takes_owned_children_and_theirs_and_a_revival_brings_them_back(start, after):

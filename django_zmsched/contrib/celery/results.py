@@ -15,9 +15,11 @@ from django.db import Error
 from kombu.exceptions import EncodeError
 
 from ... import payloads
+from ...declare.results import why_missing
 from ...exceptions import InvalidPayload
 from ...execution.observers import log
 from ...models import Job, TaskState
+from ...models.results import PENDING as RESULT_PENDING
 from ...store import task_states
 from ...store.jobs import operations
 from . import chords, current, internals, messages, waiting
@@ -57,7 +59,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         meta = self._get_result_meta(result, state, traceback, request)
         chord = getattr(request, "chord", None) and request.group
         if run := current.run_of(task_id):
-            _keep_own(run, meta, chord, in_full=bool(self.app.conf.result_extended))
+            _keep_own(self, run, meta, chord, in_full=bool(self.app.conf.result_extended))
         elif chord or not self._stays_on_broker(request):
             write(task_id, meta, chord)
         return result
@@ -91,9 +93,11 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         live = job.state == "running" and (said or _PENDING)["status"] not in states.READY_STATES
         if live and (detail := job.progress_detail) and "state" in detail:
             return {"status": detail["state"], "result": messages.revived(detail.get("meta"))}
-        if said or not job.finished:
+        if said or not job.finished or job.result_json == RESULT_PENDING:
             return said or _PENDING
-        if job.state == "done":
+        if why := why_missing(job.result_json):
+            meta = _unstorable(self, EncodeError(why))
+        elif job.state == "done":
             meta = {"status": states.SUCCESS, "result": messages.revived(job.result)}
         else:
             revoked = isinstance(error := error_of(job), TaskRevokedError)
@@ -155,7 +159,14 @@ def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
     )
 
 
-def _keep_own(run: Run, meta: dict[str, Any], chord: str | None, *, in_full: bool) -> None:
+def _unstorable(backend: JobBackend, error: EncodeError) -> dict[str, Any]:
+    """Return the state of a task whose result cannot be kept. On a worker it is a failure too."""
+    return {"status": states.FAILURE, "result": backend.prepare_exception(error)}
+
+
+def _keep_own(
+    backend: JobBackend, run: Run, meta: dict[str, Any], chord: str | None, *, in_full: bool
+) -> None:
     state, run.meta = meta["status"], meta
     try:
         if state == states.SUCCESS and not (chord or meta["children"] or in_full):
@@ -167,7 +178,7 @@ def _keep_own(run: Run, meta: dict[str, Any], chord: str | None, *, in_full: boo
             return
     except (InvalidPayload, EncodeError):
         pass
-    _write_own(run, meta, chord)
+    _write_own(backend, run, meta, chord)
 
 
 def _report(run: Run, state: str, info: Any) -> None:
@@ -185,10 +196,17 @@ def _text(meta: dict[str, Any]) -> str:
         return messages.dumps({**_PENDING, "status": meta["status"]})
 
 
-def _write_own(run: Run, meta: dict[str, Any], chord: str | None) -> None:
+def _write_own(backend: JobBackend, run: Run, meta: dict[str, Any], chord: str | None) -> None:
     """It never raises: without a backend, a task could return anything, and ran no query."""
+    stands = False
+    if meta["status"] == states.SUCCESS:
+        try:
+            messages.dumps(meta["result"])
+        except EncodeError as error:  # The job will be done, so this has to outrank its state.
+            meta = run.meta = meta | _unstorable(backend, error)
+            stands = True
     try:
-        task_states.write(run.task_id, _text(meta), run.ctx.job_id, stands=False, chord=chord)
+        task_states.write(run.task_id, _text(meta), run.ctx.job_id, stands=stands, chord=chord)
     except Error as error:
         log(logging.WARNING, run.ctx, f"could not store its state: {type(error).__name__}")
 

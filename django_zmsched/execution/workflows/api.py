@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
 from functools import cache
 from inspect import iscoroutinefunction
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar, overload
-
-from asgiref.sync import sync_to_async
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from ...common import values
 from ...common.values import Duration, Errors
 from ...declare.prepared import Prepared
-from ...exceptions import InvalidOption
+from ...exceptions import Failed, InvalidOption
 
 if TYPE_CHECKING:
-    from ...store.records import Call
     from ..jobs import JobExecution
-    from .run import Workflow
+    from .calling import Action
 
 T = TypeVar("T")
-#: Carries a call out, and returns its result.
-Act = Callable[["Workflow", "Call"], Any]
+MOST_NAMES = 100
 
 
 class WorkflowCalls:
@@ -43,20 +40,33 @@ class WorkflowCalls:
     ) -> None:
         self._make("sleep", name, _sleep(duration, until))
 
-    def call(self, name: str, job: Prepared) -> Any:
+    def call(self, name: str, job: Prepared[T]) -> T:
         """Enqueue a child, wait for it, and return its result."""
-        return self._make("call", name, _call(job))[0]
+        result: T = self._make("call", name, _call(job))
+        return result
 
+    @overload
+    def gather(
+        self, name: str, jobs: Iterable[Prepared[T]], *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    def gather(
+        self, name: str, jobs: Iterable[Prepared[T]], *, return_exceptions: bool
+    ) -> list[T | Failed]: ...
     def gather(
         self, name: str, jobs: Iterable[Prepared], *, return_exceptions: bool = False
-    ) -> list[Any]:
+    ) -> Any:
         """Enqueue children, wait for them all, and return their results in order."""
-        results: list[Any] = self._make("gather", name, _gather(jobs, return_exceptions))
-        return results
+        return self._make("gather", name, _gather(jobs, return_exceptions))
 
     def receive(self, name: str, timeout: Duration | None = None) -> Any:
         """Wait for the next event of this name and return its value, or raise `TimeoutError`."""
-        return self._make("receive", name, _receive(timeout))
+        return self._make("receive", name, _receive(name, timeout))
+
+    def receive_any(self, *names: str, timeout: Duration | None = None) -> tuple[str, Any]:
+        """Wait for the earliest event with one of these names, and return its name and value."""
+        event: tuple[str, Any] = self._make("receive_any", *_receive_any(names, timeout))
+        return event
 
     @overload
     async def astep(
@@ -70,59 +80,52 @@ class WorkflowCalls:
         self, name: str, function: Callable[[], Any], *, atomic: bool = False, throws: Errors = ()
     ) -> Any:
         """A plain function is called in a thread. Unless `atomic`, what it returns is awaited."""
-        in_thread = _step(function, atomic, throws, awaits=not atomic)
-        if atomic:
-            return await self._amake("step", name, in_thread)
-        workflow, call = await self._abegin("step", name)
-        return await _later().steps.astep(workflow, call, function, values.errors(throws, "throws"))
+        return await self._amake(name, _step(function, atomic, throws, awaits=not atomic))
 
     async def asleep(
         self, name: str, duration: Duration | None = None, *, until: datetime | None = None
     ) -> None:
-        await self._amake("sleep", name, _sleep(duration, until))
+        await self._amake(name, _sleep(duration, until))
 
-    async def acall(self, name: str, job: Prepared) -> Any:
-        return (await self._amake("call", name, _call(job)))[0]
+    async def acall(self, name: str, job: Prepared[T]) -> T:
+        result: T = await self._amake(name, _call(job))
+        return result
 
+    @overload
+    async def agather(
+        self, name: str, jobs: Iterable[Prepared[T]], *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    async def agather(
+        self, name: str, jobs: Iterable[Prepared[T]], *, return_exceptions: bool
+    ) -> list[T | Failed]: ...
     async def agather(
         self, name: str, jobs: Iterable[Prepared], *, return_exceptions: bool = False
-    ) -> list[Any]:
-        results: list[Any] = await self._amake("gather", name, _gather(jobs, return_exceptions))
-        return results
+    ) -> Any:
+        return await self._amake(name, _gather(jobs, return_exceptions))
 
     async def areceive(self, name: str, timeout: Duration | None = None) -> Any:
-        return await self._amake("receive", name, _receive(timeout))
+        return await self._amake(name, _receive(name, timeout))
 
-    def _workflow(self) -> Workflow:
-        if self._execution.workflow is None:
-            self._execution.workflow = _later().run.Workflow(self._execution)
-        return self._execution.workflow
+    async def areceive_any(self, *names: str, timeout: Duration | None = None) -> tuple[str, Any]:
+        event: tuple[str, Any] = await self._amake(*_receive_any(names, timeout))
+        return event
 
-    def _make(self, kind: str, name: str, act: Act) -> Any:
+    def _make(self, method: str, name: str, action: Action) -> Any:
         if self._execution.handler.is_async and _is_on_event_loop():
-            raise TypeError(f"{kind}() would block the event loop; use await ctx.a{kind}()")
-        workflow = self._workflow()
-        return act(workflow, workflow.begin(kind, name))
+            raise TypeError(f"{method}() would block the event loop; use await ctx.a{method}()")
+        return _later().calling.make(self._execution, values.name(name, "the name"), action)
 
-    async def _abegin(self, kind: str, name: str) -> tuple[Workflow, Call]:
-        call = (workflow := self._workflow()).begin(kind, name)
-        if not workflow.is_loaded:
-            await sync_to_async(workflow.load)()
-        return workflow, call
-
-    async def _amake(self, kind: str, name: str, act: Act) -> Any:
-        workflow, call = await self._abegin(kind, name)
-        if workflow.is_in_memory(call):
-            return act(workflow, call)
-        return await sync_to_async(act)(workflow, call)
+    async def _amake(self, name: str, action: Action) -> Any:
+        return await _later().calling.amake(self._execution, values.name(name, "the name"), action)
 
 
 @cache
 def _later() -> SimpleNamespace:
     """These need the models, and `JobContext` is imported before Django is set up."""
-    from . import run, steps, waits
+    from . import calling, steps, waits
 
-    return SimpleNamespace(run=run, steps=steps, waits=waits)
+    return SimpleNamespace(calling=calling, steps=steps, waits=waits)
 
 
 def _is_on_event_loop() -> bool:
@@ -134,15 +137,14 @@ def _is_on_event_loop() -> bool:
 
 def _step(
     function: Callable[[], Any], atomic: bool, throws: Errors, *, awaits: bool = False
-) -> Act:
+) -> Action:
     if not callable(function):
         raise values.refuse("a step", "a function, as in lambda: charge(card)", type(function))
     if not awaits and iscoroutinefunction(function):
         raise InvalidOption("an async def can be a step only in astep(), and without atomic=True")
     atomic, listed = values.flag(atomic, "atomic"), values.errors(throws, "throws")
-    return lambda workflow, call: _later().steps.step(
-        workflow, call, function, listed, atomic=atomic
-    )
+    step: Action = _later().steps.Step(function, listed, atomic)
+    return step
 
 
 def _time_left(value: object, what: str) -> timedelta:
@@ -152,28 +154,43 @@ def _time_left(value: object, what: str) -> timedelta:
     return timedelta() if is_over else values.span(value, what)
 
 
-def _sleep(duration: object, until: object) -> Act:
+def _sleep(duration: object, until: object) -> Action:
     if (duration is None) == (until is None):
         raise InvalidOption("a sleep takes either a duration or until=")
     end = values.instant(until, "until") if duration is None else _time_left(duration, "duration")
-    return lambda workflow, call: _later().waits.sleep(workflow, call, end)
+    sleep: Action = _later().waits.Sleep(end)
+    return sleep
 
 
-def _receive(timeout: object) -> Act:
+def _receive(name: object, timeout: object) -> Action:
+    return _events("receive", [values.name(name, "the name")], timeout)
+
+
+def _receive_any(given: tuple[object, ...], timeout: object) -> tuple[str, Action]:
+    """Return the call's name too. It is a stored format, and the same for any order of `given`."""
+    names = sorted({values.name(each, "each name") for each in given})
+    if not 0 < len(names) <= MOST_NAMES:
+        raise InvalidOption(f"receive_any() takes 1 to {MOST_NAMES} names, and got {len(names)}")
+    if len(name := " | ".join(names)) > 200:
+        name = f"{name[:180]} {hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    return name, _events("any", names, timeout)
+
+
+def _events(kind: str, names: list[str], timeout: object) -> Action:
     span = values.optional(_time_left)(timeout, "timeout")
-    return lambda workflow, call: _later().waits.receive(workflow, call, span)
+    receive: Action = _later().waits.Receive(kind, names, span)
+    return receive
 
 
-def _call(job: object) -> Act:
+def _call(job: object) -> Action:
     if not isinstance(job, Prepared):
         raise values.refuse("a child", "the result of a job's prepare()", job)
-    return _gather([job], False)
+    return _gather([job], False, "call")
 
 
-def _gather(jobs: Iterable[Prepared], return_exceptions: bool) -> Act:
+def _gather(jobs: Iterable[Prepared], return_exceptions: bool, kind: str = "gather") -> Action:
     if isinstance(jobs, str) or not isinstance(jobs, Iterable):
         raise values.refuse("the children", "a list or a generator of prepared jobs", jobs)
     returns = values.flag(return_exceptions, "return_exceptions")
-    return lambda workflow, call: _later().waits.gather(
-        workflow, call, jobs, return_exceptions=returns
-    )
+    gather: Action = _later().waits.Children(kind, jobs, returns)
+    return gather

@@ -1,21 +1,23 @@
 """One run of a handler that keeps checkpoints."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar, Token
+from contextvars import Token
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.db import Error
 from django.db.transaction import TransactionManagementError
 
-from ... import compat, payloads
-from ...common import values
-from ...exceptions import Failed, GiveUp, LeaseLost, Waiting
+from ... import compat
+from ...exceptions import GiveUp, LeaseLost, Waiting
 from ...store import db, faults
-from ...store.records import Call, Checkpoint, Claim, Wait
+from ...store.records import Awaited, Call, Checkpoint, Claim, Wait
 from ...store.workflows import checkpoints, children
+from .history import Ambiguous, History
+from .tasks import Branch, inside
 
 if TYPE_CHECKING:
     from ..jobs import JobExecution
@@ -25,81 +27,92 @@ _SWALLOWED = (
     "The handler went on after this error in {!r}, so a later run could take another way. "
     "To catch a step's error, list it in throws=, and catch Failed."
 )
-_inside: ContextVar[tuple["Workflow", Call] | None] = ContextVar("zmsched_step", default=None)
+AMBIGUOUS = (
+    "an earlier run made the call {0!r} in another task, and nothing tells whether this is the "
+    "same call; name each call after its item, as in f'{0}:{{item}}', and start the same tasks in "
+    "the same order in every run"
+)
+UNDER_TIMEOUT = (
+    "{!r} has to wait under one of asyncio's timeouts, which would not outlast this run; "
+    "give areceive() its own timeout=, or race the wait against asleep()"
+)
 
 
 class Workflow:
     def __init__(self, execution: "JobExecution") -> None:
-        self.execution = execution
-        self._points: dict[tuple[str, int], tuple[str, Checkpoint]] = {}
+        self.execution, self.history = execution, History()
+        #: By name and use, with those of this run.
+        self._points: dict[tuple[str, int], Checkpoint] = {}
         self.is_loaded = not execution.claim.checkpoints
-        self._uses: dict[str, int] = {}
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
         #: Each write needs the claim as the one before has left it.
         self.writing = threading.RLock()
+        #: The calls that this run has finished, each with its turn, for `branches` to take.
+        self.finished: deque[tuple[Call, int]] = deque()
         #: What has stopped this run, and in which call. Every later call raises it again.
         self.stop: tuple[BaseException, Call] | None = None
         #: That error, if it is ours and not a step's.
         self.halted_with: BaseException | None = None
         self.wait: Wait | None = None
-        #: The error with which a checkpoint failed, if waiting is the cure.
-        self.unrecorded: Error | None = None
+        #: Whether the present call is under one of asyncio's timeouts, and so must not wait.
+        self.is_under_timeout = False
+        #: The errors with which checkpoints have failed, where waiting is the cure.
+        self.unrecorded: list[BaseException] = []
         #: The stored failures that were raised. The errors are kept so that their ids stay theirs.
         self._raised: dict[int, tuple[BaseException, Call]] = {}
 
     # Finding a call's checkpoint.
 
-    def begin(self, kind: str, name: str) -> Call:
-        name = values.name(name, "the name")
+    def admit(self, kind: str, name: str) -> None:
+        """Raise if the handler may make no call now."""
         self.raise_if_stopped()
         self.execution.signal.raise_if_aborted()
-        self._uses[name] = use = self._uses.get(name, 0) + 1
-        call = Call(name, use, kind)
         if outer := self.present_step():
             why = f"{kind}({name!r}) is inside the step {outer.name!r}, which a later run skips"
-            self.halt(call, RuntimeError(why))
-        return call
+            self.halt(outer, RuntimeError(why))
 
-    def enter(self, call: Call) -> Token[Any]:
-        return _inside.set((self, call))
-
-    def leave(self, entered: Token[Any]) -> None:
-        _inside.reset(entered)
-
-    def present_step(self) -> Call | None:
-        inside = _inside.get()
-        return inside[1] if inside and inside[0] is self else None
-
-    def load(self) -> None:
-        with self.writing, self.noting_outages():
-            if not self.is_loaded:
-                self._points, self.is_loaded = checkpoints.read(self.execution.claim), True
-
-    def is_in_memory(self, call: Call) -> bool:
-        kind, point = self._points.get(call[:2], ("", None))
-        return bool(point and point.finished and kind not in ("call", "gather"))
-
-    def find(self, call: Call) -> Checkpoint | None:
-        if not self.is_loaded:
-            with self.halting(call):
-                self.load()
-        if (found := self._points.get(call[:2])) is None:
+    def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
+        """Return the call with its use, or raise `Ambiguous`."""
+        call = self.history.identify(kind, name, branch, settled=settled)
+        if (record := self.history.records.get(call[:2])) is None:
             if len(self._points) >= MOST_CALLS:
                 why = f"a job makes at most {MOST_CALLS:,} calls; go on in a new job"
                 self.halt(call, GiveUp(why))
-            return None
-        if found[0] != call.kind:
-            why = f"{call.name!r} was a {found[0]} and is now a {call.kind}; give it another name"
+        elif record.kind != kind:
+            why = f"{name!r} was a {record.kind} and is now a {kind}; give it another name"
             self.halt(call, RuntimeError(why))
-        return found[1]
+        return call
 
-    def answer(self, call: Call, point: Checkpoint) -> Any:
-        """From the stored text, so that the first run gets what a later one will."""
-        if point.error_type is None:
-            return point.result_json and payloads.decode(point.result_json)
-        text = point.error_text or ""
-        error = TimeoutError(text) if call.kind == "receive" else Failed(point.error_type, text)
-        raise self.of_call(call, error)
+    def identify_alone(self, kind: str, name: str, branch: Branch | None = None) -> Call:
+        """As `identify`, for a call that no other task can get ahead of."""
+        try:
+            return self.identify(kind, name, branch, settled=True)
+        except Ambiguous:
+            self.refuse(kind, name, AMBIGUOUS.format(name))
+
+    def enter(self, call: Call) -> Token[Any]:
+        return inside.set((self, call))
+
+    def leave(self, entered: Token[Any]) -> None:
+        inside.reset(entered)
+
+    def present_step(self) -> Call | None:
+        step = inside.get()
+        return step[1] if step and step[0] is self else None
+
+    def load(self, call: Call) -> None:
+        with self.writing, self.halting(call), self.noting_outages():
+            if not self.is_loaded:
+                self.history = History(checkpoints.read(self.execution.claim))
+                self._points = {key: each.point for key, each in self.history.records.items()}
+                self.is_loaded = True
+
+    def find(self, call: Call) -> Checkpoint | None:
+        return self._points.get(call[:2])
+
+    def has_finished(self, call: Call) -> bool:
+        point = self._points.get(call[:2])
+        return point is not None and point.finished
 
     def of_call(self, call: Call, error: Exception) -> Exception:
         self._raised[id(error)] = error, call
@@ -126,6 +139,13 @@ class Workflow:
             self.stop, self.halted_with = (error, call), error
         raise error
 
+    def refuse(self, kind: str, name: str, why: str) -> NoReturn:
+        """Give the job up, for a call that could not get the same answer in every run."""
+        self.halt(Call(name, 0, kind), GiveUp(why))
+
+    def has_stopped_in(self, call: Call) -> bool:
+        return self.stop is not None and self.stop[1] == call
+
     @contextmanager
     def halting(self, call: Call) -> Iterator[None]:
         try:
@@ -134,12 +154,18 @@ class Workflow:
             self.stop = self.stop or (error, call)
             raise
 
-    def unwind(self, call: Call, until: datetime | None) -> NoReturn:
+    def unwind(self, waits: Sequence[tuple[Call, Sequence[str]]]) -> NoReturn:
+        """Stop the run until one of these calls can go on. Each comes with its events' names."""
+        first = waits[0][0]
         if self.execution.marker_sent:
-            self.halt(call, RuntimeError(f"{call.name!r} cannot wait after mark_done()"))
+            self.halt(first, RuntimeError(f"{first.name!r} cannot wait after mark_done()"))
+        if self.is_under_timeout:
+            self.halt(first, GiveUp(UNDER_TIMEOUT.format(first.name)))
         if not self.stop:
-            self.wait = Wait(f"{call.kind}:{call.name}", until)
-        self.halt(call, Waiting(call.name))
+            ends = filter(None, (self._points[call[:2]].until for call, _ in waits))
+            calls = [Awaited(call.kind, call.name, call.use, events) for call, events in waits]
+            self.wait = Wait(calls, min(ends, default=None))
+        self.halt(first, Waiting(first.name))
 
     def refuse_transaction(self, call: Call) -> None:
         if compat.open_blocks(db.connection()) > self.execution.callers_blocks:
@@ -157,7 +183,7 @@ class Workflow:
             yield
         except Error as error:
             if faults.is_outage(error):
-                self.unrecorded = error
+                self.unrecorded.append(error)
             raise
 
     def fenced(self, write: Callable[[Claim], object]) -> None:
@@ -169,27 +195,29 @@ class Workflow:
             self.execution.note_fenced_out()
             raise
 
-    def written(self, call: Call, point: Checkpoint) -> Checkpoint:
-        self._points[call[:2]] = call.kind, point
-        self.execution.note_checkpoint(checkpoints.advanced(self.execution.claim))
-        return point
+    def note_written(self, call: Call, point: Checkpoint) -> None:
+        self._points[call[:2]] = point
+        self.execution.note_checkpoint(claim := checkpoints.advanced(self.execution.claim))
+        if point.finished:
+            self.finished.append((call, claim.checkpoints or 0))
 
     def write(
         self,
         call: Call,
         point: Checkpoint,
         now: datetime,
-        also: Callable[[Claim], object] = lambda claim: None,
-    ) -> Checkpoint:
-        """Begin or finish a wait."""
+        first: Callable[[Claim], Checkpoint | None] = lambda claim: None,
+    ) -> None:
+        """Begin a call, or finish a wait. `first` is in the transaction, and may change `point`."""
+        written = point
 
         @db.transactional
         def write_fenced(claim: Claim) -> None:
+            nonlocal written
             checkpoints.fence(claim, self.execution.lease)
-            save = checkpoints.finish if call[:2] in self._points else checkpoints.add
-            save(claim, call, point, now)
-            also(claim)
+            written = first(claim) or point
+            checkpoints.save(claim, call, written, now, is_new=self.find(call) is None)
 
         with self.writing:
             self.fenced(write_fenced)
-            return self.written(call, point)
+            self.note_written(call, written)

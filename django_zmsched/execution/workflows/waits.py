@@ -1,94 +1,134 @@
 """The calls that may unwind the handler: for a time, an event or children."""
 
-from collections.abc import Iterable, Iterator
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
 
 from ... import payloads
 from ...declare.prepared import Prepared
+from ...declare.results import why_missing
 from ...enqueueing import api
-from ...exceptions import Failed, GiveUp
-from ...models import Job
+from ...exceptions import Failed, GiveUp, InvalidPayload
+from ...models import Job, results
 from ...store import db
-from ...store.records import Call, Checkpoint
+from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
 from .run import Workflow
 
+#: When a wait was over, and the id of the event that ended it. It orders the waits of a race.
+Over = tuple[datetime, int]
+
 
 @contextmanager
-def _at_the_database(run: Workflow, call: Call) -> Iterator[datetime]:
-    with run.halting(call):
+def at_the_database(run: Workflow, call: Call) -> Iterator[datetime]:
+    with run.writing, run.halting(call), run.noting_outages():
         run.refuse_transaction(call)
-        with run.noting_outages():
-            now = db.now()
-        yield now
+        yield db.now()
 
 
-def sleep(run: Workflow, call: Call, end: datetime | timedelta) -> None:
-    if (point := run.find(call)) and point.finished:
-        return
-    with _at_the_database(run, call) as now:
-        until = point.until if point else now + end if isinstance(end, timedelta) else end
-        if until and until <= now:
-            run.write(call, Checkpoint(until=until), now)
-            return
-        if not point:
-            run.write(call, Checkpoint(until=until, finished=False), now)
-        run.unwind(call, until)
+class Wait(ABC):
+    kind: str
+    #: The names of the events that end it.
+    events: Sequence[str] = ()
+
+    def carry_out(self, run: Workflow, call: Call) -> None:
+        """Finish it, or else unwind the handler."""
+        with at_the_database(run, call) as now:
+            self.finish_if_over(run, call, now)
+            if run.find(call) is None:
+                self.begin(run, call, now)
+            if not run.has_finished(call):
+                run.unwind([(call, self.events)])
+
+    def begin(self, run: Workflow, call: Call, now: datetime) -> None:
+        run.write(call, Checkpoint(until=self._until(run, call, now), finished=False), now)
+
+    def _until(self, run: Workflow, call: Call, now: datetime) -> datetime | None:
+        """The end is fixed when the wait is first reached."""
+        point = run.find(call)
+        return point.until if point else self._first_until(now)
+
+    def _first_until(self, now: datetime) -> datetime | None:
+        return None
+
+    def over(self, run: Workflow, call: Call, now: datetime) -> Over | None:
+        until = self._until(run, call, now)
+        return (until, 0) if until and until <= now else None
+
+    @abstractmethod
+    def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None: ...
+
+    @abstractmethod
+    def answer(self, run: Workflow, call: Call) -> Any:
+        """Return what the finished call returns, or raise what it raises."""
 
 
-def receive(run: Workflow, call: Call, timeout: timedelta | None) -> Any:
-    if (point := run.find(call)) and point.finished:
-        return run.answer(call, point)
-    with run.writing, _at_the_database(run, call) as now:
-        until = point.until if point else None if timeout is None else now + timeout
-        if event := inbox.first(run.execution.claim.id, call.name):
-            point = Checkpoint(event.value_json, until=until)
-            run.write(call, point, now, lambda _: inbox.mark_received(event))
+@dataclass
+class Sleep(Wait):
+    end: datetime | timedelta
+    kind = "sleep"
+
+    def _first_until(self, now: datetime) -> datetime:
+        return now + self.end if isinstance(self.end, timedelta) else self.end
+
+    def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
+        if over := self.over(run, call, now):
+            run.write(call, Checkpoint(until=over[0]), now)
+
+    def answer(self, run: Workflow, call: Call) -> None:
+        return None
+
+
+class Receive(Wait):
+    """Of the kind `any`, its answer has the event's name as well as its value."""
+
+    def __init__(self, kind: str, events: Sequence[str], timeout: timedelta | None) -> None:
+        self.kind, self.events, self._timeout = kind, events, timeout
+
+    def _first_until(self, now: datetime) -> datetime | None:
+        return None if self._timeout is None else now + self._timeout
+
+    def over(self, run: Workflow, call: Call, now: datetime) -> Over | None:
+        if event := inbox.first(run.execution.claim.id, self.events):
+            return event.sent_at or now, event.pk
+        return super().over(run, call, now)
+
+    def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
+        until = self._until(run, call, now)
+        if event := inbox.first(run.execution.claim.id, self.events):
+            text = event.value_json
+            if self.kind == "any":
+                text = f"[{json.dumps(event.name)},{text}]"
+            run.write(
+                call, Checkpoint(text, until=until), now, lambda _: inbox.mark_received(event)
+            )
         elif until and until <= now:
-            why = f"no event {call.name!r} came in time"
-            point = run.write(call, Checkpoint(None, "TimeoutError", why, until), now)
-        else:
-            if not point:
-                run.write(call, Checkpoint(until=until, finished=False), now)
-            run.unwind(call, until)
-    return run.answer(call, point)
+            why = f"no event {' or '.join(map(repr, self.events))} came in time"
+            run.write(call, Checkpoint(None, "TimeoutError", why, until), now)
+
+    def answer(self, run: Workflow, call: Call) -> Any:
+        point = run.find(call)
+        assert point is not None
+        if point.error_type is not None:
+            raise run.of_call(call, TimeoutError(point.error_text))
+        value = payloads.decode(point.result_json or "null")
+        return tuple(value) if self.kind == "any" else value
 
 
-def gather(
-    run: Workflow, call: Call, jobs: Iterable[Prepared], *, return_exceptions: bool
-) -> list[Any]:
-    if not (point := run.find(call)):
-        _start_children(run, call, jobs)
-        return []
-    with run.halting(call), run.noting_outages():
-        if run.endings is None:
-            run.endings = children.endings(run.execution.claim)
-        endings = run.endings.get(call[:2], [])
-        if not point.finished:
-            with _at_the_database(run, call) as now:
-                if any(each.state == "awaited" for each in endings):
-                    run.unwind(call, None)
-                run.write(call, Checkpoint(), now)
-        failed = [each for each in endings if each.state != "done"]
-        wanted = failed if return_exceptions else failed[:1]
-        rows = db.rows(Job).in_bulk([each.child_id for each in wanted])
-    errors = {each: run.of_call(call, _failure(each, rows.get(each.child_id))) for each in wanted}
-    if errors and not return_exceptions:
-        raise errors[failed[0]]
-    return [
-        errors.get(each) or (each.value_json and payloads.decode(each.value_json))
-        for each in endings
-    ]
+class Children(Wait):
+    """Of the kind `call`, its answer is the result of its one child."""
 
+    def __init__(self, kind: str, jobs: Iterable[Prepared], return_exceptions: bool) -> None:
+        self.kind, self._jobs, self._return_exceptions = kind, jobs, return_exceptions
 
-def _start_children(run: Workflow, call: Call, given: Iterable[Prepared]) -> None:
-    """It returns only if there are none."""
-    with run.halting(call):
-        jobs = list(islice(api.each_outgoing(given), children.MOST + 1))
-    with _at_the_database(run, call) as now:
+    def begin(self, run: Workflow, call: Call, now: datetime) -> None:
+        """Enqueue the children. With none, the call has finished."""
+        jobs = list(islice(api.each_outgoing(self._jobs), children.MOST + 1))
         claim, limit = run.execution.claim, run.execution.spec.limit
         if len(jobs) + children.of(claim.id).count() > children.MOST:
             raise GiveUp(f"a job has at most {children.MOST:,} children")
@@ -96,11 +136,60 @@ def _start_children(run: Workflow, call: Call, given: Iterable[Prepared]) -> Non
             raise GiveUp(f"{call.name}: an ordered limit would keep a child behind its parent")
         point = Checkpoint(finished=not jobs)
         run.write(call, point, now, lambda claim: children.start(claim, call, jobs, now))
-        if jobs:
-            run.unwind(call, None)
+        run.endings = None
+
+    def _endings(self, run: Workflow, call: Call) -> list[children.Ending]:
+        if run.endings is None:
+            run.endings = children.endings(run.execution.claim)
+        return run.endings.get(call[:2], [])
+
+    def over(self, run: Workflow, call: Call, now: datetime) -> Over | None:
+        endings = self._endings(run, call)
+        if any(each.state == "awaited" for each in endings):
+            return None
+        return children.last_end([each.child_id for each in endings]) or now, 0
+
+    def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
+        if run.find(call) is None:
+            return
+        failed = [each for each in self._endings(run, call) if each.state != "done"]
+
+        def unless_revived(claim: Claim) -> Checkpoint:
+            return Checkpoint(
+                finished=not (failed and children.await_again(claim.id, call, failed, now))
+            )
+
+        if not any(each.state == "awaited" for each in failed):
+            run.write(call, Checkpoint(), now, unless_revived)
+
+    def answer(self, run: Workflow, call: Call) -> Any:
+        with run.halting(call), run.noting_outages():
+            endings = self._endings(run, call)
+            failed = [each for each in endings if _has_failed(each)]
+            failed = failed if self._return_exceptions else failed[:1]
+            rows = db.rows(Job).in_bulk([each.child_id for each in failed])
+            typed = [each.child_id for each in endings if results.may_be_typed(each.value_json)]
+            names = db.rows(Job).only("name").in_bulk(typed)
+        errors = {
+            each: run.of_call(call, _failure(each, rows.get(each.child_id))) for each in failed
+        }
+        if errors and not self._return_exceptions:
+            raise errors[failed[0]]
+        answers = [errors.get(each) or _result(each, names.get(each.child_id)) for each in endings]
+        return answers[0] if self.kind == "call" else answers
+
+
+def _has_failed(ending: children.Ending) -> bool:
+    return ending.state != "done" or why_missing(ending.value_json) is not None
+
+
+def _result(ending: children.Ending, child: Job | None) -> Any:
+    return results.read(child.name if child else "", ending.value_json)
 
 
 def _failure(ending: children.Ending, job: Job | None) -> Failed:
+    if why := why_missing(ending.value_json):
+        return Failed(InvalidPayload.__name__, why, job)
     if ending.error_type:
         return Failed(ending.error_type, ending.error_text or "", job)
     return Failed(ending.state, f"the child is {ending.state}", job)

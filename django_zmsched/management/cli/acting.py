@@ -13,7 +13,7 @@ from ...declare import registry
 from ...enqueueing import api
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease
-from ...reports import jobs, reading, timeline, words
+from ...reports import jobs, reading, timeline, words, workflows
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, rows
 from ...store import db, pruning
@@ -46,9 +46,11 @@ def send(options: Namespace) -> Answer:
         return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
     if not job.send(options.event, value, options.dedupe_key):
         return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
-    kind, _, awaited = (job.waits_for or "").partition(":")
-    differs = kind == "receive" and awaited != options.event.strip()
-    note = f" It waits for {awaited!r}, so this one is kept for later." * differs
+    awaited = workflows.awaited_events(job)
+    differs = bool(awaited) and options.event.strip() not in awaited
+    note = (
+        f" It waits for {' or '.join(map(repr, awaited))}, so this one is kept for later." * differs
+    )
     return _changed(1, f"Sent {options.event.strip()!r} to {job}.{note}")
 
 

@@ -12,9 +12,9 @@ from ... import clock, conf
 from ...execution import writing
 from ...models import Job
 from ...store import batches
-from ...store.jobs import promotion, sweeps
+from ...store.jobs import promotion, results, sweeps
 from ...store.limits import admission, redeploys
-from ...store.workflows import children, inbox
+from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
 from .pipeline import Pipeline
 
@@ -55,8 +55,10 @@ class Housekeeping:
             "closing batches": _Task(
                 lambda agenda: agenda.close and agenda.now, closer.close_finished
             ),
+            "giving up results": _Task(lambda agenda: agenda.deliver, self._give_up_results),
             "telling parents": _Task(lambda agenda: agenda.deliver, children.deliver),
             "waking jobs": _Task(lambda agenda: agenda.wake, inbox.wake),
+            "looking for deadlocks": _Task(lambda agenda: agenda.wake, self._end_deadlocks),
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
@@ -138,3 +140,13 @@ class Housekeeping:
             writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
 
         return sweeps.expire(now, list(self._jobs), end)
+
+    def _give_up_results(self, now: datetime) -> int:
+        return results.give_up_pending(now, self._pipeline.replica, self._pipeline.held)
+
+    def _end_deadlocks(self, now: datetime) -> int:
+        def end(job: Job, now: datetime, why: str) -> None:
+            job.error_type, job.error_text, job.error = "Deadlock", why, f"Deadlock: {why}"
+            writing.end_unsuccessfully(job, now, self._jobs[job.name], "dead", "deadlocked")
+
+        return deadlocks.resolve(now, self._limit_of, end)

@@ -1,52 +1,59 @@
-"""What a request about a job does to its steps and its children. The job's row is locked."""
+"""What a cancel, a replacement or a replay does to a job's steps, children and parents.
 
-from collections.abc import Callable, Iterable, Sequence
+The job's row is locked.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from uuid import UUID
 
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from ...models import InboxItem, Job, Step
 from ...models.jobs import UNFINISHED
-from .. import db, wakeups
-from . import changes, lifecycle
+from .. import db
+from . import changes, joins, lifecycle
+
+_FAILED = ("dead", "cancelled")
 
 
 def _workflows(jobs: Iterable[Job]) -> list[Job]:
     return [job for job in jobs if job.checkpoints]
 
 
-def _children(links: QuerySet[InboxItem]) -> list[UUID]:
-    return sorted(filter(None, links.values_list("child_id", flat=True)))
+def _ids(links: QuerySet[InboxItem], column: str = "child_id") -> list[UUID]:
+    return sorted(set(links.values_list(column, flat=True)))
 
 
-def _change(
-    ids: Sequence[UUID], which: Q, change: Callable[[Job], object], now: datetime
-) -> list[Job]:
-    """Returns those that have steps of their own."""
-    workflows = []
+def _locked(ids: Sequence[UUID], states: Sequence[str]) -> Iterator[list[Job]]:
     for some in db.slices(ids):
-        locked = list(changes.jobs().filter(which, pk__in=some).select_for_update().order_by("pk"))
-        for job in locked:
-            change(job)
-        changes.save(locked, now)
-        workflows += _workflows(locked)
-    return workflows
+        jobs = changes.jobs().filter(pk__in=some, state__in=states)
+        yield list(jobs.select_for_update().order_by("pk"))
 
 
 def cancel_children(jobs: Iterable[Job], now: datetime) -> None:
+    """Cancel the unfinished descendants that nobody else has asked for."""
     parents = _workflows(jobs)
+    seen = set(parents)
     for parent in parents:
-        owned = _children(db.rows(InboxItem).filter(job_id=parent.id, owned=True))
-        parents += _change(
-            owned, Q(state__in=UNFINISHED), lambda job: lifecycle.cancel(job, now), now
-        )
+        owned = _ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True))
+        for locked in _locked(owned, [*UNFINISHED, "dead"]):
+            # Asked under the locks, which waited for any caller who was coalescing with one.
+            shared = joins.shared([child.id for child in locked], parent.id)
+            own = [child for child in locked if child.id not in shared and child not in seen]
+            unfinished = [child for child in own if not child.finished]
+            for child in unfinished:
+                lifecycle.orphan(child, now)
+            changes.save(unfinished, now)
+            parents += _workflows(own)
+            seen.update(_workflows(own))
 
 
 def start_over(job: Job, now: datetime) -> None:
     cancel_children([job], now)
-    forget([job.id])
-    job.checkpoints = None
+    db.rows(Step).filter(job_id=job.id).delete()
+    db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
+    job.checkpoints = job.waits_json = None
 
 
 def forget(ids: Sequence[UUID]) -> None:
@@ -54,49 +61,70 @@ def forget(ids: Sequence[UUID]) -> None:
     db.rows(InboxItem).filter(job_id__in=ids).delete()
 
 
-def revive(jobs: Iterable[Job], now: datetime) -> None:
-    """Forget the failure that ended each. Its own children that failed that call run again."""
-
-    def await_again(child: Job) -> None:
-        child.awaited_at = now
-        if child.id in owned and child.state in ("dead", "cancelled"):
-            lifecycle.replay(child, now)
-            parents.extend(_workflows([child]))
-
-    parents = _workflows(jobs)
+def revive(jobs: Sequence[Job], now: datetime) -> None:
+    """Go on from failed jobs that are back in line: down to their children, and up to parents."""
+    revived, parents = [job.id for job in jobs], _workflows(jobs)
     for parent in parents:
-        steps = db.rows(Step).filter(job_id=parent.id)
-        steps.filter(fatal=True, kind__in=["step", "receive"]).delete()
-        calls = steps.filter(Q(fatal=True) | Q(finished_at=None), kind__in=["call", "gather"])
-        for call in calls:
-            failed = call.children.exclude(state="done")
-            ids, owned = _children(failed), set(_children(failed.filter(owned=True)))
-            _change(ids, Q(), await_again, now)
-            gone = set(ids) - db.rows(Job).only("pk").in_bulk(ids).keys()  # Pruned by release 1.0.
-            failed.exclude(child_id__in=gone).update(state="awaited")
-        calls.update(fatal=None, finished_at=None)
+        for replayed in _replay_children(parent, now):
+            revived += [child.id for child in replayed]
+            parents += _workflows(replayed)
+        forget_failure(parent)
+    while revived:
+        revived = [id for some in db.slices(revived) for id in _tell_parents(some, now)]
 
 
-def _present_wait(job: Job) -> Step | None:
-    """A deploy may have dropped a wait, which then stays open for good."""
-    newest_first = db.rows(Step).filter(job_id=job.id).order_by("-id")
-    name = (job.waits_for or "").partition(":")[2]
-    step = newest_first.filter(name=name, finished_at=None).first() or newest_first.first()
-    return step if step and step.finished_at is None else None
+def forget_failure(job: Job) -> None:
+    """Have the call whose failure ended the job made again."""
+    fatal = db.rows(Step).filter(job_id=job.id, fatal=True)
+    reopened = {"fatal": None, "finished_at": None, "error_type": None, "error_text": None}
+    fatal.filter(kind__in=["call", "gather"]).update(**reopened)
+    # A branch's step keeps its row, or a sibling could get its number and its idempotency key.
+    fatal.filter(kind="step", branch__gt="").update(kind="begun", **reopened)
+    fatal.delete()
 
 
-def end_wait_at(job: Job, now: datetime, change: Callable[[Job], object]) -> None:
-    """Make a change that gives the job a new time, which its present sleep or timeout gets too."""
-    step = _present_wait(job) if job.checkpoints else None
-    change(job)
-    if step is None:
-        return
-    if step.until:
-        db.rows(Step).filter(pk=step.pk).update(until=job.next_attempt_at)
-    job.waits_for = f"{step.kind}:{step.name}"
-    # What it waits for may have come already, and have woken it.
-    arrived = db.rows(InboxItem).filter(job_id=job.id, name=step.name).order_by("-id")
-    db.rows(InboxItem).filter(pk__in=list(arrived.values_list("pk", flat=True)[:1])).update(
-        notice_at=now
-    )
-    wakeups.announce()
+def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
+    """Replay the failed children that it owns, of the calls that are open or that ended it."""
+    calls = db.rows(Step).filter(Q(fatal=True) | Q(finished_at=None), job_id=parent.id)
+    for call in calls.filter(kind__in=["call", "gather"]):
+        links = call.children.exclude(state="done")
+        owned = set(_ids(links.filter(owned=True)))
+        for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
+            shared, replayed = joins.shared([child.id for child in locked], parent.id), []
+            for child in locked:
+                if is_orphan := lifecycle.is_orphan(child):
+                    joins.forget(child.id)
+                    links.filter(child_id=child.id).update(owned=True)
+                if is_orphan or (child.finished and child.id in owned and child.id not in shared):
+                    lifecycle.replay(child, now)
+                    child.awaited_at = now
+                    replayed.append(child)
+            changes.save(replayed, now)
+            joins.note(locked, parent.id.hex)
+            yield replayed
+
+
+def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
+    """Have open calls wait for these jobs again. Replays and returns those who died of them."""
+    links = db.rows(InboxItem).filter(child_id__in=ids).exclude(state="member")
+    if not (linked := _ids(links)):
+        return []
+    db.rows(Job).filter(pk__in=linked).update(awaited_at=now)
+    call = db.rows(Step).filter(**{each: OuterRef(each) for each in ("job_id", "name", "use")})
+    failed, replayed = links.filter(state__in=_FAILED), []
+    # A parent may be about to die of one. With its lock, either we see it dead, or its writer
+    # sees that the child is back.
+    answered = _ids(failed.filter(Exists(call.exclude(finished_at=None))), "job_id")
+    for locked in _locked(answered, [*UNFINISHED, "dead"]):
+        of_these = set(_ids(failed.filter(Exists(call.filter(fatal=True))), "job_id"))
+        dead = [job for job in locked if job.state == "dead" and job.id in of_these]
+        for parent in dead:
+            lifecycle.replay(parent, now)
+            forget_failure(parent)
+        changes.save(dead, now)
+        replayed += [parent.id for parent in dead]
+    reopened = list(failed.filter(Exists(call.filter(finished_at=None))).values_list("pk"))
+    for some in db.slices(reopened):
+        db.rows(InboxItem).filter(pk__in=[pk for (pk,) in some]).update(state="awaited")
+    changes.check_parents_for_deadlock(linked, now)
+    return replayed

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
+from uuid import UUID
 
 from django.db.models import QuerySet
 
 from ...declare import limits
-from ...models import AdmissionRequest, Job
+from ...models import AdmissionRequest, InboxItem, Job
 from .. import db, wakeups
 from ..vendors.postgres_sql import JOB, array, fetch
 from . import endings
@@ -20,13 +21,16 @@ _CHANGING = [
     "revoked_claim_id",
     "alone_token",
     "timed_out_token",
+    "orphaned_token",
     "published_for",
     "lost_messages",
     "failed_publishes",
     "waits_for",
+    "waits_json",
     "awaited_at",
     "attempts",
     "crashes",
+    "setbacks",
     "replica",
     "due_at",
     "next_attempt_at",
@@ -67,6 +71,18 @@ def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> Non
     if any(job.state == "pending" or job.batch_id or job.awaited_at for job in changed):
         wakeups.announce()
     endings.announce((job.id, job.name, job.state, job.reason) for job in changed if job.just_ended)
+
+
+def check_for_deadlock(ids: Iterable[UUID], now: datetime) -> None:
+    """Have housekeeping look, after the commit, whether these jobs wait for themselves."""
+    checks = [InboxItem(job_id=id, state="check", notice_at=now) for id in ids]
+    db.rows(InboxItem).bulk_create(checks)
+
+
+def check_parents_for_deadlock(ids: Sequence[UUID], now: datetime) -> None:
+    """For jobs that may now stand behind others in an ordered line."""
+    links = db.rows(InboxItem).filter(child_id__in=ids, state="awaited")
+    check_for_deadlock(set(links.values_list("job_id", flat=True)), now)
 
 
 def request_admission(limit_keys: Iterable[str | None], at: datetime) -> None:

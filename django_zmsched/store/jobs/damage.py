@@ -8,9 +8,11 @@ from uuid import UUID
 
 from django.db.models import Case, F, QuerySet, When
 
+from ... import payloads
 from ...common.logs import logger
 from ...declare import registry
-from ...declare.prepared import prepare_on_failure
+from ...declare.jobspec import DeclaredJob
+from ...declare.prepared import Prepared, prepare_on_failure
 from ...models import Job
 from .. import db, faults, wakeups
 from . import changes, endings, inserts
@@ -72,8 +74,22 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
             with suppress(Exception), db.write():  # Failing to insert this may be the damage.
-                inserts.insert(prepare_on_failure(spec.on_failure, id, None))
+                inserts.insert(_on_failure(spec.on_failure, id))
     return bool(found)
+
+
+def _on_failure(follower: DeclaredJob, id: UUID) -> Prepared:
+    """It belongs to the damaged job's tenant and trace, as far as those can still be read."""
+    prepared = prepare_on_failure(follower, id, _read(id, "correlation_id"))
+    with suppress(ValueError, TypeError):
+        prepared.metadata |= payloads.decode(_read(id, "metadata_json") or "{}")
+    return prepared
+
+
+def _read(id: UUID, column: str) -> Any:
+    with faults.suppress_unless_outage(), db.write():
+        return db.rows(Job).filter(pk=id).values_list(column, flat=True).first()
+    return None
 
 
 def contain(

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import UUID
 
 from ... import payloads
@@ -16,7 +16,7 @@ from ...declare.prepared import Prepared
 from ...models import Job
 from .. import db, wakeups
 from ..vendors import postgres_inserts
-from . import cascade, changes, keys, lifecycle
+from . import cascade, changes, joins, keys, lifecycle
 
 #: A job's columns. Those that are absent are NULL, or as in `_FRESH`.
 Row = dict[str, Any]
@@ -35,6 +35,22 @@ _FRESH: dict[str, str | int] = {
 }
 _COLUMNS = [field.attname for field in Job._meta.fields]
 _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"]
+
+
+class Placed(NamedTuple):
+    """The job that an enqueue has made, or has found under its key."""
+
+    #: Hex ids: the one that a new job gets, and the job's.
+    offered: str
+    id: str
+    #: The batch that the job was made for, if any.
+    batch_id: UUID | None = None
+    #: Whether it had been cancelled with its parent, and this caller has revived it.
+    taken_over: bool = False
+
+    @property
+    def created(self) -> bool:
+        return self.id == self.offered
 
 
 def insert(prepared: Prepared) -> Job:
@@ -58,8 +74,15 @@ def _insert_alone(prepared: Prepared) -> Row:
     return row
 
 
-def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
-    """All or none. It is never retried, since `jobs` may be a generator."""
+def insert_many(
+    jobs: Iterable[Prepared],
+    batch_id: str | None = None,
+    on_found: Callable[[list[Placed]], object] = lambda found: None,
+) -> int:
+    """Store all or none, and return how many are new. `on_found` hears of the others, in chunks.
+
+    It is never retried, since `jobs` may be a generator.
+    """
     created, chunks = 0, _chunks(jobs, _size)
     # The first chunk is checked before any SQL; on SQLite, too, it is made outside the lock.
     first = list(islice(chunks, 1))
@@ -79,7 +102,9 @@ def insert_many(jobs: Iterable[Prepared], batch_id: str | None = None) -> int:
         for pairs in _chunks(
             keyed, lambda pair: _size(pair[0]) + len(pair[1].get("metadata_json", ""))
         ):
-            created += len(_insert_pairs(pairs, now))
+            found = [each for each in _insert_pairs(pairs, now, batch_id or "") if not each.created]
+            created += len(pairs) - len(found)
+            on_found(found)
     return created
 
 
@@ -107,33 +132,49 @@ def _key_order(pair: Pair) -> str:
 def insert_chunk(chunk: list[Prepared]) -> list[str]:
     """The ids of the new jobs, in order. Needs a transaction."""
     now = db.now()
-    return _insert_pairs([(each, _row(each, now)) for each in chunk], now)
+    placed = _insert_pairs([(each, _row(each, now)) for each in chunk], now)
+    return [each.id for each in placed if each.created]
 
 
-def insert_awaited(jobs: Iterable[Prepared], now: datetime) -> Iterator[list[tuple[str, bool]]]:
-    """A chunk at a time, the id that each job has, and whether it is new. Needs a transaction."""
+def insert_awaited(jobs: Iterable[Prepared], parent: str, now: datetime) -> Iterator[list[Placed]]:
+    """Store a workflow's children, a chunk at a time. Needs a transaction."""
     for chunk in _chunks(jobs, _size):
         pairs: list[Pair] = [(each, _row(each, now) | {"awaited_at": now}) for each in chunk]
-        created, found = set(_insert_pairs(pairs, now)), []
-        for each, row in pairs:
-            if row["id"] in created:
-                found.append((row["id"], True))
-            else:
-                job = _holder(each, [each.name, *each.aliases]) or _insert_keyed(each, row, now)
-                found.append((job.id.hex, job.created))
-        yield found
+        yield _insert_pairs(pairs, now, parent)
 
 
-def _insert_pairs(pairs: list[Pair], now: datetime) -> list[str]:
-    plain = [row for _, row in pairs if "key_scope" not in row]
-    keyed = _without_repeats([pair for pair in pairs if "key_scope" in pair[1]], now)
-    keyed.sort(key=_key_order)
-    created = _store(plain) | _store([row for each, row in keyed if not each.replace])
-    for each, row in keyed:
-        if row["id"] not in created and _insert_keyed(each, row, now).created:
-            created.add(row["id"])
+def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Placed]:
+    """`asker` is the hex id of the workflow or the batch that will wait for these jobs, if any."""
+    keyed = sorted((pair for pair in pairs if "key_scope" in pair[1]), key=_key_order)
+    found = _repeats(keyed, now)
+    new = [(each, row) for each, row in keyed if row["id"] not in found]
+    _store([row for _, row in pairs if "key_scope" not in row])
+    created = _store([row for each, row in new if not each.replace])
+    for each, row in new:
+        if row["id"] not in created and not (job := _insert_keyed(each, row, now)).created:
+            found[row["id"]] = job
+    placed = []
+    for each, row in pairs:
+        if (holder := found.get(row["id"])) is None:
+            placed.append(Placed(row["id"], row["id"]))
+            continue
+        taken = _take_over(each, row, now) if asker and lifecycle.is_orphan(holder) else None
+        holder = found[row["id"]] = taken or holder
+        placed.append(Placed(row["id"], holder.id.hex, holder.batch_id, bool(taken)))
+    joins.note(found.values(), asker)
     _announce([row for _, row in pairs], now)
-    return [row["id"] for _, row in pairs if row["id"] in created]
+    return placed
+
+
+def _take_over(prepared: Prepared, row: Row, now: datetime) -> Job | None:
+    """Revive a job that was cancelled with its parent. None if another caller was quicker."""
+    job = _holder(replace(prepared, replace=True), [prepared.name, *prepared.aliases])
+    if job is None or not lifecycle.is_orphan(job):
+        return None
+    joins.forget(job.id)
+    job.awaited_at = now
+    _replace(job, prepared, row, now)
+    return job
 
 
 def _announce(rows: list[Row], now: datetime) -> None:
@@ -141,24 +182,22 @@ def _announce(rows: list[Row], now: datetime) -> None:
     wakeups.announce(only_ready=all(map(_is_ready, rows)))
 
 
-def _without_repeats(pairs: list[Pair], now: datetime) -> list[Pair]:
-    """Drop what is already there, so that a rerun of a large enqueue costs a query a batch."""
-    digests = [row["key_digest"] for each, row in pairs if each.dedupe_key and not each.replace]
-    held = {
-        (digest, scope)
-        for some in db.slices(digests)
-        for digest, scope, finished_at, dedupe_seconds in db.rows(Job)
-        .filter(key_digest__in=some)
-        .values_list("key_digest", "key_scope", "finished_at", "dedupe_seconds")
-        if not keys.lapsed(finished_at, dedupe_seconds, now)
+def _repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
+    """Return the jobs that hold these dedupe keys, by row id, at the cost of a query a batch."""
+    deduped = [(each, row) for each, row in pairs if each.dedupe_key and not each.replace]
+    columns = ("key_digest", "key_scope", "dedupe_seconds", "token", "orphaned_token")
+    holders = {
+        (job.key_digest, job.key_scope): job
+        for some in db.slices([row["key_digest"] for _, row in deduped])
+        for job in db.rows(Job).filter(key_digest__in=some).only(*columns, *joins.COLUMNS)
+        if not keys.lapsed(job.finished_at, job.dedupe_seconds, now)
     }
-    return [
-        (each, row)
-        for each, row in pairs
-        if each.replace
-        or each.coalesce_key
-        or not any((row["key_digest"], keys.scope(n)) in held for n in (each.name, *each.aliases))
-    ]
+    return {
+        row["id"]: job
+        for each, row in deduped
+        for name in (*each.aliases, each.name)
+        if (job := holders.get((row["key_digest"], keys.scope(name))))
+    }
 
 
 @db.retried
@@ -167,6 +206,7 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
         row = _row(prepared, now := db.now())
         if "key_scope" in row:
             job = _insert_keyed(prepared, row, now)
+            joins.note([] if job.created else [job], "")
         else:
             _store([row])
             job = _instance(row)
@@ -239,14 +279,18 @@ def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
     revision = lifecycle.options(job).get("revision", 0) + differs
     if differs:
         cascade.start_over(job, now)
-    elif job.finished:
-        cascade.revive([job], now)
+    had_failed = job.finished
     changes.request_admission([job.limit_key], now)
     for column in (*_REPLACED, "limit_key", "dedupe_seconds"):
         setattr(job, column, row.get(column))
     job.options_json = payloads.encode({**prepared.options, "revision": revision}, "options")
     lifecycle.move(job, now, row["due_at"], "replaced")
     changes.save([job], now, also=[*_REPLACED, "checkpoints"])
+    if had_failed:
+        cascade.revive([job], now)
+        job.refresh_from_db(fields=["awaited_at"])
+    elif job.limit_key and job.awaited_at:
+        changes.check_parents_for_deadlock([job.id], now)
 
 
 def _row(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:

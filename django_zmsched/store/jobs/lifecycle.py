@@ -13,7 +13,10 @@ whose row cannot be loaded.
 The history is for people. Whatever a later step depends on has a column.
 """
 
+import json
 import math
+import random
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -22,7 +25,7 @@ from ... import payloads
 from ...common import current
 from ...exceptions import InvalidPayload
 from ...models import Job
-from ..records import Revision, Wait, new_claim_id
+from ..records import Awaited, Revision, Wait, new_claim_id
 
 MAX_EVENTS = 50
 #: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
@@ -44,6 +47,19 @@ class Failure(NamedTuple):
     traceback: str
     class_path: str
     message: str = ""
+
+
+class Patience(NamedTuple):
+    """How a job is treated whose runs keep being handed back."""
+
+    #: So many in a row spend no attempt.
+    free: int
+    #: Seconds before the third run. They double from there, up to a minute.
+    first_delay: float
+
+
+#: For a cause that comes and goes, such as a deploy; and for one that may well stay.
+PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
@@ -112,7 +128,7 @@ def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "faile
 
 
 def retry(job: Job, now: datetime, delay: timedelta) -> None:
-    job.crashes = 0
+    job.crashes, job.setbacks = 0, None
     _line_up(job, now, now + delay)
 
 
@@ -132,9 +148,25 @@ def snooze(job: Job, now: datetime, delay: timedelta) -> None:
 def wait(job: Job, now: datetime, wait: Wait) -> None:
     """Until its time, or until `wake`."""
     _started(job)
-    job.crashes = 0
+    job.crashes, job.setbacks = 0, None
     _line_up(job, now, wait.until or NEVER)
-    job.waits_for = wait.what
+    set_awaited(job, wait.calls)
+
+
+def set_awaited(job: Job, calls: Sequence[Awaited]) -> None:
+    first = calls[0]
+    if len(calls) == 1 and first.kind != "any":
+        job.waits_for, job.waits_json = f"{first.kind}:{first.name}", None
+    else:
+        job.waits_for, job.waits_json = f"any:{first.name}", json.dumps(calls)
+
+
+def awaited(job: Job) -> list[Awaited]:
+    """Return the calls that it waits in, if any."""
+    kind, _, name = (job.waits_for or "").partition(":")
+    if kind == "any":
+        return [Awaited(*each) for each in json.loads(job.waits_json or "[]")]
+    return [Awaited(kind, name, events=[name] if kind == "receive" else [])] if kind else []
 
 
 def wake(job: Job, now: datetime) -> None:
@@ -150,6 +182,23 @@ def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
     # It keeps the room that its limit gave it, unless a rate may have counted it as started.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
+
+
+def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> bool:
+    """Put a job back whose handler ran, to no end. Returns whether that has spent an attempt.
+
+    The first time it keeps its place in line. If the cause stays, it waits longer each time, and
+    at last spends its attempts, so that it does not repeat its effects for ever.
+    """
+    job.setbacks = count = (job.setbacks or 0) + 1
+    if spent := count > patience.free:
+        spend_attempt(job, now, failure)
+    else:
+        note(job, now, "handed-back", replica=job.replica, why=failure.message)
+    seconds = min(patience.first_delay * 2 ** min(count - 2, 20), 60) * random.uniform(0.75, 1.25)
+    at = now + timedelta(seconds=seconds) if count > 1 else min(now, job.next_attempt_at)
+    _line_up(job, now, at)
+    return spent
 
 
 def lack_process(job: Job, now: datetime, failure: Failure) -> None:
@@ -241,13 +290,16 @@ def _revoke(job: Job) -> None:
 def _start_over(job: Job, now: datetime, at: datetime) -> None:
     _revoke(job)
     job.attempts = job.crashes = 0
-    job.progress_json = job.detail_json = None
+    job.progress_json = job.detail_json = job.setbacks = None
     _line_up(job, now, at)
 
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    job.due_at, job.expires_at = due_at, expiry(expires_of(job), due_at)
+    # `due_at` is its place in an ordered line, which a workflow that is under way keeps.
+    if job.finished or not (job.checkpoints and job.limit_key):
+        job.due_at = due_at
+    job.expires_at = expiry(expires_of(job), due_at)
     _start_over(job, now, due_at)
 
 
@@ -261,6 +313,16 @@ def cancel(job: Job, now: datetime) -> None:
     note_request(job, now, "cancelled", state=job.state)
     _revoke(job)
     end(job, now, "cancelled", "requested")
+
+
+def orphan(job: Job, now: datetime) -> None:
+    """Cancel it because its parent no longer wants it. Another workflow or a batch may."""
+    cancel(job, now)
+    job.orphaned_token = job.token
+
+
+def is_orphan(job: Job) -> bool:
+    return job.orphaned_token == job.token
 
 
 def replay(job: Job, now: datetime) -> None:

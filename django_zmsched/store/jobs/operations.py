@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from functools import partial
+from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 
 from ... import payloads
 from ...common import values
@@ -13,12 +15,15 @@ from ...models import Job, PausedQueue
 from ...models.jobs import UNFINISHED
 from .. import db, eager, wakeups
 from ..workflows import inbox
-from . import cascade, changes, keys, lifecycle
+from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
+#: The jobs that are in a sleep, alone or among other waits.
+_SLEEPS = Q(waits_for__startswith="sleep:") | Q(
+    waits_for__startswith="any:", waits_json__contains='["sleep", '
+)
 #: The jobs that each of an operator's actions changes.
 APPLIES = {
-    "run": Q(Q(waits_for=None) | Q(waits_for__startswith="sleep:"), state="pending", stage="later")
-    | Q(state="published"),
+    "run": Q(Q(waits_for=None) | _SLEEPS, state="pending", stage="later") | Q(state="published"),
     "move": Q(state__in=UNFINISHED),
     "cancel": Q(state__in=UNFINISHED),
     "replay": Q(state="dead", finished_at__isnull=False),
@@ -43,7 +48,10 @@ def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
                 raise
             expiring.add(job)
         else:
-            cascade.end_wait_at(job, now, lambda job: lifecycle.move(job, now, due_at))
+            move = partial(lifecycle.move, now=now, due_at=due_at)
+            wait_ends.follow(job, now, move, only_sleeps=False)
+            if job.limit_key and job.awaited_at:
+                changes.check_parents_for_deadlock([job.id], now)
 
     return len(set(_apply(which & APPLIES["move"], change)).difference(expiring or ()))
 
@@ -62,6 +70,12 @@ def cancel(which: Q) -> int:
     return sum(job.state == "cancelled" for job in changed)
 
 
+def cancellable_members(batch_id: UUID) -> Q:
+    """Match the unfinished jobs that a batch has made, and that nobody else has asked for."""
+    shared = joins.by_others(batch_id).filter(job_id=OuterRef("pk"))
+    return Q(~Exists(shared), batch_id=batch_id) & APPLIES["cancel"]
+
+
 def replay(which: Q) -> int:
     return len(_apply(which & APPLIES["replay"], lifecycle.replay, cascade.revive))
 
@@ -69,7 +83,7 @@ def replay(which: Q) -> int:
 def hurry(which: Q) -> int:
     def change(job: Job, now: datetime) -> None:
         if job.waits_for and job.state == "pending":
-            cascade.end_wait_at(job, now, lambda job: lifecycle.hurry(job, now))
+            wait_ends.follow(job, now, partial(lifecycle.hurry, now=now), only_sleeps=True)
         else:
             lifecycle.hurry(job, now)
 

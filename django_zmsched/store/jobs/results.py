@@ -1,16 +1,19 @@
 """Makes jobs done: many at a time for the writer, or one inside its handler's transaction."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-from ...models import Job
+from django.db.models import Q, QuerySet
+
+from ...models import Job, Replica
+from ...models.results import NEVER_RETURNED, PENDING
 from .. import db, faults, vendors, wakeups
-from ..records import Success
+from ..records import ClaimKey, Success
 from ..vendors import postgres_results
 from ..vendors.base import set_done
-from . import changes, claims, endings
+from . import changes, claims, endings, sweeps
 
 _UPDATE = f"UPDATE {Job._meta.db_table} SET"
 _GIVEN = {"result": "%s", "progress": "%s", "dedupe_seconds": "%s"}
@@ -109,9 +112,10 @@ def mark_done(
     params = [claim.attempts + 1, *instant, *success.written]
     if detail_json:
         done, params = f"{done}, detail_json = %s", [*params, detail_json]
-    if claim.awaited_at:  # Its parent wants its result, which the writer may have yet to store.
-        told_at = claim.awaited_at if last else (now or db.now()) + timedelta(seconds=lease)
+    if success.result_json == PENDING:  # Housekeeping sees to it, should the handler never return.
+        told_at = (now or db.now()) + timedelta(seconds=lease)
         done, params = f"{done}, awaited_at = %s", [*params, db.stored_instant(told_at)]
+    if claim.awaited_at:
         wakeups.announce()
     marker = f"{_UPDATE} {done} WHERE {claims.FENCE}{'' if again else ' AND finished_at IS NULL'}"
     params += claims.fence_params(claim)
@@ -128,3 +132,23 @@ def mark_done(
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
     return marked
+
+
+def pending() -> QuerySet[Job]:
+    """Return the jobs that are marked done, and whose handlers have yet to return."""
+    unreported = changes.jobs().filter(awaited_at__isnull=False, finished_at__isnull=False)
+    return unreported.filter(result_json=PENDING)
+
+
+def give_up_pending(now: datetime, replica: str, held: Callable[[], Collection[ClaimKey]]) -> int:
+    """Record that no result will come where its replica has died, or is ours and has lost it."""
+    overdue = pending().filter(awaited_at__lte=now)
+    ours = overdue.filter(replica=replica).only("token", "claim_id")
+    strays = {claims.key_of(job) for job in ours}.difference(held())
+    orphaned = ~Q(replica__in=db.rows(Replica).values("name"))
+
+    def give_up(job: Job, now: datetime) -> None:
+        job.result_json = NEVER_RETURNED
+
+    lost = overdue.filter(orphaned | Q(pk__in=[id for id, *_ in strays][: db.BATCH]))
+    return sweeps.sweep(lost, "left without a result", give_up)

@@ -118,11 +118,9 @@ def mark(connection: Any, marker: str, params: Sequence[Any], lease: float, then
     sql = f"WITH marked AS ({marker} RETURNING id){then} SELECT {idle_limit(lease)} FROM marked"
     connection.validate_no_broken_transaction()
     try:
-        call = postgres_prepared.call_of(connection, sql)
+        call = f"SET LOCAL enable_seqscan = off; {postgres_prepared.call_of(connection, sql)}"
         with connection.wrap_database_errors:
-            cursor = connection.connection.execute(
-                f"SET LOCAL enable_seqscan = off; {call}", params
-            )
+            cursor = connection.connection.execute(call, params)
     except Error as error:
         if sqlstate(error) in postgres_prepared.SESSION_CHANGED:
             postgres_prepared.forbid(connection)

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from ...models import InboxItem, Step
+from ...models.results import PENDING
 from .postgres_sql import JOB, NOW, array, fetch
 
 _INBOX = InboxItem._meta.db_table
@@ -12,9 +13,10 @@ _INBOX = InboxItem._meta.db_table
 #: Follows the fence, in `postgres_results.mark`.
 ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
 ), added AS (INSERT INTO {Step._meta.db_table}
-    (job_id, name, use, kind, finished_at, started_at, result_json, error_type, error_text)
-    SELECT id, %s::text, %s::int, %s::text, at, at - %s::float8 * interval '1 second',
-        %s::text, %s::text, %s::text
+    (job_id, name, use, kind, branch, finished_at, started_at,
+        result_json, error_type, error_text, turn)
+    SELECT id, %s::text, %s::int, %s::text, %s::text, at, at - %s::float8 * interval '1 second',
+        %s::text, %s::text, %s::text, %s::int
     FROM marked, given
 )"""
 
@@ -45,6 +47,7 @@ SELECT 1
 """
 _ENDED = f"""
 SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
+AND result_json IS DISTINCT FROM %(pending)s
 ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 """
 
@@ -58,7 +61,9 @@ def link(
 
 def deliver(connection: Any, now: datetime, most: int) -> int:
     """Two statements, so that the second sees the links of whoever held a lock before us."""
-    ids = [id for (id,) in fetch(connection, _ENDED, {"now": now, "most": most})]
+    ids = [
+        id for (id,) in fetch(connection, _ENDED, {"now": now, "most": most, "pending": PENDING})
+    ]
     if ids:
         fetch(connection, _DELIVER, {"now": now, "ids": array(ids)})
     return len(ids)

@@ -9,10 +9,10 @@ from ...exceptions import LeaseLost
 from ...models import Job, Step
 from .. import db
 from ..jobs import claims
-from ..records import Call, Checkpoint, Claim, ClaimKey
+from ..records import Call, Checkpoint, Claim, ClaimKey, Record
 from ..vendors import postgres_results, postgres_workflows
 
-_ADVANCE = f"""UPDATE {Job._meta.db_table} SET checkpoints = %s, attempts = %s
+_ADVANCE = f"""UPDATE {Job._meta.db_table} SET checkpoints = %s, attempts = %s, setbacks = NULL
     WHERE {claims.FENCE} AND coalesce(checkpoints, 0) = %s"""
 
 
@@ -37,56 +37,69 @@ def fence(claim: Claim, lease: float) -> None:
         raise _lost(claim)
 
 
-def read(claim: Claim) -> dict[tuple[str, int], tuple[str, Checkpoint]]:
-    """By name and use, each with its kind."""
-    columns = ("name", "use", "kind", "finished_at", *Checkpoint._fields[:-1])
-    rows = db.rows(Step).filter(job_id=claim.id).values_list(*columns)
-    return {
-        (name, use): (kind, Checkpoint._make([*rest, finished_at is not None]))
-        for name, use, kind, finished_at, *rest in rows
-    }
+def read(claim: Claim) -> list[Record]:
+    columns = ("id", "name", "use", "kind", "branch", "turn", "finished_at")
+    rows = db.rows(Step).filter(job_id=claim.id).values_list(*columns, *Checkpoint._fields[:-1])
+    return [
+        Record(
+            name,
+            use,
+            "step" if kind == "begun" else kind,
+            branch,
+            (turn or 0, id),
+            Checkpoint._make([*rest, finished_at is not None]),
+        )
+        for id, name, use, kind, branch, turn, finished_at, *rest in rows
+    ]
 
 
 def of(job_id: object, call: Call) -> QuerySet[Step]:
     return db.rows(Step).filter(job_id=str(job_id), name=call.name, use=call.use)
 
 
-def add(claim: Claim, call: Call, point: Checkpoint, now: datetime, seconds: float = 0) -> None:
-    """After `fence`, as is `finish`."""
-    db.rows(Step).create(
-        job_id=claim.id,
+def save(
+    claim: Claim, call: Call, point: Checkpoint, now: datetime, seconds: float = 0, *, is_new: bool
+) -> None:
+    """Write a call's row, after `fence`."""
+    columns = {
         **call._asdict(),
         **{field: getattr(point, field) for field in Checkpoint._fields[:-1]},
-        started_at=now - timedelta(seconds=seconds),
-        finished_at=now if point.finished else None,
-    )
+        "turn": advanced(claim).checkpoints,
+        "finished_at": now if point.finished else None,
+    }
+    if call.kind == "step" and not point.finished:
+        columns["kind"] = "begun"
+    if is_new:
+        started_at = now - timedelta(seconds=seconds)
+        db.rows(Step).create(job_id=claim.id, started_at=started_at, **columns)
+    else:
+        of(claim.id, call).update(**columns)
 
 
-def finish(claim: Claim, call: Call, point: Checkpoint, now: datetime) -> None:
-    of(claim.id, call).update(
-        finished_at=now,
-        result_json=point.result_json,
-        error_type=point.error_type,
-        error_text=point.error_text,
-    )
-
-
-def add_step(
-    claim: Claim, call: Call, point: Checkpoint, seconds: float, lease: float, *, atomic: bool
+def save_step(
+    claim: Claim,
+    call: Call,
+    point: Checkpoint,
+    seconds: float,
+    lease: float,
+    *,
+    atomic: bool,
+    is_new: bool,
 ) -> None:
-    """By itself, or as the last statement of an `atomic` step's transaction."""
+    """Commit a step by itself, or write it as the last statement of an `atomic` one."""
     connection = db.connection()
     # Any other open transaction is a caller's, such as a TestCase's, and not ours to commit.
     ours = db.vendor().has_own_job_statements and (atomic or not connection.in_atomic_block)
-    if ours and postgres_results.can_mark(connection):
+    if is_new and ours and postgres_results.can_mark(connection):
         params = [*_advance_params(claim), db.injected_now(), *call, seconds, *point[:3]]
+        params.append(advanced(claim).checkpoints)
         then = postgres_workflows.ADD_STEP
         if not postgres_results.mark(connection, _ADVANCE, params, lease, then):
             raise _lost(claim)
         return
     with db.write(savepoint=False):
         fence(claim, lease)
-        add(claim, call, point, db.now(), seconds)
+        save(claim, call, point, db.now(), seconds, is_new=is_new)
 
 
 def out_of_step(ended: Collection[Claim]) -> set[ClaimKey]:

@@ -1,20 +1,21 @@
 """Starts a job's children, and brings their ends to its inbox.
 
 A child is marked as awaited, and an index has those that are marked and finished. So nothing that
-ends a job needs to know of parents, not even a replica of release 1.0.
+ends a job needs to know of parents.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db.models import Min, OuterRef, QuerySet, Subquery
+from django.db.models import Max, Min, OuterRef, QuerySet, Subquery
 
 from ...declare.prepared import Prepared
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
+from ...models.results import PENDING
 from .. import db, faults, wakeups
 from ..jobs import damage, inserts
 from ..records import Call, Claim
@@ -42,10 +43,11 @@ def of(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> None:
     """In the transaction of the call's checkpoint."""
-    for children in inserts.insert_awaited(jobs, now):
-        if any(id == UUID(claim.id).hex for id, _ in children):
+    for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
+        if any(each.id == own_id for each in placed):
             raise InvalidOption(f"{call.name}: a child has this job's own key, and so is this job")
-        await_again([id for id, owned in children if not owned], now)
+        _await_existing([each.id for each in placed if not each.created], now)
+        children = [(each.id, each.created or each.taken_over) for each in placed]
         if db.vendor().has_own_job_statements:
             postgres_workflows.link(db.connection(), claim.id, call.name, call.use, children)
         else:
@@ -55,13 +57,45 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
             )
 
 
-def await_again(ids: Sequence[UUID | str], now: datetime) -> None:
-    """For children that exist. Their locks keep `deliver` away until their links have committed."""
+def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
+    """The children's locks keep `deliver` away until their links have committed."""
     for some in db.slices(ids):
         children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
         children.filter(awaited_at=None).update(awaited_at=now)
         wakeups.announce()
+
+
+def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
+    """Return the children that the call has as failed, and that no longer stand so."""
+    links = of(job_id).filter(name=call.name, use=call.use, state__in=["dead", "cancelled"])
+    reported = dict(links.values_list("child_id", "state"))
+    jobs = db.rows(Job).select_for_update().order_by("pk") if lock else db.rows(Job)
+    return [
+        id
+        for some in db.slices(sorted(filter(None, reported)))
+        for id, state in jobs.filter(pk__in=some).values_list("pk", "state")
+        if state != reported[id]
+    ]
+
+
+def await_again(job_id: str, call: Call, failed: Collection[Ending], now: datetime) -> bool:
+    """Wait again for those that have been revived. Returns whether any of `failed` is outdated.
+
+    The children stay locked, so that a replay comes either before the call ends, or after.
+    """
+    links = of(job_id).filter(name=call.name, use=call.use)
+    _await_existing(ids := revived(job_id, call, lock=True), now)
+    for some in db.slices(ids):
+        links.filter(child_id__in=some).update(state="awaited")
+    standing = links.exclude(state="done").values_list("child_id", "state")
+    return set(standing) != {(each.child_id, each.state) for each in failed}
+
+
+def last_end(ids: Sequence[UUID]) -> datetime | None:
+    jobs = db.rows(Job)
+    ends = (jobs.filter(pk__in=some).aggregate(at=Max("finished_at")) for some in db.slices(ids))
+    return max(filter(None, (each["at"] for each in ends)), default=None)
 
 
 def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
@@ -93,4 +127,5 @@ def deliver(now: datetime) -> int:
         return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)
 
     ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
+    ended = ended.exclude(result_json=PENDING)
     return damage.contain(ended, "reported to its parent", deliver_all)

@@ -1,6 +1,8 @@
 """Events, and the start and end of every wait."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from operator import attrgetter
 from uuid import UUID
 
 from django.db.models import QuerySet
@@ -11,7 +13,7 @@ from ...models import InboxItem, Job
 from ...models.jobs import UNFINISHED
 from .. import db, wakeups
 from ..jobs import changes, damage, keys, lifecycle
-from ..records import Wait
+from ..records import Awaited, Wait
 
 MOST_EVENTS = 10_000
 _WHILE_LOCKED = timedelta(seconds=0.1)
@@ -41,8 +43,10 @@ def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> Non
     wakeups.announce()
 
 
-def first(job_id: str, name: str) -> InboxItem | None:
-    return unreceived(job_id).filter(name=name).order_by("id").first()
+def first(job_id: str, names: Sequence[str]) -> InboxItem | None:
+    """Return the earliest event that has one of these names, by a seek for each."""
+    heads = (unreceived(job_id).filter(name=name).order_by("id").first() for name in names)
+    return min(filter(None, heads), key=attrgetter("pk"), default=None)
 
 
 def mark_received(event: InboxItem) -> None:
@@ -50,23 +54,33 @@ def mark_received(event: InboxItem) -> None:
     db.rows(InboxItem).filter(pk=event.pk).update(state="received", value_json=None)
 
 
-def is_over(job_id: UUID, waits_for: str) -> bool:
-    """Apart from its time."""
-    kind, _, name = waits_for.partition(":")
-    if kind == "receive":
-        return unreceived(job_id).filter(name=name).exists()
-    return kind != "sleep" and not awaited(job_id).filter(name=name).exists()
+def links_of(job_id: UUID, call: Awaited) -> QuerySet[InboxItem]:
+    """Return the children that a call still waits for."""
+    links = awaited(job_id).filter(name=call.name)
+    return links.filter(use=call.use) if call.use else links
+
+
+def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
+    """Whether an event or the last child has come for one of the calls."""
+    events = sorted({name for call in calls for name in call.events})
+    if any(unreceived(job_id).filter(name__in=some).exists() for some in db.slices(events)):
+        return True
+    return any(not links_of(job_id, call).exists() for call in calls if call.is_for_children)
 
 
 def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
     # The lost wake-up: an item may arrive after the handler's last look, and `wake` may have
     # dropped its notice since the job still ran. Both hold the job's lock, so this look finds it.
-    lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.what) else wait)
+    lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.calls) else wait)
+    # Only a job that holds up another can be part of a cycle.
+    if (job.awaited_at or job.limit_key) and all(call.is_for_children for call in wait.calls):
+        changes.check_for_deadlock([job.id], now)
 
 
 def wake(now: datetime) -> int:
     """Follow a batch of notices. Returns how many."""
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
+    noticed = noticed.exclude(state="check")
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
     seen: set[UUID] = set()
 
@@ -90,7 +104,7 @@ def wake(now: datetime) -> int:
 def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
     """Returns the jobs that it has looked at."""
     locked = list(db.lock_available(jobs))
-    woken = [job for job in locked if _waits(job) and is_over(job.id, job.waits_for or "")]
+    woken = [job for job in locked if _waits(job) and is_over(job.id, lifecycle.awaited(job))]
     for job in woken:
         lifecycle.wake(job, now)
     changes.save(woken, now)

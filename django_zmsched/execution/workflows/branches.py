@@ -1,0 +1,368 @@
+"""Conducts the calls of an async handler that has several tasks, so that every run goes alike.
+
+Answers are given one at a time, in the order in which they were recorded, and all tasks react to
+one before the next. Nothing new begins while recorded answers are still to be given. So a race has
+the same winner in every run, and its loser is cancelled before it could run again or take an event.
+The job waits only when no branch can go on, and then for the first of their waits.
+"""
+
+import asyncio
+import contextvars
+import heapq
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from asgiref.sync import sync_to_async
+
+from ... import compat, conf
+from ...exceptions import GiveUp
+from ...store.records import Call
+from ..observers import log_job
+from . import tasks
+from .history import Ambiguous
+from .run import AMBIGUOUS, UNDER_TIMEOUT, Workflow
+from .steps import Step
+from .tasks import Branch, Family, Task
+from .waits import Children, Wait, at_the_database
+
+#: Seconds for which a task that is busy outside any call may hold the others up.
+PATIENCE = 10.0
+#: Turns of the event loop: enough for a task's end to pass through nested gathers and shields.
+_TURNS = 8
+#: A task that can still run after so many rounds of those is spinning, and counts as busy.
+_MOST_ROUNDS = 100
+_BUSY = (
+    "{0!r} has to wait, and another task has been busy outside any step for {1:g} s; put that work "
+    "in astep(), sleep with asleep(), and cancel tasks that never end before the wait"
+)
+_CUT_OFF = (
+    "the step {!r} was cancelled by a timeout or the like, which a later run may not repeat; put "
+    "the timeout inside the step's function, and list TimeoutError in throws="
+)
+
+
+@dataclass(eq=False)
+class _Ask:
+    """A call that a task is awaiting."""
+
+    name: str
+    action: Step | Wait
+    task: Task
+    branch: Branch
+    future: "asyncio.Future[Any]"
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    #: Its `use` is 0 for as long as the history cannot tell which it is.
+    call: Call = field(init=False)
+    has_begun = is_under_timeout = False
+
+    def __post_init__(self) -> None:
+        self.call = Call(self.name, 0, self.action.kind)
+
+
+class Branches:
+    def __init__(self, run: Workflow, family: Family) -> None:
+        self._run, self._family, self._loop = run, family, asyncio.get_running_loop()
+        #: Each ask goes from one of these to a later one. One that is cancelled may be in any.
+        self._unidentified: list[_Ask] = []
+        self._unbegun: list[_Ask] = []
+        self._begun: dict[Call, _Ask] = {}
+        self._answered: list[tuple[tuple[int, int], _Ask]] = []
+        self._asking: dict[Task, _Ask] = {}
+        self._steps: dict[_Ask, Task] = {}
+        #: The waits that were over at the last look, earliest first, and when to look again.
+        self._over: deque[_Ask] = deque()
+        self._look_at = 0.0
+        self._conductor: Task | None = None
+        self._changed, self._changed_at = asyncio.Event(), time.monotonic()
+        #: Whether the tasks are reacting to an answer; and to the failure of one of them.
+        self._reacting = self._failing = False
+        #: What the next call raises, because a later run might not get there.
+        self._doom: Exception | None = None
+        #: What the handler is being unwound with.
+        self._unwinding: BaseException | None = None
+        self._has_ended = False
+        family.on_end, run.execution.wind_up = self._note_end, self._wind_up
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._steps or self._conductor or self._doom)
+
+    # In the handler's tasks.
+
+    async def ask(self, name: str, action: Step | Wait, task: Task, branch: Branch) -> Any:
+        if self._has_ended or (self._unwinding and branch.parent):
+            raise asyncio.CancelledError
+        self._run.admit(action.kind, name)
+        ask = _Ask(name, action, task, branch, self._loop.create_future())
+        if self._doom:
+            self._run.halt(ask.call, self._doom)
+        branch.has_called, self._asking[task] = True, ask
+        self._unidentified.append(ask)
+        self._note_change()
+        # Not by create_task(), which would make it a branch.
+        self._conductor = self._conductor or asyncio.Task(self._conduct())
+        try:
+            return await ask.future
+        except asyncio.CancelledError:
+            self._withdraw(ask)
+            raise
+        finally:
+            del self._asking[task]
+            self._note_change()
+
+    def _withdraw(self, ask: _Ask) -> None:
+        """A loser of a race is stopped. A step that a sibling's failure would cut off goes on."""
+        if self._has_ended or self._unwinding or self._failing or not ask.has_begun:
+            return
+        if step := self._steps.get(ask):
+            step.cancel()
+        if not self._reacting and isinstance(ask.action, Step):
+            self._doom = RuntimeError(_CUT_OFF.format(ask.name))
+        elif not self._reacting and ask.is_under_timeout:
+            self._doom = GiveUp(UNDER_TIMEOUT.format(ask.name))
+
+    def _note_end(self, task: Task) -> None:
+        if self._conductor and not task.cancelled() and task.exception():
+            self._failing = True
+        self._changed.set()
+
+    def _note_change(self) -> None:
+        self._changed_at = time.monotonic()
+        self._changed.set()
+
+    async def _wind_up(self, error: BaseException | None) -> None:
+        """Let the steps that have begun finish, and drop the other calls."""
+        self._has_ended = True
+        self._changed.set()
+        for ask in self._asking.values():
+            if ask.future.cancel() and error is None and not self._run.find(ask.call):
+                what = f"has returned without awaiting {ask.name!r}, which never began"
+                log_job(logging.WARNING, self._run.execution.claim, what)
+        try:
+            if not self._run.execution.signal.aborted:
+                while left := [*self._steps.values(), *filter(None, [self._conductor])]:
+                    await asyncio.wait(left)
+                await sync_to_async(int)()  # A step that was cancelled may still have the thread.
+        finally:
+            for task in filter(None, [*self._steps.values(), self._conductor]):
+                task.cancel()
+        if self._unwinding and isinstance(error, asyncio.CancelledError):
+            self._family.main.uncancel()
+            raise self._unwinding from self._unwinding.__cause__
+
+    # In the conductor's task.
+
+    async def _conduct(self) -> None:
+        try:
+            while await self._let_tasks_react() and self._asking:
+                if not await self._advance():
+                    await self._pause()
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:
+            self._unwind(error)
+        finally:
+            self._conductor = None
+
+    async def _let_tasks_react(self) -> bool:
+        """Return once no task can run: True, unless the handler has ended."""
+        for _ in range(_MOST_ROUNDS):
+            self._changed.clear()
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+            if not self._changed.is_set() and all(map(compat.awaited_future, self._others())):
+                break
+        self._reacting = self._failing = False
+        return not self._has_ended
+
+    def _others(self) -> set[Task]:
+        """Return the tasks that are in no call."""
+        return self._family.live.keys() - self._asking.keys()
+
+    async def _advance(self) -> bool:
+        """Do the one thing that comes next. False if nothing can be done for now."""
+        run = self._run
+        if run.stop:
+            if self._steps:
+                return False
+            raise run.stop[0]
+        if not run.is_loaded:
+            await sync_to_async(run.load)(self._unidentified[0].call)
+            return True
+        self._identify(settled=False)
+        self._collect_answers()
+        expected = run.history.next_turn()
+        if not (expected and self._answered and self._answered[0][0] < expected):
+            # A busy task may yet ask for the answer that is next, or for a name that is in doubt.
+            if expected and self._expects_more():
+                return False
+            if self._unidentified and not self._expects_more() and self._identify(settled=True):
+                return True
+        if self._answered:
+            await self._give_answer()
+        elif self._unbegun:
+            await self._begin()
+        elif not await self._finish_a_wait():
+            if self._steps or self._expects_more():
+                return False
+            self._give_way()
+        return True
+
+    def _busy(self) -> list[Task]:
+        return [task for task in self._others() if self._family.is_busy(task)]
+
+    def _expects_more(self) -> bool:
+        return time.monotonic() - self._changed_at < PATIENCE and bool(self._busy())
+
+    async def _pause(self) -> None:
+        """Nothing tells us when a busy task starts to wait for a sibling, so we look often."""
+        seconds = 0.01 if self._busy() else conf.settings().poll_interval
+        alarm = self._loop.call_later(seconds, self._changed.set)
+        await self._changed.wait()
+        alarm.cancel()
+
+    def _identify(self, *, settled: bool) -> bool:
+        """Find the calls in the history. Returns whether it could tell which any of them is."""
+        asks, self._unidentified = _wanted(self._unidentified), []
+        for ask in asks:
+            try:
+                ask.call = self._run.identify(ask.call.kind, ask.name, ask.branch, settled=settled)
+            except Ambiguous:
+                self._unidentified.append(ask)
+            else:
+                if self._run.has_finished(ask.call):
+                    turn = self._run.history.records[ask.call[:2]].turn
+                    heapq.heappush(self._answered, (turn, ask))
+                else:
+                    self._unbegun.append(ask)
+        return len(self._unidentified) < len(asks)
+
+    def _collect_answers(self) -> None:
+        while self._run.finished:
+            call, turn = self._run.finished.popleft()
+            if ask := self._begun.pop(call, None):
+                heapq.heappush(self._answered, ((turn, 0), ask))
+        while self._answered and self._answered[0][1].future.done():
+            heapq.heappop(self._answered)
+
+    async def _give_answer(self) -> None:
+        turn, ask = heapq.heappop(self._answered)
+        self._run.history.skip_to(turn)
+        answer = partial(ask.action.answer, self._run, ask.call)
+        try:
+            value = await sync_to_async(answer)() if isinstance(ask.action, Children) else answer()
+        except Exception as error:
+            self._reply(ask, partial(ask.future.set_exception, error))
+        else:
+            self._reply(ask, partial(ask.future.set_result, value))
+
+    def _reply(self, ask: _Ask, settle: "partial[None]") -> None:
+        if not ask.future.done():
+            self._reacting = True
+            settle()
+
+    async def _begin(self) -> None:
+        asks, self._unbegun = _wanted(self._unbegun), []
+        waits = [ask for ask in asks if isinstance(ask.action, Wait)]
+        is_under_timeout = bool(waits) and tasks.is_under_timeout()
+        for ask in asks:
+            ask.has_begun, ask.is_under_timeout = True, is_under_timeout
+            self._begun[ask.call] = ask
+            if isinstance(ask.action, Step):
+                self._steps[ask] = asyncio.Task(self._step(ask, ask.action), context=ask.context)
+                self._steps[ask].add_done_callback(partial(self._note_step_end, ask))
+            elif self._run.find(ask.call) is None:
+                # In its task's context, which the children take their tenant and trace from.
+                begin = sync_to_async(self._begin_wait)(ask.action, ask.call)
+                await asyncio.Task(begin, context=ask.context)
+        if waits:
+            self._look_at = 0
+
+    def _begin_wait(self, wait: Wait, call: Call) -> None:
+        with at_the_database(self._run, call) as now:
+            wait.begin(self._run, call, now)
+
+    async def _step(self, ask: _Ask, step: Step) -> None:
+        try:
+            if self._run.find(ask.call) is None:
+                await sync_to_async(step.begin)(self._run, ask.call)
+            await step.acarry_out(self._run, ask.call)
+        except BaseException as error:
+            if not (isinstance(error, asyncio.CancelledError) and ask.future.cancelled()):
+                self._run.stop = self._run.stop or (error, ask.call)
+                self._reply(ask, partial(ask.future.set_exception, error))
+
+    def _note_step_end(self, ask: _Ask, task: Task) -> None:
+        del self._steps[ask]
+        self._note_change()
+
+    def _waits(self) -> list[tuple[_Ask, Wait]]:
+        asks = _wanted(list(self._begun.values()))
+        return [(ask, ask.action) for ask in asks if isinstance(ask.action, Wait)]
+
+    async def _finish_a_wait(self) -> bool:
+        """Finish the wait that was over first. False if none is."""
+        if not self._over and time.monotonic() >= self._look_at and (waits := self._waits()):
+            self._over = deque(await sync_to_async(self._look)(waits))
+            self._look_at = time.monotonic() + conf.settings().poll_interval
+            return True
+        if self._over:
+            await sync_to_async(self._finish_first)()
+            return True
+        return False
+
+    def _give_way(self) -> None:
+        """No branch can go on. This unwinds the handler: to wait, or with the reason why not."""
+        run, waits = self._run, self._waits()
+        if self._unidentified:
+            ask = self._unidentified[0]
+            run.refuse(ask.call.kind, ask.name, AMBIGUOUS.format(ask.name))
+        if not waits:
+            return
+        # Beside a handler that itself waits, a task that makes no calls is a mere helper.
+        if busy := self._busy():
+            helpers = not any(self._family.live[task].has_called for task in busy)
+            if not (helpers and self._family.main in self._asking):
+                first = waits[0][0]
+                run.refuse(first.call.kind, first.name, _BUSY.format(first.name, PATIENCE))
+        run.is_under_timeout = not busy and tasks.is_under_timeout()
+        run.unwind([(ask.call, wait.events) for ask, wait in waits])
+
+    def _unwind(self, error: BaseException) -> None:
+        """The tasks are cancelled, since code that awaits one would take an error for its end."""
+        self._run.stop = self._run.stop or (error, Call("", 0, ""))
+        if self._has_ended:
+            return
+        self._unwinding, main = error, self._family.main
+        if (own := self._asking.get(main)) and not own.future.done():
+            own.future.set_exception(error)
+        else:
+            main.cancel()
+        for ask in self._asking.values():
+            ask.future.cancel()
+
+    # In the handler's thread for queries.
+
+    def _look(self, waits: list[tuple[_Ask, Wait]]) -> list[_Ask]:
+        with at_the_database(self._run, waits[0][0].call) as now:
+            self._run.endings = None
+            over = {ask: at for ask, wait in waits if (at := wait.over(self._run, ask.call, now))}
+        return sorted(over, key=over.__getitem__)
+
+    def _finish_first(self) -> None:
+        ask = self._over[0]
+        assert isinstance(ask.action, Wait)
+        with at_the_database(self._run, ask.call) as now:
+            # A step that has just finished goes first. It may be the winner that cancels this wait.
+            if not self._run.finished:
+                self._over.popleft()
+                if not ask.future.done():
+                    ask.action.finish_if_over(self._run, ask.call, now)
+
+
+def _wanted(asks: list[_Ask]) -> list[_Ask]:
+    return [ask for ask in asks if not ask.future.done()]

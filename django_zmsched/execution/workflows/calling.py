@@ -1,0 +1,98 @@
+"""Makes a call: at once if its handler does nothing else, and else by way of `branches`."""
+
+import asyncio
+import threading
+from typing import TYPE_CHECKING, Any
+
+from asgiref.sync import sync_to_async
+
+from ...common import current
+from ...store.records import Call
+from . import tasks
+from .branches import Branches
+from .run import Workflow
+from .steps import Step
+from .waits import Children, Wait
+
+if TYPE_CHECKING:
+    from ..jobs import JobExecution
+
+Action = Step | Wait
+
+_ELSEWHERE = (
+    "{!r} is called from a thread or a task that a later run could not tell from its siblings; "
+    "use the threads inside one step, or make the handler async def and give its astep() calls "
+    "to asyncio.gather(), or enqueue children with gather()"
+)
+_first_call = threading.Lock()
+
+
+def _run_of(execution: "JobExecution") -> Workflow:
+    if execution.workflow is None:
+        with _first_call:
+            execution.workflow = execution.workflow or Workflow(execution)
+    return execution.workflow
+
+
+def _is_in_context(execution: "JobExecution") -> bool:
+    """A thread of a pool has its own context. One that asgiref lends has the handler's."""
+    return getattr(current.context.get(), "_execution", None) is execution
+
+
+def _is_alone(execution: "JobExecution") -> bool:
+    """Whether an async handler has no task but its own, and no step under way in another."""
+    root, branches = tasks.branch_of(execution.task), execution.branches
+    return root is not None and len(root.family.live) == 1 and (not branches or branches.is_idle)
+
+
+def make(execution: "JobExecution", name: str, action: Action) -> Any:
+    run = _run_of(execution)
+    run.admit(action.kind, name)
+    if execution.task is None:
+        is_own = threading.get_ident() == execution.thread_id
+    else:
+        is_own = _is_in_context(execution) and _is_alone(execution)
+    if not is_own:
+        run.refuse(action.kind, name, _ELSEWHERE.format(name))
+    if not run.is_loaded:
+        run.load(Call(name, 0, action.kind))
+    return _make(
+        run, run.identify_alone(action.kind, name, tasks.branch_of(execution.task)), action
+    )
+
+
+def _make(run: Workflow, call: Call, action: Action) -> Any:
+    if not run.has_finished(call):
+        action.carry_out(run, call)
+    return action.answer(run, call)
+
+
+async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
+    if execution.ended:  # A task that the handler has left behind.
+        raise asyncio.CancelledError
+    run, task = _run_of(execution), asyncio.current_task()
+    root, branch = tasks.branch_of(execution.task), tasks.branch_of(task)
+    if task and root and branch and branch.family is root.family:
+        if not _is_alone(execution):
+            execution.branches = execution.branches or Branches(run, root.family)
+            return await execution.branches.ask(name, action, task, branch)
+        run.admit(action.kind, name)
+    else:
+        run.admit(action.kind, name)
+        # A sync handler may run a loop of its own, whose tasks nobody follows.
+        if root or not _is_in_context(execution) or len(asyncio.all_tasks()) > 1:
+            run.refuse(action.kind, name, _ELSEWHERE.format(name))
+    if not run.is_loaded:
+        await sync_to_async(run.load)(Call(name, 0, action.kind))
+    return await _amake(run, run.identify_alone(action.kind, name, root), action)
+
+
+async def _amake(run: Workflow, call: Call, action: Action) -> Any:
+    if run.has_finished(call) and not isinstance(action, Children):
+        return action.answer(run, call)
+    if isinstance(action, Wait):
+        run.is_under_timeout = tasks.is_under_timeout()
+        return await sync_to_async(_make)(run, call, action)
+    with run.halting(call):
+        await action.acarry_out(run, call)
+    return action.answer(run, call)

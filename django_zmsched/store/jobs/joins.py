@@ -1,0 +1,43 @@
+"""Remembers who else has asked for a child or a batch's member, so that no cancel takes it away.
+
+Each is a row of its own, so a caller's open transaction locks nothing that a loop needs.
+"""
+
+from collections.abc import Iterable, Sequence
+from uuid import UUID
+
+from django.db.models import QuerySet
+
+from ...models import InboxItem, Job
+from .. import db
+
+#: The columns that `note` reads.
+COLUMNS = ("finished_at", "awaited_at", "batch_id")
+
+
+def _notes() -> QuerySet[InboxItem]:
+    return db.rows(InboxItem).filter(state="joined")
+
+
+def note(found: Iterable[Job], asker: str) -> None:
+    """`asker` is the hex id of a workflow or a batch, or "" for any other caller."""
+    ids = [job.id for job in found if not job.finished_at and (job.awaited_at or job.batch_id)]
+    for some in db.slices(ids):
+        known = _notes().filter(job_id__in=some, name=asker).values_list("job_id", flat=True)
+        db.rows(InboxItem).bulk_create(
+            InboxItem(job_id=id, name=asker, state="joined") for id in set(some) - set(known)
+        )
+
+
+def by_others(owner: UUID) -> QuerySet[InboxItem]:
+    return _notes().exclude(name=owner.hex)
+
+
+def shared(ids: Sequence[UUID], owner: UUID) -> set[UUID]:
+    """Return those of a batch of jobs that somebody other than their owner has asked for."""
+    return set(by_others(owner).filter(job_id__in=ids).values_list("job_id", flat=True))
+
+
+def forget(id: UUID) -> None:
+    """An orphan is being taken over, and those who asked for it before have all been cancelled."""
+    _notes().filter(job_id=id).delete()

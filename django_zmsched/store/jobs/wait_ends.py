@@ -1,0 +1,53 @@
+"""What a move or a *Run now* does to the sleeps and timeouts that a job is in."""
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+
+from ...models import InboxItem, Job, Step
+from .. import db, wakeups
+from ..records import Awaited
+from . import lifecycle
+
+
+def _present(job: Job) -> list[tuple[Awaited, Step]]:
+    """Return the calls that it waits in, or has been woken from and has yet to finish."""
+    newest_first = db.rows(Step).filter(job_id=job.id).order_by("-id")
+    unfinished = newest_first.filter(finished_at=None).exclude(kind="begun")
+    kind, _, name = (job.waits_for or "").partition(":")
+    if job.waits_json and kind in ("any", ""):
+        steps = {(step.name, step.use): step for step in unfinished}
+        calls = [Awaited(*each) for each in json.loads(job.waits_json)]
+        found = [
+            (each, steps[key]) for each in calls if (key := (each.name, each.use or 0)) in steps
+        ]
+        if len(found) == len(calls):
+            return found
+    # A deploy may have dropped a wait, which then stays open for good.
+    step = unfinished.filter(name=name).first() or newest_first.first()
+    if step is None or step.finished_at or step.kind in ("begun", "any"):
+        return []
+    return [(Awaited(step.kind, step.name, step.use, [step.name] * (step.kind == "receive")), step)]
+
+
+def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sleeps: bool) -> None:
+    """Make a change that gives the job a new time, and give its nearest end that time too."""
+    present = _present(job) if job.checkpoints else []
+    change(job)
+    if not present:
+        return
+    at = job.next_attempt_at
+    ends = sorted(
+        (step.until, step.pk)
+        for _, step in present
+        if step.until and (step.kind == "sleep" or not only_sleeps)
+    )
+    moved = [pk for place, (until, pk) in enumerate(ends) if place == 0 or until < at]
+    db.rows(Step).filter(pk__in=moved).update(until=at)
+    lifecycle.set_awaited(job, [call for call, _ in present])
+    # What it waits for may have come already, and have woken it.
+    names = [name for call, _ in present for name in call.events or [call.name]]
+    arrived = db.rows(InboxItem).filter(job_id=job.id, name__in=names).order_by("-id")
+    newest = list(arrived.values_list("pk", flat=True)[:1])
+    db.rows(InboxItem).filter(pk__in=newest).update(notice_at=now)
+    wakeups.announce()

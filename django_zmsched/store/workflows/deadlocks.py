@@ -1,0 +1,138 @@
+"""Finds jobs that wait for one another, as parents for children or in ordered lines.
+
+Whoever may have closed a cycle leaves a `check` in a waiting job's inbox. The search comes after
+that commit, so of two waits that begin side by side, the later one's sees both.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from django.db.models import Q, QuerySet
+
+from ...declare import limits
+from ...models import InboxItem, Job
+from .. import db
+from ..jobs import changes, lifecycle, sweeps
+from ..limits.admission import Limits
+from . import inbox
+
+#: Jobs that have begun stand at the head of their line, so no more of it is read.
+_HEAD = 100
+_CHECKS_AT_A_TIME = 100
+_MOST_NAMED = 10
+#: How long a check is left to replicas that know its job, or until its job is no longer locked.
+_POSTPONED = timedelta(seconds=5)
+
+
+def _pending() -> QuerySet[Job]:
+    columns = ("name", "stage", "token", "waits_for", "waits_json", "limit_key", "due_at")
+    return db.rows(Job).filter(state="pending").only(*columns, "expires_at")
+
+
+class _Graph:
+    """Who waits for whom, from one job on."""
+
+    def __init__(self, first: Job, ordered: Collection[str]) -> None:
+        self._ordered = ordered
+        self._heads: dict[str, list[Job]] = {}
+        #: A job needs all that are ahead of it, and all the children of one of its calls.
+        self._ahead: dict[Job, list[Job]] = {}
+        self._calls: dict[Job, list[list[Job]]] = {}
+        unread = [first]
+        while unread:
+            if (job := unread.pop()) not in self._ahead:
+                self._ahead[job], self._calls[job] = self._ahead_of(job), _children_of(job)
+                unread += self._blockers(job)
+
+    def _ahead_of(self, job: Job) -> list[Job]:
+        key = job.limit_key
+        leaves_anyway = job.stage == "ready" or job.expires_at
+        if not key or limits.name_of(key) not in self._ordered or leaves_anyway:
+            return []
+        if key not in self._heads:
+            head = _pending().filter(limit_key=key).order_by("due_at", "id")[:_HEAD]
+            self._heads[key] = [each for each in head if each.waits_for]
+        return [each for each in self._heads[key] if (each.due_at, each.id) < (job.due_at, job.id)]
+
+    def _blockers(self, job: Job) -> list[Job]:
+        return [*self._ahead[job], *(child for call in self._calls[job] for child in call)]
+
+    def _stuck(self) -> set[Job]:
+        """Take all for stuck, and let go of those that can go on, until none can."""
+        stuck = set(self._ahead)
+
+        def is_held(job: Job) -> bool:
+            calls = self._calls[job]
+            in_every_call = calls and not any(map(stuck.isdisjoint, calls))
+            return bool(in_every_call) or not stuck.isdisjoint(self._ahead[job])
+
+        while free := [job for job in stuck if not is_held(job)]:
+            stuck.difference_update(free)
+        return stuck
+
+    def cycle(self, first: Job) -> list[Job]:
+        """Return the shortest way from a job back to itself, if it can never go on."""
+        unseen, ways = self._stuck(), deque([[first]])
+        while ways and first in unseen:
+            way = ways.popleft()
+            for job in self._blockers(way[-1]):
+                if job == first:
+                    return way
+                if job in unseen:
+                    unseen.remove(job)
+                    ways.append([*way, job])
+        return []
+
+    def describe(self, cycle: list[Job]) -> str:
+        parts = [
+            f"{job} stands behind {other} under the ordered limit "
+            + repr(limits.name_of(job.limit_key or ""))
+            if other in self._ahead[job]
+            else f"{job} waits for {other}"
+            for job, other in zip(cycle[:_MOST_NAMED], [*cycle[1:], cycle[0]], strict=False)
+        ]
+        others = [f"and {len(cycle) - len(parts)} more"] * (len(cycle) > len(parts))
+        return f"its wait could never end: {'; '.join(parts + others)}"
+
+
+def _children_of(job: Job) -> list[list[Job]]:
+    """Return, for each call, the children that may wait too. Nothing if other things end it."""
+    calls = lifecycle.awaited(job)
+    if not all(call.is_for_children for call in calls):
+        return []
+    may_wait = _pending().filter(Q(waits_for__isnull=False) | Q(limit_key__isnull=False))
+    found = []
+    for call in calls:
+        ids = [*filter(None, inbox.links_of(job.id, call).values_list("child_id", flat=True))]
+        found.append([child for some in db.slices(ids) for child in may_wait.filter(pk__in=some)])
+    return found
+
+
+def resolve(now: datetime, limit_of: Limits, end: Callable[[Job, datetime, str], object]) -> int:
+    """Follow a batch of checks, and `end` each job that waits for itself. Returns how many."""
+    due = db.rows(InboxItem).filter(notice_at__lte=now, state="check").order_by("notice_at")
+    job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
+    ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}
+    postponed: set[UUID] = set()
+    for job in _pending().filter(pk__in={*job_of.values()}).exclude(waits_for=None):
+        if job.name not in limit_of or not _end_if_deadlocked(job, ordered, end):
+            postponed.add(job.id)
+    if job_of:
+        checks = db.rows(InboxItem).filter(pk__in=job_of)
+        db.retried(checks.exclude(job_id__in=postponed).delete)()
+        db.retried(checks.update)(notice_at=now + _POSTPONED)
+    return len(job_of)
+
+
+def _end_if_deadlocked(
+    job: Job, ordered: Collection[str], end: Callable[[Job, datetime, str], object]
+) -> bool:
+    """Returns False if the job has to be looked at again."""
+    graph = _Graph(job, ordered)
+    if not (cycle := graph.cycle(job)):
+        return True
+    unchanged = changes.jobs().filter(pk=job.pk, token=job.token)
+    why = graph.describe(cycle)
+    return bool(sweeps.sweep(unchanged, "ended as deadlocked", lambda job, now: end(job, now, why)))
