@@ -53,7 +53,7 @@ def test_arguments_and_results_are_in_celerys_json(task):
 def test_a_result_that_cannot_be_kept_fails_nothing(task):
     result = task()(lambda: object()).delay()
     drain()
-    assert (result.state, Job.objects.get().state) == ("SUCCESS", "done")
+    assert (result.state, Job.objects.get().state) == ("FAILURE", "done")
 
 
 def test_an_id_that_is_sent_again_runs_again(add):
@@ -256,3 +256,14 @@ def test_a_plain_task_costs_no_statement_on_its_state(add):
     with CaptureQueriesContext(connection) as run:
         add.delay(1, 1), drain()
     assert [each["sql"] for each in run if TaskState._meta.db_table in each["sql"]] == []
+
+
+@pytest.mark.parametrize("value", [{1}, object(), {(1, 2): 3}], ids=["set", "object", "key"])
+def test_a_result_that_cannot_be_encoded_is_a_failure_to_whoever_reads_it(add, task, value):
+    bodies = []
+    odd, body = task()(lambda: value), task(name="body")(lambda found: bodies.append(found))
+    alone, joined = odd.delay(), chord([add.s(1, 1), odd.s()], body.s()).delay()
+    drain()
+    assert (alone.state, type(alone.result).__name__) == ("FAILURE", "EncodeError")
+    assert (joined.state, bodies) == ("FAILURE", [])
+    assert [each.state for each in enqueued("it")] == ["done"] * 2

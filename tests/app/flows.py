@@ -1,7 +1,10 @@
 """Workflows that real processes can discover."""
 
+import asyncio
 import os
 import signal
+
+from django.db import transaction
 
 from django_zmsched import job
 
@@ -62,3 +65,30 @@ def races(ctx):
 def progresses(ctx):
     """Dies once in each of three steps."""
     return [ctx.step("s", lambda: ctx.attempt > 1 or os._exit(1)) for _ in range(3)]
+
+
+@job(name="dies after its marker")
+def dies_after_its_marker(ctx):
+    with transaction.atomic():
+        ctx.mark_done()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@job(name="asks")
+def asks(ctx):
+    return ctx.call("child", dies_after_its_marker.prepare())
+
+
+@job(name="decides")
+async def decides(ctx):
+    async def bill(who):
+        await ctx.astep("look-up", lambda: asyncio.sleep(0.05 * (who == "a")))
+        return await ctx.astep("charge", lambda: note(f"{ctx.job_id} {who}") or who, atomic=True)
+
+    waits = [asyncio.create_task(ctx.areceive(name)) for name in ("approve", "reject")]
+    billed = await asyncio.gather(bill("a"), bill("b"))
+    [winner], _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for each in waits:
+        each.cancel()
+    await ctx.asleep("pause", 0.05)
+    return [*billed, winner.result()]

@@ -110,13 +110,17 @@ def test_a_failure_that_cannot_be_stored_still_enqueues_on_failure(work, monkeyp
     risky = job(name="risky", priority=1, backoff=Fixed(60), on_failure=alert)(lambda: 1 / 0)
     monkeypatch.setattr(tasks, "risky", risky, raising=False)
     settings.ZMSCHED = {}
-    victim = risky.enqueue()
+    victim = risky.using(metadata={"tenant": "acme"}, correlation_id="r-1").enqueue()
     with refusing(f"{VICTIM} AND NEW.state = 'pending'"):
         work()
     assert end_of(victim) == ("dead", "damaged")
     assert [(each.state, each.payload) for each in enqueued(alert)] == [
         ("done", {"job_id": victim.id})
     ]
+    assert (enqueued(alert)[0].metadata, enqueued(alert)[0].correlation_id) == (
+        {"tenant": "acme"},
+        "r-1",
+    )
 
 
 @pytest.mark.parametrize("state", ["pending", "running"])

@@ -99,3 +99,23 @@ def test_an_event_that_races_a_timeout_takes_one_branch_and_is_never_lost(fleet)
     for each in racing:
         assert each.wait(30).result in ("yes", ["lapsed", "yes"])
         assert Effect.objects.filter(key=each.id.hex).values("detail").distinct().count() == 1
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_branches_of_many_jobs_share_one_loop(fleet, isolated):
+    fleet.start("--concurrency=3", zmsched={**FLOWS, "JOB_DEFAULTS": {"isolated": isolated}})
+    sent = [enqueue("decides") for _ in range(6)]
+    for each in sent:
+        waits_for(each, "any:approve"), each.send("reject", "no")
+    assert [(each.wait(30).result, each.history) for each in sent] == [(["a", "b", "no"], [])] * 6
+    assert Effect.objects.count() == 12
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_a_child_that_dies_after_its_marker_gives_its_parent_a_failure(fleet, isolated):
+    zmsched = {**FLOWS, "JOB_DEFAULTS": {"isolated": isolated}}
+    first, sent = fleet.start(zmsched=zmsched), enqueue("asks")
+    if not isolated:
+        first.wait(), fleet.start(zmsched=zmsched)
+    assert "ended after mark_done()" in sent.wait(60).error_message
+    assert Job.objects.get(name="dies after its marker").state == "done"

@@ -1,0 +1,266 @@
+"""Parents, children and batches, where keys, limits and operators' requests meet."""
+
+from datetime import timedelta
+
+import pytest
+from django.db.models import Q
+
+from django_zmsched import Failed, Limit, batch, enqueue_many, job
+from django_zmsched.execution import writing
+from django_zmsched.models import Batch, InboxItem, Job
+from django_zmsched.store import pruning
+from django_zmsched.store.jobs import claims, operations
+from django_zmsched.store.workflows import children, inbox
+from django_zmsched.testing import drain, enqueued
+from tests.app.tasks import note
+from tests.workflows import test_model
+from tests.workflows.test_steps import effects
+from tests.workflows.test_waits import _mend, broken, double  # noqa: F401
+
+DAY = 86400
+
+
+def quick_and_slow(ctx):
+    return ctx.gather("all", [double.prepare(1), double.using(delay=60).prepare(2)])
+
+
+@pytest.mark.parametrize("ends_first", [False, True])
+def test_a_child_that_is_replayed_beside_a_sibling_counts_as_it_ends(start, after, ends_first):
+    broken.add(1)
+    sent = start(quick_and_slow)
+    broken.clear()
+    operations.replay(Q())
+    if not ends_first:
+        operations.move(Q(pk=enqueued(double)[0].pk), sent.enqueued_at + timedelta(seconds=90))
+        assert after(sent, 60).state == "pending"
+    assert after(sent, 60).result == [2, 4]
+
+
+def test_a_replay_by_the_last_release_is_seen_too(start, after):
+    broken.add(1)
+    sent = start(quick_and_slow)
+    broken.clear()
+    Job.objects.filter(state="dead").update(state="pending", finished_at=None, attempts=0)
+    assert after(sent, 60).result == [2, 4]
+
+
+def test_a_replay_revives_the_ancestors_that_died_of_it_and_no_sibling(start, after):
+    middle = job(name="middle")(lambda ctx: ctx.gather("all", map(double.prepare, [1, 2])))
+    broken.update([1, 2])
+    sent = start(lambda ctx: ctx.call("middle", middle.prepare()))
+    broken.clear()
+    first, second = enqueued(double)
+    assert first.replay() and sent._reload().state == "pending"
+    assert after(sent).state == second._reload().state == "dead"
+    assert second.replay() and after(sent).result == [2, 4]
+
+
+def test_a_parent_that_died_of_something_else_stays_dead(start, after):
+    def flow(ctx):
+        try:
+            ctx.call("c", double.prepare(1))
+        except Failed:
+            ctx.step("dun", lambda: 1 / 0)
+
+    broken.add(1)
+    sent = start(flow)
+    broken.clear()
+    assert enqueued(double)[0].replay() and after(sent).reason == "attempts-exhausted"
+
+
+def test_a_child_that_is_replayed_while_its_parent_dies_saves_it(db, clock, after, monkeypatch):
+    flow = job(name="flow")(lambda ctx: ctx.call("c", double.prepare(1)))
+    monkeypatch.setattr(test_model, "flow", flow), monkeypatch.setattr(test_model, "child", double)
+
+    def run(name):
+        [claim] = claims.claim("replica", "default", [name], 1)
+        return test_model.run(claim._replace(name={"double": "child"}.get(name, name)))
+
+    broken.add(1)
+    sent = flow.enqueue()
+    writing.write([run("flow")], 60), writing.write([run("double")], 60)
+    children.deliver(clock.now()), inbox.wake(clock.now())
+    dying = run("flow")
+    broken.clear(), enqueued(double)[0].replay(), writing.write([dying], 60)
+    assert dying.decision.step == "dead" and after(sent).result == 2
+
+
+@job(name="charge", atomic=True)
+def charge(amount):
+    return note(f"charged {amount}") or amount
+
+
+def order(ctx, amount, version=1):
+    return ctx.call("pay", charge.using(dedupe_key="order:1", delay=60).prepare(amount))
+
+
+@pytest.mark.parametrize("amount", [10, 20])
+def test_a_workflow_that_starts_over_revives_its_keyed_child(start, after, amount):
+    sent = start(order, 10)
+    sent.task.using(dedupe_key="k", replace=True).enqueue(amount, version=2)
+    assert after(after(sent), 60).result == amount and effects() == [f"charged {amount}"]
+
+
+def test_whoever_revives_a_child_that_lost_its_parent_owns_it(start, after):
+    first = start(order, 10)
+    first.cancel()
+    second = after(first.task.enqueue(20))
+    [child] = enqueued(charge)
+    assert child.state == "pending" and second.cancel() and child._reload().state == "cancelled"
+    first.task.using(dedupe_key="k", replace=True).enqueue(10)
+    assert after(first, 60).state == "done" and len(effects()) == 1
+
+
+def test_a_child_that_was_cancelled_for_its_own_sake_stays_cancelled(start, after):
+    sent = start(order, 10)
+    charge.cancel("order:1")
+    sent.task.using(dedupe_key="k", replace=True).enqueue(20)
+    assert after(sent, 60).error_type == "Failed" and not effects()
+
+
+@pytest.mark.parametrize("key", ["dedupe_key", "coalesce_key"])
+@pytest.mark.parametrize("joiner", ["nobody", "enqueue", "many", "batch", "workflow"])
+@pytest.mark.parametrize("request_", ["cancel", "replace"])
+def test_a_cancel_spares_a_child_that_somebody_else_asked_for(start, after, key, joiner, request_):
+    keyed = charge.using(**{key: "index"}, delay=60)
+
+    def flow(ctx, wants):
+        return wants and ctx.gather("twice", [keyed.prepare(1), keyed.prepare(1)])
+
+    sent = start(flow, True)
+    {
+        "nobody": int,
+        "enqueue": lambda: keyed.enqueue(1),
+        "many": lambda: enqueue_many([keyed.prepare(1)]),
+        "batch": lambda: batch([keyed.prepare(1)]),
+        "workflow": lambda: (sent.task.enqueue(True), drain()),
+    }[joiner]()
+    if request_ == "cancel":
+        sent.cancel()
+    else:
+        sent.task.using(dedupe_key="k", replace=True).enqueue(False)
+    after(sent, 60)
+    assert effects() == ["charged 1"] * (joiner != "nobody")
+
+
+@job(name="summary")
+def summary(ctx):
+    return [ctx.batch.total, [each.result for each in ctx.batch.jobs]]
+
+
+def members(*numbers):
+    return [double.using(dedupe_key=str(n), delay=n).prepare(n) for n in numbers]
+
+
+def test_a_batch_waits_for_members_that_exist_and_lists_them_in_order(db, clock, after):
+    first = batch(members(1, 60), then=summary.prepare())
+    after(enqueued(double)[0], 1)
+    again = batch([*members(60, 2, 1, 60, 2), double.prepare(5)], then=summary.prepare())
+    assert again.total == 4 and after(enqueued(double)[0], 2) and not enqueued(summary)
+    assert not Job.objects.filter(operations.cancellable_members(first.id))
+    after(enqueued(double)[0], 60)
+    assert sorted(each.result for each in enqueued(summary)) == [
+        [2, [2, 120]],
+        [4, [120, 4, 2, 10]],
+    ]
+    clock.advance(100 * DAY), sum(pruning.prune())
+    assert not (Job.objects.exists() or Batch.objects.exists() or InboxItem.objects.exists())
+
+
+def test_a_member_that_exists_fails_the_batch_and_is_kept_for_its_callback(db, clock, after):
+    broken.add(1)
+    enqueue_many(members(0, 1)), clock.advance(1), drain()
+    batch(
+        members(0, 1), then=double.prepare(9), on_failure=summary.using(delay=200 * DAY).prepare()
+    )
+    drain(), clock.advance(200 * DAY), sum(pruning.prune())
+    assert after(enqueued(summary)[0]).result == [2, [0, None]]
+
+
+@pytest.mark.parametrize("how", ["move", "replace"])
+def test_a_sleeping_workflow_keeps_its_place_in_an_ordered_line(db, clock, after, how):
+    @job(name="queued", limit=Limit("ordered", ordered=True))
+    def queued(ctx, name):
+        ctx.sleep("pause", 60 * (name == "first"))
+        ctx.step("note", lambda: note(name))
+
+    first = queued.using(dedupe_key="first").enqueue("first")
+    after(first, 1), queued.enqueue("second"), after(first, 1)
+    if how == "move":
+        queued.move("first", due_at=clock.now() + timedelta(1))
+    else:
+        queued.using(dedupe_key="first", replace=True).enqueue("first")
+    assert after(first, 30).state == "pending" and not effects()
+    assert after(first, DAY).state == "done" and effects() == ["first", "second"]
+
+
+ordered = Limit("ledger", key="{account}", ordered=True)
+
+
+@job(name="link", limit=ordered)
+def link(ctx, account, *, then=()):
+    """Waits for a chain of jobs under these accounts. None stands for no limit."""
+    ctx.sleep("pause", 1)
+    return bool(then) and ctx.call("next", chain(then))
+
+
+@job(name="free link")
+def free_link(ctx, then):
+    return ctx.call("next", chain(then))
+
+
+def chain(accounts):
+    first, *rest = accounts
+    return free_link.prepare(rest) if first is None else link.prepare(first, then=rest)
+
+
+def settle(clock):
+    for _ in range(8):
+        drain(), clock.advance(1)
+    assert not Job.objects.filter(finished_at=None)
+    assert not InboxItem.objects.filter(state="check")
+    return list(Job.objects.filter(reason="deadlocked"))
+
+
+@pytest.mark.parametrize("chains", [["a", None, "a"], ["a", "b", None, "a"], ["ab", "ba"]], ids=str)
+def test_jobs_that_wait_for_one_another_in_ordered_lines_are_named(db, clock, chains):
+    crossed = chains[0] == "ab"
+    enqueue_many(map(chain, chains if crossed else [chains]))
+    behind = link.enqueue("a")
+    [dead] = settle(clock)
+    assert behind._reload().state == "done"
+    assert "stands behind link" in dead.error_message and "'ledger'" in dead.error_message
+    on_the_cycle = Job.objects.exclude(pk=behind.pk)
+    assert all(str(each) in dead.error_message for each in on_the_cycle)
+
+
+def test_a_long_wait_in_ordered_lines_is_no_deadlock(db, clock):
+    enqueue_many(map(chain, [["a", None, "b"], ["b", "c"], ["c"], ["d", "a"]]))
+    assert not settle(clock) and not Job.objects.exclude(state="done")
+
+
+def test_workflows_that_wait_for_each_others_keys_are_named(db, clock):
+    alarm = job(name="alarm")(lambda job_id: str(job_id))
+
+    @job(name="peer", on_failure=alarm)
+    def peer(ctx, other, own):
+        return ctx.call("other", peer.using(dedupe_key=other).prepare(own, other))
+
+    both = (
+        peer.using(dedupe_key="a").enqueue("b", "a"),
+        peer.using(dedupe_key="b").enqueue("a", "b"),
+    )
+    [dead] = settle(clock)
+    assert all(f"{each} waits for" in dead.error_message for each in both)
+    assert str(dead.id) in [each.result for each in enqueued(alarm)]
+
+
+def test_a_move_that_closes_a_cycle_is_seen(db, clock, after):
+    waits = job(name="waits")(lambda ctx: ctx.call("child", child.prepare("a")))
+    head = job(name="head", limit=ordered)(lambda ctx, account: ctx.call("c", waits.prepare()))
+    child = link.using(dedupe_key="child", due_at=clock.now() - timedelta(1), queue="paused")
+    operations.pause_queue("paused")
+    assert after(head.enqueue("a")).state == "pending" and after(enqueued(waits)[0]).waits_for
+    link.move("child", due_at=clock.now() + timedelta(seconds=1))
+    operations.resume_queue("paused")
+    assert [each.name for each in settle(clock)] == ["waits"]
