@@ -48,40 +48,48 @@ def setting(name, value):
         sql(f"ALTER DATABASE {database} RESET {name}")
 
 
-def test_at_the_connection_limit_jobs_wait_and_spend_nothing(fleet):
-    role = f"few_{os.getpid()}"
-    sql(f"CREATE ROLE {role} LOGIN IN ROLE {connection.settings_dict['USER']}")
-    try:
-        replica = fleet.start("--no-schedules", database={**fleet.database, "USER": role})
-        replica.says("Queues:"), until(lambda: len(sessions(f"usename = '{role}'")) == 5)
-        sql(f"ALTER ROLE {role} CONNECTION LIMIT 1")
-        enqueue_many(once.prepare("a") for _ in range(40))
-        replica.says("Handlers are waiting for a database connection")
-        sql(f"ALTER ROLE {role} CONNECTION LIMIT 7")
-        all_are_done(40)
-        assert max(Job.objects.values_list("token", flat=True)) < 40
-    finally:
-        fleet.kill()
-        sql(f"DROP ROLE {role}")
+@pytest.fixture
+def role(fleet):
+    """One whose connections can be counted and limited."""
+    name = f"few_{os.getpid()}"
+    sql(f"CREATE ROLE {name} LOGIN IN ROLE {connection.settings_dict['USER']}")
+    yield name
+    fleet.kill()
+    sql(f"DROP ROLE {name}")
 
 
-def test_idle_slots_give_their_connections_to_a_loop_that_has_none(fleet):
-    role = f"few_{os.getpid()}"
+def start_with_its_loops_connected(fleet, role):
+    """Returns the replica, and the sessions of the five loops that stay connected."""
+    replica = fleet.start("--no-schedules", database={**fleet.database, "USER": role})
+    # The loop for results connects for its first one. This job needs no connection of its own.
+    assert tasks.smiles.enqueue().wait(30).state == "done"
+    Job.objects.all().delete()
+    until(lambda: sessions(f"usename = '{role}' AND query LIKE 'LISTEN%'"))
+    # Pruning has a sixth, but only during its first pass.
+    return replica, until(lambda: len(found := sessions(f"usename = '{role}'")) == 5 and found)
+
+
+def test_at_the_connection_limit_jobs_wait_and_spend_nothing(fleet, role):
+    replica, _ = start_with_its_loops_connected(fleet, role)
+    sql(f"ALTER ROLE {role} CONNECTION LIMIT 1")
+    enqueue_many(once.prepare("a") for _ in range(40))
+    replica.says("Handlers are waiting for a database connection")
+    sql(f"ALTER ROLE {role} CONNECTION LIMIT 7")
+    all_are_done(40)
+    assert max(Job.objects.values_list("token", flat=True)) < 40
+
+
+def test_idle_slots_give_their_connections_to_a_loop_that_has_none(fleet, role):
     mine = f"usename = '{role}'"
-    sql(f"CREATE ROLE {role} LOGIN IN ROLE {connection.settings_dict['USER']}")
-    try:
-        fleet.start("--no-schedules", database={**fleet.database, "USER": role})
-        enqueue_many(once.prepare("a") for _ in range(40))
-        all_are_done(40)
-        [listener] = sessions(f"{mine} AND query LIKE '%LISTEN%'")
-        slots = sessions(f"{mine} AND query LIKE '%EXECUTE%COMMIT'")
-        sql(f"ALTER ROLE {role} CONNECTION LIMIT {len(sessions(mine)) - 1}")
-        sql(f"SELECT pg_terminate_backend({listener})")
-        until(lambda: not set(slots) & set(sessions(mine)))
-        assert slots and until(lambda: set(sessions("query LIKE '%LISTEN%'")) - {listener})
-    finally:
-        fleet.kill()
-        sql(f"DROP ROLE {role}")
+    _, loops = start_with_its_loops_connected(fleet, role)
+    enqueue_many(once.prepare("a") for _ in range(40))
+    all_are_done(40)
+    [listener] = sessions(f"{mine} AND query LIKE '%LISTEN%'")
+    slots = set(sessions(mine)) - set(loops)
+    sql(f"ALTER ROLE {role} CONNECTION LIMIT {len(loops) + len(slots) - 1}")
+    sql(f"SELECT pg_terminate_backend({listener})")
+    until(lambda: not slots & set(sessions(mine)))
+    assert slots and until(lambda: set(sessions("query LIKE '%LISTEN%'")) - {listener})
 
 
 @pytest.mark.parametrize(
