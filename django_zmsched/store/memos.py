@@ -2,8 +2,6 @@
 
 import secrets
 
-from django.db import IntegrityError
-
 from ..models import Memo
 from . import db
 
@@ -14,15 +12,14 @@ def keep(text: str) -> str:
     return key
 
 
-@db.retried
+@db.transactional
 def reserve(key: str) -> bool:
     """True for the first to ask, who then fills it or drops it."""
-    try:
-        with db.write():
-            db.rows(Memo).create(key=key, at=db.now())
-    except IntegrityError:
-        return False
-    return True
+    # PostgreSQL would log an insert that fails, so a mark tells us whether the row is ours.
+    mark, memo = secrets.token_hex(16), db.rows(Memo).filter(pk=key)
+    db.rows(Memo).bulk_create([Memo(key=key, at=db.now(), text=mark)], ignore_conflicts=True)
+    # A read first, since on MySQL two that came too late would deadlock over the update.
+    return memo.filter(text=mark).exists() and bool(memo.update(text=None))
 
 
 @db.retried
