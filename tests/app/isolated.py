@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import io
 import logging
 import multiprocessing
 import os
@@ -11,11 +12,12 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from django.conf import settings
 from django.db import connection
 
-from django_zmsched import Aborted, Fixed, job
+from django_zmsched import Aborted, Fixed, Retry, Snooze, job
 from django_zmsched.execution.runners.isolated.interrupts import Interrupts
 
 from .models import Effect
@@ -191,3 +193,45 @@ def _once(ctx, folder, fails=False):
 
 once = job(name="once", rerun=False, backoff=Fixed(0))(_once)
 once_isolated = job(name="once.isolated", rerun=False, isolated=True, kill_after=0)(_once)
+
+
+@isolated("spoils")
+def spoils(how, fails=False):
+    {
+        "stdout": lambda: sys.stdout.close(),
+        "stderr": lambda: sys.stderr.close(),
+        "stdin": lambda: sys.stdin.close(),
+        "both": lambda: (sys.stdout.close(), sys.stderr.close()),
+        "replaced": lambda: setattr(sys, "stdout", None),
+        "rewrapped": lambda: setattr(sys, "stdout", io.TextIOWrapper(sys.stdout.detach())),
+        "ascii": lambda: sys.stdout.reconfigure(encoding="ascii"),
+        "descriptors": lambda: os.closerange(0, 3),
+        "redirected": lambda: os.dup2(os.open(os.devnull, os.O_RDONLY), 1),
+        "umask": lambda: os.umask(0o777),
+        "mask": lambda: signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()),
+    }[how]()
+    if fails:
+        raise KeyError("its own")
+
+
+@isolated("speaks")
+def speaks(word):
+    for stream in (sys.stdout, sys.stderr):
+        stream.write(f"\N{CHECK MARK} {word}\n")
+    return [
+        sys.stdin.read(),
+        os.umask(0o22) == 0o777,
+        len(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+    ]
+
+
+@isolated("ends", attempts=2, throws=LookupError)
+def ends(ctx, folder, how):
+    trace(folder, "started")
+    if len(Path(folder, "started").read_text().split()) == 1:
+        raise {
+            "error": ValueError,
+            "retry": Retry(after=0),
+            "snooze": Snooze(after=0),
+            "throws": LookupError,
+        }[how]

@@ -210,6 +210,39 @@ def test_it_has_all_that_a_thread_has_and_a_main_thread(scene):
     assert output.count("KeyError: 'missing'") == 1
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "kinds",
+    ["stdout stderr stdin", "replaced rewrapped ascii", "descriptors redirected", "umask mask"],
+)
+def test_what_a_job_spoils_does_not_reach_the_next(scene, kinds):
+    replica = scene.start("--concurrency=1")
+    for how in kinds.split():
+        assert enqueue("spoils", {"how": how}).wait(30).state == "done"
+        sent = enqueue("speaks", {"word": how}).wait(30)
+        assert (how, sent.error, sent.result) == (how, "", ["", False, 0])
+        assert replica.output.count(f"\N{CHECK MARK} {how}\n") == 2
+
+
+@pytest.mark.once
+def test_a_job_that_closes_its_streams_and_fails_has_its_own_error(scene):
+    scene.start("--concurrency=1")
+    for how in ("stdout", "both", "descriptors"):
+        assert enqueue("spoils", {"how": how, "fails": True}).wait(30).error_type == "KeyError"
+
+
+@pytest.mark.once
+def test_a_child_is_replaced_after_an_error_and_after_no_other_end(scene):
+    scene.start("--concurrency=1")
+    first = enqueue("where").wait(30).result
+    for how in ("retry", "snooze", "throws"):
+        sent, folder = scene.send("ends", how=how)
+        assert sent.wait(30).finished and set(everyone(folder)) == {first}
+    sent, folder = scene.send("ends", how="error")
+    assert sent.wait(30).state == "done"
+    assert [pid == first for pid in everyone(folder)] == [True, False] and gone(first)
+
+
 @pytest.mark.only("postgresql", "mysql")
 def test_an_atomic_job_that_is_killed_has_no_effect(scene):
     scene.start(zmsched={"LEASE": 2})
@@ -307,11 +340,9 @@ def test_a_deploy_may_break_change_or_remove_the_code_under_a_replica(fleet, tmp
 
 @pytest.mark.parametrize("name", ["once", "once.isolated"])
 def test_a_job_that_must_not_be_rerun_is_dead_after_a_crash_unless_it_had_not_started(scene, name):
-    both = [scene.send(name), scene.send(name)]
+    (sent, folder), (waiting, elsewhere) = scene.send(name, {"priority": 1}), scene.send(name)
     first = scene.start("--concurrency=1", zmsched={"LEASE": 2})
-    # Either may be first, since a job whose child is slow to start is handed back.
-    until(lambda: any(marks(folder, "started") for _, folder in both))
-    (waiting, elsewhere), (sent, folder) = sorted(both, key=lambda e: bool(marks(e[1], "started")))
+    until(lambda: marks(folder, "started"))
     first.kill()
     until(lambda: gone(everyone(folder)[0]))
     (folder / "go").touch(), (elsewhere / "go").touch()

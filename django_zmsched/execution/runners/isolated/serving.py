@@ -23,6 +23,7 @@ from ....common import processes, threads
 from ....declare import registry, sources
 from ....enqueueing import middleware
 from ....store import wakeups
+from ... import errors
 from ...calls import call_async, call_sync
 from ...conclusion import conclude, conclude_quietly
 from ...context import abort, on_abort
@@ -32,6 +33,7 @@ from ..resources import Resources
 from . import messages
 from .execution import ChildExecution
 from .interrupts import SIGNAL, Interrupts
+from .streams import Streams
 
 #: Those that a handler is likely to take over. The next job finds them as they were.
 _RESTORED = (
@@ -76,6 +78,10 @@ class _Server:
         with processes.handling([signal.SIGTERM], self._on_sigterm):
             self._handlers = {number: signal.getsignal(number) for number in _RESTORED}
             _hand_over_stderr(stderr)
+            self._streams = Streams()
+            self._blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            os.umask(umask := os.umask(0o077))  # It can only be read by setting it.
+            self._umask = umask
             self._channel.send(messages.Ready(messages.VERSION, frozenset(self._jobs)))
             try:
                 while run := self._next():
@@ -143,9 +149,13 @@ class _Server:
             self._call(execution, context)
         if os.getpid() != self._pid:  # The handler has forked, and both have returned.
             os._exit(0)
+        spoilt = self._streams.have_changed()
         self._restore()
         execution.error = resources.after_handler(execution.error)
         ended = self._conclude(execution)
+        # Nobody can tell what a failure has left behind, or whether an earlier job caused it.
+        if spoilt or _has_failed(execution, ended):
+            ended = ended._replace(stays=False)
         if execution.error is not None:  # The observers of a failure may have queried too.
             resources.after_handler(None)
         with self._sending:
@@ -182,6 +192,8 @@ class _Server:
         for number, handler in self._handlers.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._blocked)
+        os.umask(self._umask)
         with suppress(OSError):
             os.chdir(self._directory)
         with suppress(Exception):
@@ -203,6 +215,12 @@ class _Server:
             timed_out=execution.interruption is not None,
             error=_pickled(failures[0]) if failures else None,
         )
+
+
+def _has_failed(execution: ChildExecution, ended: messages.Ended) -> bool:
+    error = execution.error
+    on_purpose = error is not None and errors.asks_to_run_again(error)
+    return ended.outcome.kind == "raised" and not on_purpose
 
 
 def _pickled(error: BaseException) -> bytes:

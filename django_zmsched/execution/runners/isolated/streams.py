@@ -1,0 +1,36 @@
+"""Tells whether a job has closed, replaced or redirected its child's standard streams.
+
+They cannot be put back, since log handlers and libraries keep the objects that they first saw.
+"""
+
+import fcntl
+import os
+import sys
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._at_first = _state()
+
+    def have_changed(self) -> bool:
+        return _state() != self._at_first
+
+
+def _state() -> list[object]:
+    return [*map(_of_stream, (sys.stdin, sys.stdout, sys.stderr)), *map(_of_descriptor, range(3))]
+
+
+def _of_stream(stream: object) -> object:
+    try:
+        return stream, [getattr(stream, each, None) for each in ("closed", "encoding", "errors")]
+    except Exception:  # Its buffer has been detached.
+        return None
+
+
+def _of_descriptor(number: int) -> object:
+    try:
+        found = os.fstat(number)
+        # With its mode, since the same file may have been opened again for reading.
+        return found.st_dev, found.st_ino, fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+    except OSError:
+        return None
