@@ -12,6 +12,7 @@ from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
 from ...execution.observers import Observers
 from ...store.jobs.lifecycle import START_WITHIN
+from ...store.records import ClaimKey
 from .writer import Writer
 
 #: Claim ahead this many seconds of work, at the measured pace, and at most so many jobs.
@@ -41,6 +42,8 @@ class Backlog:
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
         #: The last job of the last claim, and how many that had.
         self._last_put: tuple[JobExecution | None, int] = None, 0
+        #: The last job that was handed back unstarted, and when.
+        self._handed_back: tuple[ClaimKey, float] | None = None
         #: Slots count here without a lock. A count that is lost only makes a claim smaller.
         self._quick = self._quick_seen = 0
         self._pace, self._paced_at = 0.0, time.monotonic()
@@ -67,6 +70,8 @@ class Backlog:
     def finish(self, execution: JobExecution) -> None:
         execution.await_report()
         self._writer.submit(conclude(execution, self._observers))
+        if execution.began is None:
+            self._handed_back = execution.claim.key, time.monotonic()
         self.unfinished.discard(execution)
         if execution.claim.limit_key and not self._waiting:
             self._writer.hurry.set()  # The slot's next job may be held until this one is stored.
@@ -129,6 +134,14 @@ class Backlog:
         self._pace = 0
         self.hand_back_waiting()
         return math.inf
+
+    def is_handing_back(self) -> bool:
+        """Whether jobs are on their way back to the line, so that a claim would overtake them."""
+        if self._handed_back is None:
+            return False
+        key, at = self._handed_back
+        # Not for long, since a row that somebody has locked must not hold up the others.
+        return time.monotonic() - at < START_WITHIN and key in self._writer.unwritten()
 
     def forget_dropped(self, in_slots: Collection[Execution], looked_at: float) -> None:
         """A thread that died may have taken a job and not got as far as putting it in its slot."""

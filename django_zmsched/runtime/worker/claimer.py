@@ -89,6 +89,8 @@ class Claimer:
             quarantine.advance(self._pipeline.ran_dry_at)
             if self._pipeline.writer.behind:
                 delays.append(0.1)
+            elif self._backlog.is_handing_back():
+                delays.append(0.01)
             elif not quarantine.active:
                 self._claim(self._backlog.ahead() if ahead else 0, delays, announced=announced)
         except BaseException:

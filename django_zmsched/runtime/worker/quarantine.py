@@ -6,11 +6,13 @@ import time
 from collections import deque
 from datetime import timedelta
 
+from ...declare.limits import Rate
 from ...execution.conclusion import Result
 from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
 from ...execution.observers import log_job
 from ...store.jobs import claims
+from ...store.limits import starts
 from .backlog import Backlog
 from .writer import Writer
 
@@ -24,6 +26,8 @@ class Quarantine:
     def __init__(self, backlog: Backlog, writer: Writer, lease: float) -> None:
         self._backlog, self._writer, self._lease = backlog, writer, lease
         self.suspects: deque[JobExecution] = deque()
+        #: The suspects whose rate does not yet know that they are waiting.
+        self._arrivals: deque[JobExecution] = deque()
         self._one_is_running = False
         self._waiting_since = 0.0
         #: Doubles each time that it runs out, so that a suspect does get its turn in the end.
@@ -42,6 +46,7 @@ class Quarantine:
         if not self.active:
             self._waiting_since = self._active_since = time.monotonic()
         self.suspects.append(suspect)
+        self._arrivals.append(suspect)
 
     def advance(self, ran_dry_at: float = math.inf) -> None:
         """Start the next suspect, if every other job has ended and its result is written.
@@ -49,6 +54,9 @@ class Quarantine:
         Slow suspects in a row would starve the queues. So once they have kept the process for a
         lease, other jobs get it for as long, or until the claims run dry.
         """
+        while self._arrivals:
+            if rate := _rate_of(arrival := self._arrivals.popleft()):
+                starts.postpone([arrival.claim], rate)
         now = time.monotonic()
         others_are_over = not self._backlog.unfinished and self._writer.idle
         if self._one_is_running:
@@ -72,7 +80,9 @@ class Quarantine:
     def _start(self, suspect: JobExecution) -> None:
         """If this raises, the suspect is in nobody's hands, and is returned as a stray."""
         self._patience = self._lease
-        if claims.record_running_alone(suspect.claim):
+        rate = _rate_of(suspect)
+        has_room = not rate or starts.confirm(suspect.claim, rate)
+        if has_room and claims.record_running_alone(suspect.claim):
             self._one_is_running = True
             log_job(logging.WARNING, suspect.claim, _ALONE)
             self._backlog.put([suspect])
@@ -83,3 +93,7 @@ class Quarantine:
         while self.suspects:
             suspect = self.suspects.popleft()
             self._writer.submit(Result(suspect.claim, suspect.spec, decision))
+
+
+def _rate_of(execution: JobExecution) -> Rate | None:
+    return execution.spec.limit.rate if execution.spec.limit else None

@@ -3,6 +3,8 @@
 A job takes room in the window from being let through until a window after its start.
 """
 
+import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -12,6 +14,8 @@ from ..jobs.lifecycle import START_WITHIN
 
 #: By the id of each job that is ready or claimed, when it was claimed to run, if it may have begun.
 Active = Mapping[str, datetime | None]
+#: A JSON column may not give back the last digit of a Unix time.
+_ROUNDING = 1e-5
 
 
 class Window:
@@ -46,3 +50,22 @@ class Window:
 
     def seconds_until_room(self) -> float:
         return min([*self._starts, self._now]) + self._rate.seconds - self._now
+
+
+def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[str]:
+    """Make jobs undecided again that `row` counts as started. Returns those that have room."""
+    undecided = [each for each in row.admitted if isinstance(each, str)]
+    starts = [*row.starts, *(each for each in row.admitted if not isinstance(each, str))]
+    starts = sorted(start for start in starts if start + rate.seconds > now)
+    kept = []
+    for id, claimed_at in unstarted.items():
+        counted = claimed_at.timestamp() + START_WITHIN if claimed_at else math.inf
+        place = bisect_left(starts, counted - _ROUNDING)
+        if place < len(starts) and starts[place] <= counted + _ROUNDING:
+            del starts[place]
+            kept.append(id)
+        # Once that start has left the window, another job may have been given its room.
+        elif len(starts) + len(undecided) + len(kept) < rate.starts:
+            kept.append(id)
+    row.starts, row.admitted = starts, undecided + kept
+    return set(kept)

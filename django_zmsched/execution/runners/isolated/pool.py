@@ -38,7 +38,7 @@ class Pool:
         *,
         passes_errors: bool,
     ) -> None:
-        self._lease, self._program = lease, program
+        self.lease, self._program = lease, program
         self._setup = messages.Setup(_modules_of(jobs) if program else {}, lease, passes_errors)
         self._lock = threading.Lock()
         self._idle: list[Child] = []
@@ -52,12 +52,16 @@ class Pool:
 
     # For the slots.
 
-    def borrow(self, spec: JobSpec, unwanted: Callable[[], bool]) -> Child | None:
-        """A child that is ready for this job, or None if that became `unwanted` meanwhile."""
+    def borrow_idle(self, spec: JobSpec) -> Child | None:
+        """Lend a child that is ready for this job, if there is one."""
         while child := self._take_idle():
             if child.is_silent() and spec.name in child.names and _has_room(child, spec):
                 return child
             self.end(child)
+        return None
+
+    def borrow_new(self, spec: JobSpec, unwanted: Callable[[], bool]) -> Child | None:
+        """Start a child for this job, and lend it. None if the job became `unwanted` meanwhile."""
         if why := self.refusal(spec.name):
             raise why
         try:
@@ -134,11 +138,11 @@ class Pool:
     def _pause(self, name: str, why: CannotStart) -> None:
         if not self.refusal(name):  # Slots that fail side by side count once.
             earlier = self._pauses[name][1] if name in self._pauses else 0.25
-            seconds = min(2 * earlier, self._lease / 2)
+            seconds = min(2 * earlier, self.lease / 2)
             self._pauses[name] = time.monotonic() + seconds, seconds, why
             output = f"\n{why.output.rstrip()}" if why.output else ""
             logger.error("No process can be started for an isolated job: %s%s", why, output)
-        self._progress.setdefault(name, Progress(self._lease)).failed(str(why))
+        self._progress.setdefault(name, Progress(self.lease)).failed(str(why))
 
     def _resume(self, name: str) -> None:
         self._pauses.pop(name, None)

@@ -4,16 +4,22 @@ import logging
 import math
 import pickle
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from .... import clock
+from django.db import Error, connections
+
+from .... import clock, compat
 from ....common import values
 from ....common.watchdog import Alarm
 from ....declare.jobspec import JobSpec
+from ....declare.limits import Rate
 from ....exceptions import MemoryExceeded, ProcessDied
-from ....store import wakeups
+from ....store import db, wakeups
+from ....store.connections import guarded, install
 from ....store.jobs.lifecycle import START_WITHIN, Failure
+from ....store.limits import starts
 from ....store.records import Claim
 from ....store.workflows import checkpoints
 from ...context import on_abort
@@ -62,19 +68,62 @@ class ProcessRunner:
         execution = slot.current
         assert isinstance(execution, IsolatedExecution)
         try:
-            child = self._pool.borrow(execution.spec, lambda: execution.signal.aborted)
+            child = self._child_for(execution)
         except CannotStart as error:
             failure = Failure(storable(str(error))[:500], storable(error.output), "")
             execution.reported = Outcome("no-process", failure=failure)
             return True
-        # After a slow start, its claim or its turn under a rate may be past. It is claimed again.
-        if child and time.monotonic() - execution.offered_at > START_WITHIN:
-            self._pool.give_back(child)
-        elif child:
+        if child:
             slot.called += 1
             _Attempt(execution, child, self._pool).see_through()
             slot.called -= execution.began is None
         return True
+
+    def _child_for(self, execution: IsolatedExecution) -> Child | None:
+        """Returns a child that is ready, or None if the job must not begin any more.
+
+        The slot keeps its job while a child starts, so that the job keeps its place in line.
+        """
+        pool, spec = self._pool, execution.spec
+        rate = spec.limit.rate if spec.limit else None
+        child = pool.borrow_idle(spec)
+        if child and time.monotonic() - execution.offered_at < START_WITHIN:
+            return child
+        if child is None and rate:
+            # If this fails and the rate counts a start, the confirmation takes that back.
+            with suppress(Error), _brief_connection(pool.lease):
+                starts.postpone([execution.claim], rate)
+        if not (child := child or pool.borrow_new(spec, lambda: execution.signal.aborted)):
+            return None
+        confirmed = False
+        try:
+            stands = self._confirm(execution, rate)
+            confirmed = stands and not (pool.closing or execution.signal.aborted)
+        finally:
+            if not confirmed:
+                pool.give_back(child)
+        return child if confirmed else None
+
+    def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
+        """If the database cannot say, the job is handed back, and next time finds this child."""
+        with suppress(Error), _brief_connection(self._pool.lease):
+            if now := starts.confirm(execution.claim, rate):
+                execution.claim = execution.claim._replace(started_at=now)
+                return True
+        return False
+
+
+@contextmanager
+def _brief_connection(lease: float) -> Iterator[None]:
+    """Use a connection as a loop's is, which holds no lock through a freeze, and then close it."""
+    slots_own = connections[db.alias()]
+    brief = install("loop", lease)
+    try:
+        with guarded(brief):
+            yield
+    finally:
+        compat.discard(brief)
+        connections[db.alias()] = slots_own
 
 
 class _Attempt:

@@ -1,0 +1,61 @@
+"""Lets a claimed job start late, without losing its turn under a rate or exceeding that rate.
+
+A rate takes a job for started `START_WITHIN` after its `started_at`, and never while it has none.
+Older releases read the row in the same way, so they need to know nothing of this.
+"""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from ...declare.limits import Rate
+from ...models import Job, LimitKey
+from .. import db
+from ..jobs import claims
+from ..records import Claim
+from . import rates
+
+
+@db.transactional
+def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
+    """Record that these jobs of one key have not started, so that they keep their room."""
+    jobs = [job for job in _lock(unstarted) if job.started_at]
+    if jobs and (kept := _keep_room(jobs, rate)):
+        db.rows(Job).filter(pk__in=[job.id for job in kept]).update(started_at=None)
+
+
+@db.transactional
+def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
+    """Record that the job starts now, and return that time.
+
+    None if it must not start: its claim is gone, somebody is changing its row, it has expired,
+    or its room under the rate has gone to another job.
+    """
+    jobs = _lock([claim])
+    if not jobs or (rate and not _keep_room(jobs, rate)):
+        return None
+    now = db.now()
+    if claim.expires_at and claim.expires_at <= now:
+        return None
+    claims.matching(claim.key).update(started_at=now)
+    return now
+
+
+def _lock(held: Sequence[Claim]) -> list[Job]:
+    keys = {claim.key for claim in held}
+    jobs = db.rows(Job).filter(pk__in=[claim.id for claim in held], state="running")
+    jobs = db.lock_available(jobs.only("token", "claim_id", "limit_key", "started_at"))
+    return [job for job in jobs if claims.key_of(job) in keys]
+
+
+def _keep_room(jobs: list[Job], rate: Rate) -> list[Job]:
+    """Returns those that have room. No admission counts them before this transaction has ended."""
+    # Admission never waits for a job while it holds a key, so this wait is short.
+    row = db.rows(LimitKey).filter(pk=jobs[0].limit_key).select_for_update().first()
+    if row is None:
+        return jobs
+    undecided = {each for each in row.admitted if isinstance(each, str)}
+    if not (counted := {job.id.hex: job.started_at for job in jobs if job.id.hex not in undecided}):
+        return jobs
+    undecided |= rates.take_back(row, rate, counted, db.now().timestamp())
+    db.update_each([row], ["admitted", "starts"])
+    return [job for job in jobs if job.id.hex in undecided]
