@@ -10,7 +10,7 @@ from functools import partial
 
 from ..common import values
 from ..declare.jobspec import JobSpec, dotted_path
-from ..declare.limits import LimitSpec, name_of
+from ..declare.limits import LimitSpec, Rate, name_of
 from ..declare.prepared import prepare_on_failure
 from ..declare.results import missing
 from ..enqueueing import api
@@ -19,7 +19,8 @@ from ..models import Job
 from ..models.results import NEVER_RETURNED, PENDING
 from ..store import db, faults
 from ..store.jobs import cascade, changes, claims, damage, inserts, lifecycle, results
-from ..store.records import ClaimKey, Success
+from ..store.limits import starts
+from ..store.records import Claim, ClaimKey, Success
 from ..store.workflows import checkpoints, children, inbox
 from .conclusion import Result
 from .decision import Decision
@@ -82,6 +83,7 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
     successes: list[Success] = []
     others: dict[ClaimKey, list[Result]] = defaultdict(list)
     batch = _in_step(batch)
+    _keep_turns(batch)
     receipt.locked |= (postponed := _store_details(batch))
     for result in batch:
         claim, spec, outcome = result.claim, result.spec, result.outcome
@@ -110,6 +112,18 @@ def _store(batch: Sequence[Result], lease: float, receipt: Receipt) -> None:
                 _apply(job, now, result, lease, receipt)
 
     receipt.locked |= _change(list(others), apply_each)
+
+
+def _keep_turns(batch: Sequence[Result]) -> None:
+    """Tell rates which jobs never started, so that those are handed back with their room."""
+    unstarted: dict[tuple[str | None, Rate], list[Claim]] = defaultdict(list)
+    for each in batch:
+        if (limit := each.spec.limit) and limit.rate and each.decision.step == "unstarted":
+            unstarted[each.claim.limit_key, limit.rate].append(each.claim)
+    for (_, rate), held in unstarted.items():
+        for some in db.slices(held):
+            with faults.suppress_unless_outage():  # A damaged key is for admission to repair.
+                starts.postpone(some, rate)
 
 
 def _store_details(batch: Sequence[Result]) -> set[ClaimKey]:

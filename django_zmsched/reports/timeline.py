@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
+from .. import conf
 from ..declare.results import why_missing
 from ..models import Job
 from ..store.jobs import lifecycle
@@ -41,6 +42,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
         text = _("Claimed by %(replica)s, which has stopped beating. A live one will take it back.")
         return text % facts
     match standing(job, now):
+        case "claimed" if job.limit_key and not _is_relayed(job):
+            text = _("Claimed by %(replica)s. It waits for its process, or to run alone.")
         case "claimed":
             text = _("Claimed, not published: %(replica)s has yet to hand it to the broker.")
         case "published":
@@ -75,6 +78,11 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
     return text % facts
+
+
+def _is_relayed(job: Job) -> bool:
+    queue = conf.settings().queues.get(job.queue)
+    return bool(queue and queue.transport)
 
 
 def _last_setback(job: Job) -> str | None:

@@ -172,3 +172,30 @@ def test_a_job_that_waits_to_run_alone_is_counted_from_its_start(start, tmp_path
     look_at("in.thread")
     [counted] = (key := LimitKey.objects.get()).starts + key.admitted
     assert counted >= starts()[1][1]
+
+
+def test_a_job_that_is_handed_back_late_keeps_its_turn(start, tmp_path):
+    """It is claimed ahead behind a slow job, and its rate counts it before it is back in line."""
+    enqueue("in.thread", {"word": "busy", "gated": True})
+    slow_writer = f"""
+import django, pathlib, time; django.setup()
+from django_zmsched.execution import writing
+from django_zmsched.runtime.worker.backlog import Backlog
+from tests.app.tasks import wait_for_file
+Backlog.ahead, write = lambda self: 1, writing.write
+def write_late(batch, lease):
+    if any(each.decision.step == "unstarted" for each in batch):
+        wait_for_file({str(tmp_path)!r}, "go")
+    return write(batch, lease)
+writing.write = write_late
+"""
+    start("--concurrency=1", lease=30, prelude=slow_writer), until(words)
+    with transaction.atomic():
+        sent = enqueue("hourly.in.thread")
+        Job.objects.filter(pk=sent.pk).update(limit_key="in.thread", stage="held")
+    until(lambda: look_at("in.thread") or LimitKey.objects.get().starts)
+    (tmp_path / "go").touch()
+    assert sent.wait(20).state == "done"
+    look_at("in.thread")
+    [counted] = (key := LimitKey.objects.get()).starts + key.admitted
+    assert counted >= starts()[1][1]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Min, QuerySet
+from django.db.models import Min, Q, QuerySet
 
 from ... import conf
 from ...declare import registry
@@ -67,7 +67,10 @@ def stale_claims(now: datetime) -> int:
 
 
 def unpublished_claims() -> int:
-    return db.rows(Job).filter(state="running", started_at=None).count()
+    """A job under a rate also has no start while it waits for its process."""
+    relayed = [name for name, queue in conf.settings().queues.items() if queue.transport]
+    unstarted = db.rows(Job).filter(state="running", started_at=None)
+    return unstarted.filter(Q(limit_key=None) | Q(queue__in=relayed)).count()
 
 
 def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
