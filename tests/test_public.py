@@ -32,9 +32,10 @@ NAMES = {
 }
 MEMBERS = {
     "CronTrigger": "next_after",
-    "JobContext": """acall agather areceive asleep astep attempt batch call correlation_id
-        dedupe_key due_at enqueued_at gather idempotency_key job_id last_attempt mark_done metadata
-        name payload progress receive scheduled_for signal sleep step""",
+    "JobContext": """acall agather areceive areceive_any asleep astep attempt batch call
+        correlation_id dedupe_key due_at enqueued_at gather idempotency_key job_id last_attempt
+        mark_done metadata name payload progress receive receive_any scheduled_for signal sleep
+        step""",
     "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
         using""",
     "Runtime": "shutdown start",

@@ -28,6 +28,8 @@ async def steps(ctx: JobContext) -> None:
     count: int = ctx.step("a", lambda: 1) + await ctx.astep("b", later) + await ctx.astep("c", int)
     word: str = ctx.step("a", lambda: 1)  # wrong
     word = await ctx.astep("b", later)  # wrong
+    assert_type(ctx.call("c", bare.prepare(7)), str)
+    assert_type(await ctx.agather("d", [bare.prepare(7)]), list[str])
 
 @job
 async def fetch(url: str) -> bytes: return b""

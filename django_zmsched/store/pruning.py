@@ -21,7 +21,6 @@ from ..models import (
     TaskState,
 )
 from ..models.jobs import FINISHED, UNFINISHED
-from ..models.results import PENDING
 from . import db, faults, samples
 from .jobs import cascade
 
@@ -79,7 +78,6 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)
-            old = old.exclude(awaited_at__isnull=False, result_json=PENDING)
             yield old.exclude(batch_id__in=needed).exclude(Exists(links))
 
     members = db.rows(Job).filter(batch_id=OuterRef("pk"))

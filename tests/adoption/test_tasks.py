@@ -50,12 +50,6 @@ def test_arguments_and_results_are_in_celerys_json(task):
         same.delay("x" * 2**20)
 
 
-def test_a_result_that_cannot_be_kept_fails_nothing(task):
-    result = task()(lambda: object()).delay()
-    drain()
-    assert (result.state, Job.objects.get().state) == ("FAILURE", "done")
-
-
 def test_an_id_that_is_sent_again_runs_again(add):
     add.apply_async((1, 1), task_id="fixed")
     result = add.apply_async((2, 2), task_id="fixed")

@@ -287,10 +287,12 @@ def test_stored_arguments_that_no_longer_fit_retry_and_then_say_so(clock, stored
 
 
 @pytest.mark.parametrize("atomic", [False, True])
-def test_a_result_that_cannot_be_stored_is_none(caplog, atomic):
+def test_a_result_that_cannot_be_stored_raises_when_it_is_read(caplog, atomic):
     sent = job(atomic=atomic)(lambda: {"a": object()}).enqueue()
     drain()
-    assert (fate(sent), sent.result) == (("done", "", 1), None)
+    assert fate(sent) == ("done", "", 1)
+    with pytest.raises(InvalidPayload, match="'a' is of type object"):
+        _ = sent.result
     assert "with no result kept" in caplog.text
 
 

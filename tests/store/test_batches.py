@@ -64,11 +64,12 @@ def test_a_batch_joins_the_callers_transaction(db):
     assert not Job.objects.exists() and not Batch.objects.exists()
 
 
-def test_a_job_whose_key_exists_is_no_member(db):
+def test_a_job_whose_key_exists_is_a_member_too(db, clock):
     member.using(dedupe_key="k", delay=3600).enqueue()
-    assert start([member.using(dedupe_key="k").prepare(), member.prepare()]).total == 1
-    drain()
-    assert reports() == [["then", ["done"]]]
+    assert start([member.using(dedupe_key="k").prepare(), member.prepare()]).total == 2
+    assert drain() == 1 and not reports()
+    clock.advance(3600), drain()
+    assert reports() == [["then", ["done", "done"]]]
 
 
 def test_a_callback_takes_no_key():

@@ -7,7 +7,17 @@ import pytest
 from django.core.management import call_command
 from django.db import connection
 
-from django_zmsched import DatabaseLeaseStore, Fixed, Limit, Scheduler, Worker, batch, cron, job
+from django_zmsched import (
+    DatabaseLeaseStore,
+    Fixed,
+    InvalidPayload,
+    Limit,
+    Scheduler,
+    Worker,
+    batch,
+    cron,
+    job,
+)
 from django_zmsched.models import Job, LimitKey, Run, Schedule
 from django_zmsched.store import faults, pruning
 from django_zmsched.store.jobs import claims
@@ -169,9 +179,11 @@ def test_a_workflow_whose_row_refused_its_waking_is_woken_later(clock):
 
 def test_a_result_that_the_database_refuses_is_left_out(work, caplog):
     sent = record.using(priority=1).enqueue("a")
-    with refusing(f"{VICTIM} AND NEW.result_json IS NOT NULL"):
+    with refusing(f"{VICTIM} AND NEW.result_json = '\"victim\"'"):
         work()
-    assert (end_of(sent), fresh(sent).result) == (("done", ""), None)
+    assert end_of(sent) == ("done", "")
+    with pytest.raises(InvalidPayload, match="could not be stored: the database raised"):
+        _ = fresh(sent).result
     assert "is done, with no result kept" in caplog.text
 
 
