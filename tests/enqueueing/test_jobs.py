@@ -14,6 +14,7 @@ from django_zmsched import (
     Exponential,
     Fixed,
     GiveUp,
+    InvalidPayload,
     Retry,
     Snooze,
     Worker,

@@ -179,7 +179,7 @@ def test_a_workflow_whose_row_refused_its_waking_is_woken_later(clock):
 
 def test_a_result_that_the_database_refuses_is_left_out(work, caplog):
     sent = record.using(priority=1).enqueue("a")
-    with refusing(f"{VICTIM} AND NEW.result_json = '\"victim\"'"):
+    with refusing(f"{VICTIM} AND NEW.result_json = '\"a\"'"):
         work()
     assert end_of(sent) == ("done", "")
     with pytest.raises(InvalidPayload, match="could not be stored: the database raised"):

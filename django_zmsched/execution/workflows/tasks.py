@@ -65,7 +65,8 @@ class Family:
         task.add_done_callback(self._remove)
 
     def _remove(self, task: Task) -> None:
-        del self.live[task], _branches[task]
+        del self.live[task]
+        _branches.pop(task, None)
         self.on_end(task)
 
     def find(self, id: str) -> Branch | None:
@@ -106,7 +107,10 @@ def watch(loop: asyncio.AbstractEventLoop, main: Task) -> None:
 
 
 def unwatch(main: Task) -> None:
-    del _branches[main]
+    """Forget the tasks that the handler has left behind too, which may live for good."""
+    if root := _branches.pop(main):
+        for task in root.family.live:
+            _branches.pop(task, None)
 
 
 def branch_of(task: Task | None) -> Branch | None:
