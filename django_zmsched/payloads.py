@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import is_dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
@@ -26,6 +26,21 @@ MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 64
 TAG = "$zmsched"
 _PLAIN = {str, int, float, bool, type(None), dict, list, tuple}
+_TAGGED = {datetime, date, time, timedelta, Decimal, UUID}
+
+
+class Noted(dict[str, Any]):
+    """A payload, with a note on its values that only their handler's annotations can apply.
+
+    Release 1.1 reads it as a plain dict. If the note is `needed`, since the values would be wrong
+    without it, 1.1 cannot read it at all, and leaves the job to a newer replica.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], note: Mapping[str, Any], *, needed: bool = False
+    ) -> None:
+        super().__init__(values)
+        self.note, self.needed = note, needed
 
 
 class _Refused(Exception):
@@ -37,17 +52,30 @@ class _Refused(Exception):
 class _Flattener:
     """Turns a value into plain JSON types, and stops as soon as it is surely too large."""
 
-    __slots__ = ("room",)
+    __slots__ = ("room", "subclasses")
 
     def __init__(self, room: float) -> None:
         self.room = room
+        #: The classes that it has stored as the ones that they extend.
+        self.subclasses: dict[type, None] = {}
+
+    def whole(self, value: Any) -> Any:
+        if type(value) is not Noted:
+            return self.flatten(value, 0)
+        flat = self.flatten(dict(value), 0)
+        if not value.note:
+            return flat
+        # A note is a little deeper than the value that it is about.
+        note = self.flatten(value.note, -MAX_DEPTH)
+        return {TAG: ["noted" if value.needed else "dict", flat], "note": note}
 
     def flatten(self, value: Any, depth: int) -> Any:
         if type(value) not in _PLAIN:
             value = _unwrapped(value)
+            if type(value) not in _TAGGED:
+                self.subclasses[type(value)] = None
             if isinstance(value, MultiValueDict):
                 return self._with_every_value(value, depth)
-            _warn_of_lost_type(value.__class__)
         is_text = isinstance(value, str)
         self.room -= len(value) + 2 if is_text else 2
         if self.room < -2:
@@ -84,7 +112,10 @@ class _Flattener:
         for place, item in value.items() if isinstance(value, dict) else enumerate(value):
             if keyed:
                 if not isinstance(place, str):
-                    raise _Refused(f"has a key of type {type(place).__name__}; keys are strings")
+                    raise _Refused(
+                        f"has a key of type {type(place).__name__}; "
+                        "keys are strings, unless a job's annotation names their type"
+                    )
                 self.flatten(place, depth)
             try:
                 flat[place] = self.flatten(item, depth + 1)
@@ -149,7 +180,7 @@ def _tagged(value: object) -> dict[str, list[Any]]:
         raise _Refused(f"is a model instance ({type(value).__name__}); pass its primary key")
     why = f"is of type {type(value).__name__}, which JSON cannot hold"
     if isinstance(value, Enum | Set) or is_dataclass(value) or hasattr(value, "model_dump_json"):
-        why += "; as a job's argument, it needs a parameter annotated with an imported class"
+        why += "; as a job's argument or result, it needs to be annotated with an imported class"
     raise _Refused(why)
 
 
@@ -176,7 +207,7 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
     "uuid": UUID,
     "dict": dict,
     # These two stand only around a whole result, or in its place.
-    "typed": lambda plain: plain,
+    "typed": lambda plain, note=None: plain,
     "missing": _missing,
 }
 
@@ -192,6 +223,8 @@ def _revive(found: dict[str, Any]) -> Any:
             query.setlist(key, listed)
         return query
     kind, *parts = found[TAG]
+    if "note" in found:
+        return Noted(parts[0], dict(found["note"]), needed=kind == "noted")
     return _REVIVERS[kind](*parts)
 
 
@@ -200,22 +233,44 @@ _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circu
 _parse = json.JSONDecoder(object_hook=_revive).raw_decode
 
 
-def _refuse(what: str, path: list[str | int], why: str) -> NoReturn:
+def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
+    """Messages name the place of a fault and never its value, since they reach logs."""
     steps = [repr(step[:40] if isinstance(step, str) else step) for step in path[:6]]
     where = "".join(f"[{step}]" if at else f" {step}" for at, step in enumerate(steps))
     raise InvalidPayload(f"{what}{where} {why}") from None
 
 
 def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
-    """Messages name the place of a fault and never its value, since they reach logs."""
+    """Return the value as JSON. A subclass of a plain type is stored as the plain type."""
+    if _is_simple(value):
+        return _text(value, what, limit)
+    text = _text(_flat(flattener := _Flattener(limit), value, what), what, limit)
+    for kind in flattener.subclasses:
+        _warn_of_lost_type(kind)
+    return text
+
+
+def encode_exactly(value: object, what: str) -> tuple[str, bool]:
+    """Return the same JSON, and whether it had no subclass in it. The caller must check those."""
+    if _is_simple(value):
+        return _dumps(value), True
+    flat = _flat(flattener := _Flattener(MAX_BYTES), value, what)
+    return _text(flat, what, MAX_BYTES), not flattener.subclasses
+
+
+def _flat(flattener: _Flattener, value: object, what: str) -> Any:
     try:
-        flat = value if _is_simple(value) else _Flattener(limit).flatten(value, 0)
+        return flattener.whole(value)
     except _Refused as refused:
-        _refuse(what, refused.path, refused.why)
+        refuse(what, refused.path, refused.why)
+
+
+def _text(flat: Any, what: str, limit: float) -> str:
     text = _dumps(flat)
     if len(text) * 4 > limit and len(text.encode()) > limit:
-        largest = sorted(flat, key=lambda k: len(_dumps(flat[k]))) if isinstance(flat, dict) else []
-        _refuse(what, largest[-1:], "takes the payload over 1 MiB")
+        named = flat if isinstance(flat, dict) and TAG not in flat else {}
+        largest = sorted(named, key=lambda name: len(_dumps(named[name])))
+        refuse(what, largest[-1:], "takes the payload over 1 MiB")
     return text
 
 

@@ -14,7 +14,7 @@ from asgiref.sync import iscoroutinefunction
 from .. import compat, payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
-from . import hints, shapes
+from . import hints, roundtrip
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -148,11 +148,19 @@ class Handler:
         """Whether it is annotated `-> None`."""
         return self.returns is NoneType
 
-    def dumped(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return shapes.dump_all(self.shapes, arguments) if self.shapes else arguments
+    @property
+    def is_adapted(self) -> bool:
+        """Whether it runs a task of another framework, which has its own rules for values."""
+        return type(self) is not Handler
+
+    def encode(self, job: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+        """Return the arguments' text, and whether they fit annotations that will be followed."""
+        if self.is_adapted:
+            return payloads.encode(arguments, "argument"), False
+        return roundtrip.encode_arguments(job, self.shapes, arguments)
 
     def loaded(self, arguments: Mapping[str, Any], *, strict: bool = True) -> dict[str, Any]:
-        return shapes.load_all(self.shapes, arguments, strict=strict)
+        return roundtrip.load_arguments(self.shapes, arguments, strict=strict)
 
     def decode(self, payload_json: str) -> dict[str, Any]:
         arguments: dict[str, Any] = {} if payload_json == "{}" else payloads.decode(payload_json)

@@ -1,39 +1,70 @@
-"""Reads annotations, for `shapes` to follow."""
+"""Reads annotations, for `dumping` and `loading` to follow."""
 
 import dataclasses
 import inspect
 import sys
 from collections import abc
-from collections.abc import Callable
-from enum import Enum
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum, IntEnum
 from functools import cache, partial
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Final,
+    Literal,
+    TypeVar,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
+from uuid import UUID
+
+from django.utils.datastructures import MultiValueDict
 
 from .. import compat
 
 SETS = (set, frozenset, abc.Set, abc.MutableSet)
 LISTS = (list, tuple, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable)
 DICTS = (dict, abc.Mapping, abc.MutableMapping)
+#: The classes whose instances can be stored, apart from None.
+STORABLE = (
+    *(bool, int, float, str, Decimal, UUID, datetime, date, time, timedelta),
+    *(list, tuple, set, frozenset, dict),
+)
 #: Stands for the parameter that takes `**kwargs`.
 OTHERS = "**"
+#: A generic alias can name itself with ever longer arguments, so a search needs an end.
+_MOST_VISITED = 2000
+
+
+class Need(IntEnum):
+    """What an annotation asks for, beyond what JSON gives back."""
+
+    NOTHING = 0
+    #: Another form of the same data: a tuple, keys that are not text, or a subclass.
+    FORM = 1
+    #: An enum, a dataclass, a pydantic model or a set.
+    OBJECTS = 2
 
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    """By name. It is empty if none of them matters."""
+    """Return the annotations by name, or an empty dict if none of them needs anything."""
     names = _names_seen_by(function)
     hints = {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
         for name, each in compat.signature(function).parameters.items()
         if name != "ctx"
     }
-    return hints if any(matters(hint) for hint in hints.values()) else {}
+    return hints if any(map(need, hints.values())) else {}
 
 
 def of_result(function: Callable[..., Any]) -> Any:
     """Return its return annotation, or Any if it has none that can be read."""
-    hint = compat.signature(function).return_annotation
-    return Any if hint is inspect.Signature.empty else _resolved(hint, _names_seen_by(function))
+    return _resolved(compat.signature(function).return_annotation, _names_seen_by(function))
 
 
 def _names_seen_by(function: Callable[..., Any]) -> dict[str, Any]:
@@ -43,51 +74,129 @@ def _names_seen_by(function: Callable[..., Any]) -> dict[str, Any]:
 
 def _names_around(defined: Any) -> dict[str, Any]:
     module = sys.modules.get(getattr(defined, "__module__", ""))
-    return vars(module) if module else {}
+    variables = {each.__name__: each for each in getattr(defined, "__type_params__", ())}
+    return (vars(module) if module else {}) | variables
+
+
+def _names_inside(kind: type) -> dict[str, Any]:
+    """Of its attributes only types count, since a default may share its annotation's name."""
+    types = {
+        name: each
+        for base in reversed(kind.__mro__)
+        for name, each in vars(base).items()
+        if isinstance(each, type) or get_origin(each) or _is_alias(each)
+    }
+    return {**_names_around(kind), kind.__name__: kind, **types}
 
 
 def _resolved(hint: Any, names: dict[str, Any]) -> Any:
-    """One at a time, so that a name which only the type checker imports spoils no other."""
+    """Resolve one at a time, so that a name which only the type checker imports spoils no other."""
+    if hint is inspect.Signature.empty:
+        return Any
     try:
-        return get_type_hints(SimpleNamespace(__annotations__={"it": hint}), names)["it"]
+        # With locals of its own, `typing` does not reuse what a name meant in another module.
+        return get_type_hints(SimpleNamespace(__annotations__={"it": hint}), names, {})["it"]
     except Exception:
         return Any
 
 
+def _is_alias(hint: Any) -> bool:
+    return type(hint).__name__ == "TypeAliasType"
+
+
 def parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Its class or form, and its arguments, from behind any alias."""
-    while True:
-        if get_origin(hint) is Annotated:
-            hint = get_args(hint)[0]
-        elif type(hint).__name__ in ("NewType", "TypeAliasType"):
-            try:
-                hint = getattr(hint, "__supertype__", None) or hint.__value__
-            except Exception:  # A `type` statement is evaluated only now.
-                hint = Any
+    """Return its class or form, and its arguments, from behind any alias."""
+    while type(hint) is not type:
+        kind, args = get_origin(hint) or hint, get_args(hint)
+        if args and (kind is Annotated or kind is Final):
+            hint = args[0]
+        elif type(hint).__name__ == "NewType":
+            hint = hint.__supertype__
+        elif _is_alias(kind):
+            hint = _filled(_meaning(kind), dict(zip(kind.__type_params__, args, strict=False)))
         else:
-            kind = get_origin(hint) or hint
-            return Union if kind is UnionType else kind, get_args(hint)
+            return Union if kind is UnionType else kind, args
+    return hint, ()
 
 
 @cache
-def fields_of(kind: Any) -> dict[str, Any]:
-    """Of a dataclass, a named tuple or a TypedDict."""
+def _meaning(alias: Any) -> Any:
+    try:
+        return _resolved(alias.__value__, _names_around(alias))
+    except Exception:  # A `type` statement is evaluated only now.
+        return Any
+
+
+def _filled(hint: Any, variables: Mapping[Any, Any]) -> Any:
+    """Replace the type variables in it."""
+    if isinstance(hint, TypeVar):
+        return variables.get(hint, hint)
+    if variables and get_origin(hint) and (own := getattr(hint, "__parameters__", ())):
+        try:
+            return hint[tuple(variables.get(each, each) for each in own)]
+        except TypeError:
+            return hint
+    return hint
+
+
+def members(hint: Any) -> list[Any]:
+    """Return the members of a union, also of the unions in it. Any other type is its own."""
+    kind, args = parts(hint)
+    return [each for arg in args for each in members(arg)] if kind is Union else [hint]
+
+
+def label(hint: Any, levels: int = 4) -> str:
+    """Name a member of a union, alike in every process and every version of Python."""
+    kind, args = parts(hint)
+    if kind is Union:
+        return "|".join(sorted(label(each, levels) for each in members(hint)))
+    name = str(getattr(kind, "__name__", "..."))
+    if kind is Literal:
+        return f"{name}[{','.join(sorted({type(each).__name__ for each in args}))}]"
+    inner = [label(each, levels - 1) for each in args] if levels else []
+    return f"{name}[{','.join(inner)}]" if inner else name
+
+
+def fields_of(kind: Any, args: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """Return the annotations of a dataclass, a named tuple or a TypedDict, by name."""
+    try:
+        return _fields_of(kind, args)
+    except TypeError:  # `Annotated` may hold something that has no hash.
+        return _fields_of.__wrapped__(kind, args)
+
+
+@cache
+def _fields_of(kind: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    variables = dict(_variables(kind, args))
     hints = {
-        name: _resolved(hint, {**_names_around(base), base.__name__: base})
+        name: _filled(_resolved(hint, _names_inside(base)), variables.get(base, {}))
         for base in reversed(kind.__mro__)
         for name, hint in compat.annotations(base).items()
     }
     if dataclasses.is_dataclass(kind):
-        return {field.name: hints.get(field.name) for field in dataclasses.fields(kind)}
-    return {name: hints.get(name) for name in getattr(kind, "_fields", hints)}
+        return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(kind)}
+    return {name: hints.get(name, Any) for name in getattr(kind, "_fields", hints)}
 
 
-def is_a(kind: Any, base: type) -> bool:
+def _variables(kind: Any, args: tuple[Any, ...]) -> Iterator[tuple[Any, dict[Any, Any]]]:
+    """Yield the class and each of its bases, with what its type variables stand for."""
+    own = dict(zip(getattr(kind, "__parameters__", ()), args, strict=False))
+    yield kind, own
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        if isinstance(origin := get_origin(base) or base, type):
+            yield from _variables(origin, tuple(_filled(each, own) for each in get_args(base)))
+
+
+def is_a(kind: Any, base: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, base)
 
 
 def is_model(kind: Any) -> bool:
     return isinstance(kind, type) and hasattr(kind, "model_validate_json")
+
+
+def is_dataclass(kind: Any) -> bool:
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind)
 
 
 def is_typed_dict(kind: Any) -> bool:
@@ -98,26 +207,70 @@ def is_named_tuple(kind: Any) -> bool:
     return is_a(kind, tuple) and hasattr(kind, "_fields")
 
 
-def matters(hint: Any, seen: set[int] | None = None) -> bool:
-    """Whether it calls for more than JSON gives back."""
-    seen = set() if seen is None else seen
-    if id(hint) in seen:  # An alias or a TypedDict may contain itself.
-        return False
-    seen.add(id(hint))
-    kind, args = parts(hint)
-    if kind in SETS or is_a(kind, Enum) or is_model(kind) or dataclasses.is_dataclass(kind):
-        return True
-    if kind is Literal:
-        return any(isinstance(each, Enum) for each in args)
+def is_open(kind: Any) -> bool:
+    """Whether it says nothing about a value's class."""
+    return kind in (Any, object, abc.Hashable) or isinstance(kind, TypeVar)
+
+
+def base_of(kind: Any) -> Any:
+    """Return the storable class that this one extends, as `Counter` does `dict`, or None."""
+    if not is_a(kind, STORABLE) or kind in STORABLE or is_a(kind, Enum | MultiValueDict):
+        return None
     if is_typed_dict(kind) or is_named_tuple(kind):
-        return any(matters(each, seen) for each in fields_of(kind).values())
-    return kind in (Union, *LISTS, *DICTS) and any(matters(each, seen) for each in args)
+        return None
+    return next(each for each in kind.__mro__ if each in STORABLE)
+
+
+def need(hint: Any) -> Need:
+    try:
+        return _need(hint)
+    except TypeError:  # `Annotated` may hold something that has no hash.
+        return _need.__wrapped__(hint)
+
+
+@cache
+def _need(hint: Any) -> Need:
+    found, waiting = Need.NOTHING, [hint]
+    seen: list[Any] = []
+    while waiting and len(seen) < _MOST_VISITED:
+        if (each := waiting.pop(0)) in seen:  # An alias or a TypedDict may contain itself.
+            continue
+        seen.append(each)
+        kind, args = parts(each)
+        if is_a(kind, Enum | set | frozenset) or kind in SETS:
+            return Need.OBJECTS
+        if is_model(kind) or is_dataclass(kind):
+            return Need.OBJECTS
+        if kind is Literal and any(isinstance(arg, Enum) for arg in args):
+            return Need.OBJECTS
+        if is_a(kind, tuple) or base_of(kind) or (kind in DICTS and _has_typed_keys(args)):
+            found = Need.FORM
+        if is_typed_dict(kind) or is_named_tuple(kind):
+            waiting += fields_of(kind, args).values()
+        elif kind in (Union, *LISTS, *DICTS) or base_of(kind):
+            waiting += args
+    return found
+
+
+def _has_typed_keys(args: tuple[Any, ...]) -> bool:
+    kinds = [parts(each)[0] for each in members(args[0])] if len(args) == 2 else []
+    return any(kind is not str and not is_open(kind) for kind in kinds)
 
 
 def items_of(kind: Any, args: tuple[Any, ...], count: int) -> list[Any]:
-    """The annotation of each of so many items."""
+    """Return the annotation of each of so many items."""
     if is_named_tuple(kind):
-        args = tuple(fields_of(kind).values())
-    elif kind is not tuple or not args or args[-1] is ...:
+        args = tuple(fields_of(kind, args).values())
+    elif not is_a(kind, tuple) or not args or args[-1] is ...:
         return [args[0] if args else Any] * count
     return [*args, *[Any] * count][:count]
+
+
+def entries_of(kind: Any, args: tuple[Any, ...]) -> tuple[Any, Callable[[Any], Any]]:
+    """Return the annotation of a dict's keys, and a function from a key to that of its value."""
+    if is_typed_dict(kind):
+        fields = fields_of(kind, args)
+        return str, lambda key: fields.get(key, Any)
+    if len(args) == 2:
+        return args[0], lambda key: args[1]
+    return args[0] if args and kind not in DICTS else Any, lambda key: Any

@@ -11,7 +11,7 @@ from .. import conf, payloads
 from ..common import ids, values
 from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
-from . import jobspec, shapes
+from . import jobspec, roundtrip
 from .jobspec import DeclaredJob, JobSpec
 
 if TYPE_CHECKING:
@@ -159,9 +159,9 @@ def prepare(
 def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
     handler = spec.handler
     handler.check(arguments)
-    payload_json = payloads.encode(handler.dumped(arguments), "argument")
+    payload_json, is_typed = handler.encode(name, arguments)
     prepared = Prepared(name, payload_json, spec.queue, spec.priority, aliases=spec.aliases)
-    if handler.shapes and shapes.fits(name, handler.shapes, arguments, payload_json):
+    if is_typed:
         prepared.options["typed"] = True
     if spec.limit:
         prepared.limit_key = spec.limit_key(payloads.decode(payload_json))
@@ -173,7 +173,7 @@ def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
 def _for_name(name: str, arguments: dict[str, Any]) -> Prepared:
     defaults = jobspec.defaults()[0]
     queue = conf.route(name) or defaults.get("queue", "default")
-    payload_json = payloads.encode(arguments, "argument")
+    payload_json = roundtrip.encode_plainly(arguments, "argument")
     return Prepared(name, payload_json, queue, defaults.get("priority", 0))
 
 

@@ -1,35 +1,39 @@
 """A handler's result, to text and back, as its return annotation says."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from .. import payloads
-from ..exceptions import InvalidPayload
-from . import shapes
+from . import hints, roundtrip
 from .handlers import Handler
 
-_TYPED = f'{{"{payloads.TAG}":["typed",'
-_MISSING = f'{{"{payloads.TAG}":["missing",'
+_OPENING = f'{{"{payloads.TAG}":['
+_TYPED = f'{_OPENING}"typed",'
+_MISSING = f'{_OPENING}"missing",'
+_WHAT = "the result"
 
 
 def dump(handler: Handler, value: object) -> str:
     """Return the result as JSON in ASCII, or raise `InvalidPayload` with the cause."""
-    with suppress(InvalidPayload):
-        return payloads.escaped(payloads.encode(value, "the result"))
-    hints = {"result": handler.returns}
-    text = payloads.encode(shapes.dump_all(hints, {"result": value})["result"], "the result")
-    return payloads.escaped(f"{_TYPED}{text}]}}")
+    if handler.is_adapted:
+        text = payloads.encode(value, _WHAT)
+    elif not hints.need(handler.returns):
+        text = roundtrip.encode_plainly(value, _WHAT)
+    else:
+        text, is_typed = roundtrip.encode_one(value, handler.returns, _WHAT)
+        if is_typed:
+            text = f"{_TYPED}{text.removeprefix('[')}}}"
+    return payloads.escaped(text)
 
 
 def load(handler: Handler | None, text: str | None) -> Any:
     """Read a stored result. Without a handler, one that needs its annotation stays plain."""
     if text is None:
         return None
-    plain = payloads.decode(text)
     if handler is None or not text.startswith(_TYPED):
-        return plain
-    return shapes.load_all({"result": handler.returns}, {"result": plain}, strict=True)["result"]
+        return payloads.decode(text)
+    listed = f"[{text.removeprefix(_TYPED).removesuffix('}')}"
+    return roundtrip.load_one(listed, handler.returns, _WHAT)
 
 
 def missing(why: str) -> str:

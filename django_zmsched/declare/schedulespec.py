@@ -12,7 +12,6 @@ from .. import payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
 from ..triggers import cron, dialect, timing
-from . import shapes
 from .handlers import Handler
 from .jobspec import ATOMIC_ASYNC, JobSpec
 from .origins import Origin
@@ -117,6 +116,11 @@ def _every(value: object, what: str) -> timedelta:
     return every
 
 
+def _payload(value: object, what: str) -> dict[str, Any]:
+    """A payload that was stored before keeps its note, which a copy would lose."""
+    return value if isinstance(value, payloads.Noted) else values.mapping(value, what)
+
+
 DEFINING: dict[str, values.Reader] = {
     "cron": _cron,
     "every": _every,
@@ -125,7 +129,7 @@ DEFINING: dict[str, values.Reader] = {
     "catch_up": values.choice("none", "latest", "all"),
     "jitter": values.span,
     "enabled": values.flag,
-    "payload": values.optional(values.mapping),
+    "payload": values.optional(_payload),
     "expires": values.optional(values.duration),
 }
 _RUNNING: dict[str, values.Reader] = {
@@ -175,10 +179,8 @@ def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
 def payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
     try:
         job.handler.check(arguments := payload or {})
-        job.limit_key(dumped := job.handler.dumped(arguments))
-        encoded = payloads.encode(dumped, "argument")
-        if job.handler.shapes:
-            shapes.fits(job.name, job.handler.shapes, arguments, encoded)
+        encoded = job.handler.encode(job.name, arguments)[0]
+        job.limit_key(payloads.decode(encoded))
         return encoded
     except InvalidPayload as error:
         raise InvalidPayload(f"the payload does not fit {job.name}: {error}") from None

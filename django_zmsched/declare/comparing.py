@@ -1,0 +1,218 @@
+"""Finds where a value that came back differs from the one that was sent, in type or in value."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, fields
+from datetime import datetime, time
+from decimal import Decimal
+from enum import Enum, IntEnum
+from typing import Any
+
+from django.db.models import Choices
+from django.utils.datastructures import MultiValueDict
+from django.utils.safestring import SafeString
+
+from .. import compat
+from .hints import STORABLE, base_of, is_a, is_dataclass, is_model
+
+Path = tuple[str | int, ...]
+_ABSENT = object()
+_SCALARS = frozenset({str, int, float, bool})
+
+
+class Allow(IntEnum):
+    """What may change on the way. Each level allows what those before it do."""
+
+    NOTHING = 0
+    #: A tuple may come back as a list, and a few subclasses as the plain values that they equal.
+    PLAINER = 1
+    #: A plain value may come back as the object that it describes, such as a dict as a dataclass.
+    CONVERTED = 2
+
+
+@dataclass(frozen=True)
+class Difference:
+    path: Path
+    #: It names types and never a value, since it reaches logs.
+    why: str
+
+
+def difference(sent: Any, back: Any, allow: Allow) -> Difference | None:
+    return _Comparison().of(sent, back, allow)
+
+
+class _Comparison:
+    def __init__(self) -> None:
+        #: Attributes that are not stored may refer to the object that has them.
+        self._open: set[tuple[int, int]] = set()
+
+    def of(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        if sent is back or (type(sent) in _SCALARS and type(sent) is type(back) and sent == back):
+            return None
+        sent = compat.evaluated(sent)
+        if (pair := (id(sent), id(back))) in self._open:
+            return None
+        self._open.add(pair)
+        try:
+            if _kind(sent) is _kind(back):
+                return self._of_one_type(sent, back, allow)
+            return self._of_two_types(sent, back, allow)
+        finally:
+            self._open.remove(pair)
+
+    def _of_two_types(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        was, now = _kind(sent), _kind(back)
+        if allow >= Allow.PLAINER:
+            if was is tuple and now is list:
+                return self._of_items(sent, back, allow)
+            if _is_ordinary_dict(was) and now in (dict, MultiValueDict):
+                return self._of_entries(sent, back, allow)
+            if is_a(was, Choices | SafeString) and now in STORABLE and sent == back:
+                return None
+        if allow >= Allow.CONVERTED and _is_plain(was):
+            if was in (list, tuple) and is_a(now, tuple):
+                # A named tuple may have added its defaults.
+                return self._of_items(sent, back[: len(sent)], allow)
+            if was in (list, tuple) and now in (set, frozenset):
+                return None
+            if is_a(now, Enum) or is_dataclass(now) or is_model(now):
+                return None
+        if back is _ABSENT or sent is _ABSENT:
+            return Difference((), "would be lost" if back is _ABSENT else "would be added")
+        return Difference((), f"is a {was.__name__}, but would come back as {now.__name__}")
+
+    def _of_one_type(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        kind = _kind(sent)
+        if is_model(kind):
+            return self._of_models(sent, back, min(allow, Allow.PLAINER))
+        if is_dataclass(kind):
+            return self._of_named(_state(sent), _state(back), allow)
+        if isinstance(sent, Enum):
+            return None if sent == back else _CHANGED
+        if isinstance(sent, Mapping):
+            found = self._of_entries(sent, back, allow)
+        elif isinstance(sent, list | tuple | deque):
+            found = self._of_items(sent, back, allow)
+        elif isinstance(sent, Set):
+            found = self._of_sets(sent, back, allow)
+        elif kind.__eq__ is object.__eq__:
+            return self._of_named(_state(sent), _state(back), allow)
+        else:
+            found = None if _are_equal(sent, back) else _CHANGED
+        if not found and base_of(kind):
+            return self._of_named(_state(sent), _state(back), allow)
+        return found
+
+    def _of_models(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        found = self._of_named(_model_state(sent), _model_state(back), allow)
+        if not found and sent.model_fields_set != back.model_fields_set:
+            return Difference((), "would forget which of its fields were set")
+        return found
+
+    def _of_named(
+        self, sent: dict[str, Any], back: dict[str, Any], allow: Allow
+    ) -> Difference | None:
+        pairs = ((name, sent.get(name, _ABSENT), back.get(name, _ABSENT)) for name in sent | back)
+        return self._first(pairs, allow)
+
+    def _of_items(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        if len(sent) != len(back):
+            return _RESIZED
+        return self._first(zip(range(len(sent)), sent, back, strict=True), allow)
+
+    def _of_entries(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        if isinstance(sent, MultiValueDict) and isinstance(back, MultiValueDict):
+            sent, back = dict(sent.lists()), dict(back.lists())
+        if len(sent) != len(back):
+            return _RESIZED
+        if isinstance(sent, defaultdict) and sent.default_factory is not back.default_factory:
+            return Difference((), "would lose its default_factory")
+        by_key = {key: (key, each) for key, each in back.items()}
+        for at, ((key, each), beside) in enumerate(zip(sent.items(), back.items(), strict=True)):
+            key_back, each_back = by_key.get(key, beside)
+            is_converted = allow >= Allow.CONVERTED and type(key) is str
+            if not is_converted and (found := self.of(key, key_back, allow)):
+                return Difference((), f"has a key that {found.why}")
+            if found := self.of(each, each_back, allow):
+                return Difference((key if type(key) is str else at, *found.path), found.why)
+        return None
+
+    def _of_sets(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
+        if len(sent) != len(back):
+            return _RESIZED
+        left = {each: each for each in back}
+        # Items that have an equal go first, so that no other takes its place.
+        for each in sorted(sent, key=lambda each: each not in left):
+            found: Difference | None = _CHANGED
+            for other in [left[each]] if each in left else list(left):
+                if not (found := self.of(each, other, allow)):
+                    del left[other]
+                    break
+            if found:
+                return Difference((), f"has an item that {found.why}")
+        return None
+
+    def _first(
+        self, pairs: Iterable[tuple[str | int, Any, Any]], allow: Allow
+    ) -> Difference | None:
+        for place, sent, back in pairs:
+            if found := self.of(sent, back, allow):
+                return Difference((place, *found.path), found.why)
+        return None
+
+
+_CHANGED = Difference((), "would come back with another value")
+_RESIZED = Difference((), "would come back with another number of items")
+
+
+def _kind(value: Any) -> Any:
+    """Return its class. While freezegun holds the clock, a date may be of either of two."""
+    kind = type(value)
+    return kind.__base__ if kind.__module__ == "freezegun.api" else kind
+
+
+def _is_ordinary_dict(kind: type) -> bool:
+    """Whether a plain dict can stand in for it. For one that fills in missing keys it cannot."""
+    return issubclass(kind, dict) and not hasattr(kind, "__missing__")
+
+
+def _is_plain(kind: type) -> bool:
+    if kind in (set, frozenset):
+        return False
+    return kind in (*STORABLE, SafeString, type(None)) or _is_ordinary_dict(kind)
+
+
+def _are_equal(sent: Any, back: Any) -> bool:
+    if isinstance(sent, datetime | time):
+        # `==` overlooks the zone. One without a key is kept as its offset.
+        readings = {(e.isoformat(), e.fold, getattr(e.tzinfo, "key", None)) for e in (sent, back)}
+        return len(readings) == 1
+    if isinstance(sent, Decimal):
+        return str(sent) == str(back)
+    try:
+        return bool(sent == back)
+    except Exception:  # An array, say, has no one answer.
+        return False
+
+
+def _state(value: Any) -> dict[str, Any]:
+    """Return its fields and other attributes, without what a cached property has kept."""
+    kind = type(value)
+    slots = [name for base in kind.__mro__ for name in _slots(base)]
+    names = [each.name for each in fields(value)] if is_dataclass(kind) else []
+    names += [name for name in getattr(value, "__dict__", ()) if not _is_cache(kind, name)]
+    return {name: getattr(value, name, _ABSENT) for name in names + slots if name[:2] != "__"}
+
+
+def _slots(kind: type) -> Iterable[str]:
+    slots = vars(kind).get("__slots__", ())
+    return [slots] if isinstance(slots, str) else slots
+
+
+def _is_cache(kind: type, name: str) -> bool:
+    return type(getattr(kind, name, None)).__name__ == "cached_property"
+
+
+def _model_state(model: Any) -> dict[str, Any]:
+    own = {name: each for name, each in vars(model).items() if not _is_cache(type(model), name)}
+    return {**(model.model_extra or {}), **own, **(model.__pydantic_private__ or {})}

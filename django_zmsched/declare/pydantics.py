@@ -1,0 +1,120 @@
+"""Reaches into pydantic models, without importing pydantic."""
+
+import dataclasses
+import json
+from collections import abc, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from . import notes
+from .hints import is_dataclass, is_model
+from .notes import Note
+
+
+def plain_forms(model: Any) -> Iterator[Any]:
+    """Yield the JSON that it may be stored as, the likeliest first."""
+    for whole in (True, False):
+        for by_alias in (True, False):
+            form = None
+            with suppress(Exception):
+                # A default need not be valid, as in `age: int = None`. Then it is left out.
+                text = (model if whole else _with_factories_set(model)).model_dump_json(
+                    by_alias=by_alias, exclude_unset=not whole, round_trip=True, warnings=False
+                )
+                form = [_with_sets_sorted(json.loads(text), model)]
+            yield from form or ()
+
+
+def validated(kind: Any, plain: Any) -> Any:
+    return kind.model_validate_json(json.dumps(plain, default=str))
+
+
+def values_of(model: Any) -> dict[str, Any]:
+    """Return its fields and its extras, by name."""
+    own = vars(model)
+    fields = {name: own[name] for name in type(model).model_fields if name in own}
+    return {**(model.model_extra or {}), **fields}
+
+
+def is_excluded(kind: Any, name: str) -> bool:
+    return name in kind.model_fields and bool(kind.model_fields[name].exclude)
+
+
+def annotation_of(kind: Any, name: str) -> Any:
+    return kind.model_fields[name].annotation if name in kind.model_fields else Any
+
+
+def put(model: Any, name: str, value: Any) -> None:
+    """Set a field or an extra, past its validators. A field that is gone stays so."""
+    if name in type(model).model_fields:
+        vars(model)[name] = value
+    elif model.model_extra is not None:
+        model.model_extra[name] = value
+
+
+def note_set_fields(sent: Any, back: Any) -> Note:
+    """Note the fields that were set, for each model in `back` that has others."""
+    others = _parts(back)
+    note = notes.gathered(
+        (place, note_set_fields(each, others[place]))
+        for place, each in _parts(sent).items()
+        if type(each) is type(others.get(place)) and each is not None
+    )
+    if is_model(type(sent)) and sent.model_fields_set != back.model_fields_set:
+        note[notes.SET] = sorted(sent.model_fields_set)
+    return note
+
+
+def restore_set_fields(value: Any, note: Note) -> None:
+    if notes.SET in note and is_model(type(value)):
+        known = values_of(value).keys()
+        object.__setattr__(value, "__pydantic_fields_set__", known & note[notes.SET])
+    for place, each in _parts(value).items():
+        if inner := notes.about(note, place):
+            restore_set_fields(each, inner)
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    """Return what it holds, by place. A set has no places."""
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return {k if type(k) is str else at: v for at, (k, v) in enumerate(value.items())}
+    if is_model(type(value)):
+        return values_of(value)
+    if is_dataclass(type(value)):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return {}
+
+
+def _with_factories_set(model: Any) -> Any:
+    """Copy it, and count as set what a factory made, which might make another value next time."""
+    waiting = [copy := model.model_copy(deep=True)]
+    while waiting:
+        waiting += _parts(each := waiting.pop()).values()
+        if is_model(type(each)):
+            fields = type(each).model_fields
+            each.model_fields_set.update(name for name in fields if fields[name].default_factory)
+    return copy
+
+
+def _with_sets_sorted(dumped: Any, value: Any) -> Any:
+    """pydantic lists a set in the order of its hashes, which differs from process to process."""
+    if is_model(type(value)):
+        if getattr(value, "__pydantic_root_model__", False):
+            return _with_sets_sorted(dumped, value.root)
+        fields = type(value).model_fields
+        aliased = {f.serialization_alias: getattr(value, name) for name, f in fields.items()}
+        value = vars(value) | aliased
+    elif is_dataclass(type(value)):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    elif isinstance(value, dict) and isinstance(dumped, dict):
+        value = dict(zip(dumped, value.values(), strict=False))  # Its keys may have been respelt.
+    if isinstance(dumped, dict) and isinstance(value, dict):
+        return {key: _with_sets_sorted(each, value.get(key)) for key, each in dumped.items()}
+    is_listed = isinstance(dumped, list) and isinstance(value, list | tuple | abc.Set)
+    if is_listed and len(dumped) == len(value):
+        items = list(map(_with_sets_sorted, dumped, value))
+        return sorted(items, key=repr) if isinstance(value, abc.Set) else items
+    return dumped
