@@ -132,7 +132,9 @@ class ScheduleForm(forms.Form):
         with self._errors_under("payload"):
             # Whoever may not see the payload leaves it as it is.
             payload = given.get("payload", self._row.payload_json if self._row else "")
-            options["payload"] = values.mapping(payloads.decode(payload or "{}"), "the payload")
+            options["payload"] = schedulespec.read_payload(
+                payloads.decode(payload or "{}"), "the payload"
+            )
             if spec:
                 schedulespec.payload_json(spec, options["payload"])
         if spec and "name" in given:

@@ -11,9 +11,8 @@ from django.core.exceptions import ImproperlyConfigured
 
 from .. import payloads
 from ..declare.jobspec import dotted_path
-from ..declare.results import why_missing
+from ..declare.results import PENDING, why_missing
 from ..exceptions import Aborted, InvalidPayload
-from ..models.results import PENDING
 from .framework import Task, TaskError, TaskException, TaskResult, TaskResultStatus, normalize_json
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from django.utils.module_loading import module_has_submodule
 from .. import compat, conf
 from ..common import values
 from ..common.logs import logger
-from . import djangotasks, jobspec, origins, schedulespec, sources
+from . import djangotasks, jobspec, origins, results, schedulespec, sources
 from .handlers import Handler
 from .jobspec import DeclaredJob, JobSpec, dotted_path
 from .limits import LimitSpec
@@ -284,6 +284,15 @@ def expect(job: DeclaredJob) -> None:
                 for entry in conf.settings().modules
             ),
         )
+
+
+def read_result(name: str, text: str | None) -> Any:
+    """Return the result of a job of this name, typed by its handler if this process has that."""
+    if not results.is_typed(text):
+        return results.load(None, text)
+    stray = strays.get(name)
+    spec = project().jobs.get(name) or (jobspec.spec_of(stray) if stray else None)
+    return results.load(spec.handler if spec else None, text)
 
 
 def setting_problems() -> list[str]:

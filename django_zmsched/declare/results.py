@@ -30,7 +30,7 @@ def load(handler: Handler | None, text: str | None) -> Any:
     """Read a stored result. Without a handler, one that needs its annotation stays plain."""
     if text is None:
         return None
-    if handler is None or not text.startswith(_TYPED):
+    if handler is None or not is_typed(text):
         return payloads.decode(text)
     listed = f"[{text.removeprefix(_TYPED).removesuffix('}')}"
     return roundtrip.load_one(listed, handler.returns, _WHAT)
@@ -41,9 +41,19 @@ def missing(why: str) -> str:
     return f"{_MISSING}{json.dumps(why)}]}}"
 
 
+def is_typed(text: str | None) -> bool:
+    """Return whether `load` needs the handler for this text."""
+    return text is not None and text.startswith(_TYPED)
+
+
 def why_missing(text: str | None) -> str | None:
     """Return what `missing` was given, or None if the text is a result."""
     if text is None or not text.startswith(_MISSING):
         return None
     why: str = json.loads(text)[payloads.TAG][1]
     return why
+
+
+#: These stand in for the result of a job that `mark_done()` has finished. Both are a stored format.
+PENDING = missing("the job is marked done, and its handler has yet to return")
+NEVER_RETURNED = missing("its run ended after mark_done(), before the handler returned")

@@ -116,7 +116,7 @@ def _every(value: object, what: str) -> timedelta:
     return every
 
 
-def _payload(value: object, what: str) -> dict[str, Any]:
+def read_payload(value: object, what: str) -> dict[str, Any]:
     """A payload that was stored before keeps its note, which a copy would lose."""
     return value if isinstance(value, payloads.Noted) else values.mapping(value, what)
 
@@ -129,7 +129,7 @@ DEFINING: dict[str, values.Reader] = {
     "catch_up": values.choice("none", "latest", "all"),
     "jitter": values.span,
     "enabled": values.flag,
-    "payload": values.optional(_payload),
+    "payload": values.optional(read_payload),
     "expires": values.optional(values.duration),
 }
 _RUNNING: dict[str, values.Reader] = {

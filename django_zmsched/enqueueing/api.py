@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, Unpack
 
+from .. import payloads
 from ..common import values
 from ..common.logs import interrupts_main_thread, logger
 from ..declare import registry
@@ -54,7 +55,8 @@ def prepare_by_name(
     if payload is not None and not isinstance(payload, Mapping):
         raise InvalidPayload(f"{name}: the payload must be a dict of arguments by name")
     spec = registry.project().jobs.get(name)
-    return prepare(spec.name if spec else name, spec, dict(payload or {}), read_options(options))
+    arguments = payload if isinstance(payload, payloads.Noted) else dict(payload or {})
+    return prepare(spec.name if spec else name, spec, arguments, read_options(options))
 
 
 def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpack[Options]) -> Job:

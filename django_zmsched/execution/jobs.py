@@ -12,10 +12,9 @@ from .. import compat, payloads
 from ..common import values
 from ..declare.jobspec import JobSpec
 from ..declare.prepared import dedupe_seconds
-from ..declare.results import dump, missing
+from ..declare.results import PENDING, dump, missing
 from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiting
 from ..models import Batch
-from ..models.results import PENDING
 from ..store import db, faults
 from ..store.jobs import claims, results
 from ..store.records import Claim, Revision, Success

@@ -12,11 +12,10 @@ from ..common import values
 from ..declare.jobspec import JobSpec, dotted_path
 from ..declare.limits import LimitSpec, Rate, name_of
 from ..declare.prepared import prepare_on_failure
-from ..declare.results import missing
+from ..declare.results import NEVER_RETURNED, PENDING, missing
 from ..enqueueing import api
 from ..exceptions import Aborted
 from ..models import Job
-from ..models.results import NEVER_RETURNED, PENDING
 from ..store import db, faults
 from ..store.jobs import cascade, changes, claims, damage, inserts, lifecycle, results
 from ..store.limits import starts

@@ -29,5 +29,6 @@ class Migration(migrations.Migration):
             },
         ),
         AddColumns("InboxItem", {"place": models.UUIDField(null=True)}),
+        AddColumns("LimitKey", {"holder_id": models.UUIDField(null=True)}),
         AddColumns("Batch", {"joined": models.IntegerField(null=True)}),
     ]

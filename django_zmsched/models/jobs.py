@@ -10,8 +10,8 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import payloads
 from ..common import values
+from ..declare import registry, results
 from ..exceptions import InvalidPayload
-from . import results
 from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
 from .workflows import Step
@@ -224,7 +224,7 @@ class Job(models.Model):
     @property
     def result(self) -> Any:
         """What the handler returned. Raises `InvalidPayload` if that could not be kept."""
-        return results.read(self.name, self.result_json)
+        return registry.read_result(self.name, self.result_json)
 
     @property
     def history(self) -> list[dict[str, Any]]:

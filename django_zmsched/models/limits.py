@@ -16,6 +16,8 @@ class LimitKey(models.Model):
     #: Unix times, none earlier than the start that it stands for.
     starts = models.JSONField(default=list)
     idle_at = models.DateTimeField()
+    #: Under an ordered limit, the last workflow to begin. It is first in line until its end.
+    holder_id = models.UUIDField(null=True)
 
     class Meta:
         verbose_name = _("limit")

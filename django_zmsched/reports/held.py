@@ -11,7 +11,7 @@ from django.utils.translation import ngettext
 from ..declare.limits import Rate
 from ..models import Job, LimitKey
 from ..store import db
-from ..store.limits import rates
+from ..store.limits import lines, rates
 from . import words
 from .jobs import standing
 from .replicas import Cluster
@@ -41,7 +41,7 @@ def _causes(job: Job, key: LimitKey, cluster: Cluster) -> Iterator[str]:
         yield from [_keeps_room(each, cluster) for each in active if each.state == "pending"][:1]
     if "ordered" in key.policy:
         claimed = [each for each in active if each.state != "pending"]
-        for first in claimed[:1] or own.filter(state="pending").order_by("due_at", "id")[:1]:
+        for first in claimed[:1] or own.filter(pk=lines.first_in_order(key.key)):
             if first != job:
                 facts = {"ahead": first, "standing": standing(first, cluster.now)}
                 yield _("First in order is %(ahead)s, which is %(standing)s.") % facts

@@ -15,7 +15,17 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.functional import SimpleLazyObject
 from django.utils.translation import gettext_lazy
 
-from django_zmsched import Fixed, GiveUp, InvalidPayload, Retry, Scheduler, Snooze, interval, job
+from django_zmsched import (
+    Fixed,
+    GiveUp,
+    InvalidPayload,
+    Retry,
+    Scheduler,
+    Snooze,
+    interval,
+    job,
+    payloads,
+)
 from django_zmsched.testing import drain
 from tests.support.scenes import fresh
 
@@ -131,12 +141,12 @@ def test_other_stand_ins_are_refused_with_the_cause(value, said):
         job(name="echo")(lambda value: value).enqueue(value())
 
 
-def test_a_container_that_loses_its_type_is_accepted_with_one_warning(caplog):
+def test_a_container_that_loses_its_type_in_an_event_or_a_step_is_accepted_with_one_warning(caplog):
     class Tally(defaultdict): ...
 
     point = namedtuple("Point", "x")(1)
     for _ in range(2):
-        job(name="echo")(lambda value: value).prepare([point, Tally()])
+        payloads.encode([point, Tally()], "an event")
     assert [each for each in caplog.messages if "stored as" in each] == [
         "A Point is stored as a plain list, and read back as one",
         "A Tally is stored as a plain dict, and read back as one",

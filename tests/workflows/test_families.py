@@ -55,6 +55,19 @@ def test_a_replay_revives_the_ancestors_that_died_of_it_and_no_sibling(start, af
     assert second.replay() and after(sent).result == [2, 4]
 
 
+def test_a_replay_reaches_a_child_that_its_owner_has_named_twice(start, after):
+    keyed = double.using(dedupe_key="twice")
+
+    def flow(ctx):
+        ctx.gather("first", [keyed.prepare(1)], return_exceptions=True)
+        return ctx.call("second", keyed.prepare(1))
+
+    broken.add(1)
+    sent = start(flow)
+    broken.clear()
+    assert sent.replay() and after(sent).result == 2
+
+
 def test_a_parent_that_died_of_something_else_stays_dead(start, after):
     def flow(ctx):
         try:
@@ -177,7 +190,7 @@ def test_a_member_that_exists_fails_the_batch_and_is_kept_for_its_callback(db, c
     assert after(enqueued(summary)[0]).result == [2, [0, None]]
 
 
-@pytest.mark.parametrize("how", ["move", "replace"])
+@pytest.mark.parametrize("how", ["move", "replace", "earlier date"])
 def test_a_sleeping_workflow_keeps_its_place_in_an_ordered_line(db, clock, after, how):
     @job(name="queued", limit=Limit("ordered", ordered=True))
     def queued(ctx, name):
@@ -185,11 +198,13 @@ def test_a_sleeping_workflow_keeps_its_place_in_an_ordered_line(db, clock, after
         ctx.step("note", lambda: note(name))
 
     first = queued.using(dedupe_key="first").enqueue("first")
-    after(first, 1), queued.enqueue("second"), after(first, 1)
+    after(first, 1), queued.using(dedupe_key="second").enqueue("second"), after(first, 1)
     if how == "move":
         queued.move("first", due_at=clock.now() + timedelta(1))
-    else:
+    elif how == "replace":
         queued.using(dedupe_key="first", replace=True).enqueue("first")
+    else:
+        queued.move("second", due_at=clock.now() - timedelta(1))
     assert after(first, 30).state == "pending" and not effects()
     assert after(first, DAY).state == "done" and effects() == ["first", "second"]
 
@@ -255,12 +270,10 @@ def test_workflows_that_wait_for_each_others_keys_are_named(db, clock):
     assert str(dead.id) in [each.result for each in enqueued(alarm)]
 
 
-def test_a_move_that_closes_a_cycle_is_seen(db, clock, after):
-    waits = job(name="waits")(lambda ctx: ctx.call("child", child.prepare("a")))
+def test_a_replacement_that_closes_a_cycle_is_seen(db, clock, after):
+    waits = job(name="waits")(lambda ctx: ctx.call("child", child.using(delay=DAY).prepare("b")))
     head = job(name="head", limit=ordered)(lambda ctx, account: ctx.call("c", waits.prepare()))
-    child = link.using(dedupe_key="child", due_at=clock.now() - timedelta(1), queue="paused")
-    operations.pause_queue("paused")
-    assert after(head.enqueue("a")).state == "pending" and after(enqueued(waits)[0]).waits_for
-    link.move("child", due_at=clock.now() + timedelta(seconds=1))
-    operations.resume_queue("paused")
+    child = link.using(dedupe_key="child")
+    assert after(head.enqueue("a")).state == "pending" and enqueued(waits)[0].waits_for
+    child.using(replace=True).enqueue("a")
     assert [each.name for each in settle(clock)] == ["waits"]

@@ -7,8 +7,8 @@ import pytest
 from django.db import transaction
 
 from django_zmsched import Failed, InvalidPayload, Worker, batch, job
+from django_zmsched.declare.results import PENDING
 from django_zmsched.models import Job, Replica
-from django_zmsched.models.results import PENDING
 from django_zmsched.reports import timeline
 from django_zmsched.reports.replicas import Cluster
 from django_zmsched.store import batches

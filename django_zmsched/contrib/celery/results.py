@@ -15,11 +15,11 @@ from django.db import Error
 from kombu.exceptions import EncodeError
 
 from ... import payloads
+from ...declare.results import PENDING as RESULT_PENDING
 from ...declare.results import why_missing
 from ...exceptions import InvalidPayload
 from ...execution.observers import log
 from ...models import Job, TaskState
-from ...models.results import PENDING as RESULT_PENDING
 from ...store import task_states
 from ...store.jobs import operations
 from . import chords, current, internals, messages, waiting

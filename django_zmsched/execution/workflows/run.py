@@ -14,6 +14,7 @@ from django.db.transaction import TransactionManagementError
 from ... import compat
 from ...exceptions import GiveUp, LeaseLost, Waiting
 from ...store import db, faults
+from ...store.limits import lines
 from ...store.records import Awaited, Call, Checkpoint, Claim, Wait
 from ...store.workflows import checkpoints, children
 from .history import Ambiguous, History
@@ -43,7 +44,8 @@ class Workflow:
         self.execution, self.history = execution, History()
         #: By name and use, with those of this run.
         self._points: dict[tuple[str, int], Checkpoint] = {}
-        self.is_loaded = not execution.claim.checkpoints
+        self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
+        self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
         #: Each write needs the claim as the one before has left it.
         self.writing = threading.RLock()
@@ -103,6 +105,8 @@ class Workflow:
     def load(self, call: Call) -> None:
         with self.writing, self.halting(call), self.noting_outages():
             if not self.is_loaded:
+                if self._is_ordered:
+                    lines.hold(self.execution.claim)
                 self.history = History(checkpoints.read(self.execution.claim))
                 self._points = {key: each.point for key, each in self.history.records.items()}
                 self.is_loaded = True

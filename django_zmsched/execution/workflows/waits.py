@@ -10,11 +10,12 @@ from itertools import islice
 from typing import Any
 
 from ... import payloads
+from ...declare import registry
 from ...declare.prepared import Prepared
-from ...declare.results import why_missing
+from ...declare.results import is_typed, why_missing
 from ...enqueueing import api
 from ...exceptions import Failed, GiveUp, InvalidPayload
-from ...models import Job, results
+from ...models import Job
 from ...store import db
 from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
@@ -168,7 +169,7 @@ class Children(Wait):
             failed = [each for each in endings if _has_failed(each)]
             failed = failed if self._return_exceptions else failed[:1]
             rows = db.rows(Job).in_bulk([each.child_id for each in failed])
-            typed = [each.child_id for each in endings if results.may_be_typed(each.value_json)]
+            typed = [each.child_id for each in endings if is_typed(each.value_json)]
             names = db.rows(Job).only("name").in_bulk(typed)
         errors = {
             each: run.of_call(call, _failure(each, rows.get(each.child_id))) for each in failed
@@ -184,7 +185,7 @@ def _has_failed(ending: children.Ending) -> bool:
 
 
 def _result(ending: children.Ending, child: Job | None) -> Any:
-    return results.read(child.name if child else "", ending.value_json)
+    return registry.read_result(child.name if child else "", ending.value_json)
 
 
 def _failure(ending: children.Ending, job: Job | None) -> Failed:

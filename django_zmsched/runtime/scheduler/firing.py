@@ -151,6 +151,8 @@ class Firing:
         arguments = payloads.decode(row.payload_json)
         if not isinstance(arguments, dict):
             raise ValueError("the payload must be a dict of arguments by name")
+        if not isinstance(arguments, payloads.Noted):  # So that they are not dumped a second time.
+            arguments = payloads.Noted(arguments, {})
         spec = self.registry.jobs.get(row.job_name)
         options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
         given: dict[str, Any] = {option: value for option, value in options.items() if value}

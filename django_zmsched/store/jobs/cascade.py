@@ -86,9 +86,9 @@ def forget_failure(job: Job) -> None:
 def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
     """Replay the failed children that it owns, of the calls that are open or that ended it."""
     calls = db.rows(Step).filter(Q(fatal=True) | Q(finished_at=None), job_id=parent.id)
+    owned = set(_ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True)))
     for call in calls.filter(kind__in=["call", "gather"]):
         links = call.children.exclude(state="done")
-        owned = set(_ids(links.filter(owned=True)))
         for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
             shared, replayed = joins.shared([child.id for child in locked], parent.id), []
             for child in locked:

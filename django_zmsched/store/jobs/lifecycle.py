@@ -296,7 +296,7 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    # `due_at` is its place in an ordered line, which a workflow that is under way keeps.
+    # A workflow that release 1.1 began holds an ordered line by its `due_at` alone.
     if job.finished or not (job.checkpoints and job.limit_key):
         job.due_at = due_at
     job.expires_at = expiry(expires_of(job), due_at)

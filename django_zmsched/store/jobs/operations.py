@@ -50,8 +50,6 @@ def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
         else:
             move = partial(lifecycle.move, now=now, due_at=due_at)
             wait_ends.follow(job, now, move, only_sleeps=False)
-            if job.limit_key and job.awaited_at:
-                changes.check_parents_for_deadlock([job.id], now)
 
     return len(set(_apply(which & APPLIES["move"], change)).difference(expiring or ()))
 

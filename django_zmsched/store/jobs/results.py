@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 
 from django.db.models import Q, QuerySet
 
+from ...declare.results import NEVER_RETURNED, PENDING
 from ...models import Job, Replica
-from ...models.results import NEVER_RETURNED, PENDING
 from .. import db, faults, vendors, wakeups
 from ..records import ClaimKey, Success
 from ..vendors import postgres_results

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from ...models import LimitKey
 from .postgres_sql import (
     IN_LINE,
     JOB,
@@ -50,7 +51,11 @@ PROMOTE_IN_LINE = _promote(
 def let_through(rooms: str, *, ordered: bool) -> str:
     """Makes held jobs ready. `rooms` gives each `limit_key` with how many are `wanted`."""
     own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
-    first = f"SELECT id FROM {own} ORDER BY due_at, id LIMIT 1"
+    # Its columns are compared as one text, so that no other index can lure the planner away.
+    begun = f"""SELECT id FROM {JOB}
+        WHERE id = (SELECT holder_id FROM {LimitKey._meta.db_table} WHERE key = room.limit_key)
+        AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""
+    first = f"SELECT coalesce(({begun}), (SELECT id FROM {own} ORDER BY due_at, id LIMIT 1))"
     line = (
         f"{JOB} WHERE id = ({first}) AND {still('held')}"
         if ordered

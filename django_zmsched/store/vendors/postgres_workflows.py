@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from ...declare.results import PENDING
 from ...models import InboxItem, Step
-from ...models.results import PENDING
 from .postgres_sql import JOB, NOW, array, fetch
 
 _INBOX = InboxItem._meta.db_table

@@ -97,7 +97,7 @@ def save_step(
         if not postgres_results.mark(connection, _ADVANCE, params, lease, then):
             raise _lost(claim)
         return
-    with db.write(savepoint=False):
+    with db.write(savepoint=not atomic):
         fence(claim, lease)
         save(claim, call, point, db.now(), seconds, is_new=is_new)
 

@@ -13,9 +13,9 @@ from uuid import UUID
 from django.db.models import Max, Min, OuterRef, QuerySet, Subquery
 
 from ...declare.prepared import Prepared
-from ...exceptions import InvalidOption
+from ...declare.results import PENDING
+from ...exceptions import GiveUp
 from ...models import InboxItem, Job
-from ...models.results import PENDING
 from .. import db, faults, wakeups
 from ..jobs import damage, inserts
 from ..records import Call, Claim
@@ -45,7 +45,7 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
     """In the transaction of the call's checkpoint."""
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
-            raise InvalidOption(f"{call.name}: a child has this job's own key, and so is this job")
+            raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
         _await_existing([each.id for each in placed if not each.created], now)
         children = [(each.id, each.created or each.taken_over) for each in placed]
         if db.vendor().has_own_job_statements:

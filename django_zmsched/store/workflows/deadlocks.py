@@ -15,11 +15,10 @@ from ...declare import limits
 from ...models import InboxItem, Job
 from .. import db
 from ..jobs import changes, lifecycle, sweeps
+from ..limits import lines
 from ..limits.admission import Limits
 from . import inbox
 
-#: Jobs that have begun stand at the head of their line, so no more of it is read.
-_HEAD = 100
 _CHECKS_AT_A_TIME = 100
 _MOST_NAMED = 10
 #: How long a check is left to replicas that know its job, or until its job is no longer locked.
@@ -27,7 +26,7 @@ _POSTPONED = timedelta(seconds=5)
 
 
 def _pending() -> QuerySet[Job]:
-    columns = ("name", "stage", "token", "waits_for", "waits_json", "limit_key", "due_at")
+    columns = ("name", "stage", "token", "waits_for", "waits_json", "limit_key")
     return db.rows(Job).filter(state="pending").only(*columns, "expires_at")
 
 
@@ -37,7 +36,7 @@ class _Graph:
     def __init__(self, first: Job, ordered: Collection[str]) -> None:
         self._ordered = ordered
         self._heads: dict[str, list[Job]] = {}
-        #: A job needs all that are ahead of it, and all the children of one of its calls.
+        #: A job needs the waiting head of its line, and all the children of one of its calls.
         self._ahead: dict[Job, list[Job]] = {}
         self._calls: dict[Job, list[list[Job]]] = {}
         unread = [first]
@@ -52,9 +51,9 @@ class _Graph:
         if not key or limits.name_of(key) not in self._ordered or leaves_anyway:
             return []
         if key not in self._heads:
-            head = _pending().filter(limit_key=key).order_by("due_at", "id")[:_HEAD]
-            self._heads[key] = [each for each in head if each.waits_for]
-        return [each for each in self._heads[key] if (each.due_at, each.id) < (job.due_at, job.id)]
+            head = _pending().filter(pk=lines.first_in_order(key))
+            self._heads[key] = list(head.exclude(waits_for=None))
+        return [each for each in self._heads[key] if each != job]
 
     def _blockers(self, job: Job) -> list[Job]:
         return [*self._ahead[job], *(child for call in self._calls[job] for child in call)]
