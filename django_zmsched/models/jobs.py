@@ -94,9 +94,9 @@ class Job(models.Model):
     #: How often its steps have been written. A holder's next write must match this too, so that
     #: no run goes on from a step that the database has forgotten.
     checkpoints = models.IntegerField(null=True)
-    #: While it waits in a call: the kind of that call, a colon, and its name.
+    #: While it waits: the kind of the call, or `any` for several, a colon, and the first's name.
     waits_for = ExactCharField(max_length=210, null=True)
-    #: The calls of its last wait, if that was of the kind `any`: for one of several things.
+    #: The calls of its last wait, in full.
     waits_json = UnicodeTextField(null=True)
     #: Set while some job has yet to hear of its end, which it may from this time on.
     awaited_at = models.DateTimeField(null=True)

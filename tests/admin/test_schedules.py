@@ -7,7 +7,7 @@ import pytest
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.contrib.auth.models import Permission
 
-from django_zmsched import DatabaseLeaseStore
+from django_zmsched import DatabaseLeaseStore, payloads
 from django_zmsched.models import Lease, Schedule
 from django_zmsched.reports import crons
 from django_zmsched.store.schedules import runs
@@ -127,6 +127,15 @@ def test_without_the_data_permission_an_edit_keeps_the_payload(client, django_us
     assert (fresh(row).cron, row.payload_json) == ("@hourly", '{"key":"a"}')
     assert client.post(f"{SCHEDULES}add/", NEW).status_code == 403
     assert client.post(f"{SCHEDULES}{row.pk}/delete/").status_code == 403
+
+
+def test_an_edit_keeps_what_the_payloads_note_says(admin_client):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    noted = payloads.encode(payloads.Noted({"key": "a"}, {"key": {"member": 1}}), "payload")
+    Schedule.objects.update(payload_json=noted)
+    assert "&quot;note&quot;" in admin_client.get(f"{SCHEDULES}{row.pk}/change/").text
+    admin_client.post(f"{SCHEDULES}{row.pk}/change/", {"cron": "@hourly", "payload": noted})
+    assert (fresh(row).cron, row.payload_json) == ("@hourly", noted)
 
 
 def test_a_schedule_of_the_code_cannot_be_edited(admin_client):

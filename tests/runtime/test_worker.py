@@ -434,7 +434,7 @@ def test_mysql_limits_idling_only_until_the_commit_or_the_end_of_the_handler(wor
     sent = pay.enqueue()
     work(pay, concurrency=1)
     # MariaDB's limit has no effect outside a transaction.
-    until(lambda: sent._reload().result == [False, True, connection.mysql_is_mariadb])
+    assert sent.wait(30).result == [False, True, connection.mysql_is_mariadb]
 
 
 @pytest.mark.only("postgresql", "mysql")

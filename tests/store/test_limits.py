@@ -154,8 +154,12 @@ def test_an_enqueuer_with_another_key_strands_no_job(sync, clock):
     assert Worker([sync]).run_once() == 4
 
 
-def test_a_key_is_made_of_the_arguments_as_they_are_stored(sync):
+def test_a_key_is_made_of_the_arguments_as_they_are_stored(db):
     region = Enum("Region", {"EU": "eu"}, type=str)
+
+    @job(name="sync", limit=Limit("one", key="{tenant}", running=1))
+    def sync(tenant: region): ...
+
     assert sync.enqueue(region.EU).limit_key == "one:eu"
 
 

@@ -276,6 +276,17 @@ def test_branches_wait_for_their_own_children_side_by_side(start, after):
     assert after(sent, 1).result == [3, None, 6]
 
 
+def test_a_call_does_not_wait_for_the_child_of_a_loser_with_its_name(start, after):
+    child = job(name="child")(lambda: 1)
+
+    async def flow(ctx):
+        slow = ctx.acall("work", child.using(delay=DAY).prepare())
+        await first_of(work=slow, deadline=ctx.asleep("deadline", 5))
+        return await ctx.acall("work", child.prepare())
+
+    assert after(start(flow), 5).result == 1
+
+
 async def under_wait_for(ctx):
     await asyncio.wait_for(ctx.areceive("reply"), 3600)
 

@@ -154,19 +154,25 @@ def wait(job: Job, now: datetime, wait: Wait) -> None:
 
 
 def set_awaited(job: Job, calls: Sequence[Awaited]) -> None:
-    first = calls[0]
-    if len(calls) == 1 and first.kind != "any":
-        job.waits_for, job.waits_json = f"{first.kind}:{first.name}", None
-    else:
-        job.waits_for, job.waits_json = f"any:{first.name}", json.dumps(calls)
+    job.waits_for, job.waits_json = _summary(calls), json.dumps(calls)
+
+
+def _summary(calls: Sequence[Awaited]) -> str:
+    return f"{calls[0].kind if len(calls) == 1 else 'any'}:{calls[0].name}"
+
+
+def last_awaited(job: Job) -> list[Awaited]:
+    return [Awaited(*each) for each in json.loads(job.waits_json or "[]")]
 
 
 def awaited(job: Job) -> list[Awaited]:
     """Return the calls that it waits in, if any."""
-    kind, _, name = (job.waits_for or "").partition(":")
-    if kind == "any":
-        return [Awaited(*each) for each in json.loads(job.waits_json or "[]")]
-    return [Awaited(kind, name, events=[name] if kind == "receive" else [])] if kind else []
+    if not job.waits_for:
+        return []
+    if (calls := last_awaited(job)) and _summary(calls) == job.waits_for:
+        return calls
+    kind, _, name = job.waits_for.partition(":")  # Release 1.1 stores only this.
+    return [Awaited(kind, name, events=[name] if kind == "receive" else [])]
 
 
 def wake(job: Job, now: datetime) -> None:

@@ -1,6 +1,5 @@
 """What a move or a *Run now* does to the sleeps and timeouts that a job is in."""
 
-import json
 from collections.abc import Callable
 from datetime import datetime
 
@@ -14,15 +13,11 @@ def _present(job: Job) -> list[tuple[Awaited, Step]]:
     """Return the calls that it waits in, or has been woken from and has yet to finish."""
     newest_first = db.rows(Step).filter(job_id=job.id).order_by("-id")
     unfinished = newest_first.filter(finished_at=None).exclude(kind="begun")
-    kind, _, name = (job.waits_for or "").partition(":")
-    if job.waits_json and kind in ("any", ""):
-        steps = {(step.name, step.use): step for step in unfinished}
-        calls = [Awaited(*each) for each in json.loads(job.waits_json)]
-        found = [
-            (each, steps[key]) for each in calls if (key := (each.name, each.use or 0)) in steps
-        ]
-        if len(found) == len(calls):
-            return found
+    steps = {(step.name, step.use): step for step in unfinished}
+    calls = lifecycle.awaited(job) or lifecycle.last_awaited(job)
+    if calls and all((call.name, call.use) in steps for call in calls):
+        return [(call, steps[call.name, call.use or 0]) for call in calls]
+    name = (job.waits_for or "").partition(":")[2]
     # A deploy may have dropped a wait, which then stays open for good.
     step = unfinished.filter(name=name).first() or newest_first.first()
     if step is None or step.finished_at or step.kind in ("begun", "any"):
