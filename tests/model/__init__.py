@@ -1,0 +1,13 @@
+"""Runs generated programs as real jobs, and holds what happens against a model of the promises.
+
+    language    what a program is made of
+    generator   makes a program from a seed
+    reference   the model, which knows nothing of the product or of Django
+    tasks       runs a program's scripts as real jobs
+    site        does an operator's actions to those jobs, and looks at them
+    trial       runs one program in this thread, and has the model follow each move
+    shrinking   makes a failing program small
+
+The model never says in what order things happen where no promise does. It is told each move that
+the product made, and objects if that move was not allowed, or if one that was owed never came.
+"""

@@ -1,0 +1,84 @@
+import argparse
+import json
+import logging
+import os
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+
+import django
+from django.core.management import call_command
+
+from tests.support.databases import from_url
+from tests.support.servers import MariaDB, Postgres
+
+from .generator import generate
+
+SERVERS = {"sqlite": None, "postgres": Postgres, "mysql": MariaDB}
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m tests.model")
+    add = parser.add_argument
+    add("database", nargs="?", default="sqlite", choices=SERVERS)
+    add("--programs", type=int, default=500)
+    add("--seed", type=int, default=1, help="of the first program; the next has the next")
+    add("--failures", type=int, default=3, help="stop after so many")
+    add("--no-shrink", action="store_true", help="show a failing program as it was generated")
+    return parser.parse_args()
+
+
+def set_up(kind, stack):
+    folder = stack.enter_context(TemporaryDirectory(prefix="zmsched-model-"))
+    url = stack.enter_context(kind()).url if kind else f"sqlite://{folder}/model.sqlite3"
+    settings = {
+        "INSTALLED_APPS": ["django_zmsched", "tests.app"],
+        "ROOT_URLCONF": None,
+        "DATABASES": {"default": from_url(url)},
+    }
+    os.environ.update(DJANGO_SETTINGS_MODULE="tests.settings", TEST_SETTINGS=json.dumps(settings))
+    django.setup()
+    logging.disable()
+    call_command("migrate", verbosity=0)
+
+
+def run(options):
+    from . import shrinking, trial
+
+    began, moves, left_open, failures, ran = time.monotonic(), Counter(), Counter(), 0, 0
+    while ran < options.programs and failures < options.failures:
+        seed, ran = options.seed + ran, ran + 1
+        verdict = trial.run(program := generate(seed))
+        moves.update(move[0] for move in verdict.moves)
+        left_open.update(filter(None, [verdict.left_open]))
+        if verdict.breach:
+            failures += 1
+            if not options.no_shrink:
+                program, verdict = shrinking.shrink(program, verdict)
+            print(shrinking.report(seed, program, verdict), end="\n\n", flush=True)
+    seconds = time.monotonic() - began
+    print(f"{ran:,} programs in {seconds:.0f} s ({1000 * seconds / ran:.0f} ms each): ", end="")
+    print(f"{failures} failed, {left_open.total()} followed only until nothing was promised")
+    print(
+        f"{moves['begin']:,} runs, {moves['enter']:,} steps, {moves['act']:,} actions, "
+        f"{moves['lose']:,} crashes, {moves['call_back']:,} callbacks, "
+        f"{moves['deadlock']:,} deadlocks, {moves['rest']:,} comparisons"
+    )
+    for why, times in left_open.most_common():
+        print(f"{times:6} left open: {why}")
+    return int(bool(failures))
+
+
+def main(options):
+    kind = SERVERS[options.database]
+    if kind and not kind.installed():
+        return f"{kind.__name__} is not installed."
+    with ExitStack() as stack:
+        set_up(kind, stack)
+        return run(options)
+
+
+if __name__ == "__main__":
+    sys.exit(main(parse()))

@@ -1,0 +1,46 @@
+"""Who is kept from running by whom."""
+
+
+def in_the_way(queue, job):
+    """The jobs that a limit puts before this one."""
+    limit = job.script.limit
+    others = [each for each in queue.unfinished() if each.script.limit == limit and each is not job]
+    if limit == "running":
+        return [each for each in others if each.state == "running"]
+    if limit != "ordered" or job.holds_line:
+        return []
+    return [each for each in others if each.holds_line or _is_ahead(queue, each, job)]
+
+
+def _is_ahead(queue, one, other):
+    known = one.place is not None and other.place is not None
+    return known and one.place < other.place and one.due <= queue.now
+
+
+def on_a_cycle(queue, job):
+    """Whether the job waits for itself, by way of children and ordered limits."""
+    reached, frontier = set(), [job]
+    while frontier:
+        found = set(_waited_for(queue, frontier.pop())) - reached
+        reached |= found
+        frontier += found
+    return job in reached
+
+
+def _waited_for(queue, job):
+    ahead = in_the_way(queue, job) if job.script.limit == "ordered" else []
+    return [each for each in [*job.awaited, *ahead] if not each.finished]
+
+
+def deadlocked(queue):
+    """The jobs on a cycle that no event, date or other job can ever let go on."""
+    stuck = {job for job in queue.unfinished() if job.state == "pending" and job.due <= queue.now}
+
+    def is_stuck(job):
+        if job.suspended:
+            return all(stuck.intersection(wait.children) for wait in job.waits)
+        return job.script.limit == "ordered" and stuck.intersection(in_the_way(queue, job))
+
+    while free := {job for job in stuck if not is_stuck(job)}:
+        stuck -= free
+    return [job for job in queue.unfinished() if job in stuck and on_a_cycle(queue, job)]

@@ -1,0 +1,176 @@
+"""Keys, owners and batches: how jobs come to be, end, and come back."""
+
+from collections import Counter
+
+from ..language import DAY, MISSING
+from .state import Group, Job, Open
+
+DEDUPE_FOR = 90 * DAY
+RETENTION = {"done": 7 * DAY, "cancelled": 7 * DAY, "dead": 90 * DAY}
+
+
+class Queue:
+    def __init__(self, program):
+        self.program, self.now = program, 0
+        self.jobs, self.batches = {}, []
+        self._keys, self._made = {}, Counter()
+
+    def newest(self, script):
+        return self.jobs.get(f"{script}#{self._made[script]}")
+
+    def unfinished(self):
+        return [job for job in self.jobs.values() if not job.finished]
+
+    # Asking for a job.
+
+    def holder(self, script):
+        """The job that has this script's key."""
+        job = self._keys.get(script)
+        if job and job.finished and self.now >= job.finished_at + DEDUPE_FOR:
+            return None
+        return job
+
+    def release_coalesce_key(self, job):
+        if job.script.key == "coalesce" and self._keys.get(job.script.name) is job:
+            del self._keys[job.script.name]
+
+    def enqueue(self, script, arg, delay=0, parent=None):
+        if job := self.holder(script):
+            if not job.finished and job.owner is not parent:
+                job.owner = None
+            return job
+        self._made[script] += 1
+        name, due = f"{script}#{self._made[script]}", self.now + delay
+        job = self.jobs[name] = Job(name, self.program.script(script), due, due, parent)
+        job.start(arg)
+        if job.script.key:
+            self._keys[script] = job
+        return job
+
+    def ask(self, script, arg, parent=None):
+        """Enqueue for a call or a batch. Unlike a plain enqueue, that undoes a parent's cancel."""
+        job = self.enqueue(script, arg, parent=parent)
+        if job.cancelled_through_parent:
+            job.owner = parent
+            self.replace(job, arg)
+        return job
+
+    def batch(self, scripts, arg):
+        members = list(dict.fromkeys(self.ask(script, arg) for script in scripts))
+        self.batches.append(Group(members))
+        return len(members)
+
+    # Ending one.
+
+    def finish(self, job, state, reason=""):
+        job.state, job.reason, job.finished_at = state, reason, self.now
+        job.holds_line = job.suspended = False
+        self.release_coalesce_key(job)
+
+    def interrupt(self, job):
+        """Take away the claim, if there is one."""
+        if job.blurred:
+            raise Open("a job was changed just after one of its branches had raised")
+        job.run, job.state = None, "pending"
+
+    def cancel(self, job):
+        self.interrupt(job)
+        self.finish(job, "cancelled")
+        self._cancel_children(job)
+
+    def _cancel_children(self, parent, passed=()):
+        for child in self._owned(parent, parent.children):
+            if not child.finished:
+                child.cancelled_through_parent = True
+                self.cancel(child)
+            elif child.state == "dead" and child not in passed:
+                self._cancel_children(child, (*passed, child))
+            elif any(each.state != "done" for each in self._owned(child, child.children)):
+                self._open_if_at_work(child)
+
+    def _open_if_at_work(self, job, passed=()):
+        for child in self._owned(job, job.children):
+            if not child.finished:
+                raise Open("a cancel met a child that has ended and left children at work")
+            if child not in passed:
+                self._open_if_at_work(child, (*passed, child))
+
+    def _owned(self, parent, children):
+        return [each for each in children if each.owner is parent and each.name in self.jobs]
+
+    # Changing one.
+
+    def reschedule(self, job, due):
+        """Give the job a new date. If it is waiting, that is the end of its sleep or timeout."""
+        self.interrupt(job)
+        job.spent = 0
+        timed = [wait for wait in job.waits if wait.ends_at is not None]
+        if len(timed) > 1 or (job.waits and not job.suspended and (timed or due > self.now)):
+            raise Open("a job got a new date, and it is not plain for which wait")
+        if not job.suspended:
+            job.due = due
+        for wait in timed:
+            wait.ends_at = due
+        if not job.has_checkpoints:
+            job.place, job.holds_line = due, False
+        elif job.script.limit == "ordered" and not job.holds_line and due > self.now:
+            raise Open("a revived workflow was moved before it had its turn")
+
+    def replace(self, job, arg, delay=0):
+        if job.state == "done":
+            return
+        if arg != job.arg:
+            self._start_over(job, arg)
+        if job.finished:
+            self.revive(job)
+        self.reschedule(job, self.now + delay)
+
+    def _start_over(self, job, arg):
+        if not job.finished:
+            self.interrupt(job)
+        self._cancel_children(job)
+        for child in self._owned(job, job.children):
+            child.owner = None
+        job.start(arg)
+        job.suspended, job.died_of = False, []
+
+    def revive(self, job, *, with_children=True):
+        """Bring back a dead or cancelled job, what it needs, and the parents that died of it."""
+        if any(job in each.members and self.is_complete(each) for each in self.batches):
+            raise Open("a member was revived as its batch was about to end")
+        failed = [child for child in self._owned(job, job.died_of) if child.state == "dead"]
+        awaited = self._owned(job, job.awaited)
+        if with_children and any(each.state == "dead" and each not in failed for each in awaited):
+            raise Open("a job was revived that had yet to learn of a child's death")
+        job.state, job.reason, job.spent, job.due, job.place = "pending", "", 0, self.now, None
+        job.cancelled_through_parent, job.died_of = False, []
+        for child in awaited if with_children else []:
+            if child.cancelled_through_parent or child.state == "dead":
+                self.revive(child)
+        for parent in list(self.jobs.values()):
+            if job in parent.died_of:
+                self.revive(parent, with_children=False)
+
+    # Batches and pruning.
+
+    def is_complete(self, batch):
+        return not batch.callback and all(member.over for member in batch.members)
+
+    def close(self, batch):
+        all_done = all(member.state == "done" for member in batch.members)
+        batch.callback = "then" if all_done else "on_failure"
+
+    def may_prune(self, job):
+        if not job.over:
+            return False
+        kept = max(RETENTION[job.state], DEDUPE_FOR * (job.script.key == "dedupe"))
+        parents = [each for each in self.jobs.values() if job in each.children]
+        return (
+            self.now >= job.finished_at + kept
+            and all(parent.state == "done" for parent in parents)
+            and all(batch.called for batch in self.batches if job in batch.members)
+        )
+
+
+def has_failed(child):
+    return child.state != "done" or child.result == MISSING
