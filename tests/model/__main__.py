@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import django
 from django.core.management import call_command
 
-from tests.support.databases import from_url
+from tests.support.databases import IN_MEMORY, from_url
 from tests.support.servers import MariaDB, Postgres
 
 from .generator import generate
@@ -31,7 +31,8 @@ def parse():
 
 
 def set_up(kind, stack):
-    folder = stack.enter_context(TemporaryDirectory(prefix="zmsched-model-"))
+    memory = IN_MEMORY if os.access(IN_MEMORY, os.W_OK) else None
+    folder = stack.enter_context(TemporaryDirectory(prefix="zmsched-model-", dir=memory))
     url = stack.enter_context(kind()).url if kind else f"sqlite://{folder}/model.sqlite3"
     settings = {
         "INSTALLED_APPS": ["django_zmsched", "tests.app"],

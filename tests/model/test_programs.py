@@ -10,7 +10,7 @@ PROGRAMS, AT_A_TIME = 120, 20
 
 
 @pytest.mark.parametrize("first", range(0, PROGRAMS, AT_A_TIME))
-def test_generated_programs_keep_to_the_model(db, first):
+def test_generated_programs_keep_to_the_model(transactional_db, first):
     for seed in range(first, first + AT_A_TIME):
         verdict = trial.run(program := generate(seed))
         if verdict.breach:

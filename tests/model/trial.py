@@ -1,6 +1,5 @@
 """Runs one program in this thread, on a fake clock, and has the model follow each move."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from itertools import count
@@ -8,13 +7,16 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest import mock
 
-from django.db import transaction
+from django.apps import apps
+from django.db import connection, transaction
 
-from django_zmsched import Worker
 from django_zmsched.declare import registry
+from django_zmsched.execution.observers import Observers
 from django_zmsched.models import Job
+from django_zmsched.runtime.worker.service import WorkerService
 from django_zmsched.store import replicas
 from django_zmsched.testing import FakeClock
+from tests.app.models import Effect
 
 from . import tasks
 from .language import MISSING, Crash, Freeze, Pass, Prune, Settle
@@ -122,14 +124,18 @@ class Recorder(tasks.Witness):
 
     def _settle(self):
         """In mid-run, a second worker runs other jobs while the first is still in its handler."""
-        outer, self._running, idle = self._running, None, False
-        while not idle:
-            with suppress(Killed):
-                Worker(_handlers(), on_error=self._failed).run_once()
-                idle = True
+        outer, self._running = self._running, None
+        self._drain()
         self._between_runs()
         self._running = outer
         self.saw("rest", self._site.look(self._site.rows()))
+
+    def _drain(self):
+        try:
+            WorkerService(_handlers(), Observers(self._failed)).run_inline()
+        except Killed:
+            replicas.reap()
+            self._drain()
 
     def _failed(self, name, due_at, error):
         if not isinstance(error, tasks.Planned):
@@ -139,7 +145,7 @@ class Recorder(tasks.Witness):
 def record(program):
     """Returns the moves, and leaves nothing in the database."""
     clock = FakeClock(datetime(2030, 1, 1, tzinfo=UTC))
-    with TemporaryDirectory() as folder, clock, transaction.atomic():
+    with TemporaryDirectory() as folder, clock:
         recorder = Recorder(Site(program, folder), clock)
         with mock.patch.object(tasks, "witness", recorder):
             try:
@@ -147,8 +153,15 @@ def record(program):
                     recorder.act(action)
             except (Exception, Endless) as error:
                 recorder.saw("fault", repr(error))
-        transaction.set_rollback(True)
+    _empty_the_tables()
     return recorder.moves
+
+
+def _empty_the_tables():
+    """A rollback would be quicker, but in a caller's transaction jobs are not run as on a replica."""
+    with transaction.atomic(), connection.cursor() as cursor:
+        for model in [Effect, *apps.get_app_config("django_zmsched").get_models()]:
+            cursor.execute(f"DELETE FROM {model._meta.db_table}")
 
 
 def judge(program, moves):
