@@ -136,7 +136,8 @@ class Author:
         if child.limit == self.head.limit == "ordered" and not self.dice.chance(0.1):
             return False
         if child.name <= self.head.name:
-            return child.key == "dedupe" and self.dice.chance(0.1, "cycles")
+            is_other = child.key == "dedupe" and child is not self.head
+            return is_other and self.dice.chance(0.15, "cycles")
         # Jobs of one script are told apart by their order, which is open between branches.
         return child.key or child.name not in self._called
 

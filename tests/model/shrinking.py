@@ -1,10 +1,11 @@
 """Makes a failing program small, and tells of it."""
 
 import re
+import time
 from dataclasses import MISSING, fields, is_dataclass, replace
 
 from . import trial
-from .language import Call, Enqueue, If, Loop, Program, Race, Receive, Together
+from .language import Batch, Call, Enqueue, If, Loop, Race, Receive, Together
 
 
 def report(seed, program, verdict):
@@ -12,19 +13,20 @@ def report(seed, program, verdict):
     return f"Seed {seed}: {verdict.breach}\n\n{program}\n\nThe last moves: {'; '.join(moves)}"
 
 
-def shrink(program, verdict):
+def shrink(program, verdict, seconds=60):
     """Returns the smallest program found that breaks the same kind of promise, and its verdict."""
+    deadline, refuted = time.monotonic() + seconds, set()
     while True:
-        size = len(repr(program))
-        for n, _ in reversed([*enumerate(_smaller(program))]):
-            smaller = next((each for i, each in enumerate(_smaller(program)) if i == n), None)
-            if (
-                smaller
-                and _is_whole(smaller)
-                and kind(found := trial.run(smaller)) == kind(verdict)
-            ):
+        for cut, smaller in sorted(_cuts(program), key=lambda each: len(repr(each[1]))):
+            if time.monotonic() > deadline:
+                return program, verdict
+            if cut in refuted or not _is_whole(smaller):
+                continue
+            if kind(found := trial.run(smaller)) == kind(verdict):
                 program, verdict = smaller, found
-        if len(repr(program)) == size:
+                break
+            refuted.add(cut)
+        else:
             return program, verdict
 
 
@@ -35,20 +37,21 @@ def kind(verdict):
     return verdict.breach and re.sub(r"\w+#\d+|\d[\w.]*|\[.*\]|\(.*\)", "_", verdict.breach)
 
 
-def _smaller(value):
-    """Each value that lacks one item or one option of this one. The boldest cuts come last."""
+def _cuts(value):
+    """Yields a name for each item or option that can be cut out, and the value without it."""
     if isinstance(value, tuple):
         for n, item in enumerate(value):
-            yield from ((*value[:n], each, *value[n + 1 :]) for each in _smaller(item))
+            before, after = value[:n], value[n + 1 :]
+            yield (item, n), before + after
+            yield from ((cut, (*before, rest, *after)) for cut, rest in _cuts(item))
             if isinstance(item, Loop | If):
-                yield (*value[:n], *item.body, *value[n + 1 :])
-            yield value[:n] + value[n + 1 :]
+                yield (item, "nesting"), before + item.body + after
     elif is_dataclass(value):
         for field in fields(value):
             given = getattr(value, field.name)
-            yield from (replace(value, **{field.name: each}) for each in _smaller(given))
             if field.default is not MISSING and given != field.default:
-                yield replace(value, **{field.name: field.default})
+                yield (value, field.name), replace(value, **{field.name: field.default})
+            yield from ((cut, replace(value, **{field.name: rest})) for cut, rest in _cuts(given))
 
 
 def _parts(value):
@@ -60,16 +63,22 @@ def _parts(value):
 
 
 def _is_whole(program):
-    scripts = {each.name: each for each in program.scripts}
-    for part in _parts(program):
-        named = [part.script] if hasattr(part, "script") and not isinstance(part, Program) else []
-        named += [] if isinstance(part, Program) else getattr(part, "scripts", ())
-        if not scripts.keys() >= set(named):
-            return False
+    """Whether the generator could have made it."""
+    keys = {script.name: script.key for script in program.scripts}
+
+    def fits(part, within):
         match part:
             case Call(scripts=()) | Race(waits=()) | Receive(names=()) | Together(bodies=()):
                 return False
-            case Enqueue(replace=True) if scripts[part.script].key != "dedupe":
+            case Race() | Together():
+                return within.is_async
+            case Enqueue(replace=True):
+                return keys.get(part.script) == "dedupe"
+            case Call() if any(n < within.name and keys.get(n) != "dedupe" for n in part.scripts):
                 return False
-    forks = (s for s in program.scripts for p in _parts(s) if isinstance(p, Race | Together))
-    return all(script.is_async for script in forks)
+            case Call() | Batch():
+                return keys.keys() >= set(part.scripts)
+        return not hasattr(part, "script") or part.script in keys
+
+    places = [*program.scripts, program.actions]
+    return all(fits(part, within) for within in places for part in _parts(within))

@@ -34,7 +34,7 @@ from .language import (
 )
 
 #: Seconds that a slow step takes. It is enough for a quick one of another branch to overtake it.
-SLOW = 0.004
+SLOW = 0.005
 LIMITS = {
     None: None,
     "running": Limit("model running", key="{folder}", running=1),
@@ -114,9 +114,17 @@ class Handler:
         return False
 
     def step_options(self, label, op, seen):
-        def function():
+        def plain():
             witness.saw("enter", self.number, label)
             time.sleep(SLOW * op.slow)
+            return work()
+
+        async def overlapping():
+            witness.saw("enter", self.number, label)
+            await asyncio.sleep(SLOW)
+            return await sync_to_async(work)()
+
+        def work():
             note(self.folder, self.ctx.job_id, effect(label, seen))
             witness.meanwhile(self.number, (self.script.name, label), op.meanwhile)
             witness.saw("leave", self.number, label)
@@ -124,6 +132,7 @@ class Handler:
                 raise Planned
             return f"{label} of {self.arg}"
 
+        function = overlapping if op.slow and not op.atomic else plain
         return {"function": function, "atomic": op.atomic, "throws": (Planned,) * op.throws}
 
     def mark_done(self, label, op, seen):

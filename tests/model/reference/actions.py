@@ -25,6 +25,7 @@ def act(queue, action):
             existed = queue.holder(action.script)
             job = queue.enqueue(action.script, action.arg, action.delay)
             if existed and action.replace:
+                job.owner = None
                 queue.replace(job, action.arg, action.delay)
             return not existed
     job = queue.newest(action.script)
@@ -40,7 +41,7 @@ def _act_on(queue, job, action):
         case Send() if not job.finished:
             job.inbox.append(Event(queue.now, action.name, action.value))
         case Move() if not job.finished:
-            queue.reschedule(job, queue.now + action.seconds)
+            queue.move(job, queue.now + action.seconds)
         case Cancel() if not job.finished:
             queue.cancel(job)
         case _:

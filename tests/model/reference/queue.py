@@ -5,6 +5,7 @@ from collections import Counter
 from ..language import DAY, MISSING
 from .state import Group, Job, Open
 
+FAILED = ("dead", "cancelled")
 DEDUPE_FOR = 90 * DAY
 RETENTION = {"done": 7 * DAY, "cancelled": 7 * DAY, "dead": 90 * DAY}
 
@@ -100,30 +101,35 @@ class Queue:
 
     # Changing one.
 
-    def reschedule(self, job, due):
-        """Give the job a new date. If it is waiting, that is the end of its sleep or timeout."""
-        self.interrupt(job)
-        job.spent = 0
+    def move(self, job, due):
+        """A job that waits gets a new end for its nearest sleep or timeout, and none sooner."""
         timed = [wait for wait in job.waits if wait.ends_at is not None]
-        if len(timed) > 1 or (job.waits and not job.suspended and (timed or due > self.now)):
-            raise Open("a job got a new date, and it is not plain for which wait")
+        if job.waits and not job.suspended and (timed or due > self.now):
+            raise Open("a job was moved between two runs in one wait")
+        self._reschedule(job, due)
         if not job.suspended:
             job.due = due
-        for wait in timed:
-            wait.ends_at = due
-        if not job.has_checkpoints:
-            job.place, job.holds_line = due, False
-        elif job.script.limit == "ordered" and not job.holds_line and due > self.now:
-            raise Open("a revived workflow was moved before it had its turn")
+        for n, wait in enumerate(sorted(timed, key=lambda wait: wait.ends_at)):
+            wait.ends_at = max(wait.ends_at, due) if n else due
 
     def replace(self, job, arg, delay=0):
+        """The job is due as a new one would be. With the same argument, it then goes on."""
         if job.state == "done":
             return
         if arg != job.arg:
             self._start_over(job, arg)
         if job.finished:
             self.revive(job)
-        self.reschedule(job, self.now + delay)
+        self._reschedule(job, self.now + delay)
+        job.due, job.suspended = self.now + delay, False
+
+    def _reschedule(self, job, due):
+        self.interrupt(job)
+        job.spent = 0
+        if not job.has_checkpoints:
+            job.place, job.holds_line = due, False
+        elif job.script.limit == "ordered" and not job.holds_line and due > self.now:
+            raise Open("a revived workflow got a later date before it had its turn")
 
     def _start_over(self, job, arg):
         if not job.finished:
@@ -138,14 +144,14 @@ class Queue:
         """Bring back a dead or cancelled job, what it needs, and the parents that died of it."""
         if any(job in each.members and self.is_complete(each) for each in self.batches):
             raise Open("a member was revived as its batch was about to end")
-        failed = [child for child in self._owned(job, job.died_of) if child.state == "dead"]
-        awaited = self._owned(job, job.awaited)
-        if with_children and any(each.state == "dead" and each not in failed for each in awaited):
-            raise Open("a job was revived that had yet to learn of a child's death")
+        children = self._owned(job, job.awaited) if with_children else []
+        expected = [c for c in children if c.cancelled_through_parent or c in job.died_of]
+        if any(child.state in FAILED and child not in expected for child in children):
+            raise Open("a job was revived that had yet to learn of a child's failure")
         job.state, job.reason, job.spent, job.due, job.place = "pending", "", 0, self.now, None
         job.cancelled_through_parent, job.died_of = False, []
-        for child in awaited if with_children else []:
-            if child.cancelled_through_parent or child.state == "dead":
+        for child in children:
+            if child.state in FAILED:
                 self.revive(child)
         for parent in list(self.jobs.values()):
             if job in parent.died_of:
