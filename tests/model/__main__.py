@@ -1,4 +1,5 @@
 import argparse
+import gc
 import json
 import logging
 import os
@@ -43,6 +44,7 @@ def set_up(kind, stack):
     django.setup()
     logging.disable()
     call_command("migrate", verbosity=0)
+    gc.freeze()  # Or each full collection would go through all of Django.
 
 
 def run(options):

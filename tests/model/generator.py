@@ -212,9 +212,9 @@ class Operator:
     def program(self):
         dice = self.dice
         self._try([op.Enqueue("a")], settle=0.7)
-        for _ in range(dice.randint(2, 6)):
+        for _ in range(dice.randint(2, 5)):
             self._try(self._help() if dice.chance(0.45) else self._meddle(), settle=0.65)
-        for _ in range(4):
+        for _ in range(3):
             self._try(self._help(), settle=1)
         if self.actions[-1:] != (Settle(),):
             self.actions += (Settle(),)

@@ -25,11 +25,12 @@ class Site:
         #: By id, each job's name in the model: its script, and which of that script's jobs it is.
         self.names = {}
         self._made, self._batches = Counter(), 0
+        jobs = Job.objects.filter(correlation_id=self.folder).exclude(name=tasks.callback.name)
+        self._jobs = jobs.only("name", "state", "reason", "payload_json", "result_json")
 
     def rows(self):
         """By name. Ids rise with time, so jobs are numbered as they were made."""
-        jobs = Job.objects.filter(correlation_id=self.folder).exclude(name=tasks.callback.name)
-        return {self._name(row): row for row in sorted(jobs, key=lambda row: row.pk)}
+        return {self._name(row): row for row in sorted(self._jobs.all(), key=lambda row: row.pk)}
 
     def _name(self, row):
         if str(row.pk) not in self.names:

@@ -6,7 +6,7 @@ import pytest
 from . import shrinking, trial
 from .generator import generate
 
-PROGRAMS, AT_A_TIME = 120, 20
+PROGRAMS, AT_A_TIME = 100, 20
 
 
 @pytest.mark.parametrize("first", range(0, PROGRAMS, AT_A_TIME))

@@ -1,6 +1,6 @@
 """Runs one program in this thread, on a fake clock, and has the model follow each move."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import count
 from tempfile import TemporaryDirectory
@@ -10,9 +10,10 @@ from unittest import mock
 from django.apps import apps
 from django.db import connection, transaction
 
+from django_zmsched import conf
 from django_zmsched.declare import registry
 from django_zmsched.execution.observers import Observers
-from django_zmsched.models import Job
+from django_zmsched.models import Job, Replica
 from django_zmsched.runtime.worker.service import WorkerService
 from django_zmsched.store import replicas
 from django_zmsched.testing import FakeClock
@@ -56,6 +57,8 @@ class Recorder(tasks.Witness):
         self.moves, self._site, self._clock = [], site, clock
         self._numbers, self._met, self._deadlocks = count(), set(), set()
         self._running = None
+        dead = Job.objects.filter(state="dead", reason="deadlocked")
+        self._deadlocked = dead.values_list("pk", "finished_at")
 
     def saw(self, move, *details):
         self.moves.append((move, *details))
@@ -83,8 +86,7 @@ class Recorder(tasks.Witness):
 
     def _look_for_deadlocks(self):
         """Which job of a cycle dies, and how soon, is for the product to choose."""
-        dead = Job.objects.filter(state="dead", reason="deadlocked")
-        found = set(dead.values_list("pk", "finished_at"))
+        found = set(self._deadlocked.all())
         for job_id, _ in sorted(found - self._deadlocks):
             self._site.rows()
             self.saw("deadlock", self._site.names[str(job_id)])
@@ -134,6 +136,10 @@ class Recorder(tasks.Witness):
         try:
             WorkerService(_handlers(), Observers(self._failed)).run_inline()
         except Killed:
+            # It takes a lease to tell, in which a worker that is in mid-run goes on beating.
+            lease = conf.settings().lease
+            self.act(Pass(lease))
+            Replica.objects.update(expires_at=self._clock.now() + timedelta(seconds=lease))
             replicas.reap()
             self._drain()
 
@@ -158,7 +164,7 @@ def record(program):
 
 
 def _empty_the_tables():
-    """A rollback would be quicker, but in a caller's transaction jobs are not run as on a replica."""
+    """A rollback would be quicker, but jobs must commit as they do on a replica."""
     with transaction.atomic(), connection.cursor() as cursor:
         for model in [Effect, *apps.get_app_config("django_zmsched").get_models()]:
             cursor.execute(f"DELETE FROM {model._meta.db_table}")
