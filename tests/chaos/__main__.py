@@ -27,11 +27,24 @@ GUARDS = {
     "health": {"no replica stood still while it reported health"},
     "cursor": {"no instant started twice"},
     "reaper": {"each accepted job has finished"},
+    "plain-step": {"no plain job or step reran unless a fault touched its replica"},
+}
+PROGRAM_GUARDS = {
+    "checkpoint": {"no plain step ran twice"},
+    "branch": {"each program kept to the model"},
+    "revival": {"each program kept to the model"},
 }
 UPGRADE_GUARDS = {"rate-memory": {"a rate that was half used gave out the other half alone"}}
+ALL_GUARDS = GUARDS | PROGRAM_GUARDS | UPGRADE_GUARDS
+SHORT_PROGRAMS = "postgres --scenario programs --programs 150"
 SHORT = "--jobs 1500 --faults 6 --seconds 15"
 SHORT_UPGRADE = "postgres --scenario upgrade --seconds 10"
 UPGRADE = [f"{database} --scenario upgrade --seconds 40" for database in SERVERS]
+PROGRAMS = [
+    "postgres --scenario programs --programs 1000",
+    "mysql --scenario programs --programs 300",
+    "sqlite --scenario programs --programs 150",
+]
 MIGRATION = [
     "postgres --scenario migration --jobs 2000000",
     "mysql --scenario migration --jobs 200000",
@@ -42,19 +55,23 @@ PLANS = {
         "postgres --jobs 100000 --faults 200 --failovers 5 --seconds 330 --relay",
         "mysql --jobs 3000 --faults 20 --seconds 40",
         "sqlite --jobs 1500 --faults 10 --seconds 30",
+        *PROGRAMS,
         *UPGRADE,
         *MIGRATION,
     ],
     "minute": [
         "postgres --jobs 10000 --faults 30 --failovers 1 --seconds 55 --relay",
+        SHORT_PROGRAMS,
         SHORT_UPGRADE,
     ],
+    "programs": PROGRAMS,
     "upgrade": UPGRADE,
     "migration": MIGRATION,
     "guards": [
         f"postgres {SHORT} --without {guard} --failovers {int(guard == 'claim-id')}"
         for guard in GUARDS
     ]
+    + [f"{SHORT_PROGRAMS} --without {guard}" for guard in PROGRAM_GUARDS]
     + [f"{SHORT_UPGRADE} --without {guard}" for guard in UPGRADE_GUARDS],
 }
 
@@ -63,9 +80,10 @@ def parse():
     parser = argparse.ArgumentParser("make chaos ARGS=...")
     add = parser.add_argument
     add("what", nargs="?", default="full", choices=[*PLANS, *SERVERS], help="a plan or a database")
-    add("--scenario", default="storm", choices=["storm", "upgrade", "migration"])
+    add("--scenario", default="storm", choices=["storm", "programs", "upgrade", "migration"])
     add("--seed", type=int, default=1)
     add("--jobs", type=int, default=10_000)
+    add("--programs", type=int, default=150, help="how many to hold against the model")
     add("--faults", type=int, default=30)
     add("--failovers", type=int, default=0, help="so many of the faults, on PostgreSQL")
     add("--seconds", type=float, default=60, help="how long the load lasts")
@@ -73,7 +91,7 @@ def parse():
     add("--relay", action="store_true", help="run some of the jobs on Celery")
     add(
         "--without",
-        choices=GUARDS | UPGRADE_GUARDS,
+        choices=ALL_GUARDS,
         help="remove a guard, and succeed only if the audit fails",
     )
     return parser.parse_args()
@@ -112,7 +130,9 @@ def main(options):
             "INSTALLED_APPS": ["django_zmsched", "tests.app", "tests.chaos"],
             "ROOT_URLCONF": None,
         }
-        if options.scenario != "storm":
+        if options.scenario == "programs":
+            apps["INSTALLED_APPS"].append("tests.model")
+        elif options.scenario != "storm":
             apps["INSTALLED_APPS"].append("tests.chaos.upgrade")
         os.environ.update(
             CHAOS_STARTS=str(starts),
@@ -122,13 +142,18 @@ def main(options):
         django.setup()
         if options.scenario == "storm":
             broken = run_storm(options, folder, database, apps, starts, server, stack)
+        elif options.scenario == "programs":
+            from . import programs
+
+            stack.callback((fleet := Fleet(folder, database)).kill)
+            broken = programs.run(options, fleet, apps, folder)
         else:
             from .upgrade import scenarios
 
             if (broken := scenarios.run(options, folder, database, apps, starts)) is None:
                 return 0
     if options.without:
-        caught = (GUARDS | UPGRADE_GUARDS)[options.without].intersection(broken)
+        caught = ALL_GUARDS[options.without].intersection(broken)
         print(f"Without the {options.without}, the audit {'fails' if caught else 'STILL PASSES'}.")
         return int(not caught)
     return int(bool(broken))

@@ -10,12 +10,15 @@ from . import tasks
 
 
 class Audit:
-    def __init__(self, promises, starts, forgotten):
+    def __init__(self, promises, starts, forgotten, touches):
         self.promises, self._starts, self._forgotten = promises, starts, forgotten
         self.states = dict(Job.objects.exclude(dedupe_key=None).values_list("dedupe_key", "state"))
         self.effects = defaultdict(list)
         for key, detail, at in Effect.objects.order_by("pk").values_list("key", "detail", "at"):
             self.effects[key].append((detail, at))
+        plain = Effect.objects.filter(key__startswith="plain").values_list("key", "pid", "at")
+        #: By plain job or step, how often it ran where and when no fault was near.
+        self.undisturbed = Counter(key for key, pid, at in plain if not touches.explains(pid, at))
 
     def checks(self):
         return {
@@ -23,6 +26,9 @@ class Audit:
             "each damaged job is dead, and says why": self._damage_unexplained(),
             "each atomic effect is there exactly once": self._not_once(),
             "each plain job ran at least once": self._never_ran(),
+            "no plain job or step reran unless a fault touched its replica": [
+                key for key, runs in self.undisturbed.items() if runs > 1
+            ],
             "a job with rerun=False started once, or is dead as crashed": [*self._rerun()],
             "each workflow took each step, event and child once": [*self._flows_amiss()],
             "no job cancelled in time had an effect": self._despite_cancel(),

@@ -9,11 +9,13 @@ from contextlib import ExitStack
 
 from django_zmsched.models import Job, Replica
 from django_zmsched.store.jobs import operations
+from tests.model import guards
 from tests.support.proxy import Proxy
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 
 from .load import persist
+from .reruns import CELERY, EVERYONE, Touches
 
 LEASE, POLL = 3, 0.25
 WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 3, "SIGTERM": 3, "cut": 4, "stall": 3, "database restart": 1}
@@ -72,19 +74,33 @@ cursors.take = lambda seen, now, most: list(rows(seen))
 from django_zmsched.store import replicas
 replicas.reap = lambda: False
 """,
+    "plain-step": """
+import random
+from django_zmsched.store.workflows import checkpoints
+save = checkpoints.save_step
+checkpoints.save_step = lambda *given, atomic, **how: (
+    (atomic or random.random() < 0.8) and save(*given, atomic=atomic, **how)
+)
+""",
+    **{
+        guard: f"from tests.model import guards; patches = guards.without({guard!r})"
+        for guard in guards.GUARDS
+    },
 }
 
 
 class Seat:
     """A place for one replica, with its own way to the database."""
 
-    def __init__(self, number, start, proxy):
+    def __init__(self, number, start, proxy, pids):
+        self._pids = pids
         self.number, self._start, self.proxy = number, start, proxy
         self.free = threading.Lock()
         self.restart()
 
     def restart(self):
         self.process = self._start(self)
+        self._pids.add(self.process.pid)
 
     def name(self):
         own = Replica.objects.filter(name__contains=f":{self.process.pid}:")
@@ -96,8 +112,9 @@ class Faults(ExitStack):
         super().__init__()
         self._server, self._relay, self._chance = server, relay, random.Random(seed)
         self._server_free, self._relay_free = threading.Lock(), threading.Lock()
+        self.touches = Touches(margin=LEASE)
         self.seats = [
-            Seat(n, start, server and self.enter_context(Proxy(server.port)))
+            Seat(n, start, server and self.enter_context(Proxy(server.port)), self.touches.replicas)
             for n in range(replicas)
         ]
         self.injected = Counter()
@@ -115,7 +132,8 @@ class Faults(ExitStack):
         seat = self.seats[turn % len(self.seats)]
         name = until(seat.name)
         until(lambda: Job.objects.filter(state="running", replica=name).exists())
-        self._kill(seat, calm=True)
+        with self.touches.touching(seat.process.pid):
+            self._kill(seat, calm=True)
         self.injected["SIGKILL"] += 1
         time.sleep(LEASE + 4 * POLL)
 
@@ -137,14 +155,20 @@ class Faults(ExitStack):
         # Faults of different replicas overlap; those of one follow each other.
         lock.acquire()
         self.injected[kind] += 1
-        self._threads.append(in_thread(act))
+        self._threads.append(in_thread(self.touches.touching(self._victim(kind, lock, seat))(act)))
         self._threads[-1].add_done_callback(lambda _: lock.release())
+
+    def _victim(self, kind, lock, seat):
+        """On SQLite, a replica that stands still may hold the one write lock."""
+        if lock is self._server_free or (kind == "SIGSTOP" and not self._server):
+            return EVERYONE
+        return CELERY if lock is self._relay_free else seat.process.pid
 
     def fail_over(self, load):
         """To a standby that has missed the last seconds, and with them the claims of slow jobs."""
         queue = f"failover {len(self.forgotten)}"
         running = Job.objects.filter(queue=queue, state="running")
-        with self._server_free, load.paused:
+        with self._server_free, load.paused, self.touches.touching(EVERYONE):
             persist(lambda: operations.pause_queue(queue))
             load.enqueue_for_a_failover(queue)
             began = time.time()

@@ -55,7 +55,7 @@ def run(options, fleet, server, relay, starts):
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     if relay and relay.exits:
         print(f"Celery:    its worker exited, and was started again, {relay.exits} times")
-    return _report(Audit(load.promises, starts, faults.forgotten), faults, watch)
+    return _report(Audit(load.promises, starts, faults.forgotten, faults.touches), faults, watch)
 
 
 def await_the_end(endless):
@@ -98,9 +98,9 @@ def _report(audit, faults, watch):
     )
     print(f"           {len(promises.moved):,} moved, {Batch.objects.count():,} batches")
     print(f"           {Job.objects.filter(name='flow').count():,} workflows")
-    print(
-        f"           {taken_back:,} taken back from a dead replica; {reruns:,} reruns of plain jobs"
-    )
+    print(f"           {taken_back:,} taken back from a dead replica")
+    print(f"Plain:     {audit.undisturbed.total():,} jobs and steps ran with no fault near")
+    print(f"           {reruns:,} reruns in all")
     print(f"Instants:  {listed(instants)}")
     waits = list(recoveries(faults.kills))
     if calm := [wait for was_calm, wait in waits if was_calm]:

@@ -66,11 +66,24 @@ def flow(ctx):
     key, received = ctx.step("key", lambda: ctx.dedupe_key), []
     for n in range(EVENTS):
         ctx.step("note", lambda n=n: (time.sleep(0.01), note(f"{key} step {n}")), atomic=True)
+        ctx.step("plain", lambda n=n: note(f"plain step {n} of {key}"))
         received.append(ctx.receive("event"))
     ctx.sleep("pause", 0.2)
     keys = [f"{key} child {n}" for n in range(2)]
     if ctx.gather("children", map(flow_child.prepare, keys)) == keys:
         ctx.step("last", lambda: note(key, received), atomic=True)
+
+
+STEPS = 300
+
+
+@job(name="stepper", **PATIENT)
+def stepper(ctx, path):
+    """Returns its events, up to one without a value."""
+    with Path(path).open("a", buffering=1) as steps:
+        for n in range(STEPS):
+            ctx.step("step", lambda n=n: print(n, file=steps))
+    return list(iter(lambda: ctx.receive("event"), None))
 
 
 class Unprintable(Exception):

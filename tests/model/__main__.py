@@ -15,6 +15,7 @@ from django.core.management import call_command
 from tests.support.databases import IN_MEMORY, from_url
 from tests.support.servers import MariaDB, Postgres
 
+from . import guards
 from .generator import generate
 
 SERVERS = {"sqlite": None, "postgres": Postgres, "mysql": MariaDB}
@@ -28,6 +29,7 @@ def parse():
     add("--seed", type=int, default=1, help="of the first program; the next has the next")
     add("--failures", type=int, default=3, help="stop after so many")
     add("--no-shrink", action="store_true", help="show a failing program as it was generated")
+    add("--without", choices=guards.GUARDS, help="take a fix out of the product")
     return parser.parse_args()
 
 
@@ -80,6 +82,8 @@ def main(options):
         return f"{kind.__name__} is not installed."
     with ExitStack() as stack:
         set_up(kind, stack)
+        if options.without:
+            stack.enter_context(guards.without(options.without))
         return run(options)
 
 

@@ -65,7 +65,7 @@ class Model:
     def answer(self, number, label):
         """A wait returns, or raises its failure."""
         run, tip = self._find(number, label)
-        if not tip or tip is run.raised:
+        if not tip or tip in run.raised:
             return
         job = run.job
         require(waits.ended(self.queue, job, tip.waits), f"{job}'s wait {label} ended too soon")
@@ -122,7 +122,7 @@ class Model:
             job.result = job.main.seen if job.script.storable else MISSING
             self.queue.finish(job, "done")
         elif run.raised:
-            self._fail(run, [wait for tip in tips if tip is not run.raised for wait in tip.waits])
+            self._fail(run, [wait for tip in tips if tip not in run.raised for wait in tip.waits])
         elif not job.finished:
             idle = [tip.label for tip in tips if not tip.waits]
             require(not idle, f"{job} stopped before {idle}, for no reason")
@@ -205,9 +205,10 @@ class Model:
         return first
 
     def _raise(self, run, tip, *, fatal):
-        if run.raised:
-            raise Open("two branches raised in one run")
-        run.raised, run.fatal = tip, fatal
+        if run.raised and (fatal or run.fatal):
+            raise Open("two branches raised in one run, and one of them would give the job up")
+        run.raised.append(tip)
+        run.fatal = fatal
 
     def _fail(self, run, siblings):
         """`siblings` are the other branches' waits. The product may not have got to them."""
@@ -219,5 +220,5 @@ class Model:
         if (dies and job.blurred) or any(isinstance(wait.op, Call) for wait in fresh):
             raise Open("a branch raised while another was beginning or ending a wait")
         if dies:
-            job.died_of = [child for wait in run.raised.waits for child in wait.children]
+            job.died_of = [child for wait in run.raised[0].waits for child in wait.children]
             self.queue.finish(job, "dead", "gave-up" if run.fatal else "attempts-exhausted")

@@ -48,9 +48,11 @@ class Simulation:
     def _move(self, number, job):
         """Returns whether the run can go on."""
         model = self.model
-        if not job.run or job.run.raised:
+        # After a branch has raised, its siblings may get a little further.
+        if not job.run or (job.run.raised and self._chance.random() < 0.5):
             return False
-        tips = [t for t in job.main.tips() if not t.waits or waits.ended(model.queue, job, t.waits)]
+        tips = [tip for tip in job.main.tips() if tip not in job.run.raised]
+        tips = [tip for tip in tips if not tip.waits or waits.ended(model.queue, job, tip.waits)]
         if not tips:
             return False
         tip = self._chance.choice(tips)

@@ -115,8 +115,8 @@ class Run:
     """One call of a handler. It is void once it is no longer its job's `run`."""
 
     job: Job
-    #: The branch that raised, and whether that gives the job up.
-    raised: Branch | None = None
+    #: The branches that raised, and whether that gives the job up.
+    raised: list = field(default_factory=list)
     fatal: bool = False
     opened: list = field(default_factory=list)
 

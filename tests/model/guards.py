@@ -1,0 +1,56 @@
+"""Patches that each take one fix out of the product, to show that the model would notice."""
+
+from contextlib import ExitStack, suppress
+from unittest import mock
+
+
+def without(guard):
+    """The fix is out until the result is closed. A replica never closes it."""
+    patches = ExitStack()
+    for patch in GUARDS[guard]():
+        patches.enter_context(patch)
+    return patches
+
+
+def _checkpoint():
+    """A step is told that it has committed, though its job's row was locked or taken from it."""
+    from django_zmsched import LeaseLost
+    from django_zmsched.models import Job
+    from django_zmsched.store import db
+    from django_zmsched.store.workflows import checkpoints
+
+    save_step = checkpoints.save_step
+
+    def save_if_free(claim, *details, atomic, **options):
+        if atomic:
+            return save_step(claim, *details, atomic=atomic, **options)
+        with db.write():
+            is_free = list(db.lock_available(Job.objects.filter(pk=claim.id)).values("pk"))
+        with suppress(LeaseLost):
+            return is_free and save_step(claim, *details, atomic=atomic, **options)
+
+    yield mock.patch.object(checkpoints, "save_step", save_if_free)
+
+
+def _branch():
+    """The uses of a name go to whichever branch asks first."""
+    from django_zmsched.execution.workflows.history import History
+
+    identify = History.identify
+
+    def by_order_alone(self, kind, name, branch, *, settled):
+        return identify(self, kind, name, None, settled=settled)
+
+    yield mock.patch.object(History, "identify", by_order_alone)
+
+
+def _revival():
+    """A parent goes by how each child first ended."""
+    from django_zmsched.store.jobs import cascade
+    from django_zmsched.store.workflows import children
+
+    yield mock.patch.object(cascade, "_tell_parents", return_value=[])
+    yield mock.patch.object(children, "revived", return_value=[])
+
+
+GUARDS = {"checkpoint": _checkpoint, "branch": _branch, "revival": _revival}
