@@ -15,8 +15,6 @@ from .load import persist
 from .tasks import STEPS, stepper
 
 WORKFLOWS, CANCELLED = 12, 4
-#: Seconds between two events, so that the caller leaves the replicas some of the processor.
-PAUSE = 0.005
 
 
 class Contention:
@@ -38,26 +36,24 @@ class Contention:
         doomed = self._chance.sample(list(self._traces), CANCELLED)
         cancel_at = {job: self._chance.randrange(1, STEPS // 2) for job in doomed}
         deadline = time.monotonic() + 120
-        while (stepping := self._stepping()) and time.monotonic() < deadline:
-            job = self._chance.choice(stepping)
-            if len(self._steps(job)) < cancel_at.get(job, math.inf):
-                self._send(job)
-            elif persist(job.cancel):
+        stepping = list(self._traces)
+        while stepping and time.monotonic() < deadline:
+            steps = self._steps(job := self._chance.choice(stepping))
+            if len(steps) >= cancel_at.get(job, math.inf) and persist(job.cancel):
                 self._cancelled[job] = len(self._steps(job))
+            if job in self._cancelled or STEPS - 1 in steps:
+                stepping.remove(job)
+            else:
+                self._send(job)
         for job in self._traces:
             persist(lambda job=job: job.send("event", None))
         unfinished = Job.objects.filter(name=stepper.name, finished_at=None)
         until(lambda: not unfinished.exists() or time.monotonic() > deadline, timeout=130)
 
-    def _stepping(self):
-        left = (job for job in self._traces if job not in self._cancelled)
-        return [job for job in left if STEPS - 1 not in self._steps(job)]
-
     def _send(self, job):
         value = len(self._sent[job])
         persist(lambda: job.send("event", value, dedupe_key=str(value)))
         self._sent[job].append(value)
-        time.sleep(PAUSE)
 
     def summary(self):
         steps = sum(len(self._steps(job)) for job in self._traces)

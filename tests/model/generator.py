@@ -215,7 +215,7 @@ class Operator:
         for _ in range(dice.randint(2, 5)):
             self._try(self._help() if dice.chance(0.45) else self._meddle(), settle=0.65)
         for _ in range(3):
-            self._try(self._help(), settle=1)
+            self._try(self._help(), settle=0.6)
         if self.actions[-1:] != (Settle(),):
             self.actions += (Settle(),)
         return Program(self.scripts, self.actions)

@@ -1,5 +1,6 @@
 """Programs: scripts that jobs run, and the actions of an operator."""
 
+import re
 from dataclasses import dataclass, fields, is_dataclass
 from zlib import crc32
 
@@ -220,6 +221,11 @@ def walk(body, seen, prefix=""):
                 yield from walk(op.otherwise, seen, f"{label}.else.")
             case _:
                 seen.append((yield label, op))
+
+
+def place(script, label):
+    """Tells a call from all others of the program, and is the same in each turn of a loop."""
+    return script.name, re.sub(r"turn\d+", "", label)
 
 
 def digest(seen):

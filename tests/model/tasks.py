@@ -30,6 +30,7 @@ from .language import (
     Step,
     Together,
     effect,
+    place,
     walk,
 )
 
@@ -126,7 +127,7 @@ class Handler:
 
         def work():
             note(self.folder, self.ctx.job_id, effect(label, seen))
-            witness.meanwhile(self.number, (self.script.name, label), op.meanwhile)
+            witness.meanwhile(self.number, place(self.script, label), op.meanwhile)
             witness.saw("leave", self.number, label)
             if self.fails(label, op):
                 raise Planned
@@ -141,7 +142,7 @@ class Handler:
             self.ctx.mark_done()
         witness.saw("enter", self.number, label)
         time.sleep(SLOW)
-        witness.meanwhile(self.number, (self.script.name, label), op.meanwhile)
+        witness.meanwhile(self.number, place(self.script, label), op.meanwhile)
         witness.saw("leave", self.number, label)
         if op.raises:
             raise Planned

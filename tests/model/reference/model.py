@@ -94,7 +94,8 @@ class Model:
     def leave(self, number, label):
         """A step's function returns or raises."""
         run, tip = self._find(number, label)
-        if not tip:
+        if not tip:  # The claim is gone, but a step that fails once has had its one time.
+            self._failed_once.add((run.job.name, label))
             return
         job, op = run.job, tip.op
         if isinstance(op, MarkDone):

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from itertools import count
 
-from ..language import Crash, Freeze, MarkDone, Settle, Step
+from ..language import Crash, Freeze, MarkDone, Settle, Step, place
 from . import limits, waits
 from .model import Model
 
@@ -66,9 +66,9 @@ class Simulation:
         return not (run.void or isinstance(op, MarkDone))
 
     def _meanwhile(self, number, job, label, op):
-        if (job.script.name, label) in self._met:
+        if place(job.script, label) in self._met:
             return
-        self._met.add((job.script.name, label))
+        self._met.add(place(job.script, label))
         for action in op.meanwhile:
             if isinstance(action, Crash | Freeze):
                 self.model.lose(number)
