@@ -7,6 +7,9 @@
     site        does an operator's actions to those jobs, and looks at them
     trial       runs one program in this thread, and has the model follow each move
     shrinking   makes a failing program small
+    guards      takes fixes out of the product, to show that the model would notice
+
+For a long run: python -m tests.model sqlite --programs 5000 --seed 1
 
 The model never says in what order things happen where no promise does. It is told each move that
 the product made, and objects if that move was not allowed, or if one that was owed never came.

@@ -143,14 +143,16 @@ class Author:
 
     def _together(self, depth, task):
         dice = self.dice
-        lengths = [dice.randint(1, 3 - depth) for _ in range(dice.choice([2, 2, 3]))]
-        if dice.chance(0.4):
-            bodies = [[self._step(f"{task}{n}") for _ in range(2)] for n in range(len(lengths))]
-            if not any(step.fails for body in bodies for step in body) and dice.chance(0.6):
-                dice.choice(bodies).insert(1, op.Raise(ONCE))
-            return op.Together(tuple(map(tuple, bodies)))
-        bodies = (self._body(length, depth + 1, f"{task}{n}") for n, length in enumerate(lengths))
-        return op.Together(tuple(bodies))
+        tasks = [f"{task}{n}" for n in range(dice.choice([2, 2, 3]))]
+        if dice.chance(0.6):
+            bodies = (self._body(dice.randint(1, 3 - depth), depth + 1, each) for each in tasks)
+            return op.Together(tuple(bodies))
+        # Steps alone, whose names are most likely to be mixed up.
+        bodies = [[self._step(each), self._step(each)] for each in tasks]
+        stumbles = not any(step.fails for body in bodies for step in body) and dice.chance(0.7)
+        if stumbles:
+            dice.choice(bodies).insert(1, op.Raise(ONCE))
+        return op.Together(tuple(map(tuple, bodies)), stumbles and not task and dice.chance(0.5))
 
     def _race(self, task):
         dice = self.dice

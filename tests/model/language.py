@@ -78,6 +78,8 @@ class Together(Part):
     """Runs each body as an asyncio task, and waits for all."""
 
     bodies: tuple
+    #: Whether an error in one is raised only when all have ended.
+    patient: bool = False
 
 
 @part

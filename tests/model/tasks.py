@@ -281,7 +281,10 @@ class Async(Handler):
             order.append(n)
             return seen
 
-        answers = await asyncio.gather(*(fork(*each) for each in enumerate(op.bodies)))
+        forks = (fork(*each) for each in enumerate(op.bodies))
+        answers = await asyncio.gather(*forks, return_exceptions=op.patient)
+        for error in (each for each in answers if isinstance(each, BaseException)):
+            raise error
         if await self.ctx.astep(f"order {label}", order.copy) != order:
             await sync_to_async(note)(self.folder, self.ctx.job_id, f"{label} in another order")
         return answers

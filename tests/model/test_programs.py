@@ -1,9 +1,10 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
-from . import shrinking, trial
+from . import guards, shrinking, trial
 from .generator import generate
 
 PROGRAMS, AT_A_TIME = 100, 20
@@ -15,6 +16,23 @@ def test_generated_programs_keep_to_the_model(transactional_db, first):
         verdict = trial.run(program := generate(seed))
         if verdict.breach:
             pytest.fail(shrinking.report(seed, *shrinking.shrink(program, verdict)), pytrace=False)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("guard", "needs", "breach"),
+    [
+        ("checkpoint", "meanwhile", r"after it had lost its claim"),
+        ("branch", "patient", r"ran step \S+task\S+ again"),
+        ("revival", "Replay", r"ended too soon"),
+    ],
+)
+def test_the_model_notices_when_a_fix_is_taken_out(transactional_db, guard, needs, breach):
+    programs = (each for each in map(generate, range(1000)) if needs in repr(each))
+    with guards.without(guard):
+        broken = (each for each in programs if re.search(breach, trial.run(each).breach or ""))
+        program = next(broken, None)
+    assert program and not trial.run(program).breach
 
 
 def test_the_model_shares_no_code_with_the_product():

@@ -35,8 +35,8 @@ class Wait:
 class Branch:
     """A place in a script. It is at `op`, which is `None` once the branch has ended."""
 
-    def __init__(self, body, seen, prefix=""):
-        self.seen, self._walk = seen, walk(body, seen, prefix)
+    def __init__(self, job, body, seen, prefix=""):
+        self._job, self.seen, self._walk = job, seen, walk(body, seen, prefix)
         self.go_on(None)
 
     def go_on(self, answer):
@@ -47,13 +47,15 @@ class Branch:
             self.label = self.op = None
         if isinstance(self.op, Together):
             for n, body in enumerate(self.op.bodies):
-                self._forks.append(Branch(body, self.seen[:1], f"{self.label}.task{n}."))
+                prefix = f"{self.label}.task{n}."
+                self._forks.append(Branch(self._job, body, self.seen[:1], prefix))
 
     def tips(self):
         """The branches that are at a call. One whose forks have all ended goes on first."""
         while isinstance(self.op, Together):
             if tips := [tip for fork in self._forks for tip in fork.tips()]:
                 return tips
+            self._job.checkpoint()  # A step keeps the order in which they ended.
             self.go_on([fork.seen for fork in self._forks])
         return [self] if self.op else []
 
@@ -83,7 +85,7 @@ class Job:
     died_of: list = field(default_factory=list)
 
     def start(self, arg):
-        self.arg, self.main = arg, Branch(self.script.body, [arg])
+        self.arg, self.main = arg, Branch(self, self.script.body, [arg])
         self.inbox, self.children, self.has_checkpoints = [], [], False
 
     @property
