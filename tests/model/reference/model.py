@@ -12,6 +12,7 @@ from ..language import (
     Prune,
     Race,
     Raise,
+    Together,
     effect,
 )
 from . import actions, limits, waits
@@ -220,6 +221,8 @@ class Model:
         dies = run.fatal or job.spent >= ATTEMPTS
         if (dies and job.blurred) or any(isinstance(wait.op, Call) for wait in fresh):
             raise Open("a branch raised while another was beginning or ending a wait")
+        if dies and not run.fatal and isinstance(job.main.op, Together):
+            raise Open("branches used up the attempts, and beginning a step may give them back")
         if dies:
             job.died_of = [child for wait in run.raised[0].waits for child in wait.children]
             self.queue.finish(job, "dead", "gave-up" if run.fatal else "attempts-exhausted")
