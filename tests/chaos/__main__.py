@@ -9,6 +9,7 @@ from pathlib import Path
 
 import django
 
+from tests.model import guards
 from tests.support.databases import from_url
 from tests.support.replicas import Fleet
 from tests.support.servers import MariaDB, Postgres
@@ -145,6 +146,8 @@ def main(options):
         elif options.scenario == "programs":
             from . import programs
 
+            if options.without in PROGRAM_GUARDS:  # The operator's actions happen in this process.
+                stack.enter_context(guards.without(options.without))
             stack.callback((fleet := Fleet(folder, database)).kill)
             broken = programs.run(options, fleet, apps, folder)
         else:

@@ -1,52 +1,18 @@
-"""Makes a program from a seed."""
+"""Writes a program's scripts."""
 
-import random
-from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 
-from . import language as op
-from .language import DAY, HOUR, ONCE, UNTIL_MENDED, Program, Script, Settle
-from .reference.simulation import Simulation
-from .reference.state import Open
-
-FEATURES = (
-    *("async", "keys", "limits", "failures", "waits", "children"),
-    *("batches", "endings", "mid-run", "cycles", "ages"),
-)
-#: On replicas the clock is real, and nothing can be timed to the middle of a run.
-ON_REPLICAS = frozenset(FEATURES) - {"mid-run", "ages"}
-
-
-def generate(seed, *, for_replicas=False):
-    dice = Dice(seed)
-    # A program has only some of the features, so that those meet each other more often.
-    features = {each for each in FEATURES if dice.chance(0.85 if each == "children" else 0.55)}
-    dice.features = features & ON_REPLICAS if for_replicas else features
-    return Operator(dice, Author(dice).scripts(), for_replicas).program()
-
-
-class Dice(random.Random):
-    def __init__(self, seed):
-        super().__init__(seed)
-        self.features, self.values = set(), count(1)
-
-    def chance(self, odds, feature=None):
-        return (feature is None or feature in self.features) and self.random() < odds
-
-    def pick(self, *choices):
-        """Each choice is a weight, the feature that it needs, and a function that makes it."""
-        able = [each for each in choices if each[1] is None or each[1] in self.features]
-        [(_, _, make)] = self.choices(able, [weight for weight, _, _ in able])
-        return make()
+from .. import language as op
+from ..language import HOUR, ONCE, UNTIL_MENDED, Script, Settle
+from .actions import any_action
 
 
 class Author:
-    """Writes the scripts. A script calls later ones, or now and then an earlier one by its key."""
+    """A script calls later ones, or now and then an earlier one by its key."""
 
     def __init__(self, dice):
         self.dice, self._called, self._crashes = dice, set(), 0
-        self.heads = [self._head(name) for name in "abcde"[: dice.randint(2, 5)]]
+        self.heads = [self._head(name) for name in "abcd"[: dice.randint(2, 4)]]
 
     def scripts(self):
         return tuple(self._script(head) for head in self.heads)
@@ -69,6 +35,8 @@ class Author:
     def _script(self, head):
         self.head, dice = head, self.dice
         body = self._body(dice.randint(2, 4) if head.name == "a" else dice.randint(1, 3))
+        if head.name == "a" and not self._called and dice.chance(0.7, "children"):
+            body = (*body[1:], self._call("") or body[0])
         if dice.chance(0.3, "endings"):
             meanwhile = self._meanwhile(0.7, may_freeze=False)
             body += (op.MarkDone(dice.chance(0.25), meanwhile),)
@@ -182,84 +150,3 @@ class Author:
             actions = tuple(any_action(dice, self.heads, each) for each in targets)
         # A second worker cannot run inside the event loop of the first.
         return actions + (Settle(),) * (not self.head.is_async and dice.chance(0.6))
-
-
-def any_action(dice, scripts, script):
-    name, keyed = script.name, script.key == "dedupe"
-    delay = dice.choice([0, 0, 0, 3 * HOUR])
-
-    def batch():
-        members = dice.choices([each.name for each in scripts], k=dice.randint(0, 3))
-        return op.Batch(tuple(members), dice.randrange(2))
-
-    return dice.pick(
-        (1, "waits", lambda: op.Send(name, dice.choice("xy"), next(dice.values))),
-        (2, None, lambda: op.Move(name, dice.choice([0, 3 * HOUR]))),
-        (2, None, lambda: op.Cancel(name)),
-        (0.5, None, lambda: op.Replay(name)),
-        (1, None, lambda: op.RunNow(name)),
-        (2, None, lambda: op.Enqueue(name, dice.randrange(2), delay=delay)),
-        (3 * keyed, None, lambda: op.Enqueue(name, dice.randrange(2), replace=True, delay=delay)),
-        (3, "batches", batch),
-    )
-
-
-class Operator:
-    """Chooses actions with an eye on the model, so that most of them meet a job that they fit."""
-
-    def __init__(self, dice, scripts, for_replicas):
-        self.dice, self.scripts, self.for_replicas = dice, scripts, for_replicas
-        self.actions, self.simulation = (), Simulation(Program(scripts))
-
-    def program(self):
-        dice = self.dice
-        self._try([op.Enqueue("a")], settle=0.7)
-        for _ in range(dice.randint(2, 5)):
-            self._try(self._help() if dice.chance(0.45) else self._meddle(), settle=0.65)
-        for _ in range(3):
-            self._try(self._help(), settle=0.6)
-        if self.actions[-1:] != (Settle(),):
-            self.actions += (Settle(),)
-        return Program(self.scripts, self.actions)
-
-    def _try(self, actions, settle):
-        """Actions that lead to where nothing is promised are left out."""
-        if actions and (self.for_replicas or self.dice.chance(settle)):
-            actions = [*actions, Settle()]
-        with suppress(Open):
-            for action in actions:
-                self.simulation.act(action)
-            self.actions += tuple(actions)
-            return
-        self.simulation = Simulation(Program(self.scripts, self.actions))
-
-    def _meddle(self):
-        dice, queue = self.dice, self.simulation.model.queue
-        if dice.chance(0.2, "ages"):
-            return [op.Pass(dice.choice([8, 100]) * DAY), op.Prune()]
-        live = [job.script for job in queue.jobs.values() if job.state != "done"]
-        script = dice.choice(live if live and dice.chance(0.75) else self.scripts)
-        return [any_action(dice, self.scripts, script)]
-
-    def _help(self):
-        """Something that lets a job go on."""
-        queue = self.simulation.model.queue
-        newest = filter(None, (queue.newest(each.name) for each in self.scripts))
-        remedies = [each for job in newest for each in self._remedies(queue, job)]
-        return self.dice.choice(remedies) if remedies else []
-
-    def _remedies(self, queue, job):
-        dice, name = self.dice, job.script.name
-        mend = [op.Mend(each.name) for each in self.scripts if dice.chance(0.85)]
-        if job.state == "dead":
-            yield [*mend, op.Replay(name)]
-        if job.state in ("dead", "cancelled") and job.script.key == "dedupe":
-            yield [*mend, op.Enqueue(name, dice.choice([job.arg, 1 - job.arg]), replace=True)]
-        if job.finished:
-            return
-        for wait in job.waits:
-            for event in getattr(wait.op, "names", ()):
-                yield [op.Send(name, event, next(dice.values), twice=dice.chance(0.2))]
-        if job.due > queue.now or any(wait.ends_at for wait in job.waits):
-            passing = [] if self.for_replicas else [op.Pass(1.3 * HOUR), op.Pass(5.7 * HOUR)] * 2
-            yield [dice.choice([op.Move(name, 0), op.RunNow(name), *passing])]
