@@ -98,6 +98,15 @@ def test_a_branch_that_failed_before_a_name_never_gets_its_siblings_answer(start
     assert start(flow).state == "done" and effects() == ["b", "a"]
 
 
+def test_a_step_after_the_tasks_have_ended_is_an_ordinary_step(start):
+    async def flow(ctx):
+        await asyncio.gather(ctx.astep("look-up", lambda: 1))
+        await ctx.astep("charge", boom)
+
+    sent = start(flow, attempts=1)
+    assert sent.state == "dead" and [step.name for step in sent.steps] == ["look-up"]
+
+
 def test_a_semaphore_over_a_shared_name_survives_a_failure(start):
     trouble = {2}
 

@@ -288,7 +288,7 @@ class Branches:
 
     async def _step(self, ask: _Ask, step: Step) -> None:
         try:
-            if self._run.find(ask.call) is None:
+            if self._run.find(ask.call) is None and len(self._family.live) > 1:
                 await sync_to_async(step.begin)(self._run, ask.call)
             await step.acarry_out(self._run, ask.call)
         except BaseException as error:
