@@ -106,7 +106,7 @@ def _ending(job: Job, error: str) -> str:
         "invalid-payload": _("Dead: its stored arguments do not fit the handler."),
         "crashed": _("Dead: its process died under it again and again, even when it ran alone."),
         "damaged": _("Dead: its row could not be read or written, with %(error)s."),
-        "deadlocked": _("Dead: it and other jobs waited for one another, with %(error)s."),
+        "deadlocked": _("Dead: %(cycle)s."),
         "requested": _("Cancelled on request."),
         "rejected": _("Rejected, with an error that it expects: %(error)s."),
         "expired": _("Cancelled: it expired before it could start."),
@@ -117,7 +117,8 @@ def _ending(job: Job, error: str) -> str:
             "Find out whether it had its effect before you replay it."
         )
         text += " " + _("Its last error was %(error)s.") if error else ""
-    text %= {"attempts": job.attempts, "state": job.state, "reason": job.reason, "error": error}
+    facts = {"attempts": job.attempts, "state": job.state, "reason": job.reason}
+    text %= {**facts, "error": error, "cycle": job.error_text}
     last = job.history[-1] if job.history else {}
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
         text = _("Cancelled on request, %s.") % _by(last)

@@ -8,6 +8,7 @@ from django.db.models import Q
 from django_zmsched import Failed, Limit, batch, enqueue_many, job
 from django_zmsched.execution import writing
 from django_zmsched.models import Batch, InboxItem, Job
+from django_zmsched.reports import timeline
 from django_zmsched.store import pruning
 from django_zmsched.store.jobs import claims, operations
 from django_zmsched.store.workflows import children, inbox
@@ -247,6 +248,7 @@ def test_jobs_that_wait_for_one_another_in_ordered_lines_are_named(db, clock, ch
     assert "stands behind link" in dead.error_message and "'ledger'" in dead.error_message
     on_the_cycle = Job.objects.exclude(pk=behind.pk)
     assert all(str(each) in dead.error_message for each in on_the_cycle)
+    assert dead.error_message in timeline.entries(dead)[-1].text
 
 
 def test_a_long_wait_in_ordered_lines_is_no_deadlock(db, clock):
@@ -266,7 +268,7 @@ def test_workflows_that_wait_for_each_others_keys_are_named(db, clock):
         peer.using(dedupe_key="b").enqueue("a", "b"),
     )
     [dead] = settle(clock)
-    assert all(f"{each} waits for" in dead.error_message for each in both)
+    assert all(f"waits for {each}" in dead.error_message for each in both)
     assert str(dead.id) in [each.result for each in enqueued(alarm)]
 
 

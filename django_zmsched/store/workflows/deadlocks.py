@@ -86,14 +86,14 @@ class _Graph:
 
     def describe(self, cycle: list[Job]) -> str:
         parts = [
-            f"{job} stands behind {other} under the ordered limit "
+            f"stands behind {other} under the ordered limit "
             + repr(limits.name_of(job.limit_key or ""))
             if other in self._ahead[job]
-            else f"{job} waits for {other}"
+            else f"waits for {other}"
             for job, other in zip(cycle[:_MOST_NAMED], [*cycle[1:], cycle[0]], strict=False)
         ]
-        others = [f"and {len(cycle) - len(parts)} more"] * (len(cycle) > len(parts))
-        return f"its wait could never end: {'; '.join(parts + others)}"
+        rest = f", and so on through {len(cycle) - len(parts)} more" * (len(cycle) > len(parts))
+        return f"its wait could never end: {cycle[0]} {', which '.join(parts)}{rest}"
 
 
 def _children_of(job: Job) -> list[list[Job]]:
