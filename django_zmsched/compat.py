@@ -1,6 +1,5 @@
-"""Every use of a name that Django, asgiref or asyncio does not document. A test pins each."""
+"""Every use of a name that Django or asgiref does not document. A test pins each."""
 
-import asyncio
 import gettext
 import inspect
 import os
@@ -8,10 +7,8 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
-from contextvars import Context
 from functools import partial
 from importlib import import_module
-from types import FrameType
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
@@ -149,34 +146,6 @@ class SyncCalls:
 
     def adopt_task(self) -> None:
         SyncToAsync.thread_sensitive_context.set(self._context)
-
-
-def awaited_future(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
-    """Return what a task is blocked on, or None if it can run."""
-    future: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
-    return None if future is None or future.done() else future
-
-
-def gathered(future: "asyncio.Future[Any]") -> "list[asyncio.Future[Any]]":
-    """Return the members of what `asyncio.gather` has returned, or else the future itself."""
-    return list(getattr(future, "_children", [future]))
-
-
-def timeouts(loop: asyncio.AbstractEventLoop) -> Iterator[Context]:
-    """Yield the context of each `timeout()`, `wait_for()` or `wait(timeout=)` that is running."""
-    for timer in getattr(loop, "_scheduled", ()):
-        name = getattr(timer._callback, "__name__", "")
-        if name in ("_on_timeout", "_handle_timeout", "_release_waiter", "_timeout"):
-            yield timer._context
-
-
-def given_to_as_completed(caller: FrameType | None) -> object:
-    """Return the argument of `asyncio.as_completed`, if that is starting a task. Else None."""
-    while caller and caller.f_globals.get("__name__", "").startswith("asyncio."):
-        if caller.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
-            return caller.f_locals.get("fs") or caller.f_locals.get("aws")
-        caller = caller.f_back
-    return None
 
 
 @contextmanager

@@ -149,27 +149,3 @@ def test_open_blocks_counts_those_without_a_savepoint_too(transactional_db):
     assert compat.open_blocks(connection) == 0
     with transaction.atomic(), transaction.atomic(savepoint=False):
         assert compat.open_blocks(connection) == 2
-
-
-def test_what_a_task_is_blocked_on_and_under():
-    started_with = []
-
-    def factory(loop, coroutine, **options):
-        started_with.append(compat.given_to_as_completed(sys._getframe(1)))
-        return asyncio.Task(coroutine, loop=loop, **options)
-
-    async def main():
-        loop = asyncio.get_running_loop()
-        both = asyncio.gather(*(members := [loop.create_future(), loop.create_future()]))
-        blocked = asyncio.create_task(asyncio.wait([both], timeout=60))
-        assert compat.awaited_future(blocked) is None and not [*compat.timeouts(loop)]
-        await asyncio.sleep(0)
-        assert compat.awaited_future(blocked) and compat.gathered(both) == members
-        async with asyncio.timeout(60):
-            assert len([*compat.timeouts(loop)]) == 2
-        blocked.cancel(), loop.set_task_factory(factory)
-        await asyncio.create_task(asyncio.sleep(0))
-        await next(iter(asyncio.as_completed(given := [asyncio.sleep(0)])))
-        assert started_with == [None, given] and not [*compat.timeouts(loop)]
-
-    asyncio.run(main())

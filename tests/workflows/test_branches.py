@@ -11,8 +11,8 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db.models import Q
 
 from django_zmsched import Failed, InvalidOption, job
-from django_zmsched.execution.workflows import branches
-from django_zmsched.models import Step
+from django_zmsched.execution.workflows import bystanders
+from django_zmsched.models import Job, Step
 from django_zmsched.reports import timeline
 from django_zmsched.reports.replicas import Cluster
 from django_zmsched.store.jobs import operations
@@ -166,6 +166,51 @@ def test_a_shared_name_whose_tasks_have_changed_gives_up_before_any_effect(start
     assert sent.replay() and after(sent).state == "done" and effects() == ["a", "b"]
 
 
+@pytest.mark.parametrize("dropped", [False, True])
+@pytest.mark.parametrize("added", ["step", "sleep"])
+def test_a_deploy_that_adds_a_call_gives_no_branch_its_siblings_answer(
+    start, after, added, dropped
+):
+    deployed = []
+
+    async def bill(ctx, who):
+        if not (deployed and dropped):
+            await ctx.astep(f"look-up:{who}", int)
+        if deployed and added == "step":
+            await ctx.astep("check", lambda: after_turns(30 * (who == "b"), None))
+        elif deployed:
+            await ctx.asleep("check", 60 * (who == "b"))
+        await ctx.areceive(f"approved:{who}")
+        return await ctx.astep("charge", lambda: note(who) or who, atomic=True)
+
+    async def flow(ctx):
+        return await asyncio.gather(bill(ctx, "a"), bill(ctx, "b"))
+
+    sent = start(flow)
+    sent.send("approved:b"), drain(), deployed.append(True), sent.send("approved:a")
+    if added == "sleep":
+        assert after(sent).reason == "gave-up" and after(sent, 60).replay()
+    assert after(sent).result == ["a", "b"] and effects() == ["b", "a"]
+
+
+def test_a_call_that_was_taken_for_moved_is_not_made_again_by_its_owner(start, after):
+    deployed = []
+
+    async def bill(ctx, who):
+        await ctx.areceive(f"approved:{who}")
+        await ctx.astep("charge", lambda: note(who))
+
+    async def flow(ctx):
+        first = asyncio.create_task(bill(ctx, "a"))
+        if deployed:
+            await first
+        await asyncio.gather(first, bill(ctx, "b"))
+
+    sent = start(flow)
+    sent.send("approved:b"), drain(), deployed.append(True), sent.send("approved:a")
+    assert after(sent).reason == "gave-up" and effects() == ["b"]
+
+
 def test_steps_that_the_last_release_recorded_go_by_their_order(start, after):
     async def flow(ctx):
         steps = (ctx.astep("n", lambda n=n: note(str(n)) or n) for n in range(3))
@@ -198,7 +243,8 @@ def test_a_race_of_steps_has_the_same_winner_in_every_run(start, after, quick, h
             await ctx.asleep("pause", 5)
 
     sent = after(after(after(start(flow), 5), 5), 5)
-    assert (sent.state, sent.history, winners, sorted(began)) == ("done", [], [quick] * 4, [*"ab"])
+    assert (sent.state, sent.history, winners) == ("done", [], [quick] * 4)
+    assert len(began) == len(set(began))
 
 
 @pytest.mark.parametrize("together", [by_gather, by_task_group])
@@ -238,6 +284,87 @@ def test_a_race_of_events_goes_to_the_earliest_and_the_loser_takes_none(start, a
     assert after(sent).waits_for == "sleep:pause"
     both or sent.send(other, 2)
     assert after(sent, 5).result == [[first, 1], 2]
+
+
+@pytest.mark.parametrize("who_queries", ["winner", "handler"])
+def test_a_query_after_an_answer_lets_no_loser_overtake_or_take_its_event(
+    start, after, who_queries
+):
+    winners = []
+
+    async def hear(ctx, name):
+        await ctx.areceive(name)
+        return await after_turns(30 * (who_queries == "winner" and name == "approve"), name)
+
+    async def flow(ctx):
+        started = [asyncio.create_task(hear(ctx, name)) for name in ("approve", "reject")]
+        [winner], [loser] = await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
+        await after_turns(30 * (who_queries == "handler"), None)
+        loser.cancel(), winners.append(winner.result())
+        await ctx.asleep("pause", 5)
+        return await ctx.areceive("reject")
+
+    sent = start(flow)
+    sent.send("approve", 1), sent.send("reject", 2)
+    assert after(after(sent), 5).result == 2 and winners == ["approve"] * 2
+
+
+async def as_they_come(coroutines):
+    return asyncio.as_completed(coroutines)
+
+
+async def as_they_came(coroutines):
+    await asyncio.wait(started := [*map(asyncio.create_task, coroutines)])
+    return asyncio.as_completed(started)
+
+
+async def from_a_set(coroutines):
+    done, _ = await asyncio.wait(map(asyncio.create_task, coroutines))
+    return done
+
+
+async def from_a_generator(coroutines):
+    return asyncio.as_completed(iter(coroutines))
+
+
+@pytest.mark.parametrize("order", [as_they_come, as_they_came, from_a_set, from_a_generator])
+def test_a_loop_over_finished_tasks_has_the_same_order_in_every_run(start, after, order):
+    ballast = []
+
+    async def fetch(ctx, room, item):
+        async with room:
+            return await ctx.astep(f"fetch:{item}", lambda: item)
+
+    async def flow(ctx):
+        room = asyncio.Semaphore(2)
+        ballast.append(coroutines := [fetch(ctx, room, item) for item in "abcdef"])
+        for each in await order(coroutines):
+            item = await each
+            ballast.append(each)  # So that the next run's objects have other addresses.
+            await ctx.astep("save", lambda item=item: note(item))
+            await ctx.asleep("pause", 5)
+
+    sent = start(flow)
+    for _ in range(6):
+        after(sent, 5)
+    assert len(effects()) == len(set(effects()))
+    if order is from_a_generator and sent.state == "dead":
+        assert "give it a list" in sent.error
+    else:
+        assert (sent.state, len(effects())) == ("done", 6)
+
+
+def test_each_plain_step_is_durable_before_the_next_and_none_follows_a_cancel(start):
+    finished = []
+
+    def mail(ctx, n):
+        finished.append(Step.objects.exclude(finished_at=None).count())
+        return n == 3 and Job.objects.get(pk=ctx.job_id).cancel()
+
+    async def flow(ctx):
+        await asyncio.gather(*(ctx.astep("mail", lambda n=n: mail(ctx, n)) for n in range(9)))
+
+    assert start(flow).state == "cancelled" and finished == [0, 1, 2, 3]
 
 
 def explained(sent):
@@ -296,6 +423,20 @@ def test_a_call_does_not_wait_for_the_child_of_a_loser_with_its_name(start, afte
     assert after(start(flow), 5).result == 1
 
 
+def test_a_replay_leaves_the_cancelled_child_of_a_loser_alone(start, after):
+    hotel, trouble = job(name="hotel")(lambda ctx: ctx.receive("free")), [True]
+
+    async def flow(ctx):
+        await first_of(**{k: ctx.acall(k, hotel.using(dedupe_key=k).prepare()) for k in "ab"})
+        await ctx.astep("drop", lambda: hotel.cancel("b"))
+        await ctx.astep("pay", lambda: trouble and boom())
+
+    sent = start(flow)
+    assert hotel.send("a", "free") and after(sent).state == "dead"
+    trouble.clear(), sent.replay()
+    assert (after(sent).state, hotel.find("b").state) == ("done", "cancelled")
+
+
 async def under_wait_for(ctx):
     await asyncio.wait_for(ctx.areceive("reply"), 3600)
 
@@ -345,7 +486,7 @@ def in_a_loop_of_its_own(ctx):
     ],
 )
 def test_what_no_later_run_could_repeat_gives_up_with_advice(start, monkeypatch, flow, advice):
-    monkeypatch.setattr(branches, "PATIENCE", 0.05)
+    monkeypatch.setattr(bystanders, "PATIENCE", 0.05)
     sent = start(flow)
     assert (sent.reason, sent.attempts, effects()) == ("gave-up", 1, []) and advice in sent.error
 
@@ -369,24 +510,6 @@ def test_calls_one_at_a_time_may_cross_between_sync_and_async_code(start):
 
     assert start(from_async).result == 1
     assert start(lambda ctx: async_to_sync(inner)(ctx), name="from sync").result == 2
-
-
-def test_a_helper_task_and_a_steps_own_tasks_are_no_branches(start, after, monkeypatch):
-    monkeypatch.setattr(branches, "PATIENCE", 0.05)
-
-    async def fetch():
-        return await asyncio.wait_for(asyncio.gather(after_turns(1, 1), after_turns(2, 2)), 60)
-
-    async def flow(ctx):
-        helper = asyncio.create_task(asyncio.sleep(3600))
-        try:
-            fetched = await ctx.astep("fetch", fetch)
-            await ctx.asleep("pause", 5)
-        finally:
-            helper.cancel()
-        return fetched
-
-    assert after(start(flow), 5).result == [1, 2]
 
 
 def choose_twice(ctx):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from django.db.models import Q
 
-from django_zmsched import Failed, Limit, batch, enqueue_many, job
+from django_zmsched import Failed, Limit, Worker, batch, enqueue_many, job
 from django_zmsched.execution import writing
 from django_zmsched.models import Batch, InboxItem, Job
 from django_zmsched.reports import timeline
@@ -270,6 +270,39 @@ def test_workflows_that_wait_for_each_others_keys_are_named(db, clock):
     [dead] = settle(clock)
     assert all(f"waits for {each}" in dead.error_message for each in both)
     assert str(dead.id) in [each.result for each in enqueued(alarm)]
+
+
+def test_a_deploy_that_closes_a_cycle_is_seen(db, clock):
+    def deploy(**how):
+        limit = Limit("books", **how)
+        last = job(name="last", limit=limit)(lambda: None)
+        waits = job(name="waits")(lambda ctx: ctx.call("c", last.using(delay=DAY).prepare()))
+        return [
+            job(name="head", limit=limit)(lambda ctx: ctx.call("c", waits.prepare())),
+            waits,
+            last,
+        ]
+
+    head = (before := deploy(running=1))[0].enqueue()
+    assert Worker(before).run_once() == 2
+    Worker(deploy(ordered=True)).run_once()
+    assert head._reload().reason == "deadlocked"
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_workflow_that_starts_over_gets_past_its_dead_child(start, after, depth):
+    charge = job(name="charge", attempts=1)(lambda amount: 6 // amount)
+
+    def flow(ctx, amount, depth):
+        if depth:
+            return ctx.call("c", nested.using(dedupe_key="nested").prepare(amount, 0))
+        return ctx.call("c", charge.using(dedupe_key="order").prepare(amount))
+
+    nested = job(name="nested")(flow)
+    sent = start(flow, 0, depth)
+    assert sent.state == "dead"
+    sent.task.using(dedupe_key="k", replace=True).enqueue(2, depth)
+    assert after(sent).result == 3
 
 
 def test_a_replacement_that_closes_a_cycle_is_seen(db, clock, after):

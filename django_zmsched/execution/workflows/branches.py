@@ -18,19 +18,17 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from ... import compat, conf
+from ... import conf
 from ...exceptions import GiveUp
 from ...store.records import Call
 from ..observers import log_job
-from . import tasks
+from . import bystanders, internals, tasks
 from .history import Ambiguous
-from .run import AMBIGUOUS, UNDER_TIMEOUT, Workflow
+from .run import SHUFFLED, UNDER_TIMEOUT, Workflow
 from .steps import Step
 from .tasks import Branch, Family, Task
 from .waits import Children, Wait, at_the_database
 
-#: Seconds for which a task that is busy outside any call may hold the others up.
-PATIENCE = 10.0
 #: Turns of the event loop: enough for a task's end to pass through nested gathers and shields.
 _TURNS = 8
 #: A task that can still run after so many rounds of those is spinning, and counts as busy.
@@ -77,9 +75,14 @@ class Branches:
         self._over: deque[_Ask] = deque()
         self._look_at = 0.0
         self._conductor: Task | None = None
-        self._changed, self._changed_at = asyncio.Event(), time.monotonic()
+        self._changed, self._bystanders = (
+            asyncio.Event(),
+            bystanders.Bystanders(family, self._asking),
+        )
         #: Whether the tasks are reacting to an answer; and to the failure of one of them.
         self._reacting = self._failing = False
+        #: Whether the handler has run a race; and whether a busy task is being waited for.
+        self._races = self._is_held_up = False
         #: What the next call raises, because a later run might not get there.
         self._doom: Exception | None = None
         #: What the handler is being unwound with.
@@ -100,7 +103,8 @@ class Branches:
         ask = _Ask(name, action, task, branch, self._loop.create_future())
         if self._doom:
             self._run.halt(ask.call, self._doom)
-        branch.has_called, self._asking[task] = True, ask
+        branch.note_call()
+        self._asking[task] = ask
         self._unidentified.append(ask)
         self._note_change()
         # Not by create_task(), which would make it a branch.
@@ -131,7 +135,7 @@ class Branches:
         self._changed.set()
 
     def _note_change(self) -> None:
-        self._changed_at = time.monotonic()
+        self._bystanders.note_change()
         self._changed.set()
 
     async def _wind_up(self, error: BaseException | None) -> None:
@@ -159,7 +163,7 @@ class Branches:
     async def _conduct(self) -> None:
         try:
             while await self._let_tasks_react() and self._asking:
-                if not await self._advance():
+                if self._reacting or not await self._advance():
                     await self._pause()
         except asyncio.CancelledError:
             raise
@@ -174,18 +178,17 @@ class Branches:
             self._changed.clear()
             for _ in range(_TURNS):
                 await asyncio.sleep(0)
-            if not self._changed.is_set() and all(map(compat.awaited_future, self._others())):
+            are_blocked = all(map(internals.awaited_future, self._bystanders.all()))
+            if are_blocked and not self._changed.is_set():
                 break
-        self._reacting = self._failing = False
+        # In a race, a query between an answer and the task's end must not let another overtake it.
+        in_a_race = self._reacting and self._races and not self._run.stop
+        self._reacting, self._failing = in_a_race and self._bystanders.are_reacting(), False
         return not self._has_ended
-
-    def _others(self) -> set[Task]:
-        """Return the tasks that are in no call."""
-        return self._family.live.keys() - self._asking.keys()
 
     async def _advance(self) -> bool:
         """Do the one thing that comes next. False if nothing can be done for now."""
-        run = self._run
+        run, self._is_held_up = self._run, False
         if run.stop:
             if self._steps:
                 return False
@@ -202,6 +205,8 @@ class Branches:
                 return False
             if self._unidentified and not self._expects_more() and self._identify(settled=True):
                 return True
+            if expected and any(self._family.live[t].is_shuffled for t in self._bystanders.all()):
+                run.refuse("", "", SHUFFLED)
         if self._answered:
             await self._give_answer()
         elif self._unbegun:
@@ -212,15 +217,13 @@ class Branches:
             self._give_way()
         return True
 
-    def _busy(self) -> list[Task]:
-        return [task for task in self._others() if self._family.is_busy(task)]
-
     def _expects_more(self) -> bool:
-        return time.monotonic() - self._changed_at < PATIENCE and bool(self._busy())
+        self._is_held_up = self._bystanders.may_yet_call()
+        return self._is_held_up
 
     async def _pause(self) -> None:
         """Nothing tells us when a busy task starts to wait for a sibling, so we look often."""
-        seconds = 0.01 if self._busy() else conf.settings().poll_interval
+        seconds = 0.01 if self._reacting or self._is_held_up else conf.settings().poll_interval
         alarm = self._loop.call_later(seconds, self._changed.set)
         await self._changed.wait()
         alarm.cancel()
@@ -263,13 +266,15 @@ class Branches:
     def _reply(self, ask: _Ask, settle: "partial[None]") -> None:
         if not ask.future.done():
             self._reacting = True
+            self._races = self._races or any(map(internals.is_raced, self._family.live))
             settle()
 
     async def _begin(self) -> None:
         asks, self._unbegun = _wanted(self._unbegun), []
         waits = [ask for ask in asks if isinstance(ask.action, Wait)]
-        is_under_timeout = bool(waits) and tasks.is_under_timeout()
-        for ask in asks:
+        is_under_timeout = bool(waits) and tasks.is_under_timeout(self._family)
+        # Async steps first, so that they overlap with those that take the thread.
+        for ask in sorted(asks, key=lambda ask: not getattr(ask.action, "is_async", False)):
             ask.has_begun, ask.is_under_timeout = True, is_under_timeout
             self._begun[ask.call] = ask
             if isinstance(ask.action, Step):
@@ -288,9 +293,7 @@ class Branches:
 
     async def _step(self, ask: _Ask, step: Step) -> None:
         try:
-            if self._run.find(ask.call) is None and len(self._family.live) > 1:
-                await sync_to_async(step.begin)(self._run, ask.call)
-            await step.acarry_out(self._run, ask.call)
+            await step.acarry_out(self._run, ask.call, has_siblings=len(self._family.live) > 1)
         except BaseException as error:
             if not (isinstance(error, asyncio.CancelledError) and ask.future.cancelled()):
                 self._run.stop = self._run.stop or (error, ask.call)
@@ -320,16 +323,13 @@ class Branches:
         run, waits = self._run, self._waits()
         if self._unidentified:
             ask = self._unidentified[0]
-            run.refuse(ask.call.kind, ask.name, AMBIGUOUS.format(ask.name))
+            run.refuse_ambiguous(ask.call.kind, ask.name, ask.branch)
         if not waits:
             return
-        # Beside a handler that itself waits, a task that makes no calls is a mere helper.
-        if busy := self._busy():
-            helpers = not any(self._family.live[task].has_called for task in busy)
-            if not (helpers and self._family.main in self._asking):
-                first = waits[0][0]
-                run.refuse(first.call.kind, first.name, _BUSY.format(first.name, PATIENCE))
-        run.is_under_timeout = not busy and tasks.is_under_timeout()
+        if self._bystanders.would_be_cut_off():
+            first = waits[0][0]
+            run.refuse(first.call.kind, first.name, _BUSY.format(first.name, bystanders.PATIENCE))
+        run.is_under_timeout = tasks.is_under_timeout(self._family)
         run.unwind([(ask.call, wait.events) for ask, wait in waits])
 
     def _unwind(self, error: BaseException) -> None:

@@ -5,6 +5,7 @@ branch by their order. A name that one branch alone has used may move to another
 starts the tasks in another order.
 """
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from functools import cached_property
@@ -32,19 +33,27 @@ class History:
         self._callers: dict[str, set[str]] = defaultdict(set)
         #: By name and caller, the branch that a name has moved from. It stays recorded under that.
         self._moved: dict[tuple[str, str], str] = {}
+        self._given_away: set[tuple[str, str]] = set()
+        #: The branches that have asked for a call that they had not recorded.
+        self._strayed: set[str] = set()
+        #: By branch, the latest turn among its calls in this run.
+        self._latest: dict[str, tuple[float, int]] = defaultdict(lambda: (0, 0))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
         """Return the call with its use. `settled` says that no other branch will ask first."""
         caller = branch.id if branch else ""
+        if (name, caller) in self._given_away:
+            raise Ambiguous
         self._callers[name].add(caller)
         label = self._moved.get((name, caller), caller)
         if (record := self._take(name, label)) is None:
-            if branch:
-                branch.has_strayed = True
+            self._strayed.add(caller)
             former = self._former_owner(name, branch, settled) if self._left.get(name) else None
             if former is not None:
                 label = self._moved[name, caller] = former
+                self._given_away.add((name, former))
                 record = self._take(name, label)
+        self._latest[caller] = max(self._latest[caller], record.turn if record else (math.inf, 0))
         return Call(name, record.use if record else self._free_use(name), kind, label)
 
     def _take(self, name: str, label: str) -> Record | None:
@@ -73,15 +82,20 @@ class History:
         if len(self._recorders[name]) > 1 or len(self._callers[name]) > 1:
             if all(owners):
                 return None
-        elif settled and self._has_lost_its_calls(owners[0], branch):
+        elif settled and self._has_moved(
+            next(iter(self._left[name].values()))[0], owners[0], branch
+        ):
             return labels[0]
         raise Ambiguous
 
-    def _has_lost_its_calls(self, owner: Branch | None, caller: Branch | None) -> bool:
-        """Whether the tasks are no longer those of the last run. An owner may only be held up."""
-        if owner is None or caller is None or owner.has_strayed or caller.descends_from(owner):
+    def _has_moved(self, record: Record, owner: Branch | None, caller: Branch | None) -> bool:
+        """Whether the call is now another task's. Its owner may only be held up."""
+        if owner is None or caller is None or owner.has_returned or caller.descends_from(owner):
             return True
-        return any(caller.id in left for left in self._left.values())
+        # The call that was recorded cannot have come after a later one, unless a deploy added that.
+        if self._latest[caller.id] > record.turn:
+            return False
+        return owner.id in self._strayed or any(caller.id in left for left in self._left.values())
 
     @cached_property
     def _answers(self) -> deque[Record]:

@@ -1,5 +1,6 @@
 """One run of a handler that keeps checkpoints."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -28,10 +29,14 @@ _SWALLOWED = (
     "The handler went on after this error in {!r}, so a later run could take another way. "
     "To catch a step's error, list it in throws=, and catch Failed."
 )
-AMBIGUOUS = (
+_AMBIGUOUS = (
     "an earlier run made the call {0!r} in another task, and nothing tells whether this is the "
     "same call; name each call after its item, as in f'{0}:{{item}}', and start the same tasks in "
     "the same order in every run"
+)
+SHUFFLED = (
+    "as_completed() starts the tasks of a generator or a set in another order in every run, so "
+    "this run cannot repeat the last; give it a list"
 )
 UNDER_TIMEOUT = (
     "{!r} has to wait under one of asyncio's timeouts, which would not outlast this run; "
@@ -49,6 +54,8 @@ class Workflow:
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
         #: Each write needs the claim as the one before has left it.
         self.writing = threading.RLock()
+        #: Steps queue here, and not at their thread, where they would hold up a checkpoint.
+        self.thread = asyncio.Lock()
         #: The calls that this run has finished, each with its turn, for `branches` to take.
         self.finished: deque[tuple[Call, int]] = deque()
         #: What has stopped this run, and in which call. Every later call raises it again.
@@ -90,7 +97,12 @@ class Workflow:
         try:
             return self.identify(kind, name, branch, settled=True)
         except Ambiguous:
-            self.refuse(kind, name, AMBIGUOUS.format(name))
+            self.refuse_ambiguous(kind, name, branch)
+
+    def refuse_ambiguous(self, kind: str, name: str, branch: Branch | None) -> NoReturn:
+        self.refuse(
+            kind, name, SHUFFLED if branch and branch.is_shuffled else _AMBIGUOUS.format(name)
+        )
 
     def enter(self, call: Call) -> Token[Any]:
         return inside.set((self, call))

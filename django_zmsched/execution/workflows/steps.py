@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
@@ -26,11 +26,26 @@ _NEVER_THROWN = (Aborted, GiveUp, Retry, Snooze)
 
 
 @dataclass(slots=True)
+class _Left:
+    """What a plain function has returned to be awaited."""
+
+    awaitable: Awaitable[Any]
+
+    def __del__(self) -> None:
+        if inspect.iscoroutine(self.awaitable):  # Its step may have lost a race meanwhile.
+            self.awaitable.close()
+
+
+@dataclass(slots=True)
 class Step:
     function: Callable[[], Any]
     throws: Listed
     atomic: bool
     kind: ClassVar[str] = "step"
+
+    @property
+    def is_async(self) -> bool:
+        return inspect.iscoroutinefunction(self.function) and not self.atomic
 
     def answer(self, run: Workflow, call: Call) -> Any:
         """Read from the stored text, so that the first run gets what a later one will."""
@@ -40,7 +55,7 @@ class Step:
             raise run.of_call(call, Failed(point.error_type, point.error_text or ""))
         return point.result_json and payloads.decode(point.result_json)
 
-    def carry_out(self, run: Workflow, call: Call) -> None:
+    def carry_out(self, run: Workflow, call: Call, *, may_await: bool = False) -> _Left | None:
         began, point = time.monotonic(), None
         with run.halting(call):
             run.refuse_transaction(call)
@@ -48,30 +63,41 @@ class Step:
                 if self.atomic:
                     _step_atomically(run, call, self.function, began)
                 else:
-                    point = _returned(run, call, _call_inside(run, call, self.function))
+                    value = _call_inside(run, call, self.function)
+                    if may_await and inspect.isawaitable(value):
+                        return _Left(value)
+                    point = _returned(run, call, value)
             except self.throws as error:
                 point = _thrown(run, call, error, self.throws)
             if point:
                 _add_step(run, call, point, began)
+        return None
 
-    async def acarry_out(self, run: Workflow, call: Call) -> None:
-        if self.atomic:
-            return await sync_to_async(self.carry_out)(run, call)
-        began, inside = time.monotonic(), run.enter(call)
+    async def acarry_out(self, run: Workflow, call: Call, *, has_siblings: bool = False) -> None:
+        began, left = time.monotonic(), None
+        if has_siblings or not self.is_async:
+            async with run.thread:
+                began = time.monotonic()
+                left = await sync_to_async(self._begin)(run, call, has_siblings)
+        if not (left or self.is_async):
+            return
+        inside = run.enter(call)
         try:
-            is_async = inspect.iscoroutinefunction(self.function)
-            value = self.function() if is_async else await sync_to_async(self.function)()
-            point = _returned(run, call, await value if inspect.isawaitable(value) else value)
+            point = _returned(run, call, await (left.awaitable if left else self.function()))
         except self.throws as error:
             point = _thrown(run, call, error, self.throws)
         finally:
             run.leave(inside)
-        return await sync_to_async(_add_step)(run, call, point, began)
+        await sync_to_async(_add_step)(run, call, point, began)
 
-    def begin(self, run: Workflow, call: Call) -> None:
-        """Record whose call it is, so that after a failure no sibling gets its idempotency key."""
-        with run.noting_outages():
-            run.write(call, Checkpoint(finished=False), db.now())
+    def _begin(self, run: Workflow, call: Call, has_siblings: bool) -> _Left | None:
+        """One turn in the thread, so that a plain function is durable before the next begins."""
+        run.execution.signal.raise_if_aborted()
+        if has_siblings and run.find(call) is None:
+            # Records whose call it is, so that after a failure no sibling gets its idempotency key.
+            with run.noting_outages():
+                run.write(call, Checkpoint(finished=False), db.now())
+        return None if self.is_async else self.carry_out(run, call, may_await=True)
 
 
 def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:

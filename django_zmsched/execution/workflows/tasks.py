@@ -5,20 +5,19 @@ import hashlib
 import secrets
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Reversible
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
+from zlib import crc32
 
-from ... import compat
 from ...common import current
+from . import internals
 
 Task = asyncio.Task[Any]
 
 #: The run and the call of the step that this code is inside. Its tasks are its own affair.
 inside: ContextVar[tuple[Any, Any] | None] = ContextVar("zmsched_step", default=None)
-#: A task that is blocked in one of these waits for other tasks, and not for the outside world.
-_BETWEEN_TASKS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks")
 #: A job that starts tasks all day must not keep them all.
 _MOST_REMEMBERED = 100_000
 
@@ -26,12 +25,19 @@ _MOST_REMEMBERED = 100_000
 class Branch:
     """One task. It is known by its parent, its function, and how many like it came before."""
 
-    #: Whether it has made a call; and one that it had not made in an earlier run.
-    has_called = has_strayed = False
+    #: Whether it or a descendant has made a call; and whether it has ended without an error.
+    has_called = has_returned = False
 
-    def __init__(self, family: "Family", parent: "Branch | None", place: str) -> None:
+    def __init__(
+        self, family: "Family", parent: "Branch | None", place: str, *, is_shuffled: bool = False
+    ) -> None:
         self.family, self.parent, self._place = family, parent, place
+        #: Whether it, or an ancestor, starts at another place among its siblings in each run.
+        self.is_shuffled: bool = is_shuffled or bool(parent and parent.is_shuffled)
+        self.digest: int = crc32(place.encode(), parent.digest if parent else 0)
         self.started: Counter[str] = Counter()
+        #: By coroutine, the tasks that were started before `as_completed` asked for them.
+        self.ahead: dict[object, Task] = {}
 
     @cached_property
     def id(self) -> str:
@@ -39,6 +45,17 @@ class Branch:
         if self.parent is None:
             return ""
         return hashlib.sha256(f"{self.parent.id}/{self._place}".encode()).hexdigest()[:16]
+
+    def fork(self, coroutine: object, *, is_shuffled: bool) -> "Branch":
+        function = getattr(coroutine, "__qualname__", "")
+        self.started[function] += 1
+        number = secrets.token_hex(8) if is_shuffled else self.started[function]
+        return Branch(self.family, self, f"{function}#{number}", is_shuffled=is_shuffled)
+
+    def note_call(self) -> None:
+        self.has_called = True
+        if self.parent and not self.parent.has_called:
+            self.parent.note_call()
 
     def descends_from(self, other: "Branch") -> bool:
         return self.parent is not None and (
@@ -50,22 +67,23 @@ class Family:
     """A handler's own task, and those that descend from it."""
 
     def __init__(self, main: Task) -> None:
-        self.main, self.root = main, Branch(self, None, "")
+        # The job's id keeps the hashes of its tasks apart from those of other jobs.
+        job_id = getattr(current.context.get(), "job_id", "")
+        self.main, self.root = main, Branch(self, None, str(job_id))
+        self.root.note_call()
         self.live = {main: self.root}
         #: Called with each task that has ended, before anything that awaits it.
         self.on_end: Callable[[Task], object] = lambda task: None
         self._by_id = {"": self.root}
         self._unindexed: deque[Branch] = deque(maxlen=_MOST_REMEMBERED)
 
-    def add(self, task: Task, parent: Branch, function: str) -> None:
-        parent.started[function] += 1
-        branch = Branch(self, parent, f"{function}#{parent.started[function]}")
+    def add(self, task: Task, branch: Branch) -> None:
         self.live[task] = _branches[task] = branch
         self._unindexed.append(branch)
         task.add_done_callback(self._remove)
 
     def _remove(self, task: Task) -> None:
-        del self.live[task]
+        self.live.pop(task).has_returned = internals.has_returned(task)
         _branches.pop(task, None)
         self.on_end(task)
 
@@ -76,23 +94,16 @@ class Family:
             self._by_id[branch.id] = branch
         return self._by_id.get(id)
 
-    def is_busy(self, task: Task) -> bool:
-        """Whether a task can go on by itself, and does not just wait for its siblings."""
-        if (future := compat.awaited_future(task)) is None:
-            return True
-        if all(each.done() or each in self.live for each in compat.gathered(future)):
-            return False
-        *_, (module, function) = _stack(task)
-        return module not in _BETWEEN_TASKS or function == "sleep"
 
+class _BranchTask(Task):
+    """Has the same hash in every run, so the sets that `asyncio.wait` returns keep their order."""
 
-def _stack(task: Task) -> Iterator[tuple[str, str]]:
-    """Yield the module and the function of each frame of a suspended task, the innermost last."""
-    yield "", ""
-    awaited: Any = task.get_coro()
-    while frame := getattr(awaited, "cr_frame", None):
-        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        awaited = awaited.cr_await
+    def __init__(self, coroutine: Any, *, digest: int, **options: Any) -> None:
+        self._digest = digest
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._digest
 
 
 #: The tasks of all running handlers. A handler's own is None until it needs a branch.
@@ -122,31 +133,50 @@ def branch_of(task: Task | None) -> Branch | None:
 
 def _start(factory: Any, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Task:
     """The loop's task factory. `factory` is the one that it had before, if any."""
-    task: Task = (
-        factory(loop, coroutine, **options)
-        if factory
-        else asyncio.Task(coroutine, loop=loop, **options)
-    )
-    is_new_branch = not inside.get() and task not in _branches
-    if is_new_branch and (parent := branch_of(asyncio.current_task(loop))):
-        parent.family.add(task, parent, _function_of(coroutine))
-    return task
+    parent = None if inside.get() else branch_of(asyncio.current_task(loop))
+
+    def start(coroutine: Any, *, is_shuffled: bool = False) -> Task:
+        branch = parent and parent.fork(coroutine, is_shuffled=is_shuffled)
+        if factory:
+            task: Task = factory(loop, coroutine, **options)
+        elif branch:
+            task = _BranchTask(coroutine, digest=branch.digest, loop=loop, **options)
+        else:
+            task = asyncio.Task(coroutine, loop=loop, **options)
+        if branch and task not in _branches:
+            branch.family.add(task, branch)
+        return task
+
+    if parent is None or (given := internals.given_to_as_completed(sys._getframe(1))) is None:
+        return start(coroutine)
+    # It asks for its tasks in the order of their addresses, which differs from run to run.
+    if coroutine not in parent.ahead:
+        if not isinstance(given, Reversible) or coroutine not in [*given]:
+            return start(coroutine, is_shuffled=True)
+        parent.ahead = {one: start(one) for one in dict.fromkeys(given) if asyncio.iscoroutine(one)}
+    return parent.ahead.pop(coroutine)
 
 
-def _function_of(coroutine: Any) -> str:
-    name: str = getattr(coroutine, "__qualname__", "")
-    # It starts its tasks in the order of their addresses, which differs from run to run.
-    if (given := compat.given_to_as_completed(sys._getframe(2))) is None:
-        return name
-    if isinstance(given, list | tuple) and coroutine in given:
-        return f"{name}[{given.index(coroutine)}]"
-    return f"{name}[{secrets.token_hex(8)}]"
-
-
-def is_under_timeout() -> bool:
-    """Whether one of asyncio's timeouts is running in this handler, outside its steps."""
+def _timeouts() -> list[object]:
+    """Return what asyncio's timeouts would interrupt in this handler, outside its steps."""
     ctx = current.context.get()
-    return any(
-        context.get(current.context) is ctx and not context.get(inside)
-        for context in compat.timeouts(asyncio.get_running_loop())
+    return [
+        target
+        for context, target in internals.timeouts(asyncio.get_running_loop())
+        if context.get(current.context) is ctx and not context.get(inside)
+    ]
+
+
+def under_a_timeout(among: Iterable[Task]) -> set[Task]:
+    if not (targets := set(_timeouts())):
+        return set()
+    return {task for task in among if targets & {task, internals.awaited_future(task) or task}}
+
+
+def is_under_timeout(family: Family | None = None) -> bool:
+    """Whether a timeout is running, other than in a task that has nothing to do with any call."""
+    helpers = (
+        [task for task, branch in family.live.items() if not branch.has_called] if family else []
     )
+    own = {*helpers, *filter(None, map(internals.awaited_future, helpers))}
+    return not own.issuperset(_timeouts())

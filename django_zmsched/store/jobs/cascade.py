@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from uuid import UUID
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from ...models import InboxItem, Job, Step
 from ...models.jobs import UNFINISHED
@@ -31,7 +31,7 @@ def _locked(ids: Sequence[UUID], states: Sequence[str]) -> Iterator[list[Job]]:
         yield list(jobs.select_for_update().order_by("pk"))
 
 
-def cancel_children(jobs: Iterable[Job], now: datetime) -> None:
+def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool = False) -> None:
     """Cancel the unfinished descendants that nobody else has asked for."""
     parents = _workflows(jobs)
     seen = set(parents)
@@ -45,12 +45,16 @@ def cancel_children(jobs: Iterable[Job], now: datetime) -> None:
             for child in unfinished:
                 lifecycle.orphan(child, now)
             changes.save(unfinished, now)
+            if frees_the_dead:
+                dead = [child.id for child in own if child.state == "dead"]
+                db.rows(Job).filter(pk__in=dead).update(orphaned_token=F("token"))
             parents += _workflows(own)
             seen.update(_workflows(own))
 
 
 def start_over(job: Job, now: datetime) -> None:
-    cancel_children([job], now)
+    # It will own its dead children no more, so no replay could reach those under a key.
+    cancel_children([job], now, frees_the_dead=True)
     db.rows(Step).filter(job_id=job.id).delete()
     db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
     job.checkpoints = job.waits_json = None
@@ -84,18 +88,20 @@ def forget_failure(job: Job) -> None:
 
 
 def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
-    """Replay the failed children that it owns, of the calls that are open or that ended it."""
+    """Replay the children that it died of and owns, and those that were cancelled with it."""
     calls = db.rows(Step).filter(Q(fatal=True) | Q(finished_at=None), job_id=parent.id)
     owned = set(_ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True)))
     for call in calls.filter(kind__in=["call", "gather"]):
         links = call.children.exclude(state="done")
+        # An open call may have lost a race. Release 1.1, which stores no turn, marks no orphan.
+        wanted = owned if call.fatal or call.turn is None else ()
         for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
             shared, replayed = joins.shared([child.id for child in locked], parent.id), []
             for child in locked:
                 if is_orphan := lifecycle.is_orphan(child):
                     joins.forget(child.id)
                     links.filter(child_id=child.id).update(owned=True)
-                if is_orphan or (child.finished and child.id in owned and child.id not in shared):
+                if is_orphan or (child.finished and child.id in wanted and child.id not in shared):
                     lifecycle.replay(child, now)
                     child.awaited_at = now
                     replayed.append(child)

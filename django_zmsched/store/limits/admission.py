@@ -17,7 +17,7 @@ from ...declare import limits
 from ...declare.limits import LimitSpec
 from ...models import AdmissionRequest, Job, LimitKey
 from .. import db, faults, wakeups
-from ..jobs import damage
+from ..jobs import changes, damage
 from . import lines, rates
 
 #: Of one limit at a time.
@@ -199,6 +199,10 @@ def _remember(
         for row in rows.values()
         if limit.rate or row.policy != policy or row.admitted or row.idle_at < now + _IDLE / 2
     ]
+    if limit.ordered and (keys := [row.key for row in changed if row.policy != policy]):
+        # A deploy has made it ordered, so its waiting workflows may now hold up their descendants.
+        waiting = db.rows(Job).filter(limit_key__in=keys, state="pending", waits_for__isnull=False)
+        changes.check_for_deadlock(waiting.values_list("pk", flat=True), now)
     for row in changed:
         row.policy, row.idle_at = policy, idle_at
         row.admitted = [*row.admitted, *admitted.get(row.key, ())] if limit.rate else []

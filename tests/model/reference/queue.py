@@ -51,7 +51,7 @@ class Queue:
     def ask(self, script, arg, parent=None):
         """Enqueue for a call or a batch. Unlike a plain enqueue, that undoes a parent's cancel."""
         job = self.enqueue(script, arg, parent=parent)
-        if job.cancelled_through_parent:
+        if job.is_orphan:
             job.owner = parent
             self.replace(job, arg)
         return job
@@ -74,18 +74,19 @@ class Queue:
             raise Open("a job was changed just after one of its branches had raised")
         job.run, job.state = None, "pending"
 
-    def cancel(self, job):
+    def cancel(self, job, *, frees_the_dead=False):
         self.interrupt(job)
         self.finish(job, "cancelled")
-        self._cancel_children(job)
+        self._cancel_children(job, frees_the_dead=frees_the_dead)
 
-    def _cancel_children(self, parent, passed=()):
+    def _cancel_children(self, parent, passed=(), *, frees_the_dead=False):
         for child in self._owned(parent, parent.children):
             if not child.finished:
-                child.cancelled_through_parent = True
-                self.cancel(child)
+                child.is_orphan = True
+                self.cancel(child, frees_the_dead=frees_the_dead)
             elif child.state == "dead" and child not in passed:
-                self._cancel_children(child, (*passed, child))
+                child.is_orphan |= frees_the_dead
+                self._cancel_children(child, (*passed, child), frees_the_dead=frees_the_dead)
             elif any(each.state != "done" for each in self._owned(child, child.children)):
                 self._open_if_at_work(child)
 
@@ -134,7 +135,7 @@ class Queue:
     def _start_over(self, job, arg):
         if not job.finished:
             self.interrupt(job)
-        self._cancel_children(job)
+        self._cancel_children(job, frees_the_dead=True)
         for child in self._owned(job, job.children):
             child.owner = None
         job.start(arg)
@@ -145,12 +146,10 @@ class Queue:
         if any(job in each.members and self.is_complete(each) for each in self.batches):
             raise Open("a member was revived as its batch was about to end")
         children = self._owned(job, job.awaited) if with_children else []
-        expected = [c for c in children if c.cancelled_through_parent or c in job.died_of]
-        if any(child.state in FAILED and child not in expected for child in children):
-            raise Open("a job was revived that had yet to learn of a child's failure")
+        expected = [c for c in children if c.is_orphan or c in job.died_of]
         job.state, job.reason, job.spent, job.due, job.place = "pending", "", 0, self.now, None
-        job.cancelled_through_parent, job.died_of = False, []
-        for child in children:
+        job.is_orphan, job.died_of = False, []
+        for child in expected:
             if child.state in FAILED:
                 self.revive(child)
         for parent in list(self.jobs.values()):

@@ -80,7 +80,8 @@ class Job:
     holds_line: bool = False
     #: Whether a branch raised, and it is open how far the others' waits had got.
     blurred: bool = False
-    cancelled_through_parent: bool = False
+    #: Whether it was cancelled through its parent, or was dead when its parent started over.
+    is_orphan: bool = False
     #: The children of the call whose uncaught `Failed` it died of.
     died_of: list = field(default_factory=list)
 

@@ -1,0 +1,117 @@
+"""Tells whether the tasks that are in no call are busy, or only wait for their siblings.
+
+A job may wait only if no task can go on by itself. A task that is blocked on a lock, an event or a
+queue can, unless it is a sibling that would let it through.
+"""
+
+import asyncio
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from ...common import current
+from . import internals, tasks
+from .tasks import Family, Task
+
+#: Seconds for which a busy task may hold the others up.
+PATIENCE = 10.0
+_LOCKS = (asyncio.Lock, asyncio.Semaphore)
+#: From a variable to an event may be a closure's cell, an object, its dict and a container.
+_DEPTH = 4
+#: These lead to everything, so what is behind them is no task's own.
+_SHARED = (type, ModuleType, FunctionType, FrameType, asyncio.Future, asyncio.AbstractEventLoop)
+_CALLS = {"astep", "asleep", "acall", "agather", "areceive", "areceive_any"}
+
+
+class Bystanders:
+    def __init__(self, family: Family, asking: Collection[Task]) -> None:
+        self._family, self._asking = family, asking
+        self._changed_at = time.monotonic()
+        #: Those that were busy for so long after an answer that no later one waits for them.
+        self._given_up_on: set[Task] = set()
+
+    def all(self) -> list[Task]:
+        return [task for task in self._family.live if task not in self._asking]
+
+    def note_change(self) -> None:
+        self._changed_at = time.monotonic()
+
+    def _is_patient(self) -> bool:
+        return time.monotonic() - self._changed_at < PATIENCE
+
+    def may_yet_call(self) -> bool:
+        return self._is_patient() and bool(self._busy(self.all()))
+
+    def are_reacting(self) -> bool:
+        """Whether a task that has had an answer, or one that it has woken, is still busy."""
+        callers = [task for task in self.all() if self._family.live[task].has_called]
+        busy = self._busy([task for task in callers if task not in self._given_up_on])
+        if not self._is_patient():
+            self._given_up_on.update(busy)
+        return bool(busy) and self._is_patient()
+
+    def would_be_cut_off(self) -> bool:
+        """Whether a wait would lose a task's work. One that makes no calls is a mere helper."""
+        return any(
+            self._family.main not in self._asking
+            or self._family.live[task].has_called
+            or _may_call(task)
+            for task in self._busy(self.all(), must_hold=False)
+        )
+
+    def _busy(self, among: list[Task], *, must_hold: bool = True) -> list[Task]:
+        helpers = (task for task in among if not self._family.live[task].has_called)
+        timed = tasks.under_a_timeout(helpers)
+        blockers = {task: task if task in timed else self._blocker(task) for task in among}
+        gates = {each for task, each in blockers.items() if each not in (None, task)}
+        ours = self._opened_by_siblings(gates, must_hold) if gates else ()
+        return [task for task, each in blockers.items() if each is not None and each not in ours]
+
+    def _blocker(self, task: Task) -> object:
+        """Return its lock, event or queue. None if it awaits siblings; itself if anything else."""
+        awaited = internals.blocker(task)
+        if not isinstance(awaited, list):
+            return awaited or task
+        return None if all(each.done() or each in self._family.live for each in awaited) else task
+
+    def _opened_by_siblings(self, gates: set[object], must_hold: bool) -> set[object]:
+        """Those that a task has in its variables. Other jobs may have a lock too: `must_hold`."""
+        blocked: dict[object, list[Task]] = defaultdict(list)
+        for task in self._family.live:
+            blocker = task if task in self._asking else self._blocker(task)
+            blocked[None if blocker is task else blocker].append(task)
+        ours: set[object] = set()
+        able = blocked.pop(None, [])
+        while able and not gates <= ours:
+            found = _gates_of(able, blocked.keys() - ours, must_hold)
+            ours |= found
+            able = [task for gate in found for task in blocked[gate]]
+        return ours
+
+
+def _gates_of(owners: Iterable[Task], gates: set[object], must_hold: bool) -> set[object]:
+    wanted = {id(gate): gate for gate in gates}
+    level: list[Any] = [each for task in owners for each, _ in internals.coroutines(task)]
+    seen: set[int] = set()
+    found: set[object] = set()
+    for _ in range(_DEPTH + 1):
+        reached = [each for holder in level for each in internals.entered(holder)]
+        level = [each for each in gc.get_referents(*level) if id(each) not in seen]
+        reached += [each for each in level if not (must_hold and isinstance(each, _LOCKS))]
+        found |= {each for each in reached if id(each) in wanted}
+        if len(found) == len(wanted):
+            break
+        seen.update(map(id, level))
+        level = [*{id(each): each for each in level if not isinstance(each, _SHARED)}.values()]
+    return found
+
+
+def _may_call(task: Task) -> bool:
+    """Going by its code: whether it names a call, or has `ctx` for something else than progress."""
+    frames = [frame for _, frame in internals.coroutines(task)]
+    names, ctx = {name for each in frames for name in each.f_code.co_names}, current.context.get()
+    has_ctx = any(value is ctx for each in frames for value in each.f_locals.values())
+    return bool(names & _CALLS) or (has_ctx and not any("progress" in name for name in names))
