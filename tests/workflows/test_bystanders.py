@@ -1,4 +1,4 @@
-"""A job waits when its other tasks only wait for each other, and never drops one that is at work."""
+"""A job waits when its other tasks only wait for each other, and drops none that is at work."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress

@@ -32,6 +32,8 @@ class Bystanders:
         self._changed_at = time.monotonic()
         #: Those that were busy for so long after an answer that no later one waits for them.
         self._given_up_on: set[Task] = set()
+        #: What each was blocked on when the last answer had been dealt with.
+        self._at_rest: dict[Task, object] = {}
 
     def all(self) -> list[Task]:
         return [task for task in self._family.live if task not in self._asking]
@@ -47,11 +49,15 @@ class Bystanders:
 
     def are_reacting(self) -> bool:
         """Whether a task that has had an answer, or one that it has woken, is still busy."""
-        callers = [task for task in self.all() if self._family.live[task].has_called]
-        busy = self._busy([task for task in callers if task not in self._given_up_on])
-        if not self._is_patient():
-            self._given_up_on.update(busy)
-        return bool(busy) and self._is_patient()
+        now = {task: internals.awaited_future(task) for task in self.all()}
+        woken = {task for task, on in now.items() if not on or on is not self._at_rest.get(task)}
+        woken -= self._given_up_on
+        busy = self._busy([task for task in woken if self._family.live[task].has_called])
+        if busy and self._is_patient():
+            return True
+        self._given_up_on.update(busy)
+        self._at_rest = dict(now)
+        return False
 
     def would_be_cut_off(self) -> bool:
         """Whether a wait would lose a task's work. One that makes no calls is a mere helper."""
@@ -79,12 +85,13 @@ class Bystanders:
 
     def _opened_by_siblings(self, gates: set[object], must_hold: bool) -> set[object]:
         """Those that a task has in its variables. Other jobs may have a lock too: `must_hold`."""
+        if (ours := _gates_of(self._asking, gates, must_hold)) == gates:
+            return ours
         blocked: dict[object, list[Task]] = defaultdict(list)
         for task in self._family.live:
             blocker = task if task in self._asking else self._blocker(task)
             blocked[None if blocker is task else blocker].append(task)
-        ours: set[object] = set()
-        able = blocked.pop(None, [])
+        ours, able = set(), blocked.pop(None, [])
         while able and not gates <= ours:
             found = _gates_of(able, blocked.keys() - ours, must_hold)
             ours |= found
