@@ -13,9 +13,10 @@ from asgiref.sync import sync_to_async
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
-from .. import compat, conf
+from .. import compat, conf, payloads
 from ..declare.handlers import Handler
 from ..declare.jobspec import DeclaredJob
+from ..declare.results import why_missing
 from ..declare.schedulespec import MARK
 from ..exceptions import InvalidPayload, Snooze
 from ..execution.context import JobContext, execution_of
@@ -127,19 +128,31 @@ class TaskJob(DeclaredJob):
         ).step
         if step not in ("done", "dead") or outcome.kind == "fenced-out":
             return
-        status = TaskResultStatus.SUCCESSFUL
+        results.update(result, status=TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
+        fault = None
         if failure := outcome.failure:
-            status = TaskResultStatus.FAILED
-            result.errors.append(
-                TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
-            )
-        results.update(result, status=status, finished_at=timezone.now())
+            fault = TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
+        # An error after `mark_done()` is no failure of the job, but it leaves no result.
+        elif why := why_missing(outcome.result_json) if error else _unstorable(result):
+            fault = results.lack_of_result(why)
+        if fault:
+            result.errors.append(fault)
+            results.update(result, status=TaskResultStatus.FAILED, _return_value=None)
         task_finished.send_robust(self._sender, task_result=result)
 
 
 def _call(result: TaskResult[Any, Any]) -> Any:
     context: list[Any] = [TaskContext(task_result=result)] if result.task.takes_context else []
     return result.task.func(*context, *result.args, **result.kwargs)
+
+
+def _unstorable(result: TaskResult[Any, Any]) -> str | None:
+    """Say why its value cannot be stored, which the worker finds out only after the signal."""
+    try:
+        payloads.encode(result.return_value, "the result")
+    except InvalidPayload as error:
+        return f"the result could not be stored: {error}"
+    return None
 
 
 def _keep(result: TaskResult[Any, Any], returned: object) -> Any:

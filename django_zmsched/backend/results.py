@@ -77,9 +77,7 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
         errors.append(TaskError(exception_class_path=dotted_path(Aborted), traceback=why))
     if lacking := status == TaskResultStatus.SUCCESSFUL and why_missing(job.result_json):
         status = TaskResultStatus.FAILED
-        errors.append(
-            TaskError(exception_class_path=dotted_path(InvalidPayload), traceback=lacking)
-        )
+        errors.append(lack_of_result(lacking))
     tries = [(each["replica"], each["started_at"]) for each in failures]
     # A timeout is recorded while its attempt still runs.
     running = status == TaskResultStatus.RUNNING and not job.finished
@@ -106,6 +104,10 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
     return update(
         result, _return_value=job.result if status == TaskResultStatus.SUCCESSFUL else None
     )
+
+
+def lack_of_result(why: str) -> TaskError:
+    return TaskError(exception_class_path=dotted_path(InvalidPayload), traceback=why)
 
 
 def update(result: TaskResult[Any, Any], **fields: object) -> TaskResult[Any, Any]:

@@ -4,8 +4,9 @@ import asyncio
 from functools import wraps
 
 import django
+from django.db import transaction
 
-from django_zmsched import GiveUp, cron
+from django_zmsched import GiveUp, cron, current_context
 
 from .tasks import note, trace, wait_for_file
 
@@ -46,6 +47,18 @@ async def introspect(context, ctx):
 @task
 async def refuse():
     raise Refusal("no")
+
+
+@task
+def double(half):
+    return half * 2
+
+
+@task
+def marked():
+    with transaction.atomic():
+        current_context().mark_done()
+    raise Refusal
 
 
 @task

@@ -108,6 +108,28 @@ def test_a_task_has_one_attempt_and_keeps_its_error(tasks, heard):
     assert ran(tasks.unstorable.enqueue()).errors[0].exception_class is TypeError
 
 
+@pytest.mark.parametrize("half", [1e308, "x" * 600_000], ids=["infinite", "large"])
+def test_a_result_that_cannot_be_stored_is_a_failure_to_all(tasks, half):
+    finished = []
+
+    def receive(task_result, **others):
+        finished.append((task_result.status, task_result.errors))
+
+    api.task_finished.connect(receive)
+    try:
+        result = ran(tasks.double.enqueue(half))
+    finally:
+        api.task_finished.disconnect(receive)
+    assert finished == [("FAILED", result.errors)] and result.status == "FAILED"
+    assert result.errors[0].exception_class is InvalidPayload
+    assert Job.objects.get().state == "done"
+
+
+def test_an_error_after_the_marker_is_a_failure_to_all(tasks, heard):
+    assert ran(tasks.marked.enqueue()).status == heard[-1][2] == "FAILED"
+    assert Job.objects.get().state == "done"
+
+
 def test_options_give_retries_and_only_the_last_attempt_finishes(tasks, heard):
     result = ran(tasks.third_time.enqueue())
 
