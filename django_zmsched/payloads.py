@@ -23,6 +23,8 @@ from .common.values import UNSTORABLE
 from .exceptions import InvalidPayload
 
 MAX_BYTES = 1024 * 1024
+#: Notes do not count towards `MAX_BYTES`, but a row has to fit a database's packet.
+MAX_BYTES_WITH_NOTES = 8 * MAX_BYTES
 MAX_DEPTH = 64
 TAG = "$zmsched"
 _PLAIN = {str, int, float, bool, type(None), dict, list, tuple}
@@ -30,7 +32,7 @@ _TAGGED = {datetime, date, time, timedelta, Decimal, UUID}
 
 
 class Noted(dict[str, Any]):
-    """A payload, with a note on its values that only their handler's annotations can apply.
+    """A payload or a dict inside one, with a note that only a handler's annotations can apply.
 
     Release 1.1 reads it as a plain dict. If the note is `needed`, since the values would be wrong
     without it, 1.1 cannot read it at all, and leaves the job to a newer replica.
@@ -52,25 +54,28 @@ class _Refused(Exception):
 class _Flattener:
     """Turns a value into plain JSON types, and stops as soon as it is surely too large."""
 
-    __slots__ = ("room", "subclasses")
+    __slots__ = ("room", "subclasses", "with_notes")
 
-    def __init__(self, room: float) -> None:
-        self.room = room
+    def __init__(self, room: float, *, with_notes: bool = True) -> None:
+        self.room, self.with_notes = room, with_notes
         #: The classes that it has stored as the ones that they extend.
         self.subclasses: dict[type, None] = {}
 
-    def whole(self, value: Any) -> Any:
-        if type(value) is not Noted:
-            return self.flatten(value, 0)
-        flat = self.flatten(dict(value), 0)
-        if not value.note:
+    def _noted(self, value: Noted, depth: int) -> Any:
+        flat = self.flatten(dict(value), depth)
+        if not (value.note and self.with_notes):
             return flat
-        # A note is a little deeper than the value that it is about.
-        note = self.flatten(value.note, -MAX_DEPTH)
+        try:
+            # A note is a little deeper than the value that it is about.
+            note = _Flattener(math.inf).flatten(value.note, -MAX_DEPTH)
+        except _Refused:
+            raise _Refused("has a note that cannot be stored") from None
         return {TAG: ["noted" if value.needed else "dict", flat], "note": note}
 
     def flatten(self, value: Any, depth: int) -> Any:
         if type(value) not in _PLAIN:
+            if type(value) is Noted:
+                return self._noted(value, depth)
             value = _unwrapped(value)
             if type(value) not in _TAGGED:
                 self.subclasses[type(value)] = None
@@ -243,8 +248,8 @@ def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
 def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
     """Return the value as JSON. A subclass of a plain type is stored as the plain type."""
     if _is_simple(value):
-        return _text(value, what, limit)
-    text = _text(_flat(flattener := _Flattener(limit), value, what), what, limit)
+        return _text(value, value, what, limit)
+    text = _text(value, _flat(flattener := _Flattener(limit), value, what), what, limit)
     for kind in flattener.subclasses:
         _warn_of_lost_type(kind)
     return text
@@ -255,23 +260,31 @@ def encode_exactly(value: object, what: str) -> tuple[str, bool]:
     if _is_simple(value):
         return _dumps(value), True
     flat = _flat(flattener := _Flattener(MAX_BYTES), value, what)
-    return _text(flat, what, MAX_BYTES), not flattener.subclasses
+    return _text(value, flat, what, MAX_BYTES), not flattener.subclasses
 
 
 def _flat(flattener: _Flattener, value: object, what: str) -> Any:
     try:
-        return flattener.whole(value)
+        return flattener.flatten(value, 0)
     except _Refused as refused:
         refuse(what, refused.path, refused.why)
 
 
-def _text(flat: Any, what: str, limit: float) -> str:
+def _text(value: object, flat: Any, what: str, limit: float) -> str:
     text = _dumps(flat)
-    if len(text) * 4 > limit and len(text.encode()) > limit:
-        named = flat if isinstance(flat, dict) and TAG not in flat else {}
-        largest = sorted(named, key=lambda name: len(_dumps(named[name])))
-        refuse(what, largest[-1:], "takes the payload over 1 MiB")
+    if len(text) * 4 > limit and (size := len(text.encode())) > limit:
+        bare = _flat(_Flattener(limit, with_notes=False), value, what)
+        if len(_dumps(bare).encode()) > limit:
+            refuse(what, _largest(bare), "takes the payload over 1 MiB")
+        if size > MAX_BYTES_WITH_NOTES:
+            refuse(what, _largest(bare), "has too many parts; store it elsewhere and pass its id")
     return text
+
+
+def _largest(flat: Any) -> list[str]:
+    """Return the path to the largest entry of a dict. For any other value it is empty."""
+    named = flat if isinstance(flat, dict) and TAG not in flat else {}
+    return sorted(named, key=lambda name: len(_dumps(named[name])))[-1:]
 
 
 def decode(text: str) -> Any:

@@ -1,23 +1,32 @@
 """Finds where a value that came back differs from the one that was sent, in type or in value."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from datetime import datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, IntEnum
 from typing import Any
+from uuid import UUID
 
 from django.db.models import Choices
 from django.utils.datastructures import MultiValueDict
 from django.utils.safestring import SafeString
 
 from .. import compat
-from .hints import STORABLE, base_of, is_a, is_dataclass, is_model
+from ..payloads import Noted
+from .hints import STORABLE, base_of, is_a, is_dataclass, is_model, real
 
 Path = tuple[str | int, ...]
+#: Says of an instance of a subclass whether the plain value that it equals will do.
+Waiver = Callable[[Any], bool]
 _ABSENT = object()
 _SCALARS = frozenset({str, int, float, bool})
+#: Libraries hand out subclasses of these in their place, as numpy and pendulum do.
+_QUANTITIES = (float, Decimal, UUID, date, time, timedelta)
+#: The flag of a class that is written in C, and so may hold more than its attributes.
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class Allow(IntEnum):
@@ -37,12 +46,21 @@ class Difference:
     why: str
 
 
-def difference(sent: Any, back: Any, allow: Allow) -> Difference | None:
-    return _Comparison().of(sent, back, allow)
+def anything(value: Any) -> bool:
+    return True
+
+
+def nothing(value: Any) -> bool:
+    return False
+
+
+def difference(sent: Any, back: Any, allow: Allow, waiver: Waiver = nothing) -> Difference | None:
+    return _Comparison(waiver).of(sent, back, allow)
 
 
 class _Comparison:
-    def __init__(self) -> None:
+    def __init__(self, waiver: Waiver) -> None:
+        self._waiver = waiver
         #: Attributes that are not stored may refer to the object that has them.
         self._open: set[tuple[int, int]] = set()
 
@@ -50,6 +68,8 @@ class _Comparison:
         if sent is back or (type(sent) in _SCALARS and type(sent) is type(back) and sent == back):
             return None
         sent = compat.evaluated(sent)
+        if type(sent) is Noted and allow >= Allow.CONVERTED:
+            return None  # It comes from a stored payload, and its note says what it becomes.
         if (pair := (id(sent), id(back))) in self._open:
             return None
         self._open.add(pair)
@@ -67,19 +87,34 @@ class _Comparison:
                 return self._of_items(sent, back, allow)
             if _is_ordinary_dict(was) and now in (dict, MultiValueDict):
                 return self._of_entries(sent, back, allow)
-            if is_a(was, Choices | SafeString) and now in STORABLE and sent == back:
-                return None
+            if self._may_be_plain(sent, now):
+                return self._of_contents(sent, back, allow)
         if allow >= Allow.CONVERTED and _is_plain(was):
             if was in (list, tuple) and is_a(now, tuple):
                 # A named tuple may have added its defaults.
                 return self._of_items(sent, back[: len(sent)], allow)
             if was in (list, tuple) and now in (set, frozenset):
                 return None
+            if is_dataclass(now) and isinstance(sent, dict):
+                # Its constructor may change any value, so only the loss of a type counts.
+                pairs = ((name, each, getattr(back, name, _ABSENT)) for name, each in sent.items())
+                equal = (p for p in pairs if not difference(p[1], p[2], allow, anything))
+                return self._first(equal, allow)
             if is_a(now, Enum) or is_dataclass(now) or is_model(now):
                 return None
         if back is _ABSENT or sent is _ABSENT:
             return Difference((), "would be lost" if back is _ABSENT else "would be added")
         return Difference((), f"is a {was.__name__}, but would come back as {now.__name__}")
+
+    def _may_be_plain(self, sent: Any, now: type) -> bool:
+        """Whether it is of a subclass, and may come back as this plain type."""
+        was = _kind(sent)
+        if was in STORABLE or now not in STORABLE:
+            return False
+        if not (issubclass(was, now) or (issubclass(was, tuple) and now is list)):
+            return False
+        is_quantity = issubclass(was, _QUANTITIES) and not issubclass(was, Enum)
+        return is_quantity or issubclass(was, Choices | SafeString) or self._waiver(sent)
 
     def _of_one_type(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
         kind = _kind(sent)
@@ -89,19 +124,24 @@ class _Comparison:
             return self._of_named(_state(sent), _state(back), allow)
         if isinstance(sent, Enum):
             return None if sent == back else _CHANGED
+        if kind.__eq__ is object.__eq__:
+            found = self._of_named(_state(sent), _state(back), allow)
+            return found or (self.of(_hidden(sent), _hidden(back), allow) and _CHANGED)
+        if (found := self._of_contents(sent, back, allow)) or not base_of(kind):
+            return found
+        if isinstance(sent, defaultdict) and sent.default_factory is not back.default_factory:
+            found = Difference((), "would lose its default_factory; annotate it as a dict")
+        found = found or self._of_named(_state(sent), _state(back), allow)
+        return None if found and allow >= Allow.PLAINER and self._waiver(sent) else found
+
+    def _of_contents(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
         if isinstance(sent, Mapping):
-            found = self._of_entries(sent, back, allow)
-        elif isinstance(sent, list | tuple | deque):
-            found = self._of_items(sent, back, allow)
-        elif isinstance(sent, Set):
-            found = self._of_sets(sent, back, allow)
-        elif kind.__eq__ is object.__eq__:
-            return self._of_named(_state(sent), _state(back), allow)
-        else:
-            found = None if _are_equal(sent, back) else _CHANGED
-        if not found and base_of(kind):
-            return self._of_named(_state(sent), _state(back), allow)
-        return found
+            return self._of_entries(sent, back, allow)
+        if isinstance(sent, list | tuple | deque):
+            return self._of_items(sent, back, allow)
+        if isinstance(sent, Set):
+            return self._of_sets(sent, back, allow)
+        return None if _are_equal(sent, back) else _CHANGED
 
     def _of_models(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
         found = self._of_named(_model_state(sent), _model_state(back), allow)
@@ -125,8 +165,6 @@ class _Comparison:
             sent, back = dict(sent.lists()), dict(back.lists())
         if len(sent) != len(back):
             return _RESIZED
-        if isinstance(sent, defaultdict) and sent.default_factory is not back.default_factory:
-            return Difference((), "would lose its default_factory")
         by_key = {key: (key, each) for key, each in back.items()}
         for at, ((key, each), beside) in enumerate(zip(sent.items(), back.items(), strict=True)):
             key_back, each_back = by_key.get(key, beside)
@@ -166,9 +204,7 @@ _RESIZED = Difference((), "would come back with another number of items")
 
 
 def _kind(value: Any) -> Any:
-    """Return its class. While freezegun holds the clock, a date may be of either of two."""
-    kind = type(value)
-    return kind.__base__ if kind.__module__ == "freezegun.api" else kind
+    return dict if type(value) is Noted else real(type(value))
 
 
 def _is_ordinary_dict(kind: type) -> bool:
@@ -202,6 +238,14 @@ def _state(value: Any) -> dict[str, Any]:
     names = [each.name for each in fields(value)] if is_dataclass(kind) else []
     names += [name for name in getattr(value, "__dict__", ()) if not _is_cache(kind, name)]
     return {name: getattr(value, name, _ABSENT) for name in names + slots if name[:2] != "__"}
+
+
+def _hidden(value: Any) -> Any:
+    """Return what pickle would keep of an object such as a BytesIO. Of a lock it keeps nothing."""
+    if any(base.__flags__ & _IMMUTABLE_TYPE for base in type(value).__mro__[:-1]):
+        with suppress(Exception):
+            return value.__reduce_ex__(4)[1:3]
+    return None
 
 
 def _slots(kind: type) -> Iterable[str]:

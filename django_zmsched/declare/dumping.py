@@ -1,8 +1,10 @@
 """Turns a value into a plain form and a note, from which `loading` makes it again."""
 
 from collections import abc, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
+from functools import cache
 from types import NoneType
 from typing import Any, Literal, Union
 
@@ -11,11 +13,13 @@ from django.utils.datastructures import MultiValueDict
 from .. import compat, payloads
 from ..exceptions import InvalidPayload
 from . import hints, loading, notes, pydantics
-from .comparing import Allow, difference
+from .comparing import Allow, Waiver, anything, difference, nothing
 from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
 from .notes import NONE, Misfit, Note
 
 Dumped = tuple[Any, Note]
+#: A model's field: its plain form, the note about it as a field, and whether nothing is lost.
+_Field = tuple[Any, Note, bool]
 #: How a union's member is chosen: whether plain values must be as annotated, and what may change.
 _PASSES = (
     (True, Allow.NOTHING),
@@ -31,16 +35,29 @@ class Dumper:
     What is not as annotated is left as it is, for `payloads` to take or to refuse.
     """
 
-    def __init__(self, *, careful: bool) -> None:
+    def __init__(self, waiver: Waiver, *, careful: bool, converts: bool = True) -> None:
+        self.waiver = waiver
         #: Whether each dataclass is tried with its constructor. Few need that, and it is slow.
         self._careful = careful
+        #: Whether a plain value may become the object that it describes.
+        self._converts = converts
         #: Whether a reader that ignores the notes would get other values.
         self.needs_notes = False
 
     def dump(self, value: Any, hint: Any) -> Dumped:
         if not need(hint):
             return value, NONE
-        value = compat.evaluated(value)
+        if type(value := compat.evaluated(value)) is payloads.Noted and self._converts:
+            # It comes from a stored payload, so it has been dumped before.
+            if not is_plain(value):
+                raise Misfit("is part of a stored payload, so only plain values can be put in it")
+            return value, NONE
+        plain, note = self._dump(value, hint)
+        if note and type(plain) in (dict, payloads.Noted):
+            return payloads.Noted(*notes.detached(plain, note), needed=self.needs_notes), NONE
+        return plain, note
+
+    def _dump(self, value: Any, hint: Any) -> Dumped:
         own, (kind, args) = type(value), parts(hint)
         if kind is Union:
             return self._one_of(value, hints.members(hint))
@@ -50,6 +67,15 @@ class Dumper:
             if own is not kind:
                 raise Misfit(f"is a {own.__name__}, but would come back as {kind.__name__}")
             return self._model(value) if hints.is_model(kind) else self._dataclass(value, hint)
+        if not self._converts and _would_convert(value, kind) and is_plain(value, anything):
+            return value, {notes.AS_IS: True}
+        if hints.is_model(kind) and is_a(own, dict) and not is_plain(value):
+            # Only the model can say what becomes of the objects in it.
+            try:
+                model = kind.model_validate(notes.copied(value))
+            except Exception:
+                return value, NONE
+            return self._model(model)
         base = hints.base_of(kind)
         plain, note = self._container(value, base or kind, kind, args)
         if base and own is kind:
@@ -105,7 +131,7 @@ class Dumper:
             return key, None
         with suppress(Misfit, ValueError):
             text = loading.spell_key(key)
-            if not difference(key, loading.read_key(text, hint), Allow.PLAINER):
+            if not difference(key, loading.read_key(text, hint), Allow.PLAINER, self.waiver):
                 return text, None
         dumped = self.dump(key, hint)
         with suppress(Misfit):
@@ -129,7 +155,8 @@ class Dumper:
         readers = [each for each in members if _fits((plain, note), each)]
         if member is None or readers == [member]:
             return plain, note
-        return plain, {**note, notes.MEMBER: hints.label(member)}
+        check = {} if isinstance(plain, list | dict) else {notes.CHECK: notes.checksum(plain)}
+        return plain, {**note, **check, notes.MEMBER: hints.label(member)}
 
     def _choose(self, value: Any, members: list[Any]) -> tuple[Any, Dumped]:
         """Return the member that gives the value back best, or None, and the value dumped by it."""
@@ -146,7 +173,7 @@ class Dumper:
                 except Misfit as misfit:
                     refusals[at] = misfit
                     continue
-                if _gives_back(value, dumped[at], member, allow, exact=exact):
+                if _gives_back(value, dumped[at], member, allow, self.waiver, exact=exact):
                     return member, dumped[at]
         if refusals:
             raise refusals[min(refusals)]
@@ -170,72 +197,136 @@ class Dumper:
         }
         plain = {name: each[0] for name, each in fields.items()}
         note = notes.gathered((name, each[1]) for name, each in fields.items())
-        if not self._careful or _gives_back(value, (plain, note), hint, Allow.CONVERTED):
+        has_code = hints.has_own_constructor(type(value))
+        if not (has_code or self._careful):
             return plain, note
-        # Its constructor may scale a price, say, which must not happen a second time.
+        # Its constructor may scale a price or read the clock, which must not happen a second time.
+        kept = plain, {**note, notes.KEPT: list(fields)}
         bare = plain, {**note, notes.BARE: True}
-        if not _gives_back(value, bare, hint, Allow.CONVERTED):
-            with suppress(Misfit):
-                _back((plain, note), hint)
-                return plain, note
-            return bare
         try:
             made = _back((plain, note), hint)
+            if not difference(value, made, Allow.CONVERTED, self.waiver):
+                return kept if has_code else (plain, note)
             self.needs_notes |= any(getattr(made, n) != getattr(value, n) for n in fields)
         except (Misfit, AttributeError):
-            self.needs_notes = True
-        return bare
+            made, self.needs_notes = None, True
+        for dumped in (kept, bare):
+            if _gives_back(value, dumped, hint, Allow.CONVERTED, self.waiver):
+                return dumped
+        return bare if made is None else kept
 
     def _model(self, model: Any) -> Dumped:
-        kind, path = type(model), None
-        for plain in pydantics.plain_forms(model):
-            try:
-                back = pydantics.validated(kind, plain)
-            except Exception:
-                continue
-            sent, read = pydantics.values_of(model), pydantics.values_of(back)
-            is_changed = any(sent.get(name) != read.get(name) for name in kind.model_fields)
-            note = self._amendments(model, back)
-            if not (found := difference(model, back, Allow.PLAINER)):
-                self.needs_notes |= is_changed
-                return plain, note
-            path = path or found.path
+        kind, sent, path = type(model), pydantics.values_of(model), None
+        field = cache(lambda name: self._field(sent[name], pydantics.annotation_of(kind, name)))
+        for form in pydantics.plain_forms(model):
+            for in_place in (True, False):
+                try:
+                    read = loading.load(form, kind, NONE, exact=True)
+                    plain, note = self._amended(model, read, form, field, in_place=in_place)
+                    back = loading.load(plain, kind, note, exact=True) if note else read
+                except Misfit:
+                    continue
+                if not (found := difference(model, back, Allow.PLAINER, self.waiver)):
+                    unnoted = pydantics.values_of(read)
+                    self.needs_notes |= any(
+                        sent.get(n) != unnoted.get(n) for n in kind.model_fields
+                    )
+                    return plain, note
+                path = path or found.path
         raise Misfit(
             f"is {'in ' if path else ''}a {kind.__name__} that its own JSON does not give back "
             "whole, as when a field is secret, excluded or private",
             path or (),
         )
 
-    def _amendments(self, model: Any, back: Any) -> Note:
-        """Note what `back` lacks of `model`, and amend it as a reader of the note will."""
-        note = dict(pydantics.note_set_fields(model, back))
-        pydantics.restore_set_fields(back, note)
-        kind, read = type(model), pydantics.values_of(back)
+    def _amended(
+        self,
+        model: Any,
+        back: Any,
+        plain: Any,
+        field: Callable[[str], _Field | None],
+        *,
+        in_place: bool,
+    ) -> Dumped:
+        """Add to a model's JSON, which gives `back`, what is needed to give the model.
+
+        A field that the JSON changes is stored `in_place` if the validators take that, since an
+        edit then meets its only copy.
+        """
+        kind: Any = type(model)
+        read = pydantics.values_of(back)
+        note = pydantics.note_set_fields(model, back)
         for name, each in pydantics.values_of(model).items():
             # A field may be excluded so that it is never stored.
             if pydantics.is_excluded(kind, name):
                 continue
-            if name in read and not difference(each, read[name], Allow.PLAINER):
+            differs = name not in read or difference(each, read[name], Allow.PLAINER, self.waiver)
+            if not (differs or pydantics.has_validators(kind)) or not (dumped := field(name)):
                 continue
-            note.pop(f".{name}", None)
-            if _gives_back(each, (each, NONE), Any, Allow.NOTHING):
-                note.setdefault(notes.PLAIN, {})[name] = each
-                pydantics.put(back, name, each)
+            own, about, is_whole = dumped
+            if not (differs or is_whole):
                 continue
-            with suppress(Misfit):
-                dumped = self._carefully(each, hint := pydantics.annotation_of(kind, name))
-                pydantics.put(back, name, _back(dumped, hint))
-                note.setdefault(notes.TYPED, {})[name] = dumped
-        return note
+            note.setdefault(notes.KEPT, []).append(name)
+            if notes.SET in (earlier := note.pop(f".{name}", NONE)):
+                about = {**about, notes.SET: earlier[notes.SET]}
+            key, entry = pydantics.key_of(kind, plain, name), pydantics.entry_of(kind, plain, name)
+            may_replace = (differs and in_place) or notes.spelt(own) == notes.spelt(entry)
+            if may_replace and key is not None:
+                plain = {**plain, key: own}
+            elif may_replace and pydantics.is_root(kind):
+                plain, inner = notes.detached(own, about.get(notes.INNER, NONE))
+                about = {**about, notes.INNER: inner} if inner else about
+            else:
+                about = {**about, notes.COPY: own}
+            note |= notes.gathered([(name, dict(about))])
+        for name in pydantics.values_of(model):
+            if notes.about(note, name).keys() - {notes.INNER, notes.LOOSE}:
+                entry = pydantics.entry_of(kind, plain, name)
+                note[f".{name}"][notes.CHECK] = notes.checksum(entry)
+        return plain, note
+
+    def _field(self, value: Any, hint: Any) -> _Field | None:
+        """Dump a model's field by its annotation. Return None if that does not bring it back."""
+        with suppress(Misfit):
+            plain, note = _stored(self._carefully(value, hint))
+            about: dict[str, Any] = {notes.INNER: note} if note else {}
+            try:
+                back = loading.load(plain, hint, note, exact=True)
+            except Misfit:
+                back, about[notes.LOOSE] = loading.load(plain, hint, note), True
+            if not difference(value, back, Allow.NOTHING):
+                return plain, about, True
+            if is_plain(value) and not difference(value, plain, Allow.NOTHING):
+                return plain, {notes.INNER: {notes.AS_IS: True}}, True
+            if not difference(value, back, Allow.PLAINER, self.waiver):
+                return plain, about, False
+        return None
+
+
+def is_plain(value: Any, waiver: Waiver = nothing) -> bool:
+    """Whether it can be stored without an annotation."""
+    return _gives_back(value, (value, NONE), Any, Allow.PLAINER, waiver)
+
+
+def _would_convert(value: Any, kind: Any) -> bool:
+    """Whether this class would be made of a value that is not yet of it."""
+    is_made = is_a(kind, Enum | tuple) or hints.is_model(kind) or hints.is_dataclass(kind)
+    return kind is Literal or ((is_made or kind in SETS) and not isinstance(value, kind))
+
+
+def _stored(dumped: Dumped) -> Dumped:
+    """Return it as a reader would find it."""
+    try:
+        text = payloads.encode_exactly(payloads.Noted({"": dumped[0]}, dumped[1]), "")[0]
+        whole, note = notes.detached(payloads.decode(text), NONE)
+    except InvalidPayload:
+        raise Misfit("cannot be stored") from None
+    return whole[""], note
 
 
 def _back(dumped: Dumped, hint: Any, *, exact: bool = False) -> Any:
     """Return what a reader would make of it."""
-    try:
-        text = payloads.encode_exactly(list(dumped), "")[0]
-        plain, note = payloads.decode(text)
-    except InvalidPayload:
-        raise Misfit("cannot be stored") from None
+    plain, note = _stored(dumped)
     return loading.load(plain, hint, note, exact=exact)
 
 
@@ -248,9 +339,9 @@ def _fits(dumped: Dumped, hint: Any) -> bool:
 
 
 def _gives_back(
-    value: Any, dumped: Dumped, hint: Any, allow: Allow, *, exact: bool = False
+    value: Any, dumped: Dumped, hint: Any, allow: Allow, waiver: Waiver, *, exact: bool = False
 ) -> bool:
     try:
-        return not difference(value, _back(dumped, hint, exact=exact), allow)
+        return not difference(value, _back(dumped, hint, exact=exact), allow, waiver)
     except Misfit:
         return False

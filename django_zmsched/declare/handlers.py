@@ -134,9 +134,14 @@ class Handler:
         return [arguments.pop(name) for name in names]
 
     @cached_property
-    def shapes(self) -> dict[str, Any]:
+    def annotations(self) -> dict[str, Any]:
         """Read on first use, since an annotation may name a class that is defined further down."""
         return hints.of_parameters(self.function)
+
+    @cached_property
+    def shapes(self) -> dict[str, Any]:
+        """The annotations, or an empty dict if none of them needs anything."""
+        return self.annotations if any(map(hints.need, self.annotations.values())) else {}
 
     @cached_property
     def returns(self) -> Any:
@@ -157,6 +162,8 @@ class Handler:
         """Return the arguments' text, and whether they fit annotations that will be followed."""
         if self.is_adapted:
             return payloads.encode(arguments, "argument"), False
+        if not self.shapes:
+            return roundtrip.encode_plainly(arguments, "argument", self.annotations), False
         return roundtrip.encode_arguments(job, self.shapes, arguments)
 
     def loaded(self, arguments: Mapping[str, Any], *, strict: bool = True) -> dict[str, Any]:

@@ -52,14 +52,13 @@ class Need(IntEnum):
 
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the annotations by name, or an empty dict if none of them needs anything."""
+    """Return the annotations by name."""
     names = _names_seen_by(function)
-    hints = {
+    return {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
         for name, each in compat.signature(function).parameters.items()
         if name != "ctx"
     }
-    return hints if any(map(need, hints.values())) else {}
 
 
 def of_result(function: Callable[..., Any]) -> Any:
@@ -115,8 +114,13 @@ def parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
         elif _is_alias(kind):
             hint = _filled(_meaning(kind), dict(zip(kind.__type_params__, args, strict=False)))
         else:
-            return Union if kind is UnionType else kind, args
+            return Union if kind is UnionType else real(kind), args
     return hint, ()
+
+
+def real(kind: Any) -> Any:
+    """Return the class itself, or the one for which freezegun has put it in."""
+    return kind.__base__ if getattr(kind, "__module__", "") == "freezegun.api" else kind
 
 
 @cache
@@ -197,6 +201,12 @@ def is_model(kind: Any) -> bool:
 
 def is_dataclass(kind: Any) -> bool:
     return isinstance(kind, type) and dataclasses.is_dataclass(kind)
+
+
+def has_own_constructor(kind: Any) -> bool:
+    """Whether making this dataclass runs code that `dataclass` did not write."""
+    code = getattr(kind.__init__, "__code__", None)
+    return hasattr(kind, "__post_init__") or code is None or code.co_filename != "<string>"
 
 
 def is_typed_dict(kind: Any) -> bool:

@@ -6,7 +6,7 @@ The class always comes from the annotation. A row holds none, so it cannot have 
 import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date
+from datetime import date, datetime, time, timedelta
 from enum import Enum
 from types import NoneType
 from typing import Any, Literal, Union
@@ -15,6 +15,7 @@ from uuid import UUID
 from django.utils.datastructures import MultiValueDict
 
 from . import hints, notes, pydantics
+from .comparing import Allow, anything, difference
 from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
 from .notes import Misfit, Note
 
@@ -27,6 +28,9 @@ def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
     """Return the value, or raise `Misfit`. With `exact`, plain values too must be as annotated."""
     if not exact and not need(hint):
         return value
+    value, note = notes.detached(value, note)
+    if notes.AS_IS in note:
+        return value
     kind, args = parts(hint)
     if kind is Union:
         return _one_of(value, hints.members(hint), note, exact)
@@ -35,7 +39,7 @@ def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
     if is_a(kind, Enum):
         return _member(value, kind, exact)
     if hints.is_model(kind) and (value is not None or exact or notes.MEMBER in note):
-        return _made(kind, lambda: amended(pydantics.validated(kind, value), note))
+        return _made(kind, lambda: _model(value, kind, note))
     if value is None and not exact:
         return None
     if hints.is_dataclass(kind):
@@ -43,11 +47,29 @@ def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
     if base := hints.base_of(kind):
         plain = _container(value, base, kind, args, note, exact)
         if notes.FACTORY in note:
-            return _made(kind, lambda: kind(notes.FACTORIES.get(note[notes.FACTORY]), plain))
+            return _made(kind, lambda: kind(_factory(note[notes.FACTORY], args), plain))
         if notes.SUBCLASS in note:
-            return _made(kind, lambda: kind(plain))
+            return _made(kind, lambda: _as_subclass(plain, kind))
         return plain
     return _container(value, kind, kind, args, note, exact)
+
+
+def _factory(name: str, args: tuple[Any, ...]) -> Any:
+    """Return a `defaultdict`'s factory: the class of its values, or one that needs no import."""
+    annotated = parts(args[-1])[0] if args else None
+    return annotated if getattr(annotated, "__name__", None) == name else notes.FACTORIES.get(name)
+
+
+def _as_subclass(plain: Any, kind: Any) -> Any:
+    if isinstance(plain, datetime | time):
+        day = plain.timetuple()[:3] if isinstance(plain, datetime) else ()
+        clock = plain.hour, plain.minute, plain.second, plain.microsecond
+        return kind(*day, *clock, tzinfo=plain.tzinfo, fold=plain.fold)
+    if isinstance(plain, date):
+        return kind(plain.year, plain.month, plain.day)
+    if isinstance(plain, timedelta):
+        return kind(plain.days, plain.seconds, plain.microseconds)
+    return kind(str(plain) if isinstance(plain, UUID) else plain)
 
 
 def _container(
@@ -144,7 +166,11 @@ def _one_of(value: Any, members: list[Any], note: Note, exact: bool) -> Any:
     if chosen := note.get(notes.MEMBER):
         for each in members:
             if hints.label(each) == chosen:
-                return load(value, each, note, exact=exact)
+                if not notes.is_stale(note, value):
+                    return load(value, each, note, exact=exact)
+                with suppress(Misfit):
+                    return load(value, each, note, exact=True)
+                note = notes.NONE
     others = [each for each in members if each is not NoneType]
     if value is None and others != members:
         return None
@@ -186,15 +212,29 @@ def _member(value: Any, kind: Any, exact: bool) -> Any:
         raise Misfit(f"is no member of {kind.__name__}") from None
 
 
-def amended(model: Any, note: Note) -> Any:
-    """Give a model back what its own JSON did not hold."""
-    if note:
-        for name, plain in note.get(notes.PLAIN, {}).items():
-            pydantics.put(model, name, plain)
-        for name, (plain, inner) in note.get(notes.TYPED, {}).items():
-            hint = pydantics.annotation_of(type(model), name)
-            pydantics.put(model, name, load(plain, hint, inner))
-        pydantics.restore_set_fields(model, note)
+def _model(value: Any, kind: Any, note: Note) -> Any:
+    """Validate a model, and give it back what its validators or its own JSON have changed."""
+    model = pydantics.validated(kind, value)
+    if not note:
+        return model
+    read = pydantics.values_of(model)
+    edited = {
+        f".{name}"
+        for name in read
+        if notes.is_stale(notes.about(note, name), pydantics.entry_of(kind, value, name))
+    }
+    for name in note.get(notes.KEPT, ()):
+        about = notes.about(note, name)
+        is_stored = pydantics.is_root(kind) or pydantics.key_of(kind, value, name) is not None
+        if f".{name}" in edited if notes.COPY in about else not is_stored:
+            continue
+        stored = about.get(notes.COPY, pydantics.entry_of(kind, value, name))
+        hint, inner = pydantics.annotation_of(kind, name), about.get(notes.INNER, notes.NONE)
+        with suppress(Misfit):  # After an edit, it may be a text that only pydantic can read.
+            kept = load(stored, hint, inner, exact=notes.LOOSE not in about)
+            if name not in read or difference(kept, read[name], Allow.NOTHING):
+                pydantics.put(model, name, kept)
+    pydantics.restore_set_fields(model, {key: note[key] for key in note.keys() - edited})
     return model
 
 
@@ -206,7 +246,15 @@ def _dataclass(value: Any, kind: Any, args: tuple[Any, ...], note: Note, exact: 
         later = {f.name: _default(f) for f in fields if f.init and f.name not in given} | given
     else:
         later = {f.name: given[f.name] for f in fields if not f.init and f.name in given}
-        made = kind(**{name: each for name, each in given.items() if name not in later})
+        kept = [name for name in note.get(notes.KEPT, ()) if name in given and name not in later]
+        passed = given | {name: notes.copied(given[name]) for name in kept}
+        made = kind(**{name: each for name, each in passed.items() if name not in later})
+        # What it has only given another type, such as a tuple for a list, stays as it made it.
+        later |= {
+            name: given[name]
+            for name in kept
+            if difference(getattr(made, name, None), given[name], Allow.PLAINER, anything)
+        }
     for name, each in later.items():
         object.__setattr__(made, name, each)
     return made

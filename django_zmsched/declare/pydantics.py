@@ -5,11 +5,15 @@ import json
 from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from . import notes
 from .hints import is_dataclass, is_model
 from .notes import Note
+
+#: The parts of a schema that have no say in what a stored value becomes.
+_IDLE = ("metadata", "serialization", "default")
 
 
 def plain_forms(model: Any) -> Iterator[Any]:
@@ -27,7 +31,48 @@ def plain_forms(model: Any) -> Iterator[Any]:
 
 
 def validated(kind: Any, plain: Any) -> Any:
-    return kind.model_validate_json(json.dumps(plain, default=str))
+    """Return the model. A Decimal or a date in `plain` becomes text only if it has to."""
+    try:
+        text = json.dumps(plain)
+    except TypeError:
+        with suppress(Exception):
+            return kind.model_validate(notes.copied(plain))
+        model = kind.model_validate_json(json.dumps(plain, default=str))
+        with suppress(Exception):  # A strict model takes a list for a tuple only from JSON.
+            return kind.model_validate(notes.copied(plain), strict=False)
+        return model
+    return kind.model_validate_json(text)
+
+
+@cache
+def has_validators(kind: Any) -> bool:
+    """Whether reading it runs code, which may set a field by the clock or the language."""
+    waiting = [kind.__pydantic_core_schema__]
+    while waiting:
+        if isinstance(each := waiting.pop(), list | tuple):
+            waiting += each
+        elif isinstance(each, abc.Mapping):
+            if each.get("function") or each.get("post_init") or each.get("custom_init"):
+                return True
+            is_schema = isinstance(each.get("type"), str)
+            waiting += [part for key, part in each.items() if not (is_schema and key in _IDLE)]
+    return False
+
+
+def is_root(kind: Any) -> bool:
+    return bool(getattr(kind, "__pydantic_root_model__", False))
+
+
+def key_of(kind: Any, plain: Any, name: str) -> str | None:
+    """Return the key under which a model's JSON has this field, or None."""
+    alias = getattr(kind.model_fields.get(name), "serialization_alias", None)
+    keys = plain if isinstance(plain, dict) and not is_root(kind) else ()
+    return next((each for each in (alias, name) if each in keys), None)
+
+
+def entry_of(kind: Any, plain: Any, name: str) -> Any:
+    """Return the part of a model's JSON that holds this field, or else all of it."""
+    return plain if (key := key_of(kind, plain, name)) is None else plain[key]
 
 
 def values_of(model: Any) -> dict[str, Any]:
@@ -53,25 +98,26 @@ def put(model: Any, name: str, value: Any) -> None:
         model.model_extra[name] = value
 
 
-def note_set_fields(sent: Any, back: Any) -> Note:
-    """Note the fields that were set, for each model in `back` that has others."""
+def note_set_fields(sent: Any, back: Any) -> dict[str, Any]:
+    """Note each field that is set in a model of `sent` and not in that of `back`, or vice versa."""
     others = _parts(back)
     note = notes.gathered(
         (place, note_set_fields(each, others[place]))
         for place, each in _parts(sent).items()
         if type(each) is type(others.get(place)) and each is not None
     )
-    if is_model(type(sent)) and sent.model_fields_set != back.model_fields_set:
-        note[notes.SET] = sorted(sent.model_fields_set)
+    if is_model(type(sent)):
+        for name in sorted(sent.model_fields_set ^ back.model_fields_set):
+            note.setdefault(f".{name}", {})[notes.SET] = name in sent.model_fields_set
     return note
 
 
 def restore_set_fields(value: Any, note: Note) -> None:
-    if notes.SET in note and is_model(type(value)):
-        known = values_of(value).keys()
-        object.__setattr__(value, "__pydantic_fields_set__", known & note[notes.SET])
     for place, each in _parts(value).items():
         if inner := notes.about(note, place):
+            if notes.SET in inner and is_model(type(value)):
+                fields = value.model_fields_set
+                (fields.add if inner[notes.SET] else fields.discard)(place)
             restore_set_fields(each, inner)
 
 
@@ -102,7 +148,7 @@ def _with_factories_set(model: Any) -> Any:
 def _with_sets_sorted(dumped: Any, value: Any) -> Any:
     """pydantic lists a set in the order of its hashes, which differs from process to process."""
     if is_model(type(value)):
-        if getattr(value, "__pydantic_root_model__", False):
+        if is_root(type(value)):
             return _with_sets_sorted(dumped, value.root)
         fields = type(value).model_fields
         aliased = {f.serialization_alias: getattr(value, name) for name, f in fields.items()}

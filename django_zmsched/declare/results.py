@@ -15,10 +15,8 @@ _WHAT = "the result"
 
 def dump(handler: Handler, value: object) -> str:
     """Return the result as JSON in ASCII, or raise `InvalidPayload` with the cause."""
-    if handler.is_adapted:
+    if handler.is_adapted or not hints.need(handler.returns):
         text = payloads.encode(value, _WHAT)
-    elif not hints.need(handler.returns):
-        text = roundtrip.encode_plainly(value, _WHAT)
     else:
         text, is_typed = roundtrip.encode_one(value, handler.returns, _WHAT)
         if is_typed:

@@ -5,28 +5,38 @@ and loads it, and compares the outcome with the original. So it holds for any ty
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from .. import payloads
 from ..common.logs import logger
 from ..exceptions import InvalidPayload
-from . import loading, notes
-from .comparing import Allow, difference
-from .dumping import Dumper
+from . import loading, notes, waivers
+from .comparing import Allow, Waiver, anything, difference
+from .dumping import Dumper, is_plain
 from .hints import OTHERS
 from .notes import Misfit, Note
 
 _ARGUMENT = "argument"
 
 
-def encode_plainly(value: Any, what: str) -> str:
-    """Return the text of a value that has no annotation to bring it back."""
-    text, is_sure = payloads.encode_exactly(value, what)
-    if not is_sure and (found := difference(value, payloads.decode(text), Allow.PLAINER)):
-        payloads.refuse(what, found.path, f"{found.why}; annotate it, or give a plain value")
+def encode_plainly(
+    arguments: Mapping[str, Any], what: str, hints: Mapping[str, Any] | None = None
+) -> str:
+    """Return the text of arguments whose annotations are unknown, or bring nothing back."""
+    text, is_sure = payloads.encode_exactly(arguments, what)
+    if is_sure:
+        return text
+    waiver = _waiver(hints or {}, arguments)
+    if found := difference(arguments, payloads.decode(text), Allow.PLAINER, waiver):
+        other = "" if hints is None else ", or annotate it with the type that the handler needs"
+        payloads.refuse(what, found.path, f"{found.why}; give a plain value{other}")
     return text
+
+
+def _waiver(hints: Mapping[str, Any], arguments: Mapping[str, Any]) -> Waiver:
+    return waivers.of((value, _hint(hints, name)) for name, value in arguments.items())
 
 
 def encode_arguments(
@@ -36,17 +46,16 @@ def encode_arguments(
 
     A plain value that does not fit gets a warning, and will be passed on as it is.
     """
-    if not hints:
-        return encode_plainly(arguments, _ARGUMENT), False
-    if isinstance(arguments, payloads.Noted):
+    if isinstance(arguments, payloads.Noted) and not arguments.note:
         # These were dumped before, for a schedule, and have been decoded for one of its jobs.
         text = payloads.encode(arguments, _ARGUMENT)
         misfits = _load_each(hints, payloads.decode(text))[1]
     else:
+        waiver = _waiver(hints, arguments)
         try:
-            text, misfits = _encode_checked(hints, arguments, Dumper(careful=False))
+            text, misfits = _encode_checked(hints, arguments, Dumper(waiver, careful=False))
         except InvalidPayload:
-            text, misfits = _encode_checked(hints, arguments, Dumper(careful=True))
+            text, misfits = _encode_checked(hints, arguments, Dumper(waiver, careful=True))
     for name, misfit in misfits.items():
         _warn(f"{job}: {_ARGUMENT} {name!r} {misfit.why}")
     return text, not misfits
@@ -65,10 +74,18 @@ def load_arguments(
 def _encode_checked(
     hints: Mapping[str, Any], arguments: Mapping[str, Any], dumper: Dumper
 ) -> tuple[str, dict[str, Misfit]]:
-    dumped = {}
+    dumped, earlier = {}, {}
+    if isinstance(arguments, payloads.Noted):
+        # An argument of a stored payload keeps its note, unless an object has taken its place.
+        dumper.needs_notes = arguments.needed
+        earlier = {
+            name: (value, about)
+            for name, value in arguments.items()
+            if (about := notes.about(arguments.note, name)) and is_plain(value)
+        }
     for name, value in arguments.items():
         with _blaming(_ARGUMENT, name):
-            dumped[name] = dumper.dump(value, _hint(hints, name))
+            dumped[name] = earlier.get(name) or dumper.dump(value, _hint(hints, name))
     plain = {name: each[0] for name, each in dumped.items()}
     if note := notes.gathered((name, each[1]) for name, each in dumped.items()):
         plain = payloads.Noted(plain, note, needed=dumper.needs_notes)
@@ -76,7 +93,8 @@ def _encode_checked(
     loaded, misfits = _load_each(hints, payloads.decode(text))
     for name, value in arguments.items():
         with _blaming(_ARGUMENT, name):
-            if found := difference(value, loaded[name], Allow.CONVERTED):
+            found = difference(value, loaded[name], Allow.CONVERTED, dumper.waiver)
+            if found and name not in earlier:
                 raise misfits.get(name) or Misfit(found.why, found.path)
     return text, misfits
 
@@ -108,32 +126,39 @@ def _load(plain: Any, hint: Any, note: Note) -> Any:
 
 
 def encode_one(value: Any, hint: Any, what: str) -> tuple[str, bool]:
-    """Return the text of a value, and whether it needs its annotation.
+    """Return the text of a result, and whether it needs its annotation.
 
     If it does, the text is a list of its plain form and, if there is one, its note.
+    The handler has had its effect by now, so an equal plain value is better than a refusal.
     """
     try:
-        return _encode_one(value, hint, what, Dumper(careful=False))
+        text = payloads.encode_exactly(value, what)[0]
     except InvalidPayload:
-        return _encode_one(value, hint, what, Dumper(careful=True))
+        return _typed(value, hint, what, Allow.CONVERTED)[0], True
+    if difference(value, back := payloads.decode(text), Allow.NOTHING):
+        with suppress(InvalidPayload):
+            typed, loaded = _typed(value, hint, what, Allow.PLAINER)
+            if difference(back, loaded, Allow.NOTHING):
+                return typed, True
+    return text, False
 
 
-def _encode_one(value: Any, hint: Any, what: str, dumper: Dumper) -> tuple[str, bool]:
-    with _blaming(what):
-        plain, note = dumper.dump(value, hint)
-        text = payloads.encode_exactly(plain, what)[0]
-        if not difference(value, back := payloads.decode(text), Allow.NOTHING):
-            return text, False
-        typed = f"[{text},{payloads.encode_exactly(note, what)[0]}]" if note else f"[{text}]"
-        try:
-            loaded = load_one(typed, hint, what)
-        except InvalidPayload:
-            if difference(value, back, Allow.PLAINER):
-                raise
-            return text, False
-        if found := difference(value, loaded, Allow.CONVERTED):
-            raise Misfit(found.why, found.path)
-        return (typed, True) if difference(back, loaded, Allow.NOTHING) else (text, False)
+def _typed(
+    value: Any, hint: Any, what: str, allow: Allow, careful: bool = False
+) -> tuple[str, Any]:
+    """Return the text of a result with its note, and what a reader will make of it."""
+    try:
+        with _blaming(what):
+            plain, note = Dumper(anything, careful=careful, converts=False).dump(value, hint)
+            noted = [payloads.encode(note, what, payloads.MAX_BYTES_WITH_NOTES)] if note else []
+            text = f"[{','.join([payloads.encode_exactly(plain, what)[0], *noted])}]"
+            if found := difference(value, loaded := load_one(text, hint, what), allow, anything):
+                raise Misfit(found.why, found.path)
+    except InvalidPayload:
+        if careful:
+            raise
+        return _typed(value, hint, what, allow, careful=True)
+    return text, loaded
 
 
 def load_one(text: str, hint: Any, what: str) -> Any:

@@ -1,5 +1,7 @@
 """A result is stored and read by the handler's return annotation."""
 
+from collections import Counter, defaultdict
+from http import HTTPStatus
 from typing import Any
 
 import pytest
@@ -8,7 +10,7 @@ from django_zmsched import InvalidPayload, JobFunction, Prepared, payloads
 from django_zmsched.declare import results
 from django_zmsched.declare.handlers import Handler
 
-from .test_roundtrip import OwnInit, Patch, Point
+from .test_roundtrip import Box, OwnInit, Patch, Point
 from .test_shapes import LINE, Colour, Line, Size
 
 pytestmark = pytest.mark.once
@@ -56,6 +58,15 @@ def test_a_model_keeps_which_fields_were_set():
         (Size, 1),
         (Size, ("no", "member")),
         (list[int] | set[int], [3, 3, 1]),
+        (set[int], (3, 3, 1)),
+        (Patch, {"name": Size.SMALL.label, "rows": [(1, 2)]}),
+        (OwnInit, {"cents": Size.SMALL}),
+        (dict[int, tuple[int, int]], {"1": (1, 2)}),
+        (dict[str, int], Counter("aab")),
+        (dict, defaultdict(list, a=[1])),
+        (defaultdict, Counter("a")),
+        (int, HTTPStatus.OK),
+        (Any, [Counter("a"), defaultdict(list), HTTPStatus.OK, Point(1)]),
     ],
     ids=str,
 )
@@ -70,15 +81,41 @@ def test_a_plain_one_is_stored_and_read_plainly(hint, value):
     ("hint", "value", "why"),
     [
         (Any, {7: "declined"}, "the result has a key of type int"),
-        (Any, [Point(1)], "the result 0 is a Point"),
         (list[Size], [LINE], "the result 0 is of type Line"),
-        (Line, Line(1, 7), "the result 'size' is no member of Size"),
     ],
     ids=str,
 )
 def test_one_that_would_not_come_back_is_refused(hint, value, why):
     with pytest.raises(InvalidPayload, match=why):
         results.dump(returning(hint), value)
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "equal"),
+    [
+        (tuple[int, int], Point(1, 2), (1, 2)),
+        (dict[int, int], Counter([7]), {7: 1}),
+        (Box, Box(HTTPStatus.OK), Box(200)),
+    ],
+    ids=str,
+)
+def test_a_subclass_comes_back_as_the_plain_value_that_it_equals(hint, value, equal):
+    handler = returning(hint)
+    assert repr(results.load(handler, results.dump(handler, value))) == repr(equal)
+
+
+@pytest.mark.parametrize(
+    ("hint", "value"),
+    [
+        (list[OwnInit], [OwnInit(5), {"cents": 5}]),
+        (tuple[Colour, set[int]], (Colour.RED, [2, 2])),
+        (Line, Line(1, 7)),
+    ],
+    ids=str,
+)
+def test_a_plain_part_is_not_converted_either(hint, value):
+    handler = returning(hint)
+    assert repr(results.load(handler, results.dump(handler, value))) == repr(value)
 
 
 def test_one_that_no_longer_fits_is_not_read():

@@ -1,27 +1,29 @@
 """An argument comes back equal and of its type, or the enqueue is refused."""
 
 import enum
+import io
 import json
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import InitVar, dataclass, field
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Final, Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
 from django.http import QueryDict
+from django.utils import translation
 from django.utils.functional import SimpleLazyObject
 from django.utils.safestring import SafeString, mark_safe
 from freezegun import freeze_time
 
-from django_zmsched import DatabaseLeaseStore, InvalidPayload, Scheduler, enqueue, payloads
+from django_zmsched import DatabaseLeaseStore, InvalidPayload, Scheduler, enqueue, job, payloads
 from django_zmsched.declare import roundtrip
 from django_zmsched.models import Job
 from django_zmsched.testing import FakeClock, drain
@@ -78,6 +80,24 @@ class Guarded(pydantic.BaseModel):
     pin: str = pydantic.Field("", exclude=True)
     _token: str = ""
     _lock: Any = pydantic.PrivateAttr(default_factory=threading.Lock)
+
+
+class Upload(pydantic.BaseModel):
+    _body: io.BytesIO = pydantic.PrivateAttr(default_factory=io.BytesIO)
+
+
+class Stamp(pydantic.BaseModel):
+    """Its validator takes only what its serializer writes."""
+
+    at: Annotated[
+        datetime,
+        pydantic.PlainSerializer(datetime.timestamp),
+        pydantic.BeforeValidator(lambda seconds: datetime.fromtimestamp(seconds, UTC)),
+    ]
+
+
+class Strict(pydantic.BaseModel, strict=True, extra="allow"):
+    pair: tuple[int, int]
 
 
 @pydantic.dataclasses.dataclass
@@ -158,6 +178,85 @@ class Rows(list):
     pass
 
 
+class Moment(datetime):
+    pass
+
+
+class Day(date):
+    pass
+
+
+class Hour(time):
+    pass
+
+
+class Span(timedelta):
+    pass
+
+
+class Id(UUID):
+    pass
+
+
+class Float64(float):
+    pass
+
+
+def spoken(given=None):
+    return translation.get_language()
+
+
+@dataclass
+class Mail:
+    language: str = ""
+    day: date | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.language = self.headers["language"] = spoken()
+        self.day = date.today()  # noqa: DTZ011
+
+
+@dataclass
+class Tracked:
+    id: UUID
+
+    def __init__(self, id=None):
+        self.id = uuid4()
+
+
+@pydantic.dataclasses.dataclass
+class Letter:
+    language: Annotated[str, pydantic.AfterValidator(spoken)]
+
+
+class Notice(pydantic.BaseModel):
+    language: Annotated[str, pydantic.AfterValidator(spoken)] = pydantic.Field(alias="lang")
+
+
+class Receipt(pydantic.BaseModel):
+    day: date | None = None
+    id: UUID | None = None
+
+    @pydantic.model_validator(mode="after")
+    def stamp(self):
+        self.day, self.id = date.today(), uuid4()  # noqa: DTZ011
+        return self
+
+
+class Outbox(pydantic.BaseModel):
+    notices: list[Notice]
+    mail: Mail
+
+
+@dataclass
+class Tagged:
+    tags: Sequence[str]
+
+    def __post_init__(self):
+        self.tags = tuple(self.tags)
+
+
 def changed(value, **attributes):
     for name, each in attributes.items():
         setattr(value, name, each)
@@ -182,6 +281,15 @@ def arrival(hint, value):
         (dict[str, OwnInit | None], {"a": OwnInit(5)}),
         (FromEuros, FromEuros(5)),
         (Guarded, Guarded()),
+        (Upload, Upload()),
+        (Stamp, changed(Stamp(at=0), at=NOON)),
+        (Scaled, changed(Scaled(cents=0), cents=Decimal(5))),
+        (Tagged, Tagged(["a"])),
+        (Moment, Moment(2027, 10, 31, 2, 30, 1, 5, NOON.tzinfo, fold=1)),
+        (tuple[Day, Hour, Span], (Day(2027, 1, 2), Hour(1, 2), Span(1, 2, 3))),
+        (Id, Id(int=1)),
+        (defaultdict[str, Decimal], defaultdict(Decimal, a=Decimal(1))),
+        (defaultdict[str, Address], defaultdict(Address)),
         (list[int] | set[int], [3, 3, 1]),
         (list[int] | set[int], {1, 3}),
         (list[int] | tuple[int, ...], (1,)),
@@ -258,6 +366,88 @@ def test_a_frozen_clock_changes_nothing():
         assert taking(Any)[0].enqueue(sent).payload == {"value": sent}
 
 
+@pytest.mark.parametrize("hint", [Any, datetime, "datetime", "datetime | Size", Open], ids=str)
+def test_what_was_made_under_a_frozen_clock_is_taken_then_and_later(hint):
+    def handler(value, day: "date"):
+        got.append((value, day))
+
+    got, handler.__annotations__["value"] = [], hint
+    with freeze_time("2020-01-01"):
+        now, today = datetime.now(UTC), date.today()  # noqa: DTZ011
+        sent = Open(at=now, day=today) if hint is Open else now
+        (typed := job(handler, name="typed")).enqueue(sent, today)
+        drain()
+    typed.enqueue(sent, today)
+    drain()
+    assert got == [(sent, today)] * 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Mail,
+        Tracked,
+        Receipt,
+        lambda: Letter(""),
+        lambda: Notice(lang=""),
+        lambda: pydantic.RootModel[list[Notice]]([{"lang": ""}]),
+        lambda: Outbox(notices=[Notice(lang="")], mail=Mail()),
+    ],
+    ids=lambda make: type(make()).__name__,
+)
+def test_stored_fields_win_over_the_workers_surroundings(make):
+    with translation.override("de"), freeze_time("2020-01-01"):
+        typed, got = taking(type(sent := make()))
+        typed.enqueue(sent)
+    drain()
+    assert got == [sent]
+
+
+def test_a_row_of_release_1_1_is_left_to_the_constructor():
+    typed, got = taking(tuple[Letter, Notice, OwnInit])
+    typed.enqueue([])
+    stored = [{"language": "de"}, {"lang": "de"}, {"cents": 5}]
+    Job.objects.update(payload_json=json.dumps({"value": stored}))
+    drain()
+    assert got == [(Letter(""), Notice(lang=""), OwnInit(5))]
+
+
+def test_what_an_object_hides_is_not_lost_in_silence():
+    (sent := Upload())._body.write(b"hunter2")
+    with pytest.raises(InvalidPayload, match=r"\['_body'\] is in a Upload"):
+        taking(Upload)[0].enqueue(sent)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [
+        (Open, {"total": Decimal("1.10"), "anything": {"day": date(2027, 1, 1)}, "at": NOON}),
+        (Patch, {"home": Address(city="Ulm")}),
+        (Strict, {"pair": (1, 2), "total": Decimal(1)}),
+    ],
+    ids=str,
+)
+def test_a_dict_becomes_the_model_that_it_would_make(kind, given):
+    assert repr(arrival(kind, given)) == repr(kind(**given))
+
+
+def test_notes_do_not_count_towards_the_size():
+    typed, sent = taking(list[Address])[0], [Address(city="x" * 100)] * 8000
+    assert len(typed.prepare(sent).payload_json) > payloads.MAX_BYTES
+    with pytest.raises(InvalidPayload, match="argument 'value' takes the payload over 1 MiB"):
+        typed.prepare([Address(city="é" * 1000)] * 600)
+
+
+@pytest.mark.parametrize(
+    ("hint", "each"), [(list[Address], Address()), (list[Level | int], 1)], ids=str
+)
+def test_notes_have_a_limit_of_their_own(hint, each, monkeypatch):
+    monkeypatch.setattr(payloads, "MAX_BYTES", 2000)
+    monkeypatch.setattr(payloads, "MAX_BYTES_WITH_NOTES", 2100)
+    with pytest.raises(InvalidPayload, match="argument 'value' has too many parts"):
+        taking(hint)[0].prepare([each] * 60)
+
+
 def test_what_a_constructor_derives_is_derived_again():
     assert (sent := Derived(3)).square == 9
     assert arrival(Derived, sent).double == 6
@@ -267,16 +457,16 @@ def test_what_a_constructor_derives_is_derived_again():
     ("hint", "value", "why"),
     [
         (Any, [Point(1)], r"'value'\[0\] is a Point, but would come back as list"),
-        (tuple[int, int], Point(1), "is a Point, but would come back as tuple"),
-        (int, Level.LOW, "is a Level, but would come back as int"),
+        (list, [Level.LOW], "is a Level, but would come back as int; give a plain value, or"),
+        (Open, {"level": Level.LOW}, r"\['level'\] is in a Open"),
         (Any, {Word.YES: 1}, "has a key that is a Word"),
         (Any, {"a": Counter()}, r"'value'\['a'\] is a Counter"),
-        (dict[str, Size], defaultdict(list), "is a defaultdict"),
         (defaultdict, defaultdict(lambda: 1), "would lose its default_factory"),
-        (list, Rows(), "is a Rows"),
-        (str, Sku("hunter2"), "is a Sku"),
+        (Any, Rows(), "is a Rows"),
+        (int, Sku("hunter2"), "is a Sku"),
         (Sku, changed(Sku("a"), shop="hunter2"), r"\['shop'\] would be lost"),
         (Box, Box(Level.LOW), r"'value'\['item'\] is a Level"),
+        (Box, {"item": Level.LOW}, r"'value'\['item'\] is a Level"),
         (Uncompared, Uncompared(Level.LOW), r"\['hidden'\] is a Level"),
         (Derived, changed(Derived(1), double="hunter2"), r"\['double'\] is a str"),
         (Guarded, Guarded(pin="hunter2"), r"\['pin'\] is in a Guarded"),
@@ -295,7 +485,7 @@ def test_what_would_change_is_refused(hint, value, why):
 
 
 def test_a_job_that_is_not_known_here_takes_only_plain_values():
-    with pytest.raises(InvalidPayload, match="'at' is a Point"):
+    with pytest.raises(InvalidPayload, match=r"'at' is a Point.*give a plain value$"):
         enqueue("elsewhere", {"at": Point(1)})
 
 
@@ -307,6 +497,18 @@ def test_a_job_that_is_not_known_here_takes_only_plain_values():
         (Any, OrderedDict(a=1), {"a": 1}),
         (Any, [Size.SMALL, SafeString("a")], [1, "a"]),
         (int, Size.SMALL, 1),
+        (int | None, Level.LOW, 1),
+        (str, Sku("a"), "a"),
+        (list, Rows([1]), [1]),
+        (tuple[int, int], Point(1), (1, 0)),
+        (Sequence[int], Point(1), [1, 0]),
+        (dict[str, int], Counter("aa"), {"a": 2}),
+        (Mapping[str, list[int]], {Word.YES: Rows([Level.LOW])}, {"yes": [1]}),
+        (dict[str, Size], defaultdict(lambda: 1, a=Size.SMALL), {"a": Size.SMALL}),
+        (Box[dict], Box(Counter()), Box({})),
+        (Box[int], {"item": Level.LOW}, Box(1)),
+        (datetime, Moment(2027, 1, 1, 12, tzinfo=NOON.tzinfo), NOON),
+        (Any, [Float64(1.5), Day(2027, 1, 1)], [1.5, date(2027, 1, 1)]),
         (dict[int, str], {Size.SMALL: "a"}, {1: "a"}),
         (list[Size], SimpleLazyObject(lambda: [Size.SMALL]), [Size.SMALL]),
         (tuple[int, ...], "text", "text"),
@@ -383,9 +585,9 @@ def test_a_row_without_notes_is_read_as_release_1_1_read_it(hint, stored, value)
 def test_release_1_1_can_read_past_a_note_unless_it_would_get_other_values():
     """It knows the tag "dict", and overlooks any key beside a tag."""
     stored = json.loads(taking(Address)[0].prepare(Address(city="Ulm")).payload_json)
-    assert stored["$zmsched"] == ["dict", {"value": {"street": None, "city": "Ulm"}}]
+    assert stored["value"]["$zmsched"] == ["dict", {"street": None, "city": "Ulm"}]
     stored = json.loads(taking(OwnInit)[0].prepare(OwnInit(5)).payload_json)
-    assert stored["$zmsched"] == ["noted", {"value": {"cents": 500}}]
+    assert stored["value"]["$zmsched"] == ["noted", {"cents": 500}]
 
 
 def test_a_note_cannot_be_given_among_the_arguments():
