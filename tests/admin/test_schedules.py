@@ -8,11 +8,14 @@ from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.contrib.auth.models import Permission
 
 from django_zmsched import DatabaseLeaseStore, payloads
+from django_zmsched.declare import jobspec, registry
 from django_zmsched.models import Lease, Schedule
 from django_zmsched.reports import crons
 from django_zmsched.store.schedules import runs
 from tests.admin.test_jobs import ROOT, act, text_of
 from tests.app import tasks
+from tests.declare.test_roundtrip import NOON, Open
+from tests.declare.test_shapes import taking
 from tests.support import scenes
 from tests.support.scenes import fresh
 
@@ -44,6 +47,16 @@ def test_a_schedule_shows_its_next_instants_and_why_one_did_not_run(admin_client
     text = text_of(admin_client, f"{SCHEDULES}{row.pk}/change/")
     assert [day for day in range(14, 22) if f"01-{day} 02:30:00 CET" in text] == [*range(15, 20)]
     assert "No replica could start it within the tolerance." in text
+
+
+def test_an_edited_payload_wins_over_its_note(admin_client, monkeypatch):
+    spec = jobspec.spec_of(typed := taking(Open)[0])
+    monkeypatch.setitem(registry.project().jobs, "typed", spec)
+    row = typed.schedule("x", cron="@daily", payload={"value": Open(at=NOON)})
+    edited = row.payload_json.replace("2027", "2028", 1).replace("null", "7", 1)
+    admin_client.post(f"{SCHEDULES}{row.pk}/change/", {"cron": "@daily", "payload": edited})
+    got = spec.handler.loaded(payloads.decode(fresh(row).payload_json))["value"]
+    assert got.model_dump(exclude_unset=True) == {"anything": 7, "at": NOON.replace(year=2028)}
 
 
 @pytest.mark.once
