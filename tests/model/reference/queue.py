@@ -107,6 +107,9 @@ class Queue:
         timed = [wait for wait in job.waits if wait.ends_at is not None]
         if job.waits and not job.suspended and (timed or due > self.now):
             raise Open("a job was moved between two runs in one wait")
+        ends = sorted(wait.ends_at for wait in timed)
+        if ends[1:] and due < ends[0] == ends[1]:
+            raise Open("a job was moved forward, and two of its waits were the nearest")
         self._reschedule(job, due)
         if not job.suspended:
             job.due = due
