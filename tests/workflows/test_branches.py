@@ -44,6 +44,10 @@ async def by_as_completed(coroutines):
     return sorted([await each for each in asyncio.as_completed(coroutines)])
 
 
+async def by_wait(coroutines):
+    return await asyncio.wait(map(asyncio.create_task, coroutines))
+
+
 async def first_of(**coroutines):
     started = {asyncio.create_task(each): name for name, each in coroutines.items()}
     [winner], losers = await asyncio.wait(started, return_when=asyncio.FIRST_COMPLETED)
@@ -286,15 +290,29 @@ def test_a_race_of_events_goes_to_the_earliest_and_the_loser_takes_none(start, a
     assert after(sent, 5).result == [[first, 1], 2]
 
 
-@pytest.mark.parametrize("who_queries", ["winner", "handler"])
+async def by_itself(coroutines):
+    return [await each for each in coroutines]
+
+
+async def by_nested_tasks(coroutines):
+    return await asyncio.create_task(by_gather(coroutines))
+
+
+@pytest.mark.parametrize(
+    ("who_queries", "how"),
+    [("handler", by_itself)]
+    + [("winner", how) for how in (by_itself, by_gather, by_task_group, by_nested_tasks)],
+)
 def test_a_query_after_an_answer_lets_no_loser_overtake_or_take_its_event(
-    start, after, who_queries
+    start, after, who_queries, how
 ):
     winners = []
 
     async def hear(ctx, name):
         await ctx.areceive(name)
-        return await after_turns(30 * (who_queries == "winner" and name == "approve"), name)
+        if who_queries == "winner" and name == "approve":
+            await how([after_turns(30, None), after_turns(30, None)])
+        return name
 
     async def flow(ctx):
         started = [asyncio.create_task(hear(ctx, name)) for name in ("approve", "reject")]
@@ -501,6 +519,19 @@ def test_a_step_that_a_timer_cancels_is_no_winner_or_loser(start):
     assert "put the timeout inside the step" in sent.error and not effects()
 
 
+@pytest.mark.parametrize("together", [by_gather, by_task_group, by_wait])
+def test_a_step_that_awaits_something_cancelled_fails_the_attempt(start, together):
+    async def fetch():
+        (inner := asyncio.Future()).cancel()
+        await inner
+
+    async def flow(ctx):
+        await together([ctx.astep("fetch", fetch), ctx.areceive("reply")])
+
+    sent = start(flow)
+    assert (sent.state, sent.error_type) == ("dead", "CancelledError")
+
+
 def test_calls_one_at_a_time_may_cross_between_sync_and_async_code(start):
     async def from_async(ctx):
         return await sync_to_async(lambda: ctx.step("s", lambda: 1))()
@@ -532,6 +563,11 @@ def test_receive_any_times_out_and_a_replay_waits_again(start, after, clock):
     assert after(sent, 60).state == "pending" and after(sent, DAY).error_type == "TimeoutError"
     assert sent.replay() and after(sent).state == "pending" and sent.send("reject")
     assert after(sent).waits_for == "sleep:pause"
+
+
+def test_run_now_takes_no_event_for_a_sleep(start):
+    start(lambda ctx: ctx.receive_any("sleep", "wake", timeout=60))
+    assert not operations.hurry(Q())
 
 
 def test_receive_any_returns_a_tuple_for_names_of_any_length(start, after):

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
+import anyio
 import pytest
 
 from django_zmsched.execution.workflows import branches, bystanders
@@ -129,6 +130,11 @@ async def in_a_context_manager(ctx):
         [tasks.create_task(ctx.areceive(name)) for name in "abc"]
 
 
+async def in_anyios_group(ctx):
+    async with anyio.create_task_group() as tasks:
+        [tasks.start_soon(ctx.areceive, name) for name in "abc"]
+
+
 def hear_all(sent, after):
     for name in "abc":
         assert sent.send(name), sent.error
@@ -137,7 +143,11 @@ def hear_all(sent, after):
 
 
 @pytest.mark.parametrize(
-    "flow", [behind_a_lock, behind_events, behind_a_queue, in_a_generator, in_a_context_manager]
+    "flow",
+    [
+        *(behind_a_lock, behind_events, behind_a_queue),
+        *(in_a_generator, in_a_context_manager, in_anyios_group),
+    ],
 )
 def test_tasks_that_wait_for_siblings_delay_no_wait(start, after, never_held_up, flow):
     assert hear_all(start(flow), after) == ("done", "")

@@ -125,6 +125,17 @@ def test_whoever_revives_a_child_that_lost_its_parent_owns_it(start, after):
     assert after(first, 60).state == "done" and len(effects()) == 1
 
 
+@pytest.mark.parametrize("key", [None, "c"])
+@pytest.mark.parametrize(("pause", "state"), [(10, "done"), (200, "dead")])
+def test_a_child_that_comes_back_keeps_its_date_and_its_expiry(start, after, key, pause, state):
+    later = charge.using(dedupe_key=key, delay=60, expires=60)
+    sent = start(lambda ctx: ctx.call("pay", later.prepare(10)))
+    sent.cancel(), after(sent, pause)
+    sent.task.using(dedupe_key="k", replace=True).enqueue()
+    assert after(sent, 49) and not effects()
+    assert after(sent, 1).state == state and len(effects()) == (state == "done")
+
+
 def test_a_child_that_was_cancelled_for_its_own_sake_stays_cancelled(start, after):
     sent = start(order, 10)
     charge.cancel("order:1")

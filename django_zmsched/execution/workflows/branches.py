@@ -42,6 +42,11 @@ _CUT_OFF = (
     "the timeout inside the step's function, and list TimeoutError in throws="
 )
 
+_FOREIGN = (
+    "the event loop's task factory makes tasks that asyncio.wait() would return in another order "
+    "in every run; have it call the factory that it replaces, or use asyncio.gather()"
+)
+
 
 @dataclass(eq=False)
 class _Ask:
@@ -165,9 +170,11 @@ class Branches:
             while await self._let_tasks_react() and self._asking:
                 if self._reacting or not await self._advance():
                     await self._pause()
-        except asyncio.CancelledError:
-            raise
         except BaseException as error:
+            # A step may have raised this too, having awaited something that was cancelled.
+            is_a_steps = self._run.stop and self._run.stop[0] is error
+            if isinstance(error, asyncio.CancelledError) and not is_a_steps:
+                raise
             self._unwind(error)
         finally:
             self._conductor = None
@@ -254,6 +261,10 @@ class Branches:
 
     async def _give_answer(self) -> None:
         turn, ask = heapq.heappop(self._answered)
+        if not self._races and (raced := [*filter(internals.is_raced, self._family.live)]):
+            self._races = True
+            if not all(map(tasks.keeps_its_order, {*raced} - {self._family.main})):
+                self._run.refuse(ask.call.kind, ask.name, _FOREIGN)
         self._run.history.skip_to(turn)
         answer = partial(ask.action.answer, self._run, ask.call)
         try:
@@ -266,7 +277,6 @@ class Branches:
     def _reply(self, ask: _Ask, settle: "partial[None]") -> None:
         if not ask.future.done():
             self._reacting = True
-            self._races = self._races or any(map(internals.is_raced, self._family.live))
             settle()
 
     async def _begin(self) -> None:

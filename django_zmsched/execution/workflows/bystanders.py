@@ -51,13 +51,24 @@ class Bystanders:
         """Whether a task that has had an answer, or one that it has woken, is still busy."""
         now = {task: internals.awaited_future(task) for task in self.all()}
         woken = {task for task, on in now.items() if not on or on is not self._at_rest.get(task)}
-        woken -= self._given_up_on
-        busy = self._busy([task for task in woken if self._family.live[task].has_called])
+        callers = [task for task in woken - self._given_up_on if self._family.live[task].has_called]
+        busy = self._busy(self._with_helpers(callers))
         if busy and self._is_patient():
             return True
         self._given_up_on.update(busy)
         self._at_rest = dict(now)
         return False
+
+    def _with_helpers(self, callers: list[Task]) -> list[Task]:
+        """Add the tasks that these await, and that have made no call of their own."""
+        live, found = self._family.live, list(callers)
+        helpers = {task for task in self.all() if not live[task].has_called} - self._given_up_on
+        for task in found:
+            if helpers and isinstance(awaited := internals.blocker(task), list):
+                own = awaited or [each for each in helpers if live[each].parent is live[task]]
+                found += (new := helpers.intersection(own))
+                helpers -= new
+        return found
 
     def would_be_cut_off(self) -> bool:
         """Whether a wait would lose a task's work. One that makes no calls is a mere helper."""

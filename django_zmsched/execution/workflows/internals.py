@@ -22,6 +22,12 @@ _AWAITABLES: dict[type, tuple[str, str]] = {
     GeneratorType: ("gi_frame", "gi_yieldfrom"),
 }
 
+_AWAIT_OWN_TASKS = {
+    ("asyncio.taskgroups", "__aexit__"),
+    ("asyncio.tasks", "_wait_for_one"),
+    ("anyio._backends._asyncio", "__aexit__"),
+}
+
 
 def awaited_future(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
     """Return what a task is blocked on, or None if it can run."""
@@ -58,7 +64,7 @@ def blocker(task: "asyncio.Task[Any]") -> object:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if module in ("asyncio.locks", "asyncio.queues"):
             return frame.f_locals["self"]
-        if module == "asyncio.taskgroups" or function == "_wait_for_one":
+        if (module, function) in _AWAIT_OWN_TASKS:
             return []
         if module == "asyncio.tasks" and function == "_wait":
             return [each for one in frame.f_locals["fs"] for each in _members(one)]

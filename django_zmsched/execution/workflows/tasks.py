@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Reversible
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 from ...common import current
 from . import internals
 
 Task = asyncio.Task[Any]
+Loop = asyncio.AbstractEventLoop
 
 #: The run and the call of the step that this code is inside. Its tasks are its own affair.
 inside: ContextVar[tuple[Any, Any] | None] = ContextVar("zmsched_step", default=None)
@@ -77,14 +79,20 @@ class Family:
         self._by_id = {"": self.root}
         self._unindexed: deque[Branch] = deque(maxlen=_MOST_REMEMBERED)
 
-    def add(self, task: Task, branch: Branch) -> None:
+    def enter(self, task: Task, branch: Branch) -> None:
         self.live[task] = _branches[task] = branch
-        self._unindexed.append(branch)
-        task.add_done_callback(self._remove)
 
-    def _remove(self, task: Task) -> None:
-        self.live.pop(task).has_returned = internals.has_returned(task)
+    def leave(self, task: Task) -> Branch:
         _branches.pop(task, None)
+        return self.live.pop(task)
+
+    def follow(self, task: Task, branch: Branch) -> None:
+        self.enter(task, branch)
+        self._unindexed.append(branch)
+        task.add_done_callback(self._note_end)
+
+    def _note_end(self, task: Task) -> None:
+        self.leave(task).has_returned = internals.has_returned(task)
         self.on_end(task)
 
     def find(self, id: str) -> Branch | None:
@@ -98,9 +106,14 @@ class Family:
 class _BranchTask(Task):
     """Has the same hash in every run, so the sets that `asyncio.wait` returns keep their order."""
 
-    def __init__(self, coroutine: Any, *, digest: int, **options: Any) -> None:
-        self._digest = digest
-        super().__init__(coroutine, **options)
+    def __init__(self, coroutine: Any, branch: Branch, **options: Any) -> None:
+        self._digest = branch.digest
+        branch.family.enter(self, branch)  # An eager task runs before it is returned.
+        try:
+            super().__init__(coroutine, **options)
+        except BaseException:
+            branch.family.leave(self)
+            raise
 
     def __hash__(self) -> int:
         return self._digest
@@ -108,13 +121,22 @@ class _BranchTask(Task):
 
 #: The tasks of all running handlers. A handler's own is None until it needs a branch.
 _branches: dict[Task, Branch | None] = {}
+#: By loop, the branch that its task factory is to make a task for.
+_to_make: WeakKeyDictionary[Loop, Branch | None] = WeakKeyDictionary()
 
 
-def watch(loop: asyncio.AbstractEventLoop, main: Task) -> None:
+def watch(loop: Loop, main: Task) -> None:
     """Call it before the handler, which may start tasks ahead of its first call."""
     _branches[main] = None
-    if getattr(factory := loop.get_task_factory(), "func", None) is not _start:
-        loop.set_task_factory(partial(_start, factory))
+    if loop not in _to_make:
+        _to_make[loop] = None
+        # Other code may wrap or replace a task factory, so that alone could not count the tasks.
+        vars(loop)["create_task"] = partial(_start, loop, loop.create_task)
+        loop.set_task_factory(loop.get_task_factory() or _make)
+
+
+def keeps_its_order(task: Task) -> bool:
+    return isinstance(task, _BranchTask)
 
 
 def unwatch(main: Task) -> None:
@@ -131,23 +153,35 @@ def branch_of(task: Task | None) -> Branch | None:
     return branch
 
 
-def _start(factory: Any, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Task:
-    """The loop's task factory. `factory` is the one that it had before, if any."""
+def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
+    """The loop's task factory. One that is set later, such as Sentry's, calls it in turn."""
+    branch, _to_make[loop] = _to_make[loop], None
+    if branch:
+        return _BranchTask(coroutine, branch, loop=loop, **options)
+    return asyncio.Task(coroutine, loop=loop, **options)
+
+
+def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **options: Any) -> Task:
+    """Stands in for the loop's own `create_task`."""
     parent = None if inside.get() else branch_of(asyncio.current_task(loop))
+    if parent is None:
+        return create_task(coroutine, **options)
 
     def start(coroutine: Any, *, is_shuffled: bool = False) -> Task:
-        branch = parent and parent.fork(coroutine, is_shuffled=is_shuffled)
-        if factory:
-            task: Task = factory(loop, coroutine, **options)
-        elif branch:
-            task = _BranchTask(coroutine, digest=branch.digest, loop=loop, **options)
-        else:
-            task = asyncio.Task(coroutine, loop=loop, **options)
-        if branch and task not in _branches:
-            branch.family.add(task, branch)
+        branch = _to_make[loop] = parent.fork(coroutine, is_shuffled=is_shuffled)
+        try:
+            if (factory := loop.get_task_factory()) is None:
+                task = _make(loop, coroutine, **options)
+            elif factory is getattr(asyncio, "eager_task_factory", None):
+                task = _make(loop, coroutine, **{"eager_start": True, **options})
+            else:
+                task = create_task(coroutine, **options)
+        finally:
+            _to_make[loop] = None
+        branch.family.follow(task, branch)
         return task
 
-    if parent is None or (given := internals.given_to_as_completed(sys._getframe(1))) is None:
+    if (given := internals.given_to_as_completed(sys._getframe(1))) is None:
         return start(coroutine)
     # It asks for its tasks in the order of their addresses, which differs from run to run.
     if coroutine not in parent.ahead:

@@ -318,6 +318,7 @@ def hurry(job: Job, now: datetime) -> None:
 def cancel(job: Job, now: datetime) -> None:
     note_request(job, now, "cancelled", state=job.state)
     _revoke(job)
+    job.next_attempt_at = _place_in_line(job)
     end(job, now, "cancelled", "requested")
 
 
@@ -332,6 +333,9 @@ def is_orphan(job: Job) -> bool:
 
 
 def replay(job: Job, now: datetime) -> None:
+    """A child that was cancelled keeps its date and its expiry. One in a wait looks at it again."""
     note_request(job, now, "replayed", reason=job.reason)
-    job.expires_at = None
-    _start_over(job, now, now)
+    was_cancelled = job.reason == "requested"
+    job.expires_at = job.expires_at if was_cancelled else None
+    keeps_date = was_cancelled and not job.waits_for
+    _start_over(job, now, max(now, job.next_attempt_at) if keeps_date else now)

@@ -17,9 +17,10 @@ from .. import db, eager, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
-#: The jobs that are in a sleep, alone or among other waits.
+#: The jobs that are in a sleep, alone or among other waits. An event may be named "sleep" too.
 _SLEEPS = Q(waits_for__startswith="sleep:") | Q(
-    waits_for__startswith="any:", waits_json__contains='["sleep", '
+    Q(waits_json__startswith='[["sleep", ') | Q(waits_json__contains='], ["sleep", '),
+    waits_for__startswith="any:",
 )
 #: The jobs that each of an operator's actions changes.
 APPLIES = {

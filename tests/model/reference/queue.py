@@ -150,7 +150,8 @@ class Queue:
             raise Open("a member was revived as its batch was about to end")
         children = self._owned(job, job.awaited) if with_children else []
         expected = [c for c in children if c.is_orphan or c in job.died_of]
-        job.state, job.reason, job.spent, job.due, job.place = "pending", "", 0, self.now, None
+        job.state, job.reason, job.spent = "pending", "", 0
+        job.due, job.place = max(job.due, self.now), None
         job.is_orphan, job.died_of = False, []
         for child in expected:
             if child.state in FAILED:
