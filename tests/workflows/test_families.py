@@ -168,6 +168,29 @@ def test_a_cancel_spares_a_child_that_somebody_else_asked_for(start, after, key,
     assert effects() == ["charged 1"] * (joiner != "nobody")
 
 
+@pytest.mark.parametrize("replayed", ["child", "owner"])
+@pytest.mark.parametrize("asker", ["waiting", "dead", "cancelled", "open batch", "closed batch"])
+def test_a_child_that_comes_back_is_shared_with_those_who_wait_for_it(
+    start, after, asker, replayed
+):
+    keyed = double.using(dedupe_key="shared")
+    broken.add(1)
+    owner = start(lambda ctx: ctx.call("own", keyed.prepare(1)))
+    [child] = enqueued(double)
+    wanted = [keyed.prepare(1)]
+    if asker not in ("dead", "closed batch"):
+        wanted.append(double.using(delay=60).prepare(2))
+    if "batch" in asker:
+        batch(wanted), drain()
+    else:
+        other = start(lambda ctx: ctx.gather("all", wanted), name="other")
+        assert asker != "cancelled" or other.cancel()
+    broken.clear()
+    assert {"child": child, "owner": owner}[replayed].replay() and owner.cancel()
+    is_wanted = asker not in ("cancelled", "closed batch")
+    assert after(child, 60).state == ("done" if is_wanted else "cancelled")
+
+
 @job(name="summary")
 def summary(ctx):
     return [ctx.batch.total, [each.result for each in ctx.batch.jobs]]

@@ -74,7 +74,10 @@ def revive(jobs: Sequence[Job], now: datetime) -> None:
             parents += _workflows(replayed)
         forget_failure(parent)
     while revived:
-        revived = [id for some in db.slices(revived) for id in _tell_parents(some, now)]
+        level, revived = revived, []
+        for some in db.slices(level):
+            revived += _tell_parents(some, now)
+            joins.note_waiting(some)
 
 
 def forget_failure(job: Job) -> None:

@@ -6,9 +6,10 @@ Each is a row of its own, so a caller's open transaction locks nothing that a lo
 from collections.abc import Iterable, Sequence
 from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from ...models import InboxItem, Job
+from ...models import Batch, InboxItem, Job
+from ...models.jobs import UNFINISHED
 from .. import db
 
 #: The columns that `note` reads.
@@ -26,6 +27,19 @@ def note(found: Iterable[Job], asker: str) -> None:
         known = _notes().filter(job_id__in=some, name=asker).values_list("job_id", flat=True)
         db.rows(InboxItem).bulk_create(
             InboxItem(job_id=id, name=asker, state="joined") for id in set(some) - set(known)
+        )
+
+
+def note_waiting(ids: Sequence[UUID]) -> None:
+    """These jobs have been revived. Whoever found one finished, and still waits, now shares it."""
+    parent = db.rows(Job).filter(pk=OuterRef("job_id"), state__in=UNFINISHED)
+    batch = db.rows(Batch).filter(pk=OuterRef("job_id"), state="open")
+    waits = Q(Exists(parent), state="awaited", owned=False) | Q(Exists(batch), state="member")
+    links = db.rows(InboxItem).filter(waits, child_id__in=ids).values_list("child_id", "job_id")
+    if asked := {(id, asker.hex) for id, asker in links if id}:
+        known = _notes().filter(job_id__in=ids).values_list("job_id", "name")
+        db.rows(InboxItem).bulk_create(
+            InboxItem(job_id=id, name=asker, state="joined") for id, asker in asked - set(known)
         )
 
 

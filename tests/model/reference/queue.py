@@ -159,6 +159,15 @@ class Queue:
         for parent in list(self.jobs.values()):
             if job in parent.died_of:
                 self.revive(parent, with_children=False)
+        self._share_what_others_wait_for()
+
+    def _share_what_others_wait_for(self):
+        """Asking for a finished job takes it from nobody, until it is back and one waits for it."""
+        waits = [(job, child) for job in self.unfinished() for child in job.awaited]
+        waits += [(None, job) for each in self.batches if not each.callback for job in each.members]
+        for asker, job in waits:
+            if not job.finished and job.owner is not asker:
+                job.owner = None
 
     # Batches and pruning.
 
