@@ -7,6 +7,23 @@ from ..language import HOUR, ONCE, UNTIL_MENDED, Script, Settle
 from .actions import any_action
 
 
+def sharing_a_dead_child(dice):
+    """Chance alone seldom has two workflows ask for one child, which dies and can come back."""
+
+    def parent(name, key, *others):
+        children = ["c", *(each for each in others if dice.chance(0.6))]
+        call = op.Call("work", tuple(dice.sample(children, len(children))))
+        return Script(name, (call,), key=key, inherits=dice.chance(0.5))
+
+    nap = op.Sleep("nap", HOUR)
+    return (
+        parent("a", "dedupe", "b", "d"),
+        parent("b", dice.choice(["dedupe", None]), "d"),
+        Script("c", (op.Step("charge"), op.Raise(UNTIL_MENDED), nap), key="dedupe"),
+        Script("d", (nap,), key="dedupe"),
+    )
+
+
 class Author:
     """A script calls later ones, or now and then an earlier one by its key."""
 

@@ -144,22 +144,33 @@ class Queue:
         job.start(arg)
         job.suspended, job.died_of = False, []
 
-    def revive(self, job, *, with_children=True):
-        """Bring back a dead or cancelled job, what it needs, and the parents that died of it."""
+    def revive(self, job):
+        """Bring back a dead or cancelled job, what it needs, and then those that died of it."""
+        back = self._revive_with_children(job)
+        for child in back:
+            for parent in self.jobs.values():
+                if child in parent.died_of:
+                    back.append(self._revive_alone(parent))
+        self._share_what_others_wait_for()
+
+    def _revive_with_children(self, job):
+        children = [c for c in job.awaited if c.name in self.jobs]
+        expected = [c for c in children if c.is_orphan or (c.owner is job and c in job.died_of)]
+        back = [self._revive_alone(job)]
+        for child in expected:
+            if child.state in FAILED:
+                # Its wait begins again, so it is the next to ask for an orphan, whoever made that.
+                child.owner = job if child.is_orphan else child.owner
+                back += self._revive_with_children(child)
+        return back
+
+    def _revive_alone(self, job):
         if any(job in each.members and self.is_complete(each) for each in self.batches):
             raise Open("a member was revived as its batch was about to end")
-        children = self._owned(job, job.awaited) if with_children else []
-        expected = [c for c in children if c.is_orphan or c in job.died_of]
         job.state, job.reason, job.spent = "pending", "", 0
         job.due, job.place = max(job.due, self.now), None
         job.is_orphan, job.died_of = False, []
-        for child in expected:
-            if child.state in FAILED:
-                self.revive(child)
-        for parent in list(self.jobs.values()):
-            if job in parent.died_of:
-                self.revive(parent, with_children=False)
-        self._share_what_others_wait_for()
+        return job
 
     def _share_what_others_wait_for(self):
         """Asking for a finished job takes it from nobody, until it is back and one waits for it."""
