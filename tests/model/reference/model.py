@@ -61,7 +61,7 @@ class Model:
         else:
             tip.waits = [waits.begin(self.queue, run.job, op) for op in ops]
             run.opened += tip.waits
-            run.job.checkpoint()
+            run.job.checkpoint(sure=tip is run.job.main)
 
     def answer(self, number, label):
         """A wait returns, or raises its failure."""
@@ -128,7 +128,7 @@ class Model:
         elif not job.finished:
             idle = [tip.label for tip in tips if not tip.waits]
             require(not idle, f"{job} stopped before {idle}, for no reason")
-            job.state, job.suspended = "pending", True
+            job.state, job.suspended, job.doubted = "pending", True, 0
 
     def lose(self, number):
         """The run's replica is taken for dead. That spends no attempt."""
@@ -219,7 +219,8 @@ class Model:
         job.state, job.spent = "pending", job.spent + 1
         job.blurred = bool(fresh or waits.ended(self.queue, job, siblings))
         dies = run.fatal or job.spent >= ATTEMPTS
-        if (dies and job.blurred) or any(isinstance(wait.op, Call) for wait in fresh):
+        may_die = job.blurred if dies else job.spent + job.doubted >= ATTEMPTS
+        if may_die or any(isinstance(wait.op, Call) for wait in fresh):
             raise Open("a branch raised while another was beginning or ending a wait")
         if dies and not run.fatal and isinstance(job.main.op, Together):
             raise Open("branches used up the attempts, and beginning a step may give them back")

@@ -129,7 +129,7 @@ class Queue:
 
     def _reschedule(self, job, due):
         self.interrupt(job)
-        job.spent = 0
+        job.spent = job.doubted = 0
         if not job.has_checkpoints:
             job.place, job.holds_line = due, False
         elif job.script.limit == "ordered" and not job.holds_line and due > self.now:
@@ -167,7 +167,7 @@ class Queue:
     def _revive_alone(self, job):
         if any(job in each.members and self.is_complete(each) for each in self.batches):
             raise Open("a member was revived as its batch was about to end")
-        job.state, job.reason, job.spent = "pending", "", 0
+        job.state, job.reason, job.spent, job.doubted = "pending", "", 0, 0
         job.due, job.place = max(job.due, self.now), None
         job.is_orphan, job.died_of = False, []
         return job

@@ -55,7 +55,8 @@ class Branch:
         while isinstance(self.op, Together):
             if tips := [tip for fork in self._forks for tip in fork.tips()]:
                 return tips
-            self._job.checkpoint()  # A step keeps the order in which they ended.
+            # A step keeps the order in which they ended.
+            self._job.checkpoint(sure=self is self._job.main)
             self.go_on([fork.seen for fork in self._forks])
         return [self] if self.op else []
 
@@ -73,6 +74,8 @@ class Job:
     result: object = None
     finished_at: float | None = None
     spent: int = 0
+    #: Attempts that it has spent besides, if a branch raised before a sibling's wait was stored.
+    doubted: int = 0
     run: "Run | None" = None
     #: Whether its last run ended in a wait.
     suspended: bool = False
@@ -106,7 +109,8 @@ class Job:
     def awaited(self):
         return [child for wait in self.waits for child in wait.children]
 
-    def checkpoint(self):
+    def checkpoint(self, *, sure=True):
+        self.doubted = 0 if sure else self.doubted + self.spent
         self.has_checkpoints, self.spent = True, 0
 
     def __repr__(self):
