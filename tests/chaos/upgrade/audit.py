@@ -2,6 +2,7 @@
 
 from django_zmsched.models import Job, Run
 from tests.chaos.audit import Audit
+from tests.chaos.reruns import Touches
 
 from .callers import KEYS_EACH
 from .tasks import PER_HOUR
@@ -9,12 +10,14 @@ from .tasks import PER_HOUR
 
 class RolloutAudit(Audit):
     def __init__(self, promises, starts, sides):
-        super().__init__(promises, starts, forgotten=[])
+        super().__init__(promises, starts, forgotten=[], touches=Touches(margin=0))
         self._sides = sides
 
     def checks(self):
         checks = super().checks()
         del checks["each damaged job is dead, and says why"]
+        # A rollout stops every replica, and its migration may hold any of them up.
+        del checks["no plain job or step reran unless a fault touched its replica"]
         return checks | {
             "a rate that was half used gave out the other half alone": [*self._hourly_amiss()],
             "a coalesced job ran once": [

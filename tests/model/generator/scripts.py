@@ -8,7 +8,7 @@ from .actions import any_action
 
 
 def sharing_a_dead_child(dice):
-    """Chance alone seldom has two workflows ask for one child, which dies and can come back."""
+    """Two workflows ask for one child, which dies and can come back."""
 
     def parent(name, key, *others):
         children = ["c", *(each for each in others if dice.chance(0.6))]
@@ -22,6 +22,15 @@ def sharing_a_dead_child(dice):
         Script("c", (op.Step("charge"), op.Raise(UNTIL_MENDED), nap), key="dedupe"),
         Script("d", (nap,), key="dedupe"),
     )
+
+
+def overtaking_a_branch(dice):
+    """Branches use the same names, and the quickest raises, so the next run has another order."""
+    charge = op.Step("charge", atomic=dice.chance(0.5))
+    bodies = [(op.Step("look", slow=True), charge)] * dice.randint(1, 2)
+    bodies.insert(dice.randint(0, len(bodies)), (op.Step("look"), op.Raise(ONCE), charge))
+    body = (op.Together(tuple(bodies), patient=True), op.Sleep("nap", dice.choice([0, HOUR])))
+    return (Script("a", body, is_async=True, key="dedupe"),)
 
 
 class Author:
