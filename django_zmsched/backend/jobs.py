@@ -16,7 +16,7 @@ from django.utils import timezone
 from .. import compat, conf, payloads
 from ..declare.handlers import Handler
 from ..declare.jobspec import DeclaredJob
-from ..declare.results import why_missing
+from ..declare.results import unstorable, why_missing
 from ..declare.schedulespec import MARK
 from ..exceptions import InvalidPayload, Snooze
 from ..execution.context import JobContext, execution_of
@@ -133,7 +133,7 @@ class TaskJob(DeclaredJob):
         if failure := outcome.failure:
             fault = TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
         # An error after `mark_done()` is no failure of the job, but it leaves no result.
-        elif why := why_missing(outcome.result_json) if error else _unstorable(result):
+        elif why := (why_missing(outcome.result_json) if error else _why_unstorable(result)):
             fault = results.lack_of_result(why)
         if fault:
             result.errors.append(fault)
@@ -146,12 +146,12 @@ def _call(result: TaskResult[Any, Any]) -> Any:
     return result.task.func(*context, *result.args, **result.kwargs)
 
 
-def _unstorable(result: TaskResult[Any, Any]) -> str | None:
+def _why_unstorable(result: TaskResult[Any, Any]) -> str | None:
     """Say why its value cannot be stored, which the worker finds out only after the signal."""
     try:
         payloads.encode(result.return_value, "the result")
     except InvalidPayload as error:
-        return f"the result could not be stored: {error}"
+        return unstorable(str(error))
     return None
 
 

@@ -119,7 +119,7 @@ def parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def real(kind: Any) -> Any:
-    """Return the class itself, or the one for which freezegun has put it in."""
+    """Return the class, or the real one if it is freezegun's stand-in for a date class."""
     return kind.__base__ if getattr(kind, "__module__", "") == "freezegun.api" else kind
 
 

@@ -39,6 +39,11 @@ def missing(why: str) -> str:
     return f"{_MISSING}{json.dumps(why)}]}}"
 
 
+def unstorable(cause: str) -> str:
+    """Return what `missing` is given when a handler has returned something that cannot be kept."""
+    return f"{_WHAT} could not be stored: {cause}"
+
+
 def is_typed(text: str | None) -> bool:
     """Return whether `load` needs the handler for this text."""
     return text is not None and text.startswith(_TYPED)

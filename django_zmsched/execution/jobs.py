@@ -12,7 +12,7 @@ from .. import compat, payloads
 from ..common import values
 from ..declare.jobspec import JobSpec
 from ..declare.prepared import dedupe_seconds
-from ..declare.results import PENDING, dump, missing
+from ..declare.results import PENDING, dump, missing, unstorable
 from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiting
 from ..models import Batch
 from ..store import db, faults
@@ -185,7 +185,7 @@ class JobExecution(Execution):
         except Exception as error:
             why = str(error) if isinstance(error, InvalidPayload) else type(error).__name__
             observers.log(logging.WARNING, self.context(), f"is done, with no result kept: {why}")
-            self._result_json = missing(f"the result could not be stored: {why}")
+            self._result_json = missing(unstorable(why))
         self.result = None
 
     def outcome(self, error: BaseException | None) -> Outcome:

@@ -12,7 +12,7 @@ from ..common import values
 from ..declare.jobspec import JobSpec, dotted_path
 from ..declare.limits import LimitSpec, Rate, name_of
 from ..declare.prepared import prepare_on_failure
-from ..declare.results import NEVER_RETURNED, PENDING, missing
+from ..declare.results import NEVER_RETURNED, PENDING, missing, unstorable
 from ..enqueueing import api
 from ..exceptions import Aborted
 from ..models import Job
@@ -71,7 +71,7 @@ def _plainer(result: Result, error: Exception) -> Result:
     failure = result.outcome.failure
     failure = failure and lifecycle.Failure(*map(values.ascii_only, failure))
     failure = failure and failure._replace(kind=failure.kind[:200])
-    why = f"the result could not be stored: the database raised {type(error).__name__}"
+    why = unstorable(f"the database raised {type(error).__name__}")
     result_json = result.outcome.result_json and missing(why)
     return replace(
         result, outcome=result.outcome._replace(result_json=result_json, failure=failure)

@@ -41,8 +41,7 @@ _CUT_OFF = (
     "the step {!r} was cancelled by a timeout or the like, which a later run may not repeat; put "
     "the timeout inside the step's function, and list TimeoutError in throws="
 )
-
-_FOREIGN = (
+_OTHER_FACTORY = (
     "the event loop's task factory makes tasks that asyncio.wait() would return in another order "
     "in every run; have it call the factory that it replaces, or use asyncio.gather()"
 )
@@ -172,8 +171,8 @@ class Branches:
                     await self._pause()
         except BaseException as error:
             # A step may have raised this too, having awaited something that was cancelled.
-            is_a_steps = self._run.stop and self._run.stop[0] is error
-            if isinstance(error, asyncio.CancelledError) and not is_a_steps:
+            is_from_a_step = self._run.stop and self._run.stop[0] is error
+            if isinstance(error, asyncio.CancelledError) and not is_from_a_step:
                 raise
             self._unwind(error)
         finally:
@@ -264,7 +263,7 @@ class Branches:
         if not self._races and (raced := [*filter(internals.is_raced, self._family.live)]):
             self._races = True
             if not all(map(tasks.keeps_its_order, {*raced} - {self._family.main})):
-                self._run.refuse(ask.call.kind, ask.name, _FOREIGN)
+                self._run.refuse(ask.call.kind, ask.name, _OTHER_FACTORY)
         self._run.history.skip_to(turn)
         answer = partial(ask.action.answer, self._run, ask.call)
         try:

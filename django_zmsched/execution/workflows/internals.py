@@ -22,6 +22,7 @@ _AWAITABLES: dict[type, tuple[str, str]] = {
     GeneratorType: ("gi_frame", "gi_yieldfrom"),
 }
 
+#: The modules and functions in which a task waits for tasks that it has started.
 _AWAIT_OWN_TASKS = {
     ("asyncio.taskgroups", "__aexit__"),
     ("asyncio.tasks", "_wait_for_one"),
