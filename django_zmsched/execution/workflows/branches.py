@@ -79,10 +79,8 @@ class Branches:
         self._over: deque[_Ask] = deque()
         self._look_at = 0.0
         self._conductor: Task | None = None
-        self._changed, self._bystanders = (
-            asyncio.Event(),
-            bystanders.Bystanders(family, self._asking),
-        )
+        self._changed = asyncio.Event()
+        self._bystanders = bystanders.Bystanders(family, self._asking)
         #: Whether the tasks are reacting to an answer; and to the failure of one of them.
         self._reacting = self._failing = False
         #: Whether the handler has run a race; and whether a busy task is being waited for.
@@ -154,7 +152,8 @@ class Branches:
             if not self._run.execution.signal.aborted:
                 while left := [*self._steps.values(), *filter(None, [self._conductor])]:
                     await asyncio.wait(left)
-                await sync_to_async(int)()  # A step that was cancelled may still have the thread.
+                # A cancelled step may still have the thread, and this empty call queues behind it.
+                await sync_to_async(int)()
         finally:
             for task in filter(None, [*self._steps.values(), self._conductor]):
                 task.cancel()

@@ -34,6 +34,7 @@ def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
 
 
 def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
+    """Return the new job, or the one that holds its key. `created` tells which."""
     # PostgreSQL's insert would also wait for a caller who is extending the job's expiry.
     look_first = prepared.coalesce_key and db.vendor().has_own_job_statements
     names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
