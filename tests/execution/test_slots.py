@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 from django.core.cache import caches
@@ -9,6 +11,8 @@ from django.core.cache.backends.locmem import LocMemCache
 from django.db import connection
 
 from django_zmsched import Worker, enqueue_many, job
+from django_zmsched.execution.runners import slots
+from django_zmsched.execution.runners.resources import Resources
 from django_zmsched.execution.runners.slot_threads import SlotThreads
 from django_zmsched.models import Job
 from tests.app.models import Effect
@@ -84,6 +88,46 @@ def test_a_job_waits_and_spends_nothing_while_no_thread_can_be_started(running, 
     sent = record.enqueue("a")
     assert running(Worker([record])).run_once() == 1
     assert (fresh(sent).state, sent.attempts) == ("done", 1)
+
+
+def rest_by(monkeypatch, sleep):
+    monkeypatch.setattr(slots, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
+    monkeypatch.setattr(slots, "random", SimpleNamespace(uniform=max))
+
+
+@pytest.mark.once
+def test_rests_for_a_lone_job_grow_until_there_is_a_connection(running, monkeypatch):
+    answers, rests = iter([False, False, False, True, False, True]), []
+    monkeypatch.setattr(Resources, "before_handler", lambda *_, **__: next(answers))
+    rest_by(monkeypatch, rests.append)
+    running(Worker([record], concurrency=1)).start()
+    assert [record.enqueue(key).wait(30).attempts for key in "ab"] == [1, 1]
+    assert rests == [0.2, 0.4, 0.8, 0.2]
+
+
+@pytest.mark.once
+def test_a_thread_that_was_refused_a_connection_goes_behind_one_that_has_it(running, monkeypatch):
+    seen, refused = [], threading.Event()
+
+    def only_the_first_connects(resources, needs_database):
+        seen.append(resources)
+        if resources is not seen[0]:
+            refused.set()
+        return refused.wait(30) and resources is seen[0]
+
+    def idle():
+        return len(worker._service.pipeline.slots.threads._idle)
+
+    monkeypatch.setattr(Resources, "before_handler", only_the_first_connects)
+    worker = running(Worker([record], concurrency=2))
+    # So the refused thread is the last to come back.
+    rest_by(monkeypatch, lambda _: until(lambda: Effect.objects.count() >= 2 and idle()))
+    enqueue_many(record.prepare(key) for key in "ab")
+    worker.start()
+    until(lambda: idle() == 2)
+    asked = len(seen)
+    assert record.enqueue("c").wait(30).state == "done"
+    assert seen[asked:] == seen[:1]
 
 
 @pytest.mark.only("postgresql")

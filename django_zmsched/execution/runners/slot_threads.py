@@ -19,6 +19,8 @@ class SlotThread:
 
     def __init__(self, clock: Clock, resources: Resources) -> None:
         self._clock, self.resources = clock, resources
+        #: How many times in a row it has had no connection for a job.
+        self.refusals = 0
         # Apart, so that a thread which dies as it wakes loses no call.
         self._calls: deque[Callable[[], object]] = deque()
         self._stays: SimpleQueue[bool] = SimpleQueue()
@@ -63,10 +65,12 @@ class SlotThreads:
 
     def give_back(self, thread: SlotThread) -> None:
         with self._lock:
-            if self._keeps_idle:
-                self._idle.append(thread)
-            else:
+            if not self._keeps_idle:
                 thread.end()
+            elif thread.refusals:  # It goes out last, so that those with a connection get the work.
+                self._idle.insert(0, thread)
+            else:
+                self._idle.append(thread)
 
     def keep_none(self) -> None:
         """From now on, a thread that no slot has borrowed ends."""

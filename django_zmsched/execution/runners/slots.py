@@ -84,15 +84,16 @@ class Slot:
 
     def _run_in_a_row(self, thread: SlotThread) -> bool:
         """Until the source has no more. False if a runner has taken the slot over instead."""
-        resources, refusals = thread.resources, 0
+        resources = thread.resources
         while execution := self.current or self.take():
             if execution.began is None:
+                refusals, thread.refusals = thread.refusals, 0
                 runner = self._prepare(execution, thread)
                 if runner and not runner.run(self):
                     return False
-                refusals = refusals + 1 if execution.lacks_connection else 0
-                if refusals:
-                    self._hand_back_and_rest(refusals)
+                if execution.lacks_connection:
+                    thread.refusals = refusals + 1
+                    self._hand_back_and_rest(thread.refusals)
                     continue
             error = execution.error = resources.after_handler(execution.error)
             self.finish()
