@@ -90,7 +90,8 @@ def test_a_job_waits_and_spends_nothing_while_no_thread_can_be_started(running, 
     assert (fresh(sent).state, sent.attempts) == ("done", 1)
 
 
-def rest_by(monkeypatch, sleep):
+def replace_rests(monkeypatch, sleep):
+    """A resting slot calls `sleep` instead, with the longest time that it might have rested."""
     monkeypatch.setattr(slots, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep))
     monkeypatch.setattr(slots, "random", SimpleNamespace(uniform=max))
 
@@ -99,7 +100,7 @@ def rest_by(monkeypatch, sleep):
 def test_rests_for_a_lone_job_grow_until_there_is_a_connection(running, monkeypatch):
     answers, rests = iter([False, False, False, True, False, True]), []
     monkeypatch.setattr(Resources, "before_handler", lambda *_, **__: next(answers))
-    rest_by(monkeypatch, rests.append)
+    replace_rests(monkeypatch, rests.append)
     running(Worker([record], concurrency=1)).start()
     assert [record.enqueue(key).wait(30).attempts for key in "ab"] == [1, 1]
     assert rests == [0.2, 0.4, 0.8, 0.2]
@@ -120,8 +121,8 @@ def test_a_thread_that_was_refused_a_connection_goes_behind_one_that_has_it(runn
 
     monkeypatch.setattr(Resources, "before_handler", only_the_first_connects)
     worker = running(Worker([record], concurrency=2))
-    # So the refused thread is the last to come back.
-    rest_by(monkeypatch, lambda _: until(lambda: Effect.objects.count() >= 2 and idle()))
+    # The refused thread rests until the other is idle, so it is the last to come back.
+    replace_rests(monkeypatch, lambda _: until(lambda: Effect.objects.count() >= 2 and idle()))
     enqueue_many(record.prepare(key) for key in "ab")
     worker.start()
     until(lambda: idle() == 2)

@@ -87,6 +87,7 @@ class Slot:
         resources = thread.resources
         while execution := self.current or self.take():
             if execution.began is None:
+                # Cleared first, since an async handler's slot gives the thread back in `_prepare`.
                 refusals, thread.refusals = thread.refusals, 0
                 runner = self._prepare(execution, thread)
                 if runner and not runner.run(self):
