@@ -112,6 +112,36 @@ def in_own_transaction(connection: Any) -> bool:
     return not all(block._from_testcase for block in connection.atomic_blocks)
 
 
+def test_blocks(connection: Any) -> int:
+    """How many of the open `atomic()` blocks are a TestCase's."""
+    return sum(block._from_testcase for block in connection.atomic_blocks)
+
+
+class _TransactionEnd:
+    """Stands in for the method that `atomic()` calls last, until the transaction has ended."""
+
+    def __init__(self, connection: Any, method: str) -> None:
+        self._connection, self._method = connection, method
+        self._real, self._depth = getattr(connection, method), test_blocks(connection)
+        self.callbacks: list[Callable[[], object]] = []
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        depth = open_blocks(self._connection)
+        if depth <= self._depth:
+            delattr(self._connection, self._method)
+        self._real(*args, **options)
+        for callback in self.callbacks if depth == self._depth else ():
+            callback()
+
+
+def after_transaction(connection: Any, callback: Callable[[], object]) -> None:
+    """As `on_commit()`, but also after a rollback. A TestCase's own blocks do not count."""
+    method = "savepoint_commit" if test_blocks(connection) else "set_autocommit"
+    if not isinstance(getattr(connection, method), _TransactionEnd):
+        setattr(connection, method, _TransactionEnd(connection, method))
+    getattr(connection, method).callbacks.append(callback)
+
+
 def open_blocks(connection: Any) -> int:
     return len(connection.atomic_blocks)
 

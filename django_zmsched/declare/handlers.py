@@ -15,6 +15,7 @@ from .. import compat, payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
 from . import hints, roundtrip
+from .sources import WorkerPool
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -37,9 +38,11 @@ class Handler:
     around: Callable[[Any], AbstractContextManager[object]] | None = field(
         default=None, kw_only=True
     )
+    #: For another library's task. Any of its jobs may ask for isolation.
+    pool: WorkerPool | None = field(default=None, kw_only=True)
+    #: Whether a run whose process dies is handed back, and spends no attempt.
+    outlives_process: bool = field(default=False, kw_only=True)
 
-    #: Whether a job's own options may ask for isolation.
-    isolates_some: ClassVar[bool] = False
     #: Whether its schedules fire even while their last job is unfinished.
     overlaps: ClassVar[bool] = False
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from importlib import import_module
+from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -249,13 +250,14 @@ def _with_submodules(path: str, problems: list[str]) -> Iterator[ModuleType]:
             yield from _with_submodules(f"{path}.{found.name}", problems)
 
 
-def discover(also: Iterable[object] = ()) -> Registry:
+def discover(also: Iterable[object] = (), *, thorough: bool = True) -> Registry:
     problems: list[str] = []
     warnings: list[str] = []
     paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
     with origins.discovering():
         modules = [module for path in paths for module in _with_submodules(path, problems)]
-        foreign = [each for source in sources.installed for each in source.declarations(warnings)]
+        declared = (each.declarations(warnings, thorough=thorough) for each in sources.installed)
+        foreign = [*chain.from_iterable(declared)]
     found = Registry([*modules, *foreign, *also])
     found.problems += problems
     found.warnings += warnings
@@ -263,7 +265,7 @@ def discover(also: Iterable[object] = ()) -> Registry:
 
 
 #: The project's registry, for looking jobs up by name. A scheduler makes one of its own.
-project = conf.cached(discover)
+project = conf.cached(partial(discover, thorough=False))
 #: Jobs that were enqueued here although discovery does not reach them, by name.
 strays: dict[str, DeclaredJob] = {}
 

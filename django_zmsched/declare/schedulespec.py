@@ -27,6 +27,8 @@ class Declaration(NamedTuple):
     trigger: object
     options: Mapping[str, Any]
     origin: Origin | None = None
+    #: Asked once, when the schedule gets its row. Another scheduler may have had it turned off.
+    starts_paused: Callable[[], bool] = bool
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class ScheduleSpec:
     timeout: float | None = 300
     atomic: bool = False
     zone_given: bool = False
+    starts_paused: Callable[[], bool] = bool
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -226,5 +229,6 @@ def read(
         handler=handler,
         bind=bind,
         zone_given="time_zone" in given,
+        starts_paused=declared.starts_paused,
         **running,
     )

@@ -23,6 +23,8 @@ class Execution(ABC):
     #: Called at once, in a thread of its own, if it is interrupted. The handler may still run.
     report_interruption: Callable[[Any], object]
     atomic = False
+    #: Whether it may be run again after it was cut short.
+    rerun = True
     timeout: float | None = None
     #: Whether `record_start` has a statement to send.
     records_start = False

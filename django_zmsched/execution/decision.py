@@ -65,7 +65,7 @@ def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) 
         case "unstarted" | "no-process":
             return Decision("unstarted")
         # A revoked claim stands again only if the database has forgotten the revocation.
-        case "stopped" | "revoked" | "contended" | "unrecorded":
+        case "stopped" | "revoked" | "contended" | "unrecorded" | "outlived":
             return Decision("handed-back")
         case "waiting" | "rejected":
             return Decision(outcome.kind)

@@ -35,7 +35,7 @@ class JobExecution(Execution):
     options: dict[str, Any] = {}
     progress: tuple[float, float | None] | None = None
     detail_json: str | None = None
-    #: For a handler to set before it raises `Retry`.
+    #: For a handler to set before it raises `Retry` or `Snooze`.
     revision: Revision | None = None
     #: The monotonic time at which it was offered to the slots.
     offered_at = 0.0
@@ -63,7 +63,7 @@ class JobExecution(Execution):
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
         self.signal, self.report_interruption = AbortSignal(), report_interruption
         if claim.expires_at or not spec.rerun:
-            self.records_start = True
+            self.records_start, self.rerun = True, spec.rerun
         if claim.options_json:
             self.options = options = values.mapping(payloads.decode(claim.options_json), "options")
             timeout = options.get("timeout", spec.timeout)
@@ -252,7 +252,7 @@ class JobExecution(Execution):
             raised = error = self.error = unusable
             delay = None
         if isinstance(error, Snooze):
-            return Outcome("snoozed", delay=delay)
+            return Outcome("snoozed", delay=delay, revision=self.revision)
         if isinstance(error, Waiting) and self.workflow and self.workflow.wait:
             return Outcome("waiting", wait=self.workflow.wait)
         failure = failure_of(raised, error)

@@ -34,6 +34,8 @@ class Outcome(NamedTuple):
         "unrecorded",
         # It was isolated, and its process ended under it.
         "died",
+        # The same, for a job that is to run again after that.
+        "outlived",
         "unstarted",
         # It is isolated, and no process could be started for it.
         "no-process",
@@ -54,9 +56,9 @@ class Outcome(NamedTuple):
     #: The call whose stored failure it did not catch.
     failed_call: Call | None = None
     detail_json: str | None = None
-    #: With it, the handler has granted itself one more attempt.
+    #: What the next run gets. With a failure, the handler has granted itself one more attempt.
     revision: Revision | None = None
-    #: The database's error, if it was `contended` or `unrecorded`.
+    #: The cause, if it was `contended`, `unrecorded` or `outlived`.
     setback: Failure | None = None
 
 

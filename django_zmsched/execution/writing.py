@@ -209,13 +209,12 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
     match decision.step:
         case "retry":
             lifecycle.retry(job, now, delay)
-            if outcome.revision:
-                lifecycle.revise(job, outcome.revision)
-                db.update_each([job], ["payload_json", "queue", "priority", "options_json"])
+            _revise(job, outcome)
         case "rejected":
             lifecycle.end(job, now, "cancelled", "rejected")
         case "snoozed":
             lifecycle.snooze(job, now, delay)
+            _revise(job, outcome)
         case "waiting":
             assert outcome.wait is not None
             inbox.begin_wait(job, now, outcome.wait)
@@ -245,6 +244,12 @@ def _apply(job: Job, now: datetime, result: Result, lease: float, receipt: Recei
             lifecycle.fail_to_publish(job, now, lease, decision.detail)
         case "overdue":
             pass
+
+
+def _revise(job: Job, outcome: Outcome) -> None:
+    if outcome.revision:
+        lifecycle.revise(job, outcome.revision)
+        db.update_each([job], ["payload_json", "queue", "priority", "options_json"])
 
 
 def _add_result(job: Job, now: datetime, outcome: Outcome) -> None:

@@ -18,6 +18,7 @@ from ..declare.registry import Registry
 from ..execution.runners import inline
 from ..execution.runners.isolated import platforms
 from ..models import Job, Schedule
+from ..runtime.worker import lanes
 from ..store import connections, db
 from ..triggers import dialect
 
@@ -92,7 +93,9 @@ def schedule_lines(registry: Registry, stored: dict[str, datetime]) -> Iterator[
         yield f"  {name:{width}}  {timing}, {spec.runs}, {when}"
 
 
-def job_lines(registry: Registry, queues: Collection[str] | None, slots: int) -> Iterator[str]:
+def job_lines(
+    registry: Registry, queues: Collection[str] | None, concurrency: int | None
+) -> Iterator[str]:
     specs = sorted(set(registry.jobs.values()), key=lambda spec: spec.name)
     yield "Jobs:" if specs else "Jobs: none"
     width = max((len(spec.name) for spec in specs), default=0)
@@ -100,7 +103,18 @@ def job_lines(registry: Registry, queues: Collection[str] | None, slots: int) ->
         yield f"  {spec.name:{width}}  queue {spec.queue}{', isolated' * spec.isolated}"
     declared = {spec.queue for spec in specs} | conf.settings().queues.keys()
     served = ", ".join(sorted(queues or declared)) or "default"
-    yield f"Queues: {served}{'' if queues else ' and any other'}; {slots} jobs at a time"
+    sizes = " and ".join(
+        f"{share.size} {share.pool.library} tasks" if share.pool else f"{share.size} jobs"
+        for share in lanes.shares(registry.jobs, concurrency)
+    )
+    yield f"Queues: {served}{'' if queues else ' and any other'}; {sizes} at a time"
+    for pool in () if queues else {spec.handler.pool for spec in specs}:
+        if pool:
+            usual = ",".join(sorted(pool.usual_queues))
+            yield (
+                f"  Unlike a bare {pool.library} worker, this serves every queue. "
+                f"For the same queues as that, say --queues {usual}"
+            )
     for queue in sorted(set(queues or ()) - declared):
         yield f"  No job or setting names the queue {queue!r}{suggestion(queue, declared)}"
 

@@ -106,4 +106,4 @@ class Runtime:
             each.start()
 
     def shutdown(self, grace: Duration | None = None) -> None:
-        stop(self._to_stop, shortened(self._grace, grace))
+        stop(self._to_stop, shortened(self._grace, grace), patient=grace is None)

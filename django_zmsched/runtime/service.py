@@ -64,7 +64,7 @@ class Service(ABC):
                 self._start()
 
     def shutdown(self, grace: Duration | None = None) -> None:
-        stop([self], shortened(self.grace, grace))
+        stop([self], shortened(self.grace, grace), patient=grace is None)
 
     @abstractmethod
     def _start(self) -> None: ...
@@ -91,6 +91,10 @@ class Service(ABC):
     def wake(self) -> None:
         for loop in self.loops:
             loop.wake.set()
+
+    def unrepeatable(self) -> bool:
+        """Whether a job is running that an abort would leave half done for good."""
+        return any(not (each.rerun or each.signal.aborted) for each in self.running())
 
     def stuck(self) -> list[Execution]:
         """The handlers that still run, a grace after their timeout or their kill."""
@@ -185,9 +189,12 @@ def share_heartbeat(worker: Service, scheduler: Service) -> None:
         scheduler.use_heartbeat(worker.heartbeat)
 
 
-def stop(services: Sequence[Service], seconds: float, *, hurry: bool = False) -> None:
+def stop(
+    services: Sequence[Service], seconds: float, *, patient: bool = False, hurry: bool = False
+) -> None:
     """Take no more work, wait for what runs, abort the rest and release what is held.
 
+    If `patient`, the wait for jobs that must not be rerun has no limit; another call can end it.
     An isolated job that is aborted has its `kill_after` to unwind, unless we `hurry`.
     """
     services = [each for each in services if each.is_open]
@@ -199,10 +206,10 @@ def stop(services: Sequence[Service], seconds: float, *, hurry: bool = False) ->
         service.stop_taking_work(grace)
     # The heartbeat goes on meanwhile, so nothing is taken for lost during the wait.
     grace.wait_while(lambda: any(each.busy() for each in services))
-    for service in services:
-        for execution in service.running():
-            service.aborted_at_shutdown = True
-            abort(execution.signal, "shutdown")
+    if patient:
+        _abort(services, lambda execution: execution.rerun)
+        Grace(clocks.SYSTEM).wait_while(lambda: any(each.unrepeatable() for each in services))
+    _abort(services, lambda execution: True)
     aborted_at = time.monotonic()
 
     def unwinding() -> bool:
@@ -214,3 +221,10 @@ def stop(services: Sequence[Service], seconds: float, *, hurry: bool = False) ->
     deadline = time.monotonic() + LAST_WRITES
     for service in services:
         service.close(deadline)
+
+
+def _abort(services: Sequence[Service], which: Callable[[Execution], bool]) -> None:
+    for service in services:
+        for execution in filter(which, service.running()):
+            service.aborted_at_shutdown = True
+            abort(execution.signal, "shutdown")

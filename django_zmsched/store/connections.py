@@ -28,6 +28,19 @@ def install(role: Role, lease: float, alias: str | None = None) -> Any:
     return connection
 
 
+@contextmanager
+def brief(lease: float) -> Iterator[None]:
+    """Use a connection as a loop's is, apart from this thread's own, and then close it."""
+    threads_own = connections[db.alias()]
+    connection = install("loop", lease)
+    try:
+        with guarded(connection):
+            yield
+    finally:
+        compat.discard(connection)
+        connections[db.alias()] = threads_own
+
+
 def configured(role: Role, lease: float, alias: str | None = None) -> Any:
     connection = compat.new_connection(alias or db.alias())
     connection.zmsched_role, connection.zmsched_lease = role, lease

@@ -35,6 +35,7 @@ class Claim(NamedTuple):
     limit_key: str | None
     awaited_at: datetime | None
     checkpoints: int | None
+    setbacks: int | None
 
     @property
     def key(self) -> ClaimKey:
@@ -56,7 +57,7 @@ class Success:
 
 
 class Revision(NamedTuple):
-    """What a retry changes in its job."""
+    """What a retry or a snooze changes in its job."""
 
     payload_json: str
     queue: str

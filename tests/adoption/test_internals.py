@@ -91,7 +91,7 @@ def test_what_our_backend_overrides_or_calls_is_there():
     source = Path(BaseBackend.__init__.__code__.co_filename).read_text()
     ours = {name for name, each in vars(results.JobBackend).items() if callable(each)}
     ours = {name for name in ours if not name.startswith("__")}
-    names = (ours | {"_get_result_meta"}) - {"_read", "_stays_on_broker"}
+    names = (ours | {"_get_result_meta"}) - {"_read", "_stays_on_broker", "_is_packed"}
     assert [
         name for name in sorted(names) if f".{name}(" not in source and f"def {name}(" not in source
     ] == []

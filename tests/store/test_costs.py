@@ -97,11 +97,11 @@ def test_an_admission_takes_no_more_statements_for_more_keys(transactional_db, s
 def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_db, monkeypatch):
     enqueue_many(record.using(queue=f"q{n % 20}").prepare("a") for n in range(8000))
     worker = Worker([record])._service
-    backlog = worker.pipeline.backlog
+    backlog = worker.pipeline.lanes[0].backlog
     monkeypatch.setattr(backlog, "ahead", lambda: 1000)
 
     def turn():
-        sent = statements(worker.claimer.poll)
+        sent = statements(worker.claimers[0].poll)
         taken = list(iter(backlog.take, None))
         backlog.unfinished.clear()
         return sent, {each.claim.queue for each in taken}
@@ -141,7 +141,7 @@ def test_an_idle_worker_asks_twice_a_poll(db):
     worker = Worker([job(lambda: None)])._service
     worker.housekeeping.do_all()
     with queries() as sent:
-        worker.housekeeping.do_all(), worker.claimer.poll()
+        worker.housekeeping.do_all(), worker.claimers[0].poll()
     assert len(sent) == 2
 
 
@@ -152,11 +152,11 @@ def woken(transactional_db):
     worker = Worker([first, second], concurrency=1)._service
 
     def wake():
-        worker.claimer.announce(only_ready=True)
+        worker.claimers[0].announce(only_ready=True)
         with queries() as sent:
-            worker.claimer.poll()
-        if attempt := worker.pipeline.backlog.take():
-            inline.run(attempt), worker.pipeline.backlog.finish(attempt)
+            worker.claimers[0].poll()
+        if attempt := worker.pipeline.lanes[0].backlog.take():
+            inline.run(attempt), worker.pipeline.lanes[0].backlog.finish(attempt)
             worker.pipeline.writer.flush()
         return attempt and (attempt.claim.queue, attempt.name), sent
 
@@ -176,7 +176,7 @@ def test_an_idle_worker_claims_in_one_statement_and_by_priority(woken):
 @pytest.mark.only("postgresql")
 def test_an_idle_worker_soon_looks_again_for_a_job_that_was_locked(transactional_db, settings):
     settings.ZMSCHED = {"POLL_INTERVAL": 60}
-    claimer = Worker([record])._service.claimer
+    claimer = Worker([record])._service.claimers[0]
     in_a_loop(claimer.poll), record.enqueue("a"), claimer.announce(only_ready=True)
     with uncommitted(lambda: Job.objects.select_for_update().get()):
         assert in_a_loop(claimer.poll) < 1 and claimer.claimed == 0

@@ -167,7 +167,7 @@ def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(running, in_b
     with uncommitted(join):
         worker.start()
         if connection.vendor != "sqlite":  # There, the worker waits for the one write lock.
-            until(lambda: worker._service.claimer.misses >= 2)
+            until(lambda: worker._service.claimers[0].misses >= 2)
     assert sent.wait(30).result == 1 and len(enqueued()) == 1
 
 

@@ -1,19 +1,18 @@
 """`adopt(app)`. What needs models is imported late, as Django may not be set up."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 from celery import Celery, signals
 
-from ... import clock, conf
+from ... import conf
 from ...common import values
 from ...declare import sources
 from ...signals import job_finished
-from . import internals, relay, worker_signals
+from . import internals, relay, takeover
+from .worker_signals import Life
 
 #: Celery's own tasks, which canvas needs.
 BUILT_IN = "celery."
@@ -25,7 +24,8 @@ class Adoption:
     #: None for all tasks.
     patterns: Sequence[str] | None
     beat: bool
-    #: By name, what `tasks.job_of` has made.
+    immediate: Sequence[str]
+    #: By name, the jobs that have been made for it.
     jobs: dict[str, Any] = field(default_factory=dict)
 
     def takes(self, name: str) -> bool:
@@ -49,49 +49,32 @@ class Adoption:
 adoptions: dict[Celery, Adoption] = {}
 
 
-def adopt(app: Celery, tasks: Sequence[str] | None = None, *, beat: bool = True) -> None:
-    """Store the app's messages as jobs, for `runscheduler` to run. `tasks` are globs over names."""
+def adopt(
+    app: Celery,
+    tasks: Sequence[str] | None = None,
+    *,
+    beat: bool = True,
+    immediate: Sequence[str] = (),
+) -> None:
+    """Store the app's messages as jobs, for `runscheduler` to run.
+
+    `tasks` and `immediate` are globs over names. The latter survive a rollback of their caller.
+    """
     if not isinstance(app, Celery):
         raise values.refuse("app", "a Celery app", app)
     patterns = None if tasks is None else values.names(tasks, "tasks")
-    beat = values.flag(beat, "beat")
+    beat, immediate = values.flag(beat, "beat"), values.names(immediate, "immediate")
     if adoption := adoptions.pop(app, None):
-        adoption.patterns, adoption.beat = patterns, beat
+        adoption.patterns, adoption.beat, adoption.immediate = patterns, beat, immediate
         adoption.jobs.clear()
     else:
-        _take_over(adoption := Adoption(app, patterns, beat))
+        takeover.install(adoption := Adoption(app, patterns, beat, immediate))
     adoptions[app] = adoption
     if _SOURCE not in sources.installed:
         sources.installed.append(_SOURCE)
         job_finished.connect(_note_end)
         signals.beat_init.connect(_keep_beat_off)
     conf.forget()
-
-
-def _take_over(adoption: Adoption) -> None:
-    app = adoption.app
-
-    def send(*args: Any, **options: Any) -> Any:
-        from . import sending
-
-        return sending.send(adoption, *args, **options)
-
-    def backend() -> Any:
-        from .results import JobBackend
-
-        return JobBackend(app, adoption=adoption)
-
-    internals.wrap_sender(app, send)
-    internals.default_backend(app, backend)
-    app.control_cls = f"{__package__}.control:JobControl"
-    vars(app).pop("control", None)
-    app.now = partial(_now, app, app.now)
-
-
-def _now(app: Celery, real: Callable[[], datetime]) -> datetime:
-    """So that a countdown counts from a test's `FakeClock`."""
-    given = clock.current()
-    return real() if given is clock.SYSTEM else given.now().astimezone(app.timezone)
 
 
 def _note_end(state: str, **job: Any) -> None:
@@ -110,16 +93,28 @@ def _keep_beat_off(sender: Any, **signal: object) -> None:
 
 
 class _Source:
-    def declarations(self, warnings: list[str]) -> Iterable[object]:
+    _life: Life | None = None
+
+    def declarations(self, warnings: list[str], *, thorough: bool) -> Iterable[object]:
         from . import discovery
 
+        if thorough and adoptions:
+            warnings += discovery.import_what_checks_do()
         return discovery.jobs(list(adoptions.values()), warnings)
 
     def worker_starts(self, *, isolated: bool) -> None:
-        worker_signals.start(list(adoptions), isolated=isolated)
+        for app in list(adoptions)[-1:]:  # Receivers are global, and expect each signal once.
+            self._life = Life(app, is_child=isolated)
+            self._life.start()
 
-    def worker_stops(self, *, isolated: bool) -> None:
-        worker_signals.stop(list(adoptions), isolated=isolated)
+    def worker_winds_down(self) -> None:
+        if self._life:
+            self._life.wind_down()
+
+    def worker_stops(self) -> None:
+        life, self._life = self._life, None
+        if life:
+            life.stop()
 
 
 _SOURCE = _Source()

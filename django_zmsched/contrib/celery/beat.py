@@ -1,7 +1,7 @@
 """Beat's entries, as durable schedules that fire when beat would have."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta, tzinfo
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from kombu.exceptions import EncodeError
 from ...declare.schedulespec import AnyInterval
 from ...exceptions import InvalidSchedule
 from ...triggers import cron, dialect
-from . import messages, options
+from . import internals, messages, options
 from .adoption import Adoption
 
 CLEANUP = "celery.backend_cleanup"
@@ -21,6 +21,8 @@ class Entry(NamedTuple):
     task: str
     #: Those of a stored schedule: `cron` or `every`, `payload`, and so on.
     options: dict[str, Any]
+    #: As `beat_schedule` has it.
+    given: Mapping[str, Any]
 
 
 def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
@@ -32,13 +34,21 @@ def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
     for name, entry in given.items():
         try:
             require_task(adoption, entry["task"])
-            payload = messages.unsent(*(entry.get(k) or {} for k in ("args", "kwargs", "options")))
             timing = timing_of(app, entry["schedule"], relative=entry.get("relative", False))
-            found[name] = Entry(entry["task"], {**timing, "payload": payload})
+            found[name] = Entry(entry["task"], {**timing, "payload": _payload(app, entry)}, entry)
         except (ValueError, TypeError, KeyError, EncodeError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else error
             warnings.append(f"Beat's entry {name!r} will not fire: {why}.")
     return found
+
+
+def _payload(app: Celery, entry: Mapping[str, Any]) -> dict[str, Any]:
+    args, kwargs, given = (entry.get(each) or {} for each in ("args", "kwargs", "options"))
+    task, arguments = app.tasks.get(entry["task"]), [*args, *kwargs.values()]
+    serializer = given.get("serializer") or (task.serializer if task else app.conf.task_serializer)
+    if arguments and (serializer != "json" or any(map(internals.is_lazy, arguments))):
+        return messages.unsent([], {messages.ENTRY: True}, given)
+    return messages.unsent(args, kwargs, given)
 
 
 def shown_name(name: str, entry: Entry) -> str:

@@ -1,6 +1,7 @@
 """Moves django-celery-beat's rows into stored schedules and dated jobs."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -14,18 +15,21 @@ from django.utils import timezone
 from ...declare import registry, schedulespec
 from ...declare.jobspec import JobSpec
 from ...declare.prepared import prepare
+from ...declare.schedulespec import ScheduleSpec
 from ...enqueueing import api
+from ...models import Run, Schedule
 from ...store import db
 from ...store.jobs import inserts
-from ...store.schedules import definitions
-from . import beat, messages, options
+from ...store.schedules import cursors, definitions
+from . import beat, disabled_rows, messages, options
 from .adoption import Adoption, adoptions
 from .tasks import CeleryHandler
 
 
 class Move(NamedTuple):
     name: str
-    #: `schedule`, `job`, `covered` by a schedule in the code, or else `left` or `stuck` as it was.
+    #: `schedule`, `job`, `covered` by a schedule in the code, which may be `paused`; or else
+    #: `left` or `stuck` as it was.
     outcome: str
     text: str
 
@@ -33,43 +37,62 @@ class Move(NamedTuple):
 def move_all(*, dry_run: bool) -> Iterator[Move]:
     if not apps.is_installed("django_celery_beat"):
         raise ValueError("django_celery_beat is not in INSTALLED_APPS, so there is nothing to read")
-    jobs = registry.load(None).jobs
+    found = registry.load(None)
     if not adoptions:
         raise ValueError("no Celery app is adopted; call adopt(app) where the app is made")
-    model = _model("PeriodicTask")
+    model = disabled_rows.model()
     if router.db_for_write(model) != db.alias():
         raise ValueError("django-celery-beat's rows are in another database than the jobs")
     adoption = list(adoptions.values())[-1]
-    in_code = beat.entries(adoption, []).keys() if adoption.beat else ()
+    in_code = beat.entries(adoption, []) if adoption.beat else {}
     rows = model.objects.using(db.alias())
     for pk, name in list(rows.order_by("name").values_list("pk", "name")):
         try:
             # Under the lock, so that of two imports at once the second finds the row disabled.
             with db.write():
                 [row] = rows.filter(pk=pk).select_for_update()
-                move = _Row(row, adoption, jobs.get(row.task)).move(covered=name in in_code)
+                if name in in_code:  # Beat has copied it from the settings.
+                    move = _hand_over(row, found.schedules[beat.shown_name(name, in_code[name])])
+                else:
+                    move = _Row(row, adoption, found.jobs.get(row.task)).move()
                 if move.outcome != "left":
-                    rows.filter(pk=pk).update(enabled=False)
-                    _model("PeriodicTasks").update_changed()
+                    rows.filter(pk=pk).update(enabled=False, description=row.description)
+                    disabled_rows.model("PeriodicTasks").update_changed()
                 transaction.set_rollback(dry_run, using=db.alias())
         except (ValueError, TypeError, schedules.ParseException) as error:
             move = Move(name, "stuck", str(error))
         yield move
 
 
-def _model(name: str) -> Any:
-    return apps.get_app_config("django_celery_beat").get_model(name)
+def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
+    """Leave the row's entry to the schedule that the code declares, paused if the row is off."""
+    if disabled_rows.MARK in row.description:
+        return Move(row.name, "left", "its schedule in the code has taken over")
+    row.description = f"{row.description}\n{disabled_rows.MARK}".lstrip()
+    if row.enabled:
+        return Move(row.name, "covered", "it needs no row")
+    definitions.create(spec)
+    fired = db.rows(Run).filter(name=spec.name, outcome="enqueued", manual=False)
+    is_on = db.rows(Schedule).filter(name=spec.name, paused=False).exists()
+    if is_on and fired.filter(scheduled_for__gt=row.date_changed).exists():
+        # An import by release 1.1 has disabled rows too, and left no mark.
+        raise ValueError(
+            "it is disabled, but its schedule has fired since; if that is wrong, run "
+            f"'manage.py zmsched pause {shlex.quote(spec.name)}', and then delete the row"
+        )
+    cursors.set_paused(spec.name, True)
+    return Move(row.name, "paused", "it is disabled, so its schedule in the code is paused")
 
 
 class _Row:
     def __init__(self, row: Any, adoption: Adoption, spec: JobSpec | None) -> None:
         self._row, self._app, self._spec, self._now = row, adoption.app, spec, db.now()
 
-    def move(self, *, covered: bool) -> Move:
+    def move(self) -> Move:
         row, spec = self._row, self._spec
         if not row.enabled:
             return Move(row.name, "left", "it is disabled")
-        if covered or row.name == beat.CLEANUP:  # Beat has copied it from the settings.
+        if row.name == beat.CLEANUP:
             return Move(row.name, "covered", "it needs no row")
         if row.expires and row.expires <= self._now:
             return Move(row.name, "left", f"it expired at {_shown(row.expires)}")
@@ -99,11 +122,13 @@ class _Row:
         row = self._row
         args, kwargs = self._json("args", list), self._json("kwargs", dict)
         headers = self._json("headers", dict)
+        route = {each: getattr(row, each) or None for each in ("queue", "exchange", "routing_key")}
         if not isinstance(spec.handler, CeleryHandler):
-            if row.queue not in (None, "", spec.queue):
-                raise ValueError(f"its queue, {row.queue!r}, is not that of the job {spec.name}")
+            queue = options.destination(self._app, route)
+            if any(route.values()) and options.our_queue(self._app, queue) != spec.queue:
+                raise ValueError(f"its queue, {queue!r}, is not that of the job {spec.name}")
             return spec.handler.by_name(tuple(args), kwargs)
-        given = {"queue": row.queue or None, "priority": row.priority, "expires": row.expires}
+        given = {**route, "priority": row.priority, "expires": row.expires}
         given["headers"] = {**headers, "periodic_task_name": row.name}
         return messages.unsent(args, kwargs, given)
 

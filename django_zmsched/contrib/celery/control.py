@@ -1,48 +1,87 @@
-"""`app.control`: revoking cancels a job, and the rest needs workers that are not there."""
+"""`app.control`, answered from the tables. What needs them is imported once Django is set up."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery.app.control import Control
 
 from ...common.logs import logger
-from . import revoking
-from .adoption import adoptions
+from . import internals, takeover
+from .adoption import Adoption
 
 #: Commands about tasks, which a broker carries to its own workers alone.
-_ABOUT_TASKS = ("purge", "rate_limit", "time_limit", "revoke_by_stamped_headers")
+_ABOUT_TASKS = ("rate_limit", "time_limit", "revoke_by_stamped_headers")
 
 
 class JobControl(Control):  # type: ignore[misc]
-    def revoke(
+    def __init__(self, adoption: Adoption) -> None:
+        super().__init__(adoption.app)
+        self._adoption = adoption
+
+    def broadcast(
         self,
-        task_id: Any,
+        command: str,
+        arguments: Mapping[str, Any] | None = None,
         destination: Any = None,
-        terminate: bool = False,
-        *args: Any,
+        connection: Any = None,
+        reply: bool = False,
+        timeout: float = 1.0,
+        limit: int | None = None,
+        callback: Callable[[Any], object] | None = None,
+        *others: Any,
         **options: Any,
     ) -> Any:
-        ids = task_id if isinstance(task_id, list | tuple | set) else [task_id]
-        unknown = [
-            each
-            for each in ids
-            if not revoking.revoke(self.app.backend, str(each), terminate=terminate)
+        """Answer for the replicas, and ask the broker's workers too if there still are any."""
+        takeover.set_django_up()
+        from . import inspecting
+
+        adoption, arguments = self._adoption, dict(arguments or {})
+        needs_broker, replies = adoption.has_broker, []
+        if command in ("revoke", "terminate"):
+            arguments["task_id"] = self._revoke(arguments, terminate=command == "terminate")
+            needs_broker = bool(arguments["task_id"]) and adoption.patterns is not None
+            replies = [{inspecting.TABLES: {"ok": "revoked"}}]
+        elif command in inspecting.ANSWERS:
+            replies = inspecting.replies(adoption, command, arguments, destination)[:limit]
+        else:
+            self._require_broker(command)
+        for each in replies if reply and callback else ():
+            callback(each)  # type: ignore[misc]
+        if needs_broker and (limit is None or len(replies) < limit):
+            left = limit and limit - len(replies)
+            rest = destination, connection, reply, timeout, left, callback, *others
+            replies += super().broadcast(command, arguments, *rest, **options) or ()
+        return replies if reply else None
+
+    def _revoke(self, arguments: Mapping[str, Any], *, terminate: bool) -> list[Any]:
+        """Returns the ids that have no job, and may be a broker's."""
+        from . import revoking
+
+        given, terminate = arguments["task_id"], terminate or bool(arguments.get("terminate"))
+        ids = given if isinstance(given, list | tuple | set) else [given]
+        return [
+            each for each in ids if not revoking.revoke(self.app, str(each), terminate=terminate)
         ]
-        if unknown and adoptions[self.app].patterns is not None:
-            return super().revoke(unknown, destination, terminate, *args, **options)
-        return None
 
-    def broadcast(self, command: str, *args: Any, **options: Any) -> Any:
-        self._require_broker(command)
-        return super().broadcast(command, *args, **options)
-
-    def purge(self, *args: Any, **options: Any) -> Any:
-        self._require_broker("purge")
-        return super().purge(*args, **options)
+    def purge(self, connection: Any = None) -> int:
+        on_broker = super().purge(connection) if self._adoption.has_broker else 0
+        return int(on_broker + sum(map(self._cancel_waiting, internals.usual_queues(self.app))))
 
     discard_all = purge
 
+    def purge_queue(self, queue: str) -> int:
+        """For `celery purge`, which goes queue by queue."""
+        on_broker = internals.purge_on_broker(self.app, queue) if self._adoption.has_broker else 0
+        return on_broker + self._cancel_waiting(queue)
+
+    def _cancel_waiting(self, queue: str) -> int:
+        takeover.set_django_up()
+        from . import inspecting
+
+        return inspecting.purge(self._adoption, queue)
+
     def _require_broker(self, command: str) -> None:
-        if not adoptions[self.app].has_broker:
+        if not self._adoption.has_broker:
             raise NotImplementedError(
                 f"Celery's remote control ({command}) has no worker to reach, since the app is "
                 "adopted by django-zmsched; use the admin, manage.py zmsched, or the Job model"

@@ -1,23 +1,48 @@
 """Finds the tasks and beat entries of adopted apps, and what cannot be honoured."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from functools import cache, partial
 
-from celery import Task, signals
+from celery import signals
 from django.apps import apps
+from django.core.checks import Tags
+from django.core.checks.registry import registry as checks
 from kombu.common import Broadcast
 
 from ...common import values
 from ...declare.jobspec import DeclaredJob
 from ...declare.schedulespec import CLUSTER, MARK, Declaration
-from . import beat, endings, internals, options
+from . import beat, bootsteps, disabled_rows, endings, internals, settings
 from .adoption import BUILT_IN, Adoption
 from .tasks import CeleryJob, job_of
 
 #: Of a worker's own machinery. `setup_logging` is mostly used to keep Celery's hands off, as we do.
-_NEVER_SENT = ("after_setup_logger", "after_setup_task_logger", "heartbeat_sent")
+NEVER_SENT = (
+    *("after_setup_logger", "after_setup_task_logger"),
+    *("heartbeat_sent", "worker_before_create_process"),
+)
+
+
+@cache
+def import_what_checks_do() -> list[str]:
+    """Run Django's checks, as Celery's worker does. Returns a warning for each that raised.
+
+    They import the URLconf, the template tags and more, and with those their tasks and receivers.
+    """
+    warnings = []
+    for check in () if os.environ.get("CELERY_SKIP_CHECKS") else checks.get_checks():
+        if not {"zmsched", Tags.database}.intersection(check.tags):
+            try:
+                list(check(app_configs=None, databases=[]))
+            except Exception as error:
+                warnings.append(
+                    f"Django's checks raised {error!r}, so a Celery task that only they import, "
+                    "as through the URLconf, may not be found."
+                )
+    return sorted(set(warnings))
 
 
 def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob]:
@@ -34,49 +59,32 @@ def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob
     declared = defaultdict(list)
     for name, entry in entries.items():
         given = {**entry.options, "name": beat.shown_name(str(name), entry), "runs": CLUSTER}
+        is_off = partial(disabled_rows.is_turned_off, name)
         kind = "cron" if "cron" in given else "every"
-        declared[entry.task].append(Declaration(kind, given.pop(kind), given))
+        declared[entry.task].append(Declaration(kind, given.pop(kind), given, None, is_off))
     for name, job in found.items():
         setattr(job, MARK, declared[name])
         if job.task and not name.startswith(BUILT_IN):
-            warnings += (f"Celery's task {name} {each}." for each in _of_task(job.task))
-    return [*found.values(), *(endings.reporters() if found else ())]
+            lacking = settings.unhonoured_options(job.task)
+            warnings += (f"Celery's task {name} {each}." for each in lacking)
+    return [*found.values(), *(endings.reporter(each) for each in adoptions[-1:])]
 
 
 def _of_app(adoption: Adoption) -> Iterator[str]:
     app = adoption.app
-    for pattern in adoption.patterns or ():
+    for pattern in [*(adoption.patterns or ()), *adoption.immediate]:
         if not any(fnmatchcase(name, pattern) for name in app.tasks):
             hint = values.suggestion(pattern, app.tasks) or "."
             yield f"adopt() has {pattern!r}, which matches the name of no task{hint}"
-    if app.conf.task_protocol != 2:
-        yield "Celery's task_protocol must be 2, or sending an adopted task raises."
-    if str(app.conf.result_backend).startswith("rpc"):
-        yield "Celery's rpc:// results go through a broker. Remove result_backend; none is needed."
-    if steps := sorted(str(step.name) for part in app.steps.values() for step in part):
-        yield f"Celery's bootsteps do not run in a replica: {', '.join(steps)}."
+    yield from settings.unhonoured(app, keeps_results=adoption.keeps_results)
+    if steps := bootsteps.left_out(app):
+        yield f"These bootsteps need Celery's own worker, and do not run: {', '.join(steps)}."
     if any(isinstance(queue, Broadcast) for queue in app.conf.task_queues or ()):
         yield "A task that is sent to a Broadcast queue runs once, and not on every replica."
-    if heard := [name for name in _NEVER_SENT if internals.is_heard(getattr(signals, name))]:
+    if heard := [name for name in NEVER_SENT if internals.is_heard(getattr(signals, name))]:
         yield f"A replica does not send these signals of Celery's: {', '.join(heard)}."
     if adoption.beat and apps.is_installed("django_celery_beat"):
         yield (
             "No replica fires django-celery-beat's rows. Move them with "
             "'manage.py zmsched import-beat', and then remove that app."
         )
-
-
-def _of_task(task: Any) -> Iterator[str]:
-    if task.serializer != "json":
-        yield f"has the serializer {task.serializer!r}, so sending it raises; only json is stored"
-    for attribute in ("Request", "Strategy"):
-        if getattr(task, attribute) != getattr(Task, attribute):
-            yield f"has a {attribute} of its own, which only Celery's worker uses"
-    if task.acks_late and task.reject_on_worker_lost and any(options.time_limits(task.app, task)):
-        yield "has reject_on_worker_lost, but is dead if its own process dies under it"
-    for option in ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout"):
-        if task.acks_late and getattr(task, option, None) is False:
-            yield f"has {option} off, but is dead if it fails, and not sent again"
-            break
-    if getattr(task, "retry_on_worker_lost", False) and not task.acks_late:
-        yield "has retry_on_worker_lost, but runs again after a crash only with acks_late"

@@ -1,50 +1,73 @@
 """Tells Celery of the ends that its tracer cannot see, as a worker's main process would."""
 
+import signal
+from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
-from celery import signals
+from celery import Celery, signals
 from celery.exceptions import TaskRevokedError
 
 from ... import payloads
 from ...declare import registry
+from ...declare.handlers import Handler
 from ...declare.jobspec import DeclaredJob
 from ...declare.prepared import Prepared
 from ...enqueueing import api, middleware
 from ...models import Job
 from ...store import db
-from . import internals, messages, results
-from .adoption import adoptions
+from ...store.jobs import lifecycle
+from . import failures, internals, messages, pools
+from .adoption import Adoption, adoptions
 from .worker_signals import HOSTNAME
 
 #: The task has raised, inside the tracer.
 _SEEN = ("gave-up", "rejected")
 REPORT = "django_zmsched.report_celery_end"
+#: Above any of Celery's, so that a report does not wait for a backlog.
+_FIRST = 1000
 
 
 def note(job_id: UUID, name: str, reason: str) -> None:
-    if reason in _SEEN or not _task(name):
+    """Report an end from the process that stored it, or have a job do so where tasks run."""
+    if reason in _SEEN or not any(each.takes(name) for each in adoptions.values()):
+        return
+    if (task := _task(name)) is None and name in registry.project().jobs:
         return
     job = db.rows(Job).get(pk=job_id)
-    if job.metadata and middleware.hooks()[1]:
-        # Errbacks and receivers need the task's surroundings, such as its tenant.
-        later = Prepared(REPORT, payloads.encode({"job_id": str(job_id)}, "payload"), job.queue)
-        later.metadata, later.correlation_id = dict(job.metadata), job.correlation_id
+    if task is None and f'"{messages.SENT}"' not in job.payload_json:
+        return
+    # Hooks and errbacks are the task's own code, and need its surroundings, such as its tenant.
+    needs_worker = job.state == "dead" or (job.metadata and middleware.hooks()[1])
+    if task is None or needs_worker or messages.PACKED in lifecycle.options(job):
+        arguments = payloads.encode({"job_id": str(job_id)}, "payload")
+        later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))
+        later.correlation_id = job.correlation_id
         api.submit(later)
     else:
-        _tell(job)
+        _tell(task, job)
+
+
+class _Reporter(DeclaredJob):
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        options = {"name": REPORT, "attempts": 1, "atomic": False, **pools.isolation(app)}
+        super().__init__(_report, options)
+
+    def _handler(self) -> Handler:
+        return replace(super()._handler(), pool=pools.of_app(self._app))
+
+
+def reporter(adoption: Adoption) -> DeclaredJob:
+    job: DeclaredJob = adoption.jobs.setdefault(REPORT, _Reporter(adoption.app))
+    return job
 
 
 def _report(job_id: str) -> None:
-    if job := db.rows(Job).filter(pk=job_id, state__in=["dead", "cancelled"]).first():
-        _tell(job)
-
-
-_REPORTER = DeclaredJob(_report, {"name": REPORT, "attempts": 1, "atomic": False})
-
-
-def reporters() -> list[DeclaredJob]:
-    return [_REPORTER] if middleware.hooks()[1] else []
+    job = db.rows(Job).filter(pk=job_id, state__in=["dead", "cancelled"]).first()
+    if job and (task := _task(job.name)):
+        task.app.set_current()
+        _tell(task, job)
 
 
 def _task(name: str) -> Any:
@@ -54,18 +77,16 @@ def _task(name: str) -> Any:
     return next((each.app.tasks[name] for each in takers[::-1] if name in each.app.tasks), None)
 
 
-def _tell(job: Job) -> None:
-    if (task := _task(job.name)) is None:
+def _tell(task: Any, job: Job) -> None:
+    message = messages.of_job(job.name, job.id, messages.decode(job.payload_json))
+    message.unpack(task.app, lifecycle.options(job))
+    error = failures.error_of(job)
+    if not isinstance(error, TaskRevokedError):
+        failures.report(task, message, error)
         return
-    payload, error = messages.decode(job.payload_json), results.error_of(job)
-    if messages.SENT in payload:
-        message = messages.Message.of(payload)
-    else:
-        message = messages.Message.of_unsent(job.name, str(job.id), payload)
-    if isinstance(error, TaskRevokedError):
-        request = internals.context(message.request(HOSTNAME))
-        task.backend.mark_as_revoked(message.id, *error.args, request=request)
-        how = {"terminated": job.revoked_claim_id is not None, "expired": job.reason == "expired"}
-        signals.task_revoked.send(sender=task, request=request, signum=None, **how)
-    else:
-        results.fail(task, message, error)
+    request = internals.context(message.request(HOSTNAME))
+    stores = internals.stores_errors(task, request)
+    task.backend.mark_as_revoked(message.id, *error.args, request=request, store_result=stores)
+    terminated = error.args == ("terminated",)
+    how = {"terminated": terminated, "signum": signal.SIGTERM if terminated else None}
+    signals.task_revoked.send(sender=task, request=request, expired=job.reason == "expired", **how)

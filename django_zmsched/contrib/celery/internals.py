@@ -1,18 +1,29 @@
 """Every use of a name that Celery does not document. A test pins each."""
 
-from collections.abc import Callable
-from types import SimpleNamespace
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cache
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-from celery import Celery, signals
-from celery.app import trace
+from billiard.einfo import ExceptionInfo
+from celery import Celery, result, signals
+from celery.app import defaults, trace
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import Reject
 from celery.fixups.django import DjangoFixup, DjangoWorkerFixup
 from celery.result import result_from_tuple
-from celery.utils.time import rate
+from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
 from celery.worker.request import Request
+
+#: What the router last answered here.
+_route: ContextVar[Mapping[str, Any]] = ContextVar("zmsched_route", default=MappingProxyType({}))
+#: Whether `get()` would block a worker. None outside our jobs, where Celery's own global holds.
+_join_blocks: ContextVar[bool | None] = ContextVar("zmsched_join_blocks", default=None)
 
 
 def wrap_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
@@ -26,6 +37,60 @@ def wrap_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
         return wrapper(made[0], *args, **options)
 
     amqp.send_task_message = send
+
+
+def note_routes(app: Celery) -> None:
+    """Have the app's routers remember their last answer, for `real_route`."""
+    amqp, make = app.amqp, app.amqp.Router
+
+    def noting(*args: Any, **options: Any) -> Any:
+        router = make(*args, **options)
+        choose = router.route
+
+        def route(*args: Any, **options: Any) -> Any:
+            _route.set(dict(chosen := choose(*args, **options)))
+            return chosen
+
+        router.route = route
+        return router
+
+    amqp.Router = noting
+    vars(amqp).pop("router", None)
+
+
+def real_route(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Undo the detour through RabbitMQ's delay exchanges that a date takes with quorum queues."""
+    exchange = getattr(options.get("exchange"), "name", "")
+    return _route.get() if exchange.startswith("celery_delayed_") else options
+
+
+def default_settings() -> Mapping[str, Any]:
+    return dict(defaults.DEFAULTS)
+
+
+def usual_queues(app: Celery) -> list[str]:
+    return list(app.amqp.queues.consume_from)
+
+
+def wrap_purge_command(app: Celery, purge: Callable[[str], int]) -> None:
+    """`celery purge` does not go through `app.control`, but straight to a connection's channel."""
+    connect = app.connection_for_write
+
+    def connection(*args: Any, **options: Any) -> Any:
+        if sys._getframe(1).f_globals["__name__"] != "celery.bin.purge":
+            return connect(*args, **options)
+        channel = SimpleNamespace(queue_purge=purge)
+        return nullcontext(SimpleNamespace(default_channel=channel, channel_errors=()))
+
+    app.connection_for_write = connection
+
+
+def purge_on_broker(app: Celery, queue: str) -> int:
+    with app.connection_for_write() as connection:
+        try:
+            return connection.default_channel.queue_purge(queue) or 0
+        except connection.channel_errors:  # It has no such queue.
+            return 0
 
 
 def default_backend(app: Celery, make: Callable[[], Any]) -> None:
@@ -59,10 +124,54 @@ def run(app: Celery, task: Any, request: dict[str, Any], args: Any, kwargs: Any)
     # Built each time, and looked up late: Sentry replaces this function, and tests mock `run`.
     tracer = trace.build_tracer(task.name, task, app=app, hostname=request["hostname"])
     try:
-        result, ending, *_ = tracer(request["id"], args, kwargs, request)
+        value, ending, *_ = tracer(request["id"], args, kwargs, request)
     except Reject as rejection:  # From a hook such as `on_success`.
         return "REJECTED", rejection
-    return (ending.state, ending.retval) if ending else ("SUCCESS", result)
+    return (ending.state, ending.retval) if ending else ("SUCCESS", value)
+
+
+def forbid_waiting(forbidden: bool) -> None:
+    """Have `get()` raise in this context alone. Celery's own switch is for the whole process."""
+    _make_switch_local()
+    _join_blocks.set(forbidden)
+
+
+@cache
+def _make_switch_local() -> None:
+    read, write = result.task_join_will_block, result._set_task_join_will_block
+
+    def blocks() -> Any:
+        return read() if (own := _join_blocks.get()) is None else own
+
+    def set_blocks(value: bool) -> None:
+        (write if _join_blocks.get() is None else _join_blocks.set)(value)
+
+    result.task_join_will_block, result._set_task_join_will_block = blocks, set_blocks
+
+
+def ignores_result(task: Any, request: Any) -> bool:
+    """As the tracer decides. Older ones let no message overrule a task that ignores its result."""
+    if decide := getattr(trace, "get_actual_ignore_result", None):
+        return bool(decide(task, request))
+    return bool(task.ignore_result or request.ignore_result)
+
+
+def stores_errors(task: Any, request: Any) -> bool:
+    return not ignores_result(task, request) or bool(task.store_errors_even_if_ignored)
+
+
+def info_of(error: BaseException) -> Any:
+    """Return the `einfo` that hooks and receivers get with an error."""
+    try:
+        raise error
+    except BaseException:
+        return ExceptionInfo()
+
+
+def instant(given: datetime | str) -> datetime:
+    """Read an `eta` or an `expires` as a worker does, which takes a naive one for UTC."""
+    aware: datetime = maybe_make_aware(maybe_iso8601(given))
+    return aware
 
 
 def context(request: dict[str, Any]) -> Any:
@@ -107,6 +216,29 @@ def without_event(message: Any) -> Any:
 def describes_failure(record: Any) -> bool:
     """Whether it is the tracer's log line about a task's exception."""
     return "description" in getattr(record, "data", ())
+
+
+def apply_in_beat(app: Celery, **entry: Any) -> None:
+    """Send an entry through beat's scheduler, which Sentry patches. That only logs an error."""
+    from celery import beat
+
+    errors: list[BaseException] = []
+
+    class Scheduler(beat.Scheduler):  # type: ignore[misc]
+        def apply_async(self, *args: Any, **options: Any) -> None:
+            try:
+                super().apply_async(*args, **options)
+            except beat.SchedulingError as error:
+                errors.append(error.__context__ or error)
+
+    Scheduler(app, lazy=True).apply_entry(beat.ScheduleEntry(app=app, **entry))
+    if errors:
+        raise errors[0]
+
+
+def is_lazy(argument: object) -> bool:
+    """Whether beat calls it for the value, each time that its entry fires."""
+    return any(each.__name__ == "BeatLazyFunc" for each in type(argument).__mro__)
 
 
 def skip_in_beat(service: Any, is_ours: Callable[[str], bool]) -> None:

@@ -7,16 +7,25 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from importlib import import_module
 from typing import Any
+from uuid import UUID
 
+from celery import Celery
 from kombu.exceptions import EncodeError
 
 from ... import payloads
 from ...exceptions import InvalidPayload
+from . import internals, packing
 
 celery_json: Any = import_module("kombu.utils.json")  # It has no annotations.
 
 #: A payload is the keyword arguments, and what these keys hold. They are a stored format.
 ARGS, SENT, OPTIONS = "*", "$celery", "$options"
+#: In the payload of a schedule whose arguments JSON cannot hold. Its entry in the code has them.
+ENTRY = "$entry"
+RESERVED = frozenset({ARGS, SENT, OPTIONS, ENTRY})
+#: The option of a job whose message has a `body`. Whoever may only write a payload, in the admin
+#: or by `enqueue()`, cannot set it, and so cannot have a worker unpickle anything.
+PACKED = "packed"
 
 
 @dataclass
@@ -31,31 +40,36 @@ class Message:
     priority: int | None
     #: Those of AMQP, such as `app_id`, that its sender gave.
     properties: dict[str, Any] = field(default_factory=dict)
+    #: With another serializer than JSON, the arguments and the canvas are stored only in this.
+    body: packing.Packed | None = None
 
     @classmethod
     def of(cls, payload: Mapping[str, Any]) -> "Message":
+        """If it has a `body`, its arguments and its canvas are empty until `unpack`."""
         return cls(*arguments(payload), **payload[SENT])
 
-    @classmethod
-    def of_unsent(cls, name: str, task_id: str, payload: Mapping[str, Any]) -> "Message":
-        """Enough to report the end of a job that never stored its message."""
-        errbacks = payload.get(OPTIONS, {}).get("link_error")
-        canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
-        return cls(*arguments(payload), {"task": name, "id": task_id}, canvas, "", None)
+    def unpack(self, app: Celery, job_options: Mapping[str, Any]) -> None:
+        if self.body and PACKED not in job_options:
+            raise InvalidPayload("its encoded message was not sent through Celery")
+        if self.body:
+            self.args, self.kwargs, self.canvas = packing.unpack(self.body, app.conf.accept_content)
 
     @property
     def id(self) -> str:
         return str(self.headers["id"])
 
     def instant(self, header: str) -> datetime | None:
-        return datetime.fromisoformat(text) if (text := self.headers.get(header)) else None
+        return internals.instant(text) if (text := self.headers.get(header)) else None
 
     def payload_json(self) -> str:
         """In Celery's JSON, so that a task gets what it got from a broker."""
         sent = {each: getattr(self, each) for each in ("headers", "canvas", "queue", "priority")}
         if self.properties:
             sent["properties"] = self.properties
-        text = dumps({ARGS: self.args, **self.kwargs, SENT: sent})
+        if self.body:
+            text = dumps({SENT: {**sent, "canvas": {}, "body": self.body}})
+        else:
+            text = dumps({ARGS: self.args, **self.kwargs, SENT: sent})
         if len(text) > payloads.MAX_BYTES:
             raise InvalidPayload(
                 f"{self.headers['task']}: the message is over 1 MiB; "
@@ -78,8 +92,17 @@ class Message:
         }
 
 
+def of_job(name: str, job_id: UUID, payload: Mapping[str, Any]) -> Message:
+    """Return its message or, if it never stored one, enough of one to tell Celery of it."""
+    if SENT in payload:
+        return Message.of(payload)
+    errbacks = payload.get(OPTIONS, {}).get("link_error")
+    canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
+    return Message(*arguments(payload), {"task": name, "id": str(job_id)}, canvas, "", None)
+
+
 def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    kwargs = {name: value for name, value in payload.items() if name not in (ARGS, SENT, OPTIONS)}
+    kwargs = {name: value for name, value in payload.items() if name not in RESERVED}
     return list(payload.get(ARGS, ())), kwargs
 
 

@@ -129,7 +129,7 @@ def limit_of(app: Celery, task: Any) -> Limit | None:
 
 
 def expiry(expires: Any) -> datetime | timedelta:
-    instant = datetime.fromisoformat(expires) if isinstance(expires, str) else expires
+    instant = internals.instant(expires) if isinstance(expires, str | datetime) else expires
     return values.expiry(instant, "expires")
 
 

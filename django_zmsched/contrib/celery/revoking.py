@@ -1,27 +1,34 @@
 """Revoking as Celery means it: without `terminate`, a run that has begun goes on to its end."""
 
-from typing import Any
-
-from celery import states
+from celery import Celery, states
 from celery.exceptions import TaskRevokedError
 from django.db.models import Q
 
-from ...store import task_states
-from ...store.jobs import operations
-from . import current, messages, results
-from .current import Run
+from ...execution.context import JobContext, execution_of
+from ...models import Job
+from ...store import db, task_states
+from ...store.jobs import lifecycle, operations
+from . import current, failures, messages, results
+
+#: Whether this process has yet to run a task.
+_is_new = True
 
 
 @current.outside_event_loop
-def revoke(backend: Any, task_id: str, *, terminate: bool) -> bool:
+def revoke(app: Celery, task_id: str, *, terminate: bool) -> bool:
     """Returns whether it has a job."""
-    jobs = task_states.jobs_of(task_id)
-    cancelled = operations.cancel(jobs if terminate else jobs & ~Q(state="running"))
+    jobs, newest = task_states.jobs_of(task_id), task_states.newest_job(task_id)
+    not_begun = ~Q(state="running")
+    if newest and terminate:
+        task_states.delete(failures.revocation_key(newest.id))
+    elif newest and failures.records_start(newest.name):
+        not_begun |= Q(name=newest.name, crashes__lt=lifecycle.MAY_HAVE_RUN)
+    cancelled = operations.cancel(jobs if terminate else jobs & not_begun)
     if (job := task_states.newest_job(task_id)) and not job.finished:
-        task_states.write(f"revoked:{job.id}", "{}", job.id, stands=True)
+        task_states.write(failures.revocation_key(job.id), "{}", job.id, stands=True)
     elif not (job or cancelled or task_states.read(task_id)):
         # A later part of a canvas has its id, and can be revoked, long before it is sent.
-        error = backend.prepare_exception(TaskRevokedError("revoked"), "json")
+        error = app.backend.prepare_exception(TaskRevokedError("revoked"), "json")
         results.write(task_id, {"status": states.REVOKED, "result": error})
     return bool(job or cancelled)
 
@@ -31,10 +38,17 @@ def was_revoked_unsent(task_id: str) -> bool:
     return bool(kept and not kept.job_id and messages.loads(kept.text)["status"] == states.REVOKED)
 
 
-def cancel_if_revoked(run: Run) -> bool:
-    """For a job that is to run again, and may have been revoked during an earlier run."""
-    if not task_states.read(key := f"revoked:{run.ctx.job_id}"):
+def cancel_if_revoked(ctx: JobContext) -> bool:
+    """Cancel a job that is about to run, if it was revoked while a replica had it."""
+    global _is_new
+    execution, was_new, _is_new = execution_of(ctx), _is_new, False
+    # It saves the query for a job's very first claim, unless that had to wait for this process.
+    if execution.claim.token == 1 and not (was_new and execution.rerun):
         return False
-    operations.cancel(Q(pk=run.ctx.job_id))
-    task_states.delete(key)  # A replay starts afresh.
+    if not (revoked := task_states.read(failures.revocation_key(ctx.job_id))):
+        return False
+    history = db.rows(Job).get(pk=ctx.job_id).history
+    if any(each["event"] == "replayed" and each["at"] >= revoked.at for each in history):
+        return False
+    operations.cancel(Q(pk=ctx.job_id))
     return True

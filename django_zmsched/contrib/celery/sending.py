@@ -8,7 +8,7 @@ from ...declare.prepared import Prepared
 from ...enqueueing import api
 from ...exceptions import InvalidOption
 from ...store import db
-from . import current, internals, options, revoking, waiting
+from . import current, immediate, internals, messages, options, packing, revoking, waiting
 from .adoption import Adoption
 from .messages import Message
 
@@ -22,14 +22,16 @@ class _Producer:
         self._adoption, self._queue, self.connection = adoption, queue, real.connection
 
     def publish(self, body: Any, serializer: str, headers: Any = None, **properties: Any) -> None:
-        if serializer != "json" or not isinstance(body, tuple | list):
+        if not isinstance(body, tuple | list):
             raise InvalidOption(
-                "an adopted task takes the json serializer and task_protocol 2 alone; "
+                "an adopted task takes task_protocol 2 alone; "
                 "change it, or leave it on the broker with adopt(app, tasks=[...])"
             )
         args, kwargs, canvas = body
         message = Message([*args], kwargs, headers, canvas, self._queue, properties.get("priority"))
         message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
+        if serializer != "json" or not messages.RESERVED.isdisjoint(kwargs):
+            message.body = packing.pack(body, serializer)
         _accept(self._adoption, message)
 
 
@@ -43,7 +45,8 @@ def send(
 ) -> Any:
     if not adoption.takes(name):
         return original(producer, name, message, **given)
-    ours = _Producer(adoption, producer, options.destination(adoption.app, given))
+    queue = options.destination(adoption.app, internals.real_route(given))
+    ours = _Producer(adoption, producer, queue)
     # Events go to a broker, and nothing listens there.
     return original(ours, name, internals.without_event(message), **given)
 
@@ -56,7 +59,7 @@ def _accept(adoption: Adoption, message: Message) -> None:
     if run and not run.held and run.name == prepared.name and _is_next(run, message):
         run.held = message
     else:
-        _store(prepared, message)
+        _store(adoption, prepared, message)
 
 
 def _is_next(run: current.Run, message: Message) -> bool:
@@ -81,6 +84,8 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
     )
     limits = options.time_limits(app, task, message.headers.get("timelimit"))
     prepared.options = options.of_time_limits(*limits)
+    if message.body:
+        prepared.options[messages.PACKED] = True
     if eta := message.instant("eta"):
         prepared.due_at = values.instant(eta, "eta")
     if expires := message.instant("expires"):
@@ -89,12 +94,14 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
 
 
 @current.outside_event_loop
-def _store(prepared: Prepared, message: Message) -> None:
+def _store(adoption: Adoption, prepared: Prepared, message: Message) -> None:
     # A thread that is told to terminate cannot be killed, but its chain ends with it.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():
             api.accept(prepared).cancel()
+    elif immediate.applies(adoption, prepared.name):
+        immediate.store(prepared, message.id)
     else:
         api.submit(prepared)
         waiting.note_sent(message.id)

@@ -1,39 +1,41 @@
 """Makes a job of a task, which Celery's own tracer runs."""
 
 import logging
-import os
-import signal
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from celery import signals, states
-from celery.exceptions import SoftTimeLimitExceeded, WorkerLostError
+from celery.exceptions import WorkerLostError
 
-from ...common.watchdog import Alarm
 from ...declare.handlers import Handler
 from ...declare.jobspec import DeclaredJob
 from ...exceptions import GiveUp, InvalidPayload, Retry, Snooze
-from ...execution.context import JobContext, execution_of, on_abort
+from ...execution.context import JobContext, execution_of
 from ...store.records import Revision
 from . import (
     chords,
     current,
+    failures,
+    firing,
     internals,
     messages,
     options,
+    pools,
     results,
     revoking,
     sending,
+    soft_limits,
     worker_signals,
 )
 from .adoption import Adoption
 from .current import Run
 from .messages import Message
 from .worker_signals import HOSTNAME
+
+#: The option of a job that has asked for its message to be delivered again.
+_REQUEUED = "requeued"
 
 # The error is raised again, and so logged with its job.
 logging.getLogger("celery.app.trace").addFilter(
@@ -44,7 +46,6 @@ logging.getLogger("celery.app.trace").addFilter(
 @dataclass(frozen=True)
 class CeleryHandler(Handler):
     job: "CeleryJob"
-    isolates_some: ClassVar[bool] = True
     overlaps: ClassVar[bool] = True
 
     def decode(self, payload_json: str) -> dict[str, Any]:
@@ -77,41 +78,41 @@ class CeleryJob(DeclaredJob):
         #: None for a task that stays on the broker, and that a schedule sends there.
         self.task = adoption.app.tasks.get(name) if adoption.takes(name) else None
         self.adoption = adoption
-        super().__init__(self._handle, options.of_task(adoption.app, name, self.task))
+        isolation = pools.isolation(adoption.app) if self.task else {}
+        super().__init__(self._handle, isolation | options.of_task(adoption.app, name, self.task))
 
     def _handler(self) -> Handler:
-        return CeleryHandler(**vars(super()._handler()), job=self)
+        own = vars(super()._handler())
+        if task := self.task:
+            own["pool"] = pools.of_app(self.adoption.app)
+            own["outlives_process"] = bool(task.acks_late and task.reject_on_worker_lost)
+        return CeleryHandler(**own, job=self)
 
     def _handle(self, ctx: JobContext, /, **payload: Any) -> Any:
-        self.adoption.app.set_current()  # It is per thread.
+        app = self.adoption.app
+        app.set_current()  # It is per thread.
         current.run.set(run := Run(ctx, self.name, str(ctx.job_id)))
-        message = Message.of(payload) if messages.SENT in payload else self._send(run, payload)
-        if message is None:
+        if (message := self._message(run, payload)) is None:
             return None
-        if self.task is None:
-            raise GiveUp(f"{self.name} is no longer an adopted task")
         run.task_id, run.retries = message.id, message.headers["retries"] + ctx.attempt - 1
-        if (
-            self.name != options.UNLOCK
-            and _was_claimed_before(ctx)
-            and revoking.cancel_if_revoked(run)
-        ):
+        if self.name != options.UNLOCK and revoking.cancel_if_revoked(ctx):
             return None
         if self.name == options.UNLOCK and self.adoption.keeps_results:
             self._gather(run, message)
-        state, value = self._trace(message, run)
+        internals.forbid_waiting(not pools.may_wait_for_results(app))
+        request = self._request(run, message)
+        state, value = self._trace(run, message, request)
         if run.held:
             self._retry(run, run.held, value if state == states.RETRY else None)
         if state == states.SUCCESS:
-            ignored = message.headers.get("ignore_result", self.task.ignore_result)
-            return None if ignored else results.for_job(value)
+            ignored = value is None or internals.ignores_result(
+                self.task, internals.context(request)
+            )
+            return None if ignored else results.for_job(self.adoption, value)
         if state == states.FAILURE:
             raise value
         if state == states.REJECTED:
-            if value.requeue and self.task.acks_late:
-                raise Snooze(1) from value
-            results.fail(self.task, message, value)
-            raise GiveUp(value) from value
+            self._reject(ctx, message, value)
         if state == states.RETRY and value.sig is None:
             raise GiveUp(
                 "it raised Celery's Retry without self.retry(), which sends nothing"
@@ -119,16 +120,60 @@ class CeleryJob(DeclaredJob):
         results.leave_as_it_is(self.adoption, run)
         return None
 
-    def _send(self, run: Run, payload: Mapping[str, Any]) -> Message | None:
-        """Through `apply_async`, which a base class and the publish signals expect to see."""
-        app, (args, kwargs) = self.adoption.app, messages.arguments(payload)
-        given = {**payload.get(messages.OPTIONS, {}), "task_id": run.task_id}
-        if task := app.tasks.get(self.name):
-            task.apply_async(args, kwargs, **given)
-        else:
-            app.send_task(self.name, args, kwargs, **given)
-        held, run.held = run.held, None
-        return held and Message.of(messages.decode(held.payload_json()))
+    def _message(self, run: Run, payload: Mapping[str, Any]) -> Message | None:
+        """Return what the job is to run, or None if it has only sent that elsewhere."""
+        job_options = execution_of(run.ctx).options
+        if messages.SENT not in payload:
+            firing.send(self.adoption, run.ctx, payload)
+            held, run.held = run.held, None
+            if held is None:
+                return None
+            payload, job_options = messages.decode(held.payload_json()), {messages.PACKED: True}
+        if self.task is None:
+            raise GiveUp(f"{self.name} is no longer an adopted task")
+        message = Message.of(payload)
+        try:
+            message.unpack(self.adoption.app, job_options)
+        except Exception as error:
+            failures.report(self.task, message, error)
+            raise
+        return message
+
+    def _request(self, run: Run, message: Message) -> dict[str, Any]:
+        execution = execution_of(run.ctx)
+        again = (
+            execution.claim.crashes or execution.claim.setbacks or _REQUEUED in execution.options
+        )
+        request = message.request(HOSTNAME, redelivered=bool(again)) | {"retries": run.retries}
+        if not internals.is_heard(signals.task_received):
+            return request
+        received = internals.received(self.task, request, message.canvas)
+        signals.task_received.send(
+            sender=worker_signals.Worker(self.adoption.app), request=received
+        )
+        return dict(received.request_dict)
+
+    def _trace(self, run: Run, message: Message, request: dict[str, Any]) -> tuple[str, Any]:
+        app = self.adoption.app
+        _, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
+        try:
+            with soft_limits.enforced(soft):
+                return internals.run(app, self.task, request, message.args, message.kwargs)
+        except BaseException as error:  # Such as SystemExit, of which a worker's process dies.
+            if not run.ctx.signal.aborted:
+                failures.report(self.task, message, WorkerLostError(f"the task raised {error!r}"))
+            raise
+
+    def _reject(self, ctx: JobContext, message: Message, rejection: Any) -> NoReturn:
+        if rejection.requeue and self.task and self.task.acks_late:
+            execution = execution_of(ctx)
+            claim, kept = execution.claim, {**execution.options, _REQUEUED: True}
+            priority = options.our_priority(self.adoption.app, message.priority)
+            kept.pop("expires", None)
+            execution.revision = Revision(claim.payload_json, claim.queue, priority, kept)
+            raise Snooze(1) from rejection
+        failures.report(self.task, message, rejection)
+        raise GiveUp(rejection) from rejection
 
     def _gather(self, run: Run, message: Message) -> None:
         """Gives Celery's task the chord's members, once they have all ended."""
@@ -138,25 +183,6 @@ class CeleryJob(DeclaredJob):
         elif message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
 
-    def _trace(self, message: Message, run: Run) -> tuple[str, Any]:
-        app = self.adoption.app
-        hard, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
-        if hard:
-            on_abort(run.ctx.signal, None)  # It is killed, and gets no exception to catch.
-        # An attempt takes two tokens: one when it is claimed, and one when it ends.
-        again = execution_of(run.ctx).claim.token >= 2 * run.ctx.attempt
-        request = message.request(HOSTNAME, redelivered=again) | {"retries": run.retries}
-        if internals.is_heard(signals.task_received):
-            received = internals.received(self.task, request, message.canvas)
-            signals.task_received.send(sender=worker_signals.Worker(app), request=received)
-            request = received.request_dict
-        try:
-            with _soft_limit(soft):
-                return internals.run(app, self.task, request, message.args, message.kwargs)
-        except (SystemExit, MemoryError) as error:
-            results.fail(self.task, message, WorkerLostError(f"the task raised {error!r}"))
-            raise
-
     def _retry(self, run: Run, message: Message, asked: Any) -> None:
         ctx, now = run.ctx, self.adoption.app.now()
         delay = max(timedelta(), (message.instant("eta") or now) - now)
@@ -165,46 +191,15 @@ class CeleryJob(DeclaredJob):
         # Stored as of the first attempt, so that a replay counts from there again.
         message.headers["retries"] -= ctx.attempt
         new, execution = sending.prepare(self.adoption, message), execution_of(ctx)
-        kept = {k: v for k, v in execution.options.items() if k != "expires"} | new.options
+        outdated = ("expires", _REQUEUED, messages.PACKED)
+        kept = {k: v for k, v in execution.options.items() if k not in outdated} | new.options
         execution.revision = Revision(new.payload_json, new.queue, new.priority, kept)
         raise Retry(str(asked or "Retry"), after=delay) from getattr(asked, "exc", None)
-
-
-def _was_claimed_before(ctx: JobContext) -> bool:
-    return execution_of(ctx).claim.token > 1
 
 
 def _next_look(now: datetime, began: datetime) -> float:
     """A chord's members wake its job. Looking again is for one that ends while the job runs."""
     return min(60, max(0.1, (now - began).total_seconds() / 5))
-
-
-@contextmanager
-def _soft_limit(seconds: float | None) -> Iterator[None]:
-    """With a limit, it is isolated, and so has the main thread. The signal is Celery's own."""
-    if not seconds or threading.current_thread() is not threading.main_thread() or os.name == "nt":
-        yield
-        return
-    armed = True
-
-    def interrupt(*_: object) -> None:
-        if armed:
-            raise SoftTimeLimitExceeded()
-
-    def ring() -> None:
-        with ringing:
-            if armed:
-                signal.pthread_kill(main, signal.SIGUSR1)
-
-    main, ringing = threading.get_ident(), threading.Lock()
-    earlier, alarm = signal.signal(signal.SIGUSR1, interrupt), Alarm(seconds, ring)
-    try:
-        yield
-    finally:
-        armed = False
-        with ringing:  # No signal may come once its handler is gone.
-            alarm.cancel()
-        signal.signal(signal.SIGUSR1, earlier)
 
 
 def job_of(adoption: Adoption, name: str) -> CeleryJob:

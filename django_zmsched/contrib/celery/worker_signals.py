@@ -1,44 +1,70 @@
-"""Sends the signals with which projects set a Celery worker up, and take it down."""
+"""Sends the signals, and calls the hooks, with which projects set a worker up and take it down."""
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, signals
 
 from ...common.logs import logger
-from . import internals
+from . import bootsteps, internals, pools
 
 HOSTNAME = f"zmsched@{socket.gethostname()}"
 
 
-def start(apps: Sequence[Celery], *, isolated: bool) -> None:
-    """A child is no fork, so it has to be set up from the beginning."""
-    for app in apps[-1:]:  # Receivers are global, and expect each signal once.
-        worker = Worker(app)
-        _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
-        _send(signals.worker_init, worker)
-        _send(signals.celeryd_after_setup, HOSTNAME, instance=worker, conf=app.conf)
-        _send(signals.worker_process_init, None)
-        if not isolated:
-            _send(signals.worker_ready, worker)
-
-
-def stop(apps: Sequence[Celery], *, isolated: bool) -> None:
-    for app in apps[-1:]:
-        if not isolated:
-            _send(signals.worker_shutting_down, HOSTNAME, sig="SIGTERM", how="Warm", exitcode=0)
-        _send(signals.worker_process_shutdown, None, pid=os.getpid(), exitcode=0)
-        if not isolated:
-            _send(signals.worker_shutdown, Worker(app))
-
-
 class Worker:
-    """Stands in as the sender."""
+    """Stands in for Celery's worker, as the sender of signals and the parent of bootsteps."""
+
+    # What Celery's own step for the timer reads, and sets.
+    use_eventloop, timer_cls, timer_precision = False, "celery.utils.timer2:Timer", 1.0
+    timer: Any = None
 
     def __init__(self, app: Celery) -> None:
         self.app, self.hostname = app, HOSTNAME
+        self.steps: list[Any] = []
+
+
+class Life:
+    """A replica as the worker's main process, or its child as a process of the pool."""
+
+    def __init__(self, app: Celery, *, is_child: bool) -> None:
+        self._app, self._is_child, self._worker = app, is_child, Worker(app)
+        self._steps = bootsteps.Steps(self._worker)
+        in_children = pools.uses_processes(app) and hasattr(os, "killpg")
+        self._runs_tasks = is_child or not in_children
+
+    def start(self) -> None:
+        """A child is no fork, so it has to be set up from the beginning."""
+        app, worker = self._app, self._worker
+        _call(app.loader.on_worker_init)
+        _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
+        _send(signals.worker_init, worker)
+        _send(signals.celeryd_after_setup, HOSTNAME, instance=worker, conf=app.conf)
+        _call(self._steps.make if self._is_child else self._steps.start)
+        if self._runs_tasks:
+            _call(app.loader.on_worker_process_init)
+            _send(signals.worker_process_init, None)
+        if not self._is_child:
+            _send(signals.worker_ready, worker)
+
+    def wind_down(self) -> None:
+        _send(signals.worker_shutting_down, HOSTNAME, sig="SIGTERM", how="Warm", exitcode=0)
+
+    def stop(self) -> None:
+        if self._runs_tasks:
+            _send(signals.worker_process_shutdown, None, pid=os.getpid(), exitcode=0)
+        if not self._is_child:
+            _call(self._steps.stop)
+            _call(self._app.loader.on_worker_shutdown)
+            _send(signals.worker_shutdown, self._worker)
+
+
+def _call(hook: Callable[[], object]) -> None:
+    try:
+        hook()
+    except Exception:
+        logger.exception("A bootstep or a loader of Celery's raised")
 
 
 def _send(signal: Any, sender: object, **named: object) -> None:

@@ -135,8 +135,7 @@ class Command(BaseCommand):
         if not options["no_schedules"]:
             lines += startup.schedule_lines(tasks, database.next_instants)
         if not options["no_jobs"]:
-            slots = options["concurrency"] or conf.settings().concurrency
-            lines += startup.job_lines(tasks, queues, slots)
+            lines += startup.job_lines(tasks, queues, options["concurrency"])
         lines += startup.warning_lines(tasks)
         self.stdout.write("\n".join(lines))
         self.stdout.flush()

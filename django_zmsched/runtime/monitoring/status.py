@@ -7,6 +7,9 @@ from typing import Any, Self
 
 from ..meter import Meter
 
+#: Among `Status.unready`. While a process says this, its supervisor does not kill it.
+FINISHING = "it is finishing a job that must not be rerun"
+
 
 @dataclass(frozen=True)
 class Status:

@@ -97,7 +97,8 @@ class Receiver(Service):
 
     def _serve_deliveries(self) -> float:
         pipeline, deliveries = self._pipeline, list(self.deliveries)
-        pipeline.backlog.low_water = math.inf  # So that the end of any job wakes this loop.
+        backlog = pipeline.lanes[0].backlog
+        backlog.low_water = math.inf  # So that the end of any job wakes this loop.
         held = pipeline.held()
         for delivery in deliveries:
             if delivery.claim and delivery.claim not in held:
@@ -114,7 +115,7 @@ class Receiver(Service):
         except BaseException:
             pipeline.suspect_strays()
             raise
-        return min(delay, pipeline.backlog.hand_back_overdue(), self.lease / 6)
+        return min(delay, backlog.hand_back_overdue(), self.lease / 6)
 
     def _pick_up(self, delivery: Delivery) -> float:
         pipeline = self._pipeline
@@ -126,20 +127,21 @@ class Receiver(Service):
             delivery.over.set()
             return math.inf
         delivery.claim = claim.key
-        if len(pipeline.slots) <= len(pipeline.backlog.unfinished):
-            pipeline.slots.add()
+        [lane] = pipeline.lanes
+        if len(lane.slots) <= len(lane.backlog.unfinished):
+            lane.slots.add()
         # The relay has put it through a limit. If our code differed, each would send it back.
-        pipeline.backlog.put(pipeline.accept([claim], refile=False))
+        lane.backlog.put(pipeline.accept(lane, [claim], refile=False))
         return math.inf
 
     def running(self) -> Sequence[Execution]:
         return self._pipeline.running()
 
     def busy(self) -> bool:
-        return bool(self._pipeline.backlog.unfinished) or not self._pipeline.writer.idle
+        return bool(self._pipeline.unfinished()) or not self._pipeline.writer.idle
 
     def _release(self) -> None:
-        self._pipeline.slots.threads.keep_none()
+        self._pipeline.lanes[0].slots.threads.keep_none()
         self._pipeline.release()
         for delivery in list(self.deliveries):
             delivery.over.set()

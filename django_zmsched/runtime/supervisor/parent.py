@@ -11,7 +11,7 @@ from pathlib import Path
 from ... import conf
 from ...common.logs import logger
 from ..meter import Meter
-from ..monitoring.status import Status
+from ..monitoring.status import FINISHING, Status
 from ..service import LAST_WRITES, LINGER
 from .stop_requests import HURRY, STOP, StopRequests
 
@@ -147,6 +147,9 @@ class Supervisor:
         waits = conf.settings().grace + self._kill_after + LINGER + LAST_WRITES
         deadline = time.monotonic() + waits + 1
         while self._children:
+            finishing = any(FINISHING in child.status.unready for child in self._children)
+            if finishing and not self._requests.hurry:
+                deadline = time.monotonic() + waits + 1
             for child in self._children:
                 child.send(HURRY if self._requests.hurry else STOP)
                 if time.monotonic() > deadline:

@@ -13,7 +13,7 @@ from ...common import threads
 from ...common.logs import logger
 from ...execution.runners import inline
 from ...store import db
-from ..monitoring.status import Status
+from ..monitoring.status import FINISHING, Status
 from ..scheduler.service import SchedulerService
 from ..service import Service, share_heartbeat, stop
 from ..worker.service import WorkerService
@@ -77,11 +77,14 @@ class Process:
 
     def _stop(self, grace: float) -> None:
         def stop_and_wake(seconds: float) -> None:
-            stop(self._services, seconds, hurry=self.requests.hurry)
+            hurry = self.requests.hurry
+            stop(self._services, seconds, patient=not hurry, hurry=hurry)
             self.requests.wake()
 
         if self.requests.stop:
             logger.info("Stopping; waiting up to %g s for what is running", grace)
+        if self.requests.stop and self._finishing():
+            logger.info("A job that must not be rerun may take longer; a second signal aborts it")
         thread, hurried = threads.run_once("stop", stop_and_wake, grace), False
         while thread.is_alive():
             self._report()
@@ -94,6 +97,9 @@ class Process:
                 hurried = self.requests.hurry
                 threads.run_once("stop", stop_and_wake, grace := shorter)
         self._report()
+
+    def _finishing(self) -> bool:
+        return any(each.unrepeatable() for each in self._services)
 
     def _run_burst(self) -> None:
         try:
@@ -138,6 +144,8 @@ class Process:
 
     def status(self) -> Status:
         unready = ["it is stopping"] if self.requests.stop or self._retiring else []
+        if unready and self._finishing():
+            unready.append(FINISHING)
         heartbeat = self._services[0].heartbeat
         duties = [
             duty for each in self._services for loop in each.all_loops() for duty in loop.duties

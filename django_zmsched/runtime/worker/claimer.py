@@ -15,6 +15,7 @@ from ...execution.jobs import JobExecution
 from ...store.jobs import claims
 from ...store.records import Claim
 from .backlog import AHEAD
+from .lanes import Lane
 from .pipeline import Pipeline
 from .publisher import Publisher
 
@@ -39,18 +40,18 @@ class _HeadStart(NamedTuple):
 
 
 class Claimer:
-    """It belongs to the claiming thread. Other threads only call `announce` and read."""
+    """Claims for one lane, in the claiming thread. Other threads only `announce` and read."""
 
     def __init__(
         self,
         pipeline: Pipeline,
+        lane: Lane,
         wake_housekeeping: threading.Event,
-        slots: int,
         queues: Collection[str] | None,
         publishers: Mapping[str, Publisher],
         max_jobs: float = math.inf,
     ) -> None:
-        self._pipeline, self._backlog, self._slots = pipeline, pipeline.backlog, slots
+        self._pipeline, self._lane, self._backlog = pipeline, lane, lane.backlog
         self._queues, self._publishers, self._max_jobs = queues, publishers, max_jobs
         self._caps = {n: q.concurrency for n, q in conf.settings().queues.items() if q.concurrency}
         #: How many jobs it has claimed, whatever became of them.
@@ -86,7 +87,7 @@ class Claimer:
         quarantine = self._pipeline.quarantine
         try:
             self._backlog.hand_back_overdue()
-            quarantine.advance(self._pipeline.ran_dry_at)
+            quarantine.advance(min(each.ran_dry_at for each in self._pipeline.lanes))
             if self._pipeline.writer.behind:
                 delays.append(0.1)
             elif self._backlog.is_handing_back():
@@ -110,15 +111,15 @@ class Claimer:
         if self._max_jobs == math.inf:
             return math.inf
         # In this order, a job that starts in between counts twice, which is the safe side.
-        waiting = sum(not each.began for each in list(self._backlog.unfinished))
+        waiting = sum(not each.began for each in self._pipeline.unfinished())
         waiting += len(self._pipeline.quarantine.suspects)
-        return max(0, self._max_jobs - waiting - self._pipeline.slots.started())
+        return max(0, self._max_jobs - waiting - self._pipeline.started())
 
     def _claim(self, ahead: int, delays: list[float], *, announced: bool) -> None:
         """Fill the backlog, once half of what it holds ahead is gone."""
-        if resting := len(self._pipeline.slots.resting):
+        if resting := len(self._lane.slots.resting):
             delays.append(0.25)  # Nothing wakes us when a slot has rested.
-        backlog, full = self._backlog, self._slots - resting + ahead
+        backlog, full = self._backlog, self._lane.size - resting + ahead
         was_caught_up, self._caught_up = self._caught_up, False
         # While no child can be started, isolated jobs are left, so we have to ask what is ready.
         delays.append(paused_for := self._pipeline.children.paused_for())
@@ -159,38 +160,38 @@ class Claimer:
         """In one statement. If they are many, the queues take turns for the rest."""
         pipeline, apart = self._pipeline, [*self._caps, *self._publishers]
         claimed, were_all = claims.claim_arrivals(
-            pipeline.replica, self._queues, apart, pipeline.jobs, room
+            pipeline.replica, self._queues, apart, self._lane.jobs, room
         )
         self._note_rest(caught_up=were_all)
         self._count(claimed)
-        self._offer(pipeline.accept(claimed))
+        self._offer(pipeline.accept(self._lane, claimed))
 
     def _note_rest(self, *, caught_up: bool) -> None:
         self._caught_up = caught_up
         if caught_up:
-            self._pipeline.ran_dry_at = time.monotonic()
+            self._lane.ran_dry_at = time.monotonic()
 
     def _ready_names(self) -> dict[str, list[str]]:
         ours = {
             queue: [
                 name
                 for name in names
-                if self._relays(queue, name) or self._pipeline.can_run(name, queue)
+                if self._relays(queue, name) or self._pipeline.can_run(self._lane, name, queue)
             ]
             for queue, names in claims.ready_names().items()
             if self._queues is None or queue in self._queues
         }
         ours = {queue: names for queue, names in ours.items() if names}
-        if not ours and self._pipeline.idle:
+        if not ours and self._pipeline.is_idle(self._lane):
             self.progress.made()  # Nothing is due, so nothing is owed.
         return ours
 
     def _relays(self, queue: str, name: str) -> bool:
-        return queue in self._publishers and name in self._pipeline.jobs
+        return queue in self._publishers and name in self._lane.jobs
 
     def _take_turns(self, ready: dict[str, list[str]], room: int, ahead: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""
-        held = Counter(e.claim.queue for e in list(self._backlog.unfinished)) if self._caps else {}
+        held = Counter(e.claim.queue for e in self._pipeline.unfinished()) if self._caps else {}
         line = [queue for queue in dict.fromkeys([*self._line, *ready]) if queue in ready]
         self._line = line[:]
         least = math.ceil(ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
@@ -206,7 +207,7 @@ class Claimer:
                     self._line.remove(queue)
                     self._line.append(queue)
                     claimed = self._take(queue, ready[queue], share)
-                    taken.append(self._pipeline.accept(claimed))
+                    taken.append(self._pipeline.accept(self._lane, claimed))
                     room, more = room - len(claimed), more or len(claimed) == share
                     self.misses = 0 if claimed else self.misses + 1
             if more and ahead >= _OVERLAP_FROM:
@@ -244,7 +245,7 @@ class Claimer:
         self.progress.failed("the slots do not start them")
 
     def _note_starts(self) -> None:
-        if (started := self._pipeline.slots.started()) != self._started_seen:
+        if (started := self._lane.slots.started()) != self._started_seen:
             self._started_seen = started
             self.progress.made()
 
@@ -253,10 +254,10 @@ class Claimer:
         if not (room := publisher.room()):
             return 0.1
         claimed = self._take(queue, names, room, to_run=False)
-        publisher.put(self._pipeline.accept(claimed))
+        publisher.put(self._pipeline.accept(self._lane, claimed))
         return 0 if len(claimed) == room else 0.05
 
     def stalls(self, reachable_since: float) -> Iterator[str]:
         why = self.progress.lacking(reachable_since)
-        if why and self._pipeline.slots.started() == self._started_seen:
+        if why and self._lane.slots.started() == self._started_seen:
             yield f"jobs are due and none starts: {why}"

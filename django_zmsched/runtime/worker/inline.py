@@ -18,16 +18,16 @@ def run_until_idle(
     most: float,
 ) -> int:
     """Returns how many handlers it called."""
-    called = 0
+    called, backlog = 0, pipeline.lanes[0].backlog
     while called < most:
         hooks = len(compat.commit_hooks(db.connection()))
         heartbeat.poll()
         changed = housekeeping.do_all()
         claimed, was_idle = claimer.claimed, pipeline.idle
         claimer.poll(ahead=False)
-        while execution := pipeline.backlog.take():
+        while execution := backlog.take():
             inline.run(execution)
-            pipeline.backlog.finish(execution)
+            backlog.finish(execution)
             called += execution.began is not None
             if isinstance(execution.error, KeyboardInterrupt):
                 raise execution.error

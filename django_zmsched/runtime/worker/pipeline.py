@@ -4,6 +4,8 @@
                  |         ^
                  +-> quarantine
 
+Each lane has a backlog and slots of its own.
+
 Each stage passes a job on before it lets go of it. So a claim that no stage has, looking from
 the first to the last, has been dropped, whatever the cause; `return_strays` hands it back.
 """
@@ -11,7 +13,7 @@ the first to the last, has been dropped, whatever the cause; `return_strays` han
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...common.progress import hang_limit
@@ -32,6 +34,7 @@ from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ..heartbeat import Heartbeat
 from .backlog import Backlog
+from .lanes import Lane, Share
 from .quarantine import Quarantine
 from .writer import Writer
 
@@ -46,29 +49,35 @@ class Pipeline:
         heartbeat: Heartbeat,
         observers: Observers,
         program: Program | None = None,
+        shares: Sequence[Share] = (),
     ) -> None:
-        """Without a `program` for children, isolated jobs run as any other does."""
+        """Without a `program` for children, isolated jobs run as any other does.
+
+        Without `shares`, there is one lane for all jobs.
+        """
         self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
         self._observers = observers
         #: Wakes the claiming thread.
         self.wants_more = threading.Event()
-        #: When the claiming thread last found no more to claim.
-        self.ran_dry_at = -math.inf
         self.writer = Writer(heartbeat.meter, self.lease)
-        self.backlog = Backlog(self.writer, observers, self.wants_more)
-        self.quarantine = Quarantine(self.backlog, self.writer, self.lease)
         self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
         in_processes = ProcessRunner(self.children)
-        self.slots = Slots(self.backlog, heartbeat.clock, self.lease, "job", in_processes)
-        self.backlog.fill_slots = self.slots.fill
+        self.lanes: list[Lane] = []
+        for share in shares or [Share(jobs, 1)]:
+            backlog = Backlog(self.writer, observers, self.wants_more)
+            slots = Slots(backlog, heartbeat.clock, self.lease, "job", in_processes)
+            self.lanes.append(Lane(share.jobs, share.size, backlog, slots))
+        self.quarantine = Quarantine(self.lanes, self.writer, self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
     # For the claiming thread.
 
-    def accept(self, claimed: Iterable[Claim], *, refile: bool = True) -> list[JobExecution]:
+    def accept(
+        self, lane: Lane, claimed: Iterable[Claim], *, refile: bool = True
+    ) -> list[JobExecution]:
         """Returns those that may start beside others. The rest go to the writer or quarantine."""
-        fit, report = [], self.backlog.report_timeout
+        fit, report = [], lane.backlog.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
             try:
@@ -98,8 +107,8 @@ class Pipeline:
             return Result(execution.claim, execution.spec, Decision("refiled", key))
         return None
 
-    def can_run(self, name: str, queue: str) -> bool:
-        if (spec := self.jobs.get(name)) is None:
+    def can_run(self, lane: Lane, name: str, queue: str) -> bool:
+        if (spec := lane.jobs.get(name)) is None:
             return False
         return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
@@ -109,28 +118,42 @@ class Pipeline:
 
     def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:
         if (now := time.monotonic()) >= self._strays_due:
-            if self.slots:
-                self.backlog.forget_dropped(self.slots.current(), now)
+            for lane in self.lanes:
+                if lane.slots:
+                    lane.backlog.forget_dropped(lane.slots.current(), now)
             claims.return_strays(self.replica, {*elsewhere, *self.held()})
             self._strays_due = now + self.lease / 3
         return self._strays_due - now
 
     def held(self) -> set[ClaimKey]:
-        executions = [*self.quarantine.suspects, *list(self.backlog.unfinished)]
+        executions = [*self.quarantine.suspects, *self.unfinished()]
         return {each.claim.key for each in executions} | self.writer.unwritten()
 
     def hand_back_unstarted(self) -> None:
-        self.backlog.hand_back_waiting()
+        self.hand_back_waiting()
         self.quarantine.hand_back()
 
     # For any thread.
 
+    def hand_back_waiting(self) -> None:
+        for lane in self.lanes:
+            lane.backlog.hand_back_waiting()
+
+    def unfinished(self) -> list[JobExecution]:
+        return [each for lane in self.lanes for each in list(lane.backlog.unfinished)]
+
+    def started(self) -> int:
+        return sum(lane.slots.started() for lane in self.lanes)
+
     @property
     def idle(self) -> bool:
-        return not (self.quarantine.suspects or self.backlog.unfinished) and self.writer.idle
+        return all(map(self.is_idle, self.lanes))
+
+    def is_idle(self, lane: Lane) -> bool:
+        return not (self.quarantine.suspects or lane.backlog.unfinished) and self.writer.idle
 
     def running(self) -> list[JobExecution]:
-        in_slots = self.slots.current()
+        in_slots = (each for lane in self.lanes for each in lane.slots.current())
         return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
 
     def load(self) -> tuple[int, dict[str, Any]]:
@@ -155,7 +178,8 @@ class Pipeline:
                 abort(running[key].signal, reason)
 
     def hangs(self) -> Iterator[str]:
-        return self.slots.stalls(hang_limit(self.lease))
+        for lane in self.lanes:
+            yield from lane.slots.stalls(hang_limit(self.lease))
 
     def stalls(self) -> Iterator[str]:
         if why := self.writer.progress.lacking():

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 
 from ...declare.limits import Rate
@@ -13,7 +14,7 @@ from ...execution.jobs import JobExecution
 from ...execution.observers import log_job
 from ...store.jobs import claims
 from ...store.limits import starts
-from .backlog import Backlog
+from .lanes import Lane
 from .writer import Writer
 
 _UNSTARTED = Decision("unstarted")
@@ -23,8 +24,8 @@ _ALONE = "was lost in two crashes, so this process starts no other job until it 
 class Quarantine:
     """It belongs to the claiming thread."""
 
-    def __init__(self, backlog: Backlog, writer: Writer, lease: float) -> None:
-        self._backlog, self._writer, self._lease = backlog, writer, lease
+    def __init__(self, lanes: Sequence[Lane], writer: Writer, lease: float) -> None:
+        self._lanes, self._writer, self._lease = lanes, writer, lease
         self.suspects: deque[JobExecution] = deque()
         #: The suspects whose rate does not yet know that they are waiting.
         self._arrivals: deque[JobExecution] = deque()
@@ -58,7 +59,8 @@ class Quarantine:
             if rate := _rate_of(arrival := self._arrivals.popleft()):
                 starts.postpone([arrival.claim], rate)
         now = time.monotonic()
-        others_are_over = not self._backlog.unfinished and self._writer.idle
+        others_run = any(each.backlog.unfinished for each in self._lanes)
+        others_are_over = not others_run and self._writer.idle
         if self._one_is_running:
             if not others_are_over:
                 return
@@ -85,7 +87,8 @@ class Quarantine:
         if has_room and claims.record_running_alone(suspect.claim):
             self._one_is_running = True
             log_job(logging.WARNING, suspect.claim, _ALONE)
-            self._backlog.put([suspect])
+            lane = next(each for each in self._lanes if suspect.claim.name in each.jobs)
+            lane.backlog.put([suspect])
         else:
             self._writer.submit(Result(suspect.claim, suspect.spec, _UNSTARTED))
 

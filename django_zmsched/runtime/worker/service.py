@@ -23,7 +23,7 @@ from ...execution.runners.isolated.program import Program
 from ...store import db, wakeups
 from ..loop import Duty, Loop
 from ..service import Grace, Service, stop
-from . import housekeeping
+from . import housekeeping, lanes
 from .claimer import Claimer
 from .housekeeping import Housekeeping
 from .inline import run_until_idle
@@ -51,8 +51,8 @@ class WorkerService(Service):
         super().__init__(clock, lease, grace)
         settings = conf.settings()
         self._jobs, self._observers, self.max_jobs = registry.jobs, observers, max_jobs or math.inf
-        slots = settings.concurrency if concurrency is None else concurrency
-        self._concurrency = values.count(slots, "concurrency")
+        concurrency = values.optional(values.count)(concurrency, "concurrency")
+        self._shares = lanes.shares(self._jobs, concurrency)
         if isinstance(queues, str):
             raise values.refuse("queues", "a list of names", queues)
         self._queues = None if queues is None else {values.queue(q, "a queue") for q in queues}
@@ -64,31 +64,33 @@ class WorkerService(Service):
         middleware.hooks()
         self._listening: Loop | None = None
         self._claiming, self._owns_process = False, owns_process
-        self._assemble(self._concurrency, threaded=False)
+        self._assemble(self._shares, threaded=False)
 
-    def _assemble(self, slots: int, *, threaded: bool) -> None:
+    def _assemble(self, shares: Sequence[lanes.Share], *, threaded: bool) -> None:
         """Anew for each start, since a handler that was abandoned may still hold the old parts."""
         program = (
             Program.needed_by(self._jobs, same_as_ours=self._owns_process) if threaded else None
         )
-        self.pipeline = pipeline = Pipeline(self._jobs, self.heartbeat, self._observers, program)
+        self.pipeline = pipeline = Pipeline(
+            self._jobs, self.heartbeat, self._observers, program, shares
+        )
         self._publishers = {
             queue: Publisher(queue, transport, pipeline.writer, self.heartbeat.meter, self.lease)
             for queue, transport in self._transports.items()
             if threaded
         }
         self.housekeeping = Housekeeping(pipeline)
-        self.claimer = Claimer(
-            pipeline, self.housekeeping.wake, slots, self._queues, self._publishers, self.max_jobs
-        )
+        for_all = self.housekeeping.wake, self._queues, self._publishers, self.max_jobs
+        self.claimers = [Claimer(pipeline, lane, *for_all) for lane in pipeline.lanes]
 
     def _start(self) -> None:
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
-        self._assemble(self._concurrency, threaded=True)
+        self._assemble(self._shares, threaded=True)
         for source in sources.installed:
             source.worker_starts(isolated=False)
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
-        pipeline.slots.add(self._concurrency)
+        for lane in pipeline.lanes:
+            lane.slots.add(lane.size)
         self.loops = [
             new_loop(
                 "claim",
@@ -111,13 +113,17 @@ class WorkerService(Service):
             ),
         ]
         if db.vendor().has_notifications and (listen := conf.settings().listen):
-            listening = Duty("listening", Listener(self.lease, self.claimer.announce).poll)
+            listening = Duty("listening", Listener(self.lease, self._announce).poll)
             self._listening = new_loop(
                 "listen", [listening], alias=listen if isinstance(listen, str) else None
             )
-        wakeups.local.add(self.claimer.announce)
+        wakeups.local.add(self._announce)
         self.heartbeat.join(self)
         self.heartbeat.start()
+
+    def _announce(self, only_ready: bool) -> None:
+        for claimer in self.claimers:
+            claimer.announce(only_ready)
 
     def _return_strays(self) -> float:
         if not self.heartbeat.vouches_for(self):
@@ -132,9 +138,11 @@ class WorkerService(Service):
             if self.stopping or not (
                 self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
             ):
-                self.pipeline.backlog.hand_back_waiting()
+                self.pipeline.hand_back_waiting()
                 return conf.settings().poll_interval
-            return self.claimer.poll()
+            # They take turns at going first, since they share each queue's cap.
+            self.claimers = [*self.claimers[1:], self.claimers[0]]
+            return min([claimer.poll() for claimer in self.claimers])
         finally:
             if self.stopping:
                 self.pipeline.hand_back_unstarted()
@@ -156,13 +164,13 @@ class WorkerService(Service):
         return self.started() - before
 
     def _wait_until_idle(self) -> None:
-        claimer, claimed = self.claimer, -1
+        claimers, claimed = self.claimers, -1
         wake_claimer = self.pipeline.wants_more.set
         # Finished jobs may give housekeeping work, and housekeeping may make more jobs ready.
-        while (
-            self._await_turn(lambda: claimer.idle_at, wake_claimer) and claimed != claimer.claimed
-        ):
-            claimed = claimer.claimed
+        while self._await_turn(lambda: min(each.idle_at for each in claimers), wake_claimer):
+            before, claimed = claimed, sum(each.claimed for each in claimers)
+            if claimed == before:
+                break
             self._await_turn(lambda: self.housekeeping.idle_at, self.housekeeping.wake.set)
         if pruning := self.heartbeat.pruning_loop:
             self._await_turn(self._pruned_at, pruning.wake.set)
@@ -186,12 +194,13 @@ class WorkerService(Service):
         return False
 
     def run_inline(self) -> int:
-        self._assemble(1, threaded=False)
+        self._assemble(lanes.shares(self._jobs, 1), threaded=False)
+        [claimer] = self.claimers
         with self.in_callers_thread():
             self.heartbeat.join(self)
             try:
                 called = run_until_idle(
-                    self.heartbeat, self.housekeeping, self.claimer, self.pipeline, self.max_jobs
+                    self.heartbeat, self.housekeeping, claimer, self.pipeline, self.max_jobs
                 )
             finally:
                 self.heartbeat.leave(self)
@@ -199,35 +208,40 @@ class WorkerService(Service):
         return called
 
     def started(self) -> int:
-        return self.pipeline.slots.started()
+        return self.pipeline.started()
 
     def exhausted(self) -> bool:
         """Whether it has started `max_jobs`, and so will claim no more."""
         return self.max_jobs < math.inf and self.started() >= self.max_jobs
 
     def stop_taking_work(self, grace: Grace) -> None:
-        self.pipeline.backlog.closed = True
-        self.pipeline.backlog.hand_back_waiting()
+        is_news = self.loops and not self.stopping
+        for lane in self.pipeline.lanes:
+            lane.backlog.closed = True
+        self.pipeline.hand_back_waiting()
         self.pipeline.children.keep_none()
         super().stop_taking_work(grace)
+        for source in sources.installed if is_news else ():
+            source.worker_winds_down()
 
     def running(self) -> Sequence[Execution]:
         return self.pipeline.running()
 
     def busy(self) -> bool:
         sending = any(publisher.unsent for publisher in self._publishers.values())
-        return self._claiming or sending or bool(self.pipeline.backlog.unfinished)
+        return self._claiming or sending or bool(self.pipeline.unfinished())
 
     def _stop_threads(self, deadline: float) -> None:
-        wakeups.local.discard(self.claimer.announce)
-        self.pipeline.slots.threads.keep_none()
+        wakeups.local.discard(self._announce)
+        for lane in self.pipeline.lanes:
+            lane.slots.threads.keep_none()
         for publisher in self._publishers.values():
             publisher.close()
         if self._listening:
             self._listening.stop()
         super()._stop_threads(deadline)
         for source in sources.installed:
-            source.worker_stops(isolated=False)
+            source.worker_stops()
 
     def _release(self) -> None:
         self.pipeline.release()
@@ -242,7 +256,8 @@ class WorkerService(Service):
     def stalls(self) -> Iterator[str]:
         yield from super().stalls()
         yield from self.pipeline.stalls()
-        yield from self.claimer.stalls(self.heartbeat.outage.reachable_since)
+        for claimer in self.claimers:
+            yield from claimer.stalls(self.heartbeat.outage.reachable_since)
 
     def troubles(self) -> Iterator[str]:
         yield from self.stalls()
@@ -251,7 +266,10 @@ class WorkerService(Service):
 
     def serves(self) -> dict[str, Any]:
         queues = None if self._queues is None else sorted(self._queues)
-        return {"jobs": sorted(self._jobs), "queues": queues, "slots": self._concurrency}
+        served = {"jobs": sorted(self._jobs), "queues": queues}
+        # Ordinary jobs have the first share, so the last is that of a pool, if there is one.
+        sizes = [share.size for share in self._shares]
+        return {**served, "slots": sum(sizes), "pool_slots": sizes[-1]}
 
     def load(self) -> tuple[int, dict[str, Any]]:
         return self.pipeline.load()

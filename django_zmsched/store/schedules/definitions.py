@@ -90,8 +90,14 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
             _redefine(row, spec.definition, spec.fingerprint, now)
         else:
             fresh.append(row := _new(spec.name, spec.definition, spec.fingerprint, since or now))
-            row.aliases = sorted(spec.aliases)
+            row.aliases, row.paused = sorted(spec.aliases), spec.starts_paused()
     db.rows(Schedule).bulk_create(fresh, ignore_conflicts=True)
+
+
+def create(spec: ScheduleSpec) -> None:
+    """Give a schedule of the code its row ahead of the first replica, unless it has one."""
+    row = _new(spec.name, spec.definition, spec.fingerprint, db.now())
+    db.rows(Schedule).bulk_create([row], ignore_conflicts=True)
 
 
 def _merged(rows: list[Schedule], name: str) -> Schedule:

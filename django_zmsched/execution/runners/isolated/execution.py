@@ -32,6 +32,7 @@ class ChildExecution(JobExecution):
         # The replica decides by its own code, which a deploy may have made older than ours.
         self.attempts_allowed, self.timeout = run.attempts, run.timeout
         self._interrupts, self._tell = interrupts, tell
+        interrupts.exits = spec.handler.pool is not None
         self.after_checkpoint = lambda: tell(messages.Checkpointed())
 
     def call(self, ctx: Context) -> Any:

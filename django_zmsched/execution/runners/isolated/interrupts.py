@@ -37,6 +37,8 @@ class Interrupts:
         self.inside: AbortSignal | None = None
         #: Of an async handler.
         self.loop: asyncio.AbstractEventLoop | None = None
+        #: Whether to raise `SystemExit` instead, which another library takes for no failure.
+        self.exits = False
         self._wanted = self._delivered = self._in_statement = False
         self._tries = 0
         signal.signal(SIGNAL, self._on_signal)
@@ -100,6 +102,8 @@ class Interrupts:
     def _raise_if_wanted(self) -> None:
         if self._wanted and self.inside and not self._delivered:
             self._delivered = True
+            if self.exits:
+                raise SystemExit(f"the run was aborted: {self.inside.reason}")
             self.inside.raise_if_aborted()
 
     def _execute(self, execute: Callable[..., Any], *statement: Any) -> Any:

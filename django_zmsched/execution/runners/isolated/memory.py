@@ -12,11 +12,11 @@ def megabytes_below(keeper: int, exact_above: float) -> float:
     pids = children_of(keeper)
     for pid in pids:
         pids += children_of(pid)
-    used = sum(map(_resident, pids))
+    used = sum(map(resident, pids))
     return sum(map(_proportional, pids)) if len(pids) > 1 and used > exact_above else used
 
 
-def _resident(pid: int) -> float:
+def resident(pid: int) -> float:
     with suppress(OSError):
         return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
     return 0
@@ -26,4 +26,4 @@ def _proportional(pid: int) -> float:
     with suppress(OSError, IndexError):
         sizes = Path(f"/proc/{pid}/smaps_rollup").read_text()
         return int(sizes.partition("Pss:")[2].split()[0]) / 2**10
-    return _resident(pid)
+    return resident(pid)

@@ -207,7 +207,8 @@ def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
     """Where a child finds the isolated jobs that discovery does not. Raises if it cannot."""
     modules = {}
     for spec in jobs.values():
-        if spec.may_be_isolated and registry.project().jobs.get(spec.name) is not spec:
+        is_ours = spec.may_be_isolated and not spec.handler.pool
+        if is_ours and registry.project().jobs.get(spec.name) is not spec:
             module = modules[spec.name] = getattr(spec.handler.function, "__module__", "__main__")
             found = registry.Registry([sys.modules[module]] if module in sys.modules else [])
             if module == "__main__" or found.jobs.get(spec.name) is not spec:

@@ -4,20 +4,18 @@ import logging
 import math
 import pickle
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from django.db import Error, connections
+from django.db import Error
 
-from .... import clock, compat
+from .... import clock
 from ....common import values
 from ....common.watchdog import Alarm
 from ....declare.jobspec import JobSpec
 from ....declare.limits import Rate
 from ....exceptions import MemoryExceeded, ProcessDied
-from ....store import db, wakeups
-from ....store.connections import guarded, install
+from ....store import connections, wakeups
 from ....store.jobs.lifecycle import START_WITHIN, Failure
 from ....store.limits import starts
 from ....store.records import Claim
@@ -91,7 +89,7 @@ class ProcessRunner:
             return child
         if child is None and rate:
             # If this fails and the rate counts a start, the confirmation takes that back.
-            with suppress(Error), _brief_connection(pool.lease):
+            with suppress(Error), connections.brief(pool.lease):
                 starts.postpone([execution.claim], rate)
         if not (child := child or pool.borrow_new(spec, lambda: execution.signal.aborted)):
             return None
@@ -106,24 +104,11 @@ class ProcessRunner:
 
     def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
         """If the database cannot say, the job is handed back, and next time finds this child."""
-        with suppress(Error), _brief_connection(self._pool.lease):
+        with suppress(Error), connections.brief(self._pool.lease):
             if now := starts.confirm(execution.claim, rate):
                 execution.claim = execution.claim._replace(started_at=now)
                 return True
         return False
-
-
-@contextmanager
-def _brief_connection(lease: float) -> Iterator[None]:
-    """Use a connection as a loop's is, which holds no lock through a freeze, and then close it."""
-    slots_own = connections[db.alias()]
-    brief = install("loop", lease)
-    try:
-        with guarded(brief):
-            yield
-    finally:
-        compat.discard(brief)
-        connections[db.alias()] = slots_own
 
 
 class _Attempt:
@@ -237,9 +222,8 @@ class _Attempt:
             death.add_note(words)
         execution.error = death = death.with_traceback(None)
         assert execution.began is not None
-        execution.reported = Outcome(
-            "died",
-            progress_json=execution.progress_json(),
-            seconds=time.monotonic() - execution.began,
-            failure=failure_of(death),
-        )
+        ran = None, execution.progress_json(), time.monotonic() - execution.began
+        if execution.handler.outlives_process:
+            execution.reported = Outcome("outlived", *ran, setback=failure_of(death))
+        else:
+            execution.reported = Outcome("died", *ran, failure=failure_of(death))

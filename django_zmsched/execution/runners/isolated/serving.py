@@ -11,7 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -30,7 +30,7 @@ from ...context import abort, on_abort
 from ...observers import Observers
 from ...outcome import UNSTARTED
 from ..resources import Resources
-from . import messages
+from . import memory, messages
 from .execution import ChildExecution
 from .interrupts import SIGNAL, Interrupts
 from .streams import Streams
@@ -54,7 +54,8 @@ class _Server:
     def __init__(self, channel: Connection) -> None:
         self._channel, self._pid = channel, os.getpid()
         self._setup: messages.Setup = channel.recv()
-        self._jobs = dict((registry.project() if self._setup.modules else registry.load(None)).jobs)
+        find = registry.discover if self._setup.modules else partial(registry.load, None)
+        self._jobs = dict(find().jobs)
         for name, module in self._setup.modules.items():
             self._jobs[name] = registry.Registry([import_module(module)]).job_named(name)
         middleware.hooks()
@@ -71,6 +72,7 @@ class _Server:
         #: Why the replica has aborted our job. It may say so before we have read that job.
         self._reason: str | None = None
         self._waiting = self._terminated = False
+        self._jobs_run = 0
 
     def serve(self, stderr: int) -> None:
         threads.keep_running("orders", self._obey, processes.take_stdin())
@@ -94,7 +96,7 @@ class _Server:
             except (EOFError, ConnectionError):
                 self._perish()
         for source in sources.installed:
-            source.worker_stops(isolated=True)
+            source.worker_stops()
         self._resources.close()
 
     def _next(self) -> messages.Run | None:
@@ -153,14 +155,27 @@ class _Server:
         self._restore()
         execution.error = resources.after_handler(execution.error)
         ended = self._conclude(execution)
-        # Nobody can tell what a failure has left behind, or whether an earlier job caused it.
-        if spoilt or _has_failed(execution, ended):
+        self._jobs_run += execution.began is not None
+        if spoilt or self._is_used_up(execution, ended):
             ended = ended._replace(stays=False)
         if execution.error is not None:  # The observers of a failure may have queried too.
             resources.after_handler(None)
         with self._sending:
             self._current = None
         return ended
+
+    def _is_used_up(self, execution: ChildExecution, ended: messages.Ended) -> bool:
+        error, pool = execution.error, execution.handler.pool
+        if pool is None:
+            # Nobody can tell what a failure has left behind, or whether an earlier job caused it.
+            on_purpose = error is not None and errors.asks_to_run_again(error)
+            return ended.outcome.kind == "raised" and not on_purpose
+        jobs, kilobytes = pool.jobs_per_child, pool.kilobytes_per_child
+        return bool(
+            isinstance(error, SystemExit | MemoryError)
+            or (jobs and self._jobs_run >= jobs)
+            or (kilobytes and memory.resident(self._pid) * 1024 > kilobytes)
+        )
 
     def _call(self, execution: ChildExecution, context: contextvars.Context) -> None:
         on_abort(execution.signal, self._interrupts.request)
@@ -215,12 +230,6 @@ class _Server:
             timed_out=execution.interruption is not None,
             error=_pickled(failures[0]) if failures else None,
         )
-
-
-def _has_failed(execution: ChildExecution, ended: messages.Ended) -> bool:
-    error = execution.error
-    on_purpose = error is not None and errors.asks_to_run_again(error)
-    return ended.outcome.kind == "raised" and not on_purpose
 
 
 def _pickled(error: BaseException) -> bytes:

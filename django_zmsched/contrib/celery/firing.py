@@ -1,0 +1,57 @@
+"""Sends the task of a job that has no message yet, as its caller or as beat would have."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from celery import Celery, schedules
+
+from ...exceptions import GiveUp
+from ...execution.context import JobContext, execution_of
+from ...models import Schedule
+from ...store import db
+from ...store.schedules import definitions
+from . import beat, internals, messages
+from .adoption import Adoption
+
+
+def send(adoption: Adoption, ctx: JobContext, payload: Mapping[str, Any]) -> None:
+    """Through `apply_async`, which a base class and the publish signals expect to see."""
+    app, (args, kwargs) = adoption.app, messages.arguments(payload)
+    given = {**payload.get(messages.OPTIONS, {}), "task_id": str(ctx.job_id)}
+    entry = _entry_in_code(adoption, ctx)
+    if messages.ENTRY in payload:
+        if entry is None:
+            raise GiveUp("its arguments were those of a beat entry that the code no longer has")
+        args, kwargs = entry.get("args") or [], entry.get("kwargs") or {}
+    if entry := entry or _entry_of_row(app, ctx, given):
+        call = {"task": ctx.name, "args": args, "kwargs": kwargs, "options": given}
+        internals.apply_in_beat(app, name=entry["name"], schedule=entry["schedule"], **call)
+    elif task := app.tasks.get(ctx.name):
+        task.apply_async(args, kwargs, **given)
+    else:
+        app.send_task(ctx.name, args, kwargs, **given)
+
+
+def _entry_in_code(adoption: Adoption, ctx: JobContext) -> Mapping[str, Any] | None:
+    fired_by = execution_of(ctx).options.get("schedule")
+    for name, entry in beat.entries(adoption, []).items() if fired_by else ():
+        if entry.task == ctx.name and beat.shown_name(str(name), entry) == fired_by:
+            return {**entry.given, "name": name}
+    return None
+
+
+def _entry_of_row(app: Celery, ctx: JobContext, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """For a job that comes from one of django-celery-beat's rows."""
+    if not (name := (given.get("headers") or {}).get("periodic_task_name")):
+        return None
+    row = db.rows(Schedule).filter(name=definitions.stored_name(ctx.name, name)).first()
+    schedule = schedules.schedule(row.every, app=app) if row and row.every else None
+    if row and row.cron:
+        # Somebody may have edited it into an expression that Celery cannot read.
+        with suppress(ValueError, schedules.ParseException):
+            minute, hour, day, month, weekday = row.cron.lower().replace("+", "").split()
+            schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)
+            schedule.tz = ZoneInfo(row.time_zone)
+    return {"name": name, "schedule": schedule}

@@ -1,0 +1,36 @@
+"""Holds what a serializer other than JSON has made, as JSON that is safe to read and to show."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Collection
+from typing import Any
+
+from kombu import serialization
+
+#: A stored format: `content_type`, `content_encoding`, and the `data` in base64.
+Packed = dict[str, str]
+
+
+def pack(value: object, serializer: str) -> Packed:
+    content_type, encoding, data = serialization.dumps(value, serializer)
+    raw = data.encode(encoding) if isinstance(data, str) else data
+    return {
+        "content_type": content_type,
+        "content_encoding": encoding,
+        "data": b64encode(raw).decode(),
+    }
+
+
+def unpack(packed: Packed, accepted: Collection[str] | None) -> Any:
+    """Decode it, which with pickle runs code. Only Celery's own callers and tasks may come here."""
+    accept = serialization.prepare_accept_content(accepted)
+    kind = packed["content_type"], packed["content_encoding"]
+    return serialization.loads(b64decode(packed["data"]), *kind, accept=accept)
+
+
+def is_packed(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"content_type", "content_encoding", "data"}
+
+
+def is_accepted(serializer: str, accepted: Collection[str]) -> bool:
+    content_type = serialization.registry.name_to_type.get(serializer)
+    return content_type is not None and bool({serializer, content_type} & set(accepted))

@@ -1,0 +1,54 @@
+"""What the app's settings say of the worker that would have run its tasks."""
+
+import os
+from typing import Any
+
+from celery import Celery
+
+from ...declare.sources import WorkerPool
+from . import options
+
+#: Each kind of pool, by the words in its name or its class's path.
+_KINDS = ("prefork", "processes", "solo", "thread", "gevent", "eventlet")
+
+
+def kind(app: Celery) -> str | None:
+    """Return one of `_KINDS`, or None for a pool of the project's own."""
+    pool = app.conf.worker_pool or "prefork"
+    path = (pool if isinstance(pool, str) else pool.__module__).strip().lower()
+    name = path.removeprefix("celery.concurrency.")
+    return next((each for each in _KINDS if name.startswith(each)), None)
+
+
+def uses_processes(app: Celery) -> bool:
+    return kind(app) not in ("thread", "gevent", "eventlet")
+
+
+def may_wait_for_results(app: Celery) -> bool:
+    return kind(app) in ("gevent", "eventlet")
+
+
+def count(value: Any) -> int | None:
+    """Read a number as Celery does, which also takes the text of an environment variable."""
+    try:
+        return max(int(value), 0) or None
+    except (TypeError, ValueError):
+        return None
+
+
+def of_app(app: Celery) -> WorkerPool:
+    conf, is_solo = app.conf, kind(app) == "solo"
+    replaces_children = uses_processes(app) and not is_solo
+    queues = [getattr(each, "name", each) for each in conf.task_queues or [conf.task_default_queue]]
+    return WorkerPool(
+        size=1 if is_solo else count(conf.worker_concurrency) or os.cpu_count() or 2,
+        jobs_per_child=count(conf.worker_max_tasks_per_child) if replaces_children else None,
+        kilobytes_per_child=count(conf.worker_max_memory_per_child) if replaces_children else None,
+        library="Celery",
+        usual_queues=frozenset(options.our_queue(app, each) for each in queues),
+    )
+
+
+def isolation(app: Celery) -> dict[str, bool]:
+    """Return the option for its jobs. In a pool of threads, the project's own settings decide."""
+    return {"isolated": True} if uses_processes(app) else {}
