@@ -18,6 +18,7 @@ from tests.support.waiting import until
 from .project import celery_app, trace
 from .project.setup import FOLDER, SESSION, SIDE
 
+PATIENCE = 15
 _CELERY = [sys.executable, "-m", "celery", "--app=tests.differential.project"]
 _QUIET = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
 
@@ -60,7 +61,7 @@ class Stage:
     def settle(self):
         """Wait until the worker has nothing left to do for now, so that nothing more will come."""
         if self.is_adopted:
-            until(lambda: not _due_jobs().exists(), timeout=90)
+            until(lambda: not _due_jobs().exists(), timeout=PATIENCE)
             return
         inspect = celery_app.control.inspect(limit=1, timeout=30)
         with celery_app.connection() as broker:
@@ -69,7 +70,7 @@ class Stage:
                     not broker.default_channel.client.llen("celery")
                     and not any([*inspect.reserved().values(), *inspect.active().values()])
                 ),
-                timeout=90,
+                timeout=PATIENCE,
             )
 
     def close(self):
@@ -94,17 +95,17 @@ class Stage:
         return [each["said"] for each in found if each["what"] == what]
 
     def hear(self, what, label=None, times=1):
-        until(lambda: len(self.notes(what, label)) >= times, timeout=90, explain=lambda: what)
+        until(lambda: len(self.notes(what, label)) >= times, timeout=PATIENCE, explain=lambda: what)
         return self.notes(what, label)
 
     def at(self, gate, times=1):
-        until(lambda: self.notes("at").count(gate) >= times, timeout=90, explain=lambda: gate)
+        until(lambda: self.notes("at").count(gate) >= times, timeout=PATIENCE, explain=lambda: gate)
 
     def open(self, gate):
         (FOLDER / gate).touch()
 
     def outcome(self, result):
-        until(result.ready, timeout=90, explain=lambda: f"{result.id} is {result.state}")
+        until(result.ready, timeout=PATIENCE, explain=lambda: f"{result.id} is {result.state}")
         return [result.state, trace.shown(result.result)]
 
     def run(self, label, task, *args, **options):
@@ -131,7 +132,7 @@ def main():
         stage.stop_worker()
     finally:
         stage.close()
-    # Only now, when nothing more can come. A scenario has named every task that it cares about.
+    # Only now, when nothing more can come.
     for each in trace.read():
         if "/" in each["about"]:
             seen[each["about"]].append([each["what"], each["said"]])

@@ -37,6 +37,15 @@ def last_task_id(app: Celery, found: Sequence[Any]) -> str | None:
     return [None, *ids][-1]
 
 
+def root_of(task_id: str | None) -> str | None:
+    """Return a member's root, which the body would inherit if the last member sent it."""
+    if not (job := task_id and task_states.newest_job(task_id)):
+        return None
+    return messages.of_job(job.name, job.id, messages.decode(job.payload_json)).headers.get(
+        "root_id"
+    )
+
+
 def _task_ids(results: Sequence[Any]) -> Iterator[str]:
     for each in results:
         yield from _task_ids(each.results) if isinstance(each, ResultSet) else [each.id]

@@ -180,6 +180,9 @@ class CeleryJob(DeclaredJob):
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
             message.kwargs["result"], run.stands_for = members, chords.last_task_id(app, members)
+            message.headers["root_id"] = (
+                chords.root_of(run.stands_for) or message.headers["root_id"]
+            )
         elif message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
 

@@ -6,6 +6,7 @@ from django_zmsched.contrib.celery import adopt
 from tests.bench.project import handlers
 
 app = Celery(broker="redis+socket:///nonexistent/broker.sock")
+app.conf.worker_concurrency = 2
 adopt(app)
 
 

@@ -2,15 +2,13 @@ import os
 from urllib.parse import urlsplit
 
 SYSTEM = os.environ["BENCH_SYSTEM"]
+CONTRIB = [
+    f"django.contrib.{each}" for each in ("admin", "auth", "contenttypes", "messages", "sessions")
+]
 SYSTEM_APPS = {
-    "zmsched": [
-        "django.contrib.admin",
-        "django.contrib.auth",
-        "django.contrib.contenttypes",
-        "django.contrib.messages",
-        "django.contrib.sessions",
-        "django_zmsched",
-    ],
+    "zmsched": [*CONTRIB, "django_zmsched"],
+    # The same apps, since its memory is compared with ours.
+    "celery": CONTRIB,
     "procrastinate": ["procrastinate.contrib.django"],
     "django-q2": ["django_q"],
     "django-tasks-db": ["django_tasks_db"],

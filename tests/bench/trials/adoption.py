@@ -1,18 +1,20 @@
 from django.db import transaction
 
-from tests.bench.systems import zmsched
 from tests.bench.systems.base import System
 from tests.bench.trials import common
 
 
-class _Adopted(zmsched.Adapter):
-    def enqueue_many(self, handler: str, jobs: range) -> None:
-        from tests.bench.project.adopted import app
+def adopted(system: System, handler: str, count: int) -> tuple[float, float]:
+    from tests.bench.project.adopted import app
 
-        with transaction.atomic():
-            for n in jobs:
-                app.tasks[handler].delay(n)
+    class Adopted(type(system)):
+        def enqueue_many(self, handler: str, jobs: range) -> None:
+            with transaction.atomic():
+                for n in jobs:
+                    app.tasks[handler].delay(n)
+
+    return common.drain_and_weigh(Adopted(), handler, count)
 
 
-def drain(system: System, handler: str, count: int) -> float:
-    return common.drain(_Adopted(), handler, count)
+def on_celery(system: System, count: int) -> tuple[float, float]:
+    return common.drain_and_weigh(system, "noop", count)

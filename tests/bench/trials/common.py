@@ -29,6 +29,13 @@ def analyze() -> None:
 
 def drain(system: System, handler: str, count: int, options: Sequence[str] = ()) -> float:
     """Jobs a second through a backlog that was enqueued before the worker started."""
+    return drain_and_weigh(system, handler, count, options)[0]
+
+
+def drain_and_weigh(
+    system: System, handler: str, count: int, options: Sequence[str] = ()
+) -> tuple[float, float]:
+    """As `drain`, with the megabytes that the worker's processes then use."""
     done_before = system.count("done")
     system.enqueue_many(handler, range(count))
     analyze()
@@ -36,9 +43,10 @@ def drain(system: System, handler: str, count: int, options: Sequence[str] = ())
         rate = workers.rate(range(count))
         # Counted before the worker stops: a result that it flushes on the way out came too late.
         expect(system.count("done") - done_before, count, "stored results")
+        megabytes = workers.megabytes()
     if handler.endswith("insert"):
         expect(Row.objects.count(), count, "inserted rows")
-    return rate
+    return rate, megabytes
 
 
 def probe(workers: Workers, enqueue: Callable[[int], object], jobs: range) -> list[float]:

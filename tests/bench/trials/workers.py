@@ -71,6 +71,14 @@ class Workers:
         status = Path(f"/proc/{self.processes[0].pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
+    def megabytes(self) -> float:
+        """Of the first worker and its descendants. A page that they share counts once."""
+        total, first = 0, self.processes[0]
+        for process in [first, *first.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 1e6
+
     def wait_until_registered(self) -> None:
         from django_zmsched.models import Replica
 

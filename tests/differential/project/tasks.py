@@ -78,6 +78,11 @@ def errback(request, exc, traceback):
     trace.note("errback", said, about=f"{request.id} errback")
 
 
+@task()
+def errback_task(task_id):
+    trace.note("errback task", task_id)
+
+
 @task(bind=True, max_retries=2)
 def flaky(self, succeeds_at, **how):
     if self.request.retries < succeeds_at:
@@ -187,9 +192,11 @@ def waits(self, allowed):
 
 
 @task(base=AbortableTask, bind=True)
-def abortable(self, gate):
+def abortable(self, gate, reports_last=False):
     self.update_state(state="PROGRESS", meta={"current": 1, "total": 2})
     reach(gate)
+    if reports_last:
+        self.update_state(state="PROGRESS", meta={"current": 2, "total": 2})
     return self.is_aborted()
 
 
@@ -245,6 +252,11 @@ def sends_event(self):
 def ticks(self, kind, value):
     headers = {k: self.request.get(k) for k in ("tenant", "celery_beat_task")}
     trace.note(f"tick {kind}", [repr(value), headers])
+
+
+@task()
+def lines_up(place):
+    trace.note("in line", place)
 
 
 @task(rate_limit="2/m")

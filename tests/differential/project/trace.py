@@ -5,6 +5,8 @@ import os
 
 from celery import Task, signals
 
+from tests.support.waiting import until
+
 from .setup import FOLDER
 
 _FILE = FOLDER / "trace"
@@ -36,15 +38,21 @@ def shown(value):
 
 
 def _event(what, task, task_id, retries=None, **facts):
-    """The events of each delivery are in order. Deliveries overlap, so each has its own list."""
+    """The events of each delivery are in order. Deliveries overlap, so each has its own list.
+
+    A scenario gives an id with a slash to each task whose events it wants compared.
+    """
     retries = task.request.retries if retries is None else retries
-    if not task.name.startswith("celery."):
+    if "/" in task_id and not task.name.startswith("celery."):
         said = {name: shown(value) for name, value in facts.items()}
         note(what, said, about=f"{task_id} {task.name} {retries}")
 
 
 class Traced(Task):
     def before_start(self, task_id, args, kwargs):
+        if self.request.retries:  # Or Celery might store the last run's RETRY after this one's end.
+            last = f"{task_id} {self.name} {self.request.retries - 1}", "task_postrun"
+            until(lambda: last in [(each["about"], each["what"]) for each in read()])
         request = {name: self.request.get(name) for name in _REQUEST}
         delivery = self.request.delivery_info
         how = {"priority": delivery["priority"] or 0, "again": bool(delivery["redelivered"])}
@@ -66,7 +74,7 @@ class Traced(Task):
 @signals.before_task_publish.connect
 def _published(sender, body, headers, routing_key, **others):
     said = {"args": repr(list(body[0])), "kwargs": repr(body[1]), "key": routing_key}
-    if not sender.startswith("celery."):
+    if "/" in headers["id"] and not sender.startswith("celery."):
         note("before_task_publish", said, about=f"{headers['id']} {sender} {headers['retries']}")
 
 

@@ -32,9 +32,8 @@ def values(stage):
 def failures(stage):
     yield "raised", stage.run("raised", tasks.add, 1, None, link_error=tasks.errback.s())
     yield "expected", stage.run("expected", tasks.expected)
-    old_style = tasks.echo.si().set(task_id=stage.id("old errback"))
-    stage.run("with old errback", tasks.add, 1, None, link_error=old_style)
-    stage.hear("task_postrun", "old errback")
+    stage.run("with a task as errback", tasks.add, 1, None, link_error=tasks.errback_task.s())
+    yield "errback as a task", stage.hear("errback task")
 
 
 @scenario("tasks", "packed")
@@ -109,6 +108,21 @@ def states(stage):
     yield "is aborted", aborted.is_aborted()
     stage.open("abort")
     yield "saw it", stage.outcome(aborted)
+
+
+@scenario("tasks")
+def aborting_early(stage):
+    aborted = tasks.abortable.delay("abort early", reports_last=True)
+    stage.at("abort early"), aborted.abort(), stage.open("abort early")
+    yield "saw it", stage.outcome(aborted)
+
+
+@scenario("tasks")
+def large(stage):
+    try:
+        yield "sent", stage.outcome(tasks.echo.delay("x" * 2**20))[0]
+    except ValueError as error:
+        yield "sent", type(error).__name__
 
 
 @scenario("tasks")

@@ -1,5 +1,6 @@
 """Ends that the task's own process does not report."""
 
+from tests.differential.differences import IS_OLD
 from tests.differential.project import celery_app, tasks
 
 from .listing import scenario
@@ -24,8 +25,9 @@ def lost_late(stage):
     yield "late", stage.run("late", tasks.dies_late, "late")
     stage.hear("task_failure", "late")
     yield "requeued", stage.run("requeued", tasks.dies_and_returns, "requeued")
-    yield "exit", stage.run("exit", tasks.exits)
-    stage.hear("task_failure", "exit")
+    if not IS_OLD:  # An older worker never reports this one.
+        yield "exit", stage.run("exit", tasks.exits)
+        stage.hear("task_failure", "exit")
 
 
 @scenario("endings")
@@ -52,6 +54,14 @@ def revoking(stage):
     stage.at("doomed"), doomed.revoke(terminate=True)
     stage.hear("task_revoked", "doomed"), stage.hear("task_postrun", "doomed")
     yield "doomed", stage.outcome(doomed)
+
+
+@scenario("endings")
+def revoking_early(stage):
+    celery_app.control.revoke("not sent yet", reply=True, limit=1, timeout=30)
+    sent = tasks.echo.apply_async(task_id="not sent yet")
+    stage.settle()
+    yield "state", stage.outcome(sent)[0]
 
 
 @scenario("endings")

@@ -116,7 +116,10 @@ def purging(stage):
     tasks.echo.delay()
     yield "method", celery_app.control.purge()
     yield "nobody answers", celery_app.control.inspect(timeout=0.1).ping()
-    stage.start_worker(), stage.run("after it", tasks.echo), stage.settle()
+    for priority in (9, 0, 3):
+        tasks.lines_up.apply_async([priority], priority=priority)
+    stage.start_worker()
+    yield "what was sent afterwards, by priority", stage.hear("in line", times=3)
     yield "states", [each.state for each in sent]
 
 
