@@ -77,7 +77,7 @@ class CeleryJob(DeclaredJob):
     def __init__(self, adoption: Adoption, name: str) -> None:
         #: None for a task that stays on the broker, and that a schedule sends there.
         self.task = adoption.app.tasks.get(name) if adoption.takes(name) else None
-        self.adoption = adoption
+        self.adoption, self._may_wait = adoption, pools.may_wait_for_results(adoption.app)
         isolation = pools.isolation(adoption.app) if self.task else {}
         super().__init__(self._handle, isolation | options.of_task(adoption.app, name, self.task))
 
@@ -89,8 +89,7 @@ class CeleryJob(DeclaredJob):
         return CeleryHandler(**own, job=self)
 
     def _handle(self, ctx: JobContext, /, **payload: Any) -> Any:
-        app = self.adoption.app
-        app.set_current()  # It is per thread.
+        self.adoption.app.set_current()  # It is per thread.
         current.run.set(run := Run(ctx, self.name, str(ctx.job_id)))
         if (message := self._message(run, payload)) is None:
             return None
@@ -99,7 +98,7 @@ class CeleryJob(DeclaredJob):
             return None
         if self.name == options.UNLOCK and self.adoption.keeps_results:
             self._gather(run, message)
-        internals.forbid_waiting(not pools.may_wait_for_results(app))
+        internals.forbid_waiting(not self._may_wait)
         request = self._request(run, message)
         state, value = self._trace(run, message, request)
         if run.held:

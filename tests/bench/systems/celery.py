@@ -42,13 +42,16 @@ class Adapter(System):
         self._results = Redis.from_url(RESULTS)
         # Each trial gets a new database, but they share the Redis server.
         self._broker.flushall()
+        self._sent = 0
 
     def enqueue(self, handler: str, n: int) -> None:
         app.tasks[handler].delay(n)
+        self._sent += 1
 
     def count(self, state: str) -> int:
         if state == "waiting":
             return self._broker.llen("celery")
         if state == "running":
-            return self._broker.hlen("unacked")
+            # A message that is acknowledged early is gone before its result is stored.
+            return self._broker.hlen("unacked") or self._sent - self._results.dbsize()
         return self._results.dbsize()
