@@ -104,7 +104,8 @@ def job_lines(
     declared = {spec.queue for spec in specs} | conf.settings().queues.keys()
     served = ", ".join(sorted(queues or declared)) or "default"
     sizes = " and ".join(
-        f"{share.size} {share.pool.library} tasks" if share.pool else f"{share.size} jobs"
+        f"{share.size} {f'{share.pool.library} task' if share.pool else 'job'}"
+        + "s" * (share.size > 1)
         for share in lanes.shares(registry.jobs, concurrency)
     )
     yield f"Queues: {served}{'' if queues else ' and any other'}; {sizes} at a time"

@@ -10,10 +10,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from celery import schedules, signals
+from celery.beat import Scheduler as BeatScheduler
 from celery.schedules import crontab
 from django.apps import apps
 from django.core.management import call_command
 from django.db import connection
+from kombu import Exchange, Queue
 
 from django_zmsched import CronTrigger, DatabaseLeaseStore, Scheduler
 from django_zmsched.contrib.celery import adopt, beat
@@ -172,3 +174,65 @@ def test_rows_of_every_kind(app, add, rows, clock, tick):
     assert (list(Schedule.objects.values()), list(Job.objects.values())) == before
     tick(minutes=10)
     assert drain() == 1 and Job.objects.get(state="done").result == 3
+
+
+@pytest.fixture
+def copied(app, add, rows):
+    """An entry in the code, and the row that beat has made of it."""
+    app.conf.beat_schedule = {"bill": {"task": "add", "schedule": 60, "args": (1, 1)}}
+    every = rows.IntervalSchedule.objects.create(every=60, period="seconds")
+    return rows.PeriodicTask.objects.create(name="bill", task="add", interval=every)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize("first", ["replica", "import"])
+def test_an_entry_fires_only_if_its_row_was_enabled(copied, tick, enabled, first):
+    copied.enabled = enabled
+    copied.save()
+    if first == "replica":
+        tick(minutes=1)
+    assert import_beat()["bill"][0] == ("covered" if enabled else "paused")
+    assert import_beat()["bill"][0] == "left"
+    tick(minutes=1)
+    assert (bool(enqueued()), Schedule.objects.get().paused) == (enabled, not enabled)
+    call_command("zmsched", "resume", "bill"), import_beat()
+    assert not Schedule.objects.get().paused
+
+
+def test_a_disabled_row_whose_entry_has_fired_since_is_left_to_a_person(copied, rows, tick, clock):
+    tick(minutes=1)
+    rows.PeriodicTask.objects.update(enabled=False, date_changed=clock.now() - timedelta(days=1))
+    outcome, text = import_beat()["bill"]
+    assert outcome == "stuck" and "zmsched pause bill" in text and not Schedule.objects.get().paused
+
+
+def test_a_row_keeps_its_exchange_and_routing_key(app, add, rows, tick):
+    app.conf.task_queues = [Queue("celery"), Queue("videos", Exchange("media"), "video")]
+    route = {"exchange": "media", "routing_key": "video"}
+    route["interval"] = rows.IntervalSchedule.objects.create(every=1, period="hours")
+    rows.PeriodicTask.objects.create(name="task", task="add", args="[1, 2]", **route)
+    rows.PeriodicTask.objects.create(name="job", task="record", args='["a"]', **route)
+    assert "its queue, 'videos', is not" in import_beat()["job"][1]
+    tick(hours=1)
+    assert [job.queue for job in enqueued()] == ["videos"]
+
+
+def test_a_row_goes_through_beats_scheduler_for_sentry_to_see(app, add, rows, tick, monkeypatch):
+    seen, real = [], BeatScheduler.apply_entry
+    monkeypatch.setattr(
+        BeatScheduler, "apply_entry", lambda *its: seen.append(its[1]) or real(*its)
+    )
+    tokyo = rows.CrontabSchedule.objects.create(
+        minute="0", hour="9", day_of_month="1-7", day_of_week="1", timezone=ZoneInfo("Asia/Tokyo")
+    )
+    rows.PeriodicTask.objects.create(name="monthly", task="add", args="[1, 2]", crontab=tokyo)
+    import_beat(), tick(days=30), drain()
+    [entry] = seen
+    assert (entry.name, str(entry.schedule.tz)) == ("monthly", "Asia/Tokyo")
+    assert entry.schedule == crontab(0, 9, 1, "1-7") and Job.objects.get().result == 3
+
+
+def test_an_error_in_sending_an_entry_is_its_jobs(app, add, tick):
+    app.conf.beat_schedule = {"short": {"task": "add", "schedule": 5, "args": [1]}}
+    tick(seconds=5), drain()
+    assert (Job.objects.get().state, Job.objects.get().error_type) == ("dead", "TypeError")

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from celery import chord, exceptions, group, signals
+from django.core.management import call_command
 from django.db import transaction
 from django.db.transaction import TransactionManagementError
 from django.test import TestCase
@@ -49,6 +50,31 @@ def test_a_requeued_task_is_redelivered_and_a_retry_is_not(task, clock):
 
     shy.delay(), drain(), clock.advance(1), drain()
     assert seen == [(0, False), (1, False), (1, True)]
+
+
+@pytest.mark.parametrize(
+    "action", [["run"], ["move", "--due-at=2020-01-01T00:00Z"]], ids=lambda a: a[0]
+)
+def test_a_first_run_is_not_redelivered_whatever_was_done_to_its_job(task, action):
+    looks = task(bind=True)(lambda self: self.request.delivery_info["redelivered"])
+    result = looks.apply_async(countdown=999)
+    call_command("zmsched", *action, result.id)
+    assert drain() == 1 and result.get(1) is False
+
+
+def test_a_replay_outdates_a_revocation(app, task, clock):
+    runs = []
+
+    @task(bind=True)
+    def fails_at_first(self):
+        runs.append(self.request.id)
+        if len(runs) == 1:
+            app.control.revoke(self.request.id)
+            raise OSError
+
+    result = fails_at_first.delay()
+    drain(), clock.advance(1), Job.objects.get().replay(), drain()
+    assert result.state == "SUCCESS"
 
 
 def test_revoking_lets_a_run_finish(app, task):

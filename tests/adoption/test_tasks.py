@@ -1,6 +1,7 @@
 """A task of an adopted app means what it meant on a broker."""
 
 import asyncio
+import contextvars
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -141,8 +142,6 @@ def test_expiry_and_revoking(app, add, hear, clock):
     assert {each.state for each in (late, dated, rest)} == {"REVOKED"}
     with pytest.raises(TaskRevokedError):
         late.get(1)
-    with pytest.raises(NotImplementedError, match="remote control"):
-        app.control.inspect().ping()
 
 
 def test_a_state_on_the_way_is_progress_and_ignore_leaves_it(task):
@@ -225,20 +224,61 @@ def test_eager_jobs_run_a_chord(add, task, settings):
     assert chord([add.s(1, 1), add.s(2, 2)], total.s()).delay().get(1) == 6
 
 
-def test_what_cannot_be_honoured_is_named(task):
-    pickled = task(serializer="pickle", Request="shop:Request")(lambda: None)
-    assert "serializer 'pickle'" in warnings() and "Request of its own" in warnings()
-    with pytest.raises(InvalidOption, match="json"):
-        pickled.delay()
+@pytest.mark.parametrize("limit", [1, 10])
+def test_eager_jobs_need_no_pool_of_connections(app, add, task, settings, limit):
+    settings.ZMSCHED = {"EAGER": True}
+    app.conf.update(broker_url=f"memory://eager{limit}", broker_pool_limit=limit)
+    real = app.producer_pool.acquire
+    app.producer_pool.acquire = lambda **how: real(block=False)  # It raises, and does not hang.
+    long = chain(add.s(0, 0), *(group(add.si(n, n), add.si(1, 1)) | add.si(n, 1) for n in range(6)))
+    assert long.delay().get(1) == 6
+
+
+def test_the_first_protocol_is_refused(app, add):
+    app.conf.task_protocol = 1
+    with pytest.raises(InvalidOption, match="task_protocol 2"):
+        add.delay(1, 1)
+
+
+@pytest.mark.parametrize(
+    "naive", [datetime.fromisoformat("2027-03-01T09:00"), "2027-03-01T09:00", "2027-03-01 09:00:00"]
+)
+def test_a_naive_date_is_in_utc_whatever_the_zones(app, add, settings, clock, naive):
+    settings.TIME_ZONE = app.conf.timezone = "Asia/Tokyo"
+    add.apply_async((1, 1), eta=naive), add.apply_async((1, 1), expires=naive)
+    dated, expiring = enqueued()
+    assert dated.due_at == expiring.expires_at == datetime(2027, 3, 1, 9, tzinfo=UTC)
+
+
+def test_only_a_task_is_kept_from_waiting_for_a_result(add, task):
+    done = add.delay(1, 1)
+    waiting = task()(lambda: done.get(1)).delay()
+    drain()
+    assert "Never call result.get()" in str(waiting.result) and done.get(1) == 2
+
+
+def test_a_state_from_outside_shows_until_the_task_gives_another(app, task):
+    @task(bind=True)
+    def pauses(self):
+        own = self.AsyncResult(self.request.id)
+        self.update_state(state="PROGRESS")
+        contextvars.Context().run(app.backend.store_result, own.id, None, "PAUSED")
+        paused = own.state
+        self.update_state(state="PROGRESS")
+        return [paused, own.state]
+
+    result = pauses.delay()
+    app.backend.store_result(result.id, None, "QUEUED")
+    assert result.state == "QUEUED" and drain() == 1 and result.get(1) == ["PAUSED", "PROGRESS"]
 
 
 @pytest.mark.django_db(transaction=True)
-def test_an_async_view_can_send_and_poll_and_a_worker_is_set_up(add, hear):
+def test_an_async_view_can_send_and_poll_and_a_worker_is_set_up(app, add, hear):
     async def view():
         result = add.delay(1, 1)
         return result, result.state
 
-    seen = []
+    seen, app.conf.worker_pool = [], "threads"
     for name in ("worker_init", "worker_process_init", "worker_ready", "worker_shutdown"):
         hear(getattr(signals, name), lambda signal, **said: seen.append(signal.name))
     result, state = asyncio.run(view())

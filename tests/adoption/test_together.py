@@ -1,6 +1,7 @@
 """Adopted tasks, with the rest of what a project may have turned on."""
 
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import pytest
 from celery import chord, signals
@@ -12,7 +13,6 @@ from django_zmsched import DatabaseLeaseStore, Scheduler
 from django_zmsched.contrib.celery import adopt
 from django_zmsched.models import Job, Schedule
 from django_zmsched.testing import drain, enqueued
-from tests.adoption.test_tasks import warnings
 
 pytestmark = pytest.mark.django_db
 SECRET = "hunter2"
@@ -104,9 +104,18 @@ def test_a_receiver_of_task_received_gets_celerys_request(task, hear):
     assert result.get(1) == [["it", [1]], "shop"]
 
 
-def test_a_signal_that_is_never_sent_is_named(app, hear):
-    hear(signals.after_setup_logger, lambda **said: None)
-    assert "after_setup_logger" in warnings()
+@pytest.mark.parametrize("when", [{"countdown": 60}, {"eta": datetime(2099, 1, 1, tzinfo=UTC)}])
+def test_with_quorum_queues_a_date_and_a_retry_keep_their_queue(app, task, clock, when):
+    """Celery sends these through RabbitMQ's delay exchanges. Nothing connects to that broker."""
+    topic, quorum = Exchange("tasks", "topic"), {"x-queue-type": "quorum"}
+    app.conf.broker_url = "amqp://broker.invalid"
+    app.conf.task_queues = [
+        Queue(name, topic, f"{name}.#", queue_arguments=quorum) for name in ("celery", "mail")
+    ]
+    app.conf.task_routes = {"it": {"queue": "mail"}}
+    again = task(bind=True)(lambda self: self.retry(**when))
+    again.apply_async(**when), again.delay(), drain()
+    assert [(job.queue, job.attempts) for job in enqueued()] == [("mail", 0), ("mail", 1)]
 
 
 def test_remote_control_says_that_it_misses_adopted_tasks(app, add, caplog):

@@ -1,6 +1,7 @@
 """An adopted Celery app, for replicas that name this module in MODULES."""
 
 import os
+import signal
 import time
 
 from celery import Celery, signals
@@ -12,6 +13,7 @@ from django_zmsched.contrib.celery import adopt
 from . import tasks
 
 app = Celery("adopted", broker="redis+socket:///nonexistent/broker.sock")
+app.config_from_object("django.conf:settings", namespace="CELERY")
 adopt(app)
 set_up = []
 signals.worker_process_init.connect(lambda **said: set_up.append(os.getpid()), weak=False)
@@ -41,14 +43,29 @@ def errback(request, exc, traceback):
 
 @app.task(name="early", bind=True)
 def early(self):
-    self.update_state(state="WORKING", meta={"pid": os.getpid()})
+    self.update_state(state="WORKING")
     time.sleep(60)
 
 
 @app.task(name="late", acks_late=True, bind=True)
-def late(self, first_pid):
+def late(self):
+    if self.request.delivery_info["redelivered"]:
+        return "redelivered"
     self.update_state(state="WORKING")
-    time.sleep(60 if os.getpid() == first_pid else 0)
+    return time.sleep(60)
+
+
+def _held(folder):
+    tasks.trace(folder, "started")
+    tasks.wait_for_file(folder, "go")
+
+
+app.task(name="held")(_held), app.task(name="held late", acks_late=True)(_held)
+
+
+@app.task(name="fatal", acks_late=True, reject_on_worker_lost=True)
+def fatal():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @app.task(name="sleeps")

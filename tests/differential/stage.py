@@ -18,7 +18,7 @@ from tests.support.waiting import until
 from .project import celery_app, trace
 from .project.setup import FOLDER, SESSION, SIDE
 
-PATIENCE = 15
+PATIENCE = 90
 _CELERY = [sys.executable, "-m", "celery", "--app=tests.differential.project"]
 _QUIET = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
 

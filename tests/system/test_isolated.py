@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 from django.db import connection
@@ -362,5 +363,23 @@ def test_it_is_dead_too_if_it_is_abandoned_or_killed_but_its_own_errors_are_retr
     killed, *abandoned = (scene.send(name) for name in ("once.isolated", "once.isolated", "once"))
     until(lambda: all(everyone(folder) for _, folder in (killed, *abandoned)))
     os.kill(everyone(killed[1])[0], signal.SIGKILL)
-    assert late.wait(30).reason == killed[0].wait(30).reason == "crashed" and replica.stop() == 0
+    assert late.wait(30).reason == killed[0].wait(30).reason == "crashed"
+    replica.signal(signal.SIGTERM), replica.says("a second signal aborts it")
+    assert replica.stop() == 0
     assert [sent.wait(0).reason for sent, _ in abandoned] == ["crashed"] * 2
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("flags", [[], ["--processes=1"]], ids=["alone", "supervised"])
+def test_a_shutdown_waits_for_it_past_the_grace(scene, flags):
+    replica = scene.start(*flags, zmsched={"GRACE": 0, "MODULES": ["tasks", "isolated", "hasty"]})
+    kept = [scene.send(name) for name in ("once", "once.isolated")]
+    other, _ = scene.running("gate")
+    until(lambda: all(marks(folder, "started") for _, folder in kept))
+    replica.signal(signal.SIGTERM)
+    until(lambda: "handed-back" in events(other))
+    beat = Replica.objects.get().beat_at
+    until(lambda: Replica.objects.get().beat_at > beat + timedelta(seconds=5 * len(flags)))
+    for _, folder in kept:
+        (folder / "go").touch()
+    assert replica.wait() == 0 and [sent.wait(0).state for sent, _ in kept] == ["done"] * 2

@@ -143,13 +143,16 @@ class Supervisor:
                 "Process %d died with %s; restarting in %g s", child.process.pid, how, pause
             )
 
+    def _patience(self) -> float:
+        """Return how long a child may take to stop, apart from jobs that must not be rerun."""
+        return conf.settings().grace + self._kill_after + LINGER + LAST_WRITES + 1
+
     def _stop(self) -> None:
-        waits = conf.settings().grace + self._kill_after + LINGER + LAST_WRITES
-        deadline = time.monotonic() + waits + 1
+        deadline = time.monotonic() + self._patience()
         while self._children:
             finishing = any(FINISHING in child.status.unready for child in self._children)
             if finishing and not self._requests.hurry:
-                deadline = time.monotonic() + waits + 1
+                deadline = time.monotonic() + self._patience()
             for child in self._children:
                 child.send(HURRY if self._requests.hurry else STOP)
                 if time.monotonic() > deadline:

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 
 import structlog
@@ -187,7 +187,7 @@ def process(then=None):
 @task(bind=True)
 def waits(self, allowed):
     other = add.apply_async((1, 1), task_id=f"{self.request.id}-other")
-    with allow_join_result() if allowed else suppress():
+    with allow_join_result() if allowed else nullcontext():
         return other.get(60)
 
 
