@@ -18,7 +18,7 @@ from ..declare.registry import Registry
 from ..execution.runners import inline
 from ..execution.runners.isolated import platforms
 from ..models import Job, Schedule
-from ..runtime.worker import lanes
+from ..runtime.worker import crews
 from ..store import connections, db
 from ..triggers import dialect
 
@@ -106,7 +106,7 @@ def job_lines(
     sizes = " and ".join(
         f"{share.size} {f'{share.pool.library} task' if share.pool else 'job'}"
         + "s" * (share.size > 1)
-        for share in lanes.shares(registry.jobs, concurrency)
+        for share in crews.shares(registry.jobs, concurrency)
     )
     yield f"Queues: {served}{'' if queues else ' and any other'}; {sizes} at a time"
     for pool in () if queues else {spec.handler.pool for spec in specs}:

@@ -117,7 +117,7 @@ def test_a_thread_that_was_refused_a_connection_goes_behind_one_that_has_it(runn
         return refused.wait(30) and resources is seen[0]
 
     def idle():
-        return len(worker._service.pipeline.lanes[0].slots.threads._idle)
+        return len(worker._service.pipeline.crews[0].slots.threads._idle)
 
     monkeypatch.setattr(Resources, "before_handler", only_the_first_connects)
     worker = running(Worker([record], concurrency=2))

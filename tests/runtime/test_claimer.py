@@ -17,8 +17,8 @@ def busy(transactional_db, monkeypatch):
     """A worker that has made one full claim, each of which seems to take for ever."""
     enqueue_many(record.prepare("a") for _ in range(4 * AHEAD))
     worker = Worker([record], concurrency=1)._service
-    monkeypatch.setattr(worker.pipeline.lanes[0].backlog, "ahead", lambda: AHEAD)
-    monkeypatch.setattr(worker.pipeline.lanes[0].backlog, "hand_back_overdue", lambda: math.inf)
+    monkeypatch.setattr(worker.pipeline.crews[0].backlog, "ahead", lambda: AHEAD)
+    monkeypatch.setattr(worker.pipeline.crews[0].backlog, "hand_back_overdue", lambda: math.inf)
     monkeypatch.setattr(claiming, "AHEAD", 1e-9)
     monkeypatch.setattr(claiming, "_FRESH", math.inf)
     worker.claimers[0].poll()
@@ -42,7 +42,7 @@ def test_work_that_is_announced_after_the_early_look_is_not_passed_over(busy):
     record.using(queue="urgent").enqueue("a")
     busy.claimers[0].announce(only_ready=True)
     busy.claimers[0].poll()
-    assert "urgent" in {each.claim.queue for each in busy.pipeline.lanes[0].backlog.unfinished}
+    assert "urgent" in {each.claim.queue for each in busy.pipeline.crews[0].backlog.unfinished}
 
 
 def test_an_early_look_that_has_grown_old_does_not_outlive_a_pause(busy, monkeypatch):

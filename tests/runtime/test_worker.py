@@ -334,7 +334,7 @@ def test_shutdown_waits_for_a_job_and_claims_no_other(work):
     worker = work(hold, concurrency=1)
     until(worker._service.running)
     stopping = in_thread(worker.shutdown)
-    until(lambda: worker._service.pipeline.lanes[0].backlog.closed)
+    until(lambda: worker._service.pipeline.crews[0].backlog.closed)
     release.set()
     stopping.result(30)
     assert states() == {"done": 1, "pending": 1}

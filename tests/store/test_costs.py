@@ -97,7 +97,7 @@ def test_an_admission_takes_no_more_statements_for_more_keys(transactional_db, s
 def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_db, monkeypatch):
     enqueue_many(record.using(queue=f"q{n % 20}").prepare("a") for n in range(8000))
     worker = Worker([record])._service
-    backlog = worker.pipeline.lanes[0].backlog
+    backlog = worker.pipeline.crews[0].backlog
     monkeypatch.setattr(backlog, "ahead", lambda: 1000)
 
     def turn():
@@ -155,8 +155,8 @@ def woken(transactional_db):
         worker.claimers[0].announce(only_ready=True)
         with queries() as sent:
             worker.claimers[0].poll()
-        if attempt := worker.pipeline.lanes[0].backlog.take():
-            inline.run(attempt), worker.pipeline.lanes[0].backlog.finish(attempt)
+        if attempt := worker.pipeline.crews[0].backlog.take():
+            inline.run(attempt), worker.pipeline.crews[0].backlog.finish(attempt)
             worker.pipeline.writer.flush()
         return attempt and (attempt.claim.queue, attempt.name), sent
 

@@ -81,7 +81,7 @@ def _note_end(state: str, **job: Any) -> None:
     if state != "done":
         from . import endings
 
-        endings.note(job["job_id"], job["name"], job["reason"])
+        endings.note(job["job_id"], job["name"], state, job["reason"])
 
 
 def _keep_beat_off(sender: Any, **signal: object) -> None:

@@ -15,7 +15,7 @@ from ...declare.jobspec import DeclaredJob
 from ...declare.prepared import Prepared
 from ...enqueueing import api, middleware
 from ...models import Job
-from ...store import db
+from ...store import db, task_states
 from ...store.jobs import lifecycle
 from . import failures, internals, messages, pools
 from .adoption import Adoption, adoptions
@@ -28,17 +28,21 @@ REPORT = "django_zmsched.report_celery_end"
 _FIRST = 1000
 
 
-def note(job_id: UUID, name: str, reason: str) -> None:
+def note(job_id: UUID, name: str, state: str, reason: str) -> None:
     """Report an end from the process that stored it, or have a job do so where tasks run."""
-    if reason in _SEEN or not any(each.takes(name) for each in adoptions.values()):
+    if not any(each.takes(name) for each in adoptions.values()):
         return
     if (task := _task(name)) is None and name in registry.project().jobs:
+        return
+    if state == "dead":  # A replay starts afresh.
+        task_states.delete(failures.revocation_key(job_id))
+    if reason in _SEEN:
         return
     job = db.rows(Job).get(pk=job_id)
     if task is None and f'"{messages.SENT}"' not in job.payload_json:
         return
     # Hooks and errbacks are the task's own code, and need its surroundings, such as its tenant.
-    needs_worker = job.state == "dead" or (job.metadata and middleware.hooks()[1])
+    needs_worker = state == "dead" or (job.metadata and middleware.hooks()[1])
     if task is None or needs_worker or messages.PACKED in lifecycle.options(job):
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")
         later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))

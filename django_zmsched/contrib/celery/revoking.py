@@ -5,8 +5,7 @@ from celery.exceptions import TaskRevokedError
 from django.db.models import Q
 
 from ...execution.context import JobContext, execution_of
-from ...models import Job
-from ...store import db, task_states
+from ...store import task_states
 from ...store.jobs import lifecycle, operations
 from . import current, failures, messages, results
 
@@ -45,10 +44,7 @@ def cancel_if_revoked(ctx: JobContext) -> bool:
     # It saves the query for a job's very first claim, unless that had to wait for this process.
     if execution.claim.token == 1 and not (was_new and execution.rerun):
         return False
-    if not (revoked := task_states.read(failures.revocation_key(ctx.job_id))):
-        return False
-    history = db.rows(Job).get(pk=ctx.job_id).history
-    if any(each["event"] == "replayed" and each["at"] >= revoked.at for each in history):
+    if not task_states.read(failures.revocation_key(ctx.job_id)):
         return False
     operations.cancel(Q(pk=ctx.job_id))
     return True

@@ -158,8 +158,10 @@ class CeleryJob(DeclaredJob):
         try:
             with soft_limits.enforced(soft):
                 return internals.run(app, self.task, request, message.args, message.kwargs)
-        except BaseException as error:  # Such as SystemExit, of which a worker's process dies.
-            if not run.ctx.signal.aborted:
+        except BaseException as error:
+            # Of these a worker's process dies. Any other comes from an errback, after the report.
+            is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
+            if is_fatal and not run.ctx.signal.aborted:
                 failures.report(self.task, message, WorkerLostError(f"the task raised {error!r}"))
             raise
 

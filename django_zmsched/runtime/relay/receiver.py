@@ -97,7 +97,7 @@ class Receiver(Service):
 
     def _serve_deliveries(self) -> float:
         pipeline, deliveries = self._pipeline, list(self.deliveries)
-        backlog = pipeline.lanes[0].backlog
+        backlog = pipeline.crews[0].backlog
         backlog.low_water = math.inf  # So that the end of any job wakes this loop.
         held = pipeline.held()
         for delivery in deliveries:
@@ -127,11 +127,11 @@ class Receiver(Service):
             delivery.over.set()
             return math.inf
         delivery.claim = claim.key
-        [lane] = pipeline.lanes
-        if len(lane.slots) <= len(lane.backlog.unfinished):
-            lane.slots.add()
+        [crew] = pipeline.crews
+        if len(crew.slots) <= len(crew.backlog.unfinished):
+            crew.slots.add()
         # The relay has put it through a limit. If our code differed, each would send it back.
-        lane.backlog.put(pipeline.accept(lane, [claim], refile=False))
+        crew.backlog.put(pipeline.accept(crew, [claim], refile=False))
         return math.inf
 
     def running(self) -> Sequence[Execution]:
@@ -141,7 +141,7 @@ class Receiver(Service):
         return bool(self._pipeline.unfinished()) or not self._pipeline.writer.idle
 
     def _release(self) -> None:
-        self._pipeline.lanes[0].slots.threads.keep_none()
+        self._pipeline.crews[0].slots.threads.keep_none()
         self._pipeline.release()
         for delivery in list(self.deliveries):
             delivery.over.set()

@@ -15,7 +15,7 @@ from ...execution.jobs import JobExecution
 from ...store.jobs import claims
 from ...store.records import Claim
 from .backlog import AHEAD
-from .lanes import Lane
+from .crews import Crew
 from .pipeline import Pipeline
 from .publisher import Publisher
 
@@ -40,18 +40,18 @@ class _HeadStart(NamedTuple):
 
 
 class Claimer:
-    """Claims for one lane, in the claiming thread. Other threads only `announce` and read."""
+    """Claims for one crew, in the claiming thread. Other threads only `announce` and read."""
 
     def __init__(
         self,
         pipeline: Pipeline,
-        lane: Lane,
+        crew: Crew,
         wake_housekeeping: threading.Event,
         queues: Collection[str] | None,
         publishers: Mapping[str, Publisher],
         max_jobs: float = math.inf,
     ) -> None:
-        self._pipeline, self._lane, self._backlog = pipeline, lane, lane.backlog
+        self._pipeline, self._crew, self._backlog = pipeline, crew, crew.backlog
         self._queues, self._publishers, self._max_jobs = queues, publishers, max_jobs
         self._caps = {n: q.concurrency for n, q in conf.settings().queues.items() if q.concurrency}
         #: How many jobs it has claimed, whatever became of them.
@@ -87,7 +87,7 @@ class Claimer:
         quarantine = self._pipeline.quarantine
         try:
             self._backlog.hand_back_overdue()
-            quarantine.advance(min(each.ran_dry_at for each in self._pipeline.lanes))
+            quarantine.advance(min(each.ran_dry_at for each in self._pipeline.crews))
             if self._pipeline.writer.behind:
                 delays.append(0.1)
             elif self._backlog.is_handing_back():
@@ -117,9 +117,9 @@ class Claimer:
 
     def _claim(self, ahead: int, delays: list[float], *, announced: bool) -> None:
         """Fill the backlog, once half of what it holds ahead is gone."""
-        if resting := len(self._lane.slots.resting):
+        if resting := len(self._crew.slots.resting):
             delays.append(0.25)  # Nothing wakes us when a slot has rested.
-        backlog, full = self._backlog, self._lane.size - resting + ahead
+        backlog, full = self._backlog, self._crew.size - resting + ahead
         was_caught_up, self._caught_up = self._caught_up, False
         # While no child can be started, isolated jobs are left, so we have to ask what is ready.
         delays.append(paused_for := self._pipeline.children.paused_for())
@@ -160,34 +160,34 @@ class Claimer:
         """In one statement. If they are many, the queues take turns for the rest."""
         pipeline, apart = self._pipeline, [*self._caps, *self._publishers]
         claimed, were_all = claims.claim_arrivals(
-            pipeline.replica, self._queues, apart, self._lane.jobs, room
+            pipeline.replica, self._queues, apart, self._crew.jobs, room
         )
         self._note_rest(caught_up=were_all)
         self._count(claimed)
-        self._offer(pipeline.accept(self._lane, claimed))
+        self._offer(pipeline.accept(self._crew, claimed))
 
     def _note_rest(self, *, caught_up: bool) -> None:
         self._caught_up = caught_up
         if caught_up:
-            self._lane.ran_dry_at = time.monotonic()
+            self._crew.ran_dry_at = time.monotonic()
 
     def _ready_names(self) -> dict[str, list[str]]:
         ours = {
             queue: [
                 name
                 for name in names
-                if self._relays(queue, name) or self._pipeline.can_run(self._lane, name, queue)
+                if self._relays(queue, name) or self._pipeline.can_run(self._crew, name, queue)
             ]
             for queue, names in claims.ready_names().items()
             if self._queues is None or queue in self._queues
         }
         ours = {queue: names for queue, names in ours.items() if names}
-        if not ours and self._pipeline.is_idle(self._lane):
+        if not ours and self._pipeline.is_idle(self._crew):
             self.progress.made()  # Nothing is due, so nothing is owed.
         return ours
 
     def _relays(self, queue: str, name: str) -> bool:
-        return queue in self._publishers and name in self._lane.jobs
+        return queue in self._publishers and name in self._crew.jobs
 
     def _take_turns(self, ready: dict[str, list[str]], room: int, ahead: int) -> bool:
         """Share the room among the queues. Returns whether one of them may have more."""
@@ -207,7 +207,7 @@ class Claimer:
                     self._line.remove(queue)
                     self._line.append(queue)
                     claimed = self._take(queue, ready[queue], share)
-                    taken.append(self._pipeline.accept(self._lane, claimed))
+                    taken.append(self._pipeline.accept(self._crew, claimed))
                     room, more = room - len(claimed), more or len(claimed) == share
                     self.misses = 0 if claimed else self.misses + 1
             if more and ahead >= _OVERLAP_FROM:
@@ -245,7 +245,7 @@ class Claimer:
         self.progress.failed("the slots do not start them")
 
     def _note_starts(self) -> None:
-        if (started := self._lane.slots.started()) != self._started_seen:
+        if (started := self._crew.slots.started()) != self._started_seen:
             self._started_seen = started
             self.progress.made()
 
@@ -254,10 +254,10 @@ class Claimer:
         if not (room := publisher.room()):
             return 0.1
         claimed = self._take(queue, names, room, to_run=False)
-        publisher.put(self._pipeline.accept(self._lane, claimed))
+        publisher.put(self._pipeline.accept(self._crew, claimed))
         return 0 if len(claimed) == room else 0.05
 
     def stalls(self, reachable_since: float) -> Iterator[str]:
         why = self.progress.lacking(reachable_since)
-        if why and self._lane.slots.started() == self._started_seen:
+        if why and self._crew.slots.started() == self._started_seen:
             yield f"jobs are due and none starts: {why}"

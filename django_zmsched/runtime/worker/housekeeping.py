@@ -127,7 +127,7 @@ class Housekeeping:
 
     def _admit(self, now: datetime) -> int:
         """A crowded limit keeps pace with the claims, or its jobs would line up ahead of others."""
-        since = max(self._pipeline.lanes[0].ran_dry_at, time.monotonic() - _CROWDED_REST)
+        since = max(self._pipeline.crews[0].ran_dry_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
         checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)
         for name, keys in checked.items():

@@ -18,7 +18,7 @@ def run_until_idle(
     most: float,
 ) -> int:
     """Returns how many handlers it called."""
-    called, backlog = 0, pipeline.lanes[0].backlog
+    called, backlog = 0, pipeline.crews[0].backlog
     while called < most:
         hooks = len(compat.commit_hooks(db.connection()))
         heartbeat.poll()

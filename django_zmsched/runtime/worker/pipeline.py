@@ -4,7 +4,7 @@
                  |         ^
                  +-> quarantine
 
-Each lane has a backlog and slots of its own.
+Each crew has a backlog and slots of its own.
 
 Each stage passes a job on before it lets go of it. So a claim that no stage has, looking from
 the first to the last, has been dropped, whatever the cause; `return_strays` hands it back.
@@ -34,7 +34,7 @@ from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ..heartbeat import Heartbeat
 from .backlog import Backlog
-from .lanes import Lane, Share
+from .crews import Crew, Share
 from .quarantine import Quarantine
 from .writer import Writer
 
@@ -53,7 +53,7 @@ class Pipeline:
     ) -> None:
         """Without a `program` for children, isolated jobs run as any other does.
 
-        Without `shares`, there is one lane for all jobs.
+        Without `shares`, there is one crew for all jobs.
         """
         self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
@@ -63,21 +63,21 @@ class Pipeline:
         self.writer = Writer(heartbeat.meter, self.lease)
         self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
         in_processes = ProcessRunner(self.children)
-        self.lanes: list[Lane] = []
+        self.crews: list[Crew] = []
         for share in shares or [Share(jobs, 1)]:
             backlog = Backlog(self.writer, observers, self.wants_more)
             slots = Slots(backlog, heartbeat.clock, self.lease, "job", in_processes)
-            self.lanes.append(Lane(share.jobs, share.size, backlog, slots))
-        self.quarantine = Quarantine(self.lanes, self.writer, self.lease)
+            self.crews.append(Crew(share.jobs, share.size, backlog, slots))
+        self.quarantine = Quarantine(self.crews, self.writer, self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
     # For the claiming thread.
 
     def accept(
-        self, lane: Lane, claimed: Iterable[Claim], *, refile: bool = True
+        self, crew: Crew, claimed: Iterable[Claim], *, refile: bool = True
     ) -> list[JobExecution]:
         """Returns those that may start beside others. The rest go to the writer or quarantine."""
-        fit, report = [], lane.backlog.report_timeout
+        fit, report = [], crew.backlog.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
             try:
@@ -107,8 +107,8 @@ class Pipeline:
             return Result(execution.claim, execution.spec, Decision("refiled", key))
         return None
 
-    def can_run(self, lane: Lane, name: str, queue: str) -> bool:
-        if (spec := lane.jobs.get(name)) is None:
+    def can_run(self, crew: Crew, name: str, queue: str) -> bool:
+        if (spec := crew.jobs.get(name)) is None:
             return False
         return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
@@ -118,9 +118,9 @@ class Pipeline:
 
     def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:
         if (now := time.monotonic()) >= self._strays_due:
-            for lane in self.lanes:
-                if lane.slots:
-                    lane.backlog.forget_dropped(lane.slots.current(), now)
+            for crew in self.crews:
+                if crew.slots:
+                    crew.backlog.forget_dropped(crew.slots.current(), now)
             claims.return_strays(self.replica, {*elsewhere, *self.held()})
             self._strays_due = now + self.lease / 3
         return self._strays_due - now
@@ -136,24 +136,24 @@ class Pipeline:
     # For any thread.
 
     def hand_back_waiting(self) -> None:
-        for lane in self.lanes:
-            lane.backlog.hand_back_waiting()
+        for crew in self.crews:
+            crew.backlog.hand_back_waiting()
 
     def unfinished(self) -> list[JobExecution]:
-        return [each for lane in self.lanes for each in list(lane.backlog.unfinished)]
+        return [each for crew in self.crews for each in list(crew.backlog.unfinished)]
 
     def started(self) -> int:
-        return sum(lane.slots.started() for lane in self.lanes)
+        return sum(crew.slots.started() for crew in self.crews)
 
     @property
     def idle(self) -> bool:
-        return all(map(self.is_idle, self.lanes))
+        return all(map(self.is_idle, self.crews))
 
-    def is_idle(self, lane: Lane) -> bool:
-        return not (self.quarantine.suspects or lane.backlog.unfinished) and self.writer.idle
+    def is_idle(self, crew: Crew) -> bool:
+        return not (self.quarantine.suspects or crew.backlog.unfinished) and self.writer.idle
 
     def running(self) -> list[JobExecution]:
-        in_slots = (each for lane in self.lanes for each in lane.slots.current())
+        in_slots = (each for crew in self.crews for each in crew.slots.current())
         return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
 
     def load(self) -> tuple[int, dict[str, Any]]:
@@ -178,8 +178,8 @@ class Pipeline:
                 abort(running[key].signal, reason)
 
     def hangs(self) -> Iterator[str]:
-        for lane in self.lanes:
-            yield from lane.slots.stalls(hang_limit(self.lease))
+        for crew in self.crews:
+            yield from crew.slots.stalls(hang_limit(self.lease))
 
     def stalls(self) -> Iterator[str]:
         if why := self.writer.progress.lacking():

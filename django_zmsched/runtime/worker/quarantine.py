@@ -14,7 +14,7 @@ from ...execution.jobs import JobExecution
 from ...execution.observers import log_job
 from ...store.jobs import claims
 from ...store.limits import starts
-from .lanes import Lane
+from .crews import Crew
 from .writer import Writer
 
 _UNSTARTED = Decision("unstarted")
@@ -24,8 +24,8 @@ _ALONE = "was lost in two crashes, so this process starts no other job until it 
 class Quarantine:
     """It belongs to the claiming thread."""
 
-    def __init__(self, lanes: Sequence[Lane], writer: Writer, lease: float) -> None:
-        self._lanes, self._writer, self._lease = lanes, writer, lease
+    def __init__(self, crews: Sequence[Crew], writer: Writer, lease: float) -> None:
+        self._crews, self._writer, self._lease = crews, writer, lease
         self.suspects: deque[JobExecution] = deque()
         #: The suspects whose rate does not yet know that they are waiting.
         self._arrivals: deque[JobExecution] = deque()
@@ -59,7 +59,7 @@ class Quarantine:
             if rate := _rate_of(arrival := self._arrivals.popleft()):
                 starts.postpone([arrival.claim], rate)
         now = time.monotonic()
-        others_run = any(each.backlog.unfinished for each in self._lanes)
+        others_run = any(each.backlog.unfinished for each in self._crews)
         others_are_over = not others_run and self._writer.idle
         if self._one_is_running:
             if not others_are_over:
@@ -87,8 +87,8 @@ class Quarantine:
         if has_room and claims.record_running_alone(suspect.claim):
             self._one_is_running = True
             log_job(logging.WARNING, suspect.claim, _ALONE)
-            lane = next(each for each in self._lanes if suspect.claim.name in each.jobs)
-            lane.backlog.put([suspect])
+            crew = next(each for each in self._crews if suspect.claim.name in each.jobs)
+            crew.backlog.put([suspect])
         else:
             self._writer.submit(Result(suspect.claim, suspect.spec, _UNSTARTED))
 

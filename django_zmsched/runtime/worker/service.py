@@ -23,7 +23,7 @@ from ...execution.runners.isolated.program import Program
 from ...store import db, wakeups
 from ..loop import Duty, Loop
 from ..service import Grace, Service, stop
-from . import housekeeping, lanes
+from . import crews, housekeeping
 from .claimer import Claimer
 from .housekeeping import Housekeeping
 from .inline import run_until_idle
@@ -52,7 +52,7 @@ class WorkerService(Service):
         settings = conf.settings()
         self._jobs, self._observers, self.max_jobs = registry.jobs, observers, max_jobs or math.inf
         concurrency = values.optional(values.count)(concurrency, "concurrency")
-        self._shares = lanes.shares(self._jobs, concurrency)
+        self._shares = crews.shares(self._jobs, concurrency)
         if isinstance(queues, str):
             raise values.refuse("queues", "a list of names", queues)
         self._queues = None if queues is None else {values.queue(q, "a queue") for q in queues}
@@ -66,7 +66,7 @@ class WorkerService(Service):
         self._claiming, self._owns_process = False, owns_process
         self._assemble(self._shares, threaded=False)
 
-    def _assemble(self, shares: Sequence[lanes.Share], *, threaded: bool) -> None:
+    def _assemble(self, shares: Sequence[crews.Share], *, threaded: bool) -> None:
         """Anew for each start, since a handler that was abandoned may still hold the old parts."""
         program = (
             Program.needed_by(self._jobs, same_as_ours=self._owns_process) if threaded else None
@@ -81,7 +81,7 @@ class WorkerService(Service):
         }
         self.housekeeping = Housekeeping(pipeline)
         for_all = self.housekeeping.wake, self._queues, self._publishers, self.max_jobs
-        self.claimers = [Claimer(pipeline, lane, *for_all) for lane in pipeline.lanes]
+        self.claimers = [Claimer(pipeline, crew, *for_all) for crew in pipeline.crews]
 
     def _start(self) -> None:
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
@@ -89,8 +89,8 @@ class WorkerService(Service):
         for source in sources.installed:
             source.worker_starts(isolated=False)
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
-        for lane in pipeline.lanes:
-            lane.slots.add(lane.size)
+        for crew in pipeline.crews:
+            crew.slots.add(crew.size)
         self.loops = [
             new_loop(
                 "claim",
@@ -194,7 +194,7 @@ class WorkerService(Service):
         return False
 
     def run_inline(self) -> int:
-        self._assemble(lanes.shares(self._jobs, 1), threaded=False)
+        self._assemble(crews.shares(self._jobs, 1), threaded=False)
         [claimer] = self.claimers
         with self.in_callers_thread():
             self.heartbeat.join(self)
@@ -216,8 +216,8 @@ class WorkerService(Service):
 
     def stop_taking_work(self, grace: Grace) -> None:
         is_news = self.loops and not self.stopping
-        for lane in self.pipeline.lanes:
-            lane.backlog.closed = True
+        for crew in self.pipeline.crews:
+            crew.backlog.closed = True
         self.pipeline.hand_back_waiting()
         self.pipeline.children.keep_none()
         super().stop_taking_work(grace)
@@ -233,8 +233,8 @@ class WorkerService(Service):
 
     def _stop_threads(self, deadline: float) -> None:
         wakeups.local.discard(self._announce)
-        for lane in self.pipeline.lanes:
-            lane.slots.threads.keep_none()
+        for crew in self.pipeline.crews:
+            crew.slots.threads.keep_none()
         for publisher in self._publishers.values():
             publisher.close()
         if self._listening:

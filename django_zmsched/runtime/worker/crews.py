@@ -36,7 +36,7 @@ def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
 
 
 @dataclass
-class Lane:
+class Crew:
     """The slots of one share, and the claimed jobs that wait for them."""
 
     jobs: Mapping[str, JobSpec]
