@@ -149,3 +149,16 @@ def test_open_blocks_counts_those_without_a_savepoint_too(transactional_db):
     assert compat.open_blocks(connection) == 0
     with transaction.atomic(), transaction.atomic(savepoint=False):
         assert compat.open_blocks(connection) == 2
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_callback_comes_once_after_the_outermost_block_of_our_own(db, rolls_back):
+    depths, tests_own = [], compat.test_blocks(connection)
+    with transaction.atomic():
+        with transaction.atomic():
+            compat.after_transaction(
+                connection, lambda: depths.append(compat.open_blocks(connection))
+            )
+        transaction.set_rollback(rolls_back)
+    with transaction.atomic():
+        assert depths == [tests_own] and tests_own > 0

@@ -203,7 +203,9 @@ def test_a_disabled_row_whose_entry_has_fired_since_is_left_to_a_person(copied, 
     tick(minutes=1)
     rows.PeriodicTask.objects.update(enabled=False, date_changed=clock.now() - timedelta(days=1))
     outcome, text = import_beat()["bill"]
-    assert outcome == "stuck" and "zmsched pause bill" in text and not Schedule.objects.get().paused
+    assert (
+        outcome == "firing" and "zmsched pause bill" in text and not Schedule.objects.get().paused
+    )
 
 
 def test_a_row_keeps_its_exchange_and_routing_key(app, add, rows, tick):

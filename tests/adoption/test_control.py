@@ -1,8 +1,12 @@
 """`inspect` and `purge` with several replicas, with other jobs, and beside a broker."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
+from celery.bin.base import CLIContext
+from celery.bin.purge import purge
+from click.testing import CliRunner
 from django.utils import timezone
 
 from django_zmsched.contrib.celery import adopt
@@ -62,3 +66,19 @@ def test_beside_a_broker_both_are_asked_and_purged(app, add, task):
     assert app.control.purge() == 2
     add.delay(1, 1), rest.delay()
     assert app.control.purge_queue("purged") == 2
+
+
+def test_the_purge_command_reaches_the_tables(app, add):
+    add.delay(1, 1)
+    context = CLIContext(app, no_color=True, workdir=None)
+    said = CliRunner().invoke(purge, ["--force"], obj=context, catch_exceptions=False).output
+    assert "Purged 1 message" in said and Job.objects.get().state == "cancelled"
+
+
+@pytest.mark.django_db(transaction=True)
+def test_an_async_view_can_ping(app, add):
+    async def view():
+        return app.control.ping()
+
+    node = replica("first")
+    assert asyncio.run(view()) == [{node: {"ok": "pong"}}]

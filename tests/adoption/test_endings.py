@@ -10,7 +10,7 @@ from django.db.transaction import TransactionManagementError
 from django.test import TestCase
 
 from django_zmsched import current_context, enqueue
-from django_zmsched.contrib.celery import results, waiting
+from django_zmsched.contrib.celery import run_states, waiting
 from django_zmsched.execution.context import abort
 from django_zmsched.models import Job
 from django_zmsched.testing import drain
@@ -110,8 +110,8 @@ def test_terminating_ends_the_chain(app, add, task):
 @pytest.fixture
 def late_leavers(monkeypatch):
     """Holds back what a replaced task writes as it ends, as if its successor were quicker."""
-    held, leave = [], results.leave_as_it_is
-    monkeypatch.setattr(results, "leave_as_it_is", lambda *args: held.append(args))
+    held, leave = [], run_states.leave_as_it_is
+    monkeypatch.setattr(run_states, "leave_as_it_is", lambda *args: held.append(args))
     return lambda: [leave(*args) for args in held]
 
 

@@ -55,7 +55,7 @@ def shown_name(name: str, entry: Entry) -> str:
     """Celery names an unnamed entry after its call, and not everybody may see the arguments."""
     if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
         name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"
-    return options.shortened(name, 200)
+    return options.shortened(name.strip(), 200)
 
 
 def require_task(adoption: Adoption, name: str) -> None:

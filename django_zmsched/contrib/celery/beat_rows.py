@@ -29,9 +29,13 @@ from .tasks import CeleryHandler
 class Move(NamedTuple):
     name: str
     #: `schedule`, `job`, `covered` by a schedule in the code, which may be `paused`; or else
-    #: `left` or `stuck` as it was.
+    #: as it was: `left`, `stuck`, or disabled and yet `firing`.
     outcome: str
     text: str
+
+    @property
+    def has_moved(self) -> bool:
+        return self.outcome not in ("left", "stuck", "firing")
 
 
 def move_all(*, dry_run: bool) -> Iterator[Move]:
@@ -55,7 +59,7 @@ def move_all(*, dry_run: bool) -> Iterator[Move]:
                     move = _hand_over(row, found.schedules[beat.shown_name(name, in_code[name])])
                 else:
                     move = _Row(row, adoption, found.jobs.get(row.task)).move()
-                if move.outcome != "left":
+                if move.has_moved:
                     rows.filter(pk=pk).update(enabled=False, description=row.description)
                     disabled_rows.model("PeriodicTasks").update_changed()
                 transaction.set_rollback(dry_run, using=db.alias())
@@ -76,9 +80,9 @@ def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
     is_on = db.rows(Schedule).filter(name=spec.name, paused=False).exists()
     if is_on and fired.filter(scheduled_for__gt=row.date_changed).exists():
         # An import by release 1.1 has disabled rows too, and left no mark.
-        raise ValueError(
-            "it is disabled, but its schedule has fired since; if that is wrong, run "
-            f"'manage.py zmsched pause {shlex.quote(spec.name)}', and then delete the row"
+        remedy = f"if that is wrong, run: manage.py zmsched pause {shlex.quote(spec.name)}"
+        return Move(
+            row.name, "firing", f"it is disabled, but its schedule has fired since; {remedy}"
         )
     cursors.set_paused(spec.name, True)
     return Move(row.name, "paused", "it is disabled, so its schedule in the code is paused")

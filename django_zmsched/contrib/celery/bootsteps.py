@@ -5,6 +5,8 @@ from typing import Any
 from celery import Celery, bootsteps
 from kombu.utils.imports import symbol_by_name
 
+from ...common.logs import logger
+
 _TIMER = "celery.worker.components.Timer"
 
 
@@ -30,7 +32,11 @@ class Steps:
 
     def make(self) -> None:
         """Construct each step, in a child. A forked one would have inherited what that does."""
-        self._made = [each(self._worker) for each in self._blueprint.claim_steps().values()]
+        for step in self._blueprint.claim_steps().values():
+            try:
+                self._made.append(step(self._worker))
+            except Exception:
+                logger.exception("Celery's bootstep %s raised", step.name)
 
     def start(self) -> None:
         self._blueprint.apply(self._worker).start(self._worker)

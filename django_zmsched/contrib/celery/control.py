@@ -40,7 +40,7 @@ class JobControl(Control):  # type: ignore[misc]
         if command in ("revoke", "terminate"):
             arguments["task_id"] = self._revoke(arguments, terminate=command == "terminate")
             needs_broker = bool(arguments["task_id"]) and adoption.patterns is not None
-            replies = [{inspecting.TABLES: {"ok": "revoked"}}]
+            replies = [] if needs_broker else [{inspecting.TABLES: {"ok": "revoked"}}]
         elif command in inspecting.ANSWERS:
             replies = inspecting.replies(adoption, command, arguments, destination)[:limit]
         else:

@@ -10,7 +10,7 @@ from ...exceptions import InvalidPayload
 from ...models import Job, Replica
 from ...store import db, task_states
 from ...store.jobs import lifecycle, operations
-from . import endings, failures, messages, options
+from . import current, endings, failures, messages, options
 from .adoption import BUILT_IN, Adoption
 
 #: Stands for the node in a reply that no replica had a part in.
@@ -138,6 +138,7 @@ ANSWERS: Mapping[str, Callable[..., Any]] = {
 }
 
 
+@current.outside_event_loop
 def replies(
     adoption: Adoption, command: str, arguments: Mapping[str, Any], only: Collection[str] | None
 ) -> list[dict[str, Any]]:
@@ -147,6 +148,7 @@ def replies(
     return [{node.name: ANSWERS[command](node, **arguments)} for node in asked]
 
 
+@current.outside_event_loop
 def purge(adoption: Adoption, queue: str) -> int:
     """Cancel the tasks that wait in a queue. As on a broker, a live worker keeps the dated ones."""
     which = _tasks(adoption) & Q(state="pending", queue=options.our_queue(adoption.app, queue))

@@ -1,10 +1,5 @@
-"""A result backend that reads jobs, for an app that has none.
+"""A result backend that reads jobs, for an app that has none."""
 
-A plain success is the job's result, and a state on the way is its progress: neither costs a
-statement. Whatever else Celery wants to keep is a `TaskState`.
-"""
-
-import logging
 import math
 from contextlib import suppress
 from typing import Any
@@ -15,23 +10,16 @@ from celery.exceptions import TaskRevokedError
 from django.db import Error
 from kombu.exceptions import EncodeError
 
-from ... import clock, payloads
+from ... import clock
 from ...declare.results import PENDING as RESULT_PENDING
 from ...declare.results import why_missing
-from ...exceptions import InvalidPayload
-from ...execution.observers import log
 from ...models import Job, TaskState
 from ...store import task_states
 from ...store.jobs import operations
-from . import chords, current, failures, internals, messages, packing, waiting
+from . import chords, current, failures, internals, messages, packing, run_states, waiting
 from .adoption import Adoption
-from .current import Run
+from .run_states import PENDING, VALUES, WRITTEN
 
-_PENDING = {"status": states.PENDING, "result": None}
-#: In a state on the way, its time. The task and its caller keep theirs in different places.
-_WRITTEN = "written_at"
-#: The parts of a state that hold users' values, and so are in the app's `result_serializer`.
-_VALUES = ("result", "args", "kwargs")
 #: By a job's state, those of Celery's that its own run may have written and that still hold.
 _STILL_TRUE = {
     "done": {states.SUCCESS},
@@ -61,12 +49,12 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
     ) -> Any:
         meta = self._get_result_meta(result, state, traceback, request)
         if state not in states.READY_STATES and state != states.RETRY:
-            meta[_WRITTEN] = clock.current().now().timestamp()
+            meta[WRITTEN] = clock.current().now().timestamp()
         chord = getattr(request, "chord", None) and request.group
         if run := current.run_of(task_id):
-            _keep_own(self, run, meta, chord, in_full=bool(self.app.conf.result_extended))
+            run_states.keep(self, run, meta, chord, in_full=bool(self.app.conf.result_extended))
         elif chord or not self._stays_on_broker(request):
-            write(task_id, _packed(self.app, meta), chord)
+            write(task_id, run_states.packed(self.app, meta), chord)
         return result
 
     def _stays_on_broker(self, request: Any) -> bool:
@@ -76,11 +64,15 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
 
     def _get_task_meta_for(self, task_id: str) -> dict[str, Any]:
         run = current.run_of(task_id)
-        meta = messages.revived(_latest(run)) if run and run.meta else self._read(str(task_id))
+        meta = (
+            messages.revived(run_states.latest(run))
+            if run and run.meta
+            else self._read(str(task_id))
+        )
         meta = {
             key: packing.unpack(value, self.accept) if self._is_packed(key, value) else value
             for key, value in meta.items()
-            if key != _WRITTEN
+            if key != WRITTEN
         }
         decoded: dict[str, Any] = self.meta_from_decoded(
             {"traceback": None, "children": [], "date_done": None, **meta, "task_id": task_id}
@@ -90,7 +82,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return decoded
 
     def _is_packed(self, key: str, value: object) -> bool:
-        return key in _VALUES and self.serializer != "json" and packing.is_packed(value)
+        return key in VALUES and self.serializer != "json" and packing.is_packed(value)
 
     def is_cached(self, task_id: str) -> bool:
         """Celery asks only so that a chord's error can name the member that failed."""
@@ -102,15 +94,15 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         job, kept = task_states.newest_job(task_id), task_states.read(task_id)
         said = _if_still_true(kept, job) if kept else None
         if job is None:
-            return said or _PENDING
-        live = job.state == "running" and (said or _PENDING)["status"] not in states.READY_STATES
+            return said or PENDING
+        live = job.state == "running" and (said or PENDING)["status"] not in states.READY_STATES
         if live and (detail := job.progress_detail) and "state" in detail:
             own = {"status": detail["state"], "result": messages.revived(detail.get("meta"))}
-            return _later({**own, _WRITTEN: detail.get("at", math.inf)}, said)
+            return run_states.later({**own, WRITTEN: detail.get("at", math.inf)}, said)
         if said or not job.finished or job.result_json == RESULT_PENDING:
-            return said or _PENDING
+            return said or PENDING
         if why := why_missing(job.result_json):
-            meta = _unstorable(self, EncodeError(why))
+            meta = run_states.unstorable(self, EncodeError(why))
         elif job.state == "done":
             meta = {"status": states.SUCCESS, "result": messages.revived(job.result)}
         else:
@@ -132,7 +124,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
             operations.wake(task_states.jobs_of(str(request.group)))
 
     def _forget(self, task_id: str) -> None:
-        write(task_id, _PENDING)
+        write(task_id, PENDING)
 
     def _save_group(self, group_id: str, result: Any) -> Any:
         write(f"group:{group_id}", {"result": result.as_tuple()})
@@ -157,32 +149,7 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
     if kept.job_id != job.id:  # The id has been sent again.
         return None
     holds = kept.stands or job.state == "running" or meta["status"] in _STILL_TRUE[job.state]
-    return meta if holds or (_WRITTEN in meta and not job.finished) else None
-
-
-def _later(own: dict[str, Any], others: dict[str, Any] | None) -> dict[str, Any]:
-    """Choose between a running task's state and one that somebody else has given it."""
-    if others is None or _WRITTEN not in others or _WRITTEN not in own:
-        return own
-    # An abort stands, or a task that reports before it looks would never see one.
-    return others if others["status"] == "ABORTED" or others[_WRITTEN] >= own[_WRITTEN] else own
-
-
-@current.outside_event_loop
-def _latest(run: Run) -> dict[str, Any]:
-    own = run.meta or _PENDING
-    kept = task_states.read(run.task_id) if _WRITTEN in own else None
-    if kept is None or kept.job_id != run.ctx.job_id:
-        return own
-    return _later(own, messages.loads(kept.text))
-
-
-def _packed(app: Any, meta: dict[str, Any]) -> dict[str, Any]:
-    """Raises `EncodeError`, as a backend does."""
-    if (serializer := app.conf.result_serializer) == "json":
-        return meta
-    values = (key for key in _VALUES if meta.get(key) is not None)
-    return meta | {key: packing.pack(meta[key], serializer) for key in values}
+    return meta if holds or (WRITTEN in meta and not job.finished) else None
 
 
 @current.outside_event_loop
@@ -196,75 +163,3 @@ def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
     task_states.write(
         task_id, messages.dumps(meta), job.id if job else None, stands=stands, chord=chord
     )
-
-
-def _unstorable(backend: JobBackend, error: EncodeError) -> dict[str, Any]:
-    """Return the state of a task whose result cannot be kept. On a worker it is a failure too."""
-    return {"status": states.FAILURE, "result": backend.prepare_exception(error, "json")}
-
-
-def _keep_own(
-    backend: JobBackend, run: Run, meta: dict[str, Any], chord: str | None, *, in_full: bool
-) -> None:
-    state, info = meta["status"], meta["result"]
-    with suppress(EncodeError):  # What cannot be packed is no JSON either, and is dealt with below.
-        meta = _packed(backend.app, meta)
-    run.meta = meta
-    try:
-        if state == states.SUCCESS and not (chord or meta["children"] or in_full):
-            payloads.encode(messages.plain(meta["result"]), "the result")
-            return
-        if _WRITTEN in meta:
-            # Not a row, which nobody would see while the task is inside a transaction.
-            _report(run, info, messages.plain(meta))
-            return
-    except (InvalidPayload, EncodeError):
-        pass
-    _write_own(backend, run, meta, chord)
-
-
-def _report(run: Run, info: Any, meta: dict[str, Any]) -> None:
-    """Most projects name the two numbers so."""
-    done, total = map(info.get, ("current", "total")) if isinstance(info, dict) else (0, None)
-    counts = all(isinstance(each, int | float) and 0 <= each < 2**63 for each in (done, total))
-    detail = {"state": meta["status"], "meta": meta["result"], "at": meta[_WRITTEN]}
-    run.ctx.progress((counts and done) or 0, total if counts else None, detail)
-
-
-def _text(meta: dict[str, Any]) -> str:
-    try:
-        return messages.dumps(meta)
-    except EncodeError:
-        return messages.dumps({**_PENDING, "status": meta["status"]})
-
-
-def _write_own(backend: JobBackend, run: Run, meta: dict[str, Any], chord: str | None) -> None:
-    """It never raises: without a backend, a task could return anything, and ran no query."""
-    stands = False
-    if meta["status"] == states.SUCCESS:
-        try:
-            messages.dumps(meta["result"])
-        except EncodeError as error:  # The job will be done, so this has to outrank its state.
-            meta = run.meta = meta | _unstorable(backend, error)
-            stands = True
-    try:
-        task_states.write(run.task_id, _text(meta), run.ctx.job_id, stands=stands, chord=chord)
-    except Error as error:
-        log(logging.WARNING, run.ctx, f"could not store its state: {type(error).__name__}")
-
-
-def leave_as_it_is(adoption: Adoption, run: Run) -> None:
-    """After `Ignore` or `replace()`, the job is done and the task has not succeeded."""
-    if adoption.keeps_results:
-        task_states.leave(run.task_id, _text(_latest(run)), run.ctx.job_id)
-
-
-def for_job(adoption: Adoption, result: object) -> Any:
-    """Return what the job keeps. Beside a backend it is only for people, who prefer JSON."""
-    with suppress(EncodeError):
-        if result is not None and not adoption.keeps_results:
-            return messages.plain(result)
-    with suppress(EncodeError):
-        if result is not None:
-            return messages.plain(_packed(adoption.app, {"result": result})["result"])
-    return result  # If it cannot be kept, the job says so, and is done.

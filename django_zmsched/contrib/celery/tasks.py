@@ -23,8 +23,8 @@ from . import (
     messages,
     options,
     pools,
-    results,
     revoking,
+    run_states,
     sending,
     soft_limits,
     worker_signals,
@@ -104,10 +104,9 @@ class CeleryJob(DeclaredJob):
         if run.held:
             self._retry(run, run.held, value if state == states.RETRY else None)
         if state == states.SUCCESS:
-            ignored = value is None or internals.ignores_result(
-                self.task, internals.context(request)
-            )
-            return None if ignored else results.for_job(self.adoption, value)
+            if value is None or internals.ignores_result(self.task, internals.context(request)):
+                return None
+            return run_states.for_job(self.adoption, value)
         if state == states.FAILURE:
             raise value
         if state == states.REJECTED:
@@ -116,7 +115,7 @@ class CeleryJob(DeclaredJob):
             raise GiveUp(
                 "it raised Celery's Retry without self.retry(), which sends nothing"
             ) from value
-        results.leave_as_it_is(self.adoption, run)
+        run_states.leave_as_it_is(self.adoption, run)
         return None
 
     def _message(self, run: Run, payload: Mapping[str, Any]) -> Message | None:
@@ -140,9 +139,8 @@ class CeleryJob(DeclaredJob):
 
     def _request(self, run: Run, message: Message) -> dict[str, Any]:
         execution = execution_of(run.ctx)
-        again = (
-            execution.claim.crashes or execution.claim.setbacks or _REQUEUED in execution.options
-        )
+        claim = execution.claim
+        again = claim.crashes or claim.setbacks or _REQUEUED in execution.options
         request = message.request(HOSTNAME, redelivered=bool(again)) | {"retries": run.retries}
         if not internals.is_heard(signals.task_received):
             return request
@@ -181,9 +179,8 @@ class CeleryJob(DeclaredJob):
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
             message.kwargs["result"], run.stands_for = members, chords.last_task_id(app, members)
-            message.headers["root_id"] = (
-                chords.root_of(run.stands_for) or message.headers["root_id"]
-            )
+            if root_id := chords.root_of(run.stands_for):
+                message.headers["root_id"] = root_id
         elif message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
 

@@ -164,7 +164,7 @@ def import_beat(options: Namespace) -> Answer:
         raise ImproperlyConfigured(error) from None
 
     moves = list(beat_rows.move_all(dry_run=options.dry_run))
-    count = sum(each.outcome not in ("left", "stuck") for each in moves)
+    count = sum(each.has_moved for each in moves)
     text = f"{'Would move' if options.dry_run else 'Moved'} {count:,} of {len(moves):,} rows."
     if stuck := sum(each.outcome == "stuck" for each in moves):
         text += f" {stuck:,} cannot move, and fire only for as long as beat runs."
