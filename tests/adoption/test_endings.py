@@ -172,6 +172,11 @@ def test_a_timeout_counts_the_time_of_the_queries(monkeypatch):
     assert len(reads) == 3
 
 
+def test_a_parents_error_is_raised_even_if_the_task_has_ended_meanwhile():
+    with pytest.raises(ZeroDivisionError):
+        waiting.wait(lambda id: {"status": "FAILURE"}, "id", 3, on_interval=lambda: 1 / 0)
+
+
 def test_the_end_of_a_job_without_a_message_reaches_a_configured_backend(app, add):
     app.conf.result_backend = "cache+memory://"
     job = enqueue("add", {"x": 1, "y": 1})

@@ -224,12 +224,10 @@ def test_eager_jobs_run_a_chord(add, task, settings):
     assert chord([add.s(1, 1), add.s(2, 2)], total.s()).delay().get(1) == 6
 
 
-@pytest.mark.parametrize("limit", [1, 10])
-def test_eager_jobs_need_no_pool_of_connections(app, add, task, settings, limit):
+def test_eager_jobs_need_no_pool_of_connections(app, add, settings, monkeypatch):
+    """Each sender would hold one while its task runs, so a long canvas would wait for ever."""
     settings.ZMSCHED = {"EAGER": True}
-    app.conf.update(broker_url=f"memory://eager{limit}", broker_pool_limit=limit)
-    real = app.producer_pool.acquire
-    app.producer_pool.acquire = lambda **how: real(block=False)  # It raises, and does not hang.
+    monkeypatch.setattr(app.producer_pool, "acquire", lambda **how: pytest.fail("it took one"))
     long = chain(add.s(0, 0), *(group(add.si(n, n), add.si(1, 1)) | add.si(n, 1) for n in range(6)))
     assert long.delay().get(1) == 6
 

@@ -113,9 +113,12 @@ def our_priority(app: Celery, priority: int | None) -> int:
     """On Redis, 0 goes first."""
     if not priority:
         return 0
+    return -int(priority) if is_on_redis(app) else int(priority)
+
+
+def is_on_redis(app: Celery) -> bool:
     broker = str(app.conf.broker_write_url).partition("://")[0]
-    zero_first = any(each in broker for each in ("redis", "sentinel", "valkey"))
-    return -int(priority) if zero_first else int(priority)
+    return any(each in broker for each in ("redis", "sentinel", "valkey"))
 
 
 def limit_of(app: Celery, task: Any) -> Limit | None:

@@ -28,7 +28,10 @@ class _Producer:
                 "change it, or leave it on the broker with adopt(app, tasks=[...])"
             )
         args, kwargs, canvas = body
-        message = Message([*args], kwargs, headers, canvas, self._queue, properties.get("priority"))
+        priority = properties.get("priority")
+        if priority is None and options.is_on_redis(self._adoption.app):
+            priority = 0  # That is what its task would have read there.
+        message = Message([*args], kwargs, headers, canvas, self._queue, priority)
         message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
         if serializer != "json" or not messages.RESERVED.isdisjoint(kwargs):
             message.body = packing.pack(body, serializer)

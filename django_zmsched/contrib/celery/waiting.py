@@ -18,9 +18,13 @@ def wait(
 ) -> Any:
     """Celery's own loop counts its sleeps, and so would overrun by the time of our queries."""
     deadline = None if timeout is None else time.monotonic() + timeout
-    while (meta := read(task_id))["status"] not in states.READY_STATES:
+    while True:
+        meta = read(task_id)
+        # Also after the end, since this raises a parent's error, which goes before the task's own.
         if on_interval:
             on_interval()
+        if meta["status"] in states.READY_STATES:
+            return meta
         if deadline is None and _is_uncommitted(task_id):
             raise TransactionManagementError(
                 f"get() would wait for ever: task {task_id} cannot start until this transaction "
@@ -30,7 +34,6 @@ def wait(
         if left <= 0:
             raise exceptions.TimeoutError("The operation timed out.")
         time.sleep(min(left, _INTERVAL))
-    return meta
 
 
 class _Sent(set[str]):

@@ -55,7 +55,7 @@ class Traced(Task):
             until(lambda: last in [(each["about"], each["what"]) for each in read()])
         request = {name: self.request.get(name) for name in _REQUEST}
         delivery = self.request.delivery_info
-        how = {"priority": delivery["priority"] or 0, "again": bool(delivery["redelivered"])}
+        how = {"priority": delivery["priority"], "again": bool(delivery["redelivered"])}
         _event("before_start", self, task_id, **how, request=request)
 
     def on_success(self, retval, task_id, args, kwargs):

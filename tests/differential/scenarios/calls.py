@@ -78,7 +78,12 @@ def canvas(stage):
     # A single member, since the body's parent is the member that happens to end last.
     yield "chord", stage.outcome(chord([add("member", 1, 1)], total("body")).delay())
     broken = chord([add("bad member", 1, None)], total("no body").on_error(tasks.errback.s()))
-    yield "broken chord", stage.outcome(broken.delay())
+    body = broken.delay()
+    try:
+        body.get(60)
+    except Exception as error:
+        yield "broken chord raises", type(error).__name__
+    yield "broken chord", stage.outcome(body)
     stage.hear("errback", "no body")
     yield "replaced", stage.run("replaced", tasks.replaced, 1)
     stage.send("linking", tasks.add, 1, 1, link=add("linked", 5))
