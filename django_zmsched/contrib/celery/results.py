@@ -36,7 +36,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
 
     def __init__(self, app: Any, adoption: Adoption | None = None, **ignored: Any) -> None:
         super().__init__(app)
-        self.adoption = adoption
+        self.adoption, self._in_full = adoption, bool(app.conf.result_extended)
 
     def _store_result(
         self,
@@ -47,12 +47,16 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         request: Any = None,
         **_: Any,
     ) -> Any:
+        run, chord = current.run_of(task_id), getattr(request, "chord", None) and request.group
+        is_plain = not (chord or self._in_full or getattr(request, "children", True))
+        if run and is_plain and state == states.SUCCESS and result is None:
+            run.meta = {"status": state, "result": None}  # The job's own end says all this.
+            return result
         meta = self._get_result_meta(result, state, traceback, request)
         if state not in states.READY_STATES and state != states.RETRY:
             meta[WRITTEN] = clock.current().now().timestamp()
-        chord = getattr(request, "chord", None) and request.group
-        if run := current.run_of(task_id):
-            run_states.keep(self, run, meta, chord, in_full=bool(self.app.conf.result_extended))
+        if run:
+            run_states.keep(self, run, meta, chord, in_full=self._in_full)
         elif chord or not self._stays_on_broker(request):
             write(task_id, run_states.packed(self.app, meta), chord)
         return result
