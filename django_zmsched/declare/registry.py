@@ -308,6 +308,13 @@ NEEDS_USE_TZ = (
 )
 
 
+def after_set_up(found: Registry, *, isolated: bool) -> Registry:
+    """Let the sources set this process up as a worker, and return the registry as it is then."""
+    for source in sources.installed:
+        source.worker_initializes(isolated=isolated)
+    return discover() if sources.installed else found
+
+
 def load(tasks: Iterable[object] | Registry | None) -> Registry:
     """A registry that is fit to run: of `tasks`, or else of the installed apps."""
     if tasks is None:

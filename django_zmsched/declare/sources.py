@@ -28,8 +28,11 @@ class Source(Protocol):
         If `thorough`, it imports all that its own worker would, which a web process has no use for.
         """
 
-    def worker_starts(self, *, isolated: bool) -> None:
-        """`isolated` says that this process is a child of the worker."""
+    def worker_initializes(self, *, isolated: bool) -> None:
+        """Run the set-up that may still declare jobs. `isolated` says that this is a child."""
+
+    def worker_starts(self) -> None:
+        """It initializes first if that was left out, as it is for a `Worker` in a program."""
 
     def worker_winds_down(self) -> None:
         """The worker takes no more jobs, and some may still be running."""

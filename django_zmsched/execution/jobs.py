@@ -227,7 +227,9 @@ class JobExecution(Execution):
         return missing(f"the handler {how} after mark_done(), and so returned no result")
 
     def _setback(self, raised: BaseException) -> Outcome | None:
-        """Return the outcome if it was a write of ours that failed, and waiting may cure that."""
+        """Return the outcome if the error spends no attempt, as when a write of ours has failed."""
+        if self.handler.outlives_process and isinstance(raised, SystemExit):
+            return Outcome("outlived", setback=failure_of(raised))
         error = errors.gravest(raised, self._is_retried, self.spec.throws)
         if not isinstance(error, Error):
             return None

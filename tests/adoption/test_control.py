@@ -19,8 +19,8 @@ pytestmark = pytest.mark.django_db
 def replica(name, jobs=("add", "record"), queues=None, alive=True):
     now, serves = timezone.now(), {"jobs": [*jobs], "queues": queues, "slots": 8}
     times = {"started_at": now, "beat_at": now, "expires_at": now + timedelta(1 if alive else -1)}
-    Replica.objects.create(name=f"{name}:1:0", serves=serves, **times)
-    return f"zmsched@{name}:1:0"
+    Replica.objects.create(name=f"{name}:1:{Replica.objects.count()}", serves=serves, **times)
+    return f"zmsched@{name}"
 
 
 def test_only_live_replicas_that_have_tasks_answer(app, add):
@@ -32,6 +32,13 @@ def test_only_live_replicas_that_have_tasks_answer(app, add):
         app.control.ping(limit=1)
     ) == 1
     assert app.control.inspect(first).registered() == ["add"]
+
+
+def test_the_replicas_of_a_host_are_one_node(app, add):
+    node, _ = replica("host", queues=["mail"]), replica("host", queues=["default"])
+    inspect = app.control.inspect(node)
+    assert [each["name"] for each in inspect.active_queues()] == ["mail", "celery"]
+    assert len(app.control.ping()) == 1 and inspect.stats()["pool"]["max-concurrency"] == 16
 
 
 def test_a_waiting_task_is_listed_once_by_a_replica_that_serves_it(app, add):

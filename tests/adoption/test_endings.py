@@ -10,7 +10,7 @@ from django.db.transaction import TransactionManagementError
 from django.test import TestCase
 
 from django_zmsched import current_context, enqueue
-from django_zmsched.contrib.celery import run_states, waiting
+from django_zmsched.contrib.celery import revoking, run_states, waiting
 from django_zmsched.execution.context import abort
 from django_zmsched.models import Job
 from django_zmsched.testing import drain
@@ -60,6 +60,14 @@ def test_a_first_run_is_not_redelivered_whatever_was_done_to_its_job(task, actio
     result = looks.apply_async(countdown=999)
     call_command("zmsched", *action, result.id)
     assert drain() == 1 and result.get(1) is False
+
+
+def test_a_task_is_checked_for_a_revocation_unless_tasks_stream(monkeypatch):
+    starts = [0, *(10 + n / 100 for n in range(50)), 10.7, 10.71]
+    monkeypatch.setattr(revoking, "time", SimpleNamespace(monotonic=iter(starts).__next__))
+    pace = revoking._Pace()
+    checked = [pace.note_start() for _ in starts]
+    assert all(checked[:30]) and not any(checked[33:-2]) and all(checked[-2:])
 
 
 def test_a_replay_outdates_a_revocation(app, task, clock):

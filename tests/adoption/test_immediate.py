@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import pytest
+from celery import chord
 from django.db import IntegrityError, connection, transaction
 
 from django_zmsched import InvalidOption
@@ -38,6 +39,28 @@ def test_it_is_stored_once_however_the_transaction_ends(alert, add, in_any_test,
     with transaction.atomic():  # A later one has nothing to do with them.
         transaction.set_rollback(True)
     assert (len(enqueued("alerts.send")), len(enqueued("add"))) == (2, ending == "commit")
+
+
+@pytest.mark.django_db
+@pytest.mark.parametrize("parent_id", [None, "a task"])
+def test_it_can_be_sent_after_the_transaction_has_failed(alert, in_any_test, parent_id):
+    with pytest.raises(IntegrityError), transaction.atomic():
+        try:
+            PausedQueue.objects.create(name="no date", paused_at=None)
+        finally:
+            alert.apply_async(parent_id=parent_id)
+    assert len(enqueued()) == 1
+
+
+@pytest.mark.django_db
+def test_a_chord_survives_as_a_whole_if_its_body_does(alert, add, task, in_any_test):
+    total = task()(lambda numbers: sum(numbers))
+    members = [add.s(1, 1), add.s(1, 1) | add.s(1), chord([add.s(2, 2)], total.s())]
+    with transaction.atomic():
+        kept, _ = chord(members, alert.s()).delay(), chord([add.s(0, 0)], total.s()).delay()
+        transaction.set_rollback(True)
+    drain()
+    assert kept.get(1) == [2, 3, 4] and not Job.objects.exclude(state="done").exists()
 
 
 @pytest.mark.only("postgresql", "mysql")

@@ -82,3 +82,14 @@ def test_a_task_that_always_kills_its_process_is_requeued_only_so_often(app, fle
     Job.objects.filter(name="fatal").update(setbacks=10)
     with pytest.raises(WorkerLostError, match="SIGKILL"):
         sent.get(120)
+
+
+@pytest.mark.parametrize("serializer", ["json", "pickle"])
+def test_a_time_limit_is_reported_before_the_next_task_takes_the_slot(app, fleet, serializer):
+    app.send_task(
+        "sleeps", time_limit=0.2, link_error=app.signature("errback"), serializer=serializer
+    )
+    app.send_task("sleeps")
+    settings = {"CELERY_WORKER_CONCURRENCY": 1, "CELERY_ACCEPT_CONTENT": ["json", "pickle"]}
+    fleet.start(zmsched=ADOPTED, **settings)
+    assert until(Effect.objects.first).key == "TimeLimitExceeded"

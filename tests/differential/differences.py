@@ -87,7 +87,8 @@ DIFFERENCES = {
         ),
     ],
     "``rate_limit`` holds across the cluster.": [Value("rates: at once", 1, 2)],
-    "``revoke()`` needs a task that has been sent.": [
+    "``revoke()`` needs a task that has been sent, and takes no ``signal``.": [
+        Value("revoking_softly: is a soft limit", True, False),
         Value("revoking_early: state", "REVOKED", "SUCCESS"),
     ],
     "``delivery_info`` names the queue.": [

@@ -102,9 +102,18 @@ class _Source:
             warnings += discovery.import_what_checks_do()
         return discovery.jobs(list(adoptions.values()), warnings)
 
-    def worker_starts(self, *, isolated: bool) -> None:
+    def worker_initializes(self, *, isolated: bool) -> None:
         for app in list(adoptions)[-1:]:  # Receivers are global, and expect each signal once.
             self._life = Life(app, is_child=isolated)
+            self._life.initialize()
+            adoptions[app].jobs.clear()  # A receiver may have changed the app's settings.
+            conf.forget()
+
+    def worker_starts(self) -> None:
+        for app in list(adoptions)[-1:]:
+            if self._life is None:
+                self._life = Life(app, is_child=False)
+                self._life.initialize()
             self._life.start()
 
     def worker_winds_down(self) -> None:

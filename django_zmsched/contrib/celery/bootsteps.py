@@ -1,8 +1,11 @@
 """Runs the app's own worker bootsteps, where they need no more of a worker than its timer."""
 
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from celery import Celery, bootsteps
+import click
+from celery import Celery
 from kombu.utils.imports import symbol_by_name
 
 from ...common.logs import logger
@@ -22,26 +25,54 @@ def left_out(app: Celery) -> list[str]:
     return sorted(str(symbol_by_name(each).name) for each in steps)
 
 
+def _after_what_they_require(steps: Iterable[Any]) -> Iterator[Any]:
+    for step in map(symbol_by_name, steps):
+        yield from _after_what_they_require(step.requires)
+        yield step
+
+
+def _flags(app: Celery) -> dict[str, Any]:
+    """Return the defaults of the flags that the project has added to `celery worker`."""
+    command = click.Command("worker", params=[*app.user_options["worker"]])
+    return command.make_context("worker", []).params
+
+
 class Steps:
-    """The steps of one worker. It keeps them alive, since signals hold their receivers weakly."""
+    """The steps of one worker. One that raises is logged, and keeps no other from running."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        self._blueprint = bootsteps.Blueprint([*filter(can_run, worker.app.steps["worker"])])
-        self._made: list[object] = []
+        #: Kept alive, since signals hold a step's receivers only weakly.
+        self._made: list[Any] = []
 
     def make(self) -> None:
-        """Construct each step, in a child. A forked one would have inherited what that does."""
-        for step in self._blueprint.claim_steps().values():
-            try:
-                self._made.append(step(self._worker))
-            except Exception:
-                logger.exception("Celery's bootstep %s raised", step.name)
+        """Construct each step. A child does no more: a fork would have inherited what this does."""
+        worker = self._worker
+        wanted = filter(can_run, worker.app.steps["worker"])
+
+        def construct(step: Any) -> None:
+            self._made.append(step(worker, **_flags(worker.app)))
+
+        for step in dict.fromkeys(_after_what_they_require(wanted)):
+            _try(step, partial(construct, step))
 
     def start(self) -> None:
-        self._blueprint.apply(self._worker).start(self._worker)
+        self._call("include", self._made)
+        self._call("start", self._worker.steps)
 
     def stop(self) -> None:
-        self._blueprint.stop(self._worker)
+        self._call("close", self._worker.steps)
+        self._call("stop", reversed(self._worker.steps))
         if self._worker.timer is not None:
             self._worker.timer.stop()
+
+    def _call(self, method: str, steps: Iterable[Any]) -> None:
+        for step in steps:
+            _try(step, partial(getattr(step, method), self._worker))
+
+
+def _try(step: Any, action: Callable[[], object]) -> None:
+    try:
+        action()
+    except Exception:
+        logger.exception("Celery's bootstep %s raised", step.name)

@@ -41,9 +41,9 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
     job = db.rows(Job).get(pk=job_id)
     if task is None and f'"{messages.SENT}"' not in job.payload_json:
         return
-    # Hooks and errbacks are the task's own code, and need its surroundings, such as its tenant.
-    needs_worker = state == "dead" or (job.metadata and middleware.hooks()[1])
-    if task is None or needs_worker or messages.PACKED in lifecycle.options(job):
+    # Hooks and errbacks need the task's surroundings, such as its tenant.
+    needs_surroundings = job.metadata and middleware.hooks()[1]
+    if task is None or needs_surroundings or messages.PACKED in lifecycle.options(job):
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")
         later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))
         later.correlation_id = job.correlation_id

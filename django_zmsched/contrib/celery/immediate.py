@@ -1,5 +1,7 @@
 """Stores a job so that a rollback of the caller's transaction does not take it away."""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -8,42 +10,54 @@ from django.db import Error
 from ... import compat, conf
 from ...common.logs import logger
 from ...declare.prepared import Prepared
-from ...enqueueing import middleware
 from ...models import Job
 from ...store import connections, db, eager
-from ...store.jobs import inserts
-from . import waiting
 from .adoption import Adoption
+from .messages import Message
+from .options import UNLOCK
 
 #: Their base classes take a lock in `apply_async`, which only the task's run lets go of.
 _LOCKING = ("celery_once", "celery_singleton")
 
 
-def applies(adoption: Adoption, name: str) -> bool:
-    """Whether this task is sent in a transaction that it has to survive."""
-    bases = type(adoption.app.tasks.get(name)).__mro__
-    locks = any(each.__module__.partition(".")[0] in _LOCKING for each in bases)
-    if not (locks or any(fnmatchcase(name, pattern) for pattern in adoption.immediate)):
-        return False
+def applies(adoption: Adoption, message: Message) -> bool:
+    """Whether it is sent in a transaction that it has to survive."""
     # With EAGER it runs before the caller goes on, and must not run again after a rollback.
-    return compat.in_own_transaction(db.connection()) and not eager.is_on()
+    if eager.is_on() or not compat.in_own_transaction(db.connection()):
+        return False
+    name = message.headers["task"]
+    bases = type(adoption.app.tasks.get(name)).__mro__
+    if any(each.__module__.partition(".")[0] in _LOCKING for each in bases):
+        return True
+    names = [name, *_bodies(message)]
+    return any(fnmatchcase(each, pattern) for pattern in adoption.immediate for each in names)
 
 
-def store(prepared: Prepared, task_id: str) -> None:
-    prepared, callers = middleware.outgoing(prepared), db.connection()
+def _bodies(message: Message) -> Iterator[str]:
+    """Name the bodies of the chords that it is part of, which could not run without it."""
+    last_of_chain = (message.canvas.get("chain") or [{}])[0]
+    body = message.canvas.get("chord") or last_of_chain.get("options", {}).get("chord")
+    body = message.args[1] if message.headers["task"] == UNLOCK else body
+    while body:
+        yield body["task"]
+        body = body["options"].get("chord")
+
+
+def store(prepared: Prepared, insert: Callable[[], object]) -> None:
+    callers = db.connection()
     # Another connection would wait for the caller's lock on SQLite, and would outlive a test.
     if db.vendor().has_one_writer or compat.test_blocks(callers):
-        inserts.insert(prepared)
-        waiting.note_sent(task_id)
-        compat.after_transaction(callers, partial(_store_if_rolled_back, prepared))
+        compat.after_transaction(callers, partial(_store_if_missing, prepared, insert))
+        with suppress(Error), db.savepoint_if_needed():  # The transaction may have failed already.
+            insert()
     else:
         with connections.brief(conf.settings().lease):
-            inserts.insert(prepared)
+            insert()
 
 
-def _store_if_rolled_back(prepared: Prepared) -> None:
+def _store_if_missing(prepared: Prepared, insert: Callable[[], object]) -> None:
     try:
         if not db.rows(Job).filter(pk=prepared.id).exists():
-            inserts.insert(prepared)
+            insert()
     except Error:  # Raising it would hide the error that caused the rollback.
-        logger.exception("Task %s was rolled back, and could not be stored again", prepared.name)
+        logger.exception("Task %s could not be stored after its transaction", prepared.name)

@@ -1,6 +1,7 @@
 """What each replica would say as a Celery worker, read from the tables. Nothing is unpickled."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from django.db.models import Q
@@ -12,6 +13,7 @@ from ...store import db, task_states
 from ...store.jobs import lifecycle, operations
 from . import current, endings, failures, messages, options
 from .adoption import BUILT_IN, Adoption
+from .worker_signals import NODE
 
 #: Stands for the node in a reply that no replica had a part in.
 TABLES = "zmsched"
@@ -36,9 +38,13 @@ def _workers(adoption: Adoption) -> list[Replica]:
     ]
 
 
-def _served(replica: Replica) -> Q:
-    queues = replica.serves.get("queues")
-    return Q(name__in=replica.serves["jobs"]) & (Q(queue__in=queues) if queues else Q())
+def _served(replicas: Iterable[Replica]) -> Q:
+    """Match the jobs that any of them would claim."""
+    which = Q(pk__in=[])
+    for serves in (each.serves for each in replicas):
+        queues = serves.get("queues")
+        which |= Q(name__in=serves["jobs"]) & (Q(queue__in=queues) if queues else Q())
+    return which
 
 
 def _is_active(job: Job) -> bool:
@@ -46,22 +52,25 @@ def _is_active(job: Job) -> bool:
 
 
 class _Node:
-    def __init__(self, adoption: Adoption, replica: Replica, earlier: Sequence[Replica]) -> None:
-        self._app, self._replica, self.name = adoption.app, replica, f"zmsched@{replica.name}"
-        self._jobs = db.rows(Job).filter(_tasks(adoption)).defer("history_json")
-        # No replica holds a waiting job. It is listed once, by the oldest that could run it.
-        self._waiting = self._jobs.filter(_served(replica), state="pending")
-        for other in earlier:
-            self._waiting = self._waiting.exclude(_served(other))
+    """The replicas of one host. Celery has one node there too, with a name that stays."""
+
+    def __init__(
+        self, adoption: Adoption, name: str, own: Sequence[Replica], earlier: Sequence[Replica]
+    ) -> None:
+        self._app, self._replicas, self.name = adoption.app, own, name
+        jobs = db.rows(Job).filter(_tasks(adoption)).defer("history_json")
+        self._claimed = jobs.filter(state="running", replica__in=[each.name for each in own])
+        # No replica holds a waiting job. It is listed once, by the oldest node that could run it.
+        self._waiting = jobs.filter(_served(own), state="pending").exclude(_served(earlier))
 
     def ping(self, **ignored: Any) -> Any:
         return {"ok": "pong"}
 
     def active(self, safe: bool = False, **ignored: Any) -> Any:
-        return [self._request(job, safe=safe) for job in self._claimed() if _is_active(job)]
+        return [self._request(job, safe=safe) for job in self._claimed if _is_active(job)]
 
     def reserved(self, **ignored: Any) -> Any:
-        ahead = [job for job in self._claimed() if not _is_active(job)]
+        ahead = [job for job in self._claimed if not _is_active(job)]
         due = self._waiting.filter(next_attempt_at__lte=db.now())
         first = due.order_by("-priority", "next_attempt_at", "id")[:MOST_RESERVED]
         return [*map(self._request, [*ahead, *first])]
@@ -75,7 +84,7 @@ class _Node:
         ]
 
     def query_task(self, ids: Collection[str] = (), **ignored: Any) -> Any:
-        own = self._waiting | self._jobs.filter(state="running", replica=self._replica.name)
+        own = self._waiting | self._claimed
         return {
             id: ["active" if _is_active(job) else "reserved", self._request(job)]
             for id in ids
@@ -91,27 +100,26 @@ class _Node:
             facts = " ".join(f"{each}={value}" for each, value in said.items() if value is not None)
             return f"{name} [{facts}]" if facts else name
 
-        names = (each for each in self._replica.serves["jobs"] if not each.startswith(BUILT_IN))
+        served = {name for each in self._replicas for name in each.serves["jobs"]}
+        names = sorted(name for name in served if not name.startswith(BUILT_IN))
         return [described(name) for name in names if name in tasks or name not in natives]
 
     def active_queues(self, **ignored: Any) -> Any:
         app, known = self._app, self._app.amqp.queues
-        ours = self._replica.serves.get("queues")
-        default = app.conf.task_default_queue
-        names = [default if each == "default" else each for each in ours] if ours else list(known)
+        ours = (name for each in self._replicas for name in each.serves.get("queues") or known)
+        names = dict.fromkeys(app.conf.task_default_queue if q == "default" else q for q in ours)
         queues = (known.get(name) or known.new_missing(name) for name in names)
         return [dict(queue.as_dict(recurse=True)) for queue in queues]
 
     def stats(self, **ignored: Any) -> Any:
-        replica = self._replica
+        first, serves = self._replicas[0], [each.serves for each in self._replicas]
         return {
-            "pid": int(replica.name.split(":")[-2]),
-            "uptime": round((db.now() - replica.started_at).total_seconds()),
-            "pool": {"max-concurrency": replica.serves.get("pool_slots", replica.serves["slots"])},
+            "pid": int(first.name.split(":")[-2]),
+            "uptime": round((db.now() - first.started_at).total_seconds()),
+            "pool": {
+                "max-concurrency": sum(each.get("pool_slots", each["slots"]) for each in serves)
+            },
         }
-
-    def _claimed(self) -> list[Job]:
-        return list(self._jobs.filter(state="running", replica=self._replica.name).order_by("id"))
 
     def _request(self, job: Job, *, safe: bool = False) -> dict[str, Any]:
         try:
@@ -142,16 +150,20 @@ ANSWERS: Mapping[str, Callable[..., Any]] = {
 def replies(
     adoption: Adoption, command: str, arguments: Mapping[str, Any], only: Collection[str] | None
 ) -> list[dict[str, Any]]:
-    workers = _workers(adoption)
-    nodes = (_Node(adoption, each, workers[:place]) for place, each in enumerate(workers))
-    asked = [node for node in nodes if not only or node.name in only]
-    return [{node.name: ANSWERS[command](node, **arguments)} for node in asked]
+    by_node: dict[str, list[Replica]] = defaultdict(list)
+    for replica in _workers(adoption):
+        by_node[NODE.format(host=replica.name.rsplit(":", 2)[0])].append(replica)
+    found, earlier = [], list[Replica]()
+    for name, own in by_node.items():
+        if not only or name in only:
+            found.append({name: ANSWERS[command](_Node(adoption, name, own, earlier), **arguments)})
+        earlier += own
+    return found
 
 
 @current.outside_event_loop
 def purge(adoption: Adoption, queue: str) -> int:
     """Cancel the tasks that wait in a queue. As on a broker, a live worker keeps the dated ones."""
     which = _tasks(adoption) & Q(state="pending", queue=options.our_queue(adoption.app, queue))
-    for replica in _workers(adoption):
-        which &= ~(_served(replica) & Q(next_attempt_at__gt=db.now()))
+    which &= ~(_served(_workers(adoption)) & Q(next_attempt_at__gt=db.now()))
     return sum(operations.in_batches(operations.cancel, which))

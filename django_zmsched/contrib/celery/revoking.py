@@ -1,5 +1,8 @@
 """Revoking as Celery means it: without `terminate`, a run that has begun goes on to its end."""
 
+import math
+import time
+
 from celery import Celery, states
 from celery.exceptions import TaskRevokedError
 from django.db.models import Q
@@ -9,8 +12,28 @@ from ...store import task_states
 from ...store.jobs import lifecycle, operations
 from . import current, failures, messages, results
 
-#: Whether this process has yet to run a task.
-_is_new = True
+#: Seconds between two starts, beyond which the jobs that were claimed ahead have had to wait.
+_PAUSE = 0.05
+#: No job waits longer than this in its replica, unless it waits for a new process.
+_LONGEST_WAIT = 0.3
+
+
+class _Pace:
+    """Tells whether tasks follow one another so fast that none has waited since it was claimed."""
+
+    def __init__(self) -> None:
+        self._last_start = self._last_pause = -math.inf
+
+    def note_start(self) -> bool:
+        """Returns whether this task may have waited."""
+        now = time.monotonic()
+        if now - self._last_start > _PAUSE:
+            self._last_pause = now
+        self._last_start = now
+        return now - self._last_pause < _LONGEST_WAIT
+
+
+_pace = _Pace()
 
 
 @current.outside_event_loop
@@ -39,10 +62,9 @@ def was_revoked_unsent(task_id: str) -> bool:
 
 def cancel_if_revoked(ctx: JobContext) -> bool:
     """Cancel a job that is about to run, if it was revoked while a replica had it."""
-    global _is_new
-    execution, was_new, _is_new = execution_of(ctx), _is_new, False
-    # It saves the query for a job's very first claim, unless that had to wait for this process.
-    if execution.claim.token == 1 and not (was_new and execution.rerun):
+    execution, may_have_waited = execution_of(ctx), _pace.note_start()
+    # In its very first claim, a job that records its start has been cancelled instead.
+    if execution.claim.token == 1 and not (may_have_waited and execution.rerun):
         return False
     if not task_states.read(failures.revocation_key(ctx.job_id)):
         return False

@@ -1,13 +1,16 @@
 """Stores a message as a job, where Celery would have published it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...common import values
 from ...declare.prepared import Prepared
-from ...enqueueing import api
+from ...enqueueing import api, middleware
 from ...exceptions import InvalidOption
+from ...models import Job
 from ...store import db
+from ...store.jobs import inserts
 from . import current, immediate, internals, messages, options, packing, revoking, waiting
 from .adoption import Adoption
 from .messages import Message
@@ -98,13 +101,20 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
 
 @current.outside_event_loop
 def _store(adoption: Adoption, prepared: Prepared, message: Message) -> None:
+    insert = partial(_insert, prepared := middleware.outgoing(prepared), message)
+    if immediate.applies(adoption, message):
+        immediate.store(prepared, insert)
+    else:
+        api.run_if_eager(insert())
+
+
+def _insert(prepared: Prepared, message: Message) -> Job:
     # A thread that is told to terminate cannot be killed, but its chain ends with it.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():
-            api.accept(prepared).cancel()
-    elif immediate.applies(adoption, prepared.name):
-        immediate.store(prepared, message.id)
+            (job := inserts.insert(prepared)).cancel()
     else:
-        api.submit(prepared)
+        job = inserts.insert(prepared)
         waiting.note_sent(message.id)
+    return job

@@ -159,7 +159,10 @@ class CeleryJob(DeclaredJob):
         except BaseException as error:
             # Of these a worker's process dies. Any other comes from an errback, after the report.
             is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
-            if is_fatal and not run.ctx.signal.aborted:
+            runs_again = execution_of(run.ctx).handler.outlives_process and isinstance(
+                error, SystemExit
+            )
+            if is_fatal and not (runs_again or run.ctx.signal.aborted):
                 failures.report(self.task, message, WorkerLostError(f"the task raised {error!r}"))
             raise
 

@@ -10,7 +10,9 @@ from celery import Celery, signals
 from ...common.logs import logger
 from . import bootsteps, internals, pools
 
-HOSTNAME = f"zmsched@{socket.gethostname()}"
+NODE = "zmsched@{host}"
+#: Cut as in a replica's name, from which `inspect` takes it.
+HOSTNAME = NODE.format(host=socket.gethostname()[:60])
 
 
 class Worker:
@@ -34,19 +36,23 @@ class Life:
         in_children = pools.uses_processes(app) and hasattr(os, "killpg")
         self._runs_tasks = is_child or not in_children
 
-    def start(self) -> None:
+    def initialize(self) -> None:
         """A child is no fork, so it has to be set up from the beginning."""
         app, worker = self._app, self._worker
         _call(app.loader.on_worker_init)
         _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
         _send(signals.worker_init, worker)
         _send(signals.celeryd_after_setup, HOSTNAME, instance=worker, conf=app.conf)
-        _call(self._steps.make if self._is_child else self._steps.start)
+        self._steps.make()
+
+    def start(self) -> None:
+        if not self._is_child:
+            self._steps.start()
         if self._runs_tasks:
-            _call(app.loader.on_worker_process_init)
+            _call(self._app.loader.on_worker_process_init)
             _send(signals.worker_process_init, None)
         if not self._is_child:
-            _send(signals.worker_ready, worker)
+            _send(signals.worker_ready, self._worker)
 
     def wind_down(self) -> None:
         _send(signals.worker_shutting_down, HOSTNAME, sig="SIGTERM", how="Warm", exitcode=0)
@@ -55,7 +61,7 @@ class Life:
         if self._runs_tasks:
             _send(signals.worker_process_shutdown, None, pid=os.getpid(), exitcode=0)
         if not self._is_child:
-            _call(self._steps.stop)
+            self._steps.stop()
             _call(self._app.loader.on_worker_shutdown)
             _send(signals.worker_shutdown, self._worker)
 
@@ -64,7 +70,7 @@ def _call(hook: Callable[[], object]) -> None:
     try:
         hook()
     except Exception:
-        logger.exception("A bootstep or a loader of Celery's raised")
+        logger.exception("A hook of Celery's loader raised")
 
 
 def _send(signal: Any, sender: object, **named: object) -> None:

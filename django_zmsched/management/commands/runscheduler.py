@@ -99,6 +99,8 @@ class Command(BaseCommand):
             children.run()
             return
         scheduler = worker = None
+        if not options["no_jobs"]:
+            tasks = registry.load(registry.after_set_up(tasks, isolated=False))
         if not options["no_schedules"]:
             scheduler = SchedulerService(tasks, conf.lease_store(), Observers())
         if not options["no_jobs"]:

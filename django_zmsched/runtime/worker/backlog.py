@@ -42,7 +42,7 @@ class Backlog:
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
         #: The last job of the last claim, and how many that had.
         self._last_put: tuple[JobExecution | None, int] = None, 0
-        #: The last job that was handed back unstarted, and when.
+        #: The last job whose result has to be stored before the next claim, and when it ended.
         self._handed_back: tuple[ClaimKey, float] | None = None
         #: Slots count here without a lock. A count that is lost only makes a claim smaller.
         self._quick = self._quick_seen = 0
@@ -69,8 +69,10 @@ class Backlog:
 
     def finish(self, execution: JobExecution) -> None:
         execution.await_report()
-        self._writer.submit(conclude(execution, self._observers))
-        if execution.began is None:
+        self._writer.submit(result := conclude(execution, self._observers))
+        # The end of a pool's process may enqueue a report, which should get the free slot.
+        lost = execution.handler.pool and result.outcome.kind in ("died", "timed-out")
+        if execution.began is None or lost:
             self._handed_back = execution.claim.key, time.monotonic()
         self.unfinished.discard(execution)
         if execution.claim.limit_key and not self._waiting:

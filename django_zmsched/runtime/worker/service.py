@@ -87,7 +87,7 @@ class WorkerService(Service):
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
         self._assemble(self._shares, threaded=True)
         for source in sources.installed:
-            source.worker_starts(isolated=False)
+            source.worker_starts()
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         for crew in pipeline.crews:
             crew.slots.add(crew.size)

@@ -1,9 +1,10 @@
 import itertools
 import pickle
 
+import click
 import sentry_sdk
 import structlog
-from celery import Celery, bootsteps
+from celery import Celery, bootsteps, signals
 from celery.beat import BeatLazyFunc
 from celery.schedules import crontab
 from django_structlog.celery.steps import DjangoStructLogInitStep
@@ -36,6 +37,20 @@ class Liveness(bootsteps.StartStopStep):
         trace.note("bootstep stopped")
 
 
+class Flagged(bootsteps.Step):
+    def __init__(self, worker, verbose_audit, **others):
+        trace.note("flag", verbose_audit)
+
+
+@signals.worker_init.connect
+def declare_late(**said):
+    app.task(name="declared late")(of_a_plugin)
+
+
+def of_a_plugin():
+    return "found"
+
+
 class CheckIns(sentry_sdk.transport.Transport):
     def capture_envelope(self, envelope):
         for item in envelope.items:
@@ -49,7 +64,8 @@ class CheckIns(sentry_sdk.transport.Transport):
 app = Celery("differential", task_cls="tests.differential.project.trace:Traced")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
-app.steps["worker"] |= {DjangoStructLogInitStep, Liveness}
+app.steps["worker"] |= {DjangoStructLogInitStep, Liveness, Flagged}
+app.user_options["worker"].add(click.Option(["--verbose-audit"], is_flag=True))
 app.conf.singleton_backend_url = REDIS
 app.conf.ONCE = {"backend": "celery_once.backends.Redis", "settings": {"url": REDIS}}
 if SESSION == "beat":

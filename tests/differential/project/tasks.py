@@ -157,6 +157,27 @@ def exits():
     sys.exit(3)
 
 
+@task(acks_late=True, reject_on_worker_lost=True)
+def exits_and_returns(mark):
+    if is_first(mark):
+        sys.exit(3)
+
+
+@task()
+def tidies(gate):
+    try:
+        reach(gate)
+    except exceptions.SoftTimeLimitExceeded:
+        trace.note("tidied")
+    finally:
+        trace.note("left tidies")
+
+
+@task(bind=True)
+def pings_its_node(self):
+    return [*self.app.control.inspect([self.request.hostname], timeout=30).ping().values()]
+
+
 @task()
 def keeps_to_itself(name, gate):
     tenant[0] = name

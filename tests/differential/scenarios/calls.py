@@ -170,4 +170,7 @@ def project(stage):
     with structlog.contextvars.bound_contextvars(request_id="r1"):
         yield "request id", stage.run("logged", tasks.request_id)
     yield "event", stage.run("event", tasks.sends_event)
+    yield "declared late", stage.outcome(celery_app.send_task("declared late"))
+    yield "flag of a bootstep", stage.hear("flag")[0]
+    yield "own node answers", stage.run("pings", tasks.pings_its_node)
     stage.hear("timer")

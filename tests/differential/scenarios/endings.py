@@ -28,6 +28,7 @@ def lost_late(stage):
     if not IS_OLD:  # An older worker never reports this one.
         yield "exit", stage.run("exit", tasks.exits)
         stage.hear("task_failure", "exit")
+        yield "exit, requeued", stage.run("exit again", tasks.exits_and_returns, "exited")
 
 
 @scenario("endings")
@@ -54,6 +55,13 @@ def revoking(stage):
     stage.at("doomed"), doomed.revoke(terminate=True)
     stage.hear("task_revoked", "doomed"), stage.hear("task_postrun", "doomed")
     yield "doomed", stage.outcome(doomed)
+
+
+@scenario("endings")
+def revoking_softly(stage):
+    sent = tasks.tidies.delay("tidy")
+    stage.at("tidy"), sent.revoke(terminate=True, signal="SIGUSR1"), stage.hear("left tidies")
+    yield "is a soft limit", bool(stage.notes("tidied"))
 
 
 @scenario("endings")

@@ -55,12 +55,12 @@ class _Server:
         self._channel, self._pid = channel, os.getpid()
         self._setup: messages.Setup = channel.recv()
         find = registry.discover if self._setup.modules else partial(registry.load, None)
-        self._jobs = dict(find().jobs)
+        self._jobs = dict(registry.after_set_up(find(), isolated=True).jobs)
         for name, module in self._setup.modules.items():
             self._jobs[name] = registry.Registry([import_module(module)]).job_named(name)
         middleware.hooks()
         for source in sources.installed:
-            source.worker_starts(isolated=True)
+            source.worker_starts()
         self._interrupts = Interrupts()
         connections.close_all()  # An import may have queried.
         self._resources = Resources("job", self._setup.lease)
