@@ -56,7 +56,8 @@ def test_a_pickled_task_is_shown_by_its_text(app, add):
 
 
 def test_purging_leaves_other_jobs_other_queues_and_what_runs(app, add):
-    add.delay(1, 1), app.send_task("unknown here"), add.apply_async((1, 1), queue="gpu")
+    Job.objects.filter(dedupe_key=add.delay(1, 1).id).update(queue="gpu")
+    add.delay(1, 1), app.send_task("unknown here")
     running, _ = add.delay(2, 2), record.enqueue("a")
     Job.objects.filter(dedupe_key=running.id).update(state="running")
     assert app.control.purge() == 2
