@@ -112,7 +112,7 @@ def in_own_transaction(connection: Any) -> bool:
     return not all(block._from_testcase for block in connection.atomic_blocks)
 
 
-def test_blocks(connection: Any) -> int:
+def testcase_blocks(connection: Any) -> int:
     """How many of the open `atomic()` blocks are a TestCase's."""
     return sum(block._from_testcase for block in connection.atomic_blocks)
 
@@ -122,7 +122,7 @@ class _TransactionEnd:
 
     def __init__(self, connection: Any, method: str) -> None:
         self._connection, self._method = connection, method
-        self._real, self._depth = getattr(connection, method), test_blocks(connection)
+        self._real, self._depth = getattr(connection, method), testcase_blocks(connection)
         self.callbacks: list[Callable[[], object]] = []
 
     def __call__(self, *args: Any, **options: Any) -> None:
@@ -136,7 +136,7 @@ class _TransactionEnd:
 
 def after_transaction(connection: Any, callback: Callable[[], object]) -> None:
     """As `on_commit()`, but also after a rollback. A TestCase's own blocks do not count."""
-    method = "savepoint_commit" if test_blocks(connection) else "set_autocommit"
+    method = "savepoint_commit" if testcase_blocks(connection) else "set_autocommit"
     if not isinstance(getattr(connection, method), _TransactionEnd):
         setattr(connection, method, _TransactionEnd(connection, method))
     getattr(connection, method).callbacks.append(callback)

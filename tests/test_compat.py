@@ -153,7 +153,7 @@ def test_open_blocks_counts_those_without_a_savepoint_too(transactional_db):
 
 @pytest.mark.parametrize("rolls_back", [False, True])
 def test_a_callback_comes_once_after_the_outermost_block_of_our_own(db, rolls_back):
-    depths, tests_own = [], compat.test_blocks(connection)
+    depths, tests_own = [], compat.testcase_blocks(connection)
     with transaction.atomic():
         with transaction.atomic():
             compat.after_transaction(

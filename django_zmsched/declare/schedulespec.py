@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -22,13 +22,17 @@ LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
 MARK = "_zmsched_schedules"
 
 
+def _never() -> bool:
+    return False
+
+
 class Declaration(NamedTuple):
     kind: str
     trigger: object
     options: Mapping[str, Any]
     origin: Origin | None = None
     #: Asked once, when the schedule gets its row. Another scheduler may have had it turned off.
-    starts_paused: Callable[[], bool] = bool
+    starts_paused: Callable[[], bool] = _never
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class ScheduleSpec:
     timeout: float | None = 300
     atomic: bool = False
     zone_given: bool = False
-    starts_paused: Callable[[], bool] = bool
+    starts_paused: Callable[[], bool] = field(default=_never)
 
     @property
     def names(self) -> tuple[str, ...]:

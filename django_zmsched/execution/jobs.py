@@ -62,8 +62,9 @@ class JobExecution(Execution):
         self.name, self.handler, self.atomic = spec.name, spec.handler, spec.atomic
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
         self.signal, self.report_interruption = AbortSignal(), report_interruption
+        self.rerun = spec.rerun
         if claim.expires_at or not spec.rerun:
-            self.records_start, self.rerun = True, spec.rerun
+            self.records_start = True
         if claim.options_json:
             self.options = options = values.mapping(payloads.decode(claim.options_json), "options")
             timeout = options.get("timeout", spec.timeout)

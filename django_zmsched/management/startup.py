@@ -103,11 +103,7 @@ def job_lines(
         yield f"  {spec.name:{width}}  queue {spec.queue}{', isolated' * spec.isolated}"
     declared = {spec.queue for spec in specs} | conf.settings().queues.keys()
     served = ", ".join(sorted(queues or declared)) or "default"
-    sizes = " and ".join(
-        f"{share.size} {f'{share.pool.library} task' if share.pool else 'job'}"
-        + "s" * (share.size > 1)
-        for share in crews.shares(registry.jobs, concurrency)
-    )
+    sizes = " and ".join(map(_size_of, crews.shares(registry.jobs, concurrency)))
     yield f"Queues: {served}{'' if queues else ' and any other'}; {sizes} at a time"
     for pool in () if queues else {spec.handler.pool for spec in specs}:
         if pool:
@@ -118,6 +114,11 @@ def job_lines(
             )
     for queue in sorted(set(queues or ()) - declared):
         yield f"  No job or setting names the queue {queue!r}{suggestion(queue, declared)}"
+
+
+def _size_of(share: crews.Share) -> str:
+    noun = f"{share.pool.library} task" if share.pool else "job"
+    return f"{share.size} {noun}{'s' * (share.size > 1)}"
 
 
 def warning_lines(registry: Registry) -> Iterator[str]:

@@ -92,7 +92,7 @@ class Service(ABC):
         for loop in self.loops:
             loop.wake.set()
 
-    def unrepeatable(self) -> bool:
+    def has_unrepeatable_run(self) -> bool:
         """Whether a job is running that an abort would leave half done for good."""
         return any(not (each.rerun or each.signal.aborted) for each in self.running())
 
@@ -208,7 +208,9 @@ def stop(
     grace.wait_while(lambda: any(each.busy() for each in services))
     if patient:
         _abort(services, lambda execution: execution.rerun)
-        Grace(clocks.SYSTEM).wait_while(lambda: any(each.unrepeatable() for each in services))
+        Grace(clocks.SYSTEM).wait_while(
+            lambda: any(each.has_unrepeatable_run() for each in services)
+        )
     _abort(services, lambda execution: True)
     aborted_at = time.monotonic()
 

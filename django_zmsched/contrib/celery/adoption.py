@@ -12,7 +12,7 @@ from ...common import values
 from ...declare import sources
 from ...signals import job_finished
 from . import internals, relay, takeover
-from .worker_signals import Life
+from .worker_signals import WorkerHooks
 
 #: Celery's own tasks, which canvas needs.
 BUILT_IN = "celery."
@@ -93,7 +93,7 @@ def _keep_beat_off(sender: Any, **signal: object) -> None:
 
 
 class _Source:
-    _life: Life | None = None
+    _hooks: WorkerHooks | None = None
 
     def declarations(self, warnings: list[str], *, thorough: bool) -> Iterable[object]:
         from . import discovery
@@ -104,26 +104,28 @@ class _Source:
 
     def worker_initializes(self, *, isolated: bool) -> None:
         for app in list(adoptions)[-1:]:  # Receivers are global, and expect each signal once.
-            self._life = Life(app, is_child=isolated)
-            self._life.initialize()
+            self._initialize(app, is_child=isolated)
             adoptions[app].jobs.clear()  # A receiver may have changed the app's settings.
             conf.forget()
 
     def worker_starts(self) -> None:
         for app in list(adoptions)[-1:]:
-            if self._life is None:
-                self._life = Life(app, is_child=False)
-                self._life.initialize()
-            self._life.start()
+            hooks = self._hooks or self._initialize(app, is_child=False)
+            hooks.start()
+
+    def _initialize(self, app: Celery, *, is_child: bool) -> WorkerHooks:
+        self._hooks = WorkerHooks(app, is_child=is_child)
+        self._hooks.initialize()
+        return self._hooks
 
     def worker_winds_down(self) -> None:
-        if self._life:
-            self._life.wind_down()
+        if self._hooks:
+            self._hooks.wind_down()
 
     def worker_stops(self) -> None:
-        life, self._life = self._life, None
-        if life:
-            life.stop()
+        hooks, self._hooks = self._hooks, None
+        if hooks:
+            hooks.stop()
 
 
 _SOURCE = _Source()

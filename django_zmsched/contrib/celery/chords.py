@@ -41,9 +41,7 @@ def root_of(task_id: str | None) -> str | None:
     """Return a member's root, which the body would inherit if the last member sent it."""
     if not (job := task_id and task_states.newest_job(task_id)):
         return None
-    return messages.of_job(job.name, job.id, messages.decode(job.payload_json)).headers.get(
-        "root_id"
-    )
+    return messages.of_job(job).headers.get("root_id")
 
 
 def _task_ids(results: Sequence[Any]) -> Iterator[str]:

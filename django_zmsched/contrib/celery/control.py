@@ -65,7 +65,7 @@ class JobControl(Control):  # type: ignore[misc]
 
     def purge(self, connection: Any = None) -> int:
         on_broker = super().purge(connection) if self._adoption.has_broker else 0
-        return int(on_broker + sum(map(self._cancel_waiting, internals.usual_queues(self.app))))
+        return int(on_broker + sum(map(self._cancel_waiting, internals.purged_queues(self.app))))
 
     discard_all = purge
 

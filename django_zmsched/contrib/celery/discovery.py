@@ -2,9 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache, partial
+from typing import Any
 
 from celery import signals
 from django.apps import apps
@@ -57,13 +58,17 @@ def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob
         entries |= own
         warnings += _of_app(adoption)
     declared = defaultdict(list)
+    fired_by: dict[str, dict[str, Mapping[str, Any]]] = defaultdict(dict)
     for name, entry in entries.items():
-        given = {**entry.options, "name": beat.shown_name(str(name), entry), "runs": CLUSTER}
+        shown = beat.shown_name(str(name), entry)
+        fired_by[entry.task][shown] = {**entry.given, "name": name}
+        given = {**entry.options, "name": shown, "runs": CLUSTER}
         is_off = partial(disabled_rows.is_turned_off, name)
         kind = "cron" if "cron" in given else "every"
         declared[entry.task].append(Declaration(kind, given.pop(kind), given, None, is_off))
     for name, job in found.items():
         setattr(job, MARK, declared[name])
+        job.entries = fired_by[name]
         if job.task and not name.startswith(BUILT_IN):
             lacking = settings.unhonoured_options(job.task)
             warnings += (f"Celery's task {name} {each}." for each in lacking)

@@ -82,7 +82,7 @@ def _task(name: str) -> Any:
 
 
 def _tell(task: Any, job: Job) -> None:
-    message = messages.of_job(job.name, job.id, messages.decode(job.payload_json))
+    message = messages.of_job(job)
     message.unpack(task.app, lifecycle.options(job))
     error = failures.error_of(job)
     if not isinstance(error, TaskRevokedError):

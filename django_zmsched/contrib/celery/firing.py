@@ -8,19 +8,22 @@ from zoneinfo import ZoneInfo
 from celery import Celery, schedules
 
 from ...exceptions import GiveUp
-from ...execution.context import JobContext, execution_of
+from ...execution.context import JobContext
 from ...models import Schedule
 from ...store import db
 from ...store.schedules import definitions
-from . import beat, internals, messages
-from .adoption import Adoption
+from . import internals, messages
 
 
-def send(adoption: Adoption, ctx: JobContext, payload: Mapping[str, Any]) -> None:
-    """Through `apply_async`, which a base class and the publish signals expect to see."""
-    app, (args, kwargs) = adoption.app, messages.arguments(payload)
+def send(
+    app: Celery, ctx: JobContext, payload: Mapping[str, Any], entry: Mapping[str, Any] | None
+) -> None:
+    """Send it through `apply_async`, which a base class and the publish signals expect to see.
+
+    `entry` is the one in `beat_schedule` that has fired the job, if any.
+    """
+    args, kwargs = messages.arguments(payload)
     given = {**payload.get(messages.OPTIONS, {}), "task_id": str(ctx.job_id)}
-    entry = _entry_in_code(adoption, ctx)
     if messages.ENTRY in payload:
         if entry is None:
             raise GiveUp("its arguments were those of a beat entry that the code no longer has")
@@ -32,14 +35,6 @@ def send(adoption: Adoption, ctx: JobContext, payload: Mapping[str, Any]) -> Non
         task.apply_async(args, kwargs, **given)
     else:
         app.send_task(ctx.name, args, kwargs, **given)
-
-
-def _entry_in_code(adoption: Adoption, ctx: JobContext) -> Mapping[str, Any] | None:
-    fired_by = execution_of(ctx).options.get("schedule")
-    for name, entry in beat.entries(adoption, []).items() if fired_by else ():
-        if entry.task == ctx.name and beat.shown_name(str(name), entry) == fired_by:
-            return {**entry.given, "name": name}
-    return None
 
 
 def _entry_of_row(app: Celery, ctx: JobContext, given: Mapping[str, Any]) -> dict[str, Any] | None:

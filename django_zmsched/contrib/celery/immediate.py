@@ -29,7 +29,7 @@ def applies(adoption: Adoption, message: Message) -> bool:
     bases = type(adoption.app.tasks.get(name)).__mro__
     if any(each.__module__.partition(".")[0] in _LOCKING for each in bases):
         return True
-    names = [name, *_bodies(message)]
+    names = [name, *_bodies(message)] if adoption.immediate else []
     return any(fnmatchcase(each, pattern) for pattern in adoption.immediate for each in names)
 
 
@@ -46,7 +46,7 @@ def _bodies(message: Message) -> Iterator[str]:
 def store(prepared: Prepared, insert: Callable[[], object]) -> None:
     callers = db.connection()
     # Another connection would wait for the caller's lock on SQLite, and would outlive a test.
-    if db.vendor().has_one_writer or compat.test_blocks(callers):
+    if db.vendor().has_one_writer or compat.testcase_blocks(callers):
         compat.after_transaction(callers, partial(_store_if_missing, prepared, insert))
         with suppress(Error), db.savepoint_if_needed():  # The transaction may have failed already.
             insert()

@@ -123,9 +123,9 @@ class _Node:
 
     def _request(self, job: Job, *, safe: bool = False) -> dict[str, Any]:
         try:
-            message = messages.of_job(job.name, job.id, messages.decode(job.payload_json))
+            message = messages.of_job(job)
         except (InvalidPayload, TypeError):  # A damaged row must not hide the others.
-            message = messages.of_job(job.name, job.id, {})
+            message = messages.stand_in(job, {})
         headers, as_text, begun = message.headers, safe or message.body, _is_active(job)
         return {
             "id": message.id,

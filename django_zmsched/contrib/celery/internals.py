@@ -68,7 +68,8 @@ def default_settings() -> Mapping[str, Any]:
     return dict(defaults.DEFAULTS)
 
 
-def usual_queues(app: Celery) -> list[str]:
+def purged_queues(app: Celery) -> list[str]:
+    """Return the queues that Celery's own `control.purge()` would empty."""
     return list(app.amqp.queues.consume_from)
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from importlib import import_module
 from typing import Any
-from uuid import UUID
 
 from celery import Celery
 from kombu.exceptions import EncodeError
 
 from ... import payloads
 from ...exceptions import InvalidPayload
+from ...models import Job
 from . import internals, packing
 
 celery_json: Any = import_module("kombu.utils.json")  # It has no annotations.
@@ -92,13 +92,16 @@ class Message:
         }
 
 
-def of_job(name: str, job_id: UUID, payload: Mapping[str, Any]) -> Message:
-    """Return its message or, if it never stored one, enough of one to tell Celery of it."""
-    if SENT in payload:
-        return Message.of(payload)
+def of_job(job: Job) -> Message:
+    payload = decode(job.payload_json)
+    return Message.of(payload) if SENT in payload else stand_in(job, payload)
+
+
+def stand_in(job: Job, payload: Mapping[str, Any]) -> Message:
+    """Return enough of a message to tell Celery of a job that has none."""
     errbacks = payload.get(OPTIONS, {}).get("link_error")
     canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
-    return Message(*arguments(payload), {"task": name, "id": str(job_id)}, canvas, "", None)
+    return Message(*arguments(payload), {"task": job.name, "id": str(job.id)}, canvas, "", None)
 
 
 def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -14,7 +14,7 @@ from . import current, failures, messages, results
 
 #: Seconds between two starts, beyond which the jobs that were claimed ahead have had to wait.
 _PAUSE = 0.05
-#: No job waits longer than this in its replica, unless it waits for a new process.
+#: The backlog's `OVERDUE`: a job that has waited so long for a slot is handed back.
 _LONGEST_WAIT = 0.3
 
 

@@ -78,6 +78,8 @@ class CeleryJob(DeclaredJob):
         #: None for a task that stays on the broker, and that a schedule sends there.
         self.task = adoption.app.tasks.get(name) if adoption.takes(name) else None
         self.adoption, self._may_wait = adoption, pools.may_wait_for_results(adoption.app)
+        #: The beat entries that fire it, by their schedules' names. Discovery fills them in.
+        self.entries: dict[str, Mapping[str, Any]] = {}
         isolation = pools.isolation(adoption.app) if self.task else {}
         super().__init__(self._handle, isolation | options.of_task(adoption.app, name, self.task))
 
@@ -122,7 +124,8 @@ class CeleryJob(DeclaredJob):
         """Return what the job is to run, or None if it has only sent that elsewhere."""
         job_options = execution_of(run.ctx).options
         if messages.SENT not in payload:
-            firing.send(self.adoption, run.ctx, payload)
+            entry = self.entries.get(job_options.get("schedule", ""))
+            firing.send(self.adoption.app, run.ctx, payload, entry)
             held, run.held = run.held, None
             if held is None:
                 return None

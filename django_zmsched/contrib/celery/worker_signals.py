@@ -8,6 +8,7 @@ from typing import Any
 from celery import Celery, signals
 
 from ...common.logs import logger
+from ...execution.runners.isolated import platforms
 from . import bootsteps, internals, pools
 
 NODE = "zmsched@{host}"
@@ -27,13 +28,13 @@ class Worker:
         self.steps: list[Any] = []
 
 
-class Life:
-    """A replica as the worker's main process, or its child as a process of the pool."""
+class WorkerHooks:
+    """Sets a replica up as Celery's main process, or its child as a process of the pool."""
 
     def __init__(self, app: Celery, *, is_child: bool) -> None:
         self._app, self._is_child, self._worker = app, is_child, Worker(app)
         self._steps = bootsteps.Steps(self._worker)
-        in_children = pools.uses_processes(app) and hasattr(os, "killpg")
+        in_children = pools.uses_processes(app) and platforms.has_process_groups()
         self._runs_tasks = is_child or not in_children
 
     def initialize(self) -> None:

@@ -99,7 +99,7 @@ class Process:
         self._report()
 
     def _finishing(self) -> bool:
-        return any(each.unrepeatable() for each in self._services)
+        return any(each.has_unrepeatable_run() for each in self._services)
 
     def _run_burst(self) -> None:
         try:

@@ -138,7 +138,7 @@ class Backlog:
         return math.inf
 
     def is_handing_back(self) -> bool:
-        """Whether jobs are on their way back to the line, so that a claim would overtake them."""
+        """Whether a job, or the report of one, is on its way to the line ahead of a claim."""
         if self._handed_back is None:
             return False
         key, at = self._handed_back

@@ -215,13 +215,13 @@ class WorkerService(Service):
         return self.max_jobs < math.inf and self.started() >= self.max_jobs
 
     def stop_taking_work(self, grace: Grace) -> None:
-        is_news = self.loops and not self.stopping
+        was_working = self.loops and not self.stopping
         for crew in self.pipeline.crews:
             crew.backlog.closed = True
         self.pipeline.hand_back_waiting()
         self.pipeline.children.keep_none()
         super().stop_taking_work(grace)
-        for source in sources.installed if is_news else ():
+        for source in sources.installed if was_working else ():
             source.worker_winds_down()
 
     def running(self) -> Sequence[Execution]:

@@ -222,8 +222,10 @@ class _Attempt:
             death.add_note(words)
         execution.error = death = death.with_traceback(None)
         assert execution.began is not None
-        ran = None, execution.progress_json(), time.monotonic() - execution.began
         if execution.handler.outlives_process:
-            execution.reported = Outcome("outlived", *ran, setback=failure_of(death))
+            outcome = Outcome("outlived", setback=failure_of(death))
         else:
-            execution.reported = Outcome("died", *ran, failure=failure_of(death))
+            outcome = Outcome("died", failure=failure_of(death))
+        execution.reported = outcome._replace(
+            progress_json=execution.progress_json(), seconds=time.monotonic() - execution.began
+        )
