@@ -4,6 +4,7 @@ import math
 import random
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -139,7 +140,10 @@ class Loop:
             if connection:
                 # Even if it still answers: after a failover, it may no longer take writes.
                 compat.discard(connection)
-            return self._note_failure(duty, error)
+            pause = self._note_failure(duty, error)
+            # The error is kept. A cursor in its frames would keep SQLite's lock, closed or not.
+            traceback.clear_frames(error.__traceback__)
+            return pause
         if duty.failures:
             duty.failures, duty.error, duty.progress = 0, None, None
             self._outage.passed(duty.name)

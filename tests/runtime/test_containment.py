@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 
 import pytest
+from django.db import connection
 
 from django_zmsched import (
     DatabaseLeaseStore,
@@ -20,8 +21,10 @@ from django_zmsched import (
     job,
     signals,
 )
+from django_zmsched.clock import SYSTEM
 from django_zmsched.execution.runners.resources import Resources
 from django_zmsched.models import Job, Run
+from django_zmsched.runtime.loop import Duty, Loop, Outage
 from django_zmsched.runtime.scheduler import pool
 from tests.app.tasks import fail, record
 from tests.support.scenes import fresh
@@ -167,6 +170,28 @@ def test_every_thread_is_killed_and_the_work_goes_on(running):
     assert [each.wait(30).state for each in sent] == ["done"] * 5
     count = len(fired)
     until(lambda: len(fired) > count)
+
+
+@pytest.mark.only("sqlite")
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt, GeneratorExit])
+def test_a_loop_that_is_killed_amid_a_read_leaves_no_lock_behind(error):
+    def killed(execute, *args):
+        execute(*args)
+        raise error
+
+    def read():
+        loop_made.wait(30)
+        loop.stop()
+        with connection.execute_wrapper(killed):
+            list(Job.objects.all())
+
+    enqueue_many(record.prepare("a") for _ in range(3))
+    loop_made = threading.Event()
+    loop = Loop("reader", [Duty("reading", read)], clock=SYSTEM, lease=3, outage=Outage())
+    loop_made.set()
+    loop.join(30)
+    assert isinstance(loop.error, error)
+    assert Job.objects.update(priority=1) == 3
 
 
 def test_claims_that_were_handed_back_are_not_counted_as_started(running, monkeypatch):
