@@ -13,9 +13,8 @@ from django.db import connections, router
 
 from . import conf
 from .common import values
-from .declare import registry, undiscovered
+from .declare import middleware, registry, undiscovered
 from .declare.schedulespec import ScheduleSpec
-from .enqueueing import middleware
 from .execution.runners.isolated import platforms
 from .models import Job
 from .store import db, vendors
@@ -113,7 +112,7 @@ def _database() -> Iterator[CheckMessage]:
             hint="Have allow_migrate() agree with db_for_write().",
             id="zmsched.E003",
         )
-    if connection.vendor not in vendors.SUPPORTED:
+    if (vendor := vendors.if_supported(connection)) is None:
         yield Error(
             f"Database {alias!r} is {connection.display_name}, "
             "which django_zmsched does not support.",
@@ -128,8 +127,11 @@ def _database() -> Iterator[CheckMessage]:
         )
     if problem := db.zone_problem(connection):
         yield Error(problem, id="zmsched.E006")
-    deferred = str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE")
-    if connection.vendor == "sqlite" and connection.settings_dict["ATOMIC_REQUESTS"] and deferred:
+    if (
+        vendor
+        and vendor.defers_write_lock(connection)
+        and connection.settings_dict["ATOMIC_REQUESTS"]
+    ):
         yield Warning(
             f"With ATOMIC_REQUESTS on SQLite ({alias!r}), a request that reads and then writes "
             "fails with 'database is locked' whenever a replica writes in between.",

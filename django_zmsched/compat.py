@@ -107,6 +107,10 @@ def fetch_iterators_whole(connection: Any) -> None:
     connection.features.can_use_chunked_reads = False
 
 
+def in_atomic_block(connection: Any) -> bool:
+    return bool(connection.in_atomic_block)
+
+
 def in_own_transaction(connection: Any) -> bool:
     """Whether an `atomic()` block is open that is not a TestCase's."""
     return not all(block._from_testcase for block in connection.atomic_blocks)

@@ -65,7 +65,7 @@ def django_db_setup(django_db_setup):
 @pytest.fixture(autouse=True)
 def _no_strays():
     yield
-    registry.strays.clear()
+    registry.outsiders.clear()
 
 
 @pytest.fixture

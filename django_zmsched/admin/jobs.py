@@ -84,7 +84,7 @@ class JobAdmin(Pages):
     def detail(self, request: HttpRequest, row: Job) -> HttpResponse:
         cluster, callback_of = Cluster.read(), None
         with suppress(ValueError, TypeError):
-            callback_of = lifecycle.options(row).get("batch")
+            callback_of = row.options.batch
         detail = None
         with suppress(ValueError):
             detail = row.progress_detail

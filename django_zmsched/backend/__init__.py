@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from django.core.checks import CheckMessage, Error
 from ..common import values
 from ..declare import djangotasks, jobspec, registry
 from ..declare.prepared import prepare, read_options
+from ..declare.stored_options import StoredOptions
 from . import results
 from .framework import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist, task_enqueued
-from .jobs import TaskHandler, TaskJob, declared
+from .jobs import TaskAdapter, TaskJob, declared
 
 __all__ = ["ZmschedBackend"]
 
@@ -50,8 +52,9 @@ class ZmschedBackend(BaseTaskBackend):
         )
         if self.alias != job.task.backend:
             own = self._job_options([])
-            prepared.options = {"backend": self.alias, "attempts": own["attempts"]}
-            prepared.options["timeout"] = own.get("timeout", jobspec.spec_of(job).timeout)
+            timeout = own.get("timeout", jobspec.spec_of(job).timeout) or math.inf
+            others = {"backend": self.alias}
+            prepared.options = StoredOptions(own["attempts"], timeout, others=others)
         result = results.of(row := api.accept(prepared), task, payload)
         task_enqueued.send(type(self), task_result=result)
         return results.of(row, task, payload) if api.run_if_eager(row) else result
@@ -65,11 +68,10 @@ class ZmschedBackend(BaseTaskBackend):
         except (ValueError, Job.DoesNotExist):
             raise TaskResultDoesNotExist(result_id) from None
         # Looked up and never imported, so that a row cannot name just any function.
-        stray = registry.strays.get(job.name)
-        spec = registry.project().jobs.get(job.name) or (jobspec.spec_of(stray) if stray else None)
-        if spec is None or not isinstance(spec.handler, TaskHandler):
+        spec = registry.spec_named(job.name)
+        if spec is None or not isinstance(adapter := spec.handler.adapter, TaskAdapter):
             raise TaskResultDoesNotExist(result_id)
-        return results.of(job, results.as_enqueued(spec.handler.task, job), job.payload)
+        return results.of(job, results.as_enqueued(adapter.task, job), job.payload)
 
     def check(self, **kwargs: Any) -> list[CheckMessage]:
         self._job_options(problems := list[str]())

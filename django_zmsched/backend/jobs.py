@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from asgiref.sync import sync_to_async
@@ -14,7 +13,7 @@ from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
 from .. import compat, conf, payloads
-from ..declare.handlers import Handler
+from ..declare.adapters import Adapter
 from ..declare.jobspec import DeclaredJob
 from ..declare.results import unstorable, why_missing
 from ..declare.schedulespec import MARK
@@ -40,16 +39,16 @@ def declared() -> dict[Callable[..., Any], TaskJob]:
     return {}
 
 
-@dataclass(frozen=True)
-class TaskHandler(Handler):
-    task: Task[Any, Any]
-    signature: inspect.Signature
+class TaskAdapter(Adapter):
+    def __init__(self, task: Task[Any, Any]) -> None:
+        self.task = task
+        # This is the outermost function's, since a decorator may supply some of the arguments.
+        self._signature = compat.signature(task.func, follow_wrapped=False)
 
-    def check(self, arguments: object) -> None:
-        super().check(arguments)
+    def check(self, arguments: dict[str, Any]) -> None:
         try:
             args, kwargs = results.arguments(cast(Any, normalize_json(arguments)))
-            self.signature.bind(*[None] * self.task.takes_context, *args, **kwargs)
+            self._signature.bind(*[None] * self.task.takes_context, *args, **kwargs)
         except TypeError as error:
             raise InvalidPayload(str(error)) from None
 
@@ -65,12 +64,10 @@ class TaskJob(DeclaredJob):
         self._function.__module__ = task.func.__module__
         setattr(self, MARK, vars(task.func).get(MARK, ()))
 
-    def _handler(self) -> Handler:
-        plain = super()._handler()
-        plain = replace(plain, around=None if plain.is_async else self._signalled)
-        # Of the outermost function, since a decorator may supply some of the arguments.
-        signature = compat.signature(self.task.func, follow_wrapped=False)
-        return TaskHandler(**vars(plain), task=self.task, signature=signature)
+    def _adapter(self) -> Adapter:
+        adapter = TaskAdapter(self.task)
+        adapter.around = None if inspect.iscoroutinefunction(self.task.func) else self._signalled
+        return adapter
 
     def _sync_function(self) -> Callable[..., Any]:
         def handle(ctx: JobContext, /, **payload: Any) -> Any:
@@ -119,14 +116,9 @@ class TaskJob(DeclaredJob):
         self, ctx: JobContext, result: TaskResult[Any, Any], error: BaseException | None
     ) -> None:
         """The framework's statuses are final, so an attempt that another follows sends nothing."""
-        from ..execution.decision import decide
+        from ..execution import attempt
 
-        execution = execution_of(ctx)
-        outcome = execution.outcome(error)
-        step = decide(
-            outcome, ctx.attempt, execution.attempts_allowed, rerun=execution.spec.rerun
-        ).step
-        if step not in ("done", "dead") or outcome.kind == "fenced-out":
+        if (outcome := attempt.final_outcome(execution_of(ctx), error)) is None:
             return
         results.update(result, status=TaskResultStatus.SUCCESSFUL, finished_at=timezone.now())
         fault = None

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from .. import payloads
 from ..declare.jobspec import dotted_path
 from ..declare.results import PENDING, why_missing
 from ..exceptions import Aborted, InvalidPayload
@@ -48,12 +47,13 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
     # Each by itself: a queue may have left the settings, or the job was enqueued by name.
-    for option, value in {
-        "backend": payloads.decode(job.options_json or "{}").get("backend"),
+    changed: dict[str, Any] = {
+        "backend": job.options.others.get("backend"),
         "queue_name": None if job.queue == task.queue_name else job.queue,
         "priority": None if job.priority == task.priority else job.priority,
         "run_after": None if job.due_at == job.enqueued_at else job.due_at,
-    }.items():
+    }
+    for option, value in changed.items():
         with suppress(TaskException, ImproperlyConfigured):
             task = task if value is None else task.using(**{option: value})
     return task

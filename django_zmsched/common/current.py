@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from ..execution.context import Context
+
+class HandlerContext(Protocol):
+    """The part of a `JobContext` or a `ScheduleContext` that the layers below them use."""
+
+    @property
+    def correlation_id(self) -> str: ...
+
 
 #: The context of the handler that is running.
-context: "ContextVar[Context | None]" = ContextVar("zmsched_context", default=None)
+context: ContextVar[HandlerContext | None] = ContextVar("zmsched_context", default=None)
 #: The correlation id that `contrib.correlation.correlate()` has set.
 correlation: ContextVar[str | None] = ContextVar("zmsched_correlation", default=None)
 #: Who is changing jobs: `code`, `command`, or `user:` and the name of the admin's user.

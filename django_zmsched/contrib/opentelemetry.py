@@ -6,7 +6,8 @@ from typing import Any
 
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.context import Context, JobContext, is_failure
+from ..execution.classifying import is_failure
+from ..execution.context import Context, JobContext
 
 with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
     from opentelemetry import context, propagate, trace
@@ -32,7 +33,7 @@ class OpenTelemetryMiddleware:
                 "messaging.operation.type": "send",
                 "messaging.destination.name": prepared.queue,
                 "messaging.message.conversation_id": prepared.correlation_id,
-                "zmsched.schedule": prepared.options.get("schedule"),
+                "zmsched.schedule": prepared.options.schedule,
             },
         )
         carrier: dict[str, str] = {}

@@ -8,7 +8,8 @@ from typing import Any
 from .. import signals
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.context import Context, JobContext, current_context, is_failure
+from ..execution.classifying import is_failure
+from ..execution.context import Context, JobContext, current_context
 
 with extras.required("sentry", "SentryMiddleware"):
     import sentry_sdk
@@ -30,7 +31,7 @@ class SentryMiddleware:
 
     def on_enqueue(self, prepared: Prepared) -> None:
         # A firing is no part of whatever trace the scheduler's thread was born with.
-        if "scheduled_for" not in prepared.options and (parent := sentry_sdk.get_traceparent()):
+        if not prepared.options.scheduled_for and (parent := sentry_sdk.get_traceparent()):
             baggage = sentry_sdk.get_baggage() or ""
             prepared.metadata[_CARRIER] = {"sentry-trace": parent, "baggage": baggage}
 

@@ -15,7 +15,8 @@ from ..declare import registry
 from ..declare.schedulespec import CLUSTER, ScheduleSpec
 from ..exceptions import Snooze, Waiting
 from ..execution import errors
-from ..execution.context import Context, JobContext, execution_of, expects
+from ..execution.classifying import expects
+from ..execution.context import Context, JobContext, execution_of
 from ..triggers import dialect
 
 _LONGEST_SLUG = 50
@@ -27,9 +28,7 @@ _last_minute: dict[str, float] = {}
 
 @contextmanager
 def checked_in(ctx: Context) -> Iterator[None]:
-    name = (
-        execution_of(ctx).options.get("schedule", "") if isinstance(ctx, JobContext) else ctx.name
-    )
+    name = (execution_of(ctx).options.schedule or "") if isinstance(ctx, JobContext) else ctx.name
     spec, instant = registry.project().schedules.get(name), ctx.scheduled_for
     if not (spec and instant and spec.runs == CLUSTER and _is_first_in_its_minute(spec, instant)):
         yield

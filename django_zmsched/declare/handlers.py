@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ContextDecorator
-from dataclasses import dataclass, field, replace
+from contextlib import ContextDecorator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from types import NoneType
-from typing import Any, ClassVar
+from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
@@ -15,7 +15,7 @@ from .. import compat, payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
 from . import hints, roundtrip
-from .sources import WorkerPool
+from .adapters import UNADAPTED, Adapter
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -33,18 +33,8 @@ class Handler:
     accepted: frozenset[str] | None
     defaults: Mapping[str, Any]
     #: The signature of a decorator around it, which may read, add or drop arguments.
-    wrapper: inspect.Signature | None = field(default=None, kw_only=True)
-    #: Entered like a middleware's `around`, innermost.
-    around: Callable[[Any], AbstractContextManager[object]] | None = field(
-        default=None, kw_only=True
-    )
-    #: For another library's task. Any of its jobs may ask for isolation.
-    pool: WorkerPool | None = field(default=None, kw_only=True)
-    #: Whether a run whose process dies is handed back, and spends no attempt.
-    outlives_process: bool = field(default=False, kw_only=True)
-
-    #: Whether its schedules fire even while their last job is unfinished.
-    overlaps: ClassVar[bool] = False
+    wrapper: inspect.Signature | None = None
+    adapter: Adapter = UNADAPTED
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, unbound: bool = False) -> "Handler":
@@ -159,7 +149,7 @@ class Handler:
     @property
     def is_adapted(self) -> bool:
         """Whether it runs a task of another framework, which has its own rules for values."""
-        return type(self) is not Handler
+        return self.adapter is not UNADAPTED
 
     def encode(self, job: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """Return the arguments' text, and whether they fit annotations that will be followed."""
@@ -173,13 +163,11 @@ class Handler:
         return roundtrip.load_arguments(self.shapes, arguments, strict=strict)
 
     def decode(self, payload_json: str) -> dict[str, Any]:
-        arguments: dict[str, Any] = {} if payload_json == "{}" else payloads.decode(payload_json)
+        arguments: dict[str, Any] = (
+            {} if payload_json == "{}" else self.adapter.decode(payload_json)
+        )
         self.check(arguments)
         return arguments
-
-    def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Options of an enqueue that follow from its arguments."""
-        return {}
 
     def check(self, arguments: object) -> None:
         if not isinstance(arguments, dict):
@@ -192,6 +180,8 @@ class Handler:
         if not given >= self.required:
             missing = ", ".join(map(repr, sorted(self.required - given)))
             raise InvalidPayload(f"missing argument {missing}")
+        if self.adapter is not UNADAPTED:
+            self.adapter.check(arguments)
 
 
 def _starts_with_context(parameters: list[_Parameter]) -> bool:

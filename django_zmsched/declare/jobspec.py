@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from .. import conf
 from ..common import values
 from ..exceptions import InvalidPayload
 from . import backoff, limits, origins
+from .adapters import UNADAPTED, Adapter
 from .backoff import Backoff, Exponential
 from .handlers import Handler
 from .limits import LimitSpec
@@ -60,7 +61,7 @@ class JobSpec:
         return (self.name, *self.aliases)
 
     def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
-        """`arguments` are as stored, which is how release 1.0 sees them too."""
+        """Return the key that the job waits under, given its arguments as they are stored."""
         if self.limit is None:
             return None
         handler = self.handler
@@ -96,10 +97,8 @@ class DeclaredJob:
         given = self._options.get("name")
         return (isinstance(given, str) and given.strip()) or dotted_path(self._function)
 
-    def _handler(self) -> Handler:
-        if inspect.isclass(self._function):
-            raise ValueError("@job goes on a function, not on a class")
-        return Handler.of(self._function)
+    def _adapter(self) -> Adapter:
+        return UNADAPTED
 
 
 def note_origin(job: DeclaredJob) -> None:
@@ -186,7 +185,9 @@ def defaults() -> tuple[dict[str, Any], list[str]]:
 def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
     options = values.read_all(_given(declared._options), _READERS, problems)
     try:
-        handler = declared._handler()
+        if inspect.isclass(declared._function):
+            raise ValueError("@job goes on a function, not on a class")
+        handler = replace(Handler.of(declared._function), adapter=declared._adapter())
         options["name"] = values.name(declared.name, "name")
     except ValueError as error:
         problems.append(str(error))

@@ -13,6 +13,7 @@ from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
 from . import jobspec, roundtrip
 from .jobspec import DeclaredJob, JobSpec
+from .stored_options import NO_OPTIONS, StoredOptions
 
 if TYPE_CHECKING:
     # Type checkers bring this module with them. Python's own TypeVar has no default before 3.13.
@@ -58,10 +59,9 @@ class Prepared(Generic[Result]):
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     aliases: tuple[str, ...] = ()
     limit_key: str | None = None
-    #: What few jobs have, kept in one column: attempts, timeout, expires, batch and so on.
-    options: dict[str, Any] = field(default_factory=dict)
-    #: False for a dedupe key by which the job is found, but which keeps no other job out.
-    holds_key: bool = True
+    options: StoredOptions = NO_OPTIONS
+    #: The id by which an adapter finds the job. It is stored as a dedupe key that is never held.
+    task_id: str | None = None
     hex_id: str | None = field(default=None, repr=False, compare=False)
     submitted: bool = field(default=False, repr=False, compare=False)
 
@@ -141,11 +141,11 @@ def prepare(
         prepared = _for_spec(name, spec, arguments) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
         raise InvalidPayload(f"{name}: {error}") from None
-    if spec and (implied := spec.handler.options_for(arguments)):
+    if spec and (implied := spec.handler.adapter.options_for(arguments)):
         options = {**implied, **options}
     for option, value in options.items():
-        if option in ("attempts", "timeout", "expires", "isolated", "kill_after"):
-            prepared.options[option] = value
+        if option in StoredOptions._fields:
+            prepared.options = prepared.options._replace(**{option: value})
         else:
             setattr(prepared, option, dict(value) if option == "metadata" else value)
     if prepared.dedupe_key is not None:
@@ -161,12 +161,10 @@ def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
     handler.check(arguments)
     payload_json, is_typed = handler.encode(name, arguments)
     prepared = Prepared(name, payload_json, spec.queue, spec.priority, aliases=spec.aliases)
-    if is_typed:
-        prepared.options["typed"] = True
+    if is_typed or spec.expires:
+        prepared.options = StoredOptions(typed=is_typed, expires=spec.expires)
     if spec.limit:
         prepared.limit_key = spec.limit_key(payloads.decode(payload_json))
-    if spec.expires:
-        prepared.options["expires"] = spec.expires
     return prepared
 
 

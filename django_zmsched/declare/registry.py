@@ -18,7 +18,7 @@ from django.utils.module_loading import module_has_submodule
 from .. import compat, conf
 from ..common import values
 from ..common.logs import logger
-from . import djangotasks, jobspec, origins, results, schedulespec, sources
+from . import adapters, djangotasks, jobspec, origins, results, schedulespec
 from .handlers import Handler
 from .jobspec import DeclaredJob, JobSpec, dotted_path
 from .limits import LimitSpec
@@ -256,7 +256,7 @@ def discover(also: Iterable[object] = (), *, thorough: bool = True) -> Registry:
     paths = [path for entry in conf.settings().modules for path in module_paths(entry)]
     with origins.discovering():
         modules = [module for path in paths for module in _with_submodules(path, problems)]
-        declared = (each.declarations(warnings, thorough=thorough) for each in sources.installed)
+        declared = (each.declarations(warnings, thorough=thorough) for each in adapters.libraries)
         foreign = [*chain.from_iterable(declared)]
     found = Registry([*modules, *foreign, *also])
     found.problems += problems
@@ -267,14 +267,14 @@ def discover(also: Iterable[object] = (), *, thorough: bool = True) -> Registry:
 #: The project's registry, for looking jobs up by name. A scheduler makes one of its own.
 project = conf.cached(partial(discover, thorough=False))
 #: Jobs that were enqueued here although discovery does not reach them, by name.
-strays: dict[str, DeclaredJob] = {}
+outsiders: dict[str, DeclaredJob] = {}
 
 
 def expect(job: DeclaredJob) -> None:
     """Warn, once, about a job that no replica would find."""
-    if job in project() or strays.get(job.name) is job:
+    if job in project() or outsiders.get(job.name) is job:
         return
-    strays[job.name] = job
+    outsiders[job.name] = job
     if job.name not in project().jobs:
         logger.warning(
             "Job %s will wait unhandled, because no replica can discover it. "
@@ -288,12 +288,15 @@ def expect(job: DeclaredJob) -> None:
         )
 
 
+def spec_named(name: str) -> JobSpec | None:
+    """Return the project's job of this name, or else one that this process has enqueued."""
+    outsider = outsiders.get(name)
+    return project().jobs.get(name) or (jobspec.spec_of(outsider) if outsider else None)
+
+
 def read_result(name: str, text: str | None) -> Any:
     """Return the result of a job of this name, typed by its handler if this process has that."""
-    if not results.is_typed(text):
-        return results.load(None, text)
-    stray = strays.get(name)
-    spec = project().jobs.get(name) or (jobspec.spec_of(stray) if stray else None)
+    spec = spec_named(name) if results.is_typed(text) else None
     return results.load(spec.handler if spec else None, text)
 
 
@@ -309,10 +312,10 @@ NEEDS_USE_TZ = (
 
 
 def after_set_up(found: Registry, *, isolated: bool) -> Registry:
-    """Let the sources set this process up as a worker, and return the registry as it is then."""
-    for source in sources.installed:
-        source.worker_initializes(isolated=isolated)
-    return discover() if sources.installed else found
+    """Let the libraries set this process up as a worker, and return the registry as it is then."""
+    for library in adapters.libraries:
+        library.worker_initializes(isolated=isolated)
+    return discover() if adapters.libraries else found
 
 
 def load(tasks: Iterable[object] | Registry | None) -> Registry:

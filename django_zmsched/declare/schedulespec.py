@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -22,17 +22,11 @@ LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
 MARK = "_zmsched_schedules"
 
 
-def _never() -> bool:
-    return False
-
-
 class Declaration(NamedTuple):
     kind: str
     trigger: object
     options: Mapping[str, Any]
     origin: Origin | None = None
-    #: Asked once, when the schedule gets its row. Another scheduler may have had it turned off.
-    starts_paused: Callable[[], bool] = _never
 
 
 @dataclass(frozen=True)
@@ -83,7 +77,6 @@ class ScheduleSpec:
     timeout: float | None = 300
     atomic: bool = False
     zone_given: bool = False
-    starts_paused: Callable[[], bool] = field(default=_never)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -106,17 +99,17 @@ def _cron(value: object, what: str) -> str:
     return text.lower() if text.startswith("@") else text.upper()
 
 
-class AnyInterval(NamedTuple):
-    """One that another scheduler has accepted, however long."""
+def _defining(job: object) -> dict[str, values.Reader]:
+    takes_any = isinstance(job, JobSpec) and job.handler.adapter.takes_any_interval
+    return {**DEFINING, "every": _any_interval} if takes_any else DEFINING
 
-    every: timedelta
+
+def _any_interval(value: object, what: str) -> timedelta:
+    return values.duration(value, "the interval")
 
 
 def _every(value: object, what: str) -> timedelta:
-    if isinstance(value, AnyInterval):
-        return values.duration(value.every, "the interval")
-    every = values.duration(value, "the interval")
-    if every > LONGEST_INTERVAL:
+    if (every := _any_interval(value, what)) > LONGEST_INTERVAL:
         raise InvalidOption(
             "the interval is over 2,147,483,647 ms (24.8 days); use @cron, or cron=, instead"
         )
@@ -174,7 +167,7 @@ def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
     given = {option: value for option, value in given.items() if value is not None}
     if ("cron" in given) == ("every" in given):
         raise InvalidSchedule("a schedule takes either cron or every")
-    options = values.read_all(given, {k: v for k, v in DEFINING.items() if k != "enabled"})
+    options = values.read_all(given, {k: v for k, v in _defining(job).items() if k != "enabled"})
     payload_json(job, options.get("payload"))
     problems: list[str] = []
     definition = define(options, job, problems)
@@ -204,7 +197,7 @@ def read(
     given = {**declared.options, declared.kind: declared.trigger}
     if given.get("time_zone", "") is None:
         del given["time_zone"]
-    options = values.read_all(given, DEFINING | _RUNNING, problems)
+    options = values.read_all(given, _defining(target) | _RUNNING, problems)
     if "runs" not in given:
         problems.append(f"runs is missing; it has no default, so say {CLUSTER!r} or {REPLICA!r}")
     if target is None:
@@ -233,6 +226,5 @@ def read(
         handler=handler,
         bind=bind,
         zone_given="time_zone" in given,
-        starts_paused=declared.starts_paused,
         **running,
     )

@@ -1,1 +1,1 @@
-"""How a job is accepted."""
+"""What users call to declare a job, to enqueue it, and to change it afterwards."""

@@ -1,19 +1,19 @@
 """The ways in which jobs are accepted."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
-from .. import payloads
+from django.db.models import Q
+
+from .. import conf, payloads
 from ..common import values
-from ..common.logs import interrupts_main_thread, logger
-from ..declare import registry
-from ..declare.prepared import Options, Prepared, for_one_job, prepare, read_options
+from ..declare import middleware, registry
+from ..declare.middleware import each_outgoing
+from ..declare.prepared import Options, Prepared, prepare, read_options
 from ..exceptions import InvalidPayload
 from ..models import Batch, Job
-from ..store import batches, db, eager
-from ..store.jobs import inserts
-from . import middleware
+from ..store import batches, db
+from ..store.jobs import inserts, operations
 
 
 def submit(prepared: Prepared) -> Job:
@@ -26,26 +26,32 @@ def accept(prepared: Prepared) -> Job:
 
 
 def run_if_eager(job: Job) -> bool:
-    if is_on := eager.is_on():
-        eager.run([job.name])
+    if is_eager := conf.settings().eager:
+        _run_eagerly([job.name])
         job.refresh_from_db(using=db.alias())
-    return is_on
+    return is_eager
 
 
-def unattended(prepared: Prepared) -> Prepared:
-    """Through the middleware, for a job that a loop enqueues. It never raises.
+def _run_eagerly(names: Collection[str]) -> None:
+    """Under EAGER, whoever makes jobs due also runs them. `names` are those jobs'."""
+    if conf.settings().eager:
+        from ..runtime import draining  # Late, since few processes need a worker's code.
 
-    There is no caller to tell, and a hook that expects a request must not cost the job.
-    """
-    try:
-        # A savepoint, since on PostgreSQL a hook's failed query would end the loop's transaction.
-        with db.write() if middleware.hooks()[0] else nullcontext():
-            return middleware.outgoing(prepared)
-    except BaseException as error:
-        if interrupts_main_thread(error):
-            raise
-        logger.exception("A middleware failed on job %s, and was left out", prepared.name)
-        return for_one_job(prepared)
+        draining.run_eagerly(names)
+
+
+def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
+    """Send an event to the unfinished jobs that match. Returns whether there was one."""
+    _run_eagerly(names := operations.send(which, name, value, dedupe_key))
+    return bool(names)
+
+
+def cancel(which: Q) -> bool:
+    return bool(operations.cancel(which))
+
+
+def replay(which: Q) -> bool:
+    return bool(operations.replay(which))
 
 
 def prepare_by_name(
@@ -68,8 +74,7 @@ def enqueue_many(jobs: Iterable[Prepared]) -> int:
     """Store prepared jobs, all or none, in flat memory. Returns how many are new."""
     names: set[str] = set()
     created = inserts.insert_many(_noted(each_outgoing(jobs), names))
-    if eager.is_on():
-        eager.run(names)
+    _run_eagerly(names)
     return created
 
 
@@ -83,20 +88,10 @@ def batch(
         then=None if then is None else _callback(then, "then"),
         on_failure=None if on_failure is None else _callback(on_failure, "on_failure"),
     )
-    if eager.is_on():
-        eager.run(names | {each.name for each in (then, on_failure) if each})
+    if conf.settings().eager:
+        _run_eagerly(names | {each.name for each in (then, on_failure) if each})
         started.refresh_from_db(using=db.alias())
     return started
-
-
-def _outgoing(prepared: object, what: str) -> Prepared:
-    if not isinstance(prepared, Prepared):
-        raise values.refuse(what, "the result of a job's prepare()", prepared)
-    return middleware.outgoing(prepared)
-
-
-def each_outgoing(jobs: Iterable[Prepared]) -> Iterator[Prepared]:
-    return (_outgoing(prepared, "each job") for prepared in jobs)
 
 
 def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
@@ -106,11 +101,11 @@ def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
         names.add(prepared.name)
         return prepared
 
-    return map(note, jobs) if eager.is_on() else jobs
+    return map(note, jobs) if conf.settings().eager else jobs
 
 
 def _callback(prepared: Prepared, what: str) -> Prepared:
-    prepared = _outgoing(prepared, what)
+    [prepared] = each_outgoing([prepared], what)
     if key := prepared.dedupe_key or prepared.coalesce_key:
         raise values.refuse(what, "a job without a key, or another job could swallow it", key)
     return prepared

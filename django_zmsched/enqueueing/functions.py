@@ -87,7 +87,7 @@ class Enqueuer(Generic[P, Result]):
             raise InvalidPayload(f"{spec.name}: {error}") from None
         prepared = prepare(spec.name, spec, arguments, self._using)
         if args and spec.handler.wrapper:
-            prepared.options["positional"] = len(args)
+            prepared.options = prepared.options._replace(positional=len(args))
         return prepared
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job:
@@ -145,10 +145,11 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         self, key: str, name: str, value: object = None, dedupe_key: str | None = None
     ) -> bool:
         """Send an event to the job whose dedupe key is `key`. False if none is unfinished."""
-        from ..store.jobs import keys, operations
+        from ..store.jobs import keys
+        from . import api
 
         holder = keys.holder(spec_of(self).names, values.key(key, "the job's key"))
-        return operations.send(holder, name, value, dedupe_key)
+        return api.send(holder, name, value, dedupe_key)
 
     async def asend(
         self, key: str, name: str, value: object = None, dedupe_key: str | None = None

@@ -1,1 +1,1 @@
-"""Running one handler, deciding what its outcome means, and writing that decision."""
+"""One call of a handler, and what follows from it. Start at `attempt`."""

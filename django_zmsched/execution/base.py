@@ -5,7 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 from .. import clock
 from ..common import current, threads
@@ -117,3 +117,16 @@ class Execution(ABC):
         """So that an interruption is always reported before the end is."""
         if self._reporter:
             self._reporter.join()
+
+
+class Runner(Protocol):
+    """A place where a handler can be called: a slot, a child process, or the caller's thread."""
+
+    def start(self, execution: Any) -> bool:
+        """Get what the handler needs, and record its start. False if it must not be called."""
+
+    def call(self, execution: Any) -> None:
+        """Call the handler, and keep in the execution what it returned or raised."""
+
+    def clean_up(self, execution: Any) -> None:
+        """Undo what the handler has left behind, such as an open transaction."""

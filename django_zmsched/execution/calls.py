@@ -8,7 +8,7 @@ from contextlib import AsyncContextDecorator, ContextDecorator, ExitStack, conte
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from ..enqueueing import middleware
+from ..declare import middleware
 from ..store import db
 from .base import Execution
 from .context import Context, on_abort
@@ -20,7 +20,7 @@ def call_sync(execution: Execution) -> None:
     try:
         ctx = execution.begin()
         execution.signal.raise_if_aborted()
-        if middleware.hooks()[1] or execution.handler.around:
+        if middleware.hooks()[1] or execution.handler.adapter.around:
             with _around(execution, ctx):
                 _call(execution, ctx)
         else:
@@ -114,7 +114,7 @@ def _refuse_unrun_body(execution: Execution, result: Any) -> None:
 @contextmanager
 def _around(execution: Execution, ctx: Context) -> Iterator[None]:
     with ExitStack() as stack:
-        for around in filter(None, [*middleware.hooks()[1], execution.handler.around]):
+        for around in filter(None, [*middleware.hooks()[1], execution.handler.adapter.around]):
             stack.enter_context(around(ctx))
         try:
             yield

@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from threading import Event
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from uuid import UUID, uuid5
 
 from .. import clock, payloads
 from ..common import current, values
 from ..exceptions import Aborted, InvalidPayload, LeaseLost
-from . import errors
 from .workflows.api import WorkflowCalls
 
 if TYPE_CHECKING:
@@ -107,7 +106,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def last_attempt(self) -> bool:
-        return self.attempt >= self._execution.attempts_allowed
+        return self._execution.is_last_attempt
 
     @property
     def payload(self) -> dict[str, Any]:
@@ -125,7 +124,7 @@ class JobContext(WorkflowCalls):
     @property
     def scheduled_for(self) -> datetime | None:
         """The instant of the schedule that enqueued this job, in that schedule's zone."""
-        return self._execution.options.get("scheduled_for")
+        return self._execution.options.scheduled_for
 
     @property
     def dedupe_key(self) -> str | None:
@@ -133,7 +132,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def idempotency_key(self) -> str:
-        own = uuid5(self.job_id, str(self._execution.options.get("revision", 0)))
+        own = uuid5(self.job_id, str(self._execution.options.revision))
         step = (workflow := self._execution.workflow) and workflow.present_step()
         return str(uuid5(own, f"{step.use}:{step.name}") if step else own)
 
@@ -190,14 +189,6 @@ def execution_of(ctx: JobContext) -> JobExecution:
     return ctx._execution
 
 
-def expects(ctx: Context, error: BaseException) -> bool:
-    return isinstance(ctx, JobContext) and ctx._execution.expects(error)
-
-
-def is_failure(ctx: Context, error: BaseException) -> bool:
-    return not (expects(ctx, error) or errors.asks_to_run_again(error))
-
-
 def current_context() -> JobContext | ScheduleContext | None:
     """The context of the handler that this code runs under, if any."""
-    return current.context.get()
+    return cast("Context | None", current.context.get())

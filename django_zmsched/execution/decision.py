@@ -1,78 +1,56 @@
-"""What is to become of a job. Pure functions: no clock, no database and none of users' code."""
+"""Decides a job's fate. These functions read no clock and no database."""
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Literal, NamedTuple
 
+from ..store import transitions as to
 from ..store.jobs import lifecycle
-from ..store.records import Claim
+from ..store.records import LASTING, LOST_COMMIT, PASSING, Claim
 from .outcome import Outcome
 
-
-class Decision(NamedTuple):
-    """It applies only if the claim still stands when it is written."""
-
-    step: Literal[
-        "done",
-        "retry",
-        "snoozed",
-        "waiting",
-        "dead",
-        "expired",
-        "rejected",
-        # Back in line: after it had started, before that, or after a delay. Only the first can
-        # spend an attempt, when it has happened too often in a row.
-        "handed-back",
-        "unstarted",
-        "deferred",
-        # The handler is past its timeout and still runs. Another decision follows.
-        "overdue",
-        # It belongs under another limit's key.
-        "refiled",
-        "published",
-        "not-published",
-    ]
-    #: The reason of a dead job, the key to refile under, or the type of a transport's error.
-    detail: str = ""
-    #: A retry without one waits as long as the job's backoff says.
-    delay: timedelta | None = None
-
-
-DONE = Decision("done")
 #: After these, nobody knows how much of its effect a handler has had.
-_CUT_SHORT = ("stopped", "revoked", "contended", "unrecorded", "fenced-out", "timed-out", "died")
+_CUT_SHORT = ("setback", "revoked", "fenced-out", "timed-out", "died")
 
 
-def refusal(claim: Claim, allowed: int) -> Decision | None:
-    """Why a claimed job must not be started, if there is a reason."""
+def refusal(claim: Claim, allowed: int) -> to.Fate | None:
+    """Return the fate of a claimed job that must not be started, or None if it may be."""
     if claim.expires_at and claim.started_at and claim.expires_at <= claim.started_at:
-        return Decision("expired")
+        return to.Expired()
     if claim.crashes >= lifecycle.CRASHED:
-        return Decision("dead", "crashed")
+        return to.Dead("crashed")
     # Its last attempt timed out, and its process died before the handler had ended.
     if claim.attempts and claim.attempts >= allowed:
-        return Decision("dead", "attempts-exhausted")
+        return to.Dead("attempts-exhausted")
     return None
 
 
-def decide(outcome: Outcome, attempt: int, allowed: int, *, rerun: bool = True) -> Decision:
-    """`attempt` counts from 1, and `allowed` is how many the job may have."""
+def decide(
+    outcome: Outcome, backoff: Callable[[], timedelta], *, is_last: bool, rerun: bool = True
+) -> to.Fate:
+    """Return the fate that follows from an outcome. `is_last` says that no attempt is left."""
     if not rerun and outcome.kind in _CUT_SHORT:
-        spent = outcome.kind == "timed-out" and attempt >= allowed
-        return Decision("dead", outcome.exhausted_reason if spent else "crashed")
+        spent = outcome.kind == "timed-out" and is_last
+        return to.Dead(outcome.exhausted_reason if spent else "crashed")
     match outcome.kind:
-        case "returned" | "marked":
-            return DONE
-        case "unstarted" | "no-process":
-            return Decision("unstarted")
-        # A revoked claim stands again only if the database has forgotten the revocation.
-        case "stopped" | "revoked" | "contended" | "unrecorded" | "outlived":
-            return Decision("handed-back")
-        case "waiting" | "rejected":
-            return Decision(outcome.kind)
+        case "returned":
+            return to.DONE
+        case "marked":
+            return to.Marked(outcome.is_stored)
+        case "unstarted":
+            return to.HandedBack(outcome.cause)
+        # A revoked claim still stands only if the database has forgotten the revocation.
+        case "setback" | "revoked":
+            patience = LASTING if outcome.is_lasting else PASSING
+            return to.SetBack(outcome.cause or LOST_COMMIT, patience)
+        case "waiting":
+            assert outcome.wait is not None
+            return to.Suspended(outcome.wait)
+        case "rejected":
+            return to.Rejected(outcome.failed_call)
         case "snoozed":
-            return Decision("snoozed", delay=outcome.delay)
+            return to.Snoozed(outcome.delay or timedelta(), outcome.revision)
     if outcome.fatal_reason:
-        return Decision("dead", outcome.fatal_reason)
-    if attempt >= allowed and not outcome.revision:
-        return Decision("dead", outcome.exhausted_reason)
-    return Decision("retry", delay=outcome.delay)
+        return to.Dead(outcome.fatal_reason, outcome.failed_call)
+    if is_last and not outcome.revision:
+        return to.Dead(outcome.exhausted_reason, outcome.failed_call)
+    return to.Retried(backoff() if outcome.delay is None else outcome.delay, outcome.revision)

@@ -1,42 +1,44 @@
-"""One attempt of a job: its arguments, its completion marker, and its outcome."""
+"""What one run of a job has while its handler is called: its options, arguments and marker."""
 
-import asyncio
 import logging
+import math
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
-from django.db import Error, InterfaceError, OperationalError
-from django.db.transaction import TransactionManagementError
+from django.db import Error
 
 from .. import compat, payloads
 from ..common import values
+from ..declare.backoff import Exponential
 from ..declare.jobspec import JobSpec
-from ..declare.prepared import dedupe_seconds
 from ..declare.results import PENDING, dump, missing, unstorable
-from ..exceptions import GiveUp, InvalidPayload, LeaseLost, Retry, Snooze, Waiting
+from ..declare.stored_options import NO_OPTIONS, StoredOptions
+from ..exceptions import InvalidPayload, LeaseLost
 from ..models import Batch
 from ..store import db, faults
 from ..store.jobs import claims, results
-from ..store.records import Claim, Revision, Success
-from . import errors, observers
+from ..store.records import Claim
+from ..store.transitions import DONE, Transition
+from . import observers
 from .base import Execution
 from .context import AbortSignal, Context, JobContext, abort
-from .outcome import UNSTARTED, Outcome, failure_of
+from .outcome import UNSTARTED, Outcome
 from .workflows.branches import Branches
 from .workflows.run import Workflow
 
-_CHANGED_ITSELF = (
-    "the handler cancelled, moved or replaced its own job, so its transaction was rolled back; "
-    "raise Snooze to run again, or enqueue under another key"
-)
-
 
 class JobExecution(Execution):
-    options: dict[str, Any] = {}
+    options = NO_OPTIONS
     progress: tuple[float, float | None] | None = None
     detail_json: str | None = None
-    #: For a handler to set before it raises `Retry` or `Snooze`.
-    revision: Revision | None = None
+    #: How the attempt has ended, once it has.
+    outcome = UNSTARTED
+    #: For an isolated job: the outcome that its child sent, or that the child's death amounts to.
+    reported: Outcome | None = None
+    #: Whether its child ignored an abort, and was killed.
+    killed = False
+    logs_abort = True
     #: The monotonic time at which it was offered to the slots.
     offered_at = 0.0
     #: Whether the completion marker is known to have committed.
@@ -44,7 +46,7 @@ class JobExecution(Execution):
     #: Made when the handler first needs it.
     workflow: Workflow | None = None
     branches: Branches | None = None
-    marker_sent = _fenced_out = _payload_unfit = False
+    marker_sent = fenced_out = payload_unfit = False
     _result_json: str | None = None
     _marker_error: Error | None = None
     #: Whether an atomic handler has returned, so that all that is left is ours.
@@ -66,30 +68,43 @@ class JobExecution(Execution):
         if claim.expires_at or not spec.rerun:
             self.records_start = True
         if claim.options_json:
-            self.options = options = values.mapping(payloads.decode(claim.options_json), "options")
-            timeout = options.get("timeout", spec.timeout)
-            self.timeout = None if timeout is None else values.seconds(timeout, "timeout")
-            self.attempts_allowed = values.count(options.get("attempts", spec.attempts), "attempts")
+            self.options = options = StoredOptions.decode(claim.options_json)
+            self.attempts_allowed = options.attempts or spec.attempts
+            if options.timeout is not None:
+                self.timeout = None if options.timeout == math.inf else options.timeout
+
+    @property
+    def is_last_attempt(self) -> bool:
+        return self.claim.attempts + 1 >= self.attempts_allowed
+
+    def backoff(self) -> timedelta:
+        """Return the delay before a retry. If the job's own function fails, the default is used."""
+        attempt = self.claim.attempts + 1
+        try:
+            return values.span(self.spec.backoff(attempt), "the result of backoff")
+        except BaseException as error:
+            observers.log(logging.ERROR, self.context(), "has a backoff that failed", error)
+            return timedelta(seconds=Exponential()(attempt))
 
     def wants_isolation(self) -> bool:
-        return bool(self.options.get("isolated", self.spec.is_isolated(self.claim.queue)))
+        own = self.options.isolated
+        return self.spec.is_isolated(self.claim.queue) if own is None else own
 
     def context(self) -> JobContext:
         return JobContext(self)
 
     def arguments(self, *, as_stored: bool = False) -> dict[str, Any]:
-        self._payload_unfit = True
+        self.payload_unfit = True
         handler = self.handler
         arguments = handler.decode(self.claim.payload_json)
         if handler.shapes and not as_stored:  # If they fitted when stored, they have to now.
-            arguments = handler.loaded(arguments, strict="typed" in self.options)
-        self._payload_unfit = False
+            arguments = handler.loaded(arguments, strict=self.options.typed)
+        self.payload_unfit = False
         return arguments
 
     def batch(self) -> Batch | None:
         # Its other fields load on first use, so that an async handler can ask for its jobs.
-        id = self.options.get("batch")
-        joined = self.options.get("batch_joined")
+        id, joined = self.options.batch, self.options.batch_joined
         return Batch.from_db(db.alias(), ["id", "joined"], [id, joined]) if id else None
 
     def record_start(self) -> bool:
@@ -110,7 +125,7 @@ class JobExecution(Execution):
         handler, arguments = self.handler, self.arguments()
         args: list[Any] = [ctx] if handler.takes_context else []
         if handler.wrapper:
-            args += handler.take_positional(arguments, self.options.get("positional", 0))
+            args += handler.take_positional(arguments, self.options.positional)
         return handler.function(*args, **arguments)
 
     def accept_return(self) -> None:
@@ -128,7 +143,7 @@ class JobExecution(Execution):
     def guard_commit(self) -> None:
         if not self.marker_sent:  # The handler may have seen the signal and returned early.
             self.signal.raise_if_aborted()
-        self._encode_result()
+        self.result_json()
         self._committing = True
         self.mark_done()
 
@@ -141,17 +156,15 @@ class JobExecution(Execution):
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
         # If the answer to an earlier COMMIT was lost, we cannot tell, and the row decides.
-        again = self.marker_sent and self._marker_stands()
+        again = self.marker_sent and self.marker_stands()
         self.marker_sent = True
-        seconds = dedupe_seconds_of(self.claim, self.spec)
         # An atomic job's last marker has the result, and commits with any earlier one.
         comes_later = not (self.atomic or self.handler.returns_nothing)
         result_json = PENDING if comes_later else self._result_json
-        success = Success(self.claim, result_json, self.progress_json(), seconds)
+        written = result_json, self.progress_json(), self.detail_json
+        done = Transition(self.claim, self.spec, DONE, *written)
         try:
-            marked = results.mark_done(
-                success, self.lease, self.detail_json, again=again, last=self._committing
-            )
+            marked = results.mark_done(done, self.lease, again=again, last=self._committing)
         except Error as error:
             self._marker_error = error
             raise
@@ -162,12 +175,17 @@ class JobExecution(Execution):
             db.connection().on_commit(self._note_commit)
 
     def note_fenced_out(self) -> None:
-        self._fenced_out = self._fenced_out or not self.signal.aborted
+        self.fenced_out = self.fenced_out or not self.signal.aborted
         abort(self.signal, "lease-lost")
 
-    def _marker_stands(self) -> bool:
+    def marker_stands(self) -> bool:
         """It has committed, or will with a transaction that is still open, such as a TestCase's."""
         return self.committed or compat.awaits_commit(db.connection(), self._note_commit)
+
+    def is_about_marker(self, error: Error) -> bool:
+        """Whether the error came from the marker, or from the commit that follows it."""
+        after_marker = self.marker_sent and self._marker_error is None
+        return self._committing or after_marker or error is self._marker_error
 
     def _note_commit(self) -> None:
         self.committed = True
@@ -178,9 +196,10 @@ class JobExecution(Execution):
     def progress_json(self) -> str | None:
         return self.progress and payloads.encode(self.progress, "progress")
 
-    def _encode_result(self) -> None:
+    def result_json(self) -> str | None:
+        """Encode what the handler has returned, once, and let go of the value."""
         if self.result is None:
-            return
+            return self._result_json
         try:
             self._result_json = dump(self.handler, self.result)
         except Exception as error:
@@ -188,117 +207,4 @@ class JobExecution(Execution):
             observers.log(logging.WARNING, self.context(), f"is done, with no result kept: {why}")
             self._result_json = missing(unstorable(why))
         self.result = None
-
-    def outcome(self, error: BaseException | None) -> Outcome:
-        """Given that the handler has returned, raised `error`, or been aborted."""
-        if self.began is None:
-            return UNSTARTED if error is None else self._raised(error)
-        if self.result is not None:
-            self._encode_result()
-        progress = self.progress and self.progress_json()
-        seconds = self.ended and self.ended - self.began
-        if self.marker_sent and self._marker_stands():
-            return Outcome("marked", self._result_after_marker(error), progress, seconds)
-        if self.interruption:
-            outcome = Outcome("timed-out", failure=failure_of(self.interruption))
-        elif self._fenced_out:
-            outcome = Outcome("fenced-out", failure=failure_of(LeaseLost(_CHANGED_ITSELF)))
-        elif self.signal.reason is not None:
-            outcome = Outcome("stopped" if self.signal.reason == "shutdown" else "revoked")
-        elif error is not None:
-            outcome = self._setback(error) or self._raised(error)
-        elif self.marker_sent:
-            # If the marker did commit, the row says so and the failure is not written.
-            lost = TransactionManagementError("the transaction of mark_done() was rolled back")
-            outcome = Outcome("raised", failure=failure_of(lost))
-        else:
-            return Outcome("returned", self._result_json, progress, seconds)
-        if not self.spec.rerun and self.marker_sent and isinstance(error, Error):
-            # The handler has had its effect, and only the record of that has failed.
-            outcome = outcome._replace(fatal_reason="crashed")
-        return outcome._replace(
-            result_json=self._result_json, progress_json=progress, seconds=seconds
-        )
-
-    def _result_after_marker(self, error: BaseException | None) -> str | None:
-        has_returned = error is None and self.ended
-        if self._result_json or has_returned or self.handler.returns_nothing:
-            return self._result_json
-        how = "was stopped" if error is None else f"raised {type(error).__qualname__}"
-        return missing(f"the handler {how} after mark_done(), and so returned no result")
-
-    def _setback(self, raised: BaseException) -> Outcome | None:
-        """Return the outcome if the error spends no attempt, as when a write of ours has failed."""
-        if self.handler.outlives_process and isinstance(raised, SystemExit):
-            return Outcome("outlived", setback=failure_of(raised))
-        error = errors.gravest(raised, self._is_retried, self.spec.throws)
-        if not isinstance(error, Error):
-            return None
-        # Under SERIALIZABLE, neighbours' markers conflict though their handlers do not.
-        contended = db.vendor().classify(error) == "contention"
-        after_marker = self.marker_sent and self._marker_error is None
-        of_marker = self._committing or after_marker or error is self._marker_error
-        of_checkpoint = self.workflow and error in self.workflow.unrecorded
-        if not (of_checkpoint or (of_marker and contended)):
-            return None
-        what = "a checkpoint" if of_checkpoint else "its completion"
-        why = f"{what} could not be stored ({faults.summary(error)})"
-        setback = failure_of(error)._replace(message=why)
-        return Outcome("contended" if contended else "unrecorded", setback=setback)
-
-    def _raised(self, raised: BaseException) -> Outcome:
-        error = errors.gravest(raised, self._is_retried, self.spec.throws)
-        try:
-            after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
-            delay = None if after is None else values.span(after, "after")
-        except ValueError as unusable:
-            raised = error = self.error = unusable
-            delay = None
-        if isinstance(error, Snooze):
-            return Outcome("snoozed", delay=delay, revision=self.revision)
-        if isinstance(error, Waiting) and self.workflow and self.workflow.wait:
-            return Outcome("waiting", wait=self.workflow.wait)
-        failure = failure_of(raised, error)
-        call = self.workflow.call_behind(error) if self.workflow else None
-        if self.expects(raised):
-            return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
-        outcome = Outcome("raised", failure=failure, delay=delay, revision=self.revision)
-        if call:
-            outcome = outcome._replace(failed_call=call)
-            if isinstance(error, TimeoutError):  # Each retry would end the same.
-                return outcome._replace(fatal_reason="gave-up")
-        if self._payload_unfit:  # It is retried, since a replica with newer code may take it.
-            return outcome._replace(exhausted_reason="invalid-payload")
-        group_is_named = raised is not error and isinstance(raised, self.spec.retry_on)
-        retried = self._is_retried(error) or (group_is_named and not isinstance(error, GiveUp))
-        return outcome if retried else outcome._replace(fatal_reason="gave-up")
-
-    def expects(self, raised: BaseException) -> bool:
-        """Whether the job `throws` it. However wide that is, it covers no error of ours."""
-        if not self.spec.throws or self._payload_unfit or self.signal.aborted:
-            return False
-        error = errors.gravest(raised, self._is_retried, self.spec.throws)
-        if self.workflow and error is self.workflow.halted_with:
-            return False
-        ours = errors.asks_to_run_again(error) or self._broke_under_us(error)
-        return errors.is_listed(error, self.spec.throws) and not ours
-
-    def _broke_under_us(self, error: BaseException) -> bool:
-        """A connection that breaks under our transaction or marker is not the handler's fault."""
-        in_ours = self.atomic or self.marker_sent or self.workflow
-        return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
-
-    def _is_retried(self, error: BaseException) -> bool:
-        if isinstance(error, GiveUp):
-            return False
-        if self._broke_under_us(error):
-            return True
-        # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
-        kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
-        return issubclass(kind, (Retry, Snooze, *self.spec.retry_on)) or isinstance(
-            error, self.spec.retry_on
-        )
-
-
-def dedupe_seconds_of(claim: Claim, spec: JobSpec) -> int:
-    return dedupe_seconds(spec.dedupe_for) if claim.dedupe_key else 0
+        return self._result_json

@@ -10,8 +10,6 @@ from typing import Any
 from .. import signals
 from ..common import current, values
 from ..common.logs import logger
-from ..models import Job
-from ..store.records import Claim
 from .context import Context, JobContext
 
 
@@ -52,14 +50,6 @@ def describe(ctx: Context) -> str:
 def log(level: int, ctx: Context, what: str, error: BaseException | None = None) -> None:
     if logger.isEnabledFor(level):
         logger.log(level, "%s %s", describe(ctx), what, exc_info=error, extra=log_fields(ctx))
-
-
-def log_job(level: int, job: Claim | Job, what: str) -> None:
-    """For a job that has no context, since its handler has ended or was never called."""
-    if logger.isEnabledFor(level):
-        fields = {"task_name": job.name, "job_id": str(job.id), "dedupe_key": job.dedupe_key}
-        fields["correlation_id"] = job.correlation_id or str(job.id)
-        logger.log(level, "Job %s %s %s", job.name, job.id, what, extra=fields)
 
 
 @dataclass(frozen=True)

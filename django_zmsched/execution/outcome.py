@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from ..common import tracebacks
 from ..common.values import UNSTORABLE
-from ..store.jobs.lifecycle import Failure
-from ..store.records import Call, Revision, Wait
+from ..declare.adapters import Revision
+from ..store.records import Call, Failure, Wait
 
 MAX_TRACEBACK = 8000
 
@@ -14,7 +14,7 @@ MAX_TRACEBACK = 8000
 class Outcome(NamedTuple):
     kind: Literal[
         "returned",
-        # Its completion marker has committed, whatever happened afterwards.
+        # Its marker has committed, whatever happened afterwards.
         "marked",
         "raised",
         # It raised an error that it `throws`.
@@ -22,44 +22,38 @@ class Outcome(NamedTuple):
         "snoozed",
         "waiting",
         "timed-out",
-        # A shutdown aborted it.
-        "stopped",
-        # The heartbeat saw that its claim had been taken away.
-        "revoked",
-        # Its own marker found that its claim was gone.
-        "fenced-out",
-        # The database refused its marker or a checkpoint because of another transaction.
-        "contended",
-        # The database could not take a checkpoint.
-        "unrecorded",
         # It was isolated, and its process ended under it.
         "died",
-        # The same, for a job that is to run again after that.
-        "outlived",
+        # Its own marker or checkpoint found that its claim was gone.
+        "fenced-out",
+        # The heartbeat saw that its claim had been taken away.
+        "revoked",
+        # Something else cut it short through no fault of its own, such as a shutdown.
+        "setback",
         "unstarted",
-        # It is isolated, and no process could be started for it.
-        "no-process",
     ]
     result_json: str | None = None
     progress_json: str | None = None
-    #: Time in the handler, if that has ended.
+    detail_json: str | None = None
+    #: How long the handler took, if it has ended.
     seconds: float | None = None
+    #: Whether the marker has stored all that there is to store.
+    is_stored: bool = False
+    #: The error that spends an attempt.
     failure: Failure | None = None
-    #: The reason with which the job is dead at once, or after its last attempt.
+    #: What kept it from starting or from finishing, where that spends none.
+    cause: Failure | None = None
+    #: Whether that cause is likely to stay.
+    is_lasting: bool = False
+    #: The reason with which the job is dead at once, or else after its last attempt.
     fatal_reason: str = ""
     exhausted_reason: str = "attempts-exhausted"
     #: What `Retry` or `Snooze` asked for.
     delay: timedelta | None = None
-    #: Whether it ignored its abort, so that its process had to be killed.
-    killed: bool = False
-    wait: Wait | None = None
-    #: The call whose stored failure it did not catch.
-    failed_call: Call | None = None
-    detail_json: str | None = None
-    #: What the next run gets. With a failure, the handler has granted itself one more attempt.
     revision: Revision | None = None
-    #: The cause, if it was `contended`, `unrecorded` or `outlived`.
-    setback: Failure | None = None
+    wait: Wait | None = None
+    #: The workflow call whose stored failure the handler did not catch.
+    failed_call: Call | None = None
 
 
 UNSTARTED = Outcome("unstarted")

@@ -33,8 +33,8 @@ def require_tables() -> None:
     ):
         where = "" if db.alias() == "default" else f" --database {db.alias()}"
         raise CommandError(f"django_zmsched is not migrated. Run: manage.py migrate{where}")
-    if connection.vendor == "mysql" and not connection.features.has_select_for_update_skip_locked:
-        raise CommandError("This server has no SKIP LOCKED. Use MariaDB 10.6 or MySQL 8, or later.")
+    if why := db.vendor().unsupported(connection):
+        raise CommandError(why)
 
 
 class DatabaseCheck:
@@ -105,7 +105,7 @@ def job_lines(
     served = ", ".join(sorted(queues or declared)) or "default"
     sizes = " and ".join(map(_size_of, crews.shares(registry.jobs, concurrency)))
     yield f"Queues: {served}{'' if queues else ' and any other'}; {sizes} at a time"
-    for pool in () if queues else {spec.handler.pool for spec in specs}:
+    for pool in () if queues else {spec.handler.adapter.pool for spec in specs}:
         if pool:
             usual = ",".join(sorted(pool.usual_queues))
             yield (

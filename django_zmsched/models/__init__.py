@@ -1,9 +1,9 @@
 from .batches import Batch
+from .celery import TaskState as TaskState
 from .cluster import Lease
 from .cluster import NameSample as NameSample
 from .cluster import Replica as Replica
 from .cluster import Sample as Sample
-from .foreign import TaskState as TaskState
 from .jobs import Job
 from .jobs import PausedQueue as PausedQueue
 from .limits import AdmissionRequest as AdmissionRequest

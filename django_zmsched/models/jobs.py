@@ -2,7 +2,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
 from django.db import models, router
@@ -11,6 +11,7 @@ from django.utils.translation import gettext_lazy as _
 from .. import payloads
 from ..common import values
 from ..declare import registry, results
+from ..declare.stored_options import StoredOptions
 from ..exceptions import InvalidPayload
 from .cluster import Replica
 from .schema import ExactCharField, PartialIndex, UnicodeTextField
@@ -25,12 +26,6 @@ DETAIL = ":detail"
 class Progress(NamedTuple):
     done: float
     total: float | None
-
-
-class Operations(Protocol):
-    def cancel(self, which: models.Q) -> int: ...
-    def replay(self, which: models.Q) -> int: ...
-    def send(self, which: models.Q, name: str, value: object, dedupe_key: str | None) -> bool: ...
 
 
 def _is_event(entry: object) -> bool:
@@ -130,8 +125,6 @@ class Job(models.Model):
     created = False
     #: Whether `lifecycle.end` was called on this instance.
     just_ended = False
-    #: Set when the app is ready, since the store is a layer above the models.
-    _operations: ClassVar[Operations]
 
     class Meta:
         verbose_name = _("job")
@@ -222,6 +215,10 @@ class Job(models.Model):
         return payloads.decode(self.metadata_json or "{}")
 
     @property
+    def options(self) -> StoredOptions:
+        return StoredOptions.decode(self.options_json)
+
+    @property
     def result(self) -> Any:
         """What the handler returned. Raises `InvalidPayload` if that could not be kept."""
         return registry.read_result(self.name, self.result_json)
@@ -273,7 +270,9 @@ class Job(models.Model):
 
     def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
         """Send it an event, in the caller's transaction. False if it has finished."""
-        return self._operations.send(models.Q(pk=self.pk), name, value, dedupe_key)
+        from ..enqueueing import api  # The only import that goes up the layers, here and below.
+
+        return api.send(models.Q(pk=self.pk), name, value, dedupe_key)
 
     async def asend(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
         return await sync_to_async(self.send)(name, value, dedupe_key)
@@ -291,18 +290,22 @@ class Job(models.Model):
 
     def cancel(self) -> bool:
         """Cancel the job, in the caller's transaction. False if it has finished."""
-        return self._changed(self._operations.cancel(models.Q(pk=self.pk)))
+        from ..enqueueing import api
+
+        return self._changed(api.cancel(models.Q(pk=self.pk)))
 
     def replay(self) -> bool:
         """Revive a dead job, with its attempts reset. False if it is not dead."""
-        return self._changed(self._operations.replay(models.Q(pk=self.pk)))
+        from ..enqueueing import api
 
-    def _changed(self, count: int) -> bool:
+        return self._changed(api.replay(models.Q(pk=self.pk)))
+
+    def _changed(self, changed: bool) -> bool:
         try:
             self._reload()
         except Job.DoesNotExist:
             return False
-        return bool(count)
+        return changed
 
     def _reload(self) -> "Job":
         self.refresh_from_db(using=router.db_for_write(Job))

@@ -65,6 +65,7 @@ class InboxItem(models.Model):
     - `joined` says that the caller in `name` has asked for this job too.
     - `check` asks housekeeping whether this job is in a deadlock.
     - `member` lists a job under the batch in `job_id`.
+    - `batch` asks housekeeping to look at that batch, which otherwise awaits a member as a child.
     """
 
     job_id = models.UUIDField()

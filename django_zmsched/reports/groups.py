@@ -20,7 +20,7 @@ from .jobs import containing, uuid_in
 
 
 @dataclass
-class Progress:
+class Headcount:
     batch: Batch
     #: Of the members that are not done, and have not been pruned.
     states: Counter[str] = field(default_factory=Counter)
@@ -98,9 +98,9 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
     return found.filter(state=state) if state else found
 
 
-def progress(batches: Sequence[Batch]) -> list[Progress]:
+def progress(batches: Sequence[Batch]) -> list[Headcount]:
     """Done members are most of them, so they are not read."""
-    found = {batch.id: Progress(batch) for batch in batches}
+    found = {batch.id: Headcount(batch) for batch in batches}
     not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
     members = db.rows(Job).filter(not_done, batch_id__in=found)
     for id, state, count in members.values_list("batch_id", "state").annotate(Count("state")):

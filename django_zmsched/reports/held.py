@@ -10,8 +10,8 @@ from django.utils.translation import ngettext
 
 from ..declare.limits import Rate
 from ..models import Job, LimitKey
-from ..store import db
-from ..store.limits import lines, rates
+from ..store import db, lines
+from ..store.limits import rates
 from . import words
 from .jobs import standing
 from .replicas import Cluster

@@ -36,7 +36,7 @@ class Flow:
 
 def read(job: Job) -> Flow:
     events = inbox.unreceived(job.id).order_by("id")
-    links = db.rows(InboxItem).filter(child_id=job.id).order_by("-owned", "id")
+    links = db.rows(InboxItem).filter(child_id=job.id).exclude(name="").order_by("-owned", "id")
     flow = Flow(parents=_jobs([*links.values_list("job_id", flat=True)[:FEW]]))
     flow.events, flow.other_events = list(events[:FEW]), events[FEW:].count()
     if not job.checkpoints:

@@ -19,8 +19,8 @@ _nesting = threading.local()
 
 def drain(observers: Observers, only: Collection[str] | None = None) -> int:
     ran, served = 0, None
-    while served is None or _waiting_strays() - served:
-        served = _waiting_strays()
+    while served is None or _waiting_outsiders() - served:
+        served = _waiting_outsiders()
         # Afresh as well, since a mock may have stood in for a job when the project was first read.
         tasks = registry.load(registry.discover([*registry.project(), *served]))
         if only is not None:
@@ -30,11 +30,11 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
     return ran
 
 
-def _waiting_strays() -> set[DeclaredJob]:
+def _waiting_outsiders() -> set[DeclaredJob]:
     """Not those of earlier tests, whose names and limits may clash with these."""
-    names = registry.strays.keys() - registry.project().jobs.keys()
+    names = registry.outsiders.keys() - registry.project().jobs.keys()
     waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
-    return {registry.strays[name] for name in waiting.values_list("name", flat=True).distinct()}
+    return {registry.outsiders[name] for name in waiting.values_list("name", flat=True).distinct()}
 
 
 def run_eagerly(names: Collection[str]) -> None:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
@@ -17,6 +17,7 @@ from .. import clock as clocks
 from .. import conf
 from ..clock import Clock
 from ..common import values
+from ..common.health import Problem
 from ..common.logs import logger
 from ..models import Replica
 from ..store import clock_steps, db, replicas, samples
@@ -37,7 +38,7 @@ class Member(Protocol):
     def keep_hold(self) -> float:
         """Renew what it holds, and notice what was taken away. Returns when to be called again."""
 
-    def troubles(self) -> Iterator[str]: ...
+    def problems(self) -> Iterator[Problem]: ...
     def wake(self) -> None: ...
 
 
@@ -57,8 +58,7 @@ class Heartbeat:
         #: The members that the row tells the other replicas of.
         self._declared: list[Member] = []
         self._row = Replica(name=self.name)
-        self._sampled: Counter[str] = Counter()
-        self._sampled_by_name: dict[str, Counter[str]] = {}
+        self._sampled: dict[str, samples.Tally] = defaultdict(Counter)
         self._beat_at = time.monotonic()
         self._next_beat = self._next_look = self._recovering_until = -math.inf
         self._reap_pause = 0.0
@@ -136,7 +136,7 @@ class Heartbeat:
         members, row, began = self._members, self._row, clocks.elapsed()
         loads = [member.load() for member in members]
         progress = {id: each for _, reported in loads for id, each in reported.items()}
-        troubles = dict.fromkeys(each for member in members for each in member.troubles())
+        troubles = dict.fromkeys(each.text for member in members for each in member.problems())
         trouble = values.ascii_only("; ".join(troubles))[:2000]
         interval, joined = min(self.lease / 3, 5), members != self._declared
         due = began >= self._next_beat or time.monotonic() - self._beat_at >= interval
@@ -213,14 +213,8 @@ class Heartbeat:
         return math.inf
 
     def _write_sample(self) -> None:
-        totals = self.meter.totals()
-        if fresh := totals - self._sampled:
-            samples.add(self.name, self._row.beat_at, fresh)
-            self._sampled = totals
-        by_name, sampled = self.meter.totals_by_name(), self._sampled_by_name
-        unsampled = {n: new for n in by_name if (new := by_name[n] - sampled.get(n, Counter()))}
-        while unsampled and (
-            added := samples.add_by_name(db.now(), unsampled, self.meter.last_errors)
-        ):
-            sampled |= {name: by_name[name] for name in added}
-            unsampled = {name: new for name, new in unsampled.items() if name not in added}
+        tallies, sampled = self.meter.tallies(), self._sampled
+        fresh = {name: new for name in tallies if (new := tallies[name] - sampled[name])}
+        while fresh and (added := samples.add(self.name, fresh, self.meter.last_errors)):
+            for name in added:
+                sampled[name] += fresh.pop(name)

@@ -13,8 +13,8 @@ from .. import clock as clocks
 from .. import compat
 from ..clock import Clock
 from ..common import threads
+from ..common.health import Problem, Severity, Streak, hang_limit
 from ..common.logs import logger
-from ..common.progress import Progress, hang_limit
 from ..execution.runners.slot_threads import SlotThreads
 from ..store import connections, faults
 
@@ -57,7 +57,7 @@ class Duty:
         self.in_outage = False
         self.failures = 0
         self.retry_at = -math.inf
-        self.progress: Progress | None = None
+        self.streak: Streak | None = None
 
 
 class Loop:
@@ -95,16 +95,15 @@ class Loop:
     def error(self) -> BaseException | None:
         return next((duty.error for duty in self.duties if duty.error is not None), None)
 
-    def hangs(self) -> bool:
+    def problems(self) -> Iterator[Problem]:
         late = time.monotonic() - self._expected_at > hang_limit(self._lease)
-        return (late or not self._thread.is_alive()) and not self._stopping.is_set()
-
-    def failing(self) -> Iterator[str]:
+        if (late or not self._thread.is_alive()) and not self._stopping.is_set():
+            yield Problem(Severity.HUNG, f"the {self.name} loop hangs")
         for duty in self.duties:
             # An outage is not this replica's fault, unless its heartbeat gets through all the same.
             excused_until = self._outage.reachable_since if duty.in_outage else -math.inf
-            if (progress := duty.progress) and (why := progress.lacking(excused_until)):
-                yield f"{duty.name} keeps failing ({why})"
+            if (streak := duty.streak) and (why := streak.lasting(excused_until)):
+                yield Problem(Severity.STALLED, f"{duty.name} keeps failing ({why})")
 
     def _run(self) -> None:
         clocks.given.set(self._clock)
@@ -145,7 +144,7 @@ class Loop:
             traceback.clear_frames(error.__traceback__)
             return pause
         if duty.failures:
-            duty.failures, duty.error, duty.progress = 0, None, None
+            duty.failures, duty.error, duty.streak = 0, None, None
             self._outage.passed(duty.name)
         return delay
 
@@ -160,8 +159,8 @@ class Loop:
             SlotThreads.free_connections()
         elif not was_logged:
             logger.error("%s failed, and will be retried", duty.name.capitalize(), exc_info=error)
-        duty.error, duty.progress = error, duty.progress or Progress(self._lease)
-        duty.progress.failed(faults.summary(error))
+        duty.error, duty.streak = error, duty.streak or Streak(self._lease)
+        duty.streak.failed(faults.summary(error))
         pause = min(0.025 * 2 ** min(duty.failures, 10), 2, self._lease / 8) * random.uniform(
             0.5, 1
         )

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from ..store.samples import Tally
+
 #: The upper bounds, in seconds, of every histogram's buckets. One more bucket takes the rest.
 BOUNDS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
@@ -59,28 +61,17 @@ class Meter:
                 own = self._histograms[tuple(series)]
                 own[:] = map(sum, zip(own, buckets, strict=True))
 
-    def totals(self) -> Counter[str]:
-        """Jobs `done` and `failed`, and by the bound of their due lag, over all names."""
-        totals: Counter[str] = Counter()
+    def tallies(self) -> dict[str, Tally]:
+        """Return what the charts show of each job's name, counted from the replica's start."""
+        tallies: dict[str, Tally] = defaultdict(Counter)
         with self._lock:
             for (metric, *labels), count in self._counts.items():
                 if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
-                    totals["done" if labels[-1] == "done" else "failed"] += count
-            for (metric, *_), buckets in self._histograms.items():
-                if metric == "due_lag":
+                    tallies[labels[0]]["jobs", "done" if labels[-1] == "done" else "failed"] += (
+                        count
+                    )
+            for (metric, name, *_), buckets in self._histograms.items():
+                if metric in ("run", "due_lag"):
                     for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):
-                        totals[str(bound)] += count
-        return totals
-
-    def totals_by_name(self) -> dict[str, Counter[str]]:
-        """Jobs `done` and `failed`, and attempts by the bound of their run time."""
-        totals: dict[str, Counter[str]] = defaultdict(Counter)
-        with self._lock:
-            for (metric, *labels), count in self._counts.items():
-                if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
-                    totals[labels[0]]["done" if labels[-1] == "done" else "failed"] += count
-            for (metric, *labels), buckets in self._histograms.items():
-                if metric == "run":
-                    for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):
-                        totals[labels[0]][str(bound)] += count
-        return totals
+                        tallies[name][metric, str(bound)] += count
+        return tallies

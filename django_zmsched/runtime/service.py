@@ -11,6 +11,7 @@ from .. import clock as clocks
 from .. import compat, conf
 from ..clock import Clock
 from ..common import threads, values
+from ..common.health import Problem, Severity
 from ..common.logs import logger
 from ..common.values import Duration
 from ..execution.base import Execution
@@ -96,31 +97,14 @@ class Service(ABC):
         """Whether a job is running that an abort would leave half done for good."""
         return any(not (each.rerun or each.signal.aborted) for each in self.running())
 
-    def stuck(self) -> list[Execution]:
-        """The handlers that still run, a grace after their timeout or their kill."""
+    def problems(self) -> Iterator[Problem]:
+        """Yield what is wrong with it. Finding that out never asks the database."""
         since = time.monotonic() - self.grace
-        return [
-            each
-            for each in self.running()
-            if each.timed_out_at and each.timed_out_at + each.kill_after <= since
-        ]
-
-    def hangs(self) -> Iterator[str]:
-        """The threads that are blocked. Only a new process frees them."""
-        yield from (f"{each.name} is stuck past its timeout" for each in self.stuck())
+        for each in self.running():
+            if each.timed_out_at and each.timed_out_at + each.kill_after <= since:
+                yield Problem(Severity.STUCK, f"{each.name} is stuck past its timeout")
         for loop in self.all_loops():
-            if loop.hangs():
-                yield f"the {loop.name} loop hangs"
-
-    def stalls(self) -> Iterator[str]:
-        """Each way in which its work makes no progress. Finding out never asks the database."""
-        yield from self.hangs()
-        for loop in self.all_loops():
-            yield from loop.failing()
-
-    def troubles(self) -> Iterator[str]:
-        """Its stalls, and what holds it up that lies outside this process."""
-        return self.stalls()
+            yield from loop.problems()
 
     def all_loops(self) -> list[Loop]:
         return [*self.loops, *filter(None, [self.heartbeat.loop])]

@@ -1,33 +1,39 @@
-"""Batches keep no counter, so that their members finish as cheaply as any job."""
+"""Starts batches, and closes them when their members have finished.
+
+A batch waits as a workflow does: its inbox has a link to a job, whose end is delivered there with a
+notice. But it keeps no result, so it links to one unfinished member at a time, and the others
+finish as cheaply as any job.
+"""
 
 import math
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 from uuid import UUID
 
-from django.db.models import Case, Count, OuterRef, QuerySet, Subquery, When
+from django.db.models import Case, Count, Exists, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.db.models.functions import Coalesce
 
 from .. import payloads
 from ..common import ids
 from ..common.logs import logger
 from ..declare.prepared import Prepared
+from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
-from ..models.jobs import FINISHED, UNFINISHED
-from . import db, faults, wakeups
+from ..models.jobs import UNFINISHED
+from . import db, engines, faults, wakeups
 from .jobs import inserts, results
+from .records import Call
 
-PAGE = 500
+_PAGE = 500
 _CLOSED_AT_A_TIME = 50
-#: A job's `finished_at` is taken before its commit, and usually by less than this.
-_COMMIT_LAG = timedelta(seconds=0.5)
+#: A batch's wait has no name, which tells its inbox items from those of a job's calls.
+_WAIT = Call("", 0, "batch")
 #: Of a callback. These names are a stored format.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
-    *("correlation_id", "limit_key", "options"),
+    *("correlation_id", "limit_key"),
 )
 _LIST_OWN = f"""INSERT INTO {InboxItem._meta.db_table} (job_id, name, state, child_id, place)
     SELECT batch_id, '', 'member', id, id FROM {Job._meta.db_table} WHERE batch_id = %s"""
@@ -49,6 +55,8 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
+        if not _link(batch, batch.created_at):
+            _leave_notices([batch.id], batch.created_at)
         wakeups.announce()
     return batch
 
@@ -79,6 +87,7 @@ def _serialized(callback: Prepared | None) -> str | None:
     if callback is None:
         return None
     kept = {field: getattr(callback, field) for field in _KEPT}
+    kept["options"] = callback.options.as_dict()
     # As text, like the payload, so that closing the batch need not understand users' values.
     metadata = payloads.encode(callback.metadata, "metadata", math.inf)
     return payloads.encode(
@@ -86,63 +95,78 @@ def _serialized(callback: Prepared | None) -> str | None:
     )
 
 
-class Closer:
-    """Finds the batches whose members have all finished, at a cost that many open ones don't raise.
+def _waits() -> QuerySet[InboxItem]:
+    return db.rows(InboxItem).filter(name=_WAIT.name, use=_WAIT.use)
 
-    It looks at the newest, and at those of jobs that have just finished. A round through all, a
-    page at a time, finds what that misses, such as a cancel that took long to commit.
+
+def _link(batch: Batch, now: datetime) -> bool:
+    """Have the batch wait for one of its pending members. Returns False if none can be locked.
+
+    A running member's row is not touched, since under REPEATABLE READ that would fail its marker.
     """
-
-    def __init__(self) -> None:
-        self._finished: list[UUID] = []
-        self._looked_at: datetime | None = None
-        self._round_is_at: UUID | None = None
-
-    def close_finished(self, now: datetime) -> int:
-        if not self._finished:
-            self._finished = self._find(now)
-        some = self._finished[:_CLOSED_AT_A_TIME]
-        del self._finished[:_CLOSED_AT_A_TIME]
-        return sum(map(_close_or_fail, some))
-
-    def _find(self, now: datetime) -> list[UUID]:
-        unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
-        # The ends sort first. Without this bound, PostgreSQL would read its way through them.
-        unfinished = unfinished.filter(state__gte=min(UNFINISHED))
-        # Not Exists, which the planner may turn into a join over every unfinished job.
-        own = Subquery(unfinished.order_by("state").values("state")[:1])
-        found_job = db.rows(Job).filter(pk=OuterRef("child_id")).values("state")
-        others = listed().filter(job_id=OuterRef("pk")).annotate(stands=Subquery(found_job))
-        other = Subquery(others.filter(stands__in=UNFINISHED).values("stands")[:1])
-        waits_for = Coalesce(own, Case(When(joined__gt=0, then=other)))
-        still_open = db.rows(Batch).filter(state="open").annotate(waits_for=waits_for)
-        newest_first = still_open.order_by("-pk").values_list("pk", "waits_for")
-        found = list(newest_first[:PAGE])
-        if len(found) == PAGE:
-            page = list(newest_first.filter(pk__lt=self._round_is_at or found[-1][0])[:PAGE])
-            self._round_is_at = page[-1][0] if len(page) == PAGE else None
-            touched = _of_jobs_finished_since(min(now, self._looked_at or now) - _COMMIT_LAG)
-            for some in db.slices(touched):
-                found += newest_first.filter(pk__in=some)
-            found += page
-        self._looked_at = now
-        return [id for id, waits_for in dict(found).items() if waits_for is None]
+    pending = db.rows(Job).filter(state="pending")
+    others = pending.filter(pk__in=listed().filter(job_id=batch.id).values("child_id"))
+    for members in (pending.filter(batch_id=batch.id), *[others] * bool(batch.joined)):
+        # The lock keeps `deliver` away until the link has committed.
+        for id in db.lock_available(members).values_list("pk", flat=True)[:1]:
+            db.rows(Job).filter(pk=id, awaited_at=None).update(awaited_at=now)
+            engines.current().link(batch.id.hex, _WAIT, [(id.hex, False)])
+            return True
+    return False
 
 
-def _of_jobs_finished_since(instant: datetime) -> list[UUID]:
-    ids: set[Any] = set()
-    for state in FINISHED:
-        jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
-        for seconds in db.distinct(jobs, "dedupe_seconds"):  # Each is one range of the index.
-            recent = jobs.filter(dedupe_seconds=seconds, finished_at__gte=instant)
-            ids.update(recent.values_list("batch_id", flat=True).distinct())
-    return list(ids - {None})
+def _leave_notices(ids: Iterable[UUID], now: datetime) -> None:
+    shared = {"name": _WAIT.name, "use": _WAIT.use, "state": "batch", "notice_at": now}
+    db.rows(InboxItem).bulk_create(InboxItem(job_id=id, **shared) for id in ids)
 
 
-def _close_or_fail(id: UUID) -> bool:
+def follow_notices(now: datetime) -> int:
+    """Close the batches that have a notice, or link them to another member. Returns how many.
+
+    A batch whose unfinished members all run keeps its notice, and is looked at again.
+    """
+    notices = _waits().filter(notice_at__lte=now)
+    is_open = Exists(db.rows(Batch).filter(pk=OuterRef("job_id"), state="open"))
+    if outdated := list(notices.exclude(is_open).values_list("pk", flat=True)[: db.BATCH]):
+        db.retried(db.rows(InboxItem).filter(pk__in=outdated).delete)()
+    noticed = db.rows(Batch).filter(pk__in=notices.values("job_id"), state="open")
+    # Without a member that is unfinished it closes, and with a pending one it can wait for that.
+    movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
+    ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
+    return sum(map(_follow_or_fail, ids[:_CLOSED_AT_A_TIME]))
+
+
+def _first_unfinished_state() -> Coalesce:
+    """Select a batch's `pending` if it has such a member, or else `published` or `running`."""
+    unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
+    # The ends sort first. Without this bound, PostgreSQL would read its way through them.
+    unfinished = unfinished.filter(state__gte=min(UNFINISHED))
+    # Not Exists, which the planner may turn into a join over every unfinished job.
+    own = Subquery(unfinished.order_by("state").values("state")[:1])
+    found_job = db.rows(Job).filter(pk=OuterRef("child_id")).values("state")
+    others = listed().filter(job_id=OuterRef("pk")).annotate(stands=Subquery(found_job))
+    other = Subquery(others.filter(stands__in=UNFINISHED).values("stands")[:1])
+    return Coalesce(own, Case(When(joined__gt=0, then=other)))
+
+
+def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None]:
+    """Give a notice to the batches of one page that wait for nothing, as releases up to 1.1's do.
+
+    Returns how many those were, and `below` for the next page, or None after the last.
+    """
+    is_awaited = Exists(db.rows(Job).filter(pk=OuterRef("child_id"), awaited_at__isnull=False))
+    live = Q(notice_at__isnull=False) | Q(is_awaited, state="awaited")
+    wait = Subquery(_waits().filter(live, job_id=OuterRef("pk")).values("pk")[:1])
+    batches = db.rows(Batch).filter(Q(pk__lt=below) if below else Q(), state="open")
+    page = list(batches.order_by("-pk").values_list("pk", wait)[:_PAGE])
+    db.retried(_leave_notices)(unlinked := [id for id, item in page if item is None], now)
+    return len(unlinked), page[-1][0] if len(page) == _PAGE else None
+
+
+def _follow_or_fail(id: UUID) -> bool:
     """One damaged row must not keep the other batches open."""
     try:
-        return _close(id)
+        return _follow(id)
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
@@ -153,19 +177,27 @@ def _close_or_fail(id: UUID) -> bool:
 
 
 @db.transactional
-def _close(id: UUID) -> bool:
+def _follow(id: UUID) -> bool:
+    """Link a batch to its next member, or else close it. False if it keeps its notice."""
     # Of two replicas that saw the last members end, one gets the lock and finds the batch open.
     batch = db.lock_available(db.rows(Batch).filter(pk=id, state="open")).first()
     if batch is None:
         return False
+    waits = db.rows(InboxItem).filter(
+        pk__in=[*_waits().filter(job_id=id).values_list("pk", flat=True)]
+    )
+    if _link(batch, db.now()):
+        waits.delete()
+        return True
     not_done = batch.jobs.order_by().filter(state__in=[*UNFINISHED, "dead", "cancelled"])
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
-        return False  # A member was replayed in the meantime.
+        return False
     # Read second, so that it has any member that was marked done just before the count.
     pending = list(results.pending().values_list("pk", flat=True))
     if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
         return False
+    waits.delete()
     batch.state, batch.finished_at = "failed" if states else "done", db.now()
     batch.dead, batch.cancelled = states.get("dead", 0), states.get("cancelled", 0)
     if stored := batch.on_failure_json if states else batch.then_json:
@@ -177,8 +209,9 @@ def _close(id: UUID) -> bool:
 def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
-    callback.hex_id, callback.options["batch"] = kept.get("id"), batch.id
-    if batch.joined:  # So that `ctx.batch.jobs` needs no query to be made.
-        callback.options["batch_joined"] = batch.joined
+    options = StoredOptions.from_dict(kept["options"])
+    # With `joined`, `ctx.batch.jobs` needs no query to be made.
+    callback.options = options._replace(batch=batch.id, batch_joined=batch.joined)
+    callback.hex_id = kept.get("id")
     batch.callback_id = inserts.insert(callback).id
     db.rows(Job).filter(pk=batch.callback_id).update(metadata_json=metadata)

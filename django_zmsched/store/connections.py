@@ -4,7 +4,7 @@ import math
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 from django.db import connections
 
@@ -12,8 +12,8 @@ from .. import compat
 from ..common import threads
 from ..common.watchdog import Alarm
 from . import db, vendors
+from .vendors.state import Role, state_of
 
-Role = Literal["loop", "job", "schedule"]
 _CANCEL_SECONDS = 0.5
 
 
@@ -43,7 +43,8 @@ def brief(lease: float) -> Iterator[None]:
 
 def configured(role: Role, lease: float, alias: str | None = None) -> Any:
     connection = compat.new_connection(alias or db.alias())
-    connection.zmsched_role, connection.zmsched_lease = role, lease
+    state = state_of(connection)
+    state.role, state.lease = role, lease
     if role != "job":
         # No heartbeat or schedule may wait for a pool slot, and no LISTEN may reach a borrower.
         connection.settings_dict["OPTIONS"].pop("pool", None)
@@ -70,7 +71,7 @@ def guarded(connection: Any) -> Iterator[None]:
         cuts.append(Alarm(_CANCEL_SECONDS, lambda: _cut(connection)))
         threads.run_once("cancel", vendor.cancel, connection, _CANCEL_SECONDS)
 
-    alarm = Alarm(patience(connection.zmsched_lease), give_up)
+    alarm = Alarm(patience(state_of(connection).lease), give_up)
 
     def each_statement(execute: Callable[..., Any], *args: Any) -> Any:
         alarm.restart()

@@ -19,6 +19,7 @@ from ..declare import registry
 from ..models import Job
 from . import clock_steps, vendors
 from .turnstile import Turnstile
+from .vendors.state import state_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,7 +45,8 @@ def zone_problem(connection: BaseDatabaseWrapper) -> str:
     """Only PostgreSQL stores instants. The others get wall times in the connection's zone."""
     zone, start = connection.timezone, datetime.now(UTC)
     offsets = {(start + timedelta(weeks=n)).astimezone(zone).utcoffset() for n in range(53)}
-    if not zone or connection.vendor == "postgresql" or len(offsets) == 1:
+    vendor = vendors.if_supported(connection)
+    if not zone or (vendor and vendor.stores_instants) or len(offsets) == 1:
         return ""
     return (
         f"DATABASES[{connection.alias!r}] has the TIME_ZONE {zone}, so it stores local times, "
@@ -114,12 +116,12 @@ def write(*, savepoint: bool = True) -> Iterator[None]:
     """A transaction on the write alias, or a part of the caller's."""
     own: Any = connection()
     its_vendor = vendors.of(own)
-    role = None if own.in_atomic_block else getattr(own, "zmsched_role", None)
+    role = None if own.in_atomic_block else state_of(own).role
     turn = _turnstile.turn() if role and its_vendor.has_one_writer else nullcontext()
     with turn, transaction.atomic(own.alias, savepoint):
         its_vendor.take_write_lock(own)
         if role == "loop":
-            its_vendor.limit_idling(own, own.zmsched_lease)
+            its_vendor.limit_idling(own, state_of(own).lease)
         yield
 
 
@@ -138,7 +140,7 @@ def savepoint_if_needed() -> AbstractContextManager[None]:
 
 def in_loop() -> bool:
     """Whether this thread has the private connection of one of our loops."""
-    return getattr(connection(), "zmsched_role", None) == "loop"
+    return state_of(connection()).role == "loop"
 
 
 def require_transaction(method: str) -> None:

@@ -1,15 +1,25 @@
 """What passes between the job table and a worker. A model instance would be too slow."""
 
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ..declare.limits import LimitSpec
-
 #: A job's id, its token and its claim id. Every write of a claim's holder must match all three.
 ClaimKey = tuple[str, int, int]
+
+
+#: The columns of a new job. Those that are absent are NULL, or the same for every new job.
+Row = dict[str, Any]
+
+
+class Holder(NamedTuple):
+    """Whom a claim gives its jobs to."""
+
+    replica: str
+    claim_id: int
+    #: False for a relay, which publishes the jobs and does not run them.
+    to_run: bool = True
 
 
 class Claim(NamedTuple):
@@ -41,28 +51,37 @@ class Claim(NamedTuple):
     def key(self) -> ClaimKey:
         return self[:3]
 
-
-@dataclass(slots=True)
-class Success:
-    claim: Claim
-    result_json: str | None = None
-    progress_json: str | None = None
-    dedupe_seconds: int = 0
-    #: The job's limit, if the next job under its key can simply take its place.
-    limit: LimitSpec | None = None
-
-    @property
-    def written(self) -> tuple[str | None, str | None, int]:
-        return self.result_json, self.progress_json, self.dedupe_seconds
+    def advanced(self) -> "Claim":
+        """Return the claim after one more checkpoint. Progress gives a job its attempts back."""
+        return self._replace(checkpoints=(self.checkpoints or 0) + 1, attempts=0)
 
 
-class Revision(NamedTuple):
-    """What a retry or a snooze changes in its job."""
+class Failure(NamedTuple):
+    kind: str
+    traceback: str
+    class_path: str
+    message: str = ""
 
-    payload_json: str
-    queue: str
-    priority: int
-    options: dict[str, Any]
+
+def aborted(why: str) -> Failure:
+    """Return the cause of a setback that no error of the handler's has brought about."""
+    return Failure("Aborted", why, "django_zmsched.exceptions.Aborted", why)
+
+
+LOST_COMMIT = aborted("the database lost a commit")
+
+
+class Patience(NamedTuple):
+    """How a job is treated whose runs keep being handed back."""
+
+    #: So many in a row spend no attempt.
+    free: int
+    #: Seconds before the third run. They double from there, up to a minute.
+    first_delay: float
+
+
+#: For a cause that comes and goes, such as a deploy; and for one that may well stay.
+PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
 
 
 class Call(NamedTuple):
@@ -81,6 +100,24 @@ class Checkpoint(NamedTuple):
     error_text: str | None = None
     until: datetime | None = None
     finished: bool = True
+
+
+class StepWrite(NamedTuple):
+    """A checkpoint that is to be stored."""
+
+    claim: Claim
+    call: Call
+    point: Checkpoint
+    lease: float
+    #: Whether the call has no row yet.
+    is_new: bool
+    #: Whether this is the last write in the transaction of an atomic step.
+    atomic: bool = False
+    #: How long the step took.
+    seconds: float = 0
+    now: datetime | None = None
+    #: Called in the same transaction, under the fence. It may return another checkpoint to store.
+    first: Callable[[Claim], Checkpoint | None] | None = None
 
 
 class Record(NamedTuple):

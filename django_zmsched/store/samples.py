@@ -1,4 +1,4 @@
-"""The charts' data."""
+"""Writes the charts' data: a row for each job name and period, and one for the replica's minute."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -16,26 +16,17 @@ from . import db
 SLOTS = {timedelta(hours=1): 300, timedelta(days=1): 3600}
 #: An error's type, and its job's id.
 LastError = tuple[str, str]
+#: Counts by a metric and a bucket: `jobs` that are `done` or `failed`, and times (`run`, `due_lag`)
+#: by their upper bound in seconds.
+Tally = Counter[tuple[str, str]]
 
 
-@db.retried
-def add(replica: str, now: datetime, counts: Counter[str]) -> None:
-    """Add to the replica's row of this minute, which nobody else writes."""
-    minute = now.replace(second=0, microsecond=0)
-    sample = db.rows(Sample).filter(minute=minute, replica=replica).first()
-    sample = sample or Sample(minute=minute, replica=replica)
-    lags = Counter(counts)
-    sample.done += lags.pop("done", 0)
-    sample.failed += lags.pop("failed", 0)
-    sample.lags = Counter(sample.lags) + lags
-    sample.save(using=db.alias())
+def add(replica: str, tallies: Mapping[str, Tally], errors: Mapping[str, LastError]) -> set[str]:
+    """Add the tallies of some job names, and return those names.
 
-
-def add_by_name(
-    now: datetime, counts: Mapping[str, Counter[str]], errors: Mapping[str, LastError]
-) -> set[str]:
-    """Returns the names that it has added. The rows of any others are another replica's for now."""
-    names = sorted(counts)[: db.BATCH // len(SLOTS)]
+    It leaves a name whose rows another replica has locked.
+    """
+    now, names = db.now(), sorted(tallies)[: db.BATCH // len(SLOTS)]
     starts = {
         seconds: datetime.fromtimestamp(now.timestamp() // seconds * seconds, UTC)
         for seconds in SLOTS.values()
@@ -54,14 +45,23 @@ def add_by_name(
         held = Counter(row.name for row in locked)
         whole = [row for row in locked if held[row.name] == len(SLOTS)]
         for row in whole:
-            times = Counter(counts[row.name])
-            row.done += times.pop("done", 0)
-            row.failed += (failed := times.pop("failed", 0))
-            row.run_times = Counter(row.run_times) + times
-            if failed and row.name in errors:
+            _add_to(row, "run_times", "run", tally := tallies[row.name])
+            if tally["jobs", "failed"] and row.name in errors:
                 (row.error_type, row.error_job_id), row.error_at = errors[row.name], now
         changing = ["done", "failed", "run_times", "error_type", "error_at", "error_job_id"]
         db.update_each(whole, changing)
-        return {row.name for row in whole}
+        if added := {row.name for row in whole}:
+            own = {"minute": now.replace(second=0, microsecond=0), "replica": replica}
+            sample = db.rows(Sample).filter(**own).first() or Sample(**own)
+            _add_to(sample, "lags", "due_lag", sum(map(tallies.__getitem__, added), Counter()))
+            sample.save(using=db.alias())
+        return added
 
     return add_to_unlocked()
+
+
+def _add_to(row: Sample | NameSample, column: str, metric: str, tally: Tally) -> None:
+    row.done += tally["jobs", "done"]
+    row.failed += tally["jobs", "failed"]
+    times = Counter({bound: count for (of, bound), count in tally.items() if of == metric})
+    setattr(row, column, Counter(getattr(row, column)) + times)

@@ -45,7 +45,7 @@ class Session:
     def __init__(self, connection: Any, *, is_ours: bool) -> None:
         """`is_ours` for the write alias. A project's other databases may be of any kind."""
         self.connection, self._is_ours = connection, is_ours
-        self._vendor = vendors.SUPPORTED.get(connection.vendor)
+        self._vendor = vendors.if_supported(connection)
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
         #: django-tenants keeps a schema on the connection object, and sets it for each cursor.
         self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None

@@ -36,7 +36,7 @@ def announce(*, only_ready: bool = False) -> None:
 
 
 def read(payloads: Iterable[str]) -> set[bool]:
-    """The `only_ready` of each notification from another process. Release 1.0's are empty."""
+    """Return the `only_ready` of each notification that another process has sent."""
     return {each.startswith("ready ") for each in payloads if not each.endswith(_sender())}
 
 

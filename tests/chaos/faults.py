@@ -37,16 +37,18 @@ logging.getLogger("django_zmsched").addFilter(lambda record: 1 / random.randrang
 SABOTAGE = {
     "fence": """
 from django_zmsched.execution.jobs import JobExecution
-from django_zmsched.store.jobs import claims, results
+from django_zmsched.store.engines import sql
+from django_zmsched.store.jobs import results
 # Its look at the signal would hide most of what the fence stops.
-JobExecution.guard_commit = lambda self: (self._encode_result(), self.mark_done())
-claims.FENCE = "id = %s AND 0 < %s AND 0 < %s::bigint"
+JobExecution.guard_commit = lambda self: (self.result_json(), self.mark_done())
+sql.FENCE = "id = %s AND 0 < %s AND 0 < %s::bigint"
 mark_done = results.mark_done
 results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
     "claim-id": """
-from django_zmsched.store.jobs import claims, results
-claims.FENCE = "id = %s AND token = %s AND 0 < %s::bigint"
+from django_zmsched.store.engines import sql
+from django_zmsched.store.jobs import results
+sql.FENCE = "id = %s AND token = %s AND 0 < %s::bigint"
 mark_done = results.mark_done
 results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
 """,
@@ -55,14 +57,14 @@ from django_zmsched.store.jobs import claims
 claims.record_start = lambda claim, rerun: True
 """,
     "containment": """
-from django_zmsched.execution import conclusion
-del conclusion.damaged
+from django_zmsched.runtime.worker import pipeline
+del pipeline.Dead
 """,
     "health": """
 from django_zmsched.runtime.service import Service
 from django_zmsched.runtime.worker.writer import Writer
 Writer.poll = lambda self: 1 / 0
-Service.stalls = lambda self: iter(())
+Service.problems = lambda self: iter(())
 """,
     "cursor": """
 from django_zmsched.store import db
@@ -77,10 +79,9 @@ replicas.reap = lambda: False
     "plain-step": """
 import random
 from django_zmsched.store.workflows import checkpoints
-save = checkpoints.save_step
-checkpoints.save_step = lambda *given, atomic, **how: (
-    (atomic or random.random() < 0.8) and save(*given, atomic=atomic, **how)
-)
+save = checkpoints.save
+is_plain = lambda write: write.call.kind == "step" and write.point.finished and not write.atomic
+checkpoints.save = lambda write: None if is_plain(write) and random.random() < 0.2 else save(write)
 """,
     **{
         guard: f"from tests.model import guards; patches = guards.without({guard!r})"

@@ -37,7 +37,7 @@ def again(request, monkeypatch):
     def run(payload):
         with monkeypatch.context() as patch:
             if request.param == "known":
-                spec = jobspec.spec_of(registry.strays["typed"])
+                spec = jobspec.spec_of(registry.outsiders["typed"])
                 patch.setitem(registry.project().jobs, "typed", spec)
             enqueue("typed", payload)
         drain()

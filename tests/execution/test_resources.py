@@ -81,7 +81,7 @@ def test_what_the_project_sets_on_each_new_connection_stays_and_costs_no_reconne
     opened = []
 
     def set_up(connection, **kwargs):
-        if getattr(connection, "zmsched_role", None) == "job":
+        if state_of(connection).role == "job":
             opened.append(connection.cursor().execute(LITTER[connection.vendor][-1][0]))
 
     task = job(name="writes", atomic=True)(lambda: note("a"))

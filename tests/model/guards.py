@@ -19,17 +19,17 @@ def _checkpoint():
     from django_zmsched.store import db
     from django_zmsched.store.workflows import checkpoints
 
-    save_step = checkpoints.save_step
+    save = checkpoints.save
 
-    def save_if_free(claim, *details, atomic, **options):
-        if atomic:
-            return save_step(claim, *details, atomic=atomic, **options)
+    def save_if_free(write):
+        if write.atomic or write.call.kind != "step" or not write.point.finished:
+            return save(write)
         with db.write():
-            is_free = list(db.lock_available(Job.objects.filter(pk=claim.id)).values("pk"))
+            is_free = list(db.lock_available(Job.objects.filter(pk=write.claim.id)).values("pk"))
         with suppress(LeaseLost):
-            return is_free and save_step(claim, *details, atomic=atomic, **options)
+            return is_free and save(write)
 
-    yield mock.patch.object(checkpoints, "save_step", save_if_free)
+    yield mock.patch.object(checkpoints, "save", save_if_free)
 
 
 def _branch():

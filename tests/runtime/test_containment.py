@@ -27,6 +27,7 @@ from django_zmsched.models import Job, Run
 from django_zmsched.runtime.loop import Duty, Loop, Outage
 from django_zmsched.runtime.scheduler import pool
 from tests.app.tasks import fail, record
+from tests.support import attempts
 from tests.support.scenes import fresh
 from tests.support.waiting import until
 
@@ -195,7 +196,7 @@ def test_a_loop_that_is_killed_amid_a_read_leaves_no_lock_behind(error):
 
 
 def test_claims_that_were_handed_back_are_not_counted_as_started(running, monkeypatch):
-    monkeypatch.setattr("django_zmsched.runtime.worker.backlog.Backlog.ahead", lambda self: 10)
+    attempts.claim_ahead(monkeypatch, 10)
 
     @job(priority=1)
     def first():

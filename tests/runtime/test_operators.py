@@ -4,7 +4,6 @@ from dataclasses import replace
 from datetime import timedelta
 
 import pytest
-from django.db.models import F
 
 from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, cron, interval, job
 from django_zmsched.models import Run, Schedule
@@ -136,14 +135,6 @@ def test_a_pause_owes_nothing_that_a_long_run_had_ruled_out(db, clock, when, exp
     clock.advance(60), scheduler.tick(), clock.advance(190), drain(), clock.advance(10)
     cursors.set_paused(row.name, True), cursors.set_paused(row.name, False), scheduler.tick()
     assert [outcome for _, outcome, _ in history()] == expected
-
-
-def test_owed_instants_that_release_1_0_has_aimed_past_still_run(declare, clock):
-    work = declare("0 * * * *", catch_up="latest")
-    clock.advance(3700), cursors.set_paused("bill", True), cursors.set_paused("bill", False)
-    Schedule.objects.update(fire_at=F("next_at"))
-    work()
-    assert history() == [("00:00", "ran", 1)]
 
 
 def test_disabling_a_schedule_accounts_for_what_it_owed(declare, clock):

@@ -25,9 +25,10 @@ from django_zmsched import (
 from django_zmsched.clock import current as current_clock
 from django_zmsched.models import Job, Replica, Sample
 from django_zmsched.runtime.loop import Duty, Loop, Outage
-from django_zmsched.runtime.worker.backlog import Backlog
+from django_zmsched.runtime.worker.intake import Intake
 from django_zmsched.store import replicas
 from django_zmsched.store.jobs import claims
+from django_zmsched.store.vendors.state import state_of
 from tests.app.models import Effect
 from tests.app.tasks import note, record
 from tests.support.threads import in_thread, uncommitted
@@ -131,7 +132,7 @@ def test_jobs_do_not_reconnect(running, is_async):
     opened = []
 
     def count(connection, **kwargs):
-        opened.append(getattr(connection, "zmsched_role", None))
+        opened.append(state_of(connection).role)
 
     async def write(key):
         await Effect.objects.acreate(key=key)
@@ -300,8 +301,8 @@ def test_slow_jobs_are_not_hoarded_and_an_urgent_one_goes_first(work, monkeypatc
         return Job.objects.filter(token__gt=0).count() > 202
 
     # A busy machine may run the quick ones too slowly for any to be claimed ahead.
-    measured = Backlog.ahead
-    monkeypatch.setattr(Backlog, "ahead", lambda self: measured(self) if hoarded() else 100)
+    measured = Intake._pace_at
+    monkeypatch.setattr(Intake, "_pace_at", lambda *given: measured(*given) if hoarded() else 100)
     enqueue_many(task.prepare(kind) for kind in ["quick"] * 200 + ["slow"] * 500)
     work(task, concurrency=2)
     until(lambda: hoarded() and states() == {"done": 200, "running": 2, "pending": 498})

@@ -1,14 +1,17 @@
 """Mixed loads keep their order, and no backlog delays what is not its own."""
 
 import random
-from datetime import timedelta
 
 import pytest
 
 from django_zmsched import Limit, Worker, batch, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
+from django_zmsched.execution.observers import Observers
 from django_zmsched.models import Batch, Job
+from django_zmsched.runtime.heartbeat import Heartbeat
+from django_zmsched.runtime.worker.housekeeping import Housekeeping
+from django_zmsched.runtime.worker.pipeline import Pipeline
 from django_zmsched.store import batches, db
 from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.store.limits import admission
@@ -101,27 +104,28 @@ def test_a_limit_with_many_keys_does_not_fill_the_queue_ahead_of_others(crowded_
 
 
 def test_many_open_batches_cost_no_more_and_each_still_closes(db, clock, monkeypatch):
-    monkeypatch.setattr(batches, "PAGE", 3)
-    closer = batches.Closer()
+    monkeypatch.setattr(batches, "_PAGE", 3)
+    housekeeping = Housekeeping(Pipeline({}, Heartbeat(clock, 3600), Observers()))
 
     def start(count):
         return [batch([record.using(delay=3600).prepare("a")]) for _ in range(count)]
 
     def turn():
-        return statements(lambda: closer.close_finished(clock.now()))
+        clock.advance(1)
+        return statements(housekeeping.do_all)
 
     def closed():
         return set(Batch.objects.exclude(state="open"))
 
     first, second, *_ = start(7)
-    among_few = turn()
+    _, among_few = turn(), turn()
     start(23)
     assert turn() == among_few
 
-    first.jobs.get().cancel(), turn()
+    first.jobs.get().cancel(), turn(), turn()
     assert closed() == {first}
-    # As a cancel that was committed long after it was made.
-    second.jobs.update(state="cancelled", finished_at=clock.now() - timedelta(minutes=1))
-    for _ in range(10):
+    # As release 1.1 leaves it, so that only the round through the pages can find it.
+    second.jobs.update(state="cancelled", finished_at=clock.now(), awaited_at=None)
+    for _ in range(12):
         turn()
     assert closed() == {first, second}

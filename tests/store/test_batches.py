@@ -6,10 +6,12 @@ from django.db import transaction
 from django.utils import timezone
 
 from django_zmsched import GiveUp, InvalidOption, batch, job
-from django_zmsched.models import Batch, Job
+from django_zmsched.models import Batch, InboxItem, Job
 from django_zmsched.store import batches, pruning, replicas
 from django_zmsched.store.jobs import claims
+from django_zmsched.store.workflows import children
 from django_zmsched.testing import drain, enqueued
+from tests.support import attempts
 from tests.support.threads import in_thread
 
 
@@ -80,9 +82,49 @@ def test_a_callback_takes_no_key():
 def test_a_crash_delays_the_callback_and_does_not_double_it(db):
     start([member.prepare()])
     claims.claim("dead", "default", [member.name], 1)
-    assert batches.Closer().close_finished(timezone.now()) == 0
+    assert children.deliver(now := timezone.now()) + batches.follow_notices(now) == 0
     replicas.reap(), drain()
     assert reports() == [["then", ["done"]]]
+
+
+def test_a_batch_waits_for_one_member_at_a_time_and_leaves_nothing_in_the_inbox(db, clock):
+    start([member.using(delay=60 * (n + 1)).prepare() for n in range(3)])
+    for _ in range(3):
+        assert not reports() and Job.objects.exclude(awaited_at=None).count() == 1
+        assert InboxItem.objects.get().state == "awaited"
+        clock.advance(60), drain()
+    assert reports() == [["then", ["done"] * 3]] and not InboxItem.objects.exists()
+
+
+def test_a_batch_never_writes_to_the_row_of_a_running_member(db):
+    """Under REPEATABLE READ, that member's marker would fail."""
+    start([member.prepare()] * 3)
+    awaited = Job.objects.exclude(awaited_at=None).get()
+    taken = {each.id: each for each in claims.claim("r", "default", [member.name], 3)}
+    for id in [str(awaited.id), *taken.keys() - {str(awaited.id)}]:
+        assert Batch.objects.get().state == "open"
+        attempts.store(attempts.done(taken[id], member))
+        children.deliver(now := timezone.now()), batches.follow_notices(now)
+        assert not Job.objects.exclude(awaited_at=None).exists()
+    assert Batch.objects.get().state == "done"
+
+
+@pytest.mark.parametrize("lost", ["its link", "its notice", "its member"])
+def test_a_batch_that_waits_for_nothing_is_found(db, clock, lost):
+    """Release 1.1 makes no link, and drops a batch's notice."""
+    started = start([member.using(delay=60).prepare()] * 2)
+    awaited = Job.objects.exclude(awaited_at=None)
+    if lost == "its link":
+        InboxItem.objects.all().delete(), awaited.update(awaited_at=None)
+    elif lost == "its notice":
+        awaited.get().cancel(), children.deliver(clock.now())
+        InboxItem.objects.update(notice_at=None)
+    else:
+        awaited.delete()
+    drain(), started.refresh_from_db()
+    assert started.state == "open"
+    clock.advance(60), drain(), started.refresh_from_db()
+    assert started.state == ("failed" if lost == "its notice" else "done")
 
 
 def test_members_are_kept_until_the_callback_has_ended(db, clock):
@@ -100,7 +142,7 @@ def test_members_are_kept_until_the_callback_has_ended(db, clock):
 
 def test_replicas_that_see_the_end_at_once_call_back_once(transactional_db):
     ids = [start([]).id for _ in range(20)]
-    closers = [in_thread(lambda: sum(map(batches._close, ids))) for _ in range(4)]
+    closers = [in_thread(lambda: sum(map(batches._follow, ids))) for _ in range(4)]
     assert sum(each.result(60) for each in closers) == 20 == len(enqueued(report))
 
 

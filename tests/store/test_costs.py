@@ -6,17 +6,15 @@ from django.db import connection
 from django_zmsched import DatabaseLeaseStore, Limit, Scheduler, Worker, cron, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
-from django_zmsched.execution import writing
-from django_zmsched.execution.conclusion import Result
-from django_zmsched.execution.decision import DONE, Decision
-from django_zmsched.execution.outcome import Outcome, failure_of
-from django_zmsched.execution.runners import inline
+from django_zmsched.execution.outcome import failure_of
+from django_zmsched.execution.runners.inline import Inline
 from django_zmsched.models import Job
-from django_zmsched.store import db
+from django_zmsched.store import db, engines
 from django_zmsched.store.jobs import claims, operations, results
 from django_zmsched.store.limits import admission
-from django_zmsched.store.records import Success
+from django_zmsched.store.transitions import DONE, Dead, Transition
 from tests.app.tasks import record
+from tests.support import attempts
 from tests.support.costs import in_a_loop, queries, statements
 from tests.support.threads import uncommitted
 
@@ -41,7 +39,10 @@ def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transacti
     def statements_for(count):
         with queries() as sent:
             taken = claims.claim("replica", "default", ["record"], count)
-            assert (len(taken), results.complete([*map(Success, taken)])) == (count, [])
+            assert (
+                len(taken),
+                results.complete([attempts.done(each, record) for each in taken]),
+            ) == (count, [])
         return len(sent)
 
     enqueue_many(record.prepare("a") for _ in range(502))
@@ -51,18 +52,17 @@ def test_claiming_and_completing_take_no_more_statements_for_more_jobs(transacti
     assert one == many <= most
 
 
-def results_of(count, decision, outcome):
+def results_of(count, fate, **fields):
     enqueue_many(record.prepare("a") for _ in range(count))
     taken = claims.claim("replica", "default", ["record"], count)
-    return [Result(each, spec_of(record), decision, outcome) for each in taken]
+    return [Transition(each, spec_of(record), fate, **fields) for each in taken]
 
 
 @pytest.mark.only("postgresql")
 def test_failures_take_no_more_statements_for_more_jobs(transactional_db):
     def statements_for(count):
-        failed = Outcome("raised", failure=failure_of(ValueError()))
-        batch = results_of(count, Decision("dead", "gave-up"), failed)
-        return statements(lambda: writing.write(batch, 60))
+        batch = results_of(count, Dead("gave-up"), failure=failure_of(ValueError()))
+        return statements(lambda: attempts.store(*batch))
 
     one, many = in_a_loop(lambda: [statements_for(count) for count in (1, 300)])
     assert one == many and Job.objects.filter(state="dead", attempts=1).count() == 301
@@ -70,9 +70,9 @@ def test_failures_take_no_more_statements_for_more_jobs(transactional_db):
 
 def test_a_cancelled_job_does_not_slow_the_rest_of_its_results(transactional_db):
     def statements_for(count):
-        batch = results_of(count, DONE, Outcome("returned"))
+        batch = results_of(count, DONE)
         Job.objects.get(pk=batch[0].claim.id).cancel()
-        return statements(lambda: writing.write(batch, 60))
+        return statements(lambda: attempts.store(*batch))
 
     _, few, many = in_a_loop(lambda: [statements_for(count) for count in (2, 2, 300)])
     assert few == many and Job.objects.filter(state="done").count() == 301
@@ -98,7 +98,7 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
     enqueue_many(record.using(queue=f"q{n % 20}").prepare("a") for n in range(8000))
     worker = Worker([record])._service
     backlog = worker.pipeline.crews[0].backlog
-    monkeypatch.setattr(backlog, "ahead", lambda: 1000)
+    attempts.claim_ahead(monkeypatch, 1000)
 
     def turn():
         sent = statements(worker.claimers[0].poll)
@@ -107,8 +107,8 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
         return sent, {each.claim.queue for each in taken}
 
     sent, queues = zip(*in_a_loop(lambda: [turn() for _ in range(5)]), strict=True)
-    # Four claims, and a look at what is ready before and after them.
-    assert max(sent) <= 6 and len(set().union(*queues)) == 20
+    # A look at what is ready, and four claims.
+    assert max(sent) <= 5 and len(set().union(*queues)) == 20
 
 
 @pytest.mark.parametrize("bulky", ["payload", "metadata"])
@@ -130,7 +130,7 @@ def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):
         scheduler = Scheduler([each(lambda: None) for each in declare], leases=DatabaseLeaseStore())
         scheduler.tick()
         with queries() as sent:
-            scheduler._service.fire_cluster(scheduler._service.cluster)
+            scheduler._service.cluster.poll(scheduler._service.heartbeat)
         scheduler.shutdown()
         return len(sent)
 
@@ -156,7 +156,7 @@ def woken(transactional_db):
         with queries() as sent:
             worker.claimers[0].poll()
         if attempt := worker.pipeline.crews[0].backlog.take():
-            inline.run(attempt), worker.pipeline.crews[0].backlog.finish(attempt)
+            worker.pipeline.crews[0].work(attempt, Inline())
             worker.pipeline.writer.flush()
         return attempt and (attempt.claim.queue, attempt.name), sent
 
@@ -219,8 +219,8 @@ def test_elsewhere_a_claim_walks_the_ready_index_and_does_not_sort(crowded):
 
 
 def test_large_results_are_written_a_few_at_a_time(transactional_db, monkeypatch):
-    sizes, complete = [], results.complete
+    sizes, complete = [], (engine := engines.current()).complete
     monkeypatch.setattr(db, "BATCH_BYTES", 250)
-    monkeypatch.setattr(results, "complete", lambda some: sizes.append(len(some)) or complete(some))
-    writing.write(results_of(7, DONE, Outcome("returned", "1" * 100)), 60)
+    monkeypatch.setattr(engine, "complete", lambda some: sizes.append(len(some)) or complete(some))
+    attempts.store(*results_of(7, DONE, result_json="1" * 100))
     assert max(sizes) == 2 and Job.objects.filter(state="done", result_json="1" * 100).count() == 7

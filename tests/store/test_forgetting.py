@@ -11,21 +11,17 @@ from django.test.utils import CaptureQueriesContext
 
 from django_zmsched import job
 from django_zmsched.declare.jobspec import spec_of
-from django_zmsched.execution import conclusion, writing
 from django_zmsched.execution.context import abort
 from django_zmsched.execution.jobs import JobExecution
-from django_zmsched.execution.observers import Observers
-from django_zmsched.execution.runners import inline
 from django_zmsched.models import Job, Replica, Run
 from django_zmsched.store import db as store
 from django_zmsched.store import replicas
 from django_zmsched.store.jobs import claims, messages, results
-from django_zmsched.store.records import Success
 from django_zmsched.store.schedules import runs
 from django_zmsched.testing import drain
 from tests.app.models import Effect
 from tests.app.tasks import note, record
-from tests.support import scenes
+from tests.support import attempts, scenes
 from tests.support.scenes import fresh
 
 pytestmark = pytest.mark.django_db
@@ -44,7 +40,7 @@ def claim(name="record", replica="one", **options):
 
 
 def finish(execution):
-    writing.write([conclusion.conclude(execution, Observers())], 60)
+    attempts.store(attempts.conclude(execution))
 
 
 @pytest.mark.parametrize("second_holder", ["one", "another"])
@@ -56,16 +52,18 @@ def test_a_token_that_is_given_out_again_makes_another_claim(second_holder):
 
     assert old.token == new.token
     assert claims.revoked([old.key, new.key]) == {old.key: "lease-lost"}
-    assert not results.mark_done(Success(old), 60) and not claims.record_start(old)
-    assert results.complete([Success(old)]) == [] and not claims.record_running_alone(old)
+    assert not results.mark_done(attempts.done(old, record), 60) and not claims.record_start(old)
+    assert not attempts.store(
+        attempts.done(old, record)
+    ).locked and not claims.record_running_alone(old)
     claims.change({old.key}, lambda job, now: pytest.fail("it matched"))
     assert fresh(sent).state == "running"
-    assert results.mark_done(Success(new), 60)
+    assert results.mark_done(attempts.done(new, record), 60)
 
 
 def test_a_marker_matches_a_finished_job_only_for_the_run_that_knows_it_is_its_own():
     record.enqueue("a")
-    success = Success(claim())
+    success = attempts.done(claim(), record)
     assert [results.mark_done(success, 60), results.mark_done(success, 60)] == [True, False]
     assert results.mark_done(success, 60, again=True) and Job.objects.get().attempts == 1
 
@@ -81,7 +79,7 @@ def test_a_job_whose_marker_is_forgotten_runs_again_and_is_not_called_done():
     sent = pay.enqueue()
     execution = JobExecution(claim("pay"), spec_of(pay), 60, print)
     with forgotten():
-        inline.run(execution)
+        attempts.call(execution)
         execution.committed = True
     finish(execution)
 
@@ -95,7 +93,7 @@ def test_a_cancel_that_is_forgotten_spends_no_attempt():
     with forgotten():
         sent.cancel()
         abort(execution.signal, claims.revoked([taken.key])[taken.key])
-    inline.run(execution), finish(execution)
+    attempts.call(execution), finish(execution)
     assert (execution.signal.reason, fresh(sent).state, sent.attempts) == (
         "cancelled",
         "pending",
@@ -107,7 +105,7 @@ def test_a_result_that_is_forgotten_leaves_a_stray_that_is_returned():
     sent = record.enqueue("a")
     taken = claim()
     with forgotten():
-        results.complete([Success(taken)])
+        results.complete([attempts.done(taken, record)])
     assert (claims.return_strays("one", known=[]), fresh(sent).state) == (1, "pending")
 
 
@@ -117,7 +115,10 @@ def test_a_message_that_is_picked_up_on_both_sides_of_a_failover_has_one_effect(
     with forgotten():
         old = messages.pick_up(relayed.id, relayed.token, "celery", ["record"])
     new = messages.pick_up(relayed.id, relayed.token, "celery", ["record"])
-    assert [results.mark_done(Success(each), 60) for each in (old, new)] == [False, True]
+    assert [results.mark_done(attempts.done(each, record), 60) for each in (old, new)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_run_whose_firing_is_forgotten_cannot_pass_its_fence():

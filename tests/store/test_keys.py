@@ -10,7 +10,7 @@ from django.db.models import Q
 
 from django_zmsched import Fixed, Worker, enqueue, enqueue_many, job
 from django_zmsched.models import Job
-from django_zmsched.store.jobs import inserts, operations
+from django_zmsched.store.jobs import claims, inserts, operations
 from django_zmsched.testing import drain, enqueued
 from tests.app.models import Effect
 from tests.app.tasks import note, record
@@ -151,7 +151,7 @@ def test_a_cancelled_job_frees_its_coalesce_key(db):
 
 
 @pytest.mark.parametrize("in_bulk", [False, True])
-def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(running, in_bulk):
+def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(monkeypatch, running, in_bulk):
     @job
     def count():
         return Effect.objects.count()
@@ -163,11 +163,13 @@ def test_a_coalesced_job_sees_the_data_of_every_caller_that_joined(running, in_b
         enqueue_many([joining.prepare()]) if in_bulk else joining.enqueue()
         note("late")
 
+    tries, claim = [], claims.claim
+    monkeypatch.setattr(claims, "claim", lambda *a, **k: (claim(*a, **k), tries.append(a))[0])
     worker = running(Worker([count]))
     with uncommitted(join):
         worker.start()
         if connection.vendor != "sqlite":  # There, the worker waits for the one write lock.
-            until(lambda: worker._service.claimers[0].misses >= 2)
+            until(lambda: len(tries) >= 2)
     assert sent.wait(30).result == 1 and len(enqueued()) == 1
 
 

@@ -12,6 +12,7 @@ from testproject.marketplace import contracts
 from testproject.marketplace.models import Reminder
 from tests.app.models import Effect
 from tests.app.tasks import note, record
+from tests.support import attempts
 from tests.support.waiting import until
 
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -169,7 +170,7 @@ def test_a_change_to_a_job_claimed_ahead(running, change, monkeypatch):
     remind = job(name="remind", atomic=True)(lambda ctx, key: note(key, ctx.due_at))
     blocker_may_end = threading.Event()
     blocker = job(name="blocker", priority=1)(lambda: blocker_may_end.wait(30))
-    monkeypatch.setattr("django_zmsched.runtime.worker.backlog.Backlog.ahead", lambda self: 10)
+    attempts.claim_ahead(monkeypatch, 10)
     monkeypatch.setattr("django_zmsched.runtime.worker.backlog.OVERDUE", 60)
     monkeypatch.setattr("django_zmsched.runtime.worker.backlog.START_WITHIN", 60)
     blocker.enqueue()

@@ -22,16 +22,14 @@ from hypothesis.stateful import (
 
 from django_zmsched import Fixed, job
 from django_zmsched.declare.jobspec import spec_of
-from django_zmsched.execution import conclusion, writing
 from django_zmsched.execution.jobs import JobExecution
-from django_zmsched.execution.observers import Observers
-from django_zmsched.execution.runners import inline
 from django_zmsched.models import Job
 from django_zmsched.store import pruning, replicas
 from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.testing import FakeClock, drain
 from tests.app.models import Effect
 from tests.app.tasks import note
+from tests.support import attempts
 
 KEYS = st.sampled_from("ab")
 DELAYS = st.sampled_from([0, 0, 0, 30, 86400 * 420]).map(lambda each: timedelta(seconds=each))
@@ -170,8 +168,8 @@ class Jobs(RuleBasedStateMachine):
         number, claim = self.unstarted.pop(which % len(self.unstarted))
         execution = JobExecution(claim, spec_of(self.task), 60, print)
         failing[:] = [True] * fails
-        inline.run(execution), failing.clear()
-        result = conclusion.conclude(execution, Observers(on_error=lambda *args: None))
+        attempts.call(execution), failing.clear()
+        result = attempts.conclude(execution)
         owed = self.owed_to(number)
         if self.task is plain or fails:
             verdict = "failed" if fails else "done"
@@ -186,7 +184,7 @@ class Jobs(RuleBasedStateMachine):
     @rule()
     def write_results(self):
         batch, self.unwritten = self.unwritten, []
-        assert not writing.write([result for *_, result in batch], 60).locked
+        assert not attempts.store(*(result for *_, result in batch)).locked
         for number, verdict, _ in batch:
             if (owed := self.owed_to(number)) is None:
                 continue

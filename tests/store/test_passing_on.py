@@ -4,15 +4,12 @@ import pytest
 
 from django_zmsched import Limit, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
-from django_zmsched.execution import writing
-from django_zmsched.execution.conclusion import Result
-from django_zmsched.execution.decision import DONE
-from django_zmsched.execution.outcome import Outcome
 from django_zmsched.models import AdmissionRequest, Job
 from django_zmsched.store import db
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.limits import admission
 from tests.store.test_limits import stages
+from tests.support import attempts
 from tests.support.rows import refusing
 from tests.support.threads import uncommitted
 
@@ -34,7 +31,7 @@ def start(task, count):
 
 
 def finish(task, *taken):
-    writing.write([Result(each, spec_of(task), DONE, Outcome("returned")) for each in taken], 60)
+    attempts.store(*(attempts.done(each, task) for each in taken))
 
 
 def test_the_next_by_priority_takes_the_room():

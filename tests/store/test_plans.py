@@ -1,18 +1,21 @@
 """PostgreSQL's own statements read about as many rows as they change, whatever it knows."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 from django_zmsched import Limit, batch, enqueue_many
 from django_zmsched.declare import limits
+from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
 from django_zmsched.models import Job
-from django_zmsched.store import batches, db
+from django_zmsched.store import batches, db, engines
 from django_zmsched.store.jobs import claims, promotion, results, sweeps
-from django_zmsched.store.limits import lines
-from django_zmsched.store.records import Success
-from django_zmsched.store.vendors import postgres_prepared, postgres_sql
+from django_zmsched.store.transitions import DONE, Transition
+from django_zmsched.store.vendors import postgres_calls, postgres_prepared
+from django_zmsched.store.workflows import children
+from tests.app.tasks import record
 from tests.support.costs import in_a_loop
 
 pytestmark = [pytest.mark.only("postgresql"), pytest.mark.django_db(transaction=True)]
@@ -37,6 +40,10 @@ def fill(many):
     enqueue_many([Prepared("lone", "{}", queue="lone", delay=soon)])
 
 
+def done(claimed, limit=None):
+    return [Transition(each, replace(spec_of(record), limit=limit), DONE) for each in claimed]
+
+
 def work(note):
     def claim(names, most):
         return claims.claim("replica", "default", names, most)
@@ -44,15 +51,18 @@ def work(note):
     note("what is ready", claims.ready_names)
     note("one name", lambda: claim(NAMES[:1], 3))
     taken = note("many names", lambda: claim(NAMES, 100))
-    note("done", lambda: results.complete([*map(Success, taken)]))
+    note("done", lambda: results.complete(done(taken)))
     note("by time", lambda: promotion._promote(db.now(), 1))
     note("lines", lambda: promotion._priorities_due(db.now()))
     note("by queue", lambda: promotion._promote(db.now(), 10, ("lone", 0)))
     note("arrivals", lambda: claims.claim_arrivals("replica", ["lone"], [], ["lone"], 8))
     for limit in LIMITS:
-        note("admitted", lambda one=limit: lines.let_through({one.name: 1}, one.ordered))
-        done = [Success(each, limit=limit) for each in claim([limit.name], 1)]
-        note("passed on", lambda done=done: results.complete(done))
+        note(
+            "admitted",
+            lambda one=limit: engines.current().admit({one.name: 1}, ordered=one.ordered),
+        )
+        ended = done(claim([limit.name], 1), limit)
+        note("passed on", lambda ended=ended: results.complete(ended))
 
 
 def most_rows_read(plan):
@@ -62,7 +72,7 @@ def most_rows_read(plan):
 
 @pytest.mark.parametrize("planned", ["while nearly empty", "blind", "analysed", "unprepared"])
 def test_each_statement_reads_only_what_it_needs(monkeypatch, planned):
-    fetch, last, read = postgres_sql._fetch, [], {}
+    fetch, last, read = postgres_calls._fetch, [], {}
 
     def explain_first(connection, sql, params):
         db.execute("BEGIN")
@@ -85,7 +95,7 @@ def test_each_statement_reads_only_what_it_needs(monkeypatch, planned):
             db.execute(f"ANALYZE {Job._meta.db_table}")
         if planned == "unprepared":
             postgres_prepared.forbid(db.connection())
-        monkeypatch.setattr(postgres_sql, "_fetch", explain_first)
+        monkeypatch.setattr(postgres_calls, "_fetch", explain_first)
         work(note)
 
     in_a_loop(scene)
@@ -96,7 +106,7 @@ def test_each_statement_reads_only_what_it_needs(monkeypatch, planned):
 
 @pytest.mark.parametrize("analysed", ["before any had finished", "afterwards"])
 def test_housekeeping_reads_no_finished_jobs(analysed):
-    """It looks after each write of results for as long as a batch is open."""
+    """It looks after each write of results while the last members of a batch run."""
     read = []
 
     def explain_first(execute, sql, params, *rest):
@@ -113,14 +123,15 @@ def test_housekeeping_reads_no_finished_jobs(analysed):
         db.execute(f"TRUNCATE {Job._meta.db_table} CASCADE")
         batch(Prepared("name", "{}") for _ in range(5000))
         db.execute(f"ANALYZE {Job._meta.db_table}")
-        results.complete([*map(Success, claims.claim("replica", "default", ["name"], 3000))])
+        results.complete(done(claims.claim("replica", "default", ["name"], 3000)))
+        children.deliver(db.now()), claims.claim("replica", "default", ["name"], 2000)
         if analysed == "afterwards":
             db.execute(f"ANALYZE {Job._meta.db_table}")
         with db.connection().execute_wrapper(explain_first):
-            assert batches.Closer().close_finished(sweeps.agenda().now) == 0
+            assert batches.follow_notices(sweeps.agenda().now) == 0
 
     in_a_loop(scene)
-    assert read == [1, 1]
+    assert read == [1, 1, 1]
 
 
 def test_a_session_that_has_lost_its_statements_goes_on_without(transactional_db):

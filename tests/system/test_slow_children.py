@@ -144,14 +144,14 @@ def test_nothing_is_claimed_past_jobs_that_are_being_handed_back(start, tmp_path
     sent = [enqueue("in.thread", {"word": str(n), "gated": n == 9}, priority=n) for n in range(10)]
     slow_writer = f"""
 import django, pathlib, time; django.setup()
-from django_zmsched.execution import writing
-from django_zmsched.runtime.worker.backlog import Backlog
-Backlog.ahead, write = lambda self: 3, writing.write
+from django_zmsched.store.jobs import applying
+from django_zmsched.runtime.worker.intake import Intake
+Intake._pace_at, write = lambda self, now: 3, applying.apply
 def write_slowly(batch, lease):
-    if any(each.decision.step == "unstarted" for each in batch):
+    if any(each.fate.word == "unstarted" for each in batch):
         pathlib.Path({str(tmp_path)!r}, "go").touch(), time.sleep(0.2)
     return write(batch, lease)
-writing.write = write_slowly
+applying.apply = write_slowly
 """
     start("--concurrency=1", prelude=slow_writer)
     assert {each.wait(30).state for each in sent} == {"done"}
@@ -179,15 +179,15 @@ def test_a_job_that_is_handed_back_late_keeps_its_turn(start, tmp_path):
     enqueue("in.thread", {"word": "busy", "gated": True})
     slow_writer = f"""
 import django, pathlib, time; django.setup()
-from django_zmsched.execution import writing
-from django_zmsched.runtime.worker.backlog import Backlog
+from django_zmsched.store.jobs import applying
+from django_zmsched.runtime.worker.intake import Intake
 from tests.app.tasks import wait_for_file
-Backlog.ahead, write = lambda self: 1, writing.write
+Intake._pace_at, write = lambda self, now: 1, applying.apply
 def write_late(batch, lease):
-    if any(each.decision.step == "unstarted" for each in batch):
+    if any(each.fate.word == "unstarted" for each in batch):
         wait_for_file({str(tmp_path)!r}, "go")
     return write(batch, lease)
-writing.write = write_late
+applying.apply = write_late
 """
     start("--concurrency=1", lease=30, prelude=slow_writer), until(words)
     with transaction.atomic():

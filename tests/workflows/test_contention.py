@@ -10,7 +10,6 @@ from django.db import OperationalError, transaction
 
 from django_zmsched import Fixed, Worker, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
-from django_zmsched.execution import conclusion, writing
 from django_zmsched.execution.context import abort
 from django_zmsched.execution.jobs import JobExecution
 from django_zmsched.models import Job, Step
@@ -20,6 +19,7 @@ from django_zmsched.store import faults
 from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.store.workflows import checkpoints
 from django_zmsched.testing import drain
+from tests.support import attempts
 from tests.support.rows import sql
 from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
@@ -58,8 +58,10 @@ def test_a_checkpoint_that_is_never_taken_backs_off_says_why_and_ends(
 ):
     runs = []
 
-    def refuse(*args, **kwargs):
-        raise OperationalError("the disk is full")
+    def refuse(write, save=checkpoints.save):
+        if write.point.finished:
+            raise OperationalError("the disk is full")
+        return save(write)
 
     async def branched(ctx):
         async with asyncio.TaskGroup() as group:
@@ -68,7 +70,7 @@ def test_a_checkpoint_that_is_never_taken_backs_off_says_why_and_ends(
     def plain(ctx):
         ctx.step("s", lambda: runs.append(clock.now()), atomic=kind == "atomic")
 
-    monkeypatch.setattr(checkpoints, "save_step", refuse)
+    monkeypatch.setattr(checkpoints, "save", refuse)
     monkeypatch.setattr(faults, "is_outage", lambda error: "disk" in str(error))
     sent = job(name="flow", attempts=3)(branched if kind == "branch" else plain).enqueue()
     drain()
@@ -112,7 +114,7 @@ def test_a_job_that_every_shutdown_cuts_short_ends_too(db, clock):
         execution = JobExecution(claim, spec_of(task), 60, print)
         execution.began, runs = 1, runs + 1
         abort(execution.signal, "shutdown")
-        writing.write([conclusion.result_of(execution)], 60)
+        attempts.store(attempts.conclude(execution))
     clock.advance(120), drain()
     assert (runs, sent._reload().reason) == (12, "attempts-exhausted")
     assert sent.error_message == "its replica shut down"

@@ -6,7 +6,6 @@ import pytest
 from django.db.models import Q
 
 from django_zmsched import Failed, Limit, Worker, batch, enqueue_many, job
-from django_zmsched.execution import writing
 from django_zmsched.models import Batch, InboxItem, Job
 from django_zmsched.reports import timeline
 from django_zmsched.store import pruning
@@ -14,6 +13,7 @@ from django_zmsched.store.jobs import claims, operations
 from django_zmsched.store.workflows import children, inbox
 from django_zmsched.testing import drain, enqueued
 from tests.app.tasks import note
+from tests.support import attempts
 from tests.workflows import test_model
 from tests.workflows.test_steps import effects
 from tests.workflows.test_waits import _mend, broken, double  # noqa: F401
@@ -92,11 +92,11 @@ def test_a_child_that_is_replayed_while_its_parent_dies_saves_it(db, clock, afte
 
     broken.add(1)
     sent = flow.enqueue()
-    writing.write([run("flow")], 60), writing.write([run("double")], 60)
+    attempts.store(run("flow")), attempts.store(run("double"))
     children.deliver(clock.now()), inbox.wake(clock.now())
     dying = run("flow")
-    broken.clear(), enqueued(double)[0].replay(), writing.write([dying], 60)
-    assert dying.decision.step == "dead" and after(sent).result == 2
+    broken.clear(), enqueued(double)[0].replay(), attempts.store(dying)
+    assert dying.fate.word == "dead" and after(sent).result == 2
 
 
 @job(name="charge", atomic=True)

@@ -15,10 +15,7 @@ from hypothesis.stateful import (
 
 from django_zmsched import Fixed, job
 from django_zmsched.declare.jobspec import spec_of
-from django_zmsched.execution import conclusion, writing
 from django_zmsched.execution.jobs import JobExecution
-from django_zmsched.execution.observers import Observers
-from django_zmsched.execution.runners import inline
 from django_zmsched.models import Job
 from django_zmsched.store import replicas
 from django_zmsched.store.jobs import claims, promotion
@@ -26,6 +23,7 @@ from django_zmsched.store.workflows import children, inbox
 from django_zmsched.testing import FakeClock, drain
 from tests.app.models import Effect
 from tests.app.tasks import note
+from tests.support import attempts
 
 ROUNDS = 3
 
@@ -52,8 +50,8 @@ def flow(ctx):
 
 def run(claim):
     execution = JobExecution(claim, spec_of({"flow": flow, "child": child}[claim.name]), 60, print)
-    inline.run(execution)
-    return conclusion.conclude(execution, Observers())
+    attempts.call(execution)
+    return attempts.conclude(execution)
 
 
 def claim():
@@ -106,7 +104,7 @@ class Workflows(RuleBasedStateMachine):
     @rule()
     def write_results(self):
         batch, self.unwritten = self.unwritten, []
-        writing.write(batch, 60)
+        attempts.store(*batch)
 
     @rule(task=st.sampled_from([children.deliver, inbox.wake]))
     def keep_house(self, task):
@@ -153,7 +151,7 @@ def test_an_event_in_the_instant_in_which_the_job_goes_to_wait(db, clock):
     sent = flow.enqueue()
     waiting = run(*claim())
     sent.send("event"), inbox.wake(clock.now())
-    writing.write([waiting], 60)
+    attempts.store(waiting)
     assert len(claim()) == 1
 
 
@@ -162,8 +160,8 @@ def test_children_that_end_before_their_parent_has_gone_to_wait(db, clock):
     for _ in range(ROUNDS):
         sent.send("event")
     waiting = run(*claim())
-    writing.write([*map(run, claim())], 60), children.deliver(clock.now()), inbox.wake(clock.now())
-    writing.write([waiting], 60)
+    attempts.store(*map(run, claim())), children.deliver(clock.now()), inbox.wake(clock.now())
+    attempts.store(waiting)
     assert len(claim()) == 1
 
 

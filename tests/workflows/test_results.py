@@ -84,7 +84,7 @@ def test_nobody_reads_a_result_before_a_marked_handler_has_returned(running):
     with pytest.raises(InvalidPayload, match="yet to return"):
         _ = member.result
     far = member.finished_at.replace(year=2100)
-    assert not (batches.Closer().close_finished(far) or children.deliver(far))
+    assert not (children.deliver(far) or batches.follow_notices(far))
     go.set()
     assert member.wait(30).result == waiting.wait(30).result == 100
     assert until(lambda: enqueued(summary))[0].wait(30).result == [100] * 3

@@ -9,7 +9,7 @@ from celery import Celery, signals
 
 from ... import conf
 from ...common import values
-from ...declare import sources
+from ...declare import adapters
 from ...signals import job_finished
 from . import internals, relay, takeover
 from .worker_signals import WorkerHooks
@@ -70,8 +70,8 @@ def adopt(
     else:
         takeover.install(adoption := Adoption(app, patterns, beat, immediate))
     adoptions[app] = adoption
-    if _SOURCE not in sources.installed:
-        sources.installed.append(_SOURCE)
+    if _LIBRARY not in adapters.libraries:
+        adapters.libraries.append(_LIBRARY)
         job_finished.connect(_note_end)
         signals.beat_init.connect(_keep_beat_off)
     conf.forget()
@@ -92,7 +92,7 @@ def _keep_beat_off(sender: Any, **signal: object) -> None:
         internals.skip_in_beat(sender, beat.entries(adoption, []).__contains__)
 
 
-class _Source:
+class _Library:
     _hooks: WorkerHooks | None = None
 
     def declarations(self, warnings: list[str], *, thorough: bool) -> Iterable[object]:
@@ -128,4 +128,4 @@ class _Source:
             hooks.stop()
 
 
-_SOURCE = _Source()
+_LIBRARY = _Library()

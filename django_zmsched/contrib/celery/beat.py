@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from celery import Celery, schedules
 from kombu.exceptions import EncodeError
 
-from ...declare.schedulespec import AnyInterval
 from ...exceptions import InvalidSchedule
 from ...triggers import cron, dialect
 from . import internals, messages, options
@@ -70,7 +69,7 @@ def timing_of(app: Celery, given: Any, *, relative: bool = False) -> dict[str, A
         if relative:
             raise InvalidSchedule("relative=True is not supported; use a crontab")
         every = given if isinstance(given, timedelta) else timedelta(seconds=given)
-        return {"every": AnyInterval(every)}
+        return {"every": every}
     if type(given) is schedules.crontab:
         # A `nowfun` is how people give one entry a zone of its own.
         return of_crontab(app, given, given.nowfun().tzinfo if given.nowfun else app.timezone)

@@ -16,14 +16,13 @@ from ...declare import registry, schedulespec
 from ...declare.jobspec import JobSpec
 from ...declare.prepared import prepare
 from ...declare.schedulespec import ScheduleSpec
-from ...enqueueing import api
 from ...models import Run, Schedule
 from ...store import db
 from ...store.jobs import inserts
 from ...store.schedules import cursors, definitions
 from . import beat, disabled_rows, messages, options
 from .adoption import Adoption, adoptions
-from .tasks import CeleryHandler
+from .tasks import CeleryAdapter
 
 
 class Move(NamedTuple):
@@ -113,9 +112,9 @@ class _Row:
             first = self._first_instant(definition)
         if row.clocked or row.one_off:
             dated = {"due_at": first} | ({"expires": options.expiry(expires)} if expires else {})
-            inserts.insert(api.unattended(prepare(spec.name, spec, payload, dated)))
+            inserts.insert(inserts.unattended(prepare(spec.name, spec, payload, dated)))
             return Move(row.name, "job", f"{spec.name} at {_shown(first)}")
-        if row.expires and not isinstance(spec.handler, CeleryHandler):
+        if row.expires and not isinstance(spec.handler.adapter, CeleryAdapter):
             raise ValueError("it has an end date, which a job's schedule cannot have")
         stored = definitions.store(spec.names, row.name, definition, first=first)
         text = f"{spec.name}, {definition.timing(stored.name)}, first at {_shown(first)}"
@@ -127,7 +126,7 @@ class _Row:
         args, kwargs = self._json("args", list), self._json("kwargs", dict)
         headers = self._json("headers", dict)
         route = {each: getattr(row, each) or None for each in ("queue", "exchange", "routing_key")}
-        if not isinstance(spec.handler, CeleryHandler):
+        if not isinstance(spec.handler.adapter, CeleryAdapter):
             queue = options.destination(self._app, route)
             if any(route.values()) and options.our_queue(self._app, queue) != spec.queue:
                 raise ValueError(f"its queue, {queue!r}, is not that of the job {spec.name}")

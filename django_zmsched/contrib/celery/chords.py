@@ -6,8 +6,7 @@ from typing import Any
 from celery import Celery
 from celery.result import ResultSet
 
-from ...store import task_states
-from . import current, internals, messages
+from . import current, internals, messages, task_states
 
 
 def add(chord_id: str, result: Any) -> None:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Run:
+class TaskRun:
     ctx: JobContext
     name: str
     task_id: str
@@ -32,10 +32,10 @@ class Run:
     stands_for: str | None = None
 
 
-run: contextvars.ContextVar[Run | None] = contextvars.ContextVar("zmsched_celery", default=None)
+run: contextvars.ContextVar[TaskRun | None] = contextvars.ContextVar("zmsched_celery", default=None)
 
 
-def run_of(task_id: str) -> Run | None:
+def run_of(task_id: str) -> TaskRun | None:
     return own if (own := run.get()) and own.task_id == task_id else None
 
 

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from celery import signals
@@ -16,7 +16,7 @@ from kombu.common import Broadcast
 from ...common import values
 from ...declare.jobspec import DeclaredJob
 from ...declare.schedulespec import CLUSTER, MARK, Declaration
-from . import beat, bootsteps, disabled_rows, endings, internals, settings
+from . import beat, bootsteps, endings, internals, settings
 from .adoption import BUILT_IN, Adoption
 from .tasks import CeleryJob, job_of
 
@@ -29,7 +29,7 @@ NEVER_SENT = (
 
 @cache
 def import_what_checks_do() -> list[str]:
-    """Run Django's checks, as Celery's worker does. Returns a warning for each that raised.
+    """TaskRun Django's checks, as Celery's worker does. Returns a warning for each that raised.
 
     They import the URLconf, the template tags and more, and with those their tasks and receivers.
     """
@@ -63,9 +63,8 @@ def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob
         shown = beat.shown_name(str(name), entry)
         fired_by[entry.task][shown] = {**entry.given, "name": name}
         given = {**entry.options, "name": shown, "runs": CLUSTER}
-        is_off = partial(disabled_rows.is_turned_off, name)
         kind = "cron" if "cron" in given else "every"
-        declared[entry.task].append(Declaration(kind, given.pop(kind), given, None, is_off))
+        declared[entry.task].append(Declaration(kind, given.pop(kind), given))
     for name, job in found.items():
         setattr(job, MARK, declared[name])
         job.entries = fired_by[name]

@@ -1,7 +1,6 @@
 """Tells Celery of the ends that its tracer cannot see, as a worker's main process would."""
 
 import signal
-from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
@@ -9,15 +8,14 @@ from celery import Celery, signals
 from celery.exceptions import TaskRevokedError
 
 from ... import payloads
-from ...declare import registry
-from ...declare.handlers import Handler
+from ...declare import middleware, registry
+from ...declare.adapters import Adapter
 from ...declare.jobspec import DeclaredJob
 from ...declare.prepared import Prepared
-from ...enqueueing import api, middleware
+from ...enqueueing import api
 from ...models import Job
-from ...store import db, task_states
-from ...store.jobs import lifecycle
-from . import failures, internals, messages, pools
+from ...store import db
+from . import failures, internals, messages, pools, task_states
 from .adoption import Adoption, adoptions
 from .worker_signals import HOSTNAME
 
@@ -43,7 +41,7 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
         return
     # Hooks and errbacks need the task's surroundings, such as its tenant.
     needs_surroundings = job.metadata and middleware.hooks()[1]
-    if task is None or needs_surroundings or messages.PACKED in lifecycle.options(job):
+    if task is None or needs_surroundings or messages.PACKED in job.options.others:
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")
         later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))
         later.correlation_id = job.correlation_id
@@ -58,8 +56,10 @@ class _Reporter(DeclaredJob):
         options = {"name": REPORT, "attempts": 1, "atomic": False, **pools.isolation(app)}
         super().__init__(_report, options)
 
-    def _handler(self) -> Handler:
-        return replace(super()._handler(), pool=pools.of_app(self._app))
+    def _adapter(self) -> Adapter:
+        adapter = Adapter()
+        adapter.pool = pools.of_app(self._app)
+        return adapter
 
 
 def reporter(adoption: Adoption) -> DeclaredJob:
@@ -83,7 +83,7 @@ def _task(name: str) -> Any:
 
 def _tell(task: Any, job: Job) -> None:
     message = messages.of_job(job)
-    message.unpack(task.app, lifecycle.options(job))
+    message.unpack(task.app, job.options)
     error = failures.error_of(job)
     if not isinstance(error, TaskRevokedError):
         failures.report(task, message, error)

@@ -7,9 +7,8 @@ from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostErr
 
 from ...declare import registry
 from ...models import Job
-from ...store import task_states
 from ...store.jobs import lifecycle
-from . import internals
+from . import internals, task_states
 from .messages import Message
 from .worker_signals import HOSTNAME
 
@@ -36,7 +35,7 @@ def error_of(job: Job) -> Any:
     if job.reason == "requested":
         return TaskRevokedError("terminated" if _was_terminated(job) else "revoked")
     if job.error_type == "TimeoutError" and job.timed_out_token is not None:
-        return TimeLimitExceeded(lifecycle.options(job).get("timeout", job.error_message))
+        return TimeLimitExceeded(job.options.timeout or job.error_message)
     why = f"{job.error_type}: {job.error_message}" if job.error_type else job.reason
     return WorkerLostError(why) if job.reason != "gave-up" else Exception(why)
 

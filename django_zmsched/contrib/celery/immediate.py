@@ -11,7 +11,7 @@ from ... import compat, conf
 from ...common.logs import logger
 from ...declare.prepared import Prepared
 from ...models import Job
-from ...store import connections, db, eager
+from ...store import connections, db
 from .adoption import Adoption
 from .messages import Message
 from .options import UNLOCK
@@ -23,7 +23,7 @@ _LOCKING = ("celery_once", "celery_singleton")
 def applies(adoption: Adoption, message: Message) -> bool:
     """Whether it is sent in a transaction that it has to survive."""
     # With EAGER it runs before the caller goes on, and must not run again after a rollback.
-    if eager.is_on() or not compat.in_own_transaction(db.connection()):
+    if conf.settings().eager or not compat.in_own_transaction(db.connection()):
         return False
     name = message.headers["task"]
     bases = type(adoption.app.tasks.get(name)).__mro__

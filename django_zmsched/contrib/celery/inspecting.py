@@ -9,9 +9,9 @@ from django.db.models import Q
 from ...declare import registry
 from ...exceptions import InvalidPayload
 from ...models import Job, Replica
-from ...store import db, task_states
+from ...store import db
 from ...store.jobs import lifecycle, operations
-from . import current, endings, failures, messages, options
+from . import current, endings, failures, messages, options, task_states
 from .adoption import BUILT_IN, Adoption
 from .worker_signals import NODE
 

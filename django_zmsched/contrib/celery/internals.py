@@ -120,7 +120,7 @@ def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
 
 
 def run(app: Celery, task: Any, request: dict[str, Any], args: Any, kwargs: Any) -> tuple[str, Any]:
-    """Run a task as a worker does. Returns its state, and its result or its exception."""
+    """TaskRun a task as a worker does. Returns its state, and its result or its exception."""
     trace._install_stack_protection()  # Or a base class's `__call__` would hide the request.
     # Built each time, and looked up late: Sentry replaces this function, and tests mock `run`.
     tracer = trace.build_tracer(task.name, task, app=app, hostname=request["hostname"])

@@ -12,6 +12,7 @@ from celery import Celery
 from kombu.exceptions import EncodeError
 
 from ... import payloads
+from ...declare.stored_options import StoredOptions
 from ...exceptions import InvalidPayload
 from ...models import Job
 from . import internals, packing
@@ -48,8 +49,8 @@ class Message:
         """If it has a `body`, its arguments and its canvas are empty until `unpack`."""
         return cls(*arguments(payload), **payload[SENT])
 
-    def unpack(self, app: Celery, job_options: Mapping[str, Any]) -> None:
-        if self.body and PACKED not in job_options:
+    def unpack(self, app: Celery, job_options: StoredOptions) -> None:
+        if self.body and PACKED not in job_options.others:
             raise InvalidPayload("its encoded message was not sent through Celery")
         if self.body:
             self.args, self.kwargs, self.canvas = packing.unpack(self.body, app.conf.accept_content)

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import Celery
 
-from ...declare.sources import WorkerPool
+from ...declare.adapters import WorkerPool
 from . import options
 
 #: Each kind of pool, by the words in its name or its class's path.

@@ -14,9 +14,17 @@ from ... import clock
 from ...declare.results import PENDING as RESULT_PENDING
 from ...declare.results import why_missing
 from ...models import Job, TaskState
-from ...store import task_states
-from ...store.jobs import operations
-from . import chords, current, failures, internals, messages, packing, run_states, waiting
+from . import (
+    chords,
+    current,
+    failures,
+    internals,
+    messages,
+    packing,
+    run_states,
+    task_states,
+    waiting,
+)
 from .adoption import Adoption
 from .run_states import PENDING, VALUES, WRITTEN
 
@@ -125,7 +133,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
 
     def on_chord_part_return(self, request: Any, *ending: Any, **more: Any) -> None:
         with suppress(Error):  # The chord's job also looks by itself.
-            operations.wake(task_states.jobs_of(str(request.group)))
+            task_states.wake(str(request.group))
 
     def _forget(self, task_id: str) -> None:
         write(task_id, PENDING)

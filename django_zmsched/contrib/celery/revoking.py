@@ -8,9 +8,8 @@ from celery.exceptions import TaskRevokedError
 from django.db.models import Q
 
 from ...execution.context import JobContext, execution_of
-from ...store import task_states
 from ...store.jobs import lifecycle, operations
-from . import current, failures, messages, results
+from . import current, failures, messages, results, task_states
 
 #: Seconds between two starts, beyond which the jobs that were claimed ahead have had to wait.
 _PAUSE = 0.05

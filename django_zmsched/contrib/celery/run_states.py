@@ -15,10 +15,9 @@ from kombu.exceptions import EncodeError
 from ... import payloads
 from ...exceptions import InvalidPayload
 from ...execution.observers import log
-from ...store import task_states
-from . import current, messages, packing
+from . import current, messages, packing, task_states
 from .adoption import Adoption
-from .current import Run
+from .current import TaskRun
 
 PENDING = {"status": states.PENDING, "result": None}
 #: In a state on the way, its time. The task and its caller keep theirs in different places.
@@ -36,7 +35,7 @@ def later(own: dict[str, Any], others: dict[str, Any] | None) -> dict[str, Any]:
 
 
 @current.outside_event_loop
-def latest(run: Run) -> dict[str, Any]:
+def latest(run: TaskRun) -> dict[str, Any]:
     own = run.meta or PENDING
     kept = task_states.read(run.task_id) if WRITTEN in own else None
     if kept is None or kept.job_id != run.ctx.job_id:
@@ -57,7 +56,9 @@ def unstorable(backend: Any, error: EncodeError) -> dict[str, Any]:
     return {"status": states.FAILURE, "result": backend.prepare_exception(error, "json")}
 
 
-def keep(backend: Any, run: Run, meta: dict[str, Any], chord: str | None, *, in_full: bool) -> None:
+def keep(
+    backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None, *, in_full: bool
+) -> None:
     state, info = meta["status"], meta["result"]
     with suppress(EncodeError):  # What cannot be packed is no JSON either, and is dealt with below.
         meta = packed(backend.app, meta)
@@ -75,7 +76,7 @@ def keep(backend: Any, run: Run, meta: dict[str, Any], chord: str | None, *, in_
     _write(backend, run, meta, chord)
 
 
-def _report(run: Run, info: Any, meta: dict[str, Any]) -> None:
+def _report(run: TaskRun, info: Any, meta: dict[str, Any]) -> None:
     """Most projects name the two numbers so."""
     done, total = map(info.get, ("current", "total")) if isinstance(info, dict) else (0, None)
     counts = all(isinstance(each, int | float) and 0 <= each < 2**63 for each in (done, total))
@@ -90,7 +91,7 @@ def _text(meta: dict[str, Any]) -> str:
         return messages.dumps({**PENDING, "status": meta["status"]})
 
 
-def _write(backend: Any, run: Run, meta: dict[str, Any], chord: str | None) -> None:
+def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) -> None:
     """It never raises: without a backend, a task could return anything, and ran no query."""
     stands = False
     if meta["status"] == states.SUCCESS:
@@ -105,7 +106,7 @@ def _write(backend: Any, run: Run, meta: dict[str, Any], chord: str | None) -> N
         log(logging.WARNING, run.ctx, f"could not store its state: {type(error).__name__}")
 
 
-def leave_as_it_is(adoption: Adoption, run: Run) -> None:
+def leave_as_it_is(adoption: Adoption, run: TaskRun) -> None:
     """After `Ignore` or `replace()`, the job is done and the task has not succeeded."""
     if adoption.keeps_results:
         task_states.leave(run.task_id, _text(latest(run)), run.ctx.job_id)

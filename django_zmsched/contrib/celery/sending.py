@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from ...common import values
+from ...declare import middleware
 from ...declare.prepared import Prepared
-from ...enqueueing import api, middleware
+from ...declare.stored_options import StoredOptions
+from ...enqueueing import api
 from ...exceptions import InvalidOption
 from ...models import Job
 from ...store import db
@@ -68,7 +70,7 @@ def _accept(adoption: Adoption, message: Message) -> None:
         _store(adoption, prepared, message)
 
 
-def _is_next(run: current.Run, message: Message) -> bool:
+def _is_next(run: current.TaskRun, message: Message) -> bool:
     """Whether it is the job's own first message, or its retry. A `replace()` is neither."""
     return (
         not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
@@ -84,18 +86,18 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
         values.queue(options.queue_of(app, name, task, message.queue), "queue"),
         values.integer(options.our_priority(app, message.priority), "priority"),
         # A chord's members find by its id the job that waits for them.
-        dedupe_key=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
-        holds_key=False,  # Celery runs each message, whatever its id.
+        task_id=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
         limit_key=limit.name if (limit := options.limit_of(app, task)) else None,
     )
     limits = options.time_limits(app, task, message.headers.get("timelimit"))
-    prepared.options = options.of_time_limits(*limits)
-    if message.body:
-        prepared.options[messages.PACKED] = True
+    expires = message.instant("expires")
+    prepared.options = StoredOptions(
+        **options.of_time_limits(*limits),
+        expires=expires and values.instant(expires, "expires"),
+        others={messages.PACKED: True} if message.body else {},
+    )
     if eta := message.instant("eta"):
         prepared.due_at = values.instant(eta, "eta")
-    if expires := message.instant("expires"):
-        prepared.options["expires"] = values.instant(expires, "expires")
     return prepared
 
 

@@ -2,21 +2,21 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from celery import signals, states
 from celery.exceptions import WorkerLostError
 
-from ...declare.handlers import Handler
+from ...declare.adapters import Adapter, Revision
 from ...declare.jobspec import DeclaredJob
+from ...declare.stored_options import NO_OPTIONS, StoredOptions
 from ...exceptions import GiveUp, InvalidPayload, Retry, Snooze
 from ...execution.context import JobContext, execution_of
-from ...store.records import Revision
 from . import (
     chords,
     current,
+    disabled_rows,
     failures,
     firing,
     internals,
@@ -30,12 +30,14 @@ from . import (
     worker_signals,
 )
 from .adoption import Adoption
-from .current import Run
+from .current import TaskRun
 from .messages import Message
 from .worker_signals import HOSTNAME
 
 #: The option of a job that has asked for its message to be delivered again.
 _REQUEUED = "requeued"
+#: The attribute in which a `Retry` or a `Snooze` carries the job's next message.
+_REVISION = "revision"
 
 # The error is raised again, and so logged with its job.
 logging.getLogger("celery.app.trace").addFilter(
@@ -43,14 +45,24 @@ logging.getLogger("celery.app.trace").addFilter(
 )
 
 
-@dataclass(frozen=True)
-class CeleryHandler(Handler):
-    job: "CeleryJob"
-    overlaps: ClassVar[bool] = True
+class CeleryAdapter(Adapter):
+    overlaps = takes_any_interval = True
 
-    def decode(self, payload_json: str) -> dict[str, Any]:
-        self.check(payload := messages.decode(payload_json))
-        return dict(payload)
+    def __init__(self, job: "CeleryJob") -> None:
+        self.job = job
+        if task := job.task:
+            self.pool = pools.of_app(job.adoption.app)
+            self.outlives_process = bool(task.acks_late and task.reject_on_worker_lost)
+
+    def decode(self, payload_json: str) -> Any:
+        return messages.decode(payload_json)
+
+    def revision(self, asked: BaseException) -> Revision | None:
+        return vars(asked).get(_REVISION)
+
+    def starts_paused(self, schedule: str) -> bool:
+        entry = self.job.entries.get(schedule)
+        return entry is not None and disabled_rows.is_turned_off(entry["name"])
 
     def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """For a job that has no message yet: what its `apply_async` is going to say."""
@@ -83,16 +95,12 @@ class CeleryJob(DeclaredJob):
         isolation = pools.isolation(adoption.app) if self.task else {}
         super().__init__(self._handle, isolation | options.of_task(adoption.app, name, self.task))
 
-    def _handler(self) -> Handler:
-        own = vars(super()._handler())
-        if task := self.task:
-            own["pool"] = pools.of_app(self.adoption.app)
-            own["outlives_process"] = bool(task.acks_late and task.reject_on_worker_lost)
-        return CeleryHandler(**own, job=self)
+    def _adapter(self) -> Adapter:
+        return CeleryAdapter(self)
 
     def _handle(self, ctx: JobContext, /, **payload: Any) -> Any:
         self.adoption.app.set_current()  # It is per thread.
-        current.run.set(run := Run(ctx, self.name, str(ctx.job_id)))
+        current.run.set(run := TaskRun(ctx, self.name, str(ctx.job_id)))
         if (message := self._message(run, payload)) is None:
             return None
         run.task_id, run.retries = message.id, message.headers["retries"] + ctx.attempt - 1
@@ -120,16 +128,17 @@ class CeleryJob(DeclaredJob):
         run_states.leave_as_it_is(self.adoption, run)
         return None
 
-    def _message(self, run: Run, payload: Mapping[str, Any]) -> Message | None:
+    def _message(self, run: TaskRun, payload: Mapping[str, Any]) -> Message | None:
         """Return what the job is to run, or None if it has only sent that elsewhere."""
         job_options = execution_of(run.ctx).options
         if messages.SENT not in payload:
-            entry = self.entries.get(job_options.get("schedule", ""))
+            entry = self.entries.get(job_options.schedule or "")
             firing.send(self.adoption.app, run.ctx, payload, entry)
             held, run.held = run.held, None
             if held is None:
                 return None
-            payload, job_options = messages.decode(held.payload_json()), {messages.PACKED: True}
+            payload = messages.decode(held.payload_json())
+            job_options = NO_OPTIONS.with_others(**{messages.PACKED: True})
         if self.task is None:
             raise GiveUp(f"{self.name} is no longer an adopted task")
         message = Message.of(payload)
@@ -140,10 +149,10 @@ class CeleryJob(DeclaredJob):
             raise
         return message
 
-    def _request(self, run: Run, message: Message) -> dict[str, Any]:
+    def _request(self, run: TaskRun, message: Message) -> dict[str, Any]:
         execution = execution_of(run.ctx)
         claim = execution.claim
-        again = claim.crashes or claim.setbacks or _REQUEUED in execution.options
+        again = claim.crashes or claim.setbacks or _REQUEUED in execution.options.others
         request = message.request(HOSTNAME, redelivered=bool(again)) | {"retries": run.retries}
         if not internals.is_heard(signals.task_received):
             return request
@@ -153,7 +162,7 @@ class CeleryJob(DeclaredJob):
         )
         return dict(received.request_dict)
 
-    def _trace(self, run: Run, message: Message, request: dict[str, Any]) -> tuple[str, Any]:
+    def _trace(self, run: TaskRun, message: Message, request: dict[str, Any]) -> tuple[str, Any]:
         app = self.adoption.app
         _, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
         try:
@@ -162,7 +171,7 @@ class CeleryJob(DeclaredJob):
         except BaseException as error:
             # Of these a worker's process dies. Any other comes from an errback, after the report.
             is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
-            runs_again = execution_of(run.ctx).handler.outlives_process and isinstance(
+            runs_again = execution_of(run.ctx).handler.adapter.outlives_process and isinstance(
                 error, SystemExit
             )
             if is_fatal and not (runs_again or run.ctx.signal.aborted):
@@ -172,15 +181,15 @@ class CeleryJob(DeclaredJob):
     def _reject(self, ctx: JobContext, message: Message, rejection: Any) -> NoReturn:
         if rejection.requeue and self.task and self.task.acks_late:
             execution = execution_of(ctx)
-            claim, kept = execution.claim, {**execution.options, _REQUEUED: True}
+            kept = execution.options._replace(expires=None).with_others(**{_REQUEUED: True})
+            claim = execution.claim
             priority = options.our_priority(self.adoption.app, message.priority)
-            kept.pop("expires", None)
-            execution.revision = Revision(claim.payload_json, claim.queue, priority, kept)
-            raise Snooze(1) from rejection
+            revision = Revision(claim.payload_json, claim.queue, priority, kept)
+            raise _revising(Snooze(1), revision) from rejection
         failures.report(self.task, message, rejection)
         raise GiveUp(rejection) from rejection
 
-    def _gather(self, run: Run, message: Message) -> None:
+    def _gather(self, run: TaskRun, message: Message) -> None:
         """Gives Celery's task the chord's members, once they have all ended."""
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
@@ -190,7 +199,7 @@ class CeleryJob(DeclaredJob):
         elif message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
 
-    def _retry(self, run: Run, message: Message, asked: Any) -> None:
+    def _retry(self, run: TaskRun, message: Message, asked: Any) -> None:
         ctx, now = run.ctx, self.adoption.app.now()
         delay = max(timedelta(), (message.instant("eta") or now) - now)
         if self.name == options.UNLOCK and message.kwargs.get("max_retries") is None:
@@ -198,10 +207,17 @@ class CeleryJob(DeclaredJob):
         # Stored as of the first attempt, so that a replay counts from there again.
         message.headers["retries"] -= ctx.attempt
         new, execution = sending.prepare(self.adoption, message), execution_of(ctx)
-        outdated = ("expires", _REQUEUED, messages.PACKED)
-        kept = {k: v for k, v in execution.options.items() if k not in outdated} | new.options
-        execution.revision = Revision(new.payload_json, new.queue, new.priority, kept)
-        raise Retry(str(asked or "Retry"), after=delay) from getattr(asked, "exc", None)
+        old = execution.options._replace(expires=None)
+        kept = old.with_others(**{_REQUEUED: None, messages.PACKED: None}).as_dict()
+        merged = StoredOptions.from_dict(kept | new.options.as_dict())
+        revision = Revision(new.payload_json, new.queue, new.priority, merged)
+        retry = _revising(Retry(str(asked or "Retry"), after=delay), revision)
+        raise retry from getattr(asked, "exc", None)
+
+
+def _revising(asked: Exception, revision: Revision) -> Exception:
+    vars(asked)[_REVISION] = revision
+    return asked
 
 
 def _next_look(now: datetime, began: datetime) -> float:

@@ -8,7 +8,8 @@ from celery import exceptions, states
 from django.db.transaction import TransactionManagementError
 
 from ... import compat
-from ...store import db, task_states
+from ...store import db
+from . import task_states
 
 _INTERVAL = 0.05
 

@@ -76,12 +76,8 @@ class EventLoopRunner:
         #: What each stay begins with a copy of. Only the event loop can make it.
         self._clean: contextvars.Context | None = None
 
-    def run(self, slot: "Slot") -> bool:
-        self.run_all([slot])
-        return False
-
-    def run_all(self, slots: Sequence["Slot"]) -> None:
-        """Waking the loop lets go of the GIL, which is too slow to do for each."""
+    def run(self, slots: Sequence["Slot"]) -> None:
+        """Move these slots to the loop at once, since waking it for each would be slow."""
         SharedLoop.get().loop.call_soon_threadsafe(self._start, slots)
 
     def _start(self, slots: Sequence["Slot"]) -> None:
@@ -131,7 +127,7 @@ class _Stay:
             # Tidying connections and telling observers may block, and so belong to a thread.
             if slot.thread or execution.error is not None or execution.signal.aborted:
                 return
-            slot.finish()
+            slot.see_through(None)
             # Handlers that never wait must not keep the loop to themselves.
             if turn % 32 == 0:
                 await asyncio.sleep(0)

@@ -19,9 +19,20 @@ def is_required() -> bool:
     return connection.in_atomic_block or db.vendor().is_private(connection)
 
 
-def run(execution: Execution) -> None:
-    if execution.records_start and not execution.record_start():
-        return
+class Inline:
+    """The runner for `drain()`, for EAGER, and for a `tick()` inside a transaction."""
+
+    def start(self, execution: Execution) -> bool:
+        return not execution.records_start or execution.record_start()
+
+    def call(self, execution: Execution) -> None:
+        _call(execution)
+
+    def clean_up(self, execution: Execution) -> None:
+        """The connections are the caller's, and stay as they are."""
+
+
+def _call(execution: Execution) -> None:
     own = contextvars.Context()
     own.run(clock.given.set, clock.given.get())
     connection = db.connection()

@@ -12,8 +12,9 @@ from django.db.transaction import TransactionManagementError
 from ... import compat
 from ...common.logs import logger
 from ...store import db, faults
-from ...store.connections import Role, configured
+from ...store.connections import configured
 from ...store.sessions import Session
+from ...store.vendors.state import Role
 from .. import errors
 from ..base import Execution
 

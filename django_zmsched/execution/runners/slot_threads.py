@@ -1,5 +1,6 @@
 """The threads that slots borrow. Each keeps its connections from one handler to the next."""
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -9,14 +10,13 @@ from weakref import WeakSet
 from ... import clock as clocks
 from ...clock import Clock
 from ...common import threads
-from ...store.connections import Role
+from ...store.vendors.state import Role
+from ..base import Execution
+from ..calls import call_sync
 from .resources import Resources
-from .thread import ThreadRunner
 
 
 class SlotThread:
-    runner: ThreadRunner
-
     def __init__(self, clock: Clock, resources: Resources) -> None:
         self._clock, self.resources = clock, resources
         #: How many times in a row it has had no connection for a job.
@@ -30,13 +30,17 @@ class SlotThread:
         self._calls.append(call)
         self._stays.put(True)
 
+    def call(self, execution: Execution) -> None:
+        """Call a sync handler, from this thread, in a context that no other handler has had."""
+        self._clean.copy().run(call_sync, execution)
+
     def end(self) -> None:
         self._stays.put(False)
 
     def _serve(self) -> None:
         clocks.given.set(self._clock)
         self.resources.install()
-        self.runner = ThreadRunner()
+        self._clean = contextvars.copy_context()
         try:
             while self._calls or self._stays.get():
                 if self._calls:

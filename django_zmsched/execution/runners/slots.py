@@ -6,26 +6,30 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ...clock import Clock
+from ...common.health import Problem, Severity, hang_limit
 from ...common.logs import logger
-from ...store.connections import Role
-from ..base import Execution
+from ...store.vendors.state import Role
+from ..base import Execution, Runner
 from ..context import abort
-from .base import Runner, Source
+from .base import Source, Work
 from .event_loop import EventLoopRunner, SharedLoop
 from .resources import Resources
 from .slot_threads import SlotThread, SlotThreads
 
 
 class Slot:
-    """It is free, in a thread, or on the event loop. Only that changes it, and anyone may read."""
+    """It is free, in a thread, or on the event loop. Only that changes it, and anyone may read.
+
+    In a thread it is the `Runner` of its execution.
+    """
 
     def __init__(self, slots: "Slots") -> None:
-        self._slots, self._source = slots, slots.source
-        #: From when it is taken until its source has it back.
+        self._slots, self._source, self._work = slots, slots.source, slots.work
+        #: The execution that it has taken, until its owner has seen that through.
         self.current: Execution | None = None
         self.taken_at = 0.0
         self.thread: SlotThread | None = None
-        #: How many handlers its runners have called.
+        #: How many handlers it has called.
         self.called = 0
 
     def take(self) -> Execution | None:
@@ -33,19 +37,43 @@ class Slot:
         self.taken_at, self.current = time.monotonic(), execution
         return execution
 
-    def finish(self) -> None:
+    def see_through(self, runner: Runner | None) -> bool:
+        """Give the current execution to the owner's work, and let go of it. True if it failed."""
         execution = self.current
         assert execution is not None
-        self._source.finish(execution)
-        self.current = None
-        execution.error = None  # Its traceback holds the handler's locals.
+        self._work(execution, runner)
+        # The error's traceback holds the handler's locals.
+        self.current, failed, execution.error = None, execution.error is not None, None
+        return failed
+
+    def start(self, execution: Execution) -> bool:
+        if execution.isolated:  # Its child prepares it, so that we need no connection.
+            return self._children().start(execution)
+        return self.borrow_thread().resources.prepare(execution)
+
+    def call(self, execution: Execution) -> None:
+        self.called += 1
+        if execution.isolated:
+            self._children().call(execution)
+            self.called -= execution.began is None
+        else:
+            self.borrow_thread().call(execution)
+
+    def clean_up(self, execution: Execution) -> None:
+        if execution.lacks_connection:  # Before it is handed back, so that less is claimed.
+            self._slots.resting.add(self)
+        else:
+            execution.error = self.borrow_thread().resources.after_handler(execution.error)
+
+    def _children(self) -> Runner:
+        assert self._slots.in_processes is not None
+        return self._slots.in_processes
 
     def needs_thread(self) -> bool:
         """Before the current execution can start."""
         execution = self.current
         assert execution is not None
-        awaited_here = execution.handler.is_async and not execution.isolated
-        return not awaited_here or execution.records_start or Resources.are_scarce()
+        return not _is_awaited(execution) or execution.records_start or Resources.are_scarce()
 
     def borrow_thread(self) -> SlotThread:
         self.thread = self.thread or self._slots.threads.borrow()
@@ -83,72 +111,64 @@ class Slot:
         self._slots.release(self)
 
     def _run_in_a_row(self, thread: SlotThread) -> bool:
-        """Until the source has no more. False if a runner has taken the slot over instead."""
-        resources = thread.resources
+        """Work until the source has no more. False if the slot has gone to the event loop."""
         while execution := self.current or self.take():
-            if execution.began is None:
-                # Cleared first, since an async handler's slot gives the thread back in `_prepare`.
-                refusals, thread.refusals = thread.refusals, 0
-                runner = self._prepare(execution, thread)
-                if runner and not runner.run(self):
-                    return False
-                if execution.lacks_connection:
-                    thread.refusals = refusals + 1
-                    self._hand_back_and_rest(thread.refusals)
-                    continue
-            error = execution.error = resources.after_handler(execution.error)
-            self.finish()
-            if error is not None:  # The observers of a failure may have queried too.
-                resources.after_handler(None)
+            refusals, thread.refusals = thread.refusals, 0
+            if not _is_awaited(execution):
+                failed = self.see_through(self)
+            elif execution.began is None and self.start(execution):
+                if not Resources.are_scarce():  # Or it keeps the thread that is surely connected.
+                    self._give_back_thread()
+                self._slots.on_event_loop.run([self])
+                return False
+            else:  # It is back from the event loop, or was not fit to go there.
+                self.clean_up(execution)
+                failed = self.see_through(None)
+            if execution.lacks_connection:
+                thread.refusals = refusals + 1
+                self._rest(thread.refusals)
+            elif failed:  # The observers of a failure may have queried too.
+                thread.resources.after_handler(None)
         return True
 
-    def _prepare(self, execution: Execution, thread: SlotThread) -> Runner | None:
-        """Its runner, unless it cannot start."""
-        if execution.isolated:  # Its child prepares it, so that we need no connection.
-            return self._slots.in_processes
-        if not thread.resources.prepare(execution):
-            return None
-        if not execution.handler.is_async:
-            return thread.runner
-        if not Resources.are_scarce():  # Or it keeps the thread that is known to be connected.
-            self._give_back_thread()
-        return self._slots.on_event_loop
-
-    def _hand_back_and_rest(self, refusals: int) -> None:
-        """Meanwhile the slots that have a connection do the work, and less is claimed."""
-        self._slots.resting.add(self)
-        try:
-            self.finish()
-            longest = min(0.1 * 2 ** min(refusals, 8), self._slots.lease / 6, 5)
-            time.sleep(longest * random.uniform(0.5, 1))
-        finally:
-            self._slots.resting.discard(self)
+    def _rest(self, refusals: int) -> None:
+        """Leave the work to the slots that have a connection, for a while."""
+        longest = min(0.1 * 2 ** min(refusals, 8), self._slots.lease / 6, 5)
+        time.sleep(longest * random.uniform(0.5, 1))
+        self._slots.resting.discard(self)
 
     def _give_up_current(self, error: BaseException) -> None:
         """Our own code has raised. What the slot held must not be left without an end."""
+        self._slots.resting.discard(self)
         execution, self.current = self.current, None
         if execution is None:
             return
         if execution.began and not execution.ended:
             execution.error, execution.ended = error, time.monotonic()
         try:
-            self._source.finish(execution)
+            self._work(execution, None)
         finally:
             abort(execution.signal, "shutdown")  # An async handler may still be on the event loop.
 
 
+def _is_awaited(execution: Execution) -> bool:
+    """Whether its handler runs on this process's event loop."""
+    return execution.handler.is_async and not execution.isolated
+
+
 class Slots:
-    """The slots of one source."""
+    """The slots of one owner. They take executions from its `source`, and do its `work` on them."""
 
     def __init__(
         self,
         source: Source,
+        work: Work,
         clock: Clock,
         lease: float,
         role: Role,
         in_processes: Runner | None = None,
     ) -> None:
-        self.source, self.lease, self.in_processes = source, lease, in_processes
+        self.source, self.work, self.lease, self.in_processes = source, work, lease, in_processes
         self.threads, self.on_event_loop = SlotThreads(clock, lease, role), EventLoopRunner(clock)
         self.resting: set[Slot] = set()
         self._slots: list[Slot] = []
@@ -182,7 +202,7 @@ class Slots:
                     return
         finally:
             if threadless:
-                self.on_event_loop.run_all(threadless)
+                self.on_event_loop.run(threadless)
 
     def release(self, slot: Slot, *, fill: bool = True) -> None:
         self._free.append(slot)
@@ -195,18 +215,18 @@ class Slots:
     def started(self) -> int:
         return sum(map(attrgetter("called"), self._slots))
 
-    def stalls(self, limit: float) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         """A handler may take as long as it likes. What comes before and after it may not."""
-        now, awaiting = time.monotonic(), 0
+        now, limit, awaiting = time.monotonic(), hang_limit(self.lease), 0
         for slot in self._slots:
             if (execution := slot.current) is None:
                 continue
-            awaiting += execution.handler.is_async and not execution.isolated
+            awaiting += _is_awaited(execution)
             # A child that is starting has a limit of its own.
             if execution.began is None and not execution.isolated and now - slot.taken_at > limit:
-                yield f"a slot hangs before the start of {execution.name}"
+                yield Problem(Severity.HUNG, f"a slot hangs before the start of {execution.name}")
             elif execution.ended and now - execution.ended > limit:
-                yield f"a slot hangs after the end of {execution.name}"
+                yield Problem(Severity.HUNG, f"a slot hangs after the end of {execution.name}")
         # One handler that blocks the loop is only slow. It does harm once another waits for it.
         if awaiting > 1 and SharedLoop.get().blocked_for() > limit:
-            yield "an async handler blocks the event loop"
+            yield Problem(Severity.HUNG, "an async handler blocks the event loop")

@@ -19,9 +19,9 @@ from typing import Any
 from asgiref.sync import sync_to_async
 
 from ... import conf
+from ...common.logs import log_job
 from ...exceptions import GiveUp
 from ...store.records import Call
-from ..observers import log_job
 from . import bystanders, internals, tasks
 from .history import Ambiguous
 from .run import SHUFFLED, UNDER_TIMEOUT, Workflow

@@ -35,7 +35,7 @@ class History:
         self._moved: dict[tuple[str, str], str] = {}
         self._given_away: set[tuple[str, str]] = set()
         #: The branches that have asked for a call that they had not recorded.
-        self._strayed: set[str] = set()
+        self._diverged: set[str] = set()
         #: By branch, the latest turn among its calls in this run.
         self._latest: dict[str, tuple[float, int]] = defaultdict(lambda: (0, 0))
 
@@ -47,7 +47,7 @@ class History:
         self._callers[name].add(caller)
         label = self._moved.get((name, caller), caller)
         if (record := self._take(name, label)) is None:
-            self._strayed.add(caller)
+            self._diverged.add(caller)
             former = self._former_owner(name, branch, settled) if self._left.get(name) else None
             if former is not None:
                 label = self._moved[name, caller] = former
@@ -95,7 +95,7 @@ class History:
         # The call that was recorded cannot have come after a later one, unless a deploy added that.
         if self._latest[caller.id] > record.turn:
             return False
-        return owner.id in self._strayed or any(caller.id in left for left in self._left.values())
+        return owner.id in self._diverged or any(caller.id in left for left in self._left.values())
 
     @cached_property
     def _answers(self) -> deque[Record]:

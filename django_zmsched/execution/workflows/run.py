@@ -15,8 +15,8 @@ from django.db.transaction import TransactionManagementError
 from ... import compat
 from ...exceptions import GiveUp, LeaseLost, Waiting
 from ...store import db, faults
-from ...store.limits import lines
-from ...store.records import Awaited, Call, Checkpoint, Claim, Wait
+from ...store.limits import starts
+from ...store.records import Awaited, Call, Checkpoint, Claim, StepWrite, Wait
 from ...store.workflows import checkpoints, children
 from .history import Ambiguous, History
 from .tasks import Branch, inside
@@ -118,7 +118,7 @@ class Workflow:
         with self.writing, self.halting(call), self.noting_outages():
             if not self.is_loaded:
                 if self._is_ordered:
-                    lines.hold(self.execution.claim)
+                    starts.hold_line(self.execution.claim)
                 self.history = History(checkpoints.read(self.execution.claim))
                 self._points = {key: each.point for key, each in self.history.records.items()}
                 self.is_loaded = True
@@ -202,18 +202,21 @@ class Workflow:
                 self.unrecorded.append(error)
             raise
 
-    def fenced(self, write: Callable[[Claim], object]) -> None:
-        self.execution.signal.raise_if_aborted()
+    def save(self, call: Call, point: Checkpoint, **how: Any) -> Checkpoint:
+        """Store a checkpoint under the claim's fence. `how` has further fields of `StepWrite`."""
+        execution = self.execution
+        execution.signal.raise_if_aborted()
+        write = StepWrite(execution.claim, call, point, execution.lease, not self.find(call), **how)
         try:
             with self.noting_outages():
-                write(self.execution.claim)
+                return db.retried(checkpoints.save)(write)
         except LeaseLost:
-            self.execution.note_fenced_out()
+            execution.note_fenced_out()
             raise
 
     def note_written(self, call: Call, point: Checkpoint) -> None:
         self._points[call[:2]] = point
-        self.execution.note_checkpoint(claim := checkpoints.advanced(self.execution.claim))
+        self.execution.note_checkpoint(claim := self.execution.claim.advanced())
         if point.finished:
             self.finished.append((call, claim.checkpoints or 0))
 
@@ -222,18 +225,8 @@ class Workflow:
         call: Call,
         point: Checkpoint,
         now: datetime,
-        first: Callable[[Claim], Checkpoint | None] = lambda claim: None,
+        first: Callable[[Claim], Checkpoint | None] | None = None,
     ) -> None:
         """Begin a call, or finish a wait. `first` is in the transaction, and may change `point`."""
-        written = point
-
-        @db.transactional
-        def write_fenced(claim: Claim) -> None:
-            nonlocal written
-            checkpoints.fence(claim, self.execution.lease)
-            written = first(claim) or point
-            checkpoints.save(claim, call, written, now, is_new=self.find(call) is None)
-
         with self.writing:
-            self.fenced(write_fenced)
-            self.note_written(call, written)
+            self.note_written(call, self.save(call, point, now=now, first=first))

@@ -13,7 +13,6 @@ from ... import compat, payloads
 from ...exceptions import Aborted, Failed, GiveUp, InvalidPayload, Retry, Snooze
 from ...store import db
 from ...store.records import Call, Checkpoint
-from ...store.workflows import checkpoints
 from ..errors import is_listed
 from ..outcome import message_of
 from .run import Workflow
@@ -161,6 +160,4 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
 def _record(
     run: Workflow, call: Call, point: Checkpoint, began: float, *, atomic: bool = False
 ) -> None:
-    seconds, lease = time.monotonic() - began, run.execution.lease
-    how = {"atomic": atomic, "is_new": run.find(call) is None}
-    run.fenced(lambda claim: checkpoints.save_step(claim, call, point, seconds, lease, **how))
+    run.save(call, point, atomic=atomic, seconds=time.monotonic() - began)

@@ -10,10 +10,9 @@ from itertools import islice
 from typing import Any
 
 from ... import payloads
-from ...declare import registry
+from ...declare import middleware, registry
 from ...declare.prepared import Prepared
 from ...declare.results import is_typed, why_missing
-from ...enqueueing import api
 from ...exceptions import Failed, GiveUp, InvalidPayload
 from ...models import Job
 from ...store import db
@@ -129,7 +128,7 @@ class Children(Wait):
 
     def begin(self, run: Workflow, call: Call, now: datetime) -> None:
         """Enqueue the children. With none, the call has finished."""
-        jobs = list(islice(api.each_outgoing(self._jobs), children.MOST + 1))
+        jobs = list(islice(middleware.each_outgoing(self._jobs), children.MOST + 1))
         claim, limit = run.execution.claim, run.execution.spec.limit
         if len(jobs) + children.of(claim.id).count() > children.MOST:
             raise GiveUp(f"a job has at most {children.MOST:,} children")

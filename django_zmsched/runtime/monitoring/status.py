@@ -23,13 +23,9 @@ class Status:
 
     def write(self, path: Path) -> None:
         draft = path.with_suffix(".draft")
-        fields = asdict(self)
-        # A supervisor of release 1.0, whose children have been upgraded on disk, reads this key.
-        fields["ailments"] = fields.pop("stalls")
-        draft.write_text(json.dumps(fields))
+        draft.write_text(json.dumps(asdict(self)))
         draft.replace(path)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_text())
-        return cls(stalls=fields.pop("ailments"), **fields)
+        return cls(**json.loads(path.read_text()))

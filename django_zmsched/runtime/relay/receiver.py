@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from ...common.health import Problem
 from ...common.logs import logger
-from ...declare import registry
-from ...enqueueing import middleware
+from ...declare import middleware, registry
 from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners.event_loop import require_real_threads
@@ -98,7 +98,6 @@ class Receiver(Service):
     def _serve_deliveries(self) -> float:
         pipeline, deliveries = self._pipeline, list(self.deliveries)
         backlog = pipeline.crews[0].backlog
-        backlog.low_water = math.inf  # So that the end of any job wakes this loop.
         held = pipeline.held()
         for delivery in deliveries:
             if delivery.claim and delivery.claim not in held:
@@ -131,7 +130,7 @@ class Receiver(Service):
         if len(crew.slots) <= len(crew.backlog.unfinished):
             crew.slots.add()
         # The relay has put it through a limit. If our code differed, each would send it back.
-        crew.backlog.put(pipeline.accept(crew, [claim], refile=False))
+        crew.offer(pipeline.accept(crew, [claim], refile=False))
         return math.inf
 
     def running(self) -> Sequence[Execution]:
@@ -147,10 +146,9 @@ class Receiver(Service):
             delivery.over.set()
         self.heartbeat.leave(self)
 
-    def stalls(self) -> Iterator[str]:
-        yield from super().stalls()
-        yield from self._pipeline.hangs()
-        yield from self._pipeline.stalls()
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        yield from self._pipeline.problems()
 
     def serves(self) -> dict[str, Any]:
         return {"fleet": True}

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from ... import clock, conf
+from ...common.health import Streak
 from ...common.logs import logger
-from ...common.progress import Progress
 from ...declare.registry import Registry
 from ...declare.schedulespec import CLUSTER
 from ...execution.observers import Skipped
@@ -16,9 +16,10 @@ from ...store.schedules import cursors, definitions, rewinding
 from ...store.schedules.cursors import Due
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
+from . import firing
 from .active import ActiveRuns
 from .executions import ClusterExecution
-from .firing import Fired, Firing
+from .firing import Fired, Firer
 from .held_lease import HeldLease
 from .pool import RunPool
 
@@ -29,9 +30,7 @@ class ClusterSchedules:
     def __init__(self, registry: Registry, leases: LeaseStore, pool: RunPool, lease: float) -> None:
         self.specs = {name: s for name, s in registry.schedules.items() if s.runs == CLUSTER}
         self.active = ActiveRuns(leases)
-        self.lease_store_progress = Progress(lease)
-        #: Whether the last call of `fire` moved a cursor, so that more may be due at once.
-        self.advanced = False
+        self.lease_store_streak = Streak(lease)
         self._registry, self._leases, self._pool = registry, leases, pool
         self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
         #: An injected clock may be advanced before the first look at the database.
@@ -52,7 +51,6 @@ class ClusterSchedules:
         if peers == self.synced_among and elapsed < self._next_sync and step == self._step_seen:
             return
         rewinding.revive()
-        cursors.revive_owed()
         self._step_seen = step
         specs = list(self.specs.values())
         in_force = definitions.sync(specs, self._first_seen) if specs else {}
@@ -68,38 +66,59 @@ class ClusterSchedules:
         self.synced_among, self._first_seen = peers, None
         self._foreign.clear()
 
-    def next_look(self, after: datetime | None = None) -> tuple[datetime, datetime | None]:
-        return cursors.next_look(self._ignored(), after)
+    def poll(self, heartbeat: Heartbeat) -> float:
+        """Fire a batch of what is due, and start its runs. Returns when to look again."""
+        pause = conf.settings().poll_interval
+        now, look = cursors.next_look(self._ignored(), None)
+        is_due = look and look <= now
+        try:
+            if is_due and self._fire(now, heartbeat):
+                # With no thread to spare, let the other replicas have the first go at the rest.
+                return 0.1 if self._pool.full else 0
+        finally:
+            self._pool.start_waiting()
+        self._report_fired_elsewhere(now)
+        if is_due:  # Another replica has the row. Look again soon, to learn the next instant.
+            pause, (now, look) = min(pause, 0.25), cursors.next_look(self._ignored(), now)
+        return min(pause, (look - now).total_seconds()) if look else pause
+
+    def fire_all(self, by: datetime, heartbeat: Heartbeat) -> None:
+        """Fire all that is due by that time, and leave its runs waiting in the pool."""
+        while self._fire(by, heartbeat):
+            pass
+        self._report_fired_elsewhere(by)
 
     def _ignored(self) -> set[str]:
         return self._foreign | {self.specs[name].fingerprint for name in self.active.suspended()}
 
-    def fire(self, by: datetime, heartbeat: Heartbeat) -> Iterator[ClusterExecution | Skipped]:
-        """Fire a batch of what is due. Yields the runs to start, and the instants that get none."""
+    def _fire(self, by: datetime, heartbeat: Heartbeat) -> bool:
+        """Fire a batch. Returns whether a cursor has moved, so that more may be due at once."""
         due = cursors.due(by, self._ignored())
         foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
         self._foreign |= foreign
         if any(each.fingerprint in foreign and each.name in self.specs for each in due):
             self._next_sync = min(self._next_sync, clock.elapsed() + 1)
         due = [each for each in due if each.fingerprint not in foreign]
-        self.advanced = bool(foreign)
+        advanced = bool(foreign)
         # Those that cannot move, for a lease or a run, must not hide the ones behind them.
-        while due and not self.advanced:
+        while due and not advanced:
             seen: set[str] = set()
             for fired in self._fire_despite_bad_rows(due, by, heartbeat):
-                yield from self._follow_up(fired, heartbeat)
+                self._follow_up(fired, heartbeat)
                 seen |= fired.cursors.keys()
-                self.advanced |= fired.advanced
+                advanced |= fired.advanced
             due = [each for each in due if seen and each.name not in seen]
+        return advanced
 
     def _fire_despite_bad_rows(
         self, due: Sequence[Due], by: datetime, heartbeat: Heartbeat
     ) -> Iterator[Fired]:
-        firing = Firing(self._registry, self._leases, heartbeat.name, heartbeat.lease)
+        replica = heartbeat.name, heartbeat.lease, set(self.active.names), heartbeat.recovering
+        firer = Firer(self._registry, self._leases, *replica)
         committed: list[Fired] = []
 
         def fire(some: Sequence[Due]) -> None:
-            committed.append(firing.fire(some, by, set(self.active.names), heartbeat.recovering))
+            committed.append(firing.fire(firer, some, by))
 
         failure: Exception | None = None
         try:
@@ -117,20 +136,18 @@ class ClusterSchedules:
         if failure:
             raise failure
 
-    def _follow_up(
-        self, fired: Fired, heartbeat: Heartbeat
-    ) -> Iterator[ClusterExecution | Skipped]:
+    def _follow_up(self, fired: Fired, heartbeat: Heartbeat) -> None:
         for record in fired.starts:
-            yield self._execution_of(record, heartbeat, fired.asked_at)
+            self._pool.add(self._execution_of(record, heartbeat, fired.asked_at))
         if fired.starts:
-            self.lease_store_progress.made()
+            self.lease_store_streak.ended()
         for error in fired.store_errors.values():
-            self.lease_store_progress.failed(type(error).__name__)
+            self.lease_store_streak.failed(type(error).__name__)
         for skipped in fired.skipped:
             if self._is_news(skipped):
                 if cause := fired.store_errors.get(skipped.name):
                     logger.error("The lease store failed for %s", skipped.name, exc_info=cause)
-                yield skipped
+                self._pool.skip(skipped)
         self._expected |= {n: at for n, at in fired.cursors.items() if n in self._expected}
 
     def _execution_of(self, record: Run, heartbeat: Heartbeat, asked_at: float) -> ClusterExecution:
@@ -152,8 +169,8 @@ class ClusterSchedules:
         self._not_held[skipped.name] = skipped.scheduled_for
         return not known
 
-    def fired_elsewhere(self, now: datetime) -> Iterator[Skipped]:
-        """The instants that have come, and that another replica has taken."""
+    def _report_fired_elsewhere(self, now: datetime) -> None:
+        """Report the instants that have come, and that another replica has taken."""
         suspended = self.active.suspended()
         for name, expected in self._expected.items():
             if expected > now or name in self.active.names:
@@ -163,4 +180,4 @@ class ClusterSchedules:
             self._expected[name] = passed.next_at
             for skip in () if name in suspended else passed.skips:
                 if self._is_news(skipped := Skipped(name, timing.local(skip.last), skip.reason)):
-                    yield skipped
+                    self._pool.skip(skipped)

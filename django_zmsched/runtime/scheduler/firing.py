@@ -1,11 +1,10 @@
 """Fires cluster schedules: those of the code, durable ones and stored ones, in one transaction."""
 
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db import Error
@@ -15,7 +14,6 @@ from ...common.logs import logger
 from ...declare.jobspec import JobSpec
 from ...declare.prepared import Prepared, prepare
 from ...declare.registry import Registry
-from ...enqueueing import api
 from ...exceptions import InvalidPayload
 from ...execution.context import firing_id
 from ...execution.observers import Skipped
@@ -29,8 +27,11 @@ from ...triggers.timing import Busy, Plan, Timing
 
 @dataclass
 class Fired:
-    """What a committed firing leaves to do."""
+    """What a firing has done, and what is left to do once it has committed."""
 
+    #: The rows that it writes: those of runs and skips, and the jobs that it enqueues.
+    records: list[Run] = field(default_factory=list)
+    jobs: list[tuple[Schedule, Run, Prepared]] = field(default_factory=list)
     #: Runs to start here. Their leases are held.
     starts: list[Run] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -55,195 +56,221 @@ def _place(name: str, of: JobSpec | Schedule) -> dict[str, Any]:
     return {"queue": conf.route(name) or of.queue, "priority": of.priority}
 
 
-@dataclass
-class Firing:
+class Firer(NamedTuple):
+    """The replica that fires, as it stands at that moment."""
+
     registry: Registry
     leases: LeaseStore
-    holder: str
+    name: str
     lease: float
+    #: The schedules that have a run in this process.
+    running: Collection[str]
+    #: Whether an outage has just ended, so that no other replica counts as dead yet.
+    recovering: bool
 
-    def fire(
-        self, due: Collection[cursors.Due], by: datetime, running: Collection[str], recovering: bool
-    ) -> Fired:
-        """`running` names the schedules that have a run in this process."""
-        self._running, self._recovering = running, recovering
-        # A few at a time when they start here, so that a crowd of them spreads over the replicas.
-        most = db.BATCH // 2 if all(each.job_name for each in due) else 25
-        return self._fire(due, by, most)
 
-    @db.transactional
-    def _fire(self, due: Collection[cursors.Due], by: datetime, most: int) -> Fired:
-        self._fired, self._records = Fired(), list[Run]()
-        rows, self._now = cursors.take(due, by, most), db.now()
-        self._jobs: list[tuple[Schedule, Run, Prepared]] = []
-        last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
-        missed_early = rewinding.missed_early(rows, self._now)
-        for row in rows:
-            before = row.fire_at
-            try:
-                timing = row.definition.timing(row.name)
-                with self._rewound(row, timing, missed_early.get(row.name, [])):
-                    if row.job_name:
-                        self._fire_durable(
-                            row, timing, last_jobs.get(row.id), last_runs.get(row.id)
-                        )
-                    else:
-                        self._fire_here(row, timing, last_runs.get(row.id))
-            except (ValueError, OverflowError) as error:
-                self._break(row, error)
-            self._fired.cursors[row.name] = row.next_at
-            self._fired.advanced |= row.fire_at != before
-        if self._jobs:
-            ids = inserts.insert_chunk([prepared for _, _, prepared in self._jobs])
-            for (row, run, _), id in zip(self._jobs, ids, strict=True):
-                row.last_job_id = run.job_id = UUID(id)
-                row.last_run_id = run.id if run.manual else None  # Only such a run is read again.
-        runs.record(self._records)
-        cursors.save(rows)
-        return self._fired
+class _Turn(NamedTuple):
+    """One locked schedule in a firing."""
 
-    @contextmanager
-    def _rewound(self, row: Schedule, timing: Timing, missed: list[Run]) -> Iterator[None]:
-        """Within the block, the cursor is that of the instants which a clock's step skipped."""
-        if (record := rewinding.still_open(missed, timing, self._now)) is None:
-            yield
-            return
-        cursor, row.next_at = row.next_at, record.scheduled_for
-        row.fire_at = row.next_at + timing.offset
+    row: Schedule
+    timing: Timing
+    now: datetime
+    #: The record of instants that a step of the clock has skipped, if the turn is for those.
+    gap: Run | None
+
+    @property
+    def first(self) -> datetime:
+        """The first instant that is not yet accounted for."""
+        return self.gap.scheduled_for if self.gap else self.row.next_at
+
+
+class _Choice(NamedTuple):
+    """What a schedule does in its turn."""
+
+    plan: Plan
+    #: The instant to run, which is the present time if somebody has asked for a run.
+    instant: datetime | None
+    #: Whether its last run or job is unfinished.
+    occupied: bool
+
+
+@db.transactional
+def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
+    """Lock those that are still due, take their leases or enqueue their jobs, and move them on."""
+    fired = Fired()
+    # A few at a time when they start here, so that a crowd of them spreads over the replicas.
+    most = db.BATCH // 2 if all(each.job_name for each in due) else 25
+    rows, now = cursors.take(due, by, most), db.now()
+    last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
+    missed_early = rewinding.missed_early(rows, now)
+    for row in rows:
+        before, last = row.fire_at, last_runs.get(row.id)
         try:
-            yield
-            if not rewinding.shorten(record, timing, row.next_at):
-                row.fire_at = self._now  # For another record, or else to wait for the real cursor.
-        finally:
-            row.next_at = cursor
+            timing = row.definition.timing(row.name)
+            gap = rewinding.still_open(missed_early.get(row.name, []), timing, now)
+            turn = _Turn(row, timing, now, gap)
+            if row.job_name:
+                _advance(turn, _enqueue(firer, turn, last_jobs.get(row.id), last, fired), fired)
+            else:
+                _advance(turn, _start_here(firer, turn, last, fired), fired)
+        except (ValueError, OverflowError) as error:
+            _break(row, error)
+        fired.cursors[row.name] = row.next_at
+        fired.advanced |= row.fire_at != before
+    if fired.jobs:
+        ids = inserts.insert_chunk([prepared for _, _, prepared in fired.jobs])
+        for (row, run, _), id in zip(fired.jobs, ids, strict=True):
+            row.last_job_id = run.job_id = UUID(id)
+            row.last_run_id = run.id if run.manual else None  # Only such a run is read again.
+    runs.record(fired.records)
+    cursors.save(rows)
+    return fired
 
-    def _plan(self, row: Schedule, timing: Timing, busy: Busy | None) -> Plan:
-        if row.paused:
-            return timing.skip("paused", row.next_at, self._now)
-        if row.owed:
-            return timing.plan_owed(row.owed_instants, row.next_at, self._now, busy)
-        start = row.next_at + timing.offset
-        if row.fire_at and row.fire_at > start and not row.run_requested:
-            # It was waiting out a longer offset, and is late only from the end of that wait.
-            timing = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
-        return timing.plan(row.next_at, self._now, busy)
 
-    def _fire_durable(
-        self, row: Schedule, timing: Timing, busy: Busy | None, last: Run | None
-    ) -> None:
-        if (spec := self.registry.jobs.get(row.job_name)) and spec.handler.overlaps:
-            busy = None
-        elif busy and last and last.job_id == row.last_job_id:
-            busy = busy._replace(manual=last.manual)
-        plan = self._plan(row, timing, busy)
-        occupied = busy is not None and busy.until is None
-        instant = plan.fire or (self._now if row.run_requested and not occupied else None)
-        prepared = instant and self._prepare(row, timing.local(instant))
-        self._advance(row, timing, plan, occupied)
-        if instant and prepared:
-            run = self._record(row, timing, plan, "enqueued", finished_at=self._now)
-            self._jobs.append((row, run, prepared))
-        if row.fire_at and row.fire_at <= self._now:
-            # It is catching up. The next instant waits for this job, whose end wakes no scheduler.
-            row.fire_at = self._now + timedelta(seconds=0.1 if instant else 1)
+def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
+    row, timing, now, gap = turn
+    start = turn.first + timing.offset
+    if row.paused:
+        plan = timing.skip("paused", turn.first, now)
+    elif row.owed:
+        plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
+    elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
+        # It was waiting out a longer offset, and is late only from the end of that wait.
+        patient = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
+        plan = patient.plan(turn.first, now, busy)
+    else:
+        plan = timing.plan(turn.first, now, busy)
+    occupied = busy is not None and busy.until is None
+    instant = plan.fire or (now if row.run_requested and not occupied else None)
+    return _Choice(plan, instant, occupied)
 
-    def _prepare(self, row: Schedule, instant: datetime) -> Prepared:
-        arguments = payloads.decode(row.payload_json)
-        if not isinstance(arguments, dict):
-            raise ValueError("the payload must be a dict of arguments by name")
-        if not isinstance(arguments, payloads.Noted):  # So that they are not dumped a second time.
-            arguments = payloads.Noted(arguments, {})
-        spec = self.registry.jobs.get(row.job_name)
-        options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
-        given: dict[str, Any] = {option: value for option, value in options.items() if value}
-        if spec is None:
-            given |= _place(row.job_name, row)
-        try:
-            prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
-        except InvalidPayload:
-            # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
-            prepared = prepare(
-                row.job_name, None, arguments, given | _place(row.job_name, spec or row)
-            )
-        # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
-        start = instant.astimezone(UTC) + row.definition.timing(row.name).offset
-        prepared.due_at = min(self._now, start)
-        prepared.options["scheduled_for"] = instant
-        if not row.stored:
-            prepared.options["schedule"] = row.name
-        return api.unattended(prepared)
 
-    def _fire_here(self, row: Schedule, timing: Timing, last: Run | None) -> None:
-        here, held = row.name in self._running, False
-        if last and last.finished_at is None and not here:
-            if self._recovering:
-                return  # Its replica may have died in the outage, and then no instant overlapped.
-            # Whoever gets the lease knows that the run has lost it, and ends it if no fence holds.
-            held, old = self._acquire(row.name), runs.active().filter(pk=last.pk)
-            if held and runs.lose(old, "its lease was taken over", self._now):
-                last.outcome, last.finished_at = "lost", self._now
-        busy = Busy(last.started_at or self._now, last.finished_at, last.manual) if last else None
-        if here:
-            busy = busy._replace(until=None) if busy else Busy(self._now, None)
-        elif last and last.outcome == "lost" and last.finished_at:
-            busy = None  # Nobody knows when it ended, so no instant is skipped for its sake.
+def _enqueue(
+    firer: Firer, turn: _Turn, busy: Busy | None, last: Run | None, fired: Fired
+) -> _Choice:
+    """Take the turn of a schedule over a job."""
+    row = turn.row
+    if (spec := firer.registry.jobs.get(row.job_name)) and spec.handler.adapter.overlaps:
+        busy = None
+    elif busy and last and last.job_id == row.last_job_id:
+        busy = busy._replace(manual=last.manual)
+    if instant := (choice := _choose(turn, busy)).instant:
+        prepared = _prepare(spec, turn, instant)
+        fired.records.append(run := _new_run(firer, turn, choice, "enqueued", finished_at=turn.now))
+        fired.jobs.append((row, run, prepared))
+    return choice
 
-        plan = self._plan(row, timing, busy)
-        occupied = busy is not None and busy.until is None
-        instant = plan.fire or (self._now if row.run_requested and not occupied else None)
-        if instant is None:
-            if held:
-                release(self.leases, row.name, self.holder)
-        elif held or self._acquire(row.name):
-            run = self._record(row, timing, plan, "running", started_at=self._now)
-            row.last_run_id = run.id
-            self._fired.starts.append(run)
-        else:
-            # The cursor stays, so the instant runs if the lease comes free within the tolerance.
-            self._fired.skipped.append(Skipped(row.name, timing.local(instant), "lease-not-held"))
-            return
-        self._advance(row, timing, plan, occupied)
 
-    def _record(
-        self, row: Schedule, timing: Timing, plan: Plan, outcome: str, **times: datetime
-    ) -> Run:
-        run = runs.new(row.name, plan.fire or self._now, outcome, replica=self.holder, **times)
-        run.manual = not plan.fire
-        run.remark = "late" if timing.is_late(run.scheduled_for, self._now) else None
-        self._records.append(run)
-        return run
+def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
+    row, instant = turn.row, turn.timing.local(instant)
+    arguments = payloads.decode(row.payload_json)
+    if not isinstance(arguments, dict):
+        raise ValueError("the payload must be a dict of arguments by name")
+    if not isinstance(arguments, payloads.Noted):  # So that they are not dumped a second time.
+        arguments = payloads.Noted(arguments, {})
+    options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
+    given: dict[str, Any] = {option: value for option, value in options.items() if value}
+    if spec is None:
+        given |= _place(row.job_name, row)
+    try:
+        prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
+    except InvalidPayload:
+        # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
+        prepared = prepare(row.job_name, None, arguments, given | _place(row.job_name, spec or row))
+    # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
+    start = instant.astimezone(UTC) + turn.timing.offset
+    prepared.due_at = min(turn.now, start)
+    schedule = None if row.stored else row.name
+    prepared.options = prepared.options._replace(scheduled_for=instant, schedule=schedule)
+    return inserts.unattended(prepared)
 
-    def _acquire(self, name: str) -> bool:
-        try:
-            return self.leases.acquire(name, self.holder, timedelta(seconds=self.lease))
-        except Error:
-            raise
-        except BaseException as error:
-            # A store that is down must not stop the schedules that need none.
-            self._fired.store_errors[name] = error
-            return False
 
-    def _advance(self, row: Schedule, timing: Timing, plan: Plan, occupied: bool) -> None:
-        for skip in plan.skips:
-            self._records.append(runs.skipped(row.name, skip, self._now))
-            self._fired.skipped.append(
-                Skipped(row.name, timing.local(skip.first), skip.reason, skip.instants)
-            )
-        if row.run_requested and occupied:
-            refused = runs.new(row.name, self._now, "still-running", finished_at=self._now)
-            refused.manual = True
-            self._records.append(refused)
-        row.next_at, row.run_requested, row.run_requested_at = plan.next_at, False, None
-        if plan.owed is not None:
-            row.owed_instants = plan.owed
-        cursors.aim(row, timing)
-        if occupied and row.every and row.fire_at and row.fire_at <= self._now:
-            # It waits for a run, and is not overdue.
-            row.fire_at = self._now + timedelta(seconds=1)
+def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _Choice | None:
+    """Take the turn of a schedule with a handler. None if the schedule has to stay where it is."""
+    row, timing, now, _ = turn
+    here, held = row.name in firer.running, False
+    if last and last.finished_at is None and not here:
+        if firer.recovering:
+            return None  # Its replica may have died in the outage, and then no instant overlapped.
+        # Whoever gets the lease knows that the run has lost it, and ends it if no fence holds.
+        held, old = _acquire(firer, row.name, fired), runs.active().filter(pk=last.pk)
+        if held and runs.lose(old, "its lease was taken over", now):
+            last.outcome, last.finished_at = "lost", now
+    busy = Busy(last.started_at or now, last.finished_at, last.manual) if last else None
+    if here:
+        busy = busy._replace(until=None) if busy else Busy(now, None)
+    elif last and last.outcome == "lost" and last.finished_at:
+        busy = None  # Nobody knows when it ended, so no instant is skipped for its sake.
 
-    def _break(self, row: Schedule, error: Exception) -> None:
-        """A stored definition that cannot be used stays broken until somebody saves it."""
-        if not row.stored:
-            raise error
-        row.error, row.fire_at, row.run_requested = str(error)[:1000], None, False
-        logger.error("Schedule %r is broken, and will not fire: %s", row.name, row.error)
+    choice = _choose(turn, busy)
+    if choice.instant is None:
+        if held:
+            release(firer.leases, row.name, firer.name)
+    elif held or _acquire(firer, row.name, fired):
+        fired.records.append(run := _new_run(firer, turn, choice, "running", started_at=now))
+        fired.starts.append(run)
+        row.last_run_id = run.id
+    else:
+        # The cursor stays, so the instant runs if the lease comes free within the tolerance.
+        fired.skipped.append(Skipped(row.name, timing.local(choice.instant), "lease-not-held"))
+        return None
+    return choice
+
+
+def _new_run(firer: Firer, turn: _Turn, choice: _Choice, outcome: str, **times: datetime) -> Run:
+    instant = choice.plan.fire or turn.now
+    run = runs.new(turn.row.name, instant, outcome, replica=firer.name, **times)
+    run.manual = not choice.plan.fire
+    run.remark = "late" if turn.timing.is_late(instant, turn.now) else None
+    return run
+
+
+def _acquire(firer: Firer, name: str, fired: Fired) -> bool:
+    try:
+        return firer.leases.acquire(name, firer.name, timedelta(seconds=firer.lease))
+    except Error:
+        raise
+    except BaseException as error:
+        # A store that is down must not stop the schedules that need none.
+        fired.store_errors[name] = error
+        return False
+
+
+def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
+    """Move the cursor, or else shorten the gap, and set when the schedule is next looked at."""
+    row, timing, now, gap = turn
+    reached = choice.plan.next_at if choice else turn.first
+    if choice:
+        _record_skips(turn, choice, fired)
+        row.next_at = row.next_at if gap else reached
+        row.run_requested, row.run_requested_at = False, None
+        if choice.plan.owed is not None:
+            row.owed_instants = choice.plan.owed
+        cursors.aim(row, timing, reached)
+        waits = row.job_name or (choice.occupied and row.every)
+        if waits and row.fire_at and row.fire_at <= now:
+            # Its next instant waits for a run or a job to end, and is not overdue.
+            row.fire_at = now + timedelta(seconds=0.1 if choice.instant else 1)
+    elif gap:
+        row.fire_at = reached + timing.offset
+    if gap and not rewinding.shorten(gap, timing, reached):
+        row.fire_at = now  # For another gap, or else to wait for the cursor.
+
+
+def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
+    row, timing, now, _ = turn
+    for skip in choice.plan.skips:
+        fired.records.append(runs.skipped(row.name, skip, now))
+        first = timing.local(skip.first)
+        fired.skipped.append(Skipped(row.name, first, skip.reason, skip.instants))
+    if row.run_requested and choice.occupied:
+        fired.records.append(refused := runs.new(row.name, now, "still-running", finished_at=now))
+        refused.manual = True
+
+
+def _break(row: Schedule, error: Exception) -> None:
+    """A stored definition that cannot be used stays broken until somebody saves it."""
+    if not row.stored:
+        raise error
+    row.error, row.fire_at, row.run_requested = str(error)[:1000], None, False
+    logger.error("Schedule %r is broken, and will not fire: %s", row.name, row.error)

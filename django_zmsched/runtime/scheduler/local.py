@@ -21,9 +21,8 @@ class LocalSchedules:
         self._fired = {spec: deque[datetime](maxlen=1000) for spec in self._next_at}
         self._pool, self._last_look = pool, now
 
-    def fire(self, now: datetime, due_by: datetime) -> list[ScheduleExecution | Skipped]:
-        """Returns the runs to start, and the instants that get none."""
-        fired: list[ScheduleExecution | Skipped] = []
+    def fire(self, now: datetime, due_by: datetime) -> None:
+        """Give the pool the runs that are due, and the instants that get none."""
         if now < self._last_look - _SET_BACK:  # Or they would be silent until the clock caught up.
             self._next_at = {spec: spec.timing.after(now) for spec in self._next_at}
         self._last_look = now
@@ -34,16 +33,14 @@ class LocalSchedules:
             busy = Busy(last.started_at, last.standing().finished_at) if last else None
             plan = spec.timing.plan(next_at, now, busy)
             self._next_at[spec] = plan.next_at
-            fired += [
-                Skipped(spec.name, spec.timing.local(skip.first), skip.reason, skip.instants)
-                for skip in plan.skips
-            ]
+            for skip in plan.skips:
+                first = spec.timing.local(skip.first)
+                self._pool.skip(Skipped(spec.name, first, skip.reason, skip.instants))
             if plan.fire and plan.fire not in self._fired[spec]:
                 self._fired[spec].append(plan.fire)
                 run = ScheduleExecution(spec, plan.fire, now, self._pool.report_interruption)
                 self._last[spec] = run
-                fired.append(run)
-        return fired
+                self._pool.add(run)
 
     def next_look(self, after: datetime) -> datetime | None:
         """What is due already waits for its run to end, which wakes the loop."""

@@ -4,13 +4,15 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ... import conf
 from ...clock import Clock
-from ...common.progress import hang_limit
+from ...common.health import Problem, Severity, hang_limit
 from ...execution import observers
-from ...execution.observers import Observers
+from ...execution.base import Runner
+from ...execution.observers import Observers, Skipped
+from ...execution.runners.inline import Inline
 from ...execution.runners.slots import Slots
 from ..meter import Meter
 from .executions import ScheduleExecution
@@ -20,26 +22,44 @@ AT_A_TIME = 16
 
 
 class RunPool:
-    """A `Source` for slots whose threads end, and close their connections, when no run waits."""
+    """Its slots' threads end, and close their connections, when no run waits."""
 
-    def __init__(self, clock: Clock, lease: float, observers: Observers, meter: Meter) -> None:
-        self._observers, self._lease, self.meter = observers, lease, meter
+    def __init__(
+        self, clock: Clock, lease: float, observers: Observers, meter: Meter, named: Collection[str]
+    ) -> None:
+        """`named` has the schedules of the code, which the metrics may name."""
+        self._observers, self._lease, self.meter, self._named = observers, lease, meter, named
         self._size = max(AT_A_TIME, conf.settings().concurrency)
-        self._slots = Slots(self, clock, lease, "schedule")
+        self._slots = Slots(self, self._work, clock, lease, "schedule")
         self._slots.add(self._size)
         self._slots.threads.keep_none()
         #: Set when a run has been interrupted or has ended.
         self.changed = threading.Event()
+        #: How many runs it has been given.
+        self.added = 0
         self._lock = threading.Lock()
         self._unfinished: set[ScheduleExecution] = set()
         self._waiting: deque[ScheduleExecution] = deque()
 
-    def start(self, run: ScheduleExecution) -> None:
+    def add(self, run: ScheduleExecution) -> None:
+        """The run waits until one of the next two methods is called."""
         with self._lock:
             self._unfinished.add(run)
-            run.queued_at = time.monotonic()
+            run.queued_at, self.added = time.monotonic(), self.added + 1
             self._waiting.append(run)
+
+    def start_waiting(self) -> None:
         self._slots.fill()
+
+    def run_waiting_inline(self) -> None:
+        while run := self.take():
+            self._work(run, Inline())
+
+    def skip(self, skipped: Skipped) -> None:
+        """Report instants that get no run."""
+        label = skipped.name if skipped.name in self._named else "(stored)"
+        self.meter.count("skips", label, skipped.reason, by=skipped.count)
+        self._observers.skipped(skipped)
 
     def has_waiting(self) -> bool:
         return bool(self._waiting)
@@ -48,7 +68,11 @@ class RunPool:
         with self._lock:
             return self._waiting.popleft() if self._waiting else None
 
-    def finish(self, run: ScheduleExecution) -> None:
+    def _work(self, run: ScheduleExecution, runner: Runner | None) -> None:
+        if runner:
+            if runner.start(run):
+                runner.call(run)
+            runner.clean_up(run)
         run.await_report()
         if run.began is None and not (run.signal.aborted or run.final):
             with self._lock:  # Its slot had no connection for it. A run has no second attempt.
@@ -80,11 +104,10 @@ class RunPool:
     def full(self) -> bool:
         return len(self._unfinished) >= self._size
 
-    def hangs(self) -> Iterator[str]:
-        return self._slots.stalls(hang_limit(self._lease))
-
-    def troubles(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
+        yield from self._slots.problems()
         with self._lock:
             waited = time.monotonic() - self._waiting[0].queued_at if self._waiting else 0
         if waited > hang_limit(self._lease):
-            yield f"schedules wait for a connection, or for one of their {self._size} threads"
+            text = f"schedules wait for a connection, or for one of their {self._size} threads"
+            yield Problem(Severity.OUTSIDE, text)

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -13,14 +13,15 @@ from django.core.exceptions import ImproperlyConfigured
 from ... import clock as clocks
 from ... import conf
 from ...clock import Clock
+from ...common.health import Problem, Severity
 from ...common.values import Duration
+from ...declare import middleware
 from ...declare.registry import Registry
 from ...declare.schedulespec import CLUSTER, ScheduleSpec
-from ...enqueueing import middleware
-from ...execution.base import Execution
-from ...execution.observers import Observers, Skipped
+from ...execution.observers import Observers
 from ...execution.runners import inline
 from ...execution.runners.event_loop import require_real_threads
+from ...store import db
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
 from ..loop import Duty
@@ -45,13 +46,14 @@ class SchedulerService(Service):
         grace: Duration | None = None,
     ) -> None:
         super().__init__(clock, lease, grace)
-        self._registry, self._observers = registry, observers
+        self._registry = registry
         specs = [each for each in registry.schedules.values() if each.definition.enabled]
         _check(specs, leases)
         self._local_specs = [each for each in specs if each.runs != CLUSTER]
         # Two pools, so that runs which wait for the database cannot hold up the per-replica ones.
         self._local_pool, self._cluster_pool = self._pools = [
-            RunPool(self.clock, self.lease, observers, self.heartbeat.meter) for _ in range(2)
+            RunPool(self.clock, self.lease, observers, self.heartbeat.meter, registry.schedules)
+            for _ in range(2)
         ]
         #: Held by a loop's turn, and by a `tick()`, which does the same from another thread.
         self._local_turn, self._cluster_turn = threading.Lock(), threading.Lock()
@@ -80,7 +82,7 @@ class SchedulerService(Service):
             duties = [
                 Duty("recording runs", partial(self._record, cluster)),
                 Duty("writing schedules' definitions", partial(self._sync, cluster)),
-                Duty("firing schedules", partial(self.fire_cluster, cluster)),
+                Duty("firing schedules", partial(self._fire_cluster, cluster)),
             ]
             self.loops.append(new_loop("scheduler", duties, wake=self._cluster_pool.changed))
 
@@ -88,7 +90,8 @@ class SchedulerService(Service):
         with self._local_turn:
             now = _now()
             if self.stopping is None:
-                self._act_on(self._local.fire(now, now), self._local_pool)
+                self._local.fire(now, now)
+            self._local_pool.start_waiting()
             look = self._local.next_look(now)
         # Not for long, since the host's clock may be set meanwhile.
         return min(5, (look - _now()).total_seconds()) if look else 5
@@ -107,85 +110,43 @@ class SchedulerService(Service):
                 cluster.sync_if_due(self.heartbeat)
         return math.inf
 
-    def fire_cluster(self, cluster: ClusterSchedules) -> float:
-        pause, pool = conf.settings().poll_interval, self._cluster_pool
+    def _fire_cluster(self, cluster: ClusterSchedules) -> float:
         with self._cluster_turn:
-            if not self._may_fire():
-                return pause
-            now, look = cluster.next_look()
-            if look and look <= now:
-                self._act_on(cluster.fire(now, self.heartbeat), pool)
-                if cluster.advanced:
-                    # With no thread to spare, let the other replicas have the first go at the rest.
-                    return 0.1 if pool.full else 0
-                # Another replica has the row. Look again soon, to learn the next instant.
-                pause = min(pause, 0.25)
-                self._act_on(cluster.fired_elsewhere(now), pool)
-                now, look = cluster.next_look(after=now)
-            else:
-                self._act_on(cluster.fired_elsewhere(now), pool)
-        return min(pause, (look - now).total_seconds()) if look else pause
-
-    def _act_on(self, fired: Iterable[ScheduleExecution | Skipped], pool: RunPool) -> None:
-        for each in fired:
-            if isinstance(each, Skipped):
-                self._report(each)
-            else:
-                pool.start(each)
-
-    def _report(self, skipped: Skipped) -> None:
-        label = skipped.name if skipped.name in self._registry.schedules else "(stored)"
-        self.heartbeat.meter.count("skips", label, skipped.reason, by=skipped.count)
-        self._observers.skipped(skipped)
+            if self._may_fire():
+                return cluster.poll(self.heartbeat)
+        return conf.settings().poll_interval
 
     def tick(self) -> None:
         """Fire what is due now, and wait for the runs that this starts."""
         with self.in_callers_thread():
-            local_by, cluster_by = _now(), None
+            local_by, cluster_by, added = _now(), None, None
             # Again while runs start, for a schedule that is catching up.
-            while self.stopping is None:
-                fired: list[ScheduleExecution | Skipped] = []
+            while self.stopping is None and added != (added := [p.added for p in self._pools]):
+                earlier = set(self.running())
                 try:
                     with self._local_turn:
-                        fired += self._local.fire(_now(), local_by)
+                        self._local.fire(_now(), local_by)
                     if self.cluster:
-                        cluster_by = self._tick_cluster(self.cluster, cluster_by, fired)
+                        cluster_by = self._tick_cluster(self.cluster, cluster_by)
                 finally:
-                    started = self._see_through(fired)
-                if not started:
-                    break
+                    self._see_through([run for run in self.running() if run not in earlier])
 
-    def _tick_cluster(
-        self,
-        cluster: ClusterSchedules,
-        by: datetime | None,
-        fired: list[ScheduleExecution | Skipped],
-    ) -> datetime:
+    def _tick_cluster(self, cluster: ClusterSchedules, by: datetime | None) -> datetime:
         self.heartbeat.join(self)
         self.heartbeat.poll()
         self._record(cluster)
         with self._cluster_turn:
             cluster.sync_if_due(self.heartbeat)
-            by = by or cluster.next_look()[0]
-            cluster.advanced = True
-            while cluster.advanced:
-                fired.extend(cluster.fire(by, self.heartbeat))
-            fired.extend(cluster.fired_elsewhere(by))
+            cluster.fire_all(by := by or db.now(), self.heartbeat)
         return by
 
-    def _see_through(self, fired: list[ScheduleExecution | Skipped]) -> bool:
-        """Run them and wait, doing meanwhile what the loops would. Returns whether any is a run."""
-        for each in fired:
-            if isinstance(each, Skipped):
-                self._report(each)
-        started = [each for each in fired if not isinstance(each, Skipped)]
-        for run in started:
-            pool = self._cluster_pool if run.spec.runs == CLUSTER else self._local_pool
+    def _see_through(self, started: Sequence[ScheduleExecution]) -> None:
+        """Start these runs and wait for them, doing meanwhile what the loops would."""
+        for pool in self._pools if started else ():
             if inline.is_required():
-                inline.run(run)
-                pool.finish(run)
+                pool.run_waiting_inline()
             else:
-                pool.start(run)
+                pool.start_waiting()
         next_beat = 0.0
         while True:
             finished = all(run.final for run in started)
@@ -200,10 +161,10 @@ class SchedulerService(Service):
                     if finished:
                         raise
             if finished or not self.is_open:
-                return bool(started)
+                return
             time.sleep(0.002)
 
-    def running(self) -> Sequence[Execution]:
+    def running(self) -> Sequence[ScheduleExecution]:
         return [run for pool in self._pools for run in pool.unfinished()]
 
     def busy(self) -> bool:
@@ -218,22 +179,17 @@ class SchedulerService(Service):
             finally:
                 self.heartbeat.leave(self)
 
-    def hangs(self) -> Iterator[str]:
-        yield from super().hangs()
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
         for pool in self._pools:
-            yield from pool.hangs()
-
-    def troubles(self) -> Iterator[str]:
-        yield from self.stalls()
-        for pool in self._pools:
-            yield from pool.troubles()
-        if self.cluster and (why := self.cluster.lease_store_progress.lacking()):
-            yield f"the lease store keeps failing ({why})"
+            yield from pool.problems()
+        if self.cluster and (why := self.cluster.lease_store_streak.lasting()):
+            yield Problem(Severity.OUTSIDE, f"the lease store keeps failing ({why})")
 
     def serves(self) -> dict[str, Any]:
         specs = self.cluster.specs.values() if self.cluster else ()
         return {
-            # Aliases too, so that older replicas stop defining the schedule under its old name.
+            # With aliases, so that older code stops defining a schedule under its old name.
             "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
             "local": {spec.name: str(spec.timing) for spec in self._local_specs},
         }

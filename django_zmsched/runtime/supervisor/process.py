@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ... import compat
 from ...common import threads
+from ...common.health import Problem, Severity
 from ...common.logs import logger
 from ...execution.runners import inline
 from ...store import db
@@ -119,17 +120,18 @@ class Process:
         self._code_changed = True
 
     def _hang(self) -> str | None:
-        """What blocks a thread for good, as far as can be told."""
-        for service in self._services:
-            if service.stuck():
-                return "a handler is stuck past its timeout"
-            # On SQLite our threads all wait while an atomic handler runs, and that is fine.
-            if not db.vendor().has_one_writer and (hang := next(service.hangs(), None)):
-                return hang
-        return None
+        """Say what blocks a thread for good, as far as that can be told."""
+        severity, text = max(self._problems(), default=(Severity.OUTSIDE, None))
+        if severity == Severity.STUCK:
+            return "a handler is stuck past its timeout"
+        # On SQLite our threads all wait while an atomic handler runs, and that is fine.
+        return text if severity == Severity.HUNG and not db.vendor().has_one_writer else None
+
+    def _problems(self) -> list[Problem]:
+        return list(dict.fromkeys(each for one in self._services for each in one.problems()))
 
     def _reason_to_retire(self) -> tuple[str, float] | None:
-        """And how long to wait for what is running."""
+        """Return why the process should be replaced, and how long to wait for what is running."""
         if self._code_changed:
             return "the code has changed", self._grace
         if self.report_to and (hang := self._hang()):
@@ -154,8 +156,8 @@ class Process:
         if in_outage or not all(map(heartbeat.vouches_for, self._services)):
             unready.append("it cannot reach the database")
         unready += [f"{d.name} fails" for d in duties if d.error is not None and not d.in_outage]
-        stalls = dict.fromkeys(stall for each in self._services for stall in each.stalls())
-        return Status([*stalls], unready, self._retiring, heartbeat.meter.snapshot())
+        stalls = [text for severity, text in self._problems() if severity >= Severity.STALLED]
+        return Status(stalls, unready, self._retiring, heartbeat.meter.snapshot())
 
     def _report(self) -> None:
         if self.report_to:

@@ -1,16 +1,23 @@
 """Which jobs share slots. Tasks that another library declares keep to its worker's size."""
 
-import math
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ... import conf
+from ...declare.adapters import WorkerPool
 from ...declare.jobspec import JobSpec
-from ...declare.sources import WorkerPool
+from ...execution import attempt
+from ...execution.base import Runner
+from ...execution.jobs import JobExecution
+from ...execution.observers import Observers
 from ...execution.runners.slots import Slots
+from ..heartbeat import Heartbeat
 from .backlog import Backlog
+from .intake import Intake
+from .writer import Writer
 
 
 class Share(NamedTuple):
@@ -19,6 +26,7 @@ class Share(NamedTuple):
     jobs: Mapping[str, JobSpec]
     size: int
     pool: WorkerPool | None = None
+    claims_ahead: bool = True
 
 
 def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
@@ -27,7 +35,7 @@ def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
         return [Share(jobs, concurrency or conf.settings().concurrency)]
     by_pool: dict[WorkerPool | None, dict[str, JobSpec]] = defaultdict(dict, {None: {}})
     for name, spec in jobs.items():
-        by_pool[spec.handler.pool][name] = spec
+        by_pool[spec.handler.adapter.pool][name] = spec
     return [
         Share(own, pool.size if pool else conf.settings().concurrency, pool)
         for pool, own in by_pool.items()
@@ -35,16 +43,36 @@ def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
     ]
 
 
-@dataclass
 class Crew:
     """The slots of one share, and the claimed jobs that wait for them."""
 
-    jobs: Mapping[str, JobSpec]
-    size: int
-    backlog: Backlog
-    slots: Slots
-    #: When its claimer last found no more to claim.
-    ran_dry_at: float = -math.inf
+    def __init__(
+        self,
+        share: Share,
+        heartbeat: Heartbeat,
+        writer: Writer,
+        observers: Observers,
+        in_processes: Runner,
+        wake_claimer: threading.Event,
+    ) -> None:
+        self.jobs, self.size = share.jobs, share.size
+        self._writer, self._observers = writer, observers
+        caps = {name: q.concurrency for name, q in conf.settings().queues.items() if q.concurrency}
+        self.intake = Intake(share.size, caps, time.monotonic(), claims_ahead=share.claims_ahead)
+        self.backlog = Backlog(self.intake, writer, wake_claimer)
+        clock, lease = heartbeat.clock, heartbeat.lease
+        self.slots = Slots(self.backlog, self.work, clock, lease, "job", in_processes)
 
-    def __post_init__(self) -> None:
-        self.backlog.fill_slots = self.slots.fill
+    def offer(self, jobs: list[JobExecution]) -> None:
+        self.backlog.put(jobs)
+        self.slots.fill()
+
+    def work(self, job: JobExecution, runner: Runner | None) -> None:
+        self.backlog.pass_on(job, attempt.run(job, runner, self._observers))
+
+    def report_timeout(self, job: JobExecution) -> None:
+        """Spend the attempt at once, though the handler keeps its claim until it ends."""
+        assert job.interruption is not None
+        if not job.committed:
+            self._writer.submit(attempt.overdue(job))
+        self._observers.failed(job.context(), job.interruption)

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
+from uuid import UUID
 
 from ... import clock, conf
-from ...execution import writing
 from ...models import Job
 from ...store import batches
-from ...store.jobs import promotion, results, sweeps
+from ...store.jobs import applying, promotion, results, sweeps
 from ...store.limits import admission, redeploys
 from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
@@ -45,18 +45,16 @@ class Housekeeping:
         self.idle_at = -math.inf
         #: Set once every task has had a turn, whatever came of it.
         self.has_begun = False
-        closer = batches.Closer()
         self._tasks = {
             "reviewing limits": _Task(self._review_at, self._review_limits),
             "expiring jobs": _Task(lambda agenda: agenda.expire, self._expire),
             "promoting due jobs": _Task(lambda agenda: agenda.promote, promotion.promote),
             "recalling lost messages": _Task(lambda agenda: agenda.recall, sweeps.recall),
             _ADMITTING: _Task(lambda agenda: agenda.admit, self._admit),
-            "closing batches": _Task(
-                lambda agenda: agenda.close and agenda.now, closer.close_finished
-            ),
+            "finding forgotten batches": _Task(self._next_page_at, self._notice_batches),
             "giving up results": _Task(lambda agenda: agenda.deliver, self._give_up_results),
             "telling parents": _Task(lambda agenda: agenda.deliver, children.deliver),
+            "closing batches": _Task(lambda agenda: agenda.wake, batches.follow_notices),
             "waking jobs": _Task(lambda agenda: agenda.wake, inbox.wake),
             "looking for deadlocks": _Task(lambda agenda: agenda.wake, self._end_deadlocks),
         }
@@ -64,7 +62,8 @@ class Housekeeping:
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
         #: By name, the limits that have more keys to check than one turn does, and since when.
         self._crowded: dict[str, float] = {}
-        self._looked_at = self._next_review = -math.inf
+        self._looked_at = self._next_review = self._next_page = -math.inf
+        self._page_below: UUID | None = None
 
     def duties(self) -> list[Duty]:
         tasks = [Duty(name, partial(self._do_if_due, name)) for name in self._tasks]
@@ -89,7 +88,7 @@ class Housekeeping:
         if _ADMITTING not in self._due:
             self._crowded.clear()
         listeners = self._pipeline.writer.listeners  # Any result may complete a batch.
-        if agenda.close:
+        if agenda.open_batch:
             listeners.add(self.wake)
         else:
             listeners.discard(self.wake)
@@ -125,9 +124,18 @@ class Housekeeping:
         self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
         return 1  # It may have asked for admissions, so the agenda has to be read again.
 
+    def _next_page_at(self, agenda: sweeps.Agenda) -> datetime | None:
+        return agenda.now if agenda.open_batch and clock.elapsed() >= self._next_page else None
+
+    def _notice_batches(self, now: datetime) -> int:
+        """Look at a page of the open batches each poll, or at once while that finds some."""
+        found, self._page_below = batches.notice_unlinked(now, self._page_below)
+        self._next_page = clock.elapsed() + (0 if found else conf.settings().poll_interval)
+        return found
+
     def _admit(self, now: datetime) -> int:
         """A crowded limit keeps pace with the claims, or its jobs would line up ahead of others."""
-        since = max(self._pipeline.crews[0].ran_dry_at, time.monotonic() - _CROWDED_REST)
+        since = max(self._pipeline.crews[0].intake.caught_up_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
         checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)
         for name, keys in checked.items():
@@ -137,7 +145,7 @@ class Housekeeping:
 
     def _expire(self, now: datetime) -> int:
         def end(job: Job, now: datetime) -> None:
-            writing.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
+            applying.end_unsuccessfully(job, now, self._jobs[job.name], "cancelled", "expired")
 
         return sweeps.expire(now, list(self._jobs), end)
 
@@ -147,6 +155,6 @@ class Housekeeping:
     def _end_deadlocks(self, now: datetime) -> int:
         def end(job: Job, now: datetime, why: str) -> None:
             job.error_type, job.error_text, job.error = "Deadlock", why, f"Deadlock: {why}"
-            writing.end_unsuccessfully(job, now, self._jobs[job.name], "dead", "deadlocked")
+            applying.end_unsuccessfully(job, now, self._jobs[job.name], "dead", "deadlocked")
 
         return deadlocks.resolve(now, self._limit_of, end)

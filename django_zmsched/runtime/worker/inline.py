@@ -1,7 +1,7 @@
 """A worker without threads or transports: one job at a time, on the caller's connection."""
 
 from ... import compat
-from ...execution.runners import inline
+from ...execution.runners.inline import Inline
 from ...store import db
 from ...store.jobs import endings
 from ..heartbeat import Heartbeat
@@ -18,16 +18,15 @@ def run_until_idle(
     most: float,
 ) -> int:
     """Returns how many handlers it called."""
-    called, backlog = 0, pipeline.crews[0].backlog
+    called, [crew] = 0, pipeline.crews
     while called < most:
         hooks = len(compat.commit_hooks(db.connection()))
         heartbeat.poll()
         changed = housekeeping.do_all()
         claimed, was_idle = claimer.claimed, pipeline.idle
-        claimer.poll(ahead=False)
-        while execution := backlog.take():
-            inline.run(execution)
-            backlog.finish(execution)
+        claimer.poll()
+        while execution := crew.backlog.take():
+            crew.work(execution, Inline())
             called += execution.began is not None
             if isinstance(execution.error, KeyboardInterrupt):
                 raise execution.error

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...common.logs import logger
 from ...store import db, wakeups
+from ...store.vendors.state import state_of
 
 #: While notifications keep coming, the rest after each grows to this, and a claim takes several
 #: jobs. They keep coming if they are no further apart, on average, than `_BUSY`.
@@ -30,7 +31,7 @@ class Listener:
         if self._behind_pooler:
             return math.inf
         connection.ensure_connection()
-        if connection.zmsched_behind_pooler:
+        if state_of(connection).behind_pooler:
             # A LISTEN would stay on a server connection that other clients share.
             logger.info(
                 "The database is behind a pooler, so new jobs are found by polling. "

@@ -1,4 +1,4 @@
-"""The way of a claimed job to its stored result, in a worker, a relay's receiver and `drain()`.
+"""The way of a claimed job to its stored transition, in a worker, a relay's receiver and `drain()`.
 
     claims -> accept -> backlog -> slot -> writer
                  |         ^
@@ -16,24 +16,23 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...common.progress import hang_limit
+from ...common.health import Problem
 from ...declare.jobspec import JobSpec
 from ...exceptions import InvalidPayload
-from ...execution import conclusion
-from ...execution.conclusion import Result
+from ...execution import attempt
 from ...execution.context import abort
-from ...execution.decision import Decision, refusal
+from ...execution.decision import refusal
 from ...execution.jobs import JobExecution
 from ...execution.observers import Observers
+from ...execution.outcome import failure_of
 from ...execution.runners.isolated.pool import Pool
 from ...execution.runners.isolated.program import Program
 from ...execution.runners.isolated.runner import IsolatedExecution, ProcessRunner
-from ...execution.runners.slots import Slots
 from ...models.jobs import DETAIL
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
+from ...store.transitions import Dead, Refiled, Transition
 from ..heartbeat import Heartbeat
-from .backlog import Backlog
 from .crews import Crew, Share
 from .quarantine import Quarantine
 from .writer import Writer
@@ -63,11 +62,10 @@ class Pipeline:
         self.writer = Writer(heartbeat.meter, self.lease)
         self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
         in_processes = ProcessRunner(self.children)
-        self.crews: list[Crew] = []
-        for share in shares or [Share(jobs, 1)]:
-            backlog = Backlog(self.writer, observers, self.wants_more)
-            slots = Slots(backlog, heartbeat.clock, self.lease, "job", in_processes)
-            self.crews.append(Crew(share.jobs, share.size, backlog, slots))
+        self.crews = [
+            Crew(share, heartbeat, self.writer, observers, in_processes, self.wants_more)
+            for share in shares or [Share(jobs, 1)]
+        ]
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
@@ -77,34 +75,35 @@ class Pipeline:
         self, crew: Crew, claimed: Iterable[Claim], *, refile: bool = True
     ) -> list[JobExecution]:
         """Returns those that may start beside others. The rest go to the writer or quarantine."""
-        fit, report = [], crew.backlog.report_timeout
+        fit, report = [], crew.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
             try:
                 execution = JobExecution(claim, spec, self.lease, report)
                 if self._program and execution.wants_isolation():
                     execution = IsolatedExecution(claim, spec, self.lease, report)
-                if decision := refusal(claim, execution.attempts_allowed):
-                    self.writer.submit(Result(claim, spec, decision))
-                elif spec.limit and (result := self._check_limit(execution, refile)):
-                    self.writer.submit(result)
+                if fate := refusal(claim, execution.attempts_allowed):
+                    self.writer.submit(Transition(claim, spec, fate))
+                elif spec.limit and (transition := self._check_limit(execution, refile)):
+                    self.writer.submit(transition)
                 elif claim.crashes >= lifecycle.RUNS_ALONE and claim.started_at:
                     self.quarantine.add(execution)
                 else:
                     fit.append(execution)
-            except Exception as error:
-                self.writer.submit(conclusion.damaged(claim, spec, error))
+            except Exception as error:  # The claim's columns make no sense.
+                failure = failure_of(error)
+                self.writer.submit(Transition(claim, spec, Dead("damaged"), failure=failure))
         return fit
 
-    def _check_limit(self, execution: JobExecution, refile: bool) -> Result | None:
+    def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
         """Its enqueuer may not have known of its limit, or have had another key for it."""
         try:
             key = execution.spec.limit_key(execution.arguments(as_stored=True))
         except InvalidPayload as error:
             execution.error = error
-            return conclusion.conclude(execution, self._observers)
+            return attempt.run(execution, None, self._observers)
         if refile and key and key != execution.claim.limit_key:
-            return Result(execution.claim, execution.spec, Decision("refiled", key))
+            return Transition(execution.claim, execution.spec, Refiled(key))
         return None
 
     def can_run(self, crew: Crew, name: str, queue: str) -> bool:
@@ -177,14 +176,11 @@ class Pipeline:
             if not running[key].ended:
                 abort(running[key].signal, reason)
 
-    def hangs(self) -> Iterator[str]:
+    def problems(self) -> Iterator[Problem]:
         for crew in self.crews:
-            yield from crew.slots.stalls(hang_limit(self.lease))
-
-    def stalls(self) -> Iterator[str]:
-        if why := self.writer.progress.lacking():
-            yield f"no result can be stored ({why})"
-        yield from self.children.stalls()
+            yield from crew.slots.problems()
+        yield from self.writer.problems()
+        yield from self.children.problems()
 
     def release(self) -> None:
         """At shutdown: write what is left, and give up the claims of handlers that still run."""
@@ -193,7 +189,7 @@ class Pipeline:
             abort(execution.signal, "shutdown")
         self.children.close()
         for execution in self.running():
-            self.writer.submit(conclusion.result_of(execution))
+            self.writer.submit(attempt.abandoned(execution))
         self.writer.flush()
         if not self.writer.idle:  # So that the shutdown tries again, for as long as it may.
             raise TimeoutError("a finished job's row is locked")

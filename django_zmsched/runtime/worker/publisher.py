@@ -8,13 +8,12 @@ from queue import SimpleQueue
 from typing import Protocol
 
 from ...common import threads
+from ...common.health import Problem, Severity, Streak, hang_limit
 from ...common.logs import logger
-from ...common.progress import Progress
-from ...execution.conclusion import Result
-from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
 from ...store import db
 from ...store.jobs import messages
+from ...store.transitions import Fate, NotPublished, Published, Transition
 from ..meter import Meter
 from .writer import Writer
 
@@ -23,7 +22,7 @@ MOST_OUTSTANDING = 1000
 _AT_A_TIME = 100
 #: While the broker fails, one job probes it this often, and the others are left alone.
 _PROBE_SECONDS = 1.0
-_PUBLISHED = Decision("published")
+_PUBLISHED = Published()
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Publisher:
         #: The claiming thread fills it when it is empty. Ours removes each job that it has tried.
         self.unsent: list[JobExecution] = []
         self._filled: SimpleQueue[None] = SimpleQueue()
-        self._progress = Progress(lease)
+        self._streak, self._lease = Streak(lease), lease
         self._failing = self._closed = False
         self._probe_at = self._active_at = -math.inf
         threads.keep_running("relay", self._run)
@@ -75,28 +74,26 @@ class Publisher:
         self._closed = True
         self._filled.put(None)
 
-    def hangs(self, limit: float) -> Iterator[str]:
-        if self.unsent and time.monotonic() - self._active_at > limit:
-            yield f"publishing to queue {self._queue} hangs"
-
-    def troubles(self) -> Iterator[str]:
-        if why := self._progress.lacking():
-            yield f"queue {self._queue} cannot publish ({why})"
+    def problems(self) -> Iterator[Problem]:
+        if self.unsent and time.monotonic() - self._active_at > hang_limit(self._lease):
+            yield Problem(Severity.HUNG, f"publishing to queue {self._queue} hangs")
+        if why := self._streak.lasting():
+            yield Problem(Severity.OUTSIDE, f"queue {self._queue} cannot publish ({why})")
 
     def _run(self) -> None:
         while not self._closed:
-            decision = _PUBLISHED
+            fate: Fate = _PUBLISHED
             while self.unsent and not self._closed:
                 job = self.unsent[0]
                 # After one failure the rest back off with it: each might wait for a timeout.
-                if decision is _PUBLISHED:
-                    decision = self._publish(job)
-                self._writer.submit(Result(job.claim, job.spec, decision))
+                if fate is _PUBLISHED:
+                    fate = self._publish(job)
+                self._writer.submit(Transition(job.claim, job.spec, fate))
                 del self.unsent[0]
                 self._active_at = time.monotonic()
             self._filled.get()
 
-    def _publish(self, job: JobExecution) -> Decision:
+    def _publish(self, job: JobExecution) -> Fate:
         claim = job.claim
         message = Message(
             claim.id, claim.token, job.name, claim.queue, job.context().correlation_id
@@ -107,11 +104,11 @@ class Publisher:
             if not self._failing:
                 logger.exception("Queue %s cannot publish, and will keep trying", self._queue)
             self._failing, self._probe_at = True, time.monotonic() + _PROBE_SECONDS
-            self._progress.failed(type(error).__name__)
+            self._streak.failed(type(error).__name__)
             self._meter.count("publishes", self._queue, "failed")
-            return Decision("not-published", type(error).__name__)
+            return NotPublished(type(error).__name__)
         self._failing = False
-        self._progress.made()
+        self._streak.ended()
         if not claim.attempts:
             now, then = self._clock_reading
             lag = (now - claim.due_at).total_seconds() + time.monotonic() - then

@@ -7,17 +7,15 @@ from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 
+from ...common.logs import log_job
 from ...declare.limits import Rate
-from ...execution.conclusion import Result
-from ...execution.decision import Decision
 from ...execution.jobs import JobExecution
-from ...execution.observers import log_job
 from ...store.jobs import claims
 from ...store.limits import starts
+from ...store.transitions import HANDED_BACK, Deferred, Fate, Transition
 from .crews import Crew
 from .writer import Writer
 
-_UNSTARTED = Decision("unstarted")
 _ALONE = "was lost in two crashes, so this process starts no other job until it has ended"
 
 
@@ -49,11 +47,11 @@ class Quarantine:
         self.suspects.append(suspect)
         self._arrivals.append(suspect)
 
-    def advance(self, ran_dry_at: float = math.inf) -> None:
+    def advance(self, caught_up_at: float = math.inf) -> None:
         """Start the next suspect, if every other job has ended and its result is written.
 
         Slow suspects in a row would starve the queues. So once they have kept the process for a
-        lease, other jobs get it for as long, or until the claims run dry.
+        lease, other jobs get it for as long, or until no more are ready.
         """
         while self._arrivals:
             if rate := _rate_of(arrival := self._arrivals.popleft()):
@@ -69,7 +67,7 @@ class Quarantine:
                 self._pause = now, now + kept
         if self._pause:
             began, ends = self._pause
-            if ran_dry_at < began and now < ends:
+            if caught_up_at < began and now < ends:
                 return
             self._pause, self._waiting_since, self._active_since = None, now, now
         if self.suspects and others_are_over:
@@ -77,7 +75,7 @@ class Quarantine:
         elif self.suspects and now - self._waiting_since > self._patience:
             # A long job must not keep the other slots empty, and may itself wait for one of them.
             self._patience *= 2
-            self.hand_back(Decision("deferred", delay=timedelta(seconds=self._patience)))
+            self.hand_back(Deferred(timedelta(seconds=self._patience)))
 
     def _start(self, suspect: JobExecution) -> None:
         """If this raises, the suspect is in nobody's hands, and is returned as a stray."""
@@ -88,14 +86,14 @@ class Quarantine:
             self._one_is_running = True
             log_job(logging.WARNING, suspect.claim, _ALONE)
             crew = next(each for each in self._crews if suspect.claim.name in each.jobs)
-            crew.backlog.put([suspect])
+            crew.offer([suspect])
         else:
-            self._writer.submit(Result(suspect.claim, suspect.spec, _UNSTARTED))
+            self._writer.submit(Transition(suspect.claim, suspect.spec, HANDED_BACK))
 
-    def hand_back(self, decision: Decision = _UNSTARTED) -> None:
+    def hand_back(self, fate: Fate = HANDED_BACK) -> None:
         while self.suspects:
             suspect = self.suspects.popleft()
-            self._writer.submit(Result(suspect.claim, suspect.spec, decision))
+            self._writer.submit(Transition(suspect.claim, suspect.spec, fate))
 
 
 def _rate_of(execution: JobExecution) -> Rate | None:

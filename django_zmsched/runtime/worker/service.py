@@ -10,11 +10,10 @@ from django.core.exceptions import ImproperlyConfigured
 from ... import conf
 from ...clock import Clock
 from ...common import values
-from ...common.progress import hang_limit
+from ...common.health import Problem
 from ...common.values import Duration
-from ...declare import sources
+from ...declare import adapters, middleware
 from ...declare.registry import Registry
-from ...enqueueing import middleware
 from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners import inline
@@ -86,8 +85,8 @@ class WorkerService(Service):
     def _start(self) -> None:
         require_real_threads({name: spec.handler for name, spec in self._jobs.items()})
         self._assemble(self._shares, threaded=True)
-        for source in sources.installed:
-            source.worker_starts()
+        for library in adapters.libraries:
+            library.worker_starts()
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         for crew in pipeline.crews:
             crew.slots.add(crew.size)
@@ -194,7 +193,7 @@ class WorkerService(Service):
         return False
 
     def run_inline(self) -> int:
-        self._assemble(crews.shares(self._jobs, 1), threaded=False)
+        self._assemble([crews.Share(self._jobs, 1, claims_ahead=False)], threaded=False)
         [claimer] = self.claimers
         with self.in_callers_thread():
             self.heartbeat.join(self)
@@ -221,8 +220,8 @@ class WorkerService(Service):
         self.pipeline.hand_back_waiting()
         self.pipeline.children.keep_none()
         super().stop_taking_work(grace)
-        for source in sources.installed if was_working else ():
-            source.worker_winds_down()
+        for library in adapters.libraries if was_working else ():
+            library.worker_winds_down()
 
     def running(self) -> Sequence[Execution]:
         return self.pipeline.running()
@@ -240,29 +239,20 @@ class WorkerService(Service):
         if self._listening:
             self._listening.stop()
         super()._stop_threads(deadline)
-        for source in sources.installed:
-            source.worker_stops()
+        for library in adapters.libraries:
+            library.worker_stops()
 
     def _release(self) -> None:
         self.pipeline.release()
         self.heartbeat.leave(self)
 
-    def hangs(self) -> Iterator[str]:
-        yield from super().hangs()
-        yield from self.pipeline.hangs()
-        for publisher in self._publishers.values():
-            yield from publisher.hangs(hang_limit(self.lease))
-
-    def stalls(self) -> Iterator[str]:
-        yield from super().stalls()
-        yield from self.pipeline.stalls()
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        yield from self.pipeline.problems()
         for claimer in self.claimers:
-            yield from claimer.stalls(self.heartbeat.outage.reachable_since)
-
-    def troubles(self) -> Iterator[str]:
-        yield from self.stalls()
+            yield from claimer.watch.problems(self.heartbeat.outage.reachable_since)
         for publisher in self._publishers.values():
-            yield from publisher.troubles()
+            yield from publisher.problems()
 
     def serves(self) -> dict[str, Any]:
         queues = None if self._queues is None else sorted(self._queues)

@@ -1,21 +1,19 @@
-"""Keeps results until they are stored, through any outage."""
+"""Keeps transitions until they are stored, through any outage, and then counts them."""
 
 import logging
 import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ...common import values
-from ...common.logs import logger
-from ...common.progress import Progress
-from ...execution import writing
-from ...execution.conclusion import Result
-from ...execution.decision import DONE
-from ...execution.observers import log_job
+from ...common.health import Problem, Severity, Streak
+from ...common.logs import log_job, logger
 from ...store import faults
+from ...store.jobs import applying
 from ...store.records import ClaimKey
+from ...store.transitions import DONE, Rejected, Transition
 from ..meter import Meter
 
 _MOST_AT_A_TIME = 5000
@@ -34,27 +32,27 @@ class Writer:
     def __init__(self, meter: Meter, lease: float) -> None:
         self._meter, self._lease = meter, lease
         #: Any thread appends. Only a turn removes, and only what it has stored or appended again.
-        self._unwritten: list[Result] = []
+        self._unwritten: list[Transition] = []
         self.wake = threading.Event()
         #: Set to have the next write made without the spacing.
         self.hurry = threading.Event()
         self._began_at = -math.inf
         #: These are set after each write. Whoever waits for results to be stored adds its own.
         self.listeners: set[threading.Event] = set()
-        self.progress = Progress(lease)
+        self._streak = Streak(lease)
         self._refused: set[ClaimKey] = set()
         #: Whether a result has been refused since the last one that was stored.
         self._blocked = False
         #: A shutdown writes from another thread, which must not overlap a turn of the loop.
         self._turn = threading.Lock()
 
-    def submit(self, result: Result) -> None:
-        self._unwritten.append(result)
+    def submit(self, transition: Transition) -> None:
+        self._unwritten.append(transition)
         if not self.wake.is_set():
             self.wake.set()
 
     def unwritten(self) -> set[ClaimKey]:
-        return {result.claim.key for result in self._unwritten[:]}
+        return {each.claim.key for each in self._unwritten[:]}
 
     @property
     def idle(self) -> bool:
@@ -77,7 +75,7 @@ class Writer:
             batch = self._unwritten[:_MOST_AT_A_TIME]
             if not batch:
                 return 60
-            receipt = writing.write(batch, self._lease)
+            receipt = applying.apply(batch, self._lease)
             again = receipt.locked | receipt.refused.keys()
             written = [each for each in batch if each.claim.key not in again] if again else batch
             more = len(self._unwritten) > len(batch)
@@ -99,7 +97,7 @@ class Writer:
         while self.poll() == 0:
             pass
 
-    def _note_refusals(self, receipt: writing.Receipt, *, any_written: bool) -> None:
+    def _note_refusals(self, receipt: applying.Receipt, *, any_written: bool) -> None:
         """Rows that refuse every write are no stall, as long as later results are stored."""
         newly_refused = bool(receipt.refused.keys() - self._refused)
         self._blocked = (
@@ -107,38 +105,43 @@ class Writer:
         )
         self._refused = set(receipt.refused)
         if self._blocked:
-            self.progress.failed(faults.summary(next(iter(receipt.refused.values()))))
+            self._streak.failed(faults.summary(next(iter(receipt.refused.values()))))
         else:
-            self.progress.made()
+            self._streak.ended()
 
-    def _count(self, written: Iterable[Result], receipt: writing.Receipt) -> None:
-        alike: dict[tuple[str, str], list[Result]] = defaultdict(list)
-        for result in written:
-            done = result.decision is DONE and not receipt.set_aside
-            alike[result.spec.name, "done" if done else self._note(result, receipt)].append(result)
-        for (name, label), results in alike.items():
+    def problems(self) -> Iterator[Problem]:
+        if why := self._streak.lasting():
+            yield Problem(Severity.STALLED, f"no result can be stored ({why})")
+
+    def _count(self, written: Iterable[Transition], receipt: applying.Receipt) -> None:
+        alike: dict[tuple[str, str], list[Transition]] = defaultdict(list)
+        for each in written:
+            done = each.fate is DONE and not receipt.instead
+            alike[each.spec.name, "done" if done else self._note(each, receipt)].append(each)
+        for (name, label), some in alike.items():
             if label in _COUNTED:
-                self._meter.count("jobs", name, label, by=len(results))
-                self._time(name, results, done=label == "done")
+                self._meter.count("jobs", name, label, by=len(some))
+                self._time(name, some, done=label == "done")
 
-    def _note(self, result: Result, receipt: writing.Receipt) -> str:
+    def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
         """Keep its error, if it has one. Returns what it counts as."""
-        claim, step, failure = result.claim, result.decision.step, result.outcome.failure
-        if failure and step not in ("unstarted", "rejected"):
+        claim, fate, failure = transition.claim, transition.fate, transition.failure
+        if failure and not isinstance(fate, Rejected):
             kind = values.ascii_only(failure.kind)[:200]
-            self._meter.last_errors[result.spec.name] = kind, claim.id
-        if claim.key in receipt.set_aside:
-            return "dead"
-        if failure and claim.key in receipt.changed_themselves:
+            self._meter.last_errors[transition.spec.name] = kind, claim.id
+        if instead := receipt.instead.get(claim.key):
+            return instead.word
+        if transition.lost_claim and claim.key not in receipt.not_lost:
+            return "revoked"
+        if transition.lost_claim and failure:  # The handler changed its own job, and rolled back.
             log_job(logging.ERROR, claim, f"failed: {failure.traceback.strip()}")
-            return step
-        return "revoked" if result.outcome.kind in ("revoked", "fenced-out") else step
+        return fate.word
 
-    def _time(self, name: str, results: list[Result], *, done: bool) -> None:
+    def _time(self, name: str, transitions: list[Transition], *, done: bool) -> None:
         runs, due_lags, send_lags = [], [], []
         logs_each = done and logger.isEnabledFor(logging.DEBUG)
-        for result in results:
-            claim, took = result.claim, result.outcome.seconds
+        for each in transitions:
+            claim, took = each.claim, each.seconds
             if took is None or not claim.started_at:
                 continue
             runs.append(took)

@@ -11,7 +11,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from ...models import InboxItem, Job, Step
 from ...models.jobs import UNFINISHED
-from .. import db
+from .. import db, requests
 from . import changes, joins, lifecycle
 
 _FAILED = ("dead", "cancelled")
@@ -135,5 +135,5 @@ def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
     reopened = list(failed.filter(Exists(call.filter(finished_at=None))).values_list("pk"))
     for some in db.slices(reopened):
         db.rows(InboxItem).filter(pk__in=[pk for (pk,) in some]).update(state="awaited")
-    changes.check_parents_for_deadlock(linked, now)
+    requests.deadlock_check_of_parents(linked, now)
     return replayed

@@ -6,16 +6,13 @@ from functools import partial
 from typing import Any, Literal
 from uuid import UUID
 
-from django.db.models import Case, F, QuerySet, When
+from django.db.models import QuerySet
 
-from ... import payloads
 from ...common.logs import logger
 from ...declare import registry
-from ...declare.jobspec import DeclaredJob
-from ...declare.prepared import Prepared, prepare_on_failure
 from ...models import Job
-from .. import db, faults, wakeups
-from . import changes, endings, inserts
+from .. import db, engines, faults, requests, wakeups
+from . import endings, inserts
 
 #: Jobs that could not even be marked dead, so that each is logged once.
 _reported: set[Any] = set()
@@ -49,18 +46,9 @@ def set_aside(
 
 
 def _write_mark(job: QuerySet[Job], error_type: str, why: str) -> list[tuple[UUID, str, Any]]:
-    """It reads and writes as few columns as will do, since any of the others may be the cause."""
+    """It reads as few columns as will do, since any of the others may be the damage."""
     found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
-    db.rows(Job).filter(pk__in=[id for id, *_ in found]).update(
-        state="dead",
-        reason="damaged",
-        token=F("token") + 1,
-        finished_at=db.now(),
-        key_scope=Case(When(coalesce_key=None, then="key_scope")),
-        error_type=error_type,
-        error_text=why,
-        error=why,
-    )
+    engines.PORTABLE.mark_damaged([id for id, *_ in found], error_type, why)
     return found
 
 
@@ -68,22 +56,15 @@ def _write_mark(job: QuerySet[Job], error_type: str, why: str) -> list[tuple[UUI
 def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
     found = _write_mark(job, error_type, why)
     for id, name, limit_key in found:
-        changes.request_admission([limit_key], db.now())
+        requests.admission([limit_key], db.now())
         wakeups.announce()
         endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
             with suppress(Exception), db.write():  # Failing to insert this may be the damage.
-                inserts.insert(_on_failure(spec.on_failure, id))
+                inherited = _read(id, "correlation_id"), _read(id, "metadata_json")
+                inserts.insert_on_failure(spec.on_failure, id, *inherited)
     return bool(found)
-
-
-def _on_failure(follower: DeclaredJob, id: UUID) -> Prepared:
-    """It belongs to the damaged job's tenant and trace, as far as those can still be read."""
-    prepared = prepare_on_failure(follower, id, _read(id, "correlation_id"))
-    with suppress(ValueError, TypeError):
-        prepared.metadata |= payloads.decode(_read(id, "metadata_json") or "{}")
-    return prepared
 
 
 def _read(id: UUID, column: str) -> Any:
@@ -92,18 +73,20 @@ def _read(id: UUID, column: str) -> Any:
     return None
 
 
-def contain(
-    candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
-) -> int:
+def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int]) -> int:
     """Act on the candidates. If that fails, act on all but the bad rows, and set those aside.
 
     `act` is one transaction, and returns how many jobs it changed. So does this.
     """
-    try:
+    with faults.suppress_unless_outage():
         return act(candidates)
-    except Exception as error:
-        if faults.is_outage(error):
-            raise
+    return sift(candidates, step, act)
+
+
+def sift(
+    candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
+) -> int:
+    """Do the second half of `contain`, after a statement over the candidates has failed."""
     changed = 0
 
     def act_on(ids: Sequence[UUID]) -> None:

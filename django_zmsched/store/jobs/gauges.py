@@ -1,18 +1,16 @@
 """Whether work is flowing, by index seeks and counts that stop, whatever the backlog."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Min, Q, QuerySet
+from django.db.models import Min, Q
 
 from ... import conf
 from ...declare import registry
 from ...models import Job, PausedQueue, Replica
-from .. import db
-from ..vendors import postgres_claims
-from ..vendors.postgres_sql import fetch
+from .. import db, engines, lines
 
 MOST_COUNTED = 100_000
 
@@ -47,18 +45,9 @@ def read() -> Gauges:
     )
 
 
-def _ready() -> QuerySet[Job]:
-    return db.rows(Job).filter(state="pending", stage="ready")
-
-
-def _come_due(now: datetime) -> QuerySet[Job]:
-    """These are still `later` only for a moment, or when no replica is there to promote them."""
-    return db.rows(Job).filter(state="pending", stage="later", next_attempt_at__lte=now)
-
-
 def _count_due(queue: str, now: datetime) -> int:
-    counts = (due.filter(queue=queue)[:MOST_COUNTED].count() for due in (_ready(), _come_due(now)))
-    return min(sum(counts), MOST_COUNTED)
+    parts = lines.ready(), lines.come_due(now).order_by()
+    return min(sum(due.filter(queue=queue)[:MOST_COUNTED].count() for due in parts), MOST_COUNTED)
 
 
 def stale_claims(now: datetime) -> int:
@@ -75,25 +64,12 @@ def unpublished_claims() -> int:
 
 def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
     """By queue and name, since when the oldest due job has waited. A held job is not due."""
-    come_due = _come_due(now).values_list("queue", "name").annotate(Min("next_attempt_at"))
+    by_name = lines.come_due(now).order_by().values_list("queue", "name")
+    come_due = by_name.annotate(Min("next_attempt_at"))
     oldest: dict[tuple[str, str], datetime] = {}
-    for queue, name, at in (*come_due, *_oldest_ready()):
+    for queue, name, at in (*come_due, *engines.current().oldest_ready()):
         oldest[queue, name] = min(at, oldest.get((queue, name), at))
     return oldest
-
-
-def _oldest_ready() -> Iterator[tuple[str, str, datetime]]:
-    if db.vendor().has_own_job_statements:
-        yield from fetch(db.connection(), postgres_claims.OLDEST_READY, {})
-        return
-    for queue in db.distinct(_ready(), "queue"):
-        for name in db.distinct(_ready().filter(queue=queue), "name"):
-            lane = _ready().filter(queue=queue, name=name).order_by("-priority", "next_attempt_at")
-            heads = lane.values_list("priority", "next_attempt_at")
-            head = heads.first()
-            while head:
-                yield queue, name, head[1]
-                head = heads.filter(priority__lt=head[0]).first()
 
 
 def longest_wait_since(

@@ -7,10 +7,10 @@ from datetime import datetime
 from ... import payloads
 from ...declare.prepared import Prepared
 from ...models import Job
-from .. import db
-from ..vendors import postgres_inserts
+from .. import db, engines, requests
+from ..records import Row
 from . import cascade, changes, joins, keys, lifecycle, new_rows
-from .new_rows import Pair, Row
+from .new_rows import Pair
 
 _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"]
 
@@ -35,8 +35,7 @@ def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
 
 def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
     """Return the new job, or the one that holds its key. `created` tells which."""
-    # PostgreSQL's insert would also wait for a caller who is extending the job's expiry.
-    look_first = prepared.coalesce_key and db.vendor().has_own_job_statements
+    look_first = prepared.coalesce_key and engines.current().looks_before_coalescing
     names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
     while True:
         existing = _holder(prepared, names) if names else None
@@ -76,12 +75,10 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     key = prepared.dedupe_key or prepared.coalesce_key or ""
     coalescing = prepared.coalesce_key is not None
     holders = db.rows(Job).filter(keys.holder(names, key, coalescing=coalescing))
-    vendor = db.vendor()
-    if coalescing and vendor.has_own_job_statements:
-        # Claims skip a locked row, so the job cannot start before this caller commits.
-        return postgres_inserts.lock_shared(holders)
+    if coalescing:
+        return engines.current().lock_coalescing(holders)
     # MySQL's plain read would, under REPEATABLE READ, miss the row that the insert just met.
-    if prepared.replace or coalescing or vendor.reads_miss_conflicts:
+    if prepared.replace or db.vendor().reads_miss_conflicts:
         holders = holders.select_for_update()
     return next(iter(holders), None)
 
@@ -95,8 +92,8 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
     if not own.select_for_update(skip_locked=True, no_key=no_key).values_list("pk"):
         return False
     # A move counts the expiry anew from this option.
-    options = {**lifecycle.options(job), "expires": expires_at and expires_at - job.due_at}
-    job.expires_at, job.options_json = expires_at, payloads.encode(options, "options")
+    options = job.options._replace(expires=expires_at - job.due_at if expires_at else None)
+    job.expires_at, job.options_json = expires_at, options.encode()
     own.update(expires_at=job.expires_at, options_json=job.options_json)
     return True
 
@@ -104,18 +101,18 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
     # Other arguments are another effect, and get another idempotency key.
     differs = not payloads.same(job.payload_json, prepared.payload_json)
-    revision = lifecycle.options(job).get("revision", 0) + differs
+    revision = job.options.revision + differs
     if differs:
         cascade.start_over(job, now)
     had_failed = job.finished
-    changes.request_admission([job.limit_key], now)
+    requests.admission([job.limit_key], now)
     for column in (*_REPLACED, "limit_key", "dedupe_seconds"):
         setattr(job, column, row.get(column))
-    job.options_json = payloads.encode({**prepared.options, "revision": revision}, "options")
+    job.options_json = prepared.options._replace(revision=revision).encode()
     lifecycle.move(job, now, row["due_at"], "replaced")
     changes.save([job], now, also=[*_REPLACED, "checkpoints"])
     if had_failed:
         cascade.revive([job], now)
         job.refresh_from_db(fields=["awaited_at"])
     elif job.limit_key and job.awaited_at:
-        changes.check_parents_for_deadlock([job.id], now)
+        requests.deadlock_check_of_parents([job.id], now)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, islice
@@ -10,13 +10,16 @@ from typing import NamedTuple, TypeVar
 from uuid import UUID
 
 from ... import payloads
+from ...common.logs import interrupts_main_thread, logger
 from ...common.spool import SortedSpool
-from ...declare.prepared import Prepared
+from ...declare import middleware
+from ...declare.jobspec import DeclaredJob
+from ...declare.prepared import Prepared, for_one_job, prepare_on_failure
 from ...models import Job
-from .. import db, wakeups
-from ..vendors import postgres_inserts
-from . import changes, holders, joins, lifecycle, new_rows
-from .new_rows import Pair, Row
+from .. import db, engines, requests, wakeups
+from ..records import Row
+from . import holders, joins, lifecycle, new_rows
+from .new_rows import Pair
 
 T = TypeVar("T")
 
@@ -40,8 +43,7 @@ class Placed(NamedTuple):
 
 
 def insert(prepared: Prepared) -> Job:
-    keyed = prepared.holds_key and (prepared.dedupe_key or prepared.coalesce_key)
-    if keyed or prepared.limit_key:
+    if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
         return _insert_in_transaction(prepared)
     row = _insert_alone(prepared)
     wakeups.announce(only_ready=new_rows.is_ready(row))
@@ -50,14 +52,36 @@ def insert(prepared: Prepared) -> Job:
 
 @db.retried
 def _insert_alone(prepared: Prepared) -> Row:
-    timeless = not (
-        prepared.due_at or prepared.delay or "expires" in prepared.options or db.injected_now()
-    )
-    if timeless and db.vendor().has_own_job_statements:
-        row = new_rows.of(prepared, datetime.now(UTC))
-        return row | postgres_inserts.insert_due_now(db.connection(), row, new_rows.FRESH)
-    new_rows.store([row := new_rows.of(prepared, db.now())])
-    return row
+    if prepared.due_at or prepared.delay or prepared.options.expires:
+        new_rows.store([row := new_rows.of(prepared, db.now())])
+        return row
+    return engines.current().insert_due_now(new_rows.of(prepared, datetime.now(UTC)))
+
+
+def unattended(prepared: Prepared) -> Prepared:
+    """Pass a job that one of our loops enqueues through the middleware. It never raises.
+
+    There is no caller to tell, and a hook that expects a request must not cost the job.
+    """
+    try:
+        # A savepoint, since on PostgreSQL a hook's failed query would end the loop's transaction.
+        with db.write() if middleware.hooks()[0] else nullcontext():
+            return middleware.outgoing(prepared)
+    except BaseException as error:
+        if interrupts_main_thread(error):
+            raise
+        logger.exception("A middleware failed on job %s, and was left out", prepared.name)
+        return for_one_job(prepared)
+
+
+def insert_on_failure(
+    follower: DeclaredJob, failed: UUID, correlation_id: str | None, metadata_json: str | None
+) -> None:
+    """Enqueue a failed job's `on_failure`, which belongs to that job's trace and tenant."""
+    prepared = unattended(prepare_on_failure(follower, failed, correlation_id))
+    with suppress(ValueError, TypeError):
+        prepared.metadata |= payloads.decode(metadata_json or "{}")
+    insert(prepared)
 
 
 def insert_many(
@@ -153,7 +177,7 @@ def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Pla
 
 
 def _announce(rows: list[Row], now: datetime) -> None:
-    changes.request_admission((row["limit_key"] for row in rows if row["stage"] == "held"), now)
+    requests.admission((row["limit_key"] for row in rows if row["stage"] == "held"), now)
     wakeups.announce(only_ready=all(map(new_rows.is_ready, rows)))
 
 
@@ -168,7 +192,7 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
             new_rows.store([row])
             job = new_rows.as_job(row)
         if job.created and job.stage == "held":
-            changes.request_admission([job.limit_key], now)
+            requests.admission([job.limit_key], now)
         # Also after joining a job: a worker that met our lock has to come back for it.
         wakeups.announce(only_ready=new_rows.is_ready(row))
     return job

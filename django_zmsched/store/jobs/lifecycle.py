@@ -6,9 +6,8 @@
                        wait, lose, move, replace, replay
 
 A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
-`cancelled`. Three steps are too frequent for model instances, and are statements over many rows:
-`promotion.promote`, `claims.claim`, and becoming done, in `results`. `damage.set_aside` ends a job
-whose row cannot be loaded.
+`cancelled`. The changes that are too frequent for model instances are statements of the engines:
+promoting, admitting, claiming and becoming done. So is the end of a row that cannot be loaded.
 
 The history is for people. Whatever a later step depends on has a column.
 """
@@ -19,13 +18,14 @@ import random
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import payloads
 from ...common import current
+from ...declare.adapters import Revision
 from ...exceptions import InvalidPayload
 from ...models import Job
-from ..records import Awaited, Revision, Wait, new_claim_id
+from ..records import Awaited, Failure, Patience, Wait, new_claim_id
 
 MAX_EVENTS = 50
 #: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
@@ -42,26 +42,6 @@ LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
 
 
-class Failure(NamedTuple):
-    kind: str
-    traceback: str
-    class_path: str
-    message: str = ""
-
-
-class Patience(NamedTuple):
-    """How a job is treated whose runs keep being handed back."""
-
-    #: So many in a row spend no attempt.
-    free: int
-    #: Seconds before the third run. They double from there, up to a minute.
-    first_delay: float
-
-
-#: For a cause that comes and goes, such as a deploy; and for one that may well stay.
-PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
-
-
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
     if at > now:
         return "later"
@@ -72,13 +52,9 @@ def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime |
     return due_at + expires if isinstance(expires, timedelta) else expires
 
 
-def options(job: Job) -> dict[str, Any]:
-    return dict(payloads.decode(job.options_json or "{}"))
-
-
 def expires_of(job: Job) -> datetime | timedelta | None:
     """For a new date. A job that has steps has started for good."""
-    return None if job.checkpoints else options(job).get("expires")
+    return None if job.checkpoints else job.options.expires
 
 
 def note(job: Job, now: datetime, event: str, **details: Any) -> None:
@@ -134,9 +110,9 @@ def retry(job: Job, now: datetime, delay: timedelta) -> None:
 
 def revise(job: Job, revision: Revision) -> None:
     """For the attempt that a handler has asked for. `changes.save` does not write these."""
-    job.payload_json, job.queue, job.priority, given = revision
-    job.options_json = payloads.encode({**given, "attempts": job.attempts + 1}, "options")
-    job.expires_at = given.get("expires")
+    job.payload_json, job.queue, job.priority, options = revision
+    job.options_json = options._replace(attempts=job.attempts + 1).encode()
+    job.expires_at = expiry(options.expires, job.next_attempt_at)
 
 
 def snooze(job: Job, now: datetime, delay: timedelta) -> None:
@@ -225,6 +201,11 @@ def refile(job: Job, now: datetime, limit_key: str) -> None:
     _line_up(job, now, min(now, job.next_attempt_at))
 
 
+def unlimit(job: Job, now: datetime) -> None:
+    """Take a pending job from under a limit that the code no longer gives it."""
+    job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
+
+
 def run_alone(job: Job, now: datetime) -> None:
     """Written before the job starts, since only a crash that it had to itself counts against it."""
     job.alone_token = job.token
@@ -237,7 +218,7 @@ def lose(job: Job, now: datetime) -> None:
     suspect = job.started_at is not None and job.timed_out_token != job.token
     if job.alone_token == job.token or (suspect and job.crashes < RUNS_ALONE):
         job.crashes += 1
-    # Release 1.0 gives a claim no id and records no start, so its jobs may all have started.
+    # A row that release 1.0 left running has no claim id, and does not say whether it started.
     if job.claim_id is None and job.started_at:
         job.expires_at = None
     note(job, now, "lost", replica=job.replica)

@@ -2,30 +2,19 @@
 
 import math
 from datetime import datetime
-from typing import Any
 from uuid import UUID
 
 from ... import payloads
 from ...common import ids
 from ...declare.prepared import Prepared
 from ...models import Job
-from .. import db
-from ..vendors import postgres_inserts
+from .. import db, engines
+from ..engines.sql import FRESH
+from ..records import Row
 from . import keys, lifecycle
 
-#: A job's columns. Those that are absent are NULL, or as in `FRESH`.
-Row = dict[str, Any]
 Pair = tuple[Prepared, Row]
 
-FRESH: dict[str, str | int] = {
-    "state": "pending",
-    "reason": "",
-    "token": 0,
-    "attempts": 0,
-    "crashes": 0,
-    "error_type": "",
-    "error": "",
-}
 _COLUMNS = [field.attname for field in Job._meta.fields]
 
 
@@ -47,11 +36,12 @@ def of(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         coalescing = prepared.coalesce_key is not None
         row["coalesce_key" if coalescing else "dedupe_key"] = key
         row["key_digest"] = keys.digest(key)
-        if prepared.holds_key:
-            row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
-    if prepared.options:
-        row["options_json"] = payloads.encode(prepared.options, "options")
-        row["expires_at"] = lifecycle.expiry(prepared.options.get("expires"), due_at)
+        row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
+    elif prepared.task_id:  # Without a scope, the key is found and keeps no other job out.
+        row["dedupe_key"], row["key_digest"] = prepared.task_id, keys.digest(prepared.task_id)
+    if options_json := prepared.options.encode():
+        row["options_json"] = options_json
+        row["expires_at"] = lifecycle.expiry(prepared.options.expires, due_at)
     if prepared.metadata:
         row["metadata_json"] = payloads.encode(prepared.metadata, "metadata", math.inf)
     if prepared.correlation_id:
@@ -76,36 +66,4 @@ def as_job(row: Row) -> Job:
 
 def store(rows: list[Row]) -> set[str]:
     """Insert the rows whose key is free, and return their ids. All have a key, or none has."""
-    if not rows:
-        return set()
-    connection, vendor, keyed = db.connection(), db.vendor(), "key_scope" in rows[0]
-    columns = sorted(set().union(*rows))
-    # Not bulk_create(ignore_conflicts=True), which hides other errors on SQLite and MySQL.
-    conflict = vendor.skip_taken_keys if keyed else ""
-    if vendor.has_own_job_statements and len(rows) > 1:
-        return postgres_inserts.insert(connection, rows, columns, FRESH, conflict)
-
-    adapt = connection.ops.adapt_datetimefield_value
-    values = [
-        [adapt(row.get(each)) if each.endswith("_at") else row.get(each) for each in columns]
-        + [*FRESH.values()]
-        for row in rows
-    ]
-    sql = (
-        f"INSERT INTO {Job._meta.db_table} ({', '.join([*columns, *FRESH])}) "
-        f"VALUES ({', '.join(['%s'] * len(values[0]))}) {conflict}"
-    )
-    with connection.cursor() as cursor:
-        if len(rows) == 1:
-            cursor.execute(sql, values[0])
-        else:
-            cursor.executemany(sql, values)
-        all_new = not keyed or (vendor.counts_new_rows and cursor.rowcount == len(rows))
-    offered = [row["id"] for row in rows]
-    if all_new:
-        return set(offered)
-    return {
-        stored.hex
-        for some in db.slices(offered)
-        for stored in db.rows(Job).filter(pk__in=some).values_list("pk", flat=True)
-    }
+    return engines.current().insert(rows) if rows else set()

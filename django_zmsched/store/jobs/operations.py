@@ -13,7 +13,7 @@ from ...declare.prepared import check_expiry
 from ...exceptions import InvalidOption
 from ...models import Job, PausedQueue
 from ...models.jobs import UNFINISHED
-from .. import db, eager, wakeups
+from .. import db, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
@@ -52,7 +52,7 @@ def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
             move = partial(lifecycle.move, now=now, due_at=due_at)
             wait_ends.follow(job, now, move, only_sleeps=False)
 
-    return len(set(_apply(which & APPLIES["move"], change)).difference(expiring or ()))
+    return len(set(change_matching(which & APPLIES["move"], change)).difference(expiring or ()))
 
 
 def cancel(which: Q) -> int:
@@ -65,7 +65,7 @@ def cancel(which: Q) -> int:
     def then(jobs: list[Job], now: datetime) -> None:
         cascade.cancel_children((job for job in jobs if job.state == "cancelled"), now)
 
-    changed = _apply(which & ~Q(state="cancelled"), change, then)
+    changed = change_matching(which & ~Q(state="cancelled"), change, then)
     return sum(job.state == "cancelled" for job in changed)
 
 
@@ -76,7 +76,7 @@ def cancellable_members(batch_id: UUID) -> Q:
 
 
 def replay(which: Q) -> int:
-    return len(_apply(which & APPLIES["replay"], lifecycle.replay, cascade.revive))
+    return len(change_matching(which & APPLIES["replay"], lifecycle.replay, cascade.revive))
 
 
 def hurry(which: Q) -> int:
@@ -86,25 +86,17 @@ def hurry(which: Q) -> int:
         else:
             lifecycle.hurry(job, now)
 
-    return len(_apply(which & APPLIES["run"], change))
+    return len(change_matching(which & APPLIES["run"], change))
 
 
-def wake(which: Q) -> None:
-    """As `hurry`, for a job that waits by snoozing, and with no word in its history."""
-    which &= Q(state="pending", stage="later")
-    if db.rows(Job).filter(which).exists():
-        _apply(which, lifecycle.wake)
-
-
-def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
+def send(which: Q, name: str, value: object, dedupe_key: str | None) -> set[str]:
+    """Send an event to the unfinished jobs that match, and return their names."""
     name, value_json = values.name(name, "the event's name"), payloads.encode(value, "the value")
     dedupe_key = values.optional(values.key)(dedupe_key, "dedupe_key")
     names = dict(db.rows(Job).filter(which, finished_at=None).values_list("pk", "name"))
     for id in names:
         inbox.put(id, name, value_json, dedupe_key)
-    if eager.is_on():
-        eager.run(names.values())
-    return bool(names)
+    return set(names.values())
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
@@ -119,11 +111,12 @@ def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
 
 
 @db.transactional
-def _apply(
+def change_matching(
     which: Q,
     change: Callable[[Job, datetime], None],
     then: Callable[[list[Job], datetime], None] | None = None,
 ) -> list[Job]:
+    """Lock the matching jobs, `change` and save each, and call `then` in the same transaction."""
     # The lock settles the race with the completion marker: one of the two sees the other's result.
     locked = list(changes.jobs().filter(which).select_for_update().order_by("pk"))
     now = db.now()

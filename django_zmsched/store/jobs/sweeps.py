@@ -22,7 +22,8 @@ class Agenda(NamedTuple):
     expire: datetime | None
     recall: datetime | None
     admit: datetime | None
-    close: datetime | None
+    #: When some batch that is still open was started.
+    open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
 

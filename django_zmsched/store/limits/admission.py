@@ -2,7 +2,7 @@
 
 A limited job is claimable only after it has been admitted, under the row lock of its limit's key.
 The room in use is counted from the jobs themselves, so no counter can drift. On PostgreSQL a job
-that is done may also pass its room straight on; see `postgres_results`.
+that is done may also pass its room straight on; see `engines.postgres.results`.
 """
 
 import hashlib
@@ -16,9 +16,9 @@ from ...common.logs import logger
 from ...declare import limits
 from ...declare.limits import LimitSpec
 from ...models import AdmissionRequest, Job, LimitKey
-from .. import db, faults, wakeups
-from ..jobs import changes, damage
-from . import lines, rates
+from .. import db, engines, faults, lines, requests, wakeups
+from ..jobs import damage
+from . import rates
 
 #: Of one limit at a time.
 KEYS = 500
@@ -64,16 +64,16 @@ def admit(
 
 def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
-    requests = list(due.order_by("at")[:KEYS])
-    if len(requests) == KEYS:  # So that no limit waits behind the many keys of another.
-        requests = [
+    asked = list(due.order_by("at")[:KEYS])
+    if len(asked) == KEYS:  # So that no limit waits behind the many keys of another.
+        asked = [
             request
             for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
             if name in names
             for request in due.filter(limit_name=name).order_by("at", "pk")[: 4 * KEYS]
         ]
     keys: dict[str, list[str]] = defaultdict(list)
-    for name, key in dict.fromkeys(requests):
+    for name, key in dict.fromkeys(asked):
         if name in names and len(keys[name]) < KEYS:
             keys[name].append(key)
     return keys
@@ -109,7 +109,7 @@ def _repair(
 
     def rehearse(ids: Sequence[UUID]) -> None:
         with db.rehearsal():
-            db.rows(Job).filter(pk__in=ids).update(stage="ready")
+            engines.PORTABLE.make_ready(ids)
 
     line = lines.lock_first(key, limit.ordered, db.BATCH)
     damaged = faults.isolate(line, rehearse)
@@ -146,7 +146,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
         if limit.rate
     }
     wanted |= {key: min(wanted[key], window.room) for key, window in windows.items()}
-    admitted = lines.let_through({key: n for key, n in wanted.items() if n > 0}, limit.ordered)
+    rooms = {key: room for key, room in wanted.items() if room > 0}
+    admitted = engines.current().admit(rooms, ordered=limit.ordered) if rooms else {}
     if any(admitted.values()):
         wakeups.announce(only_ready=True)
 
@@ -202,7 +203,7 @@ def _remember(
     if limit.ordered and (keys := [row.key for row in changed if row.policy != policy]):
         # A deploy has made it ordered, so its waiting workflows may now hold up their descendants.
         waiting = db.rows(Job).filter(limit_key__in=keys, state="pending", waits_for__isnull=False)
-        changes.check_for_deadlock(waiting.values_list("pk", flat=True), now)
+        requests.deadlock_check(waiting.values_list("pk", flat=True), now)
     for row in changed:
         row.policy, row.idle_at = policy, idle_at
         row.admitted = [*row.admitted, *admitted.get(row.key, ())] if limit.rate else []

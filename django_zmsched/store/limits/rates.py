@@ -22,7 +22,6 @@ class Window:
     """It reads `row` at an instant, given as a Unix time, and changes it in memory.
 
     A long `starts` is too costly to write for each start, so new ones gather in `admitted` first.
-    Release 1.0 takes those for jobs that have just ended, which errs on the safe side.
     """
 
     def __init__(self, row: LimitKey, rate: Rate, active: Active, now: float) -> None:

@@ -1,13 +1,13 @@
 """Sees to it that changing or removing a limit strands none of the jobs that it held."""
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from django.db.models import Exists, OuterRef, Q
 
 from ...declare import limits
 from ...models import AdmissionRequest, Job, LimitKey
-from .. import db
-from ..jobs import changes, sweeps
+from .. import db, requests
+from ..jobs import changes, lifecycle, sweeps
 from . import admission
 
 
@@ -24,7 +24,7 @@ def review(limit_of: admission.Limits) -> int:
             _under(name, "key"), policy=admission.describe(limit), shape=shapes[name]
         )
     found = list(outdated.values_list("key", "shape"))
-    changes.request_admission((key for key, _ in found if limits.name_of(key) in known), now)
+    requests.admission((key for key, _ in found if limits.name_of(key) in known), now)
     unknown = db.rows(AdmissionRequest).exclude(limit_name__in=known)
     gone = set(unknown.values_list("limit_name", flat=True).distinct())
 
@@ -56,8 +56,5 @@ def _has_jobs(column: str) -> Exists:
 
 
 def _release(which: Q) -> int:
-    def unlimit(job: Job, now: datetime) -> None:
-        job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
-
     waiting = changes.jobs().filter(which, state="pending", stage__in=["held", "later"])
-    return sweeps.sweep(waiting, "freed from its old limit", unlimit)
+    return sweeps.sweep(waiting, "freed from its old limit", lifecycle.unlimit)

@@ -1,7 +1,6 @@
 """Lets a claimed job start late, without losing its turn under a rate or exceeding that rate.
 
 A rate takes a job for started `START_WITHIN` after its `started_at`, and never while it has none.
-Older releases read the row in the same way, so they need to know nothing of this.
 """
 
 from collections.abc import Sequence
@@ -38,6 +37,15 @@ def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
         return None
     claims.matching(claim.key).update(started_at=now)
     return now
+
+
+@db.retried
+def hold_line(claim: Claim) -> None:
+    """Keep an ordered line for a workflow, also from jobs that join it with an earlier date."""
+    key = db.rows(LimitKey).filter(pk=claim.limit_key).exclude(holder_id=claim.id)
+    # Two statements, since on MySQL a single one would lock the job too.
+    if key.exists() and claims.matching(claim.key).exists():
+        key.update(holder_id=claim.id)
 
 
 def _lock(held: Sequence[Claim]) -> list[Job]:

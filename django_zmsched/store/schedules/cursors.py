@@ -92,20 +92,11 @@ def last_busy(row: Schedule) -> Busy | None:
     return Busy(run.started_at, run.finished_at, run.manual) if known else None
 
 
-@db.retried
-def revive_owed() -> None:
-    """A replica of release 1.0 knows nothing of owed instants, and aims past them."""
-    now = db.now()
-    stranded = db.rows(Schedule).filter(owed__isnull=False, paused=False, fire_at__gt=now)
-    if ids := list(stranded.values_list("pk", flat=True)[: db.BATCH]):
-        stranded.filter(pk__in=ids).update(fire_at=now)
-
-
-def aim(row: Schedule, timing: Timing) -> None:
-    """Have it looked at when it next has something to run."""
+def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
+    """Have it looked at when it next has something to run. `next_at` stands in for its cursor."""
     owed = [] if row.paused else row.owed_instants
     asked = [row.run_requested_at or db.now()] if row.run_requested else []
-    row.fire_at = min([row.next_at + timing.offset, *owed, *asked])
+    row.fire_at = min([(next_at or row.next_at) + timing.offset, *owed, *asked])
 
 
 def account(row: Schedule, plan_by: Callable[[Timing], Plan], now: datetime) -> None:

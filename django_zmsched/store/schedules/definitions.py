@@ -90,7 +90,8 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
             _redefine(row, spec.definition, spec.fingerprint, now)
         else:
             fresh.append(row := _new(spec.name, spec.definition, spec.fingerprint, since or now))
-            row.aliases, row.paused = sorted(spec.aliases), spec.starts_paused()
+            row.aliases = sorted(spec.aliases)
+            row.paused = bool(spec.job and spec.job.handler.adapter.starts_paused(spec.name))
     db.rows(Schedule).bulk_create(fresh, ignore_conflicts=True)
 
 

@@ -1,4 +1,4 @@
-"""All that differs by database."""
+"""How the databases and their drivers differ: errors, time, locks and sessions."""
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -7,8 +7,13 @@ from .mysql import MySQL
 from .postgres import PostgreSQL
 from .sqlite import SQLite
 
-SUPPORTED: dict[str, Vendor] = {"postgresql": PostgreSQL(), "mysql": MySQL(), "sqlite": SQLite()}
+_SUPPORTED: dict[str, Vendor] = {"postgresql": PostgreSQL(), "mysql": MySQL(), "sqlite": SQLite()}
 
 
 def of(connection: BaseDatabaseWrapper) -> Vendor:
-    return SUPPORTED[connection.vendor]
+    return _SUPPORTED[connection.vendor]
+
+
+def if_supported(connection: BaseDatabaseWrapper) -> Vendor | None:
+    """Return the vendor of any of the project's databases, which may be of a kind that we lack."""
+    return _SUPPORTED.get(connection.vendor)

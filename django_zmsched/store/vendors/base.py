@@ -17,8 +17,10 @@ ErrorKind = Literal["contention", "outage", "row", "other"]
 class Vendor(ABC):
     #: The SQL for the current instant, in UTC.
     now: str
-    #: Whether `postgres_*` has quicker statements for it, and it can LISTEN and NOTIFY.
-    has_own_job_statements = has_notifications = False
+    #: Whether it can LISTEN and NOTIFY.
+    has_notifications = False
+    #: Whether it stores instants. The others store wall times in the connection's zone.
+    stores_instants = False
     #: Whether one write transaction keeps every other from starting.
     has_one_writer = False
     #: Whether a plain read may miss a row that an insert of the same transaction has just met.
@@ -54,6 +56,14 @@ class Vendor(ABC):
     @abstractmethod
     def cancel(self, connection: Any, seconds: float) -> None:
         """From another thread, ask the server to end the running statement. It never raises."""
+
+    def unsupported(self, connection: Any) -> str | None:
+        """Say why this version of the server will not do, if it will not."""
+        return None
+
+    def defers_write_lock(self, connection: Any) -> bool:
+        """Whether a transaction that reads first fails if another writer comes before its write."""
+        return False
 
     def is_private(self, connection: Any) -> bool:
         """Whether no other connection can open this database."""
@@ -109,12 +119,3 @@ def execute(connection: Any, sql: str, params: Sequence[Any] = ()) -> int:
     with connection.cursor() as cursor:
         cursor.execute(sql, params)
         return int(cursor.rowcount)
-
-
-def set_done(*, attempts: str, now: str, result: str, progress: str, dedupe_seconds: str) -> str:
-    """The one definition of a job becoming done, as a SET clause over these SQL expressions."""
-    return (
-        f"state = 'done', attempts = {attempts}, finished_at = {now}, result_json = {result}, "
-        f"progress_json = coalesce({progress}, progress_json), dedupe_seconds = {dedupe_seconds}, "
-        "error_type = '', error = ''"
-    )

@@ -5,6 +5,7 @@ from typing import Any
 from django.db import DataError, Error, IntegrityError, InterfaceError
 
 from .base import ErrorKind, Vendor, execute
+from .state import state_of
 
 #: By the server's error number. The client's own, from 2000 to 2999, are all about the connection.
 _KINDS: dict[ErrorKind, set[int]] = {
@@ -55,28 +56,34 @@ class MySQL(Vendor):
     def in_transaction(self, connection: Any) -> bool:
         return not connection.autocommit
 
+    def unsupported(self, connection: Any) -> str | None:
+        if connection.features.has_select_for_update_skip_locked:
+            return None
+        return "This server has no SKIP LOCKED. Use MariaDB 10.6 or MySQL 8, or later."
+
     def prepare_to_cancel(self, connection: Any) -> None:
         # The driver refuses to tell while a statement runs.
-        connection.zmsched_thread_id = connection.connection.thread_id()
+        state_of(connection).thread_id = connection.connection.thread_id()
 
     def cancel(self, connection: Any, seconds: float) -> None:
         with suppress(Exception):
             params = {**connection.get_connection_params(), "connect_timeout": math.ceil(seconds)}
             with closing(connection.Database.connect(**params)) as other:
-                other.cursor().execute("KILL QUERY %s", [connection.zmsched_thread_id])
+                other.cursor().execute("KILL QUERY %s", [state_of(connection).thread_id])
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
         # It is a setting of the session, so it is made only on connections that we look after.
-        if hasattr(connection, "zmsched_role"):
+        if (state := state_of(connection)).role:
             execute(
                 connection, f"SET SESSION {_idle_timeout(connection)} = %s", [math.ceil(seconds)]
             )
-            connection.zmsched_idling_limited = True
+            state.limits_idling = True
             if not connection.mysql_is_mariadb:
                 connection.on_commit(lambda: self.allow_idling(connection), robust=True)
 
     def allow_idling(self, connection: Any) -> None:
-        if vars(connection).pop("zmsched_idling_limited", False):
+        if (state := state_of(connection)).limits_idling:
+            state.limits_idling = False
             execute(connection, f"SET SESSION {_idle_timeout(connection)} = DEFAULT")
 
 

@@ -9,7 +9,8 @@ from django.db import DataError, Error, InterfaceError, OperationalError
 from ... import compat
 from . import postgres_prepared
 from .base import ErrorKind, Vendor, execute
-from .postgres_sql import fetch, idle_limit, sqlstate
+from .postgres_calls import fetch, idle_limit, sqlstate
+from .state import state_of
 
 #: For one look at one socket, which epoll would make three system calls of.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -26,7 +27,7 @@ _KINDS: dict[ErrorKind, tuple[str, ...]] = {
 
 class PostgreSQL(Vendor):
     now = "clock_timestamp()"
-    has_own_job_statements = has_notifications = needs_watchdog = True
+    stores_instants = has_notifications = needs_watchdog = True
 
     def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
         from django.db.backends.postgresql.psycopg_any import IsolationLevel
@@ -93,7 +94,7 @@ class PostgreSQL(Vendor):
         return tuple(fetch(connection, sql, list(params))[0])
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
-        if getattr(connection, "zmsched_role", None) != "loop":
+        if state_of(connection).role != "loop":
             super().update_each(connection, instances, fields)  # `fetch` would put data in the SQL.
             return
         meta = instances[0]._meta

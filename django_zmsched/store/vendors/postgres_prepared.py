@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from ... import compat
+from .state import state_of
 
 #: The statement is unknown, or known already: somebody else has changed the session.
 SESSION_CHANGED = ("26000", "42P05")
@@ -26,30 +27,31 @@ def _connect(connection: Any, connect: Callable[[], None]) -> None:
         cursor.execute("SELECT pg_backend_pid()")
         # A pooler, which shares sessions, greets its clients with a process id of its own making.
         pooled = cursor.fetchone()[0] != connection.connection.info.backend_pid
-    connection.zmsched_behind_pooler = pooled
-    connection.zmsched_prepared = None if pooled else set()
+    state = state_of(connection)
+    state.behind_pooler, state.prepared = pooled, None if pooled else set()
 
 
 def is_allowed(connection: Any) -> bool:
     connection.ensure_connection()
-    return getattr(connection, "zmsched_prepared", None) is not None
+    return state_of(connection).prepared is not None
 
 
 def forbid(connection: Any) -> None:
     """Until it connects again."""
-    connection.zmsched_prepared = None
+    state_of(connection).prepared = None
 
 
 def call_of(connection: Any, sql: str) -> str:
     """What runs `sql`, and takes the same parameters."""
-    if not is_allowed(connection):
+    connection.ensure_connection()
+    if (prepared := state_of(connection).prepared) is None:
         return sql
     name, prepare, execute = _forms(sql)
-    if name not in connection.zmsched_prepared:
+    if name not in prepared:
         # Not by Django's cursor, where a slot would take it for a handler's change to the session.
         with connection.wrap_database_errors, connection.connection.cursor() as cursor:
             cursor.execute(prepare)
-        connection.zmsched_prepared.add(name)
+        prepared.add(name)
     return execute
 
 

@@ -48,6 +48,10 @@ class SQLite(Vendor):
         with suppress(Exception):
             connection.connection.interrupt()
 
+    def defers_write_lock(self, connection: Any) -> bool:
+        mode = connection.settings_dict["OPTIONS"].get("transaction_mode")
+        return str(mode).upper() not in ("IMMEDIATE", "EXCLUSIVE")
+
     def is_private(self, connection: Any) -> bool:
         return bool(connection.is_in_memory_db())
 

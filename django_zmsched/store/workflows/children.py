@@ -7,26 +7,20 @@ ends a job needs to know of parents.
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple
 from uuid import UUID
 
-from django.db.models import Max, Min, OuterRef, QuerySet, Subquery
+from django.db.models import Max, QuerySet
 
 from ...declare.prepared import Prepared
-from ...declare.results import PENDING
 from ...exceptions import GiveUp
 from ...models import InboxItem, Job
-from .. import db, faults, wakeups
+from .. import db, engines, faults, lines, wakeups
 from ..jobs import damage, inserts
 from ..records import Call, Claim
-from ..vendors import postgres_workflows
 
 MOST = 100_000
-_AT_A_TIME = 5000
-#: Of a child's column, the column of the inbox that it is copied to.
-_COPIED = {"result_json": "value_json"} | {
-    each: each for each in ("state", "error_type", "error_text")
-}
 
 
 class Ending(NamedTuple):
@@ -48,13 +42,7 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
         _await_existing([each.id for each in placed if not each.created], now)
         children = [(each.id, each.created or each.taken_over) for each in placed]
-        if db.vendor().has_own_job_statements:
-            postgres_workflows.link(db.connection(), claim.id, call.name, call.use, children)
-        else:
-            shared = {"job_id": claim.id, "name": call.name, "use": call.use, "state": "awaited"}
-            db.rows(InboxItem).bulk_create(
-                InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
-            )
+        engines.current().link(claim.id, call, children)
 
 
 def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
@@ -110,22 +98,7 @@ def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
 
 def deliver(now: datetime) -> int:
     """Tell the parents of a batch of children that have ended. Returns how many those were."""
-    if db.vendor().has_own_job_statements:
-        # If it meets a bad row, the way below finds out which.
-        with faults.suppress_unless_outage(), db.write():
-            return postgres_workflows.deliver(db.connection(), now, _AT_A_TIME)
-
-    @db.transactional
-    def deliver_all(ended: QuerySet[Job]) -> int:
-        ids = list(db.lock_available(ended).values_list("pk", flat=True)[: db.BATCH])
-        links = db.rows(InboxItem).filter(child_id__in=ids, state="awaited")
-        one_of_each = [pk for _, pk in links.values_list("job_id").annotate(Min("pk"))]
-        child = db.rows(Job).filter(pk=OuterRef("child_id"))
-        links.update(**{to: Subquery(child.values(its)) for its, to in _COPIED.items()})
-        for some in db.slices(one_of_each):
-            db.rows(InboxItem).filter(pk__in=some).update(notice_at=now)
-        return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)
-
-    ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
-    ended = ended.exclude(result_json=PENDING)
-    return damage.contain(ended, "reported to its parent", deliver_all)
+    with faults.suppress_unless_outage():
+        return engines.current().deliver(now)
+    deliver_among = partial(engines.PORTABLE.deliver_among, now=now)
+    return damage.sift(lines.ended_and_awaited(now), "reported to its parent", deliver_among)

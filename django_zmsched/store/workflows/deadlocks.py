@@ -13,9 +13,8 @@ from django.db.models import Q, QuerySet
 
 from ...declare import limits
 from ...models import InboxItem, Job
-from .. import db
+from .. import db, lines
 from ..jobs import changes, lifecycle, sweeps
-from ..limits import lines
 from ..limits.admission import Limits
 from . import inbox
 

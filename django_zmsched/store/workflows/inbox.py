@@ -11,7 +11,7 @@ from ... import payloads
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
 from ...models.jobs import UNFINISHED
-from .. import db, wakeups
+from .. import db, requests, wakeups
 from ..jobs import changes, damage, keys, lifecycle
 from ..records import Awaited, Wait
 
@@ -74,13 +74,13 @@ def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
     lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.calls) else wait)
     # Only a job that holds up another can be part of a cycle.
     if (job.awaited_at or job.limit_key) and all(call.is_for_children for call in wait.calls):
-        changes.check_for_deadlock([job.id], now)
+        requests.deadlock_check([job.id], now)
 
 
 def wake(now: datetime) -> int:
     """Follow a batch of notices. Returns how many."""
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
-    noticed = noticed.exclude(state="check")
+    noticed = noticed.exclude(name="")  # Those are checks for deadlocks, and the waits of batches.
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
     seen: set[UUID] = set()
 

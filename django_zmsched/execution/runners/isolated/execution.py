@@ -17,22 +17,24 @@ _SPACING = 0.1
 
 
 class ChildExecution(JobExecution):
+    #: The replica logs it, since it has ordered it.
+    logs_abort = False
     _told_at = 0.0
     _to_tell: Alarm | None = None
 
     def __init__(
         self,
-        run: messages.Run,
+        start: messages.Start,
         spec: JobSpec,
         lease: float,
         interrupts: Interrupts,
         tell: Callable[[object], None],
     ) -> None:
-        super().__init__(run.claim, spec, lease, lambda _: None)
+        super().__init__(start.claim, spec, lease, lambda _: None)
         # The replica decides by its own code, which a deploy may have made older than ours.
-        self.attempts_allowed, self.timeout = run.attempts, run.timeout
+        self.attempts_allowed, self.timeout = start.attempts, start.timeout
         self._interrupts, self._tell = interrupts, tell
-        interrupts.exits = spec.handler.pool is not None
+        interrupts.exits = spec.handler.adapter.pool is not None
         self.after_checkpoint = lambda: tell(messages.Checkpointed())
 
     def call(self, ctx: Context) -> Any:

@@ -49,7 +49,7 @@ class Interrupts:
         self.inside, self._cancelling = None, threading.Lock()
 
     def _adopt(self, connection: Any, **others: object) -> None:
-        if vendor := vendors.SUPPORTED.get(connection.vendor):
+        if vendor := vendors.if_supported(connection):
             vendor.prepare_to_cancel(connection)
         if connection not in self._connections:
             self._connections.add(connection)
@@ -86,7 +86,7 @@ class Interrupts:
 
     def cancel_queries(self) -> None:
         for connection in list(self._connections):
-            if connection.connection and (vendor := vendors.SUPPORTED.get(connection.vendor)):
+            if connection.connection and (vendor := vendors.if_supported(connection)):
                 vendor.cancel(connection, 1)
 
     def end_queries(self) -> None:

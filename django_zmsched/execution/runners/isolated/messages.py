@@ -8,7 +8,7 @@ from ....store.records import Claim
 from ...outcome import Outcome
 
 #: A deploy may have upgraded this package on disk. Raise the number with any change to this file.
-VERSION = 2, Claim._fields, Outcome._fields
+VERSION = 3, Claim._fields, Outcome._fields
 
 
 class Setup(NamedTuple):
@@ -24,7 +24,7 @@ class Ready(NamedTuple):
     names: frozenset[str]
 
 
-class Run(NamedTuple):
+class Start(NamedTuple):
     claim: Claim
     #: The claim may have an alias instead.
     name: str

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from django.core.exceptions import ImproperlyConfigured
 
 from ....common import threads
+from ....common.health import Problem, Severity, Streak
 from ....common.logs import logger
-from ....common.progress import Progress
 from ....declare import registry
 from ....declare.jobspec import JobSpec
 from . import messages
@@ -48,7 +48,7 @@ class Pool:
         self.closing = False
         #: By a job's name or `_ANY`: until when no child is started for it, for how long, and why.
         self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
-        self._progress: dict[str, Progress] = {}
+        self._streak: dict[str, Streak] = {}
 
     # For the slots.
 
@@ -142,11 +142,11 @@ class Pool:
             self._pauses[name] = time.monotonic() + seconds, seconds, why
             output = f"\n{why.output.rstrip()}" if why.output else ""
             logger.error("No process can be started for an isolated job: %s%s", why, output)
-        self._progress.setdefault(name, Progress(self.lease)).failed(str(why))
+        self._streak.setdefault(name, Streak(self.lease)).failed(str(why))
 
     def _resume(self, name: str) -> None:
         self._pauses.pop(name, None)
-        self._progress.pop(name, None)
+        self._streak.pop(name, None)
 
     # For any thread.
 
@@ -165,10 +165,11 @@ class Pool:
     def last_failure(self) -> str | None:
         return next((str(why) for _, _, why in list(self._pauses.values())), None)
 
-    def stalls(self) -> Iterator[str]:
-        for progress in list(self._progress.values()):
-            if why := progress.lacking():
-                yield f"no process can be started for an isolated job: {why}"
+    def problems(self) -> Iterator[Problem]:
+        for streak in list(self._streak.values()):
+            if why := streak.lasting():
+                text = f"no process can be started for an isolated job: {why}"
+                yield Problem(Severity.STALLED, text)
 
     def end_idle(self, seconds: float | None = None) -> None:
         """Those that have been idle this long. It does not wait for them."""
@@ -207,7 +208,7 @@ def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
     """Where a child finds the isolated jobs that discovery does not. Raises if it cannot."""
     modules = {}
     for spec in jobs.values():
-        is_ours = spec.may_be_isolated and not spec.handler.pool
+        is_ours = spec.may_be_isolated and not spec.handler.adapter.pool
         if is_ours and registry.project().jobs.get(spec.name) is not spec:
             module = modules[spec.name] = getattr(spec.handler.function, "__module__", "__main__")
             found = registry.Registry([sys.modules[module]] if module in sys.modules else [])

@@ -36,7 +36,7 @@ class Program(NamedTuple):
     def needed_by(
         cls, jobs: Mapping[str, JobSpec], *, same_as_ours: bool = False
     ) -> "Program | None":
-        wanted = any(spec.may_be_isolated or spec.handler.pool for spec in jobs.values())
+        wanted = any(spec.may_be_isolated or spec.handler.adapter.pool for spec in jobs.values())
         if not (wanted and platforms.has_process_groups()):
             return None
         return cls._same_as_ours() if same_as_ours else cls._from_settings()

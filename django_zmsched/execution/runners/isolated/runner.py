@@ -5,31 +5,26 @@ import math
 import pickle
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import Error
 
 from .... import clock
-from ....common import values
+from ....common.logs import log_job
 from ....common.watchdog import Alarm
 from ....declare.jobspec import JobSpec
 from ....declare.limits import Rate
 from ....exceptions import MemoryExceeded, ProcessDied
 from ....store import connections, wakeups
-from ....store.jobs.lifecycle import START_WITHIN, Failure
+from ....store.jobs.lifecycle import START_WITHIN
 from ....store.limits import starts
-from ....store.records import Claim
-from ....store.workflows import checkpoints
+from ....store.records import Claim, Failure
 from ...context import on_abort
 from ...jobs import JobExecution
-from ...observers import log_job
 from ...outcome import Outcome, failure_of, storable
 from . import messages
 from .child import EXIT_HOOKS, Child, Gone
 from .pool import CannotStart, Pool
-
-if TYPE_CHECKING:
-    from ..slots import Slot
 
 #: Seconds between looks at a running child.
 _LOOK = 0.05
@@ -41,41 +36,35 @@ class IsolatedExecution(JobExecution):
     """The replica's side. The child has an execution of its own, which calls the handler."""
 
     isolated = True
-    #: How the attempt ended, if the child has said so or has died.
-    reported: Outcome | None = None
-    killed = False
+    #: The child that has been borrowed for it.
+    child: Child
 
     def __init__(self, claim: Claim, spec: JobSpec, *others: Any) -> None:
         super().__init__(claim, spec, *others)
-        self.kill_after = values.pause(
-            self.options.get("kill_after", spec.kill_after), "kill_after"
-        )
-
-    def outcome(self, error: BaseException | None) -> Outcome:
-        # A timeout has spent the attempt already. Only a marker that has committed outranks it.
-        if self.reported and (self.reported.kind == "marked" or not self.interruption):
-            return self.reported
-        return super().outcome(None)._replace(killed=self.killed)
+        own = self.options.kill_after
+        self.kill_after = spec.kill_after if own is None else own
 
 
 class ProcessRunner:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    def run(self, slot: "Slot") -> bool:
-        execution = slot.current
-        assert isinstance(execution, IsolatedExecution)
+    def start(self, execution: IsolatedExecution) -> bool:
         try:
             child = self._child_for(execution)
         except CannotStart as error:
-            failure = Failure(storable(str(error))[:500], storable(error.output), "")
-            execution.reported = Outcome("no-process", failure=failure)
-            return True
+            cause = Failure(storable(str(error))[:500], storable(error.output), "")
+            execution.reported = Outcome("unstarted", cause=cause)
+            return False
         if child:
-            slot.called += 1
-            _Attempt(execution, child, self._pool).see_through()
-            slot.called -= execution.began is None
-        return True
+            execution.child = child
+        return child is not None
+
+    def call(self, execution: IsolatedExecution) -> None:
+        _InChild(execution, execution.child, self._pool).see_through()
+
+    def clean_up(self, execution: IsolatedExecution) -> None:
+        """The child has done that for itself."""
 
     def _child_for(self, execution: IsolatedExecution) -> Child | None:
         """Returns a child that is ready, or None if the job must not begin any more.
@@ -111,7 +100,9 @@ class ProcessRunner:
         return False
 
 
-class _Attempt:
+class _InChild:
+    """Follows one call of a handler in a child, and enforces its limits."""
+
     def __init__(self, execution: IsolatedExecution, child: Child, pool: Pool) -> None:
         self._execution, self._child, self._pool = execution, child, pool
         self._clock = clock.current()
@@ -130,7 +121,7 @@ class _Attempt:
             if not execution.atomic:
                 self._start_timer()
             policy = execution.attempts_allowed, execution.timeout
-            child.send(messages.Run(execution.claim, execution.name, *policy, now))
+            child.send(messages.Start(execution.claim, execution.name, *policy, now))
             ended = self._await_end()
             self._take(ended)
             stays, patience = ended.stays, EXIT_HOOKS
@@ -173,7 +164,7 @@ class _Attempt:
                 case messages.Progressed(progress, detail_json):
                     self._execution.progress, self._execution.detail_json = progress, detail_json
                 case messages.Checkpointed():
-                    self._execution.note_checkpoint(checkpoints.advanced(self._execution.claim))
+                    self._execution.note_checkpoint(self._execution.claim.advanced())
                 case messages.Announced(only_ready):
                     wakeups.tell_local(only_ready)
                 case messages.TimerStarted():
@@ -222,10 +213,12 @@ class _Attempt:
             death.add_note(words)
         execution.error = death = death.with_traceback(None)
         assert execution.began is not None
-        if execution.handler.outlives_process:
-            outcome = Outcome("outlived", setback=failure_of(death))
+        if execution.handler.adapter.outlives_process:
+            outcome = Outcome("setback", cause=failure_of(death))
         else:
             outcome = Outcome("died", failure=failure_of(death))
         execution.reported = outcome._replace(
-            progress_json=execution.progress_json(), seconds=time.monotonic() - execution.began
+            progress_json=execution.progress_json(),
+            detail_json=execution.detail_json,
+            seconds=time.monotonic() - execution.began,
         )

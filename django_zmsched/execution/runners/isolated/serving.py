@@ -20,12 +20,11 @@ from django.db import connections
 
 from .... import clock, compat
 from ....common import processes, threads
-from ....declare import registry, sources
-from ....enqueueing import middleware
+from ....declare import adapters, middleware, registry
 from ....store import wakeups
-from ... import errors
+from ....store.transitions import Retried
+from ... import attempt, errors
 from ...calls import call_async, call_sync
-from ...conclusion import conclude, conclude_quietly
 from ...context import abort, on_abort
 from ...observers import Observers
 from ...outcome import UNSTARTED
@@ -51,6 +50,8 @@ def serve(channel: Connection, stderr: int) -> None:
 
 
 class _Server:
+    """It is also the `Runner` of its jobs."""
+
     def __init__(self, channel: Connection) -> None:
         self._channel, self._pid = channel, os.getpid()
         self._setup: messages.Setup = channel.recv()
@@ -59,8 +60,8 @@ class _Server:
         for name, module in self._setup.modules.items():
             self._jobs[name] = registry.Registry([import_module(module)]).job_named(name)
         middleware.hooks()
-        for source in sources.installed:
-            source.worker_starts()
+        for library in adapters.libraries:
+            library.worker_starts()
         self._interrupts = Interrupts()
         connections.close_all()  # An import may have queried.
         self._resources = Resources("job", self._setup.lease)
@@ -71,7 +72,7 @@ class _Server:
         self._current: ChildExecution | None = None
         #: Why the replica has aborted our job. It may say so before we have read that job.
         self._reason: str | None = None
-        self._waiting = self._terminated = False
+        self._waiting = self._terminated = self._is_spoilt = False
         self._jobs_run = 0
 
     def serve(self, stderr: int) -> None:
@@ -95,15 +96,15 @@ class _Server:
                 self._channel.send(messages.Ended(UNSTARTED, stays=False))
             except (EOFError, ConnectionError):
                 self._perish()
-        for source in sources.installed:
-            source.worker_stops()
+        for library in adapters.libraries:
+            library.worker_stops()
         self._resources.close()
 
-    def _next(self) -> messages.Run | None:
+    def _next(self) -> messages.Start | None:
         self._waiting = True
         if self._terminated:
             raise _Terminated
-        run: messages.Run | None = self._channel.recv()
+        run: messages.Start | None = self._channel.recv()
         self._waiting = False
         return run
 
@@ -139,33 +140,26 @@ class _Server:
         self._interrupts.end_queries()
         os.killpg(0, signal.SIGKILL)
 
-    def _run(self, run: messages.Run) -> messages.Ended:
-        spec, resources = self._jobs[run.name], self._resources
-        execution = ChildExecution(run, spec, self._setup.lease, self._interrupts, self._tell)
-        context = self._clean.copy()
-        if run.now:
-            context.run(clock.given.set, clock.Stopped(run.now))
+    def _run(self, start: messages.Start) -> messages.Ended:
+        spec = self._jobs[start.name]
+        execution = ChildExecution(start, spec, self._setup.lease, self._interrupts, self._tell)
+        self._context = self._clean.copy()
+        if start.now:
+            self._context.run(clock.given.set, clock.Stopped(start.now))
         self._current = execution
         self._abort_current()
-        if resources.prepare(execution):
-            self._call(execution, context)
-        if os.getpid() != self._pid:  # The handler has forked, and both have returned.
-            os._exit(0)
-        spoilt = self._streams.have_changed()
-        self._restore()
-        execution.error = resources.after_handler(execution.error)
-        ended = self._conclude(execution)
+        ended = self._attempt(execution)
         self._jobs_run += execution.began is not None
-        if spoilt or self._is_used_up(execution, ended):
+        if self._is_spoilt or self._is_used_up(execution, ended):
             ended = ended._replace(stays=False)
         if execution.error is not None:  # The observers of a failure may have queried too.
-            resources.after_handler(None)
+            self._resources.after_handler(None)
         with self._sending:
             self._current = None
         return ended
 
     def _is_used_up(self, execution: ChildExecution, ended: messages.Ended) -> bool:
-        error, pool = execution.error, execution.handler.pool
+        error, pool = execution.error, execution.handler.adapter.pool
         if pool is None:
             # Nobody can tell what a failure has left behind, or whether an earlier job caused it.
             on_purpose = error is not None and errors.asks_to_run_again(error)
@@ -177,7 +171,11 @@ class _Server:
             or (kilobytes and memory.resident(self._pid) * 1024 > kilobytes)
         )
 
-    def _call(self, execution: ChildExecution, context: contextvars.Context) -> None:
+    def start(self, execution: ChildExecution) -> bool:
+        return self._resources.prepare(execution)
+
+    def call(self, execution: ChildExecution) -> None:
+        context = self._context
         on_abort(execution.signal, self._interrupts.request)
         if execution.handler.is_async:
             task = self._loop.create_task(self._call_async(execution), context=context)
@@ -187,6 +185,13 @@ class _Server:
                     self._loop.run_until_complete(task)
         else:
             context.run(call_sync, execution)
+
+    def clean_up(self, execution: ChildExecution) -> None:
+        if os.getpid() != self._pid:  # The handler has forked, and both have returned.
+            os._exit(0)
+        self._is_spoilt = self._streams.have_changed()
+        self._restore()
+        execution.error = self._resources.after_handler(execution.error)
 
     async def _call_async(self, execution: ChildExecution) -> None:
         self._sync_calls.adopt_task()
@@ -214,18 +219,19 @@ class _Server:
         with suppress(Exception):
             sys.stdout.flush()
 
-    def _conclude(self, execution: ChildExecution) -> messages.Ended:
+    def _attempt(self, execution: ChildExecution) -> messages.Ended:
         """Failures are reported from here, where the error still has its traceback."""
         failures: list[BaseException] = []
-        aborted = execution.signal.aborted
         keep = (
             (lambda name, at, error: failures.append(error)) if self._setup.passes_errors else None
         )
-        result = conclude_quietly(execution) if aborted else conclude(execution, Observers(keep))
+        fate = attempt.run(execution, self, Observers(keep)).fate
+        # The replica gets our backoff, so that it stores the delay that was logged.
+        delay = fate.delay if isinstance(fate, Retried) else execution.outcome.delay
         return messages.Ended(
-            result.outcome._replace(delay=result.decision.delay),
+            execution.outcome._replace(delay=delay),
             # `Aborted` may have struck anywhere, so nothing in this process can be trusted.
-            stays=not (aborted or self._terminated),
+            stays=not (execution.signal.aborted or self._terminated),
             lacks_connection=execution.lacks_connection,
             timed_out=execution.interruption is not None,
             error=_pickled(failures[0]) if failures else None,

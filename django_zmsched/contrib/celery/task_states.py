@@ -1,4 +1,4 @@
-"""Finds the jobs of another library's tasks by that library's ids, and keeps their states."""
+"""Finds jobs by Celery's task ids, and keeps the states that their rows cannot tell."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,9 +6,9 @@ from uuid import UUID
 
 from django.db.models import Q
 
-from ..models import Job, TaskState
-from . import db
-from .jobs import keys
+from ...models import Job, TaskState
+from ...store import db
+from ...store.jobs import keys, lifecycle, operations
 
 
 def jobs_of(task_id: str) -> Q:
@@ -23,6 +23,13 @@ def newest_job(task_id: str) -> Job | None:
     jobs = db.rows(Job).filter(jobs_of(task_id)).defer("payload_json", "history_json")
     # Sorted here, or the planner may walk the whole table in the order of its ids.
     return max(jobs, key=lambda job: (job.enqueued_at, job.id), default=None)
+
+
+def wake(task_id: str) -> None:
+    """Make a job that snoozes due at once, with no word of that in its history."""
+    snoozing = jobs_of(task_id) & Q(state="pending", stage="later")
+    if db.rows(Job).filter(snoozing).exists():
+        operations.change_matching(snoozing, lifecycle.wake)
 
 
 def read(task_id: str) -> TaskState | None:

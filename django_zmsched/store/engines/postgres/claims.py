@@ -8,10 +8,11 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from ...models import PausedQueue
-from ..records import Claim
-from . import postgres_prepared
-from .postgres_sql import IN_LINE, JOB, NOW, first_of_each, pending, still
+from ....models import PausedQueue
+from ...records import Claim
+from ...vendors import postgres_prepared
+from ..sql import JOB
+from .fragments import IN_LINE, NOW, first_of_each, pending, still
 
 #: Up to this many jobs, locking as many in every lane costs less than planning a merge of lanes.
 FEW = 24

@@ -1,19 +1,13 @@
-"""What PostgreSQL's own statements share. Each is one round trip."""
+"""Sends our own statements to PostgreSQL, each in one round trip."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.db import Error
 
-from ...models import AdmissionRequest, Job
+from ... import compat
 from . import postgres_prepared
-
-JOB = Job._meta.db_table
-NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
-IN_LINE = "priority DESC, next_attempt_at, id"
-REQUEST_ADMISSION = f"""
-INSERT INTO {AdmissionRequest._meta.db_table} (limit_key, limit_name, at)
-SELECT DISTINCT limit_key, split_part(limit_key, ':', 1), {NOW}"""
+from .state import state_of
 
 # A queue's statistics are always stale. Told that an index is empty, the planner would read and
 # sort the whole backlog for each claim.
@@ -26,32 +20,10 @@ _TIMESTAMPTZ = 1184
 Params = Mapping[str, Any] | list[Any]
 
 
-def pending(stage: str) -> str:
-    return f"{JOB} WHERE state = 'pending' AND stage = '{stage}'"
-
-
-def still(stage: str) -> str:
-    """For a row that has been found. Spelt so, no partial index can lure the planner away."""
-    return f"state || ' ' || stage = 'pending {stage}'"
-
-
 def idle_limit(seconds: float) -> str:
     """An expression that has the server end the transaction if it sits idle for so long."""
     milliseconds = min(max(int(seconds * 1000), 1), 2**31 - 1)
     return f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', true)"
-
-
-def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
-    """A recursive query for the first row of each group in an index, at one seek each."""
-    columns = f"{group}, {then_by}" if then_by else group
-    last = ", ".join(f"{name}.{column}" for column in group.split(", "))
-    return f"""{name} AS (
-    (SELECT {columns} FROM {rows} ORDER BY {columns} LIMIT 1)
-    UNION ALL
-    SELECT following.* FROM {name}, LATERAL (
-        SELECT {columns} FROM {rows} AND ({group}) > ({last}) ORDER BY {columns} LIMIT 1
-    ) following
-)"""
 
 
 def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> list[Any]:
@@ -69,7 +41,7 @@ def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> 
 
 
 def _is_a_loops(connection: Any) -> bool:
-    return getattr(connection, "zmsched_role", None) == "loop"
+    return state_of(connection).role == "loop"
 
 
 def sqlstate(error: Error) -> str | None:
@@ -91,6 +63,33 @@ def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
         while cursor.description is None:  # psycopg 3 starts at the first result, 2 at the last.
             cursor.nextset()
         return list(cursor.fetchall())
+
+
+def can_send_last(connection: Any) -> bool:
+    """Whether `send_last` may be used: it sends a setting that holds until the commit."""
+    binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
+    is_psycopg3 = hasattr(connection.Database, "adapters")
+    alone = connection.autocommit and not connection.in_atomic_block
+    return is_psycopg3 and binds_itself and (alone or compat.commits_on_exit(connection))
+
+
+def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
+    """Send a transaction's last statement as a prepared one, and return its row count.
+
+    The COMMIT is not sent along, since only an error could keep it from being reached, and the
+    server logs a failed statement with its values.
+    """
+    connection.validate_no_broken_transaction()
+    try:
+        call = f"SET LOCAL enable_seqscan = off; {postgres_prepared.call_of(connection, sql)}"
+        with connection.wrap_database_errors:
+            cursor = connection.connection.execute(call, params)
+    except Error as error:
+        if sqlstate(error) in postgres_prepared.SESSION_CHANGED:
+            postgres_prepared.forbid(connection)
+        raise
+    cursor.nextset()
+    return int(cursor.rowcount)
 
 
 def array(values: Sequence[object]) -> str:

@@ -6,17 +6,10 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from ...models import LimitKey
-from .postgres_sql import (
-    IN_LINE,
-    JOB,
-    NOW,
-    REQUEST_ADMISSION,
-    fetch,
-    first_of_each,
-    pending,
-    still,
-)
+from ....models import LimitKey
+from ...vendors.postgres_calls import fetch
+from ..sql import JOB
+from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, first_of_each, pending, still
 
 _LATER = pending("later")
 

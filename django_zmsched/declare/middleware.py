@@ -1,21 +1,19 @@
 """Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"]."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from .. import conf, payloads
-from ..common import current
-from ..declare.prepared import Prepared, correlation_id, for_one_job
+from ..common import current, values
+from .prepared import Prepared, correlation_id, for_one_job
 
-if TYPE_CHECKING:
-    from ..execution.context import Context
-
-Around = Callable[["Context"], AbstractContextManager[Any]]
+#: It is called with the handler's context.
+Around = Callable[[Any], AbstractContextManager[Any]]
 _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
@@ -38,6 +36,17 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
         [each.on_enqueue for each in instances.values() if hasattr(each, "on_enqueue")],
         [each.around for each in instances.values() if hasattr(each, "around")],
     )
+
+
+def each_outgoing(jobs: Iterable[Prepared], what: str = "each job") -> Iterator[Prepared]:
+    """Apply `outgoing` to jobs that a user gave, and refuse whatever is not a prepared job."""
+    return (outgoing(_checked(each, what)) for each in jobs)
+
+
+def _checked(prepared: object, what: str) -> Prepared:
+    if not isinstance(prepared, Prepared):
+        raise values.refuse(what, "the result of a job's prepare()", prepared)
+    return prepared
 
 
 def outgoing(prepared: Prepared) -> Prepared:

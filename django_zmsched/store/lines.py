@@ -1,24 +1,50 @@
-"""The jobs that are held under a key, in the order in which they are let through."""
+"""The lines in which jobs wait: for their time, for room under a limit, and for a slot."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
-from ...models import Job, LimitKey
-from .. import db
-from ..jobs import claims
-from ..records import Claim
-from ..vendors import postgres_stages
+from ..declare.results import PENDING
+from ..models import Job, LimitKey
+from . import db
+
+#: A queue and a priority.
+Line = tuple[str, int]
+#: The order in which jobs get a slot.
+IN_LINE = ("-priority", "next_attempt_at", "id")
+
+
+def ready() -> QuerySet[Job]:
+    return db.rows(Job).filter(state="pending", stage="ready")
+
+
+def later() -> QuerySet[Job]:
+    return db.rows(Job).filter(state="pending", stage="later")
+
+
+def come_due(now: datetime, line: Line | None = None) -> QuerySet[Job]:
+    """Return the jobs whose time has come and that are still to be promoted, earliest first."""
+    due = later().filter(next_attempt_at__lte=now)
+    if line is None:
+        return due.order_by("next_attempt_at")
+    return due.filter(queue=line[0], priority=line[1]).order_by("next_attempt_at", "id")
+
+
+def ended_and_awaited(now: datetime) -> QuerySet[Job]:
+    """Return the jobs whose end has yet to be delivered to a parent or a batch."""
+    ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
+    return ended.exclude(result_json=PENDING)
 
 
 def _line(key: str | OuterRef, ordered: bool) -> QuerySet[Job]:
     pending = db.rows(Job).filter(limit_key=key, state="pending")
     if ordered:  # The first in order may be waiting to retry, and then nobody passes it.
         return pending.order_by("due_at", "id")
-    return pending.filter(stage="held").order_by("-priority", "next_attempt_at", "id")
+    return pending.filter(stage="held").order_by(*IN_LINE)
 
 
 def _first(keys: Collection[str], ordered: bool, column: str) -> dict[str, Any]:
@@ -38,34 +64,12 @@ def first_in_order(key: str) -> Any:
     return _first([key], True, "id").get(key)
 
 
-@db.retried
-def hold(claim: Claim) -> None:
-    """Keep an ordered line for a workflow, also from jobs that join it with an earlier date."""
-    key = db.rows(LimitKey).filter(pk=claim.limit_key).exclude(holder_id=claim.id)
-    # Two statements, since on MySQL a single one would lock the job too.
-    if key.exists() and claims.matching(claim.key).exists():
-        key.update(holder_id=claim.id)
-
-
 def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
     """Unless the limit is ordered, a job that a caller has locked is passed over."""
     line = _line(key, ordered)
     if ordered:
         line = db.rows(Job).filter(pk=first_in_order(key), state="pending", stage="held")
     return list(db.lock_available(line).values_list("pk", flat=True)[:most])
-
-
-def let_through(wanted: Mapping[str, int], ordered: bool) -> Mapping[str, list[str]]:
-    """Make up to so many jobs of each key ready. Returns their ids, by key."""
-    if not wanted:
-        return {}
-    if db.vendor().has_own_job_statements:
-        return postgres_stages.admit(db.connection(), wanted, ordered=ordered)
-    found = {key: lock_first(key, ordered, wanted[key]) for key in holding(wanted, ordered)}
-    ids = [id for each in found.values() for id in each]
-    for some in db.slices(ids):
-        db.rows(Job).filter(pk__in=some).update(stage="ready")
-    return {key: [id.hex for id in each] for key, each in found.items()}
 
 
 def holding(keys: Collection[str], ordered: bool) -> list[str]:

@@ -1,16 +1,18 @@
 """PostgreSQL's statements for steps and children."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from ...declare.results import PENDING
-from ...models import InboxItem, Step
-from .postgres_sql import JOB, NOW, array, fetch
+from ....declare.results import PENDING
+from ....models import InboxItem, Step
+from ...vendors.postgres_calls import array, fetch
+from ..sql import JOB
+from .fragments import NOW
 
+_AT_A_TIME = 5000
 _INBOX = InboxItem._meta.db_table
 
-#: Follows the fence, in `postgres_results.mark`.
+#: Follows the fence, in `results.mark`.
 ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
 ), added AS (INSERT INTO {Step._meta.db_table}
     (job_id, name, use, kind, branch, finished_at, started_at,
@@ -20,7 +22,7 @@ ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp(
     FROM marked, given
 )"""
 
-_LINK = f"""
+LINK = f"""
 INSERT INTO {_INBOX} (job_id, name, use, state, child_id, owned)
 SELECT %s::uuid, %s::text, %s::int, 'awaited', id, owned
 FROM unnest(%s::uuid[], %s::bool[]) WITH ORDINALITY AS child (id, owned, place) ORDER BY place
@@ -52,18 +54,10 @@ ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 """
 
 
-def link(
-    connection: Any, job_id: str, name: str, use: int, children: Sequence[tuple[str, bool]]
-) -> None:
-    with connection.cursor() as cursor:
-        cursor.execute(_LINK, [job_id, name, use, *map(array, zip(*children, strict=True))])
-
-
-def deliver(connection: Any, now: datetime, most: int) -> int:
+def deliver(connection: Any, now: datetime) -> int:
     """Two statements, so that the second sees the links of whoever held a lock before us."""
-    ids = [
-        id for (id,) in fetch(connection, _ENDED, {"now": now, "most": most, "pending": PENDING})
-    ]
+    params = {"now": now, "most": _AT_A_TIME, "pending": PENDING}
+    ids = [id for (id,) in fetch(connection, _ENDED, params)]
     if ids:
         fetch(connection, _DELIVER, {"now": now, "ids": array(ids)})
     return len(ids)

@@ -1,0 +1,89 @@
+"""One attempt of a job, from its start to the transition that the store applies."""
+
+import logging
+from datetime import timedelta
+
+from ..store import transitions as to
+from ..store.transitions import DONE, Transition
+from . import errors
+from .base import Runner
+from .classifying import classify
+from .decision import decide
+from .jobs import JobExecution
+from .observers import Observers, log
+from .outcome import Outcome
+
+
+def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Transition:
+    """Make one attempt. Whatever users' code raises on the way, it returns what is to be stored.
+
+    There is no `runner` if the handler has been called already, as on the event loop.
+    """
+    if runner:
+        if runner.start(job):
+            runner.call(job)
+        runner.clean_up(job)
+    job.await_report()
+    outcome = job.outcome = classify(job, job.error)
+    fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
+    if fate is not DONE or job.error is not None:
+        _report(job, fate, observers)
+    return _transition(job, outcome, fate)
+
+
+def overdue(job: JobExecution) -> Transition:
+    """Spend the attempt of a handler that is past its timeout. `run` still decides its fate."""
+    return _transition(job, classify(job, None), to.Overdue())
+
+
+def abandoned(job: JobExecution) -> Transition:
+    """Decide, at the end of a shutdown, for a handler that was aborted and still runs."""
+    outcome = classify(job, job.error)
+    fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
+    return _transition(job, outcome, fate)
+
+
+def final_outcome(job: JobExecution, error: BaseException | None) -> Outcome | None:
+    """From inside a handler's middleware: return its outcome if that makes the job done or dead."""
+    outcome = classify(job, error)
+    fate = decide(outcome, timedelta, is_last=job.is_last_attempt, rerun=job.rerun)
+    is_final = isinstance(fate, to.Done | to.Marked | to.Dead) and outcome.kind != "fenced-out"
+    return outcome if is_final else None
+
+
+def _transition(job: JobExecution, outcome: Outcome, fate: to.Fate) -> Transition:
+    return Transition(
+        job.claim,
+        job.spec,
+        fate,
+        outcome.result_json,
+        outcome.progress_json,
+        outcome.detail_json,
+        outcome.seconds,
+        outcome.failure,
+        outcome.kind == "timed-out",
+        job.killed,
+        outcome.kind in ("revoked", "fenced-out"),
+    )
+
+
+def _report(job: JobExecution, fate: to.Fate, observers: Observers) -> None:
+    ctx, error = job.context(), job.error
+    is_done = isinstance(fate, to.Done | to.Marked)
+    if isinstance(fate, to.HandedBack):
+        return
+    if job.signal.aborted:
+        if not is_done and job.logs_abort:
+            log(logging.INFO, ctx, f"was aborted: {job.signal.reason}")
+    elif error is None:
+        return
+    elif is_done:
+        observers.failed(ctx, error, " after it was marked done")
+    elif isinstance(fate, to.Rejected):
+        log(logging.INFO, ctx, f"was rejected: {type(error).__qualname__}")
+    elif isinstance(fate, to.Dead):
+        observers.failed(ctx, error, f", and is dead: {fate.reason}")
+    elif isinstance(fate, to.Retried) and errors.asks_to_run_again(error):
+        log(logging.INFO, ctx, "asked to be retried")
+    elif isinstance(fate, to.Retried):
+        observers.failed(ctx, error, f", and is retried in {fate.delay.total_seconds():.1f} s")

@@ -1,0 +1,167 @@
+"""Sums up how a handler has ended as an `Outcome`."""
+
+import asyncio
+from functools import partial
+
+from django.db import Error, InterfaceError, OperationalError
+from django.db.transaction import TransactionManagementError
+
+from ..common import values
+from ..declare.results import missing
+from ..exceptions import GiveUp, LeaseLost, Retry, Snooze, Waiting
+from ..store import db, faults
+from ..store.records import aborted
+from . import errors
+from .context import Context, JobContext, execution_of
+from .jobs import JobExecution
+from .outcome import UNSTARTED, Outcome, failure_of
+
+_CHANGED_ITSELF = (
+    "the handler cancelled, moved or replaced its own job, so its transaction was rolled back; "
+    "raise Snooze to run again, or enqueue under another key"
+)
+
+
+def classify(job: JobExecution, error: BaseException | None) -> Outcome:
+    """Return the outcome of a handler that has returned, raised `error`, or been aborted."""
+    # A timeout has spent the attempt already. Only a marker that has committed outranks it.
+    if job.reported and (job.reported.kind == "marked" or not job.interruption):
+        return job.reported
+    try:
+        return _classify(job, error)
+    except BaseException as unreadable:  # An error's attributes can raise, and so can a result's.
+        job.error = unreadable
+        return Outcome("raised", failure=failure_of(unreadable))
+
+
+def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
+    if job.began is None:
+        return UNSTARTED if error is None else _raised(job, error)
+    if job.isolated:  # Its child has said nothing, so only what the replica did to it counts.
+        error = None
+    result_json, progress = job.result_json(), job.progress and job.progress_json()
+    seconds = job.ended and job.ended - job.began
+    if job.marker_sent and job.marker_stands():
+        result_json = _result_after_marker(job, error)
+        has_more = result_json or progress or not job.handler.returns_nothing
+        # With checkpoints, the store has to see whether the database has forgotten any.
+        is_stored = (job.atomic or not has_more) and not job.claim.checkpoints
+        return Outcome("marked", result_json, progress, job.detail_json, seconds, is_stored)
+    if job.interruption:
+        outcome = Outcome("timed-out", failure=failure_of(job.interruption))
+    elif job.fenced_out:
+        outcome = Outcome("fenced-out", failure=failure_of(LeaseLost(_CHANGED_ITSELF)))
+    elif job.signal.reason == "shutdown":
+        outcome = Outcome("setback", cause=aborted("its replica shut down"))
+    elif job.signal.reason is not None:
+        outcome = Outcome("revoked")
+    elif error is not None:
+        outcome = _setback(job, error) or _raised(job, error)
+    elif job.marker_sent:
+        # If the marker did commit, the row says so and the failure is not written.
+        lost = TransactionManagementError("the transaction of mark_done() was rolled back")
+        outcome = Outcome("raised", failure=failure_of(lost))
+    else:
+        return Outcome("returned", result_json, progress, job.detail_json, seconds)
+    if not job.rerun and job.marker_sent and isinstance(error, Error):
+        # The handler has had its effect, and only the record of that has failed.
+        outcome = outcome._replace(fatal_reason="crashed")
+    return outcome._replace(
+        result_json=result_json,
+        progress_json=progress,
+        detail_json=job.detail_json,
+        seconds=seconds,
+    )
+
+
+def _result_after_marker(job: JobExecution, error: BaseException | None) -> str | None:
+    has_returned = error is None and job.ended
+    if job.result_json() or has_returned or job.handler.returns_nothing:
+        return job.result_json()
+    how = "was stopped" if error is None else f"raised {type(error).__qualname__}"
+    return missing(f"the handler {how} after mark_done(), and so returned no result")
+
+
+def _setback(job: JobExecution, raised: BaseException) -> Outcome | None:
+    """Return the outcome if the error spends no attempt, as when a write of ours has failed."""
+    if job.handler.adapter.outlives_process and isinstance(raised, SystemExit):
+        return Outcome("setback", cause=failure_of(raised))
+    if not isinstance(error := _gravest(job, raised), Error):
+        return None
+    # Under SERIALIZABLE, neighbours' markers conflict though their handlers do not.
+    contended = db.vendor().classify(error) == "contention"
+    of_checkpoint = job.workflow and error in job.workflow.unrecorded
+    if not (of_checkpoint or (contended and job.is_about_marker(error))):
+        return None
+    what = "a checkpoint" if of_checkpoint else "its completion"
+    why = f"{what} could not be stored ({faults.summary(error)})"
+    cause = failure_of(error)._replace(message=why)
+    return Outcome("setback", cause=cause, is_lasting=not contended)
+
+
+def _raised(job: JobExecution, raised: BaseException) -> Outcome:
+    error = _gravest(job, raised)
+    try:
+        after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
+        delay = None if after is None else values.span(after, "after")
+    except ValueError as unusable:
+        raised = error = job.error = unusable
+        delay = None
+    revision = job.handler.adapter.revision(error)
+    if isinstance(error, Snooze):
+        return Outcome("snoozed", delay=delay, revision=revision)
+    if isinstance(error, Waiting) and job.workflow and job.workflow.wait:
+        return Outcome("waiting", wait=job.workflow.wait)
+    failure = failure_of(raised, error)
+    call = job.workflow.call_behind(error) if job.workflow else None
+    if _expects(job, raised):
+        return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
+    outcome = Outcome("raised", failure=failure, delay=delay, revision=revision, failed_call=call)
+    if call and isinstance(error, TimeoutError):  # Each retry would end the same.
+        return outcome._replace(fatal_reason="gave-up")
+    if job.payload_unfit:  # It is retried, since a replica with newer code may take it.
+        return outcome._replace(exhausted_reason="invalid-payload")
+    group_is_named = raised is not error and isinstance(raised, job.spec.retry_on)
+    retried = _is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))
+    return outcome if retried else outcome._replace(fatal_reason="gave-up")
+
+
+def _gravest(job: JobExecution, raised: BaseException) -> BaseException:
+    return errors.gravest(raised, partial(_is_retried, job), job.spec.throws)
+
+
+def _expects(job: JobExecution, raised: BaseException) -> bool:
+    """Whether the job `throws` this error. However wide that is, it covers no error of ours."""
+    if not job.spec.throws or job.payload_unfit or job.signal.aborted:
+        return False
+    error = _gravest(job, raised)
+    if job.workflow and error is job.workflow.halted_with:
+        return False
+    ours = errors.asks_to_run_again(error) or _broke_under_us(job, error)
+    return errors.is_listed(error, job.spec.throws) and not ours
+
+
+def _broke_under_us(job: JobExecution, error: BaseException) -> bool:
+    """A connection that breaks under our transaction or marker is not the handler's fault."""
+    in_ours = job.atomic or job.marker_sent or job.workflow
+    return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
+
+
+def _is_retried(job: JobExecution, error: BaseException) -> bool:
+    if isinstance(error, GiveUp):
+        return False
+    if _broke_under_us(job, error):
+        return True
+    # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
+    kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
+    retry_on = job.spec.retry_on
+    return issubclass(kind, (Retry, Snooze, *retry_on)) or isinstance(error, retry_on)
+
+
+def expects(ctx: Context, error: BaseException) -> bool:
+    """Whether the handler of this context is a job that lists the error in `throws`."""
+    return isinstance(ctx, JobContext) and _expects(execution_of(ctx), error)
+
+
+def is_failure(ctx: Context, error: BaseException) -> bool:
+    return not (expects(ctx, error) or errors.asks_to_run_again(error))

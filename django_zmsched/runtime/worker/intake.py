@@ -1,0 +1,137 @@
+"""Decides how many jobs a crew claims, from which queues, and when.
+
+It starts no thread, and reads neither the database nor a clock: callers tell it the time.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+
+#: A crew claims ahead this many seconds of work at its measured pace, and at most so many jobs.
+AHEAD, MOST_AHEAD = 0.1, 3000
+#: From one claim to the next, the pace grows by this factor at most.
+_QUICKEST_GROWTH = 8
+#: With many queues, each still gets this part of what is claimed ahead, and the others wait for a
+#: later turn. A statement for every few jobs would cost more than the jobs do.
+_LEAST_SHARE = 0.3
+#: But all have had a turn before this many times what is claimed ahead has run.
+_LONGEST_ROUND = 6
+
+
+class Intake:
+    """The slots call `note_end` and `wants_turn`, without a lock. The rest is the claimer's."""
+
+    def __init__(
+        self, slots: int, caps: Mapping[str, int], now: float, *, claims_ahead: bool = True
+    ) -> None:
+        """`caps` has the queues that have a `concurrency` of their own."""
+        self.caps, self._slots, self._most_ahead = caps, slots, MOST_AHEAD * claims_ahead
+        #: Whether the last claim left no job that the crew could take.
+        self.is_caught_up = False
+        #: When that was last so.
+        self.caught_up_at = -math.inf
+        #: The queues that have work, in the order of their next turns.
+        self._line: list[str] = []
+        #: How many claims in a row got nothing, because the ready rows were locked.
+        self._misses = 0
+        self._ahead = self._low_water = 0
+        #: Whether jobs may be waiting for room, and whether any end makes room for one of them.
+        self._has_work_left = self._needs_every_end = True
+        #: Whether a queue filled its share in this turn, and when to look again if none did.
+        self._has_more, self._pause = False, math.inf
+        #: How many quick jobs end in `AHEAD` seconds, as a moving average.
+        self._pace, self._paced_at = 0.0, now
+        #: A count that is lost between two slots only makes a claim smaller.
+        self._quick = self._quick_seen = 0
+        self._last_end = self._offered_at = -math.inf
+        self._offered = 0
+
+    def note_end(self, began: float, ended: float) -> None:
+        self._last_end = ended
+        if ended - began < AHEAD:
+            self._quick += 1
+
+    def wants_turn(self, held: int) -> bool:
+        """Whether the claimer should wake, now that the crew has only so many unfinished jobs."""
+        return self._needs_every_end or (self._has_work_left and held <= self._low_water)
+
+    def note_offer(self, count: int, held: int, now: float) -> None:
+        """The crew gets `count` more jobs, beside the `held` ones that it still has."""
+        # While slots wait for a slow claim, the measured pace is the claim's and not theirs.
+        if not held and self._last_end > self._offered_at:
+            fits = self._offered * AHEAD / (self._last_end - self._offered_at)
+            self._pace = max(self._pace, min(fits / 2, _QUICKEST_GROWTH * self._offered))
+        self._offered, self._offered_at = count, now
+
+    def note_overdue(self) -> None:
+        """Jobs have waited too long for a slot, so the pace has dropped."""
+        self._pace = self._offered = 0
+
+    def room(self, held: Callable[[], int], now: float, resting: int = 0) -> int:
+        """Return how many jobs to claim. Under load it waits until half of those ahead are gone.
+
+        `held` counts the crew's unfinished jobs, and `resting` its slots that take no work.
+        """
+        self._ahead = min(self._pace_at(now), self._most_ahead)
+        full = self._slots - resting + self._ahead
+        # These are set before the count, so that a job which ends meanwhile wakes the claimer.
+        self._low_water = full - 1 - self._ahead // 2
+        self._has_work_left, self._needs_every_end = True, False
+        self._has_more, self._pause = False, math.inf
+        count = held()
+        room = max(0, full - count) if self.is_caught_up or count <= self._low_water else 0
+        self.is_caught_up &= room > 0
+        return room
+
+    def _pace_at(self, now: float) -> int:
+        periods, quick = max(now - self._paced_at, 1e-6) / AHEAD, self._quick
+        kept = math.exp(-periods)
+        self._pace = self._pace * kept + (quick - self._quick_seen) / periods * (1 - kept)
+        self._paced_at, self._quick_seen = now, quick
+        return int(self._pace)
+
+    def note_arrivals(self, now: float, *, were_all: bool) -> None:
+        """A claim has taken the newest jobs of any queue, without asking which have work."""
+        self._note_caught_up(were_all, now)
+        self._has_work_left = not were_all
+        self._pause = 0.05  # That claim cannot tell whether it has passed over a locked job.
+
+    def share_out(
+        self,
+        ready: Collection[str],
+        room: int,
+        held: Mapping[str, int],
+        claim: Callable[[str, int], int],
+        now: float,
+    ) -> None:
+        """Let the ready queues take turns at the room.
+
+        `held` counts the unfinished jobs of the queues that have a cap. `claim` is given a queue
+        and the most jobs to take from it, and returns how many it took.
+        """
+        self._has_work_left = bool(ready)
+        self._needs_every_end = not self.caps.keys().isdisjoint(ready)
+        line = [queue for queue in dict.fromkeys([*self._line, *ready]) if queue in ready]
+        least = math.ceil(self._ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
+        left, got = room, dict.fromkeys(line, -1)
+        for place, queue in enumerate(line):
+            share = max(math.ceil(left / (len(line) - place)), min(left, least))
+            if queue in self.caps:
+                share = min(share, self.caps[queue] - held.get(queue, 0))
+            if share > 0:
+                taken = got[queue] = claim(queue, share)
+                left, self._has_more = left - taken, self._has_more or taken == share
+                self._misses = 0 if taken else self._misses + 1
+        # Whichever got least goes first next time, so the odd job does not always go to one queue.
+        self._line = sorted(line, key=got.__getitem__)
+        self._note_caught_up(room > 0 and not self._has_more, now)
+        if ready and room:
+            self._pause = 0.01 * 2 ** min(self._misses, 8) if self._misses else 0.25
+
+    def pause(self, held: int) -> float:
+        """Return how long the claimer may sleep after its turn, unless something wakes it."""
+        return 0 if self._has_more and held <= self._low_water else self._pause
+
+    def _note_caught_up(self, is_caught_up: bool, now: float) -> None:
+        self.is_caught_up = is_caught_up
+        if is_caught_up:
+            self.caught_up_at = now

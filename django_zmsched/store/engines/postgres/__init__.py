@@ -1,0 +1,147 @@
+"""PostgreSQL's engine. Most of its methods are one round trip."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db.models import QuerySet
+
+from .... import compat
+from ....models import Job
+from ... import db, faults, wakeups
+from ...lines import Line
+from ...records import Call, Checkpoint, Claim, Holder, Row, StepWrite
+from ...transitions import Transition
+from ...vendors import postgres_calls
+from ...vendors.postgres_calls import array, fetch
+from .. import sql
+from ..portable import Engine
+from . import claims, inserts, results, stages, workflows
+
+_LOADED = dict.fromkeys(each.attname for each in Job._meta.fields if each.name != "payload_json")
+_LOCK = f"""SELECT {", ".join(_LOADED)} FROM {sql.JOB}
+    WHERE id = ANY(%(ids)s::uuid[]) FOR UPDATE SKIP LOCKED"""
+
+
+class PostgresEngine(Engine):
+    #: Its insert would wait for another caller who is extending that job's expiry.
+    looks_before_coalescing = True
+
+    @property
+    def most_completed(self) -> int:
+        return 5000
+
+    def insert(self, rows: list[Row]) -> set[str]:
+        return inserts.insert(db.connection(), rows) if len(rows) > 1 else super().insert(rows)
+
+    def insert_due_now(self, row: Row) -> Row:
+        if db.injected_now():
+            return super().insert_due_now(row)
+        return inserts.insert_due_now(db.connection(), row)
+
+    def lock_coalescing(self, holders: QuerySet[Job]) -> Job | None:
+        # Claims skip a row with this lock, and other callers can share it.
+        query, params = compat.sql_of(holders)
+        return next(iter(db.rows(Job).raw(f"{query} FOR KEY SHARE", params)), None)
+
+    def due_lines(self, now: datetime, most: int) -> list[Line]:
+        return fetch(db.connection(), stages.DUE_LINES, {"now": now, "most": most})
+
+    def promote(self, now: datetime, most: int, line: Line | None) -> int:
+        with db.savepoint_if_needed():
+            return stages.promote(db.connection(), now, most, line)
+
+    def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
+        return stages.admit(db.connection(), wanted, ordered=ordered)
+
+    def ready_names(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for queue, name in fetch(db.connection(), claims.READY_NAMES, {}, often=True):
+            found[queue].append(name)
+        return found
+
+    def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
+        return iter(fetch(db.connection(), claims.OLDEST_READY, {}))
+
+    def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
+        return _claim(holder, *claims.from_queue(db.connection(), queue, names, most))
+
+    def claim_arrivals(
+        self,
+        holder: Holder,
+        only: Collection[str] | None,
+        but: Collection[str],
+        names: Collection[str],
+        most: int,
+    ) -> tuple[list[Claim], bool]:
+        most = min(most, claims.FEW)
+        claimed = _claim(holder, *claims.from_any_queue(only, but, names, most))
+        # A character takes up to four bytes.
+        size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
+        return claimed, len(claimed) < most and size < db.BATCH_BYTES
+
+    def lock(self, ids: Collection[str]) -> list[Job]:
+        rows = fetch(db.connection(), _LOCK, {"ids": array([*ids])})
+        return [Job.from_db(db.alias(), _LOADED, row) for row in rows]
+
+    def complete(self, done: Sequence[Transition]) -> list[Transition]:
+        by_order = defaultdict(list)
+        for each in done:
+            limit = each.claim.limit_key and results.limit_to_pass_on(each)
+            by_order[bool(limit and limit.ordered)].append(each)
+        return [left for ordered, some in by_order.items() for left in _complete(some, ordered)]
+
+    def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
+        connection = db.connection()
+        marker, params = sql.marker(done, db.injected_now(), lease, again=again)
+        if last and postgres_calls.can_send_last(connection):
+            return results.mark(connection, marker, params, lease)
+        return bool(db.vendor().update_and_limit_idling(connection, marker, params, lease))
+
+    def save_step(self, write: StepWrite) -> Checkpoint | None:
+        connection, (claim, call, point, *_) = db.connection(), write
+        is_plain = write.is_new and call.kind == "step" and point.finished and not write.first
+        # Any other open transaction is a caller's, such as a TestCase's, and goes on afterwards.
+        is_last = write.atomic or not compat.in_atomic_block(connection)
+        if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
+            return super().save_step(write)
+        now = write.now or db.injected_now()
+        params = [*sql.advance_params(claim), now, *call, write.seconds, *point[:3]]
+        params.append(claim.advanced().checkpoints)
+        saved = results.mark(connection, sql.ADVANCE, params, write.lease, workflows.ADD_STEP)
+        return point if saved else None
+
+    def link(self, waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
+        columns = map(array, zip(*children, strict=True))
+        db.execute(workflows.LINK, [waiter, call.name, call.use, *columns])
+
+    def deliver(self, now: datetime) -> int:
+        with db.write():
+            return workflows.deliver(db.connection(), now)
+
+
+def _claim(holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Claim]:
+    params = {**lanes, **holder._asdict(), "now": db.injected_now(), "most_bytes": db.BATCH_BYTES}
+    with db.savepoint_if_needed():
+        return list(map(Claim._make, fetch(db.connection(), statement, params, often=True)))
+
+
+@db.retried
+def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
+    def send(*, passes_on: bool) -> tuple[list[Transition], bool]:
+        with db.savepoint_if_needed():
+            how = {"ordered": ordered and passes_on, "passes_on": passes_on}
+            return results.complete(db.connection(), done, db.injected_now(), **how)
+
+    is_limited = any(each.claim.limit_key for each in done)
+    try:
+        left, requested = send(passes_on=is_limited)
+    except Exception as error:
+        if faults.is_outage(error) or not is_limited:
+            raise
+        # The bad row may be of a job that was to get the room. An admission will find out.
+        left, requested = send(passes_on=False)
+    if is_limited:
+        wakeups.announce(only_ready=not requested)
+    return left

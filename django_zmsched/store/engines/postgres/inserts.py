@@ -1,0 +1,61 @@
+"""PostgreSQL's statements that accept jobs."""
+
+import json
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+from ....models import Job
+from ... import db
+from ...records import Row
+from ..sql import FRESH, INSTANTS, JOB
+
+
+def insert(connection: Any, rows: list[Row]) -> set[str]:
+    """Most columns are the same throughout a chunk, and those are sent and parsed once."""
+    shared: Row = dict(FRESH)
+    arrays = {}
+    for column in sorted(set().union(*rows)):
+        values = list(map(dict.get, rows, repeat(column)))
+        if values.count(values[0]) == len(values):
+            shared[column] = values[0]
+        else:
+            arrays[column] = json.dumps(values, default=datetime.isoformat)
+    cast = {field.column: field.cast_db_type(connection) for field in Job._meta.fields}
+    selected = [*(f"%s::{cast[c]}" for c in shared), *(f"{c}::{cast[c]}" for c in arrays)]
+    sources = ", ".join(["json_array_elements_text(%s::json)"] * len(arrays))
+    sql = (
+        f"INSERT INTO {JOB} ({', '.join([*shared, *arrays])}) SELECT {', '.join(selected)} "
+        f"FROM ROWS FROM ({sources}) AS chunk ({', '.join(arrays)})"
+    )
+    params = [*shared.values(), *arrays.values()]
+    with connection.cursor() as cursor:
+        if "key_scope" not in rows[0]:
+            cursor.execute(sql, params)
+            return {row["id"] for row in rows}
+        conflict = db.vendor().skip_taken_keys
+        cursor.execute(f"{sql} {conflict} RETURNING replace(id::text, '-', '')", params)
+        return {id for (id,) in cursor.fetchall()}
+
+
+def insert_due_now(connection: Any, row: Row) -> Row:
+    """Make the commonest enqueue without first asking the time. Returns the row as stored."""
+    given = {column: value for column, value in row.items() if column not in INSTANTS}
+    with connection.cursor() as cursor:
+        cursor.execute(_insert_due_now(tuple(given)), [*given.values()])
+        return row | dict.fromkeys(INSTANTS, cursor.fetchone()[0].astimezone(UTC))
+
+
+@lru_cache
+def _insert_due_now(given: tuple[str, ...]) -> str:
+    values = {
+        **dict.fromkeys(given, "%s"),
+        **dict.fromkeys(INSTANTS, "statement_timestamp()"),
+        # These need no escaping, and go into the SQL because each parameter costs time.
+        **{column: f"'{value}'" for column, value in FRESH.items()},
+    }
+    return (
+        f"INSERT INTO {JOB} ({', '.join(values)}) VALUES ({', '.join(values.values())}) "
+        "RETURNING due_at"
+    )

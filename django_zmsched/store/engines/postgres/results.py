@@ -1,0 +1,125 @@
+"""PostgreSQL's statements that make jobs done."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from ....declare.limits import LimitSpec, name_of
+from ...records import Claim
+from ...transitions import Transition
+from ...vendors.postgres_calls import array, fetch, idle_limit, send_last
+from ..sql import JOB, set_done
+from .fragments import NOW, REQUEST_ADMISSION
+from .stages import let_through
+
+_SET_DONE = set_done(
+    attempts="attempts + 1",
+    now=NOW,
+    result="success.result",
+    progress="success.progress",
+    detail="success.detail",
+    dedupe_seconds="coalesce(success.seconds, 0)",
+)
+# The state is tested outside the lookup, where the planner cannot prefer an index on it.
+_DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
+FROM ROWS FROM (
+    unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
+    json_array_elements_text(%(results)s::json), json_array_elements_text(%(progresses)s::json),
+    json_array_elements_text(%(details)s::json), unnest(%(seconds)s::bigint[]),
+    unnest(%(checkpoints)s::int[]), unnest(%(running)s::int[])
+) WITH ORDINALITY AS success (
+    id, token, claim_id, result, progress, detail, seconds, checkpoints, running, place
+), LATERAL (
+    SELECT ctid, token, claim_id, state, checkpoints FROM {JOB} WHERE id = success.id
+    LIMIT 1 FOR UPDATE SKIP LOCKED
+) held
+WHERE job.ctid = held.ctid AND held.state = 'running'
+    AND held.token = success.token AND held.claim_id = success.claim_id
+    AND coalesce(held.checkpoints, 0) = coalesce(success.checkpoints, 0)
+RETURNING success.place, success.running, job.limit_key)"""
+_MISSED = """
+SELECT place FROM generate_series(1, %(count)s) place WHERE place NOT IN (SELECT place FROM done)
+"""
+COMPLETE = f"WITH {_DONE} {_MISSED}"
+
+
+def _complete_and_pass_on(*, ordered: bool) -> str:
+    """Each job passes its room under its limit to the next in line.
+
+    That needs no lock on the key, since no snapshot sees more room in use than before. Room that
+    is not passed on, as when the limit has been lowered, is left to an admission under the lock.
+    """
+    in_use = " + ".join(
+        f"(SELECT count(*) FROM (SELECT FROM {JOB} WHERE limit_key = freed.limit_key AND {state} "
+        "ORDER BY stage, priority DESC) in_use)"
+        for state in (
+            "state = 'pending' AND stage = 'ready'",
+            "state = 'running'",
+            "state = 'published'",
+        )
+    )
+    rooms = f"""
+        SELECT limit_key, greatest(0, jobs + least(0, running - ({in_use}))) AS wanted
+        FROM freed WHERE running > 0"""
+    return f"""
+WITH {_DONE}, freed AS (
+    SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done
+    WHERE limit_key IS NOT NULL GROUP BY limit_key
+), admitted AS ({let_through(rooms, ordered=ordered)}
+), requested AS ({REQUEST_ADMISSION} FROM (
+    SELECT limit_key FROM done WHERE limit_key IS NOT NULL
+    EXCEPT ALL SELECT limit_key FROM admitted
+) unused RETURNING 0 AS place)
+(SELECT place FROM requested LIMIT 1) UNION ALL {_MISSED}"""
+
+
+COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
+
+
+def limit_to_pass_on(done: Transition) -> LimitSpec | None:
+    """Return the job's limit, if the next job under the same key can simply take its place."""
+    limit, key = done.spec.limit, done.claim.limit_key
+    return limit if limit and key and not limit.rate and limit.name == name_of(key) else None
+
+
+def complete(
+    connection: Any,
+    done: Sequence[Transition],
+    now: datetime | None,
+    *,
+    ordered: bool,
+    passes_on: bool,
+) -> tuple[list[Transition], bool]:
+    """Return the jobs that it did not write, and whether it has requested an admission."""
+    claims, _, _, results, progresses, details, *_ = zip(*done, strict=True)
+    columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
+    has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
+    params = {
+        "now": now,
+        "count": len(done),
+        "ids": array(columns["id"]),
+        "tokens": array(columns["token"]),
+        "claim_ids": array(columns["claim_id"]),
+        # The server fills a short array up with NULLs, so what no job has is left empty.
+        "seconds": array([each.dedupe_seconds for each in done] if has_keys else []),
+        "checkpoints": array(
+            [each or 0 for each in columns["checkpoints"]] if any(columns["checkpoints"]) else []
+        ),
+        "results": json.dumps(results if any(results) else []),
+        "progresses": json.dumps(progresses if any(progresses) else []),
+        "details": json.dumps(details if any(details) else []),
+        "running": array([1 if ordered else each.running if each else 0 for each in limits]),
+    }
+    sql = COMPLETE_LIMITED[ordered] if any(columns["limit_key"]) else COMPLETE
+    places = [place for (place,) in fetch(connection, sql, params, often=True)]
+    return [done[place - 1] for place in places if place], 0 in places
+
+
+def mark(connection: Any, update: str, params: Sequence[Any], lease: float, then: str = "") -> bool:
+    """Send a fenced update last in its transaction, and return whether it matched its job.
+
+    `then` has further parts for the statement's WITH.
+    """
+    sql = f"WITH marked AS ({update} RETURNING id){then} SELECT {idle_limit(lease)} FROM marked"
+    return bool(send_last(connection, sql, params))

@@ -1,0 +1,77 @@
+"""The pieces of SQL that both engines use."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from ...declare.results import PENDING
+from ...models import Job
+from .. import db
+from ..records import Claim
+from ..transitions import Transition
+
+JOB = Job._meta.db_table
+#: The columns of a new job that every enqueue sets alike.
+FRESH: dict[str, str | int] = {
+    "state": "pending",
+    "reason": "",
+    "token": 0,
+    "attempts": 0,
+    "crashes": 0,
+    "error_type": "",
+    "error": "",
+}
+#: The columns that get the present time when a job is due at once.
+INSTANTS = ("enqueued_at", "due_at", "next_attempt_at")
+#: Matches a job for as long as a claim stands. `fence_params` gives its parameters.
+FENCE = "id = %s AND token = %s AND claim_id = %s"
+#: Counts one more checkpoint under the fence. `advance_params` gives its parameters.
+ADVANCE = f"""UPDATE {JOB} SET checkpoints = %s, attempts = %s, setbacks = NULL
+    WHERE {FENCE} AND coalesce(checkpoints, 0) = %s"""
+
+
+def fence_params(claim: Claim) -> list[Any]:
+    return [claim.id.replace("-", ""), claim.token, claim.claim_id]
+
+
+def advance_params(claim: Claim) -> list[Any]:
+    written = claim.checkpoints or 0
+    return [written + 1, 0, *fence_params(claim), written]
+
+
+def set_done(
+    attempts: str,
+    now: str = "%s",
+    result: str = "%s",
+    progress: str = "%s",
+    detail: str = "%s",
+    dedupe_seconds: str = "%s",
+) -> str:
+    """Return the SET clause that makes a job done, given an SQL expression for each value."""
+    return (
+        f"state = 'done', attempts = {attempts}, finished_at = {now}, result_json = {result}, "
+        f"progress_json = coalesce({progress}, progress_json), "
+        f"detail_json = coalesce({detail}, detail_json), dedupe_seconds = {dedupe_seconds}, "
+        "error_type = '', error = ''"
+    )
+
+
+def done_params(done: Transition) -> tuple[str | None, str | None, str | None, int]:
+    """Return the last four values of `set_done`."""
+    return done.result_json, done.progress_json, done.detail_json, done.dedupe_seconds
+
+
+def marker(
+    done: Transition, now: datetime | None, lease: float, *, again: bool
+) -> tuple[str, list[Any]]:
+    """Return the marker's UPDATE and its parameters. Without `now`, it reads the server's clock."""
+    claim = done.claim
+    changes = set_done("%s", "%s" if now else db.vendor().now)
+    params = [claim.attempts + 1, *([db.stored_instant(now)] if now else []), *done_params(done)]
+    if done.result_json == PENDING:  # Housekeeping looks at it then, in case no result ever comes.
+        look_at = (now or db.now()) + timedelta(seconds=lease)
+        changes, params = f"{changes}, awaited_at = %s", [*params, db.stored_instant(look_at)]
+    where = FENCE if again else f"{FENCE} AND finished_at IS NULL"
+    params += fence_params(claim)
+    if claim.checkpoints:
+        where, params = f"{where} AND checkpoints = %s", [*params, claim.checkpoints]
+    return f"UPDATE {JOB} SET {changes} WHERE {where}", params

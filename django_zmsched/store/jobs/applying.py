@@ -1,0 +1,242 @@
+"""Writes transitions to their jobs' rows, in sets. A row that refuses holds up no other."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from typing import assert_never
+
+from ...common import values
+from ...common.logs import log_job
+from ...declare.adapters import Revision
+from ...declare.jobspec import JobSpec
+from ...declare.limits import Rate
+from ...declare.results import NEVER_RETURNED, PENDING, missing, unstorable
+from ...models import Job
+from .. import db, faults, requests
+from .. import transitions as to
+from ..limits import starts
+from ..records import LOST_COMMIT, PASSING, Call, Claim, ClaimKey, Failure
+from ..transitions import DONE, Fate, Transition
+from ..workflows import checkpoints, children, inbox
+from . import cascade, claims, damage, inserts, lifecycle, results
+
+#: The fates that no worker can decide on, because only the row reveals them.
+FORGOTTEN, DAMAGED = to.SetBack(LOST_COMMIT, PASSING), to.Dead("damaged")
+
+
+@dataclass
+class Receipt:
+    """The claims of a write that need a further word. All others are settled as they were asked."""
+
+    #: These are to be tried again: somebody has locked their rows, or their rows refuse any write.
+    locked: set[ClaimKey] = field(default_factory=set)
+    refused: dict[ClaimKey, Exception] = field(default_factory=dict)
+    #: These got one of the store's own fates.
+    instead: dict[ClaimKey, Fate] = field(default_factory=dict)
+    #: These still stood, though their handlers were told that they were gone.
+    not_lost: set[ClaimKey] = field(default_factory=set)
+
+
+def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
+    """Store those whose claims stand. It raises only for an outage, and can be repeated."""
+    receipt = Receipt()
+    store = partial(_store, lease=lease, receipt=receipt)
+
+    def store_or_simplify(transition: Transition) -> None:
+        for _, error in faults.isolate([transition], store):
+            store([_without_refused_text(transition, error)])
+            if transition.result_json:
+                what = f"is done, with no result kept: {faults.summary(error)}"
+                log_job(logging.WARNING, transition.claim, what)
+
+    for transition, error in faults.isolate(transitions, store):
+        key, again = transition.claim.key, partial(store_or_simplify, transition)
+        step = f"stored as {transition.fate.word}"
+        match damage.set_aside(claims.matching(key), key[0], step, error, again):
+            case "stuck":
+                receipt.refused[key] = error
+            case "dead":
+                receipt.instead[key] = DAMAGED
+    return receipt
+
+
+def _without_refused_text(transition: Transition, error: Exception) -> Transition:
+    """Leave out the text that a handler chose, which the database may be unable to hold."""
+    if failure := transition.failure:
+        failure = Failure(*map(values.ascii_only, failure))
+        failure = failure._replace(kind=failure.kind[:200])
+    why = unstorable(f"the database raised {type(error).__name__}")
+    return transition._replace(result_json=transition.result_json and missing(why), failure=failure)
+
+
+def _store(transitions: Sequence[Transition], lease: float, receipt: Receipt) -> None:
+    done = [each for each in transitions if each.fate is DONE]
+    others = [each for each in transitions if each.fate is not DONE and _has_news(each)]
+    _keep_turns(others)
+    # A timeout and the end that follows it may come together.
+    by_claim: dict[ClaimKey, list[Transition]] = defaultdict(list)
+    for each in (*others, *results.complete(done)):
+        by_claim[each.claim.key].append(each)
+
+    def apply_to(job: Job, now: datetime) -> None:
+        for each in by_claim[key := claims.key_of(job)]:
+            if claims.key_of(job) == key:
+                _apply(job, now, each, lease, receipt)
+
+    for some in db.slices(list(by_claim)):
+        receipt.locked |= claims.change(set(some), apply_to)
+
+
+def _has_news(transition: Transition) -> bool:
+    return not (isinstance(transition.fate, to.Marked) and transition.fate.is_complete)
+
+
+def _keep_turns(transitions: Sequence[Transition]) -> None:
+    """Tell rates which jobs never started, so that those are handed back with their room."""
+    unstarted: dict[tuple[str | None, Rate], list[Claim]] = defaultdict(list)
+    for each in transitions:
+        if (limit := each.spec.limit) and limit.rate and isinstance(each.fate, to.HandedBack):
+            unstarted[each.claim.limit_key, limit.rate].append(each.claim)
+    for (_, rate), held in unstarted.items():
+        for some in db.slices(held):
+            with faults.suppress_unless_outage():  # A damaged key is for admission to repair.
+                starts.postpone(some, rate)
+
+
+def _apply(job: Job, now: datetime, transition: Transition, lease: float, receipt: Receipt) -> None:
+    """Change one job, whose row is locked and whose claim stands."""
+    key = transition.claim.key
+    if job.state == "done":
+        _add_to_marked(job, now, transition)
+    elif job.state == "running":
+        if _is_forgotten(job, transition):
+            receipt.instead[key] = FORGOTTEN
+            transition = Transition(transition.claim, transition.spec, FORGOTTEN)
+        elif transition.fate is DONE:  # Its row was locked a moment ago, when the engine tried.
+            receipt.locked.add(key)
+        elif transition.lost_claim:
+            receipt.not_lost.add(key)
+        _record_attempt(job, now, transition)
+        _move_on(job, now, transition, lease)
+
+
+def _is_forgotten(job: Job, transition: Transition) -> bool:
+    """Whether a failover has lost the marker or a checkpoint, or the run the answer to one."""
+    if isinstance(transition.fate, to.Overdue):  # Its handler may be writing one just now.
+        return False
+    return isinstance(transition.fate, to.Marked) or job.checkpoints != transition.claim.checkpoints
+
+
+def _add_to_marked(job: Job, now: datetime, transition: Transition) -> None:
+    """Store what a handler returned after its marker had committed, or that it never returned."""
+    _record_progress(job, transition)
+    if isinstance(transition.fate, to.Done | to.Overdue):
+        return
+    if transition.result_json:
+        job.result_json = transition.result_json
+    elif job.result_json in (PENDING, NEVER_RETURNED):
+        job.result_json = None if isinstance(transition.fate, to.Marked) else NEVER_RETURNED
+    job.awaited_at = job.awaited_at and now
+
+
+def _record_progress(job: Job, transition: Transition) -> None:
+    job.progress_json = transition.progress_json or job.progress_json
+    job.detail_json = transition.detail_json or job.detail_json
+
+
+def _record_attempt(job: Job, now: datetime, transition: Transition) -> None:
+    _record_progress(job, transition)
+    if (failure := transition.failure) and transition.timed_out:
+        lifecycle.time_out(job, now, failure)
+    elif failure:
+        event = "rejected" if isinstance(transition.fate, to.Rejected) else "failed"
+        lifecycle.spend_attempt(job, now, failure, event)
+    if transition.killed:
+        lifecycle.note(job, now, "killed", after=transition.spec.kill_after)
+
+
+def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> None:
+    match fate := transition.fate:
+        case to.Done() | to.Marked() | to.Overdue():
+            pass
+        case to.Retried():
+            lifecycle.retry(job, now, fate.delay)
+            _revise(job, fate.revision)
+        case to.Snoozed():
+            lifecycle.snooze(job, now, fate.delay)
+            _revise(job, fate.revision)
+        case to.Suspended():
+            inbox.begin_wait(job, now, fate.wait)
+        case to.Dead():
+            _blame(job, fate.failed_call)
+            if not (fate.failed_call and _replay_for_revived_child(job, now, fate.failed_call)):
+                end_unsuccessfully(job, now, transition.spec, "dead", fate.reason)
+        case to.Rejected():
+            _blame(job, fate.failed_call)
+            lifecycle.end(job, now, "cancelled", "rejected")
+        case to.Expired():
+            end_unsuccessfully(job, now, transition.spec, "cancelled", "expired")
+        case to.SetBack():
+            _set_back(job, now, fate)
+        case to.HandedBack() if fate.no_process:
+            lifecycle.lack_process(job, now, fate.no_process)
+        case to.HandedBack():
+            job.crashes = transition.claim.crashes  # Its start may have been recorded all the same.
+            lifecycle.hand_back(job, now)
+        case to.Deferred():
+            lifecycle.defer(job, now, fate.delay)
+        case to.Refiled():
+            requests.admission([job.limit_key], now)  # The old key has its room back.
+            lifecycle.refile(job, now, fate.limit_key)
+            if job.awaited_at:
+                requests.deadlock_check_of_parents([job.id], now)
+        case to.Published():
+            lifecycle.publish(job, now, lease)
+        case to.NotPublished():
+            lifecycle.fail_to_publish(job, now, lease, fate.error_type)
+        case _:
+            assert_never(fate)
+
+
+def _revise(job: Job, revision: Revision | None) -> None:
+    if revision:
+        lifecycle.revise(job, revision)
+        db.update_each([job], ["payload_json", "queue", "priority", "options_json"])
+
+
+def _blame(job: Job, call: Call | None) -> None:
+    """Mark the call whose failure has ended the job, so that a replay makes it again."""
+    if call:
+        checkpoints.of(job.id, call).update(fatal=True)
+
+
+def _replay_for_revived_child(job: Job, now: datetime, call: Call) -> bool:
+    """A child may have been replayed too late for the call, and too early to find this job dead."""
+    if revived := bool(children.revived(job.id, call)):
+        cascade.forget_failure(job)
+        lifecycle.replay(job, now)
+    return revived
+
+
+def _set_back(job: Job, now: datetime, fate: to.SetBack) -> None:
+    why = fate.cause.message
+    if lifecycle.set_back(job, now, fate.cause, fate.patience):
+        what = f"spends an attempt, after {job.setbacks} runs in a row to no end"
+        log_job(logging.ERROR, job, f"{what}: {why}")
+    else:
+        level = logging.INFO if fate.patience == PASSING else logging.WARNING
+        log_job(level, job, f"runs again: {why}")
+
+
+def end_unsuccessfully(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> None:
+    """End a job as dead or expired, and enqueue its `on_failure` in the same transaction."""
+    lifecycle.end(job, now, state, reason)
+    if reason in ("crashed", "expired", "damaged"):  # No observer hears of these.
+        log_job(logging.WARNING, job, f"is {state}: {reason}")
+    if reason == "deadlocked":
+        log_job(logging.ERROR, job, f"is dead, because {job.error_text}")
+    if spec.on_failure:
+        inserts.insert_on_failure(spec.on_failure, job.id, job.correlation_id, job.metadata_json)

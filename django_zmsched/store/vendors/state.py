@@ -1,0 +1,27 @@
+"""What we remember about one of Django's connections. Nothing else is attached to them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Role = Literal["loop", "job", "schedule"]
+
+
+@dataclass
+class State:
+    #: Which of our threads has the connection to itself. None if it is the project's own.
+    role: Role | None = None
+    lease: float = 0
+    #: PostgreSQL: whether a pooler such as PgBouncer shares its session with other clients.
+    behind_pooler: bool = False
+    #: PostgreSQL: the names of the statements that it has prepared. None if it must prepare none.
+    prepared: set[str] | None = None
+    #: MySQL: the id by which another connection can end its query.
+    thread_id: int | None = None
+    #: MySQL: whether its session has an idle timeout of ours, which has to be lifted again.
+    limits_idling: bool = False
+
+
+def state_of(connection: Any) -> State:
+    if (state := getattr(connection, "zmsched", None)) is None:
+        state = connection.zmsched = State()
+    return state
