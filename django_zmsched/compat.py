@@ -1,4 +1,7 @@
-"""Every use of a name that Django or asgiref does not document. A test pins each."""
+"""Every use of a private name of Django or asgiref, or of a connection's inner state.
+
+A test pins each. Only `store.vendors` also looks inside a connection, to speak to its driver.
+"""
 
 import gettext
 import inspect
@@ -109,6 +112,31 @@ def fetch_iterators_whole(connection: Any) -> None:
 
 def in_atomic_block(connection: Any) -> bool:
     return bool(connection.in_atomic_block)
+
+
+def commits_at_once(connection: Any) -> bool:
+    """Whether each statement is a transaction of its own. Asking never connects."""
+    return bool(connection.autocommit and not connection.in_atomic_block)
+
+
+def has_usual_autocommit(connection: Any) -> bool:
+    return bool(connection.autocommit == connection.settings_dict["AUTOCOMMIT"])
+
+
+def driver(connection: Any) -> Any:
+    """Return the driver's own connection, or None if there is none at present."""
+    return connection.connection
+
+
+def pool_size(connection: Any) -> int:
+    return int(connection.pool.max_size)
+
+
+def drop_from_pool(connection: Any) -> None:
+    """Close the driver's connection, so that Django's pool replaces it."""
+    connection.connection.close()
+    connection.pool.putconn(connection.connection)
+    connection.connection = None
 
 
 def in_own_transaction(connection: Any) -> bool:

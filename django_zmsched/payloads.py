@@ -103,7 +103,7 @@ class _Flattener:
         return value
 
     def _with_every_value(self, value: "MultiValueDict[Any, Any]", depth: int) -> Any:
-        # Release 1.0 reads the tag alone, and gets the last value of each key as it always did.
+        # The tag holds the last value of each key. That is part of the stored format.
         lists = self._container(dict(value.lists()), depth)
         last = [[key, self.flatten(each, depth + 1)] for key, each in value.items()]
         kind = "QueryDict" if isinstance(value, QueryDict) else "MultiValueDict"

@@ -19,8 +19,8 @@ def pytest_configure(config):
 
 
 def _vendors_of(item):
-    if only := item.get_closest_marker("only"):
-        return only.args
+    if only := [mark.args for mark in item.iter_markers("only")]:
+        return [vendor for vendor in only[0] if all(vendor in each for each in only)]
     uses_database = {"db", "transactional_db"} & set(item.fixturenames)
     uses_database = uses_database or item.get_closest_marker("django_db") or item.cls
     anywhere = item.get_closest_marker("once") or not uses_database

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.classifying import is_failure
 from ..execution.context import Context, JobContext
+from ..execution.expecting import is_failure
 
 with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
     from opentelemetry import context, propagate, trace

@@ -8,8 +8,8 @@ from typing import Any
 from .. import signals
 from ..common import extras
 from ..declare.prepared import Prepared
-from ..execution.classifying import is_failure
 from ..execution.context import Context, JobContext, current_context
+from ..execution.expecting import is_failure
 
 with extras.required("sentry", "SentryMiddleware"):
     import sentry_sdk

@@ -15,8 +15,8 @@ from ..declare import registry
 from ..declare.schedulespec import CLUSTER, ScheduleSpec
 from ..exceptions import Snooze, Waiting
 from ..execution import errors
-from ..execution.classifying import expects
 from ..execution.context import Context, JobContext, execution_of
+from ..execution.expecting import expects
 from ..triggers import dialect
 
 _LONGEST_SLUG = 50

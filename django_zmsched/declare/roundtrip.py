@@ -44,7 +44,7 @@ def encode_arguments(
 ) -> tuple[str, bool]:
     """Return the text of the arguments, and whether all of them fit their annotations.
 
-    A plain value that does not fit gets a warning, and will be passed on as it is.
+    One that does not fit is refused, unless it comes from the stored payload of a schedule.
     """
     if isinstance(arguments, payloads.Noted) and not arguments.note:
         # These were dumped before, for a schedule, and have been decoded for one of its jobs.
@@ -57,6 +57,8 @@ def encode_arguments(
         except InvalidPayload:
             text, misfits = _encode_checked(hints, arguments, Dumper(waiver, careful=True))
     for name, misfit in misfits.items():
+        if not isinstance(arguments, payloads.Noted):
+            payloads.refuse(_ARGUMENT, (name, *misfit.path), misfit.why)
         _warn(f"{job}: {_ARGUMENT} {name!r} {misfit.why}")
     return text, not misfits
 

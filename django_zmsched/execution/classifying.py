@@ -1,9 +1,6 @@
 """Sums up how a handler has ended as an `Outcome`."""
 
-import asyncio
-from functools import partial
-
-from django.db import Error, InterfaceError, OperationalError
+from django.db import Error
 from django.db.transaction import TransactionManagementError
 
 from ..common import values
@@ -11,8 +8,7 @@ from ..declare.results import missing
 from ..exceptions import GiveUp, LeaseLost, Retry, Snooze, Waiting
 from ..store import db, faults
 from ..store.records import aborted
-from . import errors
-from .context import Context, JobContext, execution_of
+from . import expecting
 from .jobs import JobExecution
 from .outcome import UNSTARTED, Outcome, failure_of
 
@@ -86,7 +82,7 @@ def _setback(job: JobExecution, raised: BaseException) -> Outcome | None:
     """Return the outcome if the error spends no attempt, as when a write of ours has failed."""
     if job.handler.adapter.outlives_process and isinstance(raised, SystemExit):
         return Outcome("setback", cause=failure_of(raised))
-    if not isinstance(error := _gravest(job, raised), Error):
+    if not isinstance(error := expecting.gravest(job, raised), Error):
         return None
     # Under SERIALIZABLE, neighbours' markers conflict though their handlers do not.
     contended = db.vendor().classify(error) == "contention"
@@ -100,7 +96,7 @@ def _setback(job: JobExecution, raised: BaseException) -> Outcome | None:
 
 
 def _raised(job: JobExecution, raised: BaseException) -> Outcome:
-    error = _gravest(job, raised)
+    error = expecting.gravest(job, raised)
     try:
         after = getattr(error, "after", None) if isinstance(error, Retry | Snooze) else None
         delay = None if after is None else values.span(after, "after")
@@ -114,7 +110,7 @@ def _raised(job: JobExecution, raised: BaseException) -> Outcome:
         return Outcome("waiting", wait=job.workflow.wait)
     failure = failure_of(raised, error)
     call = job.workflow.call_behind(error) if job.workflow else None
-    if _expects(job, raised):
+    if expecting.is_thrown(job, raised):
         return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
     outcome = Outcome("raised", failure=failure, delay=delay, revision=revision, failed_call=call)
     if call and isinstance(error, TimeoutError):  # Each retry would end the same.
@@ -122,46 +118,5 @@ def _raised(job: JobExecution, raised: BaseException) -> Outcome:
     if job.payload_unfit:  # It is retried, since a replica with newer code may take it.
         return outcome._replace(exhausted_reason="invalid-payload")
     group_is_named = raised is not error and isinstance(raised, job.spec.retry_on)
-    retried = _is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))
+    retried = expecting.is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))
     return outcome if retried else outcome._replace(fatal_reason="gave-up")
-
-
-def _gravest(job: JobExecution, raised: BaseException) -> BaseException:
-    return errors.gravest(raised, partial(_is_retried, job), job.spec.throws)
-
-
-def _expects(job: JobExecution, raised: BaseException) -> bool:
-    """Whether the job `throws` this error. However wide that is, it covers no error of ours."""
-    if not job.spec.throws or job.payload_unfit or job.signal.aborted:
-        return False
-    error = _gravest(job, raised)
-    if job.workflow and error is job.workflow.halted_with:
-        return False
-    ours = errors.asks_to_run_again(error) or _broke_under_us(job, error)
-    return errors.is_listed(error, job.spec.throws) and not ours
-
-
-def _broke_under_us(job: JobExecution, error: BaseException) -> bool:
-    """A connection that breaks under our transaction or marker is not the handler's fault."""
-    in_ours = job.atomic or job.marker_sent or job.workflow
-    return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
-
-
-def _is_retried(job: JobExecution, error: BaseException) -> bool:
-    if isinstance(error, GiveUp):
-        return False
-    if _broke_under_us(job, error):
-        return True
-    # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
-    kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
-    retry_on = job.spec.retry_on
-    return issubclass(kind, (Retry, Snooze, *retry_on)) or isinstance(error, retry_on)
-
-
-def expects(ctx: Context, error: BaseException) -> bool:
-    """Whether the handler of this context is a job that lists the error in `throws`."""
-    return isinstance(ctx, JobContext) and _expects(execution_of(ctx), error)
-
-
-def is_failure(ctx: Context, error: BaseException) -> bool:
-    return not (expects(ctx, error) or errors.asks_to_run_again(error))

@@ -20,7 +20,7 @@ _MOST = 5
 
 
 @dataclass(frozen=True)
-class Problem:
+class Finding:
     #: `error` when work has stopped flowing somewhere, or else `warning`.
     level: str
     text: str
@@ -29,36 +29,36 @@ class Problem:
     query: dict[str, str] = field(default_factory=dict)
 
 
-def find(cluster: Cluster, census: Census) -> list[Problem]:
+def find(cluster: Cluster, census: Census) -> list[Finding]:
     found = [*_replicas(cluster), *_queues(cluster, census), *_jobs(cluster), *_schedules(cluster)]
     return sorted(found, key=lambda problem: problem.level != "error")
 
 
-def headline(found: list[Problem], census: Census) -> Problem | None:
+def headline(found: list[Finding], census: Census) -> Finding | None:
     """What to say first, if nothing is broken."""
     if any(each.level == "error" for each in found):
         return None
     paused = [each.paused for each in census.queues]
     if not any(paused):
-        return Problem("done", _("Work is flowing."))
+        return Finding("done", _("Work is flowing."))
     if all(paused):
-        return Problem("warning", _("No job starts, because every queue is paused."))
-    return Problem("warning", _("Only the queues that are not paused are running."))
+        return Finding("warning", _("No job starts, because every queue is paused."))
+    return Finding("warning", _("Only the queues that are not paused are running."))
 
 
-def _replicas(cluster: Cluster) -> Iterator[Problem]:
+def _replicas(cluster: Cluster) -> Iterator[Finding]:
     if not cluster.working:
-        yield Problem("error", cluster.health()[1])
+        yield Finding("error", cluster.health()[1])
     for replica in cluster.replicas:
         facts = {"name": replica.name, "trouble": replica.trouble}
         if replica.name not in cluster.live:
             facts["age"] = words.span(cluster.now - replica.beat_at)
-            yield Problem("warning", _("Replica %(name)s has been silent for %(age)s.") % facts)
+            yield Finding("warning", _("Replica %(name)s has been silent for %(age)s.") % facts)
         elif replica.trouble:
-            yield Problem("error", _("Replica %(name)s is in trouble: %(trouble)s.") % facts)
+            yield Finding("error", _("Replica %(name)s is in trouble: %(trouble)s.") % facts)
 
 
-def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
+def _queues(cluster: Cluster, census: Census) -> Iterator[Finding]:
     for queue in census.queues:
         # More slots would not help a job that nobody handles, and that is said below.
         oldest = queue.oldest_handled if cluster.working else queue.oldest_due
@@ -67,45 +67,45 @@ def _queues(cluster: Cluster, census: Census) -> Iterator[Problem]:
         due = {"state": "due", "queue": queue.name}
         if queue.paused:
             text = _("Queue %(queue)s is paused, with %(due)s due.")
-            yield Problem("warning", text % facts, "job", due)
+            yield Finding("warning", text % facts, "job", due)
         elif waited > LATE:
             text = _("Queue %(queue)s is behind: its oldest due job has waited %(age)s.")
-            yield Problem("error", text % facts, "job", due)
+            yield Finding("error", text % facts, "job", due)
     # With no replica at all, every name is unhandled, and that has been said.
     for (name, queue_name), count in census.unhandled.most_common(_MOST if cluster.working else 0):
         text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
         text %= {"name": name, "queue": queue_name, "due": words.count(count)}
-        yield Problem("error", text, "job", {"state": "due", "name": name, "queue": queue_name})
+        yield Finding("error", text, "job", {"state": "due", "name": name, "queue": queue_name})
     if stale := census.stale_claims:
         text = ngettext(
             "%s job is claimed by a replica that has stopped beating.",
             "%s jobs are claimed by replicas that have stopped beating.",
             stale,
         )
-        yield Problem("error", text % words.count(stale), "job", {"state": "running"})
+        yield Finding("error", text % words.count(stale), "job", {"state": "running"})
 
 
-def _jobs(cluster: Cluster) -> Iterator[Problem]:
+def _jobs(cluster: Cluster) -> Iterator[Finding]:
     published = db.rows(Job).filter(state="published").order_by("next_attempt_at")
     for job in published.only("history_json", "queue")[:1]:
         sent = [each["at"] for each in job.history if each["event"] == "published"]
         if sent and cluster.now - sent[-1] > LATE:
             text = _("A job of queue %(queue)s was published %(age)s ago, and is not picked up.")
             text %= {"queue": job.queue, "age": words.span(cluster.now - sent[-1])}
-            yield Problem("error", text, "job", {"state": "published"})
+            yield Finding("error", text, "job", {"state": "published"})
     since = cluster.now - timedelta(days=1)
     recent = [part.filter(finished_at__gt=since) for part in jobs.newest_finished("dead")]
     if died := sum(part[: CAP + 1].count() for part in recent):
         text = ngettext("%s job died in the last day.", "%s jobs died in the last day.", died)
         tally = words.Tally(min(died, CAP), died > CAP)
-        yield Problem("warning", text % str(tally), "job", {"state": "dead"})
+        yield Finding("warning", text % str(tally), "job", {"state": "dead"})
 
 
-def _schedules(cluster: Cluster) -> Iterator[Problem]:
+def _schedules(cluster: Cluster) -> Iterator[Finding]:
     table = db.rows(Schedule)
     for name in table.filter(fire_at=None).exclude(error="").values_list("name", flat=True)[:_MOST]:
         text = _("Schedule %s is broken, and does not fire.") % name
-        yield Problem("error", text, "schedule", {"q": name})
+        yield Finding("error", text, "schedule", {"q": name})
     if any("schedules" in replica.serves for replica in cluster.working):
         late = table.filter(fire_at__lt=cluster.now - LATE, paused=False)
         ours = late.filter(fingerprint="") | late.filter(name__in=cluster.declared)
@@ -115,9 +115,9 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
             if row.run_requested and row.next_at > cluster.now:
                 text = _("A request to run schedule %(name)s has waited %(age)s.")
             text %= {"name": row.name, "age": words.span(cluster.now - row.fire_at)}
-            yield Problem("error", text, "schedule", {"q": row.name})
+            yield Finding("error", text, "schedule", {"q": row.name})
     elif cluster.working and table.filter(fire_at__isnull=False).exists():
-        yield Problem("error", _("No live replica runs schedules."), "schedule")
+        yield Finding("error", _("No live replica runs schedules."), "schedule")
     yield from _clock_gone_back(cluster)
     bad = db.rows(Run).filter(
         pk=OuterRef("last_run_id"), outcome__in=["failed", "timed-out", "lost"]
@@ -126,19 +126,19 @@ def _schedules(cluster: Cluster) -> Iterator[Problem]:
     failing = table.filter(Exists(bad) | Exists(dead), name__in=cluster.declared)
     for name in failing.values_list("name", flat=True)[:_MOST]:
         text = _("The last run of schedule %s did not succeed.") % name
-        yield Problem("warning", text, "schedule", {"q": name})
+        yield Finding("warning", text, "schedule", {"q": name})
 
 
-def _clock_gone_back(cluster: Cluster) -> Iterator[Problem]:
+def _clock_gone_back(cluster: Cluster) -> Iterator[Finding]:
     now, ahead = cluster.now, rewinding.recorded_ahead(cluster.now)
     if not (latest := ahead.aggregate(at=Max("finished_at"))["at"]):
         return
     text = _("The database's clock has gone back: runs are on record until %s from now.")
-    yield Problem("warning", text % words.span(latest - now), "run")
+    yield Finding("warning", text % words.span(latest - now), "run")
     rows = db.rows(Schedule).filter(name__in=ahead.values("name"), fire_at__gt=now, error="")
     for row in rows.exclude(cron="").order_by("-fire_at")[:_MOST]:
         timing = row.definition.timing(row.name)
         if row.fire_at and row.fire_at > timing.after(now) + timing.offset + clock_steps.SMALLEST:
             text = _("Schedule %(name)s is silent until %(next)s: its instants ran early.")
             text %= {"name": row.name, "next": words.stamp(row.fire_at)}
-            yield Problem("error", text, "schedule", {"q": row.name})
+            yield Finding("error", text, "schedule", {"q": row.name})

@@ -22,7 +22,7 @@ COLUMNS = ("due", "held", "later", "running", "published", *FINISHED)
 
 
 @dataclass
-class Queue:
+class QueueReport:
     name: str
     paused: bool
     counts: dict[str, Tally]
@@ -33,7 +33,7 @@ class Queue:
 
 @dataclass
 class Census:
-    queues: list[Queue] = field(default_factory=list)
+    queues: list[QueueReport] = field(default_factory=list)
     totals: dict[str, Tally] = field(default_factory=dict)
     #: By name and queue, the due jobs that no live replica would claim.
     unhandled: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -96,7 +96,7 @@ def census(cluster: Cluster) -> Census:
             for each in COLUMNS
         }
         paused = name in cluster.paused_queues
-        found.queues.append(Queue(name, paused, tallies, oldest.get(name), handled.get(name)))
+        found.queues.append(QueueReport(name, paused, tallies, oldest.get(name), handled.get(name)))
     found.totals = {
         each: Tally(counts[each].total(), bool(capped[each]) or each in found.uncounted)
         for each in COLUMNS

@@ -88,7 +88,7 @@ def guarded(connection: Any) -> Iterator[None]:
 
 def _cut(connection: Any) -> None:
     with suppress(Exception):  # The connection may be closed already, or not yet open.
-        borrowed = socket.socket(fileno=connection.connection.fileno())
+        borrowed = socket.socket(fileno=compat.driver(connection).fileno())
         try:
             borrowed.shutdown(socket.SHUT_RDWR)
         finally:

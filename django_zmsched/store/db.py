@@ -116,7 +116,7 @@ def write(*, savepoint: bool = True) -> Iterator[None]:
     """A transaction on the write alias, or a part of the caller's."""
     own: Any = connection()
     its_vendor = vendors.of(own)
-    role = None if own.in_atomic_block else state_of(own).role
+    role = None if compat.in_atomic_block(own) else state_of(own).role
     turn = _turnstile.turn() if role and its_vendor.has_one_writer else nullcontext()
     with turn, transaction.atomic(own.alias, savepoint):
         its_vendor.take_write_lock(own)
@@ -135,7 +135,11 @@ def rehearsal() -> Iterator[None]:
 
 def savepoint_if_needed() -> AbstractContextManager[None]:
     """Around one statement whose failure must not spoil a transaction of the caller's."""
-    return transaction.atomic(alias()) if connection().in_atomic_block else nullcontext()
+    return transaction.atomic(alias()) if in_transaction() else nullcontext()
+
+
+def in_transaction() -> bool:
+    return compat.in_atomic_block(connection())
 
 
 def in_loop() -> bool:
@@ -171,7 +175,7 @@ def retried(function: Callable[P, T]) -> Callable[P, T]:
             try:
                 return function(*args, **kwargs)
             except OperationalError as error:
-                ours = connection().autocommit and not connection().in_atomic_block
+                ours = compat.commits_at_once(connection())
                 contended = vendor().classify(error) == "contention"
                 if not (ours and contended) or time.monotonic() > deadline:
                     raise

@@ -39,6 +39,10 @@ def changes_session(sql: str) -> bool:
     return suspect and bool(_CALLS_SESSION_STATE.search(sql))
 
 
+def _is_manual(connection: Any) -> bool:
+    return not compat.commits_at_once(connection)
+
+
 class Session:
     """It learns what a handler has done by reading its statements, which costs no round trip."""
 
@@ -58,7 +62,9 @@ class Session:
         compat.share_between_threads(connection)  # With the event loop, which is lent it.
 
     def _read_statement(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
-        text = sql.as_string(self.connection.connection) if hasattr(sql, "as_string") else str(sql)
+        text = (
+            sql.as_string(compat.driver(self.connection)) if hasattr(sql, "as_string") else str(sql)
+        )
         if not self._changed and changes_session(text):
             self._changed = self._first_tenant is None or not text.startswith("SET search_path = ")
         result = execute(sql, *rest)
@@ -69,12 +75,10 @@ class Session:
         try:
             connect()
             # After a failover, each connection that waits in the pool is a bad one.
-            for _ in range(self.connection.pool.max_size if self._pooled else 0):
+            for _ in range(compat.pool_size(self.connection) if self._pooled else 0):
                 if not self._looks_unfit():
                     break
-                self.connection.connection.close()
-                self.connection.pool.putconn(self.connection.connection)
-                self.connection.connection = None
+                compat.drop_from_pool(self.connection)
                 connect()
         except Exception:
             self.refused_at = time.monotonic()
@@ -87,7 +91,7 @@ class Session:
     def make_usable(self) -> None:
         """Before a handler."""
         connection = self.connection
-        if connection.connection is None:
+        if compat.driver(connection) is None:
             return
         now = time.monotonic()
         if (self._is_ours and now - self._answered_at > _JUST_NOW and self._looks_unfit()) or (
@@ -112,14 +116,13 @@ class Session:
         connection, vendor = self.connection, self._vendor
         if self._has_other_tenant():
             connection.set_tenant(self._first_tenant)
-        if connection.connection is None and not connection.in_atomic_block:
+        unopened, in_block = compat.driver(connection) is None, compat.in_atomic_block(connection)
+        if unopened and not in_block:
             return False
         compat.forget_queries(connection)
-        closed = connection.connection is None or bool(vendor and vendor.is_closed(connection))
-        left_open = connection.in_atomic_block or (
-            not closed
-            and (vendor.in_transaction(connection) if vendor else not connection.autocommit)
-        )
+        closed = unopened or bool(vendor and vendor.is_closed(connection))
+        in_transaction = vendor.in_transaction if vendor else _is_manual
+        left_open = in_block or (not closed and in_transaction(connection))
         if (
             left_open
             or closed
@@ -127,7 +130,7 @@ class Session:
             # After a failover the old server still answers, so an error is reason enough.
             or suspect
             or compat.had_errors(connection)
-            or connection.autocommit != connection.settings_dict["AUTOCOMMIT"]
+            or not compat.has_usual_autocommit(connection)
         ):
             compat.discard(connection)
         elif self._pooled:

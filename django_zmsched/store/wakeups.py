@@ -28,10 +28,10 @@ def announce(*, only_ready: bool = False) -> None:
     With `only_ready` there are jobs to claim, and there is nothing new for housekeeping.
     """
     connection, send = db.connection(), _SEND[only_ready]
-    if connection.in_atomic_block:
+    if compat.in_atomic_block(connection):
         if not compat.awaits_commit(connection, send):
             connection.on_commit(send)
-    elif connection.autocommit:
+    elif compat.commits_at_once(connection):
         send()
 
 

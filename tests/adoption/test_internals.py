@@ -13,7 +13,7 @@ from celery.backends.base import BaseBackend
 from celery.fixups.django import DjangoFixup
 
 from django_zmsched.contrib.celery import internals, results
-from django_zmsched.contrib.celery.messages import Message
+from django_zmsched.contrib.celery.messages import TaskMessage
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def plain():
 
 
 def request():
-    return Message([1], {}, {"id": "id", "task": "it"}, {}, "celery", None).request("host")
+    return TaskMessage([1], {}, {"id": "id", "task": "it"}, {}, "celery", None).request("host")
 
 
 def test_the_sender_is_wrapped_and_its_event_can_be_dropped(plain):

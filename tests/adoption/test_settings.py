@@ -116,8 +116,8 @@ def test_check_names_the_bootsteps_that_need_a_real_worker(app):
 def test_the_pool_follows_the_settings(app, add, given, size, isolated):
     app.conf.update(given)
     spec = registry.load(None).jobs["add"]
-    assert (spec.handler.pool, spec.isolated) == (pools.of_app(app), isolated)
-    assert spec.handler.pool.size == size
+    assert (spec.handler.adapter.pool, spec.isolated) == (pools.of_app(app), isolated)
+    assert spec.handler.adapter.pool.size == size
 
 
 def test_the_banner_says_how_it_differs_from_a_bare_worker(app, add):

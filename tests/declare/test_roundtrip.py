@@ -514,7 +514,6 @@ def test_a_job_that_is_not_known_here_takes_only_plain_values():
         (tuple[int, ...], "text", "text"),
         (Point, [1, 2, 3], [1, 2, 3]),
         (dict[int, str], {"007": "a", "x": "b"}, {"007": "a", "x": "b"}),
-        (Order | Twin, "neither", "neither"),
     ],
     ids=lambda each: type(each).__name__,
 )
@@ -591,10 +590,13 @@ def test_release_1_1_can_read_past_a_note_unless_it_would_get_other_values():
 
 
 def test_a_note_cannot_be_given_among_the_arguments():
-    typed, got = taking(Validated)
-    typed.enqueue({"$zmsched": ["dict", {"cents": 5}], "note": {"bare": True}})
-    drain()
-    assert not isinstance(got[0], Validated)
+    with pytest.raises(InvalidPayload, match="does not make a Validated"):
+        taking(Validated)[0].enqueue({"$zmsched": ["dict", {"cents": 5}], "note": {"bare": True}})
+
+
+def test_a_plain_value_that_is_no_member_of_its_union_is_refused():
+    with pytest.raises(InvalidPayload, match="argument 'value' does not make a Order"):
+        taking(Order | Twin)[0].enqueue("neither")
 
 
 def test_a_damaged_note_is_an_invalid_payload():

@@ -12,8 +12,8 @@ import pydantic
 import pytest
 from django.db import models
 
-from django_zmsched import InvalidPayload, Limit, enqueue, job
-from django_zmsched.models import Job
+from django_zmsched import DatabaseLeaseStore, InvalidPayload, Limit, Scheduler, enqueue, job
+from django_zmsched.models import Job, Schedule
 from django_zmsched.testing import drain
 
 pytestmark = [pytest.mark.django_db, pytest.mark.once]
@@ -187,12 +187,22 @@ def test_a_value_that_contains_itself_is_refused():
         taking(Order)[0].enqueue(order)
 
 
-def test_what_release_1_accepted_still_runs(caplog):
+def test_a_plain_value_is_converted_if_it_fits_and_else_refused():
     typed, got = taking(Size)
-    typed.enqueue("2")
+    with pytest.raises(InvalidPayload, match="argument 'value' is no member of Size"):
+        typed.enqueue("2")
     enqueue("typed", {"value": 2})
-    drain()
-    assert got == ["2", Size.LARGE] and got[1] is Size.LARGE and "no member of Size" in caplog.text
+    assert drain() == 1 and got[0] is Size.LARGE
+
+
+def test_a_stored_value_that_never_fitted_still_runs(clock, caplog):
+    """Releases up to 1.1 accepted it, for a job and for a schedule."""
+    typed, got = taking(Size)
+    typed.enqueue(Size.SMALL), typed.schedule("s", every=60, payload={"value": Size.SMALL})
+    Job.objects.update(payload_json='{"value":"2"}', options_json=None)
+    Schedule.objects.update(payload_json='{"value":"3"}')
+    clock.advance(60), Scheduler([typed], leases=DatabaseLeaseStore()).tick(), drain()
+    assert got == ["2", "3"] and "no member of Size" in caplog.text
 
 
 def test_a_member_that_is_gone_is_an_invalid_payload():

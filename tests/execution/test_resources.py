@@ -10,6 +10,7 @@ from redis import Redis as Client
 from django_zmsched import Worker, enqueue_many, job
 from django_zmsched.models import Job
 from django_zmsched.store.sessions import changes_session
+from django_zmsched.store.vendors.state import state_of
 from tests.app.tasks import note, record_atomic
 from tests.support.rows import sql
 from tests.support.scenes import fresh

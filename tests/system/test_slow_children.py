@@ -19,8 +19,8 @@ from tests.system.test_replicas import marks
 REPLACED = """
 import django; django.setup()
 from django_zmsched.execution.runners.isolated import runner
-see_through = runner._Attempt.see_through
-runner._Attempt.see_through = lambda self: (see_through(self), self._pool.end_idle(0))
+see_through = runner._InChild.see_through
+runner._InChild.see_through = lambda self: (see_through(self), self._pool.end_idle(0))
 """
 
 

@@ -16,7 +16,7 @@ from .adoption import Adoption
 CLEANUP = "celery.backend_cleanup"
 
 
-class Entry(NamedTuple):
+class BeatEntry(NamedTuple):
     task: str
     #: Those of a stored schedule: `cron` or `every`, `payload`, and so on.
     options: dict[str, Any]
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     given: Mapping[str, Any]
 
 
-def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
+def entries(adoption: Adoption, warnings: list[str]) -> dict[str, BeatEntry]:
     app, found = adoption.app, {}
     given = dict(app.conf.beat_schedule or {})
     if app.conf.result_expires and not app.backend.supports_autoexpire:  # Beat adds it too.
@@ -34,7 +34,9 @@ def entries(adoption: Adoption, warnings: list[str]) -> dict[str, Entry]:
         try:
             require_task(adoption, entry["task"])
             timing = timing_of(app, entry["schedule"], relative=entry.get("relative", False))
-            found[name] = Entry(entry["task"], {**timing, "payload": _payload(app, entry)}, entry)
+            found[name] = BeatEntry(
+                entry["task"], {**timing, "payload": _payload(app, entry)}, entry
+            )
         except (ValueError, TypeError, KeyError, EncodeError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else error
             warnings.append(f"Beat's entry {name!r} will not fire: {why}.")
@@ -50,7 +52,7 @@ def _payload(app: Celery, entry: Mapping[str, Any]) -> dict[str, Any]:
     return messages.unsent(args, kwargs, given)
 
 
-def shown_name(name: str, entry: Entry) -> str:
+def shown_name(name: str, entry: BeatEntry) -> str:
     """Celery names an unnamed entry after its call, and not everybody may see the arguments."""
     if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
         name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from django.db import connections
 
 from ...execution.context import JobContext
-from .messages import Message
+from .messages import TaskMessage
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class TaskRun:
     #: -1 until the job has a message.
     retries: int = -1
     #: A message to itself, which is no new job: its first, or a retry.
-    held: Message | None = None
+    held: TaskMessage | None = None
     #: The last state that it has given the backend.
     meta: dict[str, Any] | None = None
     #: For the job that waits for a chord: the member that the body gets as its parent.

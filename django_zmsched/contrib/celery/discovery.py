@@ -49,7 +49,7 @@ def import_what_checks_do() -> list[str]:
 def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob]:
     """Apps share some tasks. The one that was adopted last runs those."""
     found: dict[str, CeleryJob] = {}
-    entries: dict[str, beat.Entry] = {}
+    entries: dict[str, beat.BeatEntry] = {}
     for adoption in adoptions:
         internals.import_tasks(adoption.app)
         own = beat.entries(adoption, warnings) if adoption.beat else {}

@@ -9,7 +9,7 @@ from ...declare import registry
 from ...models import Job
 from ...store.jobs import lifecycle
 from . import internals, task_states
-from .messages import Message
+from .messages import TaskMessage
 from .worker_signals import HOSTNAME
 
 
@@ -45,7 +45,7 @@ def _was_terminated(job: Job) -> bool:
     return was_claimed and may_have_begun(job) and not task_states.read(revocation_key(job.id))
 
 
-def report(task: Any, message: Message, error: Exception) -> None:
+def report(task: Any, message: TaskMessage, error: Exception) -> None:
     """Store the failure, and call the errbacks and receivers. A time limit has hooks, too."""
     request, einfo = internals.context(message.request(HOSTNAME)), internals.info_of(error)
     stores = internals.stores_errors(task, request)

@@ -13,14 +13,14 @@ from ...declare.prepared import Prepared
 from ...models import Job
 from ...store import connections, db
 from .adoption import Adoption
-from .messages import Message
+from .messages import TaskMessage
 from .options import UNLOCK
 
 #: Their base classes take a lock in `apply_async`, which only the task's run lets go of.
 _LOCKING = ("celery_once", "celery_singleton")
 
 
-def applies(adoption: Adoption, message: Message) -> bool:
+def applies(adoption: Adoption, message: TaskMessage) -> bool:
     """Whether it is sent in a transaction that it has to survive."""
     # With EAGER it runs before the caller goes on, and must not run again after a rollback.
     if conf.settings().eager or not compat.in_own_transaction(db.connection()):
@@ -33,7 +33,7 @@ def applies(adoption: Adoption, message: Message) -> bool:
     return any(fnmatchcase(each, pattern) for pattern in adoption.immediate for each in names)
 
 
-def _bodies(message: Message) -> Iterator[str]:
+def _bodies(message: TaskMessage) -> Iterator[str]:
     """Name the bodies of the chords that it is part of, which could not run without it."""
     last_of_chain = (message.canvas.get("chain") or [{}])[0]
     body = message.canvas.get("chord") or last_of_chain.get("options", {}).get("chord")

@@ -248,3 +248,8 @@ def skip_in_beat(service: Any, is_ours: Callable[[str], bool]) -> None:
     scheduler.apply_entry = lambda entry, **more: (
         None if is_ours(entry.name) else apply(entry, **more)
     )
+
+
+def result_meta(backend: Any, result: Any, state: str, traceback: Any, request: Any) -> Any:
+    """Return what Celery's own backends would store about a task's state."""
+    return backend._get_result_meta(result, state, traceback, request)

@@ -30,7 +30,7 @@ PACKED = "packed"
 
 
 @dataclass
-class Message:
+class TaskMessage:
     args: list[Any]
     kwargs: dict[str, Any]
     headers: dict[str, Any]
@@ -45,7 +45,7 @@ class Message:
     body: packing.Packed | None = None
 
     @classmethod
-    def of(cls, payload: Mapping[str, Any]) -> "Message":
+    def of(cls, payload: Mapping[str, Any]) -> "TaskMessage":
         """If it has a `body`, its arguments and its canvas are empty until `unpack`."""
         return cls(*arguments(payload), **payload[SENT])
 
@@ -93,16 +93,16 @@ class Message:
         }
 
 
-def of_job(job: Job) -> Message:
+def of_job(job: Job) -> TaskMessage:
     payload = decode(job.payload_json)
-    return Message.of(payload) if SENT in payload else stand_in(job, payload)
+    return TaskMessage.of(payload) if SENT in payload else stand_in(job, payload)
 
 
-def stand_in(job: Job, payload: Mapping[str, Any]) -> Message:
+def stand_in(job: Job, payload: Mapping[str, Any]) -> TaskMessage:
     """Return enough of a message to tell Celery of a job that has none."""
     errbacks = payload.get(OPTIONS, {}).get("link_error")
     canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
-    return Message(*arguments(payload), {"task": job.name, "id": str(job.id)}, canvas, "", None)
+    return TaskMessage(*arguments(payload), {"task": job.name, "id": str(job.id)}, canvas, "", None)
 
 
 def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

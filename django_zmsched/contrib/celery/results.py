@@ -60,7 +60,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         if run and is_plain and state == states.SUCCESS and result is None:
             run.meta = {"status": state, "result": None}  # The job's own end says all this.
             return result
-        meta = self._get_result_meta(result, state, traceback, request)
+        meta = internals.result_meta(self, result, state, traceback, request)
         if state not in states.READY_STATES and state != states.RETRY:
             meta[WRITTEN] = clock.current().now().timestamp()
         if run:

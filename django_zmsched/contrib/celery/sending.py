@@ -15,7 +15,7 @@ from ...store import db
 from ...store.jobs import inserts
 from . import current, immediate, internals, messages, options, packing, revoking, waiting
 from .adoption import Adoption
-from .messages import Message
+from .messages import TaskMessage
 
 _PROPERTIES = ("app_id", "cluster_id", "message_id", "timestamp", "type", "user_id")
 
@@ -36,7 +36,7 @@ class _Producer:
         priority = properties.get("priority")
         if priority is None and options.is_on_redis(self._adoption.app):
             priority = 0  # That is what its task would have read there.
-        message = Message([*args], kwargs, headers, canvas, self._queue, priority)
+        message = TaskMessage([*args], kwargs, headers, canvas, self._queue, priority)
         message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
         if serializer != "json" or not messages.RESERVED.isdisjoint(kwargs):
             message.body = packing.pack(body, serializer)
@@ -59,7 +59,7 @@ def send(
     return original(ours, name, internals.without_event(message), **given)
 
 
-def _accept(adoption: Adoption, message: Message) -> None:
+def _accept(adoption: Adoption, message: TaskMessage) -> None:
     own = current.run.get()
     if own and own.stands_for and message.headers["parent_id"] == own.task_id:
         message.headers["parent_id"] = own.stands_for
@@ -70,14 +70,14 @@ def _accept(adoption: Adoption, message: Message) -> None:
         _store(adoption, prepared, message)
 
 
-def _is_next(run: current.TaskRun, message: Message) -> bool:
+def _is_next(run: current.TaskRun, message: TaskMessage) -> bool:
     """Whether it is the job's own first message, or its retry. A `replace()` is neither."""
     return (
         not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
     )
 
 
-def prepare(adoption: Adoption, message: Message) -> Prepared:
+def prepare(adoption: Adoption, message: TaskMessage) -> Prepared:
     app, name = adoption.app, values.name(message.headers["task"], "a task's name")
     task = app.tasks.get(name)
     prepared = Prepared(
@@ -102,7 +102,7 @@ def prepare(adoption: Adoption, message: Message) -> Prepared:
 
 
 @current.outside_event_loop
-def _store(adoption: Adoption, prepared: Prepared, message: Message) -> None:
+def _store(adoption: Adoption, prepared: Prepared, message: TaskMessage) -> None:
     insert = partial(_insert, prepared := middleware.outgoing(prepared), message)
     if immediate.applies(adoption, message):
         immediate.store(prepared, insert)
@@ -110,7 +110,7 @@ def _store(adoption: Adoption, prepared: Prepared, message: Message) -> None:
         api.run_if_eager(insert())
 
 
-def _insert(prepared: Prepared, message: Message) -> Job:
+def _insert(prepared: Prepared, message: TaskMessage) -> Job:
     # A thread that is told to terminate cannot be killed, but its chain ends with it.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):

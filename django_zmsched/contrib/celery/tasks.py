@@ -31,7 +31,7 @@ from . import (
 )
 from .adoption import Adoption
 from .current import TaskRun
-from .messages import Message
+from .messages import TaskMessage
 from .worker_signals import HOSTNAME
 
 #: The option of a job that has asked for its message to be delivered again.
@@ -128,7 +128,7 @@ class CeleryJob(DeclaredJob):
         run_states.leave_as_it_is(self.adoption, run)
         return None
 
-    def _message(self, run: TaskRun, payload: Mapping[str, Any]) -> Message | None:
+    def _message(self, run: TaskRun, payload: Mapping[str, Any]) -> TaskMessage | None:
         """Return what the job is to run, or None if it has only sent that elsewhere."""
         job_options = execution_of(run.ctx).options
         if messages.SENT not in payload:
@@ -141,7 +141,7 @@ class CeleryJob(DeclaredJob):
             job_options = NO_OPTIONS.with_others(**{messages.PACKED: True})
         if self.task is None:
             raise GiveUp(f"{self.name} is no longer an adopted task")
-        message = Message.of(payload)
+        message = TaskMessage.of(payload)
         try:
             message.unpack(self.adoption.app, job_options)
         except Exception as error:
@@ -149,7 +149,7 @@ class CeleryJob(DeclaredJob):
             raise
         return message
 
-    def _request(self, run: TaskRun, message: Message) -> dict[str, Any]:
+    def _request(self, run: TaskRun, message: TaskMessage) -> dict[str, Any]:
         execution = execution_of(run.ctx)
         claim = execution.claim
         again = claim.crashes or claim.setbacks or _REQUEUED in execution.options.others
@@ -158,11 +158,13 @@ class CeleryJob(DeclaredJob):
             return request
         received = internals.received(self.task, request, message.canvas)
         signals.task_received.send(
-            sender=worker_signals.Worker(self.adoption.app), request=received
+            sender=worker_signals.WorkerStandIn(self.adoption.app), request=received
         )
         return dict(received.request_dict)
 
-    def _trace(self, run: TaskRun, message: Message, request: dict[str, Any]) -> tuple[str, Any]:
+    def _trace(
+        self, run: TaskRun, message: TaskMessage, request: dict[str, Any]
+    ) -> tuple[str, Any]:
         app = self.adoption.app
         _, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
         try:
@@ -178,7 +180,7 @@ class CeleryJob(DeclaredJob):
                 failures.report(self.task, message, WorkerLostError(f"the task raised {error!r}"))
             raise
 
-    def _reject(self, ctx: JobContext, message: Message, rejection: Any) -> NoReturn:
+    def _reject(self, ctx: JobContext, message: TaskMessage, rejection: Any) -> NoReturn:
         if rejection.requeue and self.task and self.task.acks_late:
             execution = execution_of(ctx)
             kept = execution.options._replace(expires=None).with_others(**{_REQUEUED: True})
@@ -189,7 +191,7 @@ class CeleryJob(DeclaredJob):
         failures.report(self.task, message, rejection)
         raise GiveUp(rejection) from rejection
 
-    def _gather(self, run: TaskRun, message: Message) -> None:
+    def _gather(self, run: TaskRun, message: TaskMessage) -> None:
         """Gives Celery's task the chord's members, once they have all ended."""
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
@@ -199,7 +201,7 @@ class CeleryJob(DeclaredJob):
         elif message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(app.now(), run.ctx.enqueued_at))
 
-    def _retry(self, run: TaskRun, message: Message, asked: Any) -> None:
+    def _retry(self, run: TaskRun, message: TaskMessage, asked: Any) -> None:
         ctx, now = run.ctx, self.adoption.app.now()
         delay = max(timedelta(), (message.instant("eta") or now) - now)
         if self.name == options.UNLOCK and message.kwargs.get("max_retries") is None:

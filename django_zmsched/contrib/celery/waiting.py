@@ -45,7 +45,7 @@ class _Sent(set[str]):
 
 
 def note_sent(task_id: str) -> None:
-    if (connection := db.connection()).in_atomic_block:
+    if compat.in_atomic_block(connection := db.connection()):
         if (sent := _sent()) is None:
             connection.on_commit(sent := _Sent())
         sent.add(task_id)

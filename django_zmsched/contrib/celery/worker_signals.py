@@ -16,7 +16,7 @@ NODE = "zmsched@{host}"
 HOSTNAME = NODE.format(host=socket.gethostname()[:60])
 
 
-class Worker:
+class WorkerStandIn:
     """Stands in for Celery's worker, as the sender of signals and the parent of bootsteps."""
 
     # What Celery's own step for the timer reads, and sets.
@@ -32,7 +32,7 @@ class WorkerHooks:
     """Sets a replica up as Celery's main process, or its child as a process of the pool."""
 
     def __init__(self, app: Celery, *, is_child: bool) -> None:
-        self._app, self._is_child, self._worker = app, is_child, Worker(app)
+        self._app, self._is_child, self._worker = app, is_child, WorkerStandIn(app)
         self._steps = bootsteps.Steps(self._worker)
         in_children = pools.uses_processes(app) and platforms.has_process_groups()
         self._runs_tasks = is_child or not in_children

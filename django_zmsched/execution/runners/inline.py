@@ -15,8 +15,7 @@ from ..calls import call_async, call_sync
 
 def is_required() -> bool:
     """Other threads can neither see into the caller's transaction nor share SQLite's memory."""
-    connection = db.connection()
-    return connection.in_atomic_block or db.vendor().is_private(connection)
+    return db.in_transaction() or db.vendor().is_private(db.connection())
 
 
 class Inline:

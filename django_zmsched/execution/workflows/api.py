@@ -143,7 +143,7 @@ def _step(
     if not awaits and iscoroutinefunction(function):
         raise InvalidOption("an async def can be a step only in astep(), and without atomic=True")
     atomic, listed = values.flag(atomic, "atomic"), values.errors(throws, "throws")
-    step: Action = _later().steps.Step(function, listed, atomic)
+    step: Action = _later().steps.StepAction(function, listed, atomic)
     return step
 
 

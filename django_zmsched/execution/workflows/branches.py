@@ -25,9 +25,9 @@ from ...store.records import Call
 from . import bystanders, internals, tasks
 from .history import Ambiguous
 from .run import SHUFFLED, UNDER_TIMEOUT, Workflow
-from .steps import Step
+from .steps import StepAction
 from .tasks import Branch, Family, Task
-from .waits import Children, Wait, at_the_database
+from .waits import Children, WaitAction, at_the_database
 
 #: Turns of the event loop: enough for a task's end to pass through nested gathers and shields.
 _TURNS = 8
@@ -52,7 +52,7 @@ class _Ask:
     """A call that a task is awaiting."""
 
     name: str
-    action: Step | Wait
+    action: StepAction | WaitAction
     task: Task
     branch: Branch
     future: "asyncio.Future[Any]"
@@ -98,7 +98,9 @@ class Branches:
 
     # In the handler's tasks.
 
-    async def ask(self, name: str, action: Step | Wait, task: Task, branch: Branch) -> Any:
+    async def ask(
+        self, name: str, action: StepAction | WaitAction, task: Task, branch: Branch
+    ) -> Any:
         if self._has_ended or (self._unwinding and branch.parent):
             raise asyncio.CancelledError
         self._run.admit(action.kind, name)
@@ -126,7 +128,7 @@ class Branches:
             return
         if step := self._steps.get(ask):
             step.cancel()
-        if not self._reacting and isinstance(ask.action, Step):
+        if not self._reacting and isinstance(ask.action, StepAction):
             self._doom = RuntimeError(_CUT_OFF.format(ask.name))
         elif not self._reacting and ask.is_under_timeout:
             self._doom = GiveUp(UNDER_TIMEOUT.format(ask.name))
@@ -279,13 +281,13 @@ class Branches:
 
     async def _begin(self) -> None:
         asks, self._unbegun = _wanted(self._unbegun), []
-        waits = [ask for ask in asks if isinstance(ask.action, Wait)]
+        waits = [ask for ask in asks if isinstance(ask.action, WaitAction)]
         is_under_timeout = bool(waits) and tasks.is_under_timeout(self._family)
         # Async steps first, so that they overlap with those that take the thread.
         for ask in sorted(asks, key=lambda ask: not getattr(ask.action, "is_async", False)):
             ask.has_begun, ask.is_under_timeout = True, is_under_timeout
             self._begun[ask.call] = ask
-            if isinstance(ask.action, Step):
+            if isinstance(ask.action, StepAction):
                 self._steps[ask] = asyncio.Task(self._step(ask, ask.action), context=ask.context)
                 self._steps[ask].add_done_callback(partial(self._note_step_end, ask))
             elif self._run.find(ask.call) is None:
@@ -295,11 +297,11 @@ class Branches:
         if waits:
             self._look_at = 0
 
-    def _begin_wait(self, wait: Wait, call: Call) -> None:
+    def _begin_wait(self, wait: WaitAction, call: Call) -> None:
         with at_the_database(self._run, call) as now:
             wait.begin(self._run, call, now)
 
-    async def _step(self, ask: _Ask, step: Step) -> None:
+    async def _step(self, ask: _Ask, step: StepAction) -> None:
         try:
             await step.acarry_out(self._run, ask.call, has_siblings=len(self._family.live) > 1)
         except BaseException as error:
@@ -311,9 +313,9 @@ class Branches:
         del self._steps[ask]
         self._note_change()
 
-    def _waits(self) -> list[tuple[_Ask, Wait]]:
+    def _waits(self) -> list[tuple[_Ask, WaitAction]]:
         asks = _wanted(list(self._begun.values()))
-        return [(ask, ask.action) for ask in asks if isinstance(ask.action, Wait)]
+        return [(ask, ask.action) for ask in asks if isinstance(ask.action, WaitAction)]
 
     async def _finish_a_wait(self) -> bool:
         """Finish the wait that was over first. False if none is."""
@@ -355,7 +357,7 @@ class Branches:
 
     # In the handler's thread for queries.
 
-    def _look(self, waits: list[tuple[_Ask, Wait]]) -> list[_Ask]:
+    def _look(self, waits: list[tuple[_Ask, WaitAction]]) -> list[_Ask]:
         with at_the_database(self._run, waits[0][0].call) as now:
             self._run.endings = None
             over = {ask: at for ask, wait in waits if (at := wait.over(self._run, ask.call, now))}
@@ -363,7 +365,7 @@ class Branches:
 
     def _finish_first(self) -> None:
         ask = self._over[0]
-        assert isinstance(ask.action, Wait)
+        assert isinstance(ask.action, WaitAction)
         with at_the_database(self._run, ask.call) as now:
             # A step that has just finished goes first. It may be the winner that cancels this wait.
             if not self._run.finished:

@@ -11,13 +11,13 @@ from ...store.records import Call
 from . import tasks
 from .branches import Branches
 from .run import Workflow
-from .steps import Step
-from .waits import Children, Wait
+from .steps import StepAction
+from .waits import Children, WaitAction
 
 if TYPE_CHECKING:
     from ..jobs import JobExecution
 
-Action = Step | Wait
+Action = StepAction | WaitAction
 
 _ELSEWHERE = (
     "{!r} is called from a thread or a task that a later run could not tell from its siblings; "
@@ -90,7 +90,7 @@ async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
 async def _amake(run: Workflow, call: Call, action: Action) -> Any:
     if run.has_finished(call) and not isinstance(action, Children):
         return action.answer(run, call)
-    if isinstance(action, Wait):
+    if isinstance(action, WaitAction):
         run.is_under_timeout = tasks.is_under_timeout()
         return await sync_to_async(_make)(run, call, action)
     with run.halting(call):

@@ -36,7 +36,7 @@ class _Left:
 
 
 @dataclass(slots=True)
-class Step:
+class StepAction:
     function: Callable[[], Any]
     throws: Listed
     atomic: bool
@@ -150,7 +150,7 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         try:
             db.retried(_record)(run, call, point, began)
         except Error as error:
-            if error not in run.unrecorded or db.connection().in_atomic_block:
+            if error not in run.unrecorded or db.in_transaction():
                 raise
             compat.discard(db.connection())  # It may only have been idle for too long.
             _record(run, call, point, began)

@@ -31,7 +31,7 @@ def at_the_database(run: Workflow, call: Call) -> Iterator[datetime]:
         yield db.now()
 
 
-class Wait(ABC):
+class WaitAction(ABC):
     kind: str
     #: The names of the events that end it.
     events: Sequence[str] = ()
@@ -69,7 +69,7 @@ class Wait(ABC):
 
 
 @dataclass
-class Sleep(Wait):
+class Sleep(WaitAction):
     end: datetime | timedelta
     kind = "sleep"
 
@@ -84,7 +84,7 @@ class Sleep(Wait):
         return None
 
 
-class Receive(Wait):
+class Receive(WaitAction):
     """Of the kind `any`, its answer has the event's name as well as its value."""
 
     def __init__(self, kind: str, events: Sequence[str], timeout: timedelta | None) -> None:
@@ -120,7 +120,7 @@ class Receive(Wait):
         return tuple(value) if self.kind == "any" else value
 
 
-class Children(Wait):
+class Children(WaitAction):
     """Of the kind `call`, its answer is the result of its one child."""
 
     def __init__(self, kind: str, jobs: Iterable[Prepared], return_exceptions: bool) -> None:

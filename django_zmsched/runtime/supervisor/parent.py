@@ -23,7 +23,7 @@ _START_UP = 120
 _LONGEST_BACKOFF = 30
 
 
-class Child:
+class Supervised:
     def __init__(self, command: list[str], report: Path) -> None:
         self.status = Status(unready=["it is starting"])
         self.started = self._heard = time.monotonic()
@@ -82,7 +82,7 @@ class Supervisor:
         """`kill_after` is the longest that an isolated job may take to unwind."""
         self._kill_after = kill_after
         self._command, self._size, self._requests, self._burst = command, size, requests, burst
-        self._children: list[Child] = []
+        self._children: list[Supervised] = []
         #: What the children that have gone had counted, so that no counter goes back.
         self._departed = Meter()
         #: Held while a child's counts move there, or a scrape would see them twice or not at all.
@@ -106,7 +106,7 @@ class Supervisor:
         if time.monotonic() >= self._not_before:
             for _ in range(min(self._size - working, 2 * self._size - len(self._children))):
                 self._spawned += 1
-                self._children.append(Child(self._command, folder / f"{self._spawned}.json"))
+                self._children.append(Supervised(self._command, folder / f"{self._spawned}.json"))
 
     def _check_children(self) -> None:
         for child in list(self._children):
@@ -121,7 +121,7 @@ class Supervisor:
             elif child.silent():
                 self._note_silence(child)
 
-    def _note_silence(self, child: Child) -> None:
+    def _note_silence(self, child: Supervised) -> None:
         if error := child.reporting_error():
             logger.error(
                 "Process %d cannot report, and is left alone: %s", child.process.pid, error
@@ -130,7 +130,7 @@ class Supervisor:
             logger.error("Process %d has stopped responding; killing it", child.process.pid)
             child.process.kill()
 
-    def _note_exit(self, child: Child, code: int) -> None:
+    def _note_exit(self, child: Supervised, code: int) -> None:
         if code == 0 and self._burst:
             self._size -= 1
         elif code not in (0, RECYCLED) and not self._requests.stop:

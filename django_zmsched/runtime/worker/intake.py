@@ -29,8 +29,8 @@ class Intake:
         self.is_caught_up = False
         #: When that was last so.
         self.caught_up_at = -math.inf
-        #: The queues that have work, in the order of their next turns.
-        self._line: list[str] = []
+        #: For each queue that has work, how many jobs fewer it has had than the one with the most.
+        self._behind: dict[str, int] = {}
         #: How many claims in a row got nothing, because the ready rows were locked.
         self._misses = 0
         self._ahead = self._low_water = 0
@@ -110,19 +110,22 @@ class Intake:
         """
         self._has_work_left = bool(ready)
         self._needs_every_end = not self.caps.keys().isdisjoint(ready)
-        line = [queue for queue in dict.fromkeys([*self._line, *ready]) if queue in ready]
+        behind = {q: self._behind.get(q, 0) for q in (*self._behind, *ready) if q in ready}
+        line = sorted(behind, key=behind.__getitem__, reverse=True)
         least = math.ceil(self._ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
-        left, got = room, dict.fromkeys(line, -1)
+        left = room
         for place, queue in enumerate(line):
             share = max(math.ceil(left / (len(line) - place)), min(left, least))
             if queue in self.caps:
                 share = min(share, self.caps[queue] - held.get(queue, 0))
             if share > 0:
-                taken = got[queue] = claim(queue, share)
+                taken = claim(queue, share)
+                behind[queue] = behind.pop(queue) - taken  # Among equals it now goes last.
                 left, self._has_more = left - taken, self._has_more or taken == share
                 self._misses = 0 if taken else self._misses + 1
-        # Whichever got least goes first next time, so the odd job does not always go to one queue.
-        self._line = sorted(line, key=got.__getitem__)
+        # A queue that had little to take may not save up for more than one full claim.
+        foremost, most = min(behind.values(), default=0), self._slots + self._ahead
+        self._behind = {queue: min(lag - foremost, most) for queue, lag in behind.items()}
         self._note_caught_up(room > 0 and not self._has_more, now)
         if ready and room:
             self._pause = 0.01 * 2 ** min(self._misses, 8) if self._misses else 0.25

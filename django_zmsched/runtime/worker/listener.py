@@ -1,13 +1,14 @@
 """Wakes a worker when PostgreSQL says that a job has come. It is never needed, only quicker."""
 
 import math
-import selectors
 import time
 from collections.abc import Callable
 from typing import Any
 
+from ... import compat
 from ...common.logs import logger
 from ...store import db, wakeups
+from ...store.vendors import postgres_calls
 from ...store.vendors.state import state_of
 
 #: While notifications keep coming, the rest after each grows to this, and a claim takes several
@@ -41,16 +42,15 @@ class Listener:
             connection.close()
             return math.inf
         # Repeated, which also shows whether the connection is still there.
-        if connection.connection is not self._listening_on or time.monotonic() > self._renew_at:
+        if compat.driver(connection) is not self._listening_on or time.monotonic() > self._renew_at:
             db.execute(f"LISTEN {wakeups.CHANNEL}")
-            self._listening_on = connection.connection
+            self._listening_on = compat.driver(connection)
             self._renew_at = time.monotonic() + self._lease / 2
             self._announce(False)  # Something may have come while nobody listened.
         # A sender says nothing of what follows within `QUIET`, so each notification counts twice.
         if earlier := self._heard:
             time.sleep(self._rest)
-        with connection.wrap_database_errors:
-            payloads = _receive(connection.connection, 0 if earlier else 0.5)
+        payloads = postgres_calls.notifications(connection, 0 if earlier else 0.5)
         self._heard = wakeups.read(payloads)
         if kinds := earlier | self._heard:
             self._announce(all(kinds))
@@ -62,15 +62,3 @@ class Listener:
         ahead = min(max(0, self._busy_until - now) + notifications * _BUSY, 20 * _BUSY)
         self._busy_until = now + ahead
         self._rest = _LONGEST_REST if ahead > 10 * _BUSY else wakeups.QUIET
-
-
-def _receive(connection: Any, seconds: float) -> list[str]:
-    with selectors.DefaultSelector() as selector:
-        selector.register(connection.fileno(), selectors.EVENT_READ)
-        if not selector.select(seconds):
-            return []
-    if callable(connection.notifies):  # psycopg 3
-        return [each.payload for each in connection.notifies(timeout=0)]
-    connection.poll()
-    received, connection.notifies = connection.notifies, []
-    return [each.payload for each in received]

@@ -1,5 +1,6 @@
 """Sends our own statements to PostgreSQL, each in one round trip."""
 
+import selectors
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,8 +70,8 @@ def can_send_last(connection: Any) -> bool:
     """Whether `send_last` may be used: it sends a setting that holds until the commit."""
     binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
     is_psycopg3 = hasattr(connection.Database, "adapters")
-    alone = connection.autocommit and not connection.in_atomic_block
-    return is_psycopg3 and binds_itself and (alone or compat.commits_on_exit(connection))
+    ends_here = compat.commits_at_once(connection) or compat.commits_on_exit(connection)
+    return is_psycopg3 and binds_itself and ends_here
 
 
 def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
@@ -90,6 +91,20 @@ def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
         raise
     cursor.nextset()
     return int(cursor.rowcount)
+
+
+def notifications(connection: Any, seconds: float) -> list[str]:
+    """Return the payloads that have come for a LISTEN, after waiting so long for the first."""
+    driver = connection.connection
+    with connection.wrap_database_errors, selectors.DefaultSelector() as selector:
+        selector.register(driver.fileno(), selectors.EVENT_READ)
+        if not selector.select(seconds):
+            return []
+        if callable(driver.notifies):  # psycopg 3
+            return [each.payload for each in driver.notifies(timeout=0)]
+        driver.poll()
+        received, driver.notifies = driver.notifies, []
+        return [each.payload for each in received]
 
 
 def array(values: Sequence[object]) -> str:

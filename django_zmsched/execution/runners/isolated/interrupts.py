@@ -86,7 +86,7 @@ class Interrupts:
 
     def cancel_queries(self) -> None:
         for connection in list(self._connections):
-            if connection.connection and (vendor := vendors.if_supported(connection)):
+            if compat.driver(connection) and (vendor := vendors.if_supported(connection)):
                 vendor.cancel(connection, 1)
 
     def end_queries(self) -> None:

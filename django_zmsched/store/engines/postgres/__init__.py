@@ -103,7 +103,7 @@ class PostgresEngine(Engine):
         connection, (claim, call, point, *_) = db.connection(), write
         is_plain = write.is_new and call.kind == "step" and point.finished and not write.first
         # Any other open transaction is a caller's, such as a TestCase's, and goes on afterwards.
-        is_last = write.atomic or not compat.in_atomic_block(connection)
+        is_last = write.atomic or not db.in_transaction()
         if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
             return super().save_step(write)
         now = write.now or db.injected_now()

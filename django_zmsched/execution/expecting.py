@@ -1,0 +1,57 @@
+"""Which errors a job retries, and which it expects. It loads no model, for settings.py."""
+
+from __future__ import annotations
+
+import asyncio
+from functools import partial
+from typing import TYPE_CHECKING
+
+from django.db import InterfaceError, OperationalError
+
+from ..exceptions import GiveUp, Retry, Snooze
+from . import errors
+from .context import Context, JobContext, execution_of
+
+if TYPE_CHECKING:
+    from .jobs import JobExecution
+
+
+def gravest(job: JobExecution, raised: BaseException) -> BaseException:
+    return errors.gravest(raised, partial(is_retried, job), job.spec.throws)
+
+
+def is_thrown(job: JobExecution, raised: BaseException) -> bool:
+    """Whether the job `throws` this error. However wide that is, it covers no error of ours."""
+    if not job.spec.throws or job.payload_unfit or job.signal.aborted:
+        return False
+    error = gravest(job, raised)
+    if job.workflow and error is job.workflow.halted_with:
+        return False
+    ours = errors.asks_to_run_again(error) or _broke_under_us(job, error)
+    return errors.is_listed(error, job.spec.throws) and not ours
+
+
+def _broke_under_us(job: JobExecution, error: BaseException) -> bool:
+    """A connection that breaks under our transaction or marker is not the handler's fault."""
+    in_ours = job.atomic or job.marker_sent or job.workflow
+    return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
+
+
+def is_retried(job: JobExecution, error: BaseException) -> bool:
+    if isinstance(error, GiveUp):
+        return False
+    if _broke_under_us(job, error):
+        return True
+    # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
+    kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
+    retry_on = job.spec.retry_on
+    return issubclass(kind, (Retry, Snooze, *retry_on)) or isinstance(error, retry_on)
+
+
+def expects(ctx: Context, error: BaseException) -> bool:
+    """Whether the handler of this context is a job that lists the error in `throws`."""
+    return isinstance(ctx, JobContext) and is_thrown(execution_of(ctx), error)
+
+
+def is_failure(ctx: Context, error: BaseException) -> bool:
+    return not (expects(ctx, error) or errors.asks_to_run_again(error))
