@@ -1,5 +1,7 @@
 """Sums up how a handler has ended as an `Outcome`."""
 
+from dataclasses import replace
+
 from django.db import Error
 from django.db.transaction import TransactionManagementError
 
@@ -61,8 +63,9 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
         return Outcome("returned", result_json, progress, job.detail_json, seconds)
     if not job.rerun and job.marker_sent and isinstance(error, Error):
         # The handler has had its effect, and only the record of that has failed.
-        outcome = outcome._replace(fatal_reason="crashed")
-    return outcome._replace(
+        outcome = replace(outcome, fatal_reason="crashed")
+    return replace(
+        outcome,
         result_json=result_json,
         progress_json=progress,
         detail_json=job.detail_json,
@@ -114,9 +117,9 @@ def _raised(job: JobExecution, raised: BaseException) -> Outcome:
         return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
     outcome = Outcome("raised", failure=failure, delay=delay, revision=revision, failed_call=call)
     if call and isinstance(error, TimeoutError):  # Each retry would end the same.
-        return outcome._replace(fatal_reason="gave-up")
+        return replace(outcome, fatal_reason="gave-up")
     if job.payload_unfit:  # It is retried, since a replica with newer code may take it.
-        return outcome._replace(exhausted_reason="invalid-payload")
+        return replace(outcome, exhausted_reason="invalid-payload")
     group_is_named = raised is not error and isinstance(raised, job.spec.retry_on)
     retried = expecting.is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))
-    return outcome if retried else outcome._replace(fatal_reason="gave-up")
+    return outcome if retried else replace(outcome, fatal_reason="gave-up")

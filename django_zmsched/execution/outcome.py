@@ -1,7 +1,8 @@
 """How an attempt ended, as plain data that could cross a process boundary."""
 
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ..common import tracebacks
 from ..common.values import UNSTORABLE
@@ -11,7 +12,8 @@ from ..store.records import Call, Failure, Wait
 MAX_TRACEBACK = 8000
 
 
-class Outcome(NamedTuple):
+@dataclass(slots=True)
+class Outcome:
     kind: Literal[
         "returned",
         # Its marker has committed, whatever happened afterwards.

@@ -54,7 +54,7 @@ class Session:
         #: django-tenants keeps a schema on the connection object, and sets it for each cursor.
         self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None
         self._tested_at = self._answered_at = 0.0
-        self._changed = False
+        self._changed = self._has_connected = False
         #: The monotonic time at which it last failed to connect.
         self.refused_at: float | None = None
         compat.wrap_statements(connection, self._read_statement)
@@ -72,6 +72,7 @@ class Session:
         return result
 
     def _connect(self, connect: Callable[[], None]) -> None:
+        self._has_connected = True
         try:
             connect()
             # After a failover, each connection that waits in the pool is a bad one.
@@ -91,7 +92,7 @@ class Session:
     def make_usable(self) -> None:
         """Before a handler."""
         connection = self.connection
-        if compat.driver(connection) is None:
+        if not self._has_connected or compat.driver(connection) is None:
             return
         now = time.monotonic()
         if (self._is_ours and now - self._answered_at > _JUST_NOW and self._looks_unfit()) or (
@@ -116,6 +117,8 @@ class Session:
         connection, vendor = self.connection, self._vendor
         if self._has_other_tenant():
             connection.set_tenant(self._first_tenant)
+        if not self._has_connected:
+            return False
         unopened, in_block = compat.driver(connection) is None, compat.in_atomic_block(connection)
         if unopened and not in_block:
             return False

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
 
 from ..declare.adapters import Revision
 from ..declare.jobspec import JobSpec
@@ -145,7 +144,8 @@ Fate = (
 DONE, HANDED_BACK = Done(), HandedBack()
 
 
-class Transition(NamedTuple):
+@dataclass(slots=True)  # It is not frozen only because that would be slow to make.
+class Transition:
     """All that is to be stored about one attempt. It applies only while its claim stands."""
 
     claim: Claim

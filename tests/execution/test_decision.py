@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 from datetime import timedelta
 from typing import get_args, get_type_hints
 
@@ -25,14 +26,14 @@ FATES = [
     (Outcome("revoked"), to.SetBack(LOST_COMMIT, PASSING), None),
     (Outcome("snoozed", delay=MINUTE), to.Snoozed(MINUTE), None),
     (Outcome("waiting", wait=WAIT), to.Suspended(WAIT), None),
-    (RAISED._replace(kind="rejected"), to.Rejected(), None),
+    (replace(RAISED, kind="rejected"), to.Rejected(), None),
     (RAISED, to.Retried(BACKOFF), EXHAUSTED),
-    (RAISED._replace(kind="timed-out"), to.Retried(BACKOFF), EXHAUSTED),
-    (RAISED._replace(kind="died"), to.Retried(BACKOFF), EXHAUSTED),
-    (RAISED._replace(kind="fenced-out"), to.Retried(BACKOFF), EXHAUSTED),
-    (RAISED._replace(delay=MINUTE), to.Retried(MINUTE), EXHAUSTED),
-    (RAISED._replace(delay=timedelta()), to.Retried(timedelta()), EXHAUSTED),
-    (RAISED._replace(fatal_reason="gave-up"), to.Dead("gave-up"), None),
+    (replace(RAISED, kind="timed-out"), to.Retried(BACKOFF), EXHAUSTED),
+    (replace(RAISED, kind="died"), to.Retried(BACKOFF), EXHAUSTED),
+    (replace(RAISED, kind="fenced-out"), to.Retried(BACKOFF), EXHAUSTED),
+    (replace(RAISED, delay=MINUTE), to.Retried(MINUTE), EXHAUSTED),
+    (replace(RAISED, delay=timedelta()), to.Retried(timedelta()), EXHAUSTED),
+    (replace(RAISED, fatal_reason="gave-up"), to.Dead("gave-up"), None),
 ]
 
 
@@ -49,5 +50,5 @@ def test_every_kind_of_outcome_is_in_that_table():
 
 @pytest.mark.parametrize("kind", ["setback", "revoked", "fenced-out", "timed-out", "died"])
 def test_a_run_that_was_cut_short_is_the_last_if_it_must_not_be_rerun(kind):
-    fate = decide(RAISED._replace(kind=kind), pytest.fail, is_last=False, rerun=False)
+    fate = decide(replace(RAISED, kind=kind), pytest.fail, is_last=False, rerun=False)
     assert fate == to.Dead("crashed")

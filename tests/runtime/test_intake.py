@@ -39,10 +39,13 @@ class Crew:
                 self.claims.append(count), taken.extend([(self.now, queue)] * count)
                 return count
 
-            self.intake.share_out([*+self.ready], room, self.held(), claim, self.now)
-            if taken:
-                self.intake.note_offer(len(taken), self.count(), self.now)
-            self.waiting += taken
+            ready = [*+self.ready]
+            for portion in self.intake.portions(room):
+                self.intake.share_out(ready, portion, self.held(), claim, self.now)
+                if taken:
+                    self.intake.note_offer(len(taken), self.count(), self.now)
+                self.waiting += taken
+                taken.clear()
             self.most_held |= self.held()
         self.turn_at = self.now + min(POLL, self.intake.pause(self.count()))
 
@@ -79,8 +82,9 @@ def test_quick_jobs_are_claimed_in_bulk_and_wait_about_a_tenth_of_a_second(secon
     assert crew.longest_wait < 0.12 and crew.idle_slot_seconds == 0
 
 
-def test_no_more_than_three_thousand_are_claimed_ahead():
-    assert Crew(8, 0.00001, default=60_000).run().most_held["default"] == 3008
+def test_at_most_three_thousand_are_claimed_ahead_and_then_in_halves():
+    crew = Crew(8, 0.00001, default=60_000).run()
+    assert crew.most_held["default"] == 3008 and max(crew.claims) <= 1504
 
 
 def test_once_jobs_were_overdue_it_claims_for_the_free_slots_alone():

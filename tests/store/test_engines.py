@@ -1,5 +1,6 @@
 """The contract of `Engine`. The portable one runs on every database, and PostgreSQL runs both."""
 
+from dataclasses import replace
 from datetime import timedelta
 from uuid import UUID
 
@@ -220,8 +221,11 @@ each_way = pytest.mark.parametrize("finish", [complete, mark, mark_last])
 @each_way
 def test_a_job_becomes_done_with_all_that_its_transition_has(engine, finish):
     sent, claim = claim_one(dedupe_key="k", attempts=2, error_type="E", checkpoints=3)
-    done = attempts.done(claim, record)._replace(
-        result_json='"é"', progress_json="[1,2]", detail_json='{"a":1}'
+    done = replace(
+        attempts.done(claim, record),
+        result_json='"é"',
+        progress_json="[1,2]",
+        detail_json='{"a":1}',
     )
     assert finish(engine, done) and not finish(engine, done)
     assert (fresh(sent).state, sent.attempts, sent.error_type) == ("done", 3, "")
@@ -248,7 +252,7 @@ def test_each_of_many_gets_its_own_result(anywhere):
     sent = [changed(stored(), checkpoints=n % 2 or None) for n in range(5)]
     claimed = engines.PORTABLE.claim(HOLDER, "default", ["record"], 5)
     done = [
-        attempts.done(claim, record)._replace(result_json=str(n) if n else None)
+        replace(attempts.done(claim, record), result_json=str(n) if n else None)
         for n, claim in enumerate(claimed)
     ]
     sent[2].cancel()
@@ -265,7 +269,7 @@ def test_completing_a_limited_job_passes_its_room_on_or_asks_for_an_admission(en
 
 def test_a_marker_without_its_result_can_be_sent_again_and_is_looked_at_after_a_lease(engine):
     sent, claim = claim_one()
-    done = attempts.done(claim, record)._replace(result_json=PENDING)
+    done = replace(attempts.done(claim, record), result_json=PENDING)
     assert mark(engine, done) and mark(engine, done, again=True) and fresh(sent).attempts == 1
     assert 59 < (sent.awaited_at - sent.finished_at).total_seconds() < 61
 

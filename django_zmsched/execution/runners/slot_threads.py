@@ -11,12 +11,13 @@ from ... import clock as clocks
 from ...clock import Clock
 from ...common import threads
 from ...store.vendors.state import Role
-from ..base import Execution
-from ..calls import call_sync
 from .resources import Resources
 
 
 class SlotThread:
+    #: Each sync handler is called in a copy of this context.
+    clean: contextvars.Context
+
     def __init__(self, clock: Clock, resources: Resources) -> None:
         self._clock, self.resources = clock, resources
         #: How many times in a row it has had no connection for a job.
@@ -30,17 +31,13 @@ class SlotThread:
         self._calls.append(call)
         self._stays.put(True)
 
-    def call(self, execution: Execution) -> None:
-        """Call a sync handler, from this thread, in a context that no other handler has had."""
-        self._clean.copy().run(call_sync, execution)
-
     def end(self) -> None:
         self._stays.put(False)
 
     def _serve(self) -> None:
         clocks.given.set(self._clock)
         self.resources.install()
-        self._clean = contextvars.copy_context()
+        self.clean = contextvars.copy_context()
         try:
             while self._calls or self._stays.get():
                 if self._calls:

@@ -10,6 +10,7 @@ from ...common.health import Problem, Severity, hang_limit
 from ...common.logs import logger
 from ...store.vendors.state import Role
 from ..base import Execution, Runner
+from ..calls import call_sync
 from ..context import abort
 from .base import Source, Work
 from .event_loop import EventLoopRunner, SharedLoop
@@ -49,7 +50,8 @@ class Slot:
     def start(self, execution: Execution) -> bool:
         if execution.isolated:  # Its child prepares it, so that we need no connection.
             return self._children().start(execution)
-        return self.borrow_thread().resources.prepare(execution)
+        assert self.thread is not None
+        return self.thread.resources.prepare(execution)
 
     def call(self, execution: Execution) -> None:
         self.called += 1
@@ -57,13 +59,15 @@ class Slot:
             self._children().call(execution)
             self.called -= execution.began is None
         else:
-            self.borrow_thread().call(execution)
+            assert self.thread is not None
+            self.thread.clean.copy().run(call_sync, execution)
 
     def clean_up(self, execution: Execution) -> None:
+        assert self.thread is not None
         if execution.lacks_connection:  # Before it is handed back, so that less is claimed.
             self._slots.resting.add(self)
         else:
-            execution.error = self.borrow_thread().resources.after_handler(execution.error)
+            execution.error = self.thread.resources.after_handler(execution.error)
 
     def _children(self) -> Runner:
         assert self._slots.in_processes is not None

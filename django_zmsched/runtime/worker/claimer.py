@@ -89,7 +89,8 @@ class Claimer:
             ready = self._ready_names()
             for queue in ready.keys() & self._publishers:
                 yield self._relay(queue, ready.pop(queue))
-            self._claim_in_turns(ready, room)
+            for portion in intake.portions(room):
+                self._claim_in_turns(ready, portion)
         yield intake.pause(len(self._backlog.unfinished))
 
     def _room(self) -> int:

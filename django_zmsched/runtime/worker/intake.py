@@ -4,7 +4,7 @@ It starts no thread, and reads neither the database nor a clock: callers tell it
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 #: A crew claims ahead this many seconds of work at its measured pace, and at most so many jobs.
 AHEAD, MOST_AHEAD = 0.1, 3000
@@ -15,6 +15,8 @@ _QUICKEST_GROWTH = 8
 _LEAST_SHARE = 0.3
 #: But all have had a turn before this many times what is claimed ahead has run.
 _LONGEST_ROUND = 6
+#: With room for this many, jobs are about as quick to run as to claim.
+_HALVED_FROM = 1000
 
 
 class Intake:
@@ -95,6 +97,15 @@ class Intake:
         self._has_work_left = not were_all
         self._pause = 0.05  # That claim cannot tell whether it has passed over a locked job.
 
+    def portions(self, room: int) -> Iterator[int]:
+        """Yield the parts of the room, each to be shared out and offered before the next.
+
+        With two halves, the database finds the second while the slots run the first.
+        """
+        yield (first := room // 2 if room >= _HALVED_FROM else room)
+        if self._has_more and room > first:
+            yield room - first
+
     def share_out(
         self,
         ready: Collection[str],
@@ -113,7 +124,7 @@ class Intake:
         behind = {q: self._behind.get(q, 0) for q in (*self._behind, *ready) if q in ready}
         line = sorted(behind, key=behind.__getitem__, reverse=True)
         least = math.ceil(self._ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
-        left = room
+        left, self._has_more = room, False
         for place, queue in enumerate(line):
             share = max(math.ceil(left / (len(line) - place)), min(left, least))
             if queue in self.caps:

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from typing import assert_never
@@ -69,7 +69,7 @@ def _without_refused_text(transition: Transition, error: Exception) -> Transitio
         failure = Failure(*map(values.ascii_only, failure))
         failure = failure._replace(kind=failure.kind[:200])
     why = unstorable(f"the database raised {type(error).__name__}")
-    return transition._replace(result_json=transition.result_json and missing(why), failure=failure)
+    return replace(transition, result_json=transition.result_json and missing(why), failure=failure)
 
 
 def _store(transitions: Sequence[Transition], lease: float, receipt: Receipt) -> None:

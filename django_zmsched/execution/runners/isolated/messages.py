@@ -8,7 +8,7 @@ from ....store.records import Claim
 from ...outcome import Outcome
 
 #: A deploy may have upgraded this package on disk. Raise the number with any change to this file.
-VERSION = 3, Claim._fields, Outcome._fields
+VERSION = 3, Claim._fields, Outcome.__match_args__
 
 
 class Setup(NamedTuple):

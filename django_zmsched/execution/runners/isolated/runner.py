@@ -5,6 +5,7 @@ import math
 import pickle
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from django.db import Error
@@ -217,7 +218,8 @@ class _InChild:
             outcome = Outcome("setback", cause=failure_of(death))
         else:
             outcome = Outcome("died", failure=failure_of(death))
-        execution.reported = outcome._replace(
+        execution.reported = replace(
+            outcome,
             progress_json=execution.progress_json(),
             detail_json=execution.detail_json,
             seconds=time.monotonic() - execution.began,

@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -229,7 +230,7 @@ class _Server:
         # The replica gets our backoff, so that it stores the delay that was logged.
         delay = fate.delay if isinstance(fate, Retried) else execution.outcome.delay
         return messages.Ended(
-            execution.outcome._replace(delay=delay),
+            replace(execution.outcome, delay=delay),
             # `Aborted` may have struck anywhere, so nothing in this process can be trusted.
             stays=not (execution.signal.aborted or self._terminated),
             lacks_connection=execution.lacks_connection,

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 from ....declare.limits import LimitSpec, name_of
@@ -77,6 +78,9 @@ WITH {_DONE}, freed AS (
 COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
 
 
+_WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
+
+
 def limit_to_pass_on(done: Transition) -> LimitSpec | None:
     """Return the job's limit, if the next job under the same key can simply take its place."""
     limit, key = done.spec.limit, done.claim.limit_key
@@ -92,7 +96,7 @@ def complete(
     passes_on: bool,
 ) -> tuple[list[Transition], bool]:
     """Return the jobs that it did not write, and whether it has requested an admission."""
-    claims, _, _, results, progresses, details, *_ = zip(*done, strict=True)
+    claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
     columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
     params = {
