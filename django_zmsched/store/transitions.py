@@ -13,14 +13,11 @@ from .records import Call, Claim, Failure, Patience, Wait
 class Done:
     """The handler has returned."""
 
-    word = "done"
-
 
 @dataclass(frozen=True)
 class Marked:
     """The marker has made the job done. What the handler returned after it may be left to add."""
 
-    word = "done"
     is_complete: bool
 
 
@@ -28,19 +25,15 @@ class Marked:
 class Overdue:
     """The handler is past its timeout and still runs, so the job keeps its claim for now."""
 
-    word = "overdue"
-
 
 @dataclass(frozen=True)
 class Retried:
-    word = "retry"
     delay: timedelta
     revision: Revision | None = None
 
 
 @dataclass(frozen=True)
 class Snoozed:
-    word = "snoozed"
     delay: timedelta
     revision: Revision | None = None
 
@@ -49,13 +42,11 @@ class Snoozed:
 class Suspended:
     """The workflow waits for a time, an event or its children."""
 
-    word = "waiting"
     wait: Wait
 
 
 @dataclass(frozen=True)
 class Dead:
-    word = "dead"
     reason: str
     #: The workflow call whose stored failure the handler did not catch.
     failed_call: Call | None = None
@@ -65,7 +56,6 @@ class Dead:
 class Rejected:
     """The handler raised an error that the job `throws`."""
 
-    word = "rejected"
     failed_call: Call | None = None
 
 
@@ -73,14 +63,11 @@ class Rejected:
 class Expired:
     """The job was not started in time."""
 
-    word = "expired"
-
 
 @dataclass(frozen=True)
 class SetBack:
     """The handler was cut short through no fault of its own, and the job runs again."""
 
-    word = "handed-back"
     cause: Failure
     patience: Patience
 
@@ -89,7 +76,6 @@ class SetBack:
 class HandedBack:
     """The handler was never called, and the job keeps its place in line."""
 
-    word = "unstarted"
     #: Why no child process could be started for it, if that was the reason.
     no_process: Failure | None = None
 
@@ -98,7 +84,6 @@ class HandedBack:
 class Deferred:
     """The job has to run alone, and this replica is too busy for that."""
 
-    word = "deferred"
     delay: timedelta
 
 
@@ -106,7 +91,6 @@ class Deferred:
 class Refiled:
     """The job belongs under another key of a limit than the one that it was stored with."""
 
-    word = "refiled"
     limit_key: str
 
 
@@ -114,16 +98,13 @@ class Refiled:
 class Published:
     """The broker has accepted the job's message."""
 
-    word = "published"
-
 
 @dataclass(frozen=True)
 class NotPublished:
-    word = "not-published"
     error_type: str
 
 
-#: Where a job goes next. Its `word` is what the metrics and the logs call that.
+#: Where a job goes next.
 Fate = (
     Done
     | Marked

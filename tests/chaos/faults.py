@@ -43,14 +43,14 @@ from django_zmsched.store.jobs import results
 JobExecution.guard_commit = lambda self: (self.result_json(), self.mark_done())
 sql.FENCE = "id = %s AND 0 < %s AND 0 < %s::bigint"
 mark_done = results.mark_done
-results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
+results.mark_done = lambda *given, again: mark_done(*given, again=True)
 """,
     "claim-id": """
 from django_zmsched.store.engines import sql
 from django_zmsched.store.jobs import results
 sql.FENCE = "id = %s AND token = %s AND 0 < %s::bigint"
 mark_done = results.mark_done
-results.mark_done = lambda *given, again, last: mark_done(*given, again=True, last=last)
+results.mark_done = lambda *given, again: mark_done(*given, again=True)
 """,
     "start-record": """
 from django_zmsched.store.jobs import claims

@@ -206,16 +206,12 @@ def complete(engine, done):
     return not engine.complete([done])
 
 
-def mark(engine, done, **how):
+def mark(engine, done, again=False):
     with db.write():
-        return engine.mark_done(done, 60, **{"again": False, "last": False, **how})
+        return engine.mark_done(done, 60, again=again)
 
 
-def mark_last(engine, done):
-    return mark(engine, done, last=True)
-
-
-each_way = pytest.mark.parametrize("finish", [complete, mark, mark_last])
+each_way = pytest.mark.parametrize("finish", [complete, mark])
 
 
 @each_way

@@ -148,7 +148,7 @@ from django_zmsched.store.jobs import applying
 from django_zmsched.runtime.worker.intake import Intake
 Intake._pace_at, write = lambda self, now: 3, applying.apply
 def write_slowly(batch, lease):
-    if any(each.fate.word == "unstarted" for each in batch):
+    if any(type(each.fate).__name__ == "HandedBack" for each in batch):
         pathlib.Path({str(tmp_path)!r}, "go").touch(), time.sleep(0.2)
     return write(batch, lease)
 applying.apply = write_slowly
@@ -184,7 +184,7 @@ from django_zmsched.runtime.worker.intake import Intake
 from tests.app.tasks import wait_for_file
 Intake._pace_at, write = lambda self, now: 1, applying.apply
 def write_late(batch, lease):
-    if any(each.fate.word == "unstarted" for each in batch):
+    if any(type(each.fate).__name__ == "HandedBack" for each in batch):
         wait_for_file({str(tmp_path)!r}, "go")
     return write(batch, lease)
 applying.apply = write_late

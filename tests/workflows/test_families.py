@@ -10,6 +10,7 @@ from django_zmsched.models import Batch, InboxItem, Job
 from django_zmsched.reports import timeline
 from django_zmsched.store import pruning
 from django_zmsched.store.jobs import claims, operations
+from django_zmsched.store.transitions import Dead
 from django_zmsched.store.workflows import children, inbox
 from django_zmsched.testing import drain, enqueued
 from tests.app.tasks import note
@@ -96,7 +97,7 @@ def test_a_child_that_is_replayed_while_its_parent_dies_saves_it(db, clock, afte
     children.deliver(clock.now()), inbox.wake(clock.now())
     dying = run("flow")
     broken.clear(), enqueued(double)[0].replay(), attempts.store(dying)
-    assert dying.fate.word == "dead" and after(sent).result == 2
+    assert isinstance(dying.fate, Dead) and after(sent).result == 2
 
 
 @job(name="charge", atomic=True)

@@ -11,9 +11,10 @@ from ...common import values
 from ...common.health import Problem, Severity, Streak
 from ...common.logs import log_job, logger
 from ...store import faults
+from ...store import transitions as to
 from ...store.jobs import applying
 from ...store.records import ClaimKey
-from ...store.transitions import DONE, Rejected, Transition
+from ...store.transitions import DONE, Transition
 from ..meter import Meter
 
 _MOST_AT_A_TIME = 5000
@@ -22,9 +23,17 @@ _MOST_AT_A_TIME = 5000
 SPACING = 0.02
 #: With this many results unwritten, or refused, no more jobs are claimed.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
-_COUNTED = {
-    *("done", "retry", "dead", "snoozed", "waiting"),
-    *("expired", "rejected", "handed-back", "revoked"),
+#: What the metrics call each fate that they count.
+_LABELS: dict[type, str] = {
+    to.Done: "done",
+    to.Marked: "done",
+    to.Retried: "retry",
+    to.Dead: "dead",
+    to.Snoozed: "snoozed",
+    to.Suspended: "waiting",
+    to.Expired: "expired",
+    to.Rejected: "rejected",
+    to.SetBack: "handed-back",
 }
 
 
@@ -119,23 +128,23 @@ class Writer:
             done = each.fate is DONE and not receipt.instead
             alike[each.spec.name, "done" if done else self._note(each, receipt)].append(each)
         for (name, label), some in alike.items():
-            if label in _COUNTED:
+            if label:
                 self._meter.count("jobs", name, label, by=len(some))
                 self._time(name, some, done=label == "done")
 
     def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
-        """Keep its error, if it has one. Returns what it counts as."""
+        """Keep its error, if it has one. Returns what it counts as, or "" if it does not count."""
         claim, fate, failure = transition.claim, transition.fate, transition.failure
-        if failure and not isinstance(fate, Rejected):
+        if failure and not isinstance(fate, to.Rejected):
             kind = values.ascii_only(failure.kind)[:200]
             self._meter.last_errors[transition.spec.name] = kind, claim.id
         if instead := receipt.instead.get(claim.key):
-            return instead.word
+            return _LABELS[type(instead)]
         if transition.lost_claim and claim.key not in receipt.not_lost:
             return "revoked"
         if transition.lost_claim and failure:  # The handler changed its own job, and rolled back.
             log_job(logging.ERROR, claim, f"failed: {failure.traceback.strip()}")
-        return fate.word
+        return _LABELS.get(type(fate), "")
 
     def _time(self, name: str, transitions: list[Transition], *, done: bool) -> None:
         runs, due_lags, send_lags = [], [], []

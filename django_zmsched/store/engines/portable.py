@@ -227,19 +227,19 @@ class Engine:
         requests.admission((each.claim.limit_key for each in done), now)
         return left
 
-    def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
+    def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
         """Send the marker in the handler's transaction. Returns False if the claim is gone.
 
-        It matches a finished job only `again`. `last` says that nothing but the commit follows.
+        It matches a finished job only `again`.
         """
         # The time is read first: in SQL it would be in UTC, and the column may be in another zone.
-        return _send_fenced(*sql.marker(done, db.now(), lease, again=again), lease)
+        return sql.send_fenced(*sql.marker(done, db.now(), lease, again=again), lease)
 
     def save_step(self, write: StepWrite) -> Checkpoint | None:
         """Store a checkpoint under its claim's fence, and return it. None if the claim is gone."""
         claim, call = write.claim, write.call
         with db.write(savepoint=not write.atomic):
-            if not _send_fenced(sql.ADVANCE, sql.advance_params(claim), write.lease):
+            if not sql.send_fenced(sql.ADVANCE, sql.advance_params(claim), write.lease):
                 return None
             point = (write.first and write.first(claim)) or write.point
             now = write.now or db.now()
@@ -299,8 +299,3 @@ class Engine:
         for some in db.slices(one_of_each):
             db.rows(InboxItem).filter(pk__in=some).update(notice_at=now)
         return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)
-
-
-def _send_fenced(update: str, params: Sequence[Any], lease: float) -> bool:
-    """Return whether it matched its job, whose row then stays locked until the commit."""
-    return bool(db.vendor().update_and_limit_idling(db.connection(), update, params, lease))

@@ -1,5 +1,6 @@
 """The pieces of SQL that both engines use."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -75,3 +76,8 @@ def marker(
     if claim.checkpoints:
         where, params = f"{where} AND checkpoints = %s", [*params, claim.checkpoints]
     return f"UPDATE {JOB} SET {changes} WHERE {where}", params
+
+
+def send_fenced(update: str, params: Sequence[Any], lease: float) -> bool:
+    """Return whether it matched its job, whose row then stays locked until the commit."""
+    return bool(db.vendor().update_and_limit_idling(db.connection(), update, params, lease))

@@ -54,7 +54,7 @@ def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
 
     for transition, error in faults.isolate(transitions, store):
         key, again = transition.claim.key, partial(store_or_simplify, transition)
-        step = f"stored as {transition.fate.word}"
+        step = f"stored as {type(transition.fate).__name__.lower()}"
         match damage.set_aside(claims.matching(key), key[0], step, error, again):
             case "stuck":
                 receipt.refused[key] = error

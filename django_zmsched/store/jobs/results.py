@@ -41,10 +41,10 @@ def _ended(done: Sequence[Transition], missed: Sequence[Transition]) -> Iterator
             yield claim.id, claim.name, "done", ""
 
 
-def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool = False) -> bool:
+def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
     """Send the marker in the handler's transaction. Returns False if the claim is gone.
 
-    Pass `again` if an earlier marker of this run stands, and `last` if only the commit follows.
+    Pass `again` if an earlier marker of this run stands.
     """
     claim = done.claim
     if claim.awaited_at:
@@ -53,7 +53,7 @@ def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool
         requests.admission([claim.limit_key], db.now())
     # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
     # the marker, which then matches nothing, or after the effect.
-    marked = engines.current().mark_done(done, lease, again=again, last=last)
+    marked = engines.current().mark_done(done, lease, again=again)
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
     return marked

@@ -92,25 +92,17 @@ class PostgresEngine(Engine):
             by_order[bool(limit and limit.ordered)].append(each)
         return [left for ordered, some in by_order.items() for left in _complete(some, ordered)]
 
-    def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
-        connection = db.connection()
-        marker, params = sql.marker(done, db.injected_now(), lease, again=again)
-        if last and postgres_calls.can_send_last(connection):
-            return results.mark(connection, marker, params, lease)
-        return bool(db.vendor().update_and_limit_idling(connection, marker, params, lease))
+    def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
+        return sql.send_fenced(*sql.marker(done, db.injected_now(), lease, again=again), lease)
 
     def save_step(self, write: StepWrite) -> Checkpoint | None:
-        connection, (claim, call, point, *_) = db.connection(), write
+        connection, call, point = db.connection(), write.call, write.point
         is_plain = write.is_new and call.kind == "step" and point.finished and not write.first
         # Any other open transaction is a caller's, such as a TestCase's, and goes on afterwards.
         is_last = write.atomic or not db.in_transaction()
         if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
             return super().save_step(write)
-        now = write.now or db.injected_now()
-        params = [*sql.advance_params(claim), now, *call, write.seconds, *point[:3]]
-        params.append(claim.advanced().checkpoints)
-        saved = results.mark(connection, sql.ADVANCE, params, write.lease, workflows.ADD_STEP)
-        return point if saved else None
+        return point if workflows.add_step(connection, write) else None
 
     def link(self, waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
         columns = map(array, zip(*children, strict=True))

@@ -9,7 +9,7 @@ from typing import Any
 from ....declare.limits import LimitSpec, name_of
 from ...records import Claim
 from ...transitions import Transition
-from ...vendors.postgres_calls import array, fetch, idle_limit, send_last
+from ...vendors.postgres_calls import array, fetch
 from ..sql import JOB, set_done
 from .fragments import NOW, REQUEST_ADMISSION
 from .stages import let_through
@@ -118,12 +118,3 @@ def complete(
     sql = COMPLETE_LIMITED[ordered] if any(columns["limit_key"]) else COMPLETE
     places = [place for (place,) in fetch(connection, sql, params, often=True)]
     return [done[place - 1] for place in places if place], 0 in places
-
-
-def mark(connection: Any, update: str, params: Sequence[Any], lease: float, then: str = "") -> bool:
-    """Send a fenced update last in its transaction, and return whether it matched its job.
-
-    `then` has further parts for the statement's WITH.
-    """
-    sql = f"WITH marked AS ({update} RETURNING id){then} SELECT {idle_limit(lease)} FROM marked"
-    return bool(send_last(connection, sql, params))

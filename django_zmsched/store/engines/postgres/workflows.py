@@ -5,15 +5,17 @@ from typing import Any
 
 from ....declare.results import PENDING
 from ....models import InboxItem, Step
-from ...vendors.postgres_calls import array, fetch
-from ..sql import JOB
+from ... import db
+from ...records import StepWrite
+from ...vendors.postgres_calls import array, fetch, idle_limit, send_last
+from ..sql import ADVANCE, JOB, advance_params
 from .fragments import NOW
 
 _AT_A_TIME = 5000
 _INBOX = InboxItem._meta.db_table
 
-#: Follows the fence, in `results.mark`.
-ADD_STEP = f""", given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
+_ADD_STEP = f"""WITH marked AS ({ADVANCE} RETURNING id
+), given AS (SELECT coalesce(%s::timestamptz, statement_timestamp()) AS at
 ), added AS (INSERT INTO {Step._meta.db_table}
     (job_id, name, use, kind, branch, finished_at, started_at,
         result_json, error_type, error_text, turn)
@@ -52,6 +54,14 @@ SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
 AND result_json IS DISTINCT FROM %(pending)s
 ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 """
+
+
+def add_step(connection: Any, write: StepWrite) -> bool:
+    """Pass the fence and store a finished step in one statement. False if the claim is gone."""
+    claim, now = write.claim, write.now or db.injected_now()
+    params = [*advance_params(claim), now, *write.call, write.seconds, *write.point[:3]]
+    sql = f"{_ADD_STEP} SELECT {idle_limit(write.lease)} FROM marked"
+    return bool(send_last(connection, sql, [*params, claim.advanced().checkpoints]))
 
 
 def deliver(connection: Any, now: datetime) -> int:
