@@ -17,6 +17,7 @@ from django_zmsched.execution.runners.slot_threads import SlotThreads
 from django_zmsched.models import Job
 from tests.app.models import Effect
 from tests.app.tasks import note, record
+from tests.support import parts
 from tests.support.rows import sql
 from tests.support.scenes import fresh
 from tests.support.threads import in_thread
@@ -32,17 +33,21 @@ def slot_threads():
 @pytest.mark.once
 def test_async_jobs_that_only_wait_take_no_thread_and_no_more_than_their_slots(running):
     before, barrier, seen = slot_threads(), asyncio.Barrier(300), []
+    inside, busy = set(), []
 
     @job(timeout=30, attempts=1)
-    async def wait():
+    async def wait(ctx):
+        inside.add(ctx.job_id)
+        busy.append(len(inside))
         if await barrier.wait() == 0:
-            seen.append((len(worker._service.running()), slot_threads() - before))
+            seen.append(slot_threads() - before)
+        inside.remove(ctx.job_id)
 
     enqueue_many(wait.prepare() for _ in range(600))
     worker = running(Worker([wait], concurrency=300))
     assert worker.run_once() == Job.objects.filter(state="done").count() == 600
-    assert [threads for _, threads in seen] == [set(), set()]
-    assert max(busy for busy, _ in seen) <= 300
+    assert seen == [set(), set()]
+    assert max(busy) == 300
 
 
 def test_jobs_that_come_one_by_one_share_one_thread(running):
@@ -117,10 +122,10 @@ def test_a_thread_that_was_refused_a_connection_goes_behind_one_that_has_it(runn
         return refused.wait(30) and resources is seen[0]
 
     def idle():
-        return len(worker._service.pipeline.crews[0].slots.threads._idle)
+        return len(worker.pipeline.crews[0].slots.threads._idle)
 
     monkeypatch.setattr(Resources, "before_handler", only_the_first_connects)
-    worker = running(Worker([record], concurrency=2))
+    worker = running(parts.worker([record], concurrency=2))
     # The refused thread rests until the other is idle, so it is the last to come back.
     replace_rests(monkeypatch, lambda _: until(lambda: Effect.objects.count() >= 2 and idle()))
     enqueue_many(record.prepare(key) for key in "ab")

@@ -27,7 +27,7 @@ from django_zmsched.models import Job, Run
 from django_zmsched.runtime.loop import Duty, Loop, Outage
 from django_zmsched.runtime.scheduler import pool
 from tests.app.tasks import fail, record
-from tests.support import attempts
+from tests.support import attempts, parts
 from tests.support.scenes import fresh
 from tests.support.waiting import until
 
@@ -222,10 +222,10 @@ def test_runs_that_are_due_together_share_a_few_threads_and_all_happen(running, 
         release.wait(30)
 
     many = [cron("@hourly", runs=runs, name=str(n))(lambda: task()) for n in range(50)]
-    scheduler = running(Scheduler(many, leases=DatabaseLeaseStore(), lease=7200))
+    scheduler = running(parts.scheduler(many, leases=DatabaseLeaseStore(), lease=7200))
     scheduler.start()
     clock.advance(3600)
-    until(lambda: len(threads) == pool.AT_A_TIME and len(scheduler._service.running()) == 50)
+    until(lambda: len(threads) == pool.AT_A_TIME and len(scheduler.running()) == 50)
     release.set()
     until(lambda: len(threads) == 50 and not Run.objects.filter(finished_at=None))
     assert len(set(threads)) == pool.AT_A_TIME

@@ -16,7 +16,7 @@ from django_zmsched import (
     interval,
     job,
 )
-from django_zmsched.models import Job, Run, Schedule
+from django_zmsched.models import Job, Replica, Run, Schedule
 from django_zmsched.store.jobs import inserts
 from django_zmsched.testing import drain, enqueued
 from tests.app.tasks import record
@@ -209,9 +209,10 @@ def test_a_crowd_fires_once_each_in_batches_on_two_replicas(running, clock, monk
 
 def test_a_running_replica_notices_a_new_stored_schedule(running, settings):
     settings.ZMSCHED = {"POLL_INTERVAL": 0.1}
-    scheduler = running(Scheduler([record], leases=DatabaseLeaseStore()))
-    scheduler.start()
-    until(lambda: scheduler._service.cluster.synced_among)
+    running(Scheduler([record], leases=DatabaseLeaseStore(), lease=3)).start()
+    # By its second beat, it has looked for schedules and found none.
+    first_beat = until(Replica.objects.first).beat_at
+    until(Replica.objects.filter(beat_at__gt=first_beat).exists)
     record.schedule("t", every=timedelta(milliseconds=50), payload={"key": "a"})
     assert until(enqueued)[0].payload == {"key": "a"}
 

@@ -23,6 +23,7 @@ from django_zmsched.store.schedules import runs
 from tests.app.models import Effect
 from tests.app.tasks import record
 from tests.runtime.test_scheduler import Probe, at, history, step
+from tests.support import parts
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 
@@ -89,15 +90,16 @@ def test_a_long_run_is_renewed_every_third_of_the_lease(probe, clock):
 @pytest.mark.parametrize(("resume_after", "instants"), [(4000, 2), (None, 1)])
 def test_a_refused_renewal_aborts_and_disables(probe, clock, settings, resume_after, instants):
     settings.ZMSCHED = {"RESUME_AFTER": resume_after}
-    leases, reasons = MemoryLeases(), []
+    leases, reasons, waiting = MemoryLeases(), [], threading.Event()
 
     def body(ctx):
         if leases.answer is True and not reasons:
+            waiting.set()
             ctx.signal.wait(1000)
             reasons.append(ctx.signal.reason)
 
     scheduler = started(probe, clock, body, leases=leases)
-    until(lambda: "_woken" in vars(scheduler._service.running()[0].signal))
+    assert waiting.wait(30)
     leases.answer = False
     clock.advance(20)
     until(lambda: not leases.holders)
@@ -158,16 +160,16 @@ def frozen(probe, clock, before, after, **options):
         thaw.wait(30)
         after(ctx)
 
-    scheduler = probe.replica("* * * * *", body, **options)
+    scheduler = probe.replica("* * * * *", body, build=parts.scheduler, **options)
     clock.advance(60)
     ticking = in_thread(scheduler.tick)
     reached.wait(30)
-    scheduler._service.heartbeat.lock.acquire()
+    scheduler.heartbeat.lock.acquire()
 
     def resume():
         thaw.set()
-        until(lambda: not scheduler._service.running())
-        scheduler._service.heartbeat.lock.release()
+        until(lambda: not scheduler.running())
+        scheduler.heartbeat.lock.release()
         ticking.result()
 
     return resume
@@ -248,15 +250,25 @@ def test_a_fence_outside_a_transaction_raises(probe, clock):
 
 
 def test_another_store_is_renewed_while_the_database_is_down(running, monkeypatch):
-    leases, hold = MemoryLeases(), job(lambda ctx: ctx.signal.wait(30))
-    task = cron("* * * * * *", runs="once-per-cluster")(lambda ctx: ctx.signal.wait(30))
+    leases, holding, signals = MemoryLeases(), threading.Event(), []
+
+    @job
+    def hold(ctx):
+        holding.set()
+        ctx.signal.wait(30)
+
+    @cron("* * * * * *", runs="once-per-cluster")
+    def task(ctx):
+        signals.append(ctx.signal)
+        ctx.signal.wait(30)
+
     hold.enqueue()
     scheduler, worker = Scheduler([task], leases=leases, lease=1.5), Worker([hold], lease=1.5)
     running(Runtime(schedulers=[scheduler], workers=[worker])).start()
-    [run] = until(lambda: worker._service.running() and scheduler._service.running())
+    [signal] = until(lambda: holding.is_set() and signals)
     with monkeypatch.context() as down:
         for query in ("replicas.beat", "jobs.claims.revoked", "schedules.runs.superseded"):
             down.setattr(f"django_zmsched.store.{query}", Mock(side_effect=OperationalError))
         renewals = leases.renewals
-        until(lambda: leases.renewals > renewals + 3 or run.lost)
-    assert not run.lost
+        until(lambda: leases.renewals > renewals + 3 or signal.aborted)
+    assert not signal.aborted

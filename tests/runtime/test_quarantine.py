@@ -9,6 +9,7 @@ from django.db import transaction
 from django_zmsched import Worker, enqueue_many, job
 from django_zmsched.models import Job
 from tests.app.tasks import record
+from tests.support import parts
 from tests.support.waiting import until
 
 LEASE = 1
@@ -39,7 +40,7 @@ def ordinary(trail):
 def among_suspects(running, trail, ordinary):
     """A worker that will claim all the suspects at once. Each enqueues an ordinary job."""
 
-    def prepare(count, seconds, lease=LEASE):
+    def prepare(count, seconds, lease=LEASE, build=Worker, **options):
         @job(name="suspect", priority=1)
         def suspect():
             trail.append("suspect")
@@ -49,7 +50,7 @@ def among_suspects(running, trail, ordinary):
 
         enqueue_many(suspect.prepare() for _ in range(count))
         Job.objects.filter(name="suspect").update(crashes=2)
-        return running(Worker([suspect, ordinary], concurrency=count, lease=lease))
+        return running(build([suspect, ordinary], concurrency=count, lease=lease, **options))
 
     return prepare
 
@@ -80,24 +81,21 @@ def test_a_backlog_does_not_keep_the_next_suspect_waiting(among_suspects, ordina
 
 
 def test_a_suspect_that_waits_counts_towards_max_jobs(among_suspects, trail):
-    worker = among_suspects(2, LEASE + 0.1)
-    worker._service.max_jobs = 2
-    worker.start()
+    among_suspects(2, LEASE + 0.1, build=parts.worker, max_jobs=2).start()
     until(lambda: done("suspect") == 2)
     assert trail == ["suspect", "end"] * 2
 
 
 def test_a_suspect_does_not_keep_the_slots_empty_behind_a_long_job(running):
-    release = threading.Event()
-    hold = job(lambda: release.wait(30))
+    started, release = threading.Event(), threading.Event()
+    hold = job(lambda: started.set() or release.wait(30))
     hold.enqueue()
-    worker = running(Worker([hold, record], lease=LEASE))
-    worker.start()
-    until(worker._service.running)
+    running(Worker([hold, record], lease=LEASE)).start()
+    assert started.wait(30)
     with transaction.atomic():
         suspect = record.enqueue("suspect")
         Job.objects.filter(pk=suspect.pk).update(crashes=2)
-    until(lambda: worker._service.pipeline.quarantine.active)
+    until(Job.objects.filter(pk=suspect.pk, state="running").exists)
     record.enqueue("healthy").wait(30)
     release.set()
     assert [each["event"] for each in suspect.wait(30).history][-2:] == [

@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 
 from django_zmsched import DatabaseLeaseStore, Scheduler, cron, current_context, interval, signals
-from django_zmsched.models import Lease, Run, Schedule
+from django_zmsched.models import Lease, Replica, Run, Schedule
 from django_zmsched.store import pruning
 from django_zmsched.store.schedules import cursors
 from django_zmsched.testing import FakeClock
@@ -32,14 +32,16 @@ class Probe:
         self._running = running
         self.fired, self.errors, self.skips = [], [], []
 
-    def replica(self, when, body=None, *, runs=CLUSTER, leases=None, tick=True, **options):
+    def replica(
+        self, when, body=None, *, runs=CLUSTER, leases=None, tick=True, build=Scheduler, **options
+    ):
         def task(ctx):
             self.fired.append(ctx.scheduled_for)
             if body:
                 body(ctx)
 
         declare = cron if isinstance(when, str) else interval
-        scheduler = Scheduler(
+        scheduler = build(
             [declare(when, runs=runs, **{"name": "task", **options})(task)],
             leases=leases or DatabaseLeaseStore(),
             on_error=lambda name, instant, error: self.errors.append(error),
@@ -368,9 +370,10 @@ def test_after_an_outage_a_dead_replicas_run_does_not_cost_the_catching_up(probe
     clock.advance(60)
     run = scenes.run("task", "running", replica="dead", started_at=clock.now(), finished_at=None)
     Schedule.objects.update(last_run_id=run.id, next_at=at("10:02"), fire_at=at("10:02"))
-    clock.advance(180)
-    survivor._service.heartbeat._recovering_until = clock.now().timestamp() + 30
-    step(clock, 0, survivor)
+    # A replica that finds its row lost takes nobody for dead until a lease has passed.
+    Replica.objects.all().delete()
+    step(clock, 150, survivor)
+    step(clock, 30, survivor)
     assert probe.fired == []
     step(clock, 31, survivor)
     assert probe.fired == [at("10:02"), at("10:03"), at("10:04")]
@@ -414,7 +417,7 @@ def test_a_timeout_is_recorded_at_once_and_the_run_stays_active(probe, clock):
     scheduler = probe.replica("*/10 * * * * *", deaf, timeout=5)
     scheduler.start()
     clock.advance(10)
-    until(lambda: scheduler._service.running() and scheduler._service.running()[0]._alarm)
+    until(lambda: probe.fired)
     clock.advance(5)
     until(lambda: history() == [("timed-out", 1)])
     clock.advance(5)

@@ -31,6 +31,7 @@ from django_zmsched.store.jobs import claims
 from django_zmsched.store.vendors.state import state_of
 from tests.app.models import Effect
 from tests.app.tasks import note, record
+from tests.support import parts
 from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
 
@@ -328,14 +329,21 @@ def test_a_schedule_fires_though_every_slot_is_busy(running):
     assert not Replica.objects.exists()
 
 
+def begin_shutdown(busy_worker, *grace):
+    """Return the future of a shutdown, once that has begun."""
+    stopping = in_thread(busy_worker.shutdown, *grace)
+    # While a job runs, only a shutdown makes `run_once()` return.
+    in_thread(busy_worker.run_once).result(20)
+    return stopping
+
+
 def test_shutdown_waits_for_a_job_and_claims_no_other(work):
-    release = threading.Event()
-    hold = job(lambda: release.wait(30))
+    started, release = threading.Event(), threading.Event()
+    hold = job(lambda: started.set() or release.wait(30))
     hold.enqueue(), hold.enqueue()
     worker = work(hold, concurrency=1)
-    until(worker._service.running)
-    stopping = in_thread(worker.shutdown)
-    until(lambda: worker._service.pipeline.crews[0].backlog.closed)
+    assert started.wait(30)
+    stopping = begin_shutdown(worker)
     release.set()
     stopping.result(30)
     assert states() == {"done": 1, "pending": 1}
@@ -353,8 +361,7 @@ def test_work_handed_back_at_shutdown_spends_nothing(work, obedient):
     sent = hold.enqueue()
     worker = work(hold, grace=60)
     until(lambda: signals)
-    patient = in_thread(worker.shutdown, 3600)
-    until(lambda: worker._service.stopping)
+    patient = begin_shutdown(worker, 3600)
     worker.shutdown(0)
     sent.refresh_from_db()
     assert (sent.state, sent.attempts, sent.crashes) == ("pending", 0, 0)
@@ -363,10 +370,11 @@ def test_work_handed_back_at_shutdown_spends_nothing(work, obedient):
 
 
 def test_a_longer_grace_is_not_granted(work):
-    hold = job(lambda ctx: ctx.signal.wait(3600))
+    started = threading.Event()
+    hold = job(lambda ctx: started.set() or ctx.signal.wait(3600))
     hold.enqueue()
     worker = work(hold, grace=0.05)
-    until(worker._service.running)
+    assert started.wait(30)
     in_thread(worker.shutdown, 3600).result(30)
     assert states() == {"pending": 1}
 
@@ -440,10 +448,10 @@ def test_mysql_limits_idling_only_until_the_commit_or_the_end_of_the_handler(wor
 
 @pytest.mark.only("postgresql", "mysql")
 def test_a_shutdown_waits_to_write_a_result_whose_row_is_locked(work):
-    release = threading.Event()
-    hold = job(lambda: release.wait(30))
+    started, release = threading.Event(), threading.Event()
+    hold = job(lambda: started.set() or release.wait(30))
     sent, worker = hold.enqueue(), work(hold)
-    until(worker._service.running)
+    assert started.wait(30)
     with uncommitted(sent.cancel, commit=False):
         release.set()
         stopping = in_thread(worker.shutdown)
@@ -457,8 +465,7 @@ def test_a_replica_that_was_blocked_waits_a_lease_before_it_judges(db, clock):
     record.enqueue("a")
     replicas.beat(Replica(name="other"), 60, declare=True)
     claims.claim("other", "default", ["record"], 1)
-    heartbeat = (worker := Worker([record])._service).heartbeat
-    heartbeat.join(worker)
+    heartbeat = parts.heartbeat([record])
     clock.advance(120)
     heartbeat._beat_at -= 120
     for seconds, expected in [(0, "running"), (59, "running"), (1, "pending")]:
@@ -467,8 +474,7 @@ def test_a_replica_that_was_blocked_waits_a_lease_before_it_judges(db, clock):
 
 
 def test_after_a_short_failover_a_replica_waits_a_lease_for_the_beats_that_were_lost(db, clock):
-    heartbeat = (worker := Worker([record])._service).heartbeat
-    heartbeat.join(worker)
+    heartbeat = parts.heartbeat([record])
     heartbeat.poll()
     Replica.objects.all().delete()
     record.enqueue("a")

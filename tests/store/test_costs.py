@@ -3,7 +3,7 @@
 import pytest
 from django.db import connection
 
-from django_zmsched import DatabaseLeaseStore, Limit, Scheduler, Worker, cron, enqueue_many, job
+from django_zmsched import DatabaseLeaseStore, Limit, cron, enqueue_many, job
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
 from django_zmsched.execution.outcome import failure_of
@@ -14,7 +14,7 @@ from django_zmsched.store.jobs import claims, operations, results
 from django_zmsched.store.limits import admission
 from django_zmsched.store.transitions import DONE, Dead, Transition
 from tests.app.tasks import record
-from tests.support import attempts
+from tests.support import attempts, parts
 from tests.support.costs import in_a_loop, queries, statements
 from tests.support.threads import uncommitted
 
@@ -96,7 +96,7 @@ def test_an_admission_takes_no_more_statements_for_more_keys(transactional_db, s
 @pytest.mark.only("postgresql")
 def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_db, monkeypatch):
     enqueue_many(record.using(queue=f"q{n % 20}").prepare("a") for n in range(8000))
-    worker = Worker([record])._service
+    worker = parts.worker([record])
     backlog = worker.pipeline.crews[0].backlog
     attempts.claim_ahead(monkeypatch, 1000)
 
@@ -127,10 +127,12 @@ def test_a_claim_ends_at_four_megabytes_and_keeps_the_order(transactional_db, bu
 def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):
     def idle_statements(count):
         declare = [cron("@yearly", runs="once-per-cluster", name=str(n)) for n in range(count)]
-        scheduler = Scheduler([each(lambda: None) for each in declare], leases=DatabaseLeaseStore())
+        scheduler = parts.scheduler(
+            [each(lambda: None) for each in declare], leases=DatabaseLeaseStore()
+        )
         scheduler.tick()
         with queries() as sent:
-            scheduler._service.cluster.poll(scheduler._service.heartbeat)
+            scheduler.cluster.poll(scheduler.heartbeat)
         scheduler.shutdown()
         return len(sent)
 
@@ -138,7 +140,7 @@ def test_an_idle_replica_asks_the_same_whatever_its_schedules(db):
 
 
 def test_an_idle_worker_asks_twice_a_poll(db):
-    worker = Worker([job(lambda: None)])._service
+    worker = parts.worker([job(lambda: None)])
     worker.housekeeping.do_all()
     with queries() as sent:
         worker.housekeeping.do_all(), worker.claimers[0].poll()
@@ -149,7 +151,7 @@ def test_an_idle_worker_asks_twice_a_poll(db):
 def woken(transactional_db):
     """Wakes an idle worker of one slot, whose last job was in the default queue, and runs one."""
     first, second = (job(name=name)(lambda: None) for name in ("first", "second"))
-    worker = Worker([first, second], concurrency=1)._service
+    worker = parts.worker([first, second], concurrency=1)
 
     def wake():
         worker.claimers[0].announce(only_ready=True)
@@ -176,7 +178,7 @@ def test_an_idle_worker_claims_in_one_statement_and_by_priority(woken):
 @pytest.mark.only("postgresql")
 def test_an_idle_worker_soon_looks_again_for_a_job_that_was_locked(transactional_db, settings):
     settings.ZMSCHED = {"POLL_INTERVAL": 60}
-    claimer = Worker([record])._service.claimers[0]
+    claimer = parts.worker([record]).claimers[0]
     in_a_loop(claimer.poll), record.enqueue("a"), claimer.announce(only_ready=True)
     with uncommitted(lambda: Job.objects.select_for_update().get()):
         assert in_a_loop(claimer.poll) < 1 and claimer.claimed == 0

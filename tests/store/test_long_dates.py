@@ -182,6 +182,6 @@ def test_a_change_to_a_job_claimed_ahead(running, change, monkeypatch):
     assert act(remind)
     blocker_may_end.set()
     sent.wait(30)
-    until(lambda: worker._service.pipeline.idle)
+    worker.run_once()  # It returns when the worker holds no job.
     effects = list(Effect.objects.values_list("key", "detail"))
     assert effects == [(key, str(sent.due_at)) for key in expected]
