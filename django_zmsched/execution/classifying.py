@@ -35,8 +35,6 @@ def classify(job: JobExecution, error: BaseException | None) -> Outcome:
 def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     if job.began is None:
         return UNSTARTED if error is None else _raised(job, error)
-    if job.isolated:  # Its child has said nothing, so only what the replica did to it counts.
-        error = None
     result_json, progress = job.result_json(), job.progress and job.progress_json()
     seconds = job.ended and job.ended - job.began
     if job.marker_sent and job.marker_stands():

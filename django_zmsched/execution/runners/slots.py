@@ -64,8 +64,9 @@ class Slot:
 
     def clean_up(self, execution: Execution) -> None:
         assert self.thread is not None
-        if execution.lacks_connection:  # Before it is handed back, so that less is claimed.
-            self._slots.resting.add(self)
+        if execution.lacks_connection:
+            execution.lacks_connection = False  # A schedule's run is tried again as it is.
+            self._slots.resting.add(self)  # This precedes the hand-back, so less is claimed.
         else:
             execution.error = self.thread.resources.after_handler(execution.error)
 
@@ -128,7 +129,7 @@ class Slot:
             else:  # It is back from the event loop, or was not fit to go there.
                 self.clean_up(execution)
                 failed = self.see_through(None)
-            if execution.lacks_connection:
+            if self in self._slots.resting:
                 thread.refusals = refusals + 1
                 self._rest(thread.refusals)
             elif failed:  # The observers of a failure may have queried too.
