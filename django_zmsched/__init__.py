@@ -3,67 +3,40 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .clock import Clock
-    from .declare.backoff import Exponential, Fixed
-    from .declare.decorators import cron, interval
-    from .declare.limits import Limit
-    from .declare.prepared import Prepared
-    from .enqueueing.api import batch, enqueue, enqueue_many
-    from .enqueueing.functions import JobFunction, job
-    from .exceptions import (
-        Aborted,
-        Failed,
-        GiveUp,
-        InvalidOption,
-        InvalidPayload,
-        InvalidSchedule,
-        LeaseLost,
-        Retry,
-        Snooze,
-    )
-    from .execution.context import JobContext, ScheduleContext, current_context
-    from .execution.observers import Skipped
-    from .runtime.api import Runtime, Scheduler, Worker
-    from .runtime.worker.publisher import Message, Transport
-    from .store.schedules.leases import DatabaseLeaseStore, LeaseStore
-    from .triggers.cron import CronTrigger
-
-__all__ = [
-    "Aborted",
-    "Clock",
-    "CronTrigger",
-    "DatabaseLeaseStore",
-    "Exponential",
-    "Failed",
-    "Fixed",
-    "GiveUp",
-    "InvalidOption",
-    "InvalidPayload",
-    "InvalidSchedule",
-    "JobContext",
-    "JobFunction",
-    "LeaseLost",
-    "LeaseStore",
-    "Limit",
-    "Message",
-    "Prepared",
-    "Retry",
-    "Runtime",
-    "ScheduleContext",
-    "Scheduler",
-    "Skipped",
-    "Snooze",
-    "Transport",
-    "Worker",
-    "batch",
-    "cron",
-    "current_context",
-    "enqueue",
-    "enqueue_many",
-    "interval",
-    "job",
-]
+if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
+    from .clock import Clock as Clock
+    from .declare.backoff import Exponential as Exponential
+    from .declare.backoff import Fixed as Fixed
+    from .declare.decorators import cron as cron
+    from .declare.decorators import interval as interval
+    from .declare.limits import Limit as Limit
+    from .declare.prepared import Prepared as Prepared
+    from .enqueueing.api import batch as batch
+    from .enqueueing.api import enqueue as enqueue
+    from .enqueueing.api import enqueue_many as enqueue_many
+    from .enqueueing.functions import JobFunction as JobFunction
+    from .enqueueing.functions import job as job
+    from .exceptions import Aborted as Aborted
+    from .exceptions import Failed as Failed
+    from .exceptions import GiveUp as GiveUp
+    from .exceptions import InvalidOption as InvalidOption
+    from .exceptions import InvalidPayload as InvalidPayload
+    from .exceptions import InvalidSchedule as InvalidSchedule
+    from .exceptions import LeaseLost as LeaseLost
+    from .exceptions import Retry as Retry
+    from .exceptions import Snooze as Snooze
+    from .execution.context import JobContext as JobContext
+    from .execution.context import ScheduleContext as ScheduleContext
+    from .execution.context import current_context as current_context
+    from .execution.observers import Skipped as Skipped
+    from .runtime.api import Runtime as Runtime
+    from .runtime.api import Scheduler as Scheduler
+    from .runtime.api import Worker as Worker
+    from .runtime.worker.publisher import Message as Message
+    from .runtime.worker.publisher import Transport as Transport
+    from .store.schedules.leases import DatabaseLeaseStore as DatabaseLeaseStore
+    from .store.schedules.leases import LeaseStore as LeaseStore
+    from .triggers.cron import CronTrigger as CronTrigger
 
 _HOMES = {
     "clock": "Clock",
@@ -84,6 +57,8 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names.split())
+
     # Django imports this package before models may be imported, so names load on first use.
     def __getattr__(name: str) -> object:
         for home, names in _HOMES.items():

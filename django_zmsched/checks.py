@@ -1,8 +1,9 @@
 """System checks. They make no query, so that they work before `migrate`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from django.apps import apps
@@ -50,10 +51,8 @@ def check_deployment(**kwargs: Any) -> list[CheckMessage]:
 
 
 def _dotted_paths() -> Iterator[CheckMessage]:
-    settings = conf.settings()
-    builders = [middleware.hooks, conf.lease_store] + [
-        lambda name=name: conf.transport(name) for name in settings.queues
-    ]
+    builders: list[Callable[[], object]] = [middleware.hooks, conf.lease_store]
+    builders += [partial(conf.transport, name) for name in conf.settings().queues]
     for build in builders:
         try:
             build()
@@ -99,7 +98,7 @@ def _database() -> Iterator[CheckMessage]:
     ours = apps.get_app_config("django_zmsched").get_models()
     alias = router.db_for_write(Job)
     connection = connections[alias]
-    options = connection.settings_dict["OPTIONS"]
+    configured = connection.settings_dict
     if len(aliases := {router.db_for_write(model) for model in ours}) > 1:
         yield Error(
             f"The routers send django_zmsched's writes to {', '.join(sorted(aliases))}.",
@@ -119,7 +118,7 @@ def _database() -> Iterator[CheckMessage]:
             hint="Route the app to PostgreSQL, MySQL, MariaDB or SQLite.",
             id="zmsched.E004",
         )
-    if not connection.settings_dict["AUTOCOMMIT"]:
+    if not configured["AUTOCOMMIT"]:
         yield Error(
             f"Database {alias!r} has AUTOCOMMIT off, so no claim or heartbeat would be committed.",
             hint="Remove AUTOCOMMIT, and use ATOMIC_REQUESTS or transaction.atomic().",
@@ -127,18 +126,14 @@ def _database() -> Iterator[CheckMessage]:
         )
     if problem := db.zone_problem(connection):
         yield Error(problem, id="zmsched.E006")
-    if (
-        vendor
-        and vendor.defers_write_lock(connection)
-        and connection.settings_dict["ATOMIC_REQUESTS"]
-    ):
+    if vendor and vendor.defers_write_lock(connection) and configured["ATOMIC_REQUESTS"]:
         yield Warning(
             f"With ATOMIC_REQUESTS on SQLite ({alias!r}), a request that reads and then writes "
             "fails with 'database is locked' whenever a replica writes in between.",
             hint="Set OPTIONS['transaction_mode'] to 'IMMEDIATE'.",
             id="zmsched.W004",
         )
-    if pool := options.get("pool"):
+    if pool := configured["OPTIONS"].get("pool"):
         sizes = pool if isinstance(pool, dict) else {}
         size, slots = sizes.get("max_size") or sizes.get("min_size", 4), conf.settings().concurrency
         if size < slots:

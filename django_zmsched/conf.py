@@ -136,10 +136,8 @@ def read() -> tuple[Settings, list[str]]:
         return Settings(), [str(values.refuse("ZMSCHED", "a dict", given))]
     problems: list[str] = []
     usable = values.read_all(given, _READERS, problems, kind="setting")
-    return (
-        Settings(**{name.lower(): value for name, value in usable.items()}),
-        [f"ZMSCHED: {problem}" for problem in problems],
-    )
+    fields = {name.lower(): value for name, value in usable.items()}
+    return Settings(**fields), [f"ZMSCHED: {problem}" for problem in problems]
 
 
 def settings() -> Settings:

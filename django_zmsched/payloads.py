@@ -4,10 +4,10 @@ import json
 import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import is_dataclass
-from datetime import date, datetime, time, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -45,10 +45,14 @@ class Noted(dict[str, Any]):
         self.note, self.needed = note, needed
 
 
-class _Refused(Exception):
-    def __init__(self, why: str) -> None:
-        self.why = why
-        self.path: list[str | int] = []
+class Misfit(Exception):
+    """A value cannot be stored, or does not fit its annotation. `why` is logged: quote no value."""
+
+    def __init__(self, why: str, path: tuple[str | int, ...] = ()) -> None:
+        self.why, self.path = why, path
+
+    def inside(self, place: str | int) -> "Misfit":
+        return Misfit(self.why, (place, *self.path))
 
 
 class _Flattener:
@@ -68,8 +72,8 @@ class _Flattener:
         try:
             # A note is a little deeper than the value that it is about.
             note = _Flattener(math.inf).flatten(value.note, -MAX_DEPTH)
-        except _Refused:
-            raise _Refused("has a note that cannot be stored") from None
+        except Misfit:
+            raise Misfit("has a note that cannot be stored") from None
         return {TAG: ["noted" if value.needed else "dict", flat], "note": note}
 
     def flatten(self, value: Any, depth: int) -> Any:
@@ -84,18 +88,18 @@ class _Flattener:
         is_text = isinstance(value, str)
         self.room -= len(value) + 2 if is_text else 2
         if self.room < -2:
-            raise _Refused("takes the payload over 1 MiB; store it elsewhere and pass its id")
+            raise Misfit("takes the payload over 1 MiB; store it elsewhere and pass its id")
         if value is None:
             return None
         if is_text:
             if UNSTORABLE.search(value):
-                raise _Refused("contains NUL or a lone surrogate")
+                raise Misfit("contains NUL or a lone surrogate")
         elif isinstance(value, int):
             if value.bit_length() > 14_000:  # Python refuses to print or parse more.
-                raise _Refused("is an integer of over 4,000 digits")
+                raise Misfit("is an integer of over 4,000 digits")
         elif isinstance(value, float):
             if not math.isfinite(value):
-                raise _Refused("is NaN or infinite")
+                raise Misfit("is NaN or infinite")
         elif isinstance(value, (dict, list, tuple)):
             return self._container(value, depth)
         else:
@@ -111,22 +115,21 @@ class _Flattener:
 
     def _container(self, value: dict[Any, Any] | list[Any] | tuple[Any, ...], depth: int) -> Any:
         if depth > MAX_DEPTH:
-            raise _Refused(f"is nested over {MAX_DEPTH} levels deep, or contains itself")
+            raise Misfit(f"is nested over {MAX_DEPTH} levels deep, or contains itself")
         keyed = isinstance(value, dict)
         flat = {}
         for place, item in value.items() if isinstance(value, dict) else enumerate(value):
             if keyed:
                 if not isinstance(place, str):
-                    raise _Refused(
+                    raise Misfit(
                         f"has a key of type {type(place).__name__}; "
                         "keys are strings, unless a job's annotation names their type"
                     )
                 self.flatten(place, depth)
             try:
                 flat[place] = self.flatten(item, depth + 1)
-            except _Refused as refused:
-                refused.path.insert(0, place)
-                raise
+            except Misfit as misfit:
+                raise misfit.inside(place) from None
         if not keyed:
             return list(flat.values())
         return {TAG: ["dict", list(flat.items())]} if TAG in flat else flat
@@ -148,9 +151,9 @@ def _is_simple(value: object) -> bool:
 def _unwrapped(value: Any) -> Any:
     value = compat.evaluated(value)
     if isinstance(value, Promise):
-        raise _Refused("is a lazy string, which is not yet in any language; pass str() of it")
+        raise Misfit("is a lazy string, which is not yet in any language; pass str() of it")
     if value.__class__ is not type(value):
-        raise _Refused(f"is a proxy ({type(value).__name__}); pass the object that it stands for")
+        raise Misfit(f"is a proxy ({type(value).__name__}); pass the object that it stands for")
     return value
 
 
@@ -163,39 +166,31 @@ def _warn_of_lost_type(kind: type) -> None:
         logger.warning("A %s is stored as a plain %s, and read back as one", kind.__name__, plain)
 
 
-def _zone_key(zone: tzinfo | None) -> str | None:
-    return zone.key if isinstance(zone, ZoneInfo) else None
-
-
 def _tagged(value: object) -> dict[str, list[Any]]:
     if isinstance(value, datetime | time):
         kind = "datetime" if isinstance(value, datetime) else "time"
-        return {TAG: [kind, value.isoformat(), _zone_key(value.tzinfo), value.fold]}
+        zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+        return {TAG: [kind, value.isoformat(), zone, value.fold]}
     if isinstance(value, date):
         return {TAG: ["date", value.isoformat()]}
     if isinstance(value, timedelta):
         return {TAG: ["timedelta", value.days, value.seconds, value.microseconds]}
     if isinstance(value, Decimal):
         if not value.is_finite():
-            raise _Refused("is NaN or infinite")
+            raise Misfit("is NaN or infinite")
         return {TAG: ["decimal", str(value)]}
     if isinstance(value, UUID):
         return {TAG: ["uuid", str(value)]}
     if isinstance(value, Model):
-        raise _Refused(f"is a model instance ({type(value).__name__}); pass its primary key")
+        raise Misfit(f"is a model instance ({type(value).__name__}); pass its primary key")
     why = f"is of type {type(value).__name__}, which JSON cannot hold"
     if isinstance(value, Enum | Set) or is_dataclass(value) or hasattr(value, "model_dump_json"):
         why += "; as a job's argument or result, it needs to be annotated with an imported class"
-    raise _Refused(why)
+    raise Misfit(why)
 
 
-def _datetime(text: str, zone: str | None, fold: int) -> datetime:
-    read = datetime.fromisoformat(text)
-    return read.replace(tzinfo=ZoneInfo(zone) if zone else read.tzinfo, fold=fold)
-
-
-def _time(text: str, zone: str | None, fold: int) -> time:
-    read = time.fromisoformat(text)
+def _zoned(kind: str, text: str, zone: str | None, fold: int) -> datetime | time:
+    read = (datetime if kind == "datetime" else time).fromisoformat(text)
     return read.replace(tzinfo=ZoneInfo(zone) if zone else read.tzinfo, fold=fold)
 
 
@@ -204,8 +199,8 @@ def _missing(why: str) -> NoReturn:
 
 
 _REVIVERS: dict[str, Callable[..., Any]] = {
-    "datetime": _datetime,
-    "time": _time,
+    "datetime": partial(_zoned, "datetime"),
+    "time": partial(_zoned, "time"),
     "date": date.fromisoformat,
     "timedelta": timedelta,
     "decimal": Decimal,
@@ -266,8 +261,8 @@ def encode_exactly(value: object, what: str) -> tuple[str, bool]:
 def _flat(flattener: _Flattener, value: object, what: str) -> Any:
     try:
         return flattener.flatten(value, 0)
-    except _Refused as refused:
-        refuse(what, refused.path, refused.why)
+    except Misfit as misfit:
+        refuse(what, misfit.path, misfit.why)
 
 
 def _text(value: object, flat: Any, what: str, limit: float) -> str:

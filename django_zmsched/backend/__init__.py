@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
 from django.core.checks import CheckMessage, Error
 
+from .. import conf
 from ..common import values
 from ..declare import djangotasks, jobspec, registry
 from ..declare.prepared import prepare, read_options
 from ..declare.stored_options import StoredOptions
 from . import results
 from .framework import BaseTaskBackend, Task, TaskResult, TaskResultDoesNotExist, task_enqueued
-from .jobs import TaskAdapter, TaskJob, declared
+from .jobs import TaskAdapter, TaskJob
 
 __all__ = ["ZmschedBackend"]
 
@@ -24,6 +25,7 @@ _OPTIONS = {
     option: jobspec.DEFAULTABLE[option]
     for option in ("attempts", "backoff", "retry_on", "timeout", "atomic", "isolated")
 }
+_jobs_by_function: Callable[[], dict[Callable[..., Any], TaskJob]] = conf.cached(dict)
 
 
 class ZmschedBackend(BaseTaskBackend):
@@ -41,18 +43,14 @@ class ZmschedBackend(BaseTaskBackend):
         job = djangotasks.job_of(_as_declared(task))
         assert isinstance(job, TaskJob)
         registry.expect(job)
-        queue = None if task.queue_name == job.task.queue_name else task.queue_name  # For ROUTES.
-        options = {"queue": queue, "priority": int(task.priority)}
-        payload = results.payload(args, kwargs)
-        prepared = prepare(
-            job.name,
-            jobspec.spec_of(job),
-            payload,
-            read_options({**options, "due_at": task.run_after}),
-        )
+        # The task's own queue is not passed as an option, so that ROUTES can override it.
+        queue = None if task.queue_name == job.task.queue_name else task.queue_name
+        options = {"queue": queue, "priority": int(task.priority), "due_at": task.run_after}
+        payload, spec = results.payload(args, kwargs), jobspec.spec_of(job)
+        prepared = prepare(job.name, spec, payload, read_options(options))
         if self.alias != job.task.backend:
             own = self._job_options([])
-            timeout = own.get("timeout", jobspec.spec_of(job).timeout) or math.inf
+            timeout = own.get("timeout", spec.timeout) or math.inf
             others = {"backend": self.alias}
             prepared.options = StoredOptions(own["attempts"], timeout, others=others)
         result = results.of(row := api.accept(prepared), task, payload)
@@ -82,7 +80,7 @@ class ZmschedBackend(BaseTaskBackend):
 
     def declare_job(self, task: Task[Any, Any]) -> TaskJob:
         """The registry's hook. A function is one job, however many tasks `using()` makes of it."""
-        if task.func not in (jobs := declared()):
+        if task.func not in (jobs := _jobs_by_function()):
             task = _as_declared(task)
             jobs.setdefault(task.func, TaskJob(task, self._job_options([]), type(self)))
         return jobs[task.func]

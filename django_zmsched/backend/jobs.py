@@ -12,7 +12,7 @@ from asgiref.sync import sync_to_async
 from django.db import InterfaceError, OperationalError
 from django.utils import timezone
 
-from .. import compat, conf, payloads
+from .. import compat, payloads
 from ..declare.adapters import Adapter
 from ..declare.jobspec import DeclaredJob
 from ..declare.results import unstorable, why_missing
@@ -32,11 +32,6 @@ from .framework import (
 )
 
 _running: ContextVar[TaskResult[Any, Any]] = ContextVar("zmsched_task")
-
-
-@conf.cached
-def declared() -> dict[Callable[..., Any], TaskJob]:
-    return {}
 
 
 class TaskAdapter(Adapter):

@@ -101,9 +101,8 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
         errors=errors,
         worker_ids=workers,
     )
-    return update(
-        result, _return_value=job.result if status == TaskResultStatus.SUCCESSFUL else None
-    )
+    value = job.result if status == TaskResultStatus.SUCCESSFUL else None
+    return update(result, _return_value=value)
 
 
 def lack_of_result(why: str) -> TaskError:

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 
 from .. import clock as clocks
-from ..clock import Clock
-from ..common.logs import logger
 from . import threads
+from .logs import logger
 
 _lock = threading.RLock()
 _alarms: set["Alarm"] = set()
@@ -21,7 +20,7 @@ class Alarm:
     """Calls `ring` after `seconds`, unless cancelled. `ring` must not block."""
 
     def __init__(
-        self, seconds: float, ring: Callable[[], object], clock: Clock = clocks.SYSTEM
+        self, seconds: float, ring: Callable[[], object], clock: clocks.Clock = clocks.SYSTEM
     ) -> None:
         global _thread
         self._seconds, self._ring, self._clock = seconds, ring, clock

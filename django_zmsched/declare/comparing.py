@@ -18,7 +18,8 @@ from .. import compat
 from ..payloads import Noted
 from .hints import STORABLE, base_of, is_a, is_dataclass, is_model, real
 
-Path = tuple[str | int, ...]
+Place = str | int
+_State = dict[str, Any]
 #: Says of an instance of a subclass whether the plain value that it equals will do.
 Waiver = Callable[[Any], bool]
 _ABSENT = object()
@@ -41,7 +42,7 @@ class Allow(IntEnum):
 
 @dataclass(frozen=True)
 class Difference:
-    path: Path
+    path: tuple[Place, ...]
     #: It names types and never a value, since it reaches logs.
     why: str
 
@@ -149,9 +150,7 @@ class _Comparison:
             return Difference((), "would forget which of its fields were set")
         return found
 
-    def _of_named(
-        self, sent: dict[str, Any], back: dict[str, Any], allow: Allow
-    ) -> Difference | None:
+    def _of_named(self, sent: _State, back: _State, allow: Allow) -> Difference | None:
         pairs = ((name, sent.get(name, _ABSENT), back.get(name, _ABSENT)) for name in sent | back)
         return self._first(pairs, allow)
 
@@ -190,9 +189,7 @@ class _Comparison:
                 return Difference((), f"has an item that {found.why}")
         return None
 
-    def _first(
-        self, pairs: Iterable[tuple[str | int, Any, Any]], allow: Allow
-    ) -> Difference | None:
+    def _first(self, pairs: Iterable[tuple[Place, Any, Any]], allow: Allow) -> Difference | None:
         for place, sent, back in pairs:
             if found := self.of(sent, back, allow):
                 return Difference((place, *found.path), found.why)
@@ -231,7 +228,7 @@ def _are_equal(sent: Any, back: Any) -> bool:
         return False
 
 
-def _state(value: Any) -> dict[str, Any]:
+def _state(value: Any) -> _State:
     """Return its fields and other attributes, without what a cached property has kept."""
     kind = type(value)
     slots = [name for base in kind.__mro__ for name in _slots(base)]
@@ -257,6 +254,6 @@ def _is_cache(kind: type, name: str) -> bool:
     return type(getattr(kind, name, None)).__name__ == "cached_property"
 
 
-def _model_state(model: Any) -> dict[str, Any]:
+def _model_state(model: Any) -> _State:
     own = {name: each for name, each in vars(model).items() if not _is_cache(type(model), name)}
     return {**(model.model_extra or {}), **own, **(model.__pydantic_private__ or {})}

@@ -12,10 +12,11 @@ from django.utils.datastructures import MultiValueDict
 
 from .. import compat, payloads
 from ..exceptions import InvalidPayload
+from ..payloads import Misfit, Noted
 from . import hints, loading, notes, pydantics
 from .comparing import Allow, Waiver, anything, difference, nothing
 from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
-from .notes import NONE, Misfit, Note
+from .notes import NONE, Note
 
 Dumped = tuple[Any, Note]
 #: A model's field: its plain form, the note about it as a field, and whether nothing is lost.
@@ -47,14 +48,14 @@ class Dumper:
     def dump(self, value: Any, hint: Any) -> Dumped:
         if not need(hint):
             return value, NONE
-        if type(value := compat.evaluated(value)) is payloads.Noted and self._converts:
+        if type(value := compat.evaluated(value)) is Noted and self._converts:
             # It comes from a stored payload, so it has been dumped before.
             if not is_plain(value):
                 raise Misfit("is part of a stored payload, so only plain values can be put in it")
             return value, NONE
         plain, note = self._dump(value, hint)
-        if note and type(plain) in (dict, payloads.Noted):
-            return payloads.Noted(*notes.detached(plain, note), needed=self.needs_notes), NONE
+        if note and type(plain) in (dict, Noted):
+            return Noted(*notes.detached(plain, note), needed=self.needs_notes), NONE
         return plain, note
 
     def _dump(self, value: Any, hint: Any) -> Dumped:
@@ -78,14 +79,11 @@ class Dumper:
             return self._model(model)
         base = hints.base_of(kind)
         plain, note = self._container(value, base or kind, kind, args)
-        if base and own is kind:
-            if isinstance(value, defaultdict):
-                return plain, {
-                    **note,
-                    notes.FACTORY: getattr(value.default_factory, "__name__", ""),
-                }
-            return plain, {**note, notes.SUBCLASS: True}
-        return plain, note
+        if not base or own is not kind:
+            return plain, note
+        if isinstance(value, defaultdict):
+            return plain, {**note, notes.FACTORY: getattr(value.default_factory, "__name__", "")}
+        return plain, {**note, notes.SUBCLASS: True}
 
     def _part(self, value: Any, hint: Any, place: str | int) -> Dumped:
         try:
@@ -133,15 +131,12 @@ class Dumper:
             text = loading.spell_key(key)
             if not difference(key, loading.read_key(text, hint), Allow.PLAINER, self.waiver):
                 return text, None
-        dumped = self.dump(key, hint)
-        with suppress(Misfit):
-            _back(dumped, hint, exact=True)
-            if isinstance(dumped[0], list | dict):
-                return payloads.encode(
-                    [dumped[0], dumped[1]] if dumped[1] else dumped[0], ""
-                ), dumped
-            return loading.spell_key(key), dumped
-        return key, None
+        plain, note = dumped = self.dump(key, hint)
+        if not _fits(dumped, hint):
+            return key, None
+        if isinstance(plain, list | dict):
+            return payloads.encode([plain, note] if note else plain, ""), dumped
+        return loading.spell_key(key), dumped
 
     def _one_of(self, value: Any, members: list[Any]) -> Dumped:
         others = [each for each in members if each is not NoneType]
@@ -228,9 +223,8 @@ class Dumper:
                     continue
                 if not (found := difference(model, back, Allow.PLAINER, self.waiver)):
                     unnoted = pydantics.values_of(read)
-                    self.needs_notes |= any(
-                        sent.get(n) != unnoted.get(n) for n in kind.model_fields
-                    )
+                    if any(sent.get(name) != unnoted.get(name) for name in kind.model_fields):
+                        self.needs_notes = True
                     return plain, note
                 path = path or found.path
         raise Misfit(
@@ -317,7 +311,7 @@ def _would_convert(value: Any, kind: Any) -> bool:
 def _stored(dumped: Dumped) -> Dumped:
     """Return it as a reader would find it."""
     try:
-        text = payloads.encode_exactly(payloads.Noted({"": dumped[0]}, dumped[1]), "")[0]
+        text = payloads.encode_exactly(Noted({"": dumped[0]}, dumped[1]), "")[0]
         whole, note = notes.detached(payloads.decode(text), NONE)
     except InvalidPayload:
         raise Misfit("cannot be stored") from None

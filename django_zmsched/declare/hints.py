@@ -247,9 +247,8 @@ def _need(hint: Any) -> Need:
             continue
         seen.append(each)
         kind, args = parts(each)
-        if is_a(kind, Enum | set | frozenset) or kind in SETS:
-            return Need.OBJECTS
-        if is_model(kind) or is_dataclass(kind):
+        is_set = is_a(kind, set | frozenset) or kind in SETS
+        if is_set or is_a(kind, Enum) or is_model(kind) or is_dataclass(kind):
             return Need.OBJECTS
         if kind is Literal and any(isinstance(arg, Enum) for arg in args):
             return Need.OBJECTS

@@ -13,7 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import conf
 from ..common import values
 from ..exceptions import InvalidPayload
-from . import backoff, limits, origins
+from . import backoff, limits
 from .adapters import UNADAPTED, Adapter
 from .backoff import Backoff, Exponential
 from .handlers import Handler
@@ -99,10 +99,6 @@ class DeclaredJob:
 
     def _adapter(self) -> Adapter:
         return UNADAPTED
-
-
-def note_origin(job: DeclaredJob) -> None:
-    job._origin = origins.note("job", job.name, job._function)
 
 
 def origin_of(job: DeclaredJob) -> Origin | None:

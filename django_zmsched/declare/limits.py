@@ -10,14 +10,10 @@ from ..exceptions import InvalidOption, InvalidPayload
 
 _RATE = re.compile(r"\s*(\d{1,9})\s*/\s*(\d{0,9})\s*([a-z]+)\s*", re.ASCII | re.IGNORECASE)
 _UNITS = {
-    word: seconds
-    for seconds, words in {
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hour hours",
-        86400: "d day days",
-    }.items()
-    for word in words.split()
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
 }
 MAX_RATE = 100_000
 

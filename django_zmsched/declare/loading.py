@@ -14,10 +14,11 @@ from uuid import UUID
 
 from django.utils.datastructures import MultiValueDict
 
+from ..payloads import Misfit
 from . import hints, notes, pydantics
 from .comparing import Allow, anything, difference
 from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
-from .notes import Misfit, Note
+from .notes import Note
 
 #: Keys of these types are read from their text alone, so that a payload in JSON can give them.
 _KEY_READERS: dict[Any, Callable[[str], Any]] = {int: int, UUID: UUID, date: date.fromisoformat}
@@ -264,14 +265,11 @@ def _default(field: "dataclasses.Field[Any]") -> Any:
     """Return the default of a field that was added after the value was stored."""
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
-    if field.default is dataclasses.MISSING:
+    default: Any = field.default
+    is_pydantic = hasattr(default, "get_default")  # Its `Field()` has the real default inside.
+    if default is dataclasses.MISSING or (is_pydantic and default.is_required()):
         raise Misfit("is missing", (field.name,))
-    # A pydantic dataclass has its `Field()` here, with the default inside.
-    if hasattr(field.default, "get_default"):
-        if field.default.is_required():
-            raise Misfit("is missing", (field.name,))
-        return field.default.get_default(call_default_factory=True)
-    return field.default
+    return default.get_default(call_default_factory=True) if is_pydantic else default
 
 
 def _made(kind: Any, make: Callable[[], Any]) -> Any:

@@ -40,13 +40,10 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
 
 def each_outgoing(jobs: Iterable[Prepared], what: str = "each job") -> Iterator[Prepared]:
     """Apply `outgoing` to jobs that a user gave, and refuse whatever is not a prepared job."""
-    return (outgoing(_checked(each, what)) for each in jobs)
-
-
-def _checked(prepared: object, what: str) -> Prepared:
-    if not isinstance(prepared, Prepared):
-        raise values.refuse(what, "the result of a job's prepare()", prepared)
-    return prepared
+    for prepared in jobs:
+        if not isinstance(prepared, Prepared):
+            raise values.refuse(what, "the result of a job's prepare()", prepared)
+        yield outgoing(prepared)
 
 
 def outgoing(prepared: Prepared) -> Prepared:

@@ -58,16 +58,6 @@ FACTORIES = {
 }
 
 
-class Misfit(Exception):
-    """A value does not fit its annotation. The text quotes no value, since it reaches logs."""
-
-    def __init__(self, why: str, path: tuple[str | int, ...] = ()) -> None:
-        self.why, self.path = why, path
-
-    def inside(self, place: str | int) -> "Misfit":
-        return Misfit(self.why, (place, *self.path))
-
-
 def about(note: Note, place: str | int) -> Note:
     """Return the note about one part of a value."""
     return note.get(f".{place}", NONE) if note else NONE

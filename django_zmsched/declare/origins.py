@@ -36,9 +36,8 @@ _discovering: ContextVar[bool] = ContextVar("zmsched_discovering", default=False
 
 def note(kind: str, name: str, target: object) -> Origin:
     module_name = str(getattr(target, "__module__", ""))
-    origin = Origin(
-        kind, name, module_name, sys.modules.get(module_name), _importing() or module_name
-    )
+    declared_in = _importing() or module_name
+    origin = Origin(kind, name, module_name, sys.modules.get(module_name), declared_in)
     if not apps.ready:
         _early.append(origin)
     elif is_project_code(module_name):

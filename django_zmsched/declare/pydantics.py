@@ -6,6 +6,7 @@ from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from typing import Any
 
 from . import notes
@@ -18,16 +19,16 @@ _IDLE = ("metadata", "serialization", "default")
 
 def plain_forms(model: Any) -> Iterator[Any]:
     """Yield the JSON that it may be stored as, the likeliest first."""
-    for whole in (True, False):
-        for by_alias in (True, False):
-            form = None
-            with suppress(Exception):
-                # A default need not be valid, as in `age: int = None`. Then it is left out.
-                text = (model if whole else _with_factories_set(model)).model_dump_json(
-                    by_alias=by_alias, exclude_unset=not whole, round_trip=True, warnings=False
-                )
-                form = [_with_sets_sorted(json.loads(text), model)]
-            yield from form or ()
+    # A default may be invalid, as in `age: int = None`, so the last forms leave unset fields out.
+    for whole, by_alias in product((True, False), repeat=2):
+        try:
+            text = (model if whole else _with_factories_set(model)).model_dump_json(
+                by_alias=by_alias, exclude_unset=not whole, round_trip=True, warnings=False
+            )
+            form = _with_sets_sorted(json.loads(text), model)
+        except Exception:
+            continue
+        yield form
 
 
 def validated(kind: Any, plain: Any) -> Any:

@@ -322,7 +322,7 @@ def load(tasks: Iterable[object] | Registry | None) -> Registry:
     """A registry that is fit to run: of `tasks`, or else of the installed apps."""
     if tasks is None:
         tasks = discover()
-    elif not isinstance(tasks, Iterable | Registry):
+    elif not isinstance(tasks, Iterable):
         tasks = [tasks]
     registry = tasks if isinstance(tasks, Registry) else Registry(tasks)
     if problems := setting_problems() + registry.problems:

@@ -12,11 +12,12 @@ from typing import Any
 from .. import payloads
 from ..common.logs import logger
 from ..exceptions import InvalidPayload
+from ..payloads import Misfit
 from . import loading, notes, waivers
 from .comparing import Allow, Waiver, anything, difference
 from .dumping import Dumper, is_plain
 from .hints import OTHERS
-from .notes import Misfit, Note
+from .notes import Note
 
 _ARGUMENT = "argument"
 

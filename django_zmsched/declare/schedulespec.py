@@ -54,10 +54,8 @@ class Definition:
         return timing.Timing(trigger, self.tolerance, self.catch_up, offset)
 
     def same_instants(self, other: "Definition") -> bool:
-        return all(
-            getattr(self, each) == getattr(other, each)
-            for each in ("cron", "every", "time_zone", "enabled")
-        )
+        fields = ("cron", "every", "time_zone", "enabled")
+        return all(getattr(self, each) == getattr(other, each) for each in fields)
 
 
 _trigger = lru_cache(maxsize=1024)(cron.Calendar)
@@ -203,7 +201,7 @@ def read(
     if target is None:
         return None
     running = {option: options.pop(option) for option in _RUNNING if option in options}
-    running["name"] = name
+    running |= {"name": name, "zone_given": "time_zone" in given}
     job, handler = (target, None) if isinstance(target, JobSpec) else (None, target)
     definition = define(options, job, problems)
     if job and name == job.name:  # It has the job's name, so it is renamed with the job.
@@ -220,11 +218,4 @@ def read(
             problems.append(ATOMIC_ASYNC)
     if problems:
         return None
-    return ScheduleSpec(
-        definition=definition,
-        job=job,
-        handler=handler,
-        bind=bind,
-        zone_given="time_zone" in given,
-        **running,
-    )
+    return ScheduleSpec(definition=definition, job=job, handler=handler, bind=bind, **running)

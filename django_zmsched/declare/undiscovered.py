@@ -54,10 +54,8 @@ def _never_imported() -> Iterator[Miss]:
                 continue
             source = path.read_bytes()
             if _IMPORTS_US.search(source) and _DECORATED.search(source):
-                what = (
-                    f"The jobs or schedules in {name} will never run, because nothing imports it."
-                )
-                yield Miss(what, _add(name))
+                what = f"The jobs or schedules in {name} will never run"
+                yield Miss(f"{what}, because nothing imports it.", _add(name))
 
 
 def _modules(package: str, folder: Path) -> Iterator[tuple[str, Path]]:

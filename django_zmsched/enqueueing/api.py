@@ -95,13 +95,10 @@ def batch(
 
 
 def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
-    """Collects their names as they pass, if EAGER will need them."""
-
-    def note(prepared: Prepared) -> Prepared:
+    """Yield the jobs, and collect their names for EAGER to run."""
+    for prepared in jobs:
         names.add(prepared.name)
-        return prepared
-
-    return map(note, jobs) if conf.settings().eager else jobs
+        yield prepared
 
 
 def _callback(prepared: Prepared, what: str) -> Prepared:

@@ -23,10 +23,10 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 
 from ..common import values
 from ..common.values import Duration
-from ..declare import registry, schedulespec
+from ..declare import origins, registry, schedulespec
 from ..declare.backoff import Backoff
 from ..declare.decorators import TimingOptions
-from ..declare.jobspec import DeclaredJob, note_origin, spec_of
+from ..declare.jobspec import DeclaredJob, spec_of
 from ..declare.limits import Limit
 from ..declare.prepared import Options, Prepared, Result, prepare, read_options
 from ..exceptions import InvalidPayload
@@ -116,6 +116,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         functools.update_wrapper(self, function)
         DeclaredJob.__init__(self, function, options)
         Enqueuer.__init__(self, self, {})
+        self._origin = origins.note("job", self.name, function)
         if iscoroutinefunction(function):
             markcoroutinefunction(self)
 
@@ -204,6 +205,4 @@ def job(function: Any = None, /, **options: Any) -> Any:
         return lambda function: job(function, **options)
     if not callable(function):
         raise TypeError(f"@job takes its options by name, as in @job(name={function!r})")
-    declared: Any = JobFunction(function, options)
-    note_origin(declared)
-    return declared
+    return JobFunction(function, options)

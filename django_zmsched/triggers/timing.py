@@ -75,11 +75,9 @@ class Timing:
             return replace(rest, skips=overlap.skips + rest.skips)
         if busy and busy.until is None:
             # These are older than the run, so they are being caught up and wait their turn.
-            return (
-                Plan(next_at)
-                if self.catch_up == "all"
-                else self.skip("missed", next_at, now, "overtaken")
-            )
+            if self.catch_up == "all":
+                return Plan(next_at)
+            return self.skip("missed", next_at, now, "overtaken")
         return self._plan_cron(self.trigger, next_at, now)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
