@@ -22,7 +22,7 @@ from ..declare.prepared import Prepared
 from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
 from ..models.jobs import UNFINISHED
-from . import db, engines, faults, wakeups
+from . import clock_steps, db, engines, faults, wakeups
 from .jobs import inserts, results
 from .records import Call
 
@@ -55,7 +55,11 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
-        if not _link(batch, batch.created_at):
+        # Its own members need no lock before the commit. A job that it found is left for
+        # housekeeping to link, since a lock would keep that job from starting until then.
+        if own := _pending().filter(batch_id=batch.id).values_list("pk", flat=True)[:1]:
+            _link(batch, own[0], batch.created_at)
+        else:
             _leave_notices([batch.id], batch.created_at)
         wakeups.announce()
     return batch
@@ -99,20 +103,26 @@ def _waits() -> QuerySet[InboxItem]:
     return db.rows(InboxItem).filter(name=_WAIT.name, use=_WAIT.use)
 
 
-def _link(batch: Batch, now: datetime) -> bool:
-    """Have the batch wait for one of its pending members. Returns False if none can be locked.
+def _pending() -> QuerySet[Job]:
+    return db.rows(Job).filter(state="pending")
 
-    A running member's row is not touched, since under REPEATABLE READ that would fail its marker.
+
+def _link(batch: Batch, member: UUID, now: datetime) -> None:
+    db.rows(Job).filter(pk=member).update(awaited_at=now)
+    engines.current().link(batch.id.hex, _WAIT, [(member.hex, False)])
+
+
+def _lock_pending_member(batch: Batch) -> UUID | None:
+    """Lock a member for the batch to wait for, which keeps `deliver` away until the link commits.
+
+    A running member will not do, since under REPEATABLE READ a write would fail its marker.
     """
-    pending = db.rows(Job).filter(state="pending")
-    others = pending.filter(pk__in=listed().filter(job_id=batch.id).values("child_id"))
-    for members in (pending.filter(batch_id=batch.id), *[others] * bool(batch.joined)):
-        # The lock keeps `deliver` away until the link has committed.
-        for id in db.lock_available(members).values_list("pk", flat=True)[:1]:
-            db.rows(Job).filter(pk=id, awaited_at=None).update(awaited_at=now)
-            engines.current().link(batch.id.hex, _WAIT, [(id.hex, False)])
-            return True
-    return False
+    free = db.lock_available(_pending()).values_list("pk", flat=True)
+    member = next(iter(free.filter(batch_id=batch.id)[:1]), None)
+    if member is None and batch.joined:
+        found = listed().filter(job_id=batch.id).values("child_id")
+        member = next(iter(free.filter(pk__in=found)[:1]), None)
+    return member
 
 
 def _leave_notices(ids: Iterable[UUID], now: datetime) -> None:
@@ -133,7 +143,9 @@ def follow_notices(now: datetime) -> int:
     # Without a member that is unfinished it closes, and with a pending one it can wait for that.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
-    return sum(map(_follow_or_fail, ids[:_CLOSED_AT_A_TIME]))
+    # Batches that keep their notices are not counted, or they would hold up all the older ones.
+    followed = filter(_follow_or_fail, ids[:_PAGE])
+    return len(list(islice(followed, _CLOSED_AT_A_TIME)))
 
 
 def _first_unfinished_state() -> Coalesce:
@@ -154,8 +166,10 @@ def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None
 
     Returns how many those were, and `below` for the next page, or None after the last.
     """
-    is_awaited = Exists(db.rows(Job).filter(pk=OuterRef("child_id"), awaited_at__isnull=False))
-    live = Q(notice_at__isnull=False) | Q(is_awaited, state="awaited")
+    # A wait that is dated later than this was written before the clock went back.
+    soon = now + clock_steps.SMALLEST
+    is_awaited = Exists(db.rows(Job).filter(pk=OuterRef("child_id"), awaited_at__lte=soon))
+    live = Q(notice_at__lte=soon) | Q(is_awaited, state="awaited")
     wait = Subquery(_waits().filter(live, job_id=OuterRef("pk")).values("pk")[:1])
     batches = db.rows(Batch).filter(Q(pk__lt=below) if below else Q(), state="open")
     page = list(batches.order_by("-pk").values_list("pk", wait)[:_PAGE])
@@ -183,10 +197,17 @@ def _follow(id: UUID) -> bool:
     batch = db.lock_available(db.rows(Batch).filter(pk=id, state="open")).first()
     if batch is None:
         return False
-    waits = db.rows(InboxItem).filter(
-        pk__in=[*_waits().filter(job_id=id).values_list("pk", flat=True)]
-    )
-    if _link(batch, db.now()):
+    wait_ids = list(_waits().filter(job_id=id).values_list("pk", flat=True))
+    waits = db.rows(InboxItem).filter(pk__in=wait_ids)
+    if member := _lock_pending_member(batch):
+        try:
+            _link(batch, member, db.now())
+        except Exception as error:
+            if not faults.is_bad_row(error):
+                raise
+            # The member is damaged, and the batch is not. It closes once that job has ended.
+            db.connection().set_rollback(True)
+            return False
         waits.delete()
         return True
     not_done = batch.jobs.order_by().filter(state__in=[*UNFINISHED, "dead", "cancelled"])

@@ -2,17 +2,19 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 
 from django_zmsched import GiveUp, InvalidOption, batch, job
+from django_zmsched.declare.results import PENDING
 from django_zmsched.models import Batch, InboxItem, Job
 from django_zmsched.store import batches, pruning, replicas
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.workflows import children
 from django_zmsched.testing import drain, enqueued
 from tests.support import attempts
-from tests.support.threads import in_thread
+from tests.support.rows import refusing
+from tests.support.threads import in_thread, uncommitted
 
 
 @job
@@ -180,3 +182,44 @@ def test_a_dead_callback_keeps_its_members_for_a_replay(db, clock):
     assert started.jobs.count() == 2
     clock.advance(timedelta(days=1)), list(pruning.prune()), list(pruning.prune())
     assert not Job.objects.exists() and not Batch.objects.exists()
+
+
+def test_a_member_that_refuses_the_link_does_not_fail_its_batch(transactional_db, clock):
+    started = start([member.using(delay=60).prepare()] * 2)
+    Job.objects.exclude(awaited_at=None).get().cancel()
+    with refusing("NEW.awaited_at IS NOT NULL"):
+        drain(), started.refresh_from_db()
+    assert started.state == "open"
+    clock.advance(60), drain()
+    assert [word for word, _ in reports()] == ["on_failure"]
+
+
+def test_batches_that_wait_for_a_result_hold_up_no_older_one(db):
+    oldest = start([])
+    for _ in range(batches._CLOSED_AT_A_TIME):
+        start([member.prepare()])
+    now = timezone.now()
+    Job.objects.update(state="done", finished_at=now)
+    children.deliver(now), Job.objects.update(result_json=PENDING, awaited_at=now)
+    assert batches.follow_notices(now) == 1
+    assert Batch.objects.get(state="done") == oldest
+
+
+@pytest.mark.parametrize("members", [0, 1])
+def test_a_batch_that_began_while_the_clock_was_ahead_closes(db, clock, members):
+    start([member.prepare()] * members)
+    ahead = clock.now() + timedelta(days=1)
+    Job.objects.exclude(awaited_at=None).update(awaited_at=ahead)
+    InboxItem.objects.exclude(notice_at=None).update(notice_at=ahead)
+    drain(), drain()
+    assert reports() == [["then", ["done"] * members]]
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="The others lock a key's holder")
+def test_an_uncommitted_batch_does_not_hold_up_a_member_that_it_found(transactional_db):
+    keyed = member.using(dedupe_key="k")
+    keyed.enqueue()
+    with uncommitted(lambda: start([keyed.prepare()])):
+        assert drain() == 1
+    drain()
+    assert reports() == [["then", ["done"]]]
