@@ -30,6 +30,8 @@ class Execution(ABC):
     records_start = False
     #: Whether it runs in a child, and how long after an abort that is killed.
     isolated, kill_after = False, 0.0
+    #: Only an isolated job has this: the runner that borrows a child for it.
+    process_runner: "Runner"
     #: Whether it was not started, because the database had no connection for it.
     lacks_connection = False
     #: For a runner to set. The `atomic()` blocks are those that were open before the handler.

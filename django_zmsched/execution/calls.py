@@ -100,9 +100,8 @@ def _refuse_unrun_body(execution: Execution, result: Any) -> None:
             f"{execution.name} returned a coroutine, which nothing would run; "
             "a decorator around an async def must itself be async def"
         )
-    if isinstance(
-        result, GeneratorType | AsyncGeneratorType | ContextDecorator | AsyncContextDecorator
-    ):
+    lazy = GeneratorType, AsyncGeneratorType, ContextDecorator, AsyncContextDecorator
+    if isinstance(result, lazy):
         function = execution.handler.function
         # Without `wraps`, the decorated function is found among those that the wrapper refers to.
         cells = getattr(function, "__closure__", None) or ()

@@ -149,9 +149,8 @@ class Heartbeat:
             if not self._reap_pause:
                 self._next_look = -math.inf
         # Twice a poll, so that a revoked claim is noticed within one.
-        return min(
-            conf.settings().poll_interval / 2, self.lease / 6, self._next_beat - clocks.elapsed()
-        )
+        half_poll = conf.settings().poll_interval / 2
+        return min(half_poll, self.lease / 6, self._next_beat - clocks.elapsed())
 
     def _write_row(self, members: list[Member], *, declare: bool) -> None:
         if declare:
@@ -178,10 +177,8 @@ class Heartbeat:
         # The time of the last beat will do just after it, and saves an idle replica a query.
         now = self._row.beat_at if self._next_look == -math.inf else db.now()
         expiries = replicas.expiries()
-        if (
-            max(expiries.values(), default=now)
-            > now + timedelta(seconds=self.lease) + clock_steps.SMALLEST
-        ):
+        furthest = now + timedelta(seconds=self.lease) + clock_steps.SMALLEST
+        if max(expiries.values(), default=now) > furthest:  # The database's clock was set back.
             replicas.rewind()
         alive = {name: at for name, at in expiries.items() if at > now}
         if self.peers != alive.keys():

@@ -67,9 +67,8 @@ class Meter:
         with self._lock:
             for (metric, *labels), count in self._counts.items():
                 if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
-                    tallies[labels[0]]["jobs", "done" if labels[-1] == "done" else "failed"] += (
-                        count
-                    )
+                    ending = "done" if labels[-1] == "done" else "failed"
+                    tallies[labels[0]]["jobs", ending] += count
             for (metric, name, *_), buckets in self._histograms.items():
                 if metric in ("run", "due_lag"):
                     for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):

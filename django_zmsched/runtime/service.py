@@ -164,12 +164,9 @@ def shortened(seconds: float, grace: Duration | None) -> float:
 
 
 def share_heartbeat(worker: Service, scheduler: Service) -> None:
-    """Make the two one replica, if they keep the same time."""
-    if (
-        worker.clock is scheduler.clock
-        and worker.lease == scheduler.lease
-        and not scheduler.is_open
-    ):
+    """Make a worker and a scheduler one replica, if they have the same clock and lease."""
+    keep_same_time = worker.clock is scheduler.clock and worker.lease == scheduler.lease
+    if keep_same_time and not scheduler.is_open:
         scheduler.use_heartbeat(worker.heartbeat)
 
 

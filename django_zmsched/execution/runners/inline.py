@@ -25,38 +25,34 @@ class Inline:
         return not execution.records_start or execution.record_start()
 
     def call(self, execution: Execution) -> None:
-        _call(execution)
-
-    def clean_up(self, execution: Execution) -> None:
-        """The connections are the caller's, and stay as they are."""
-
-
-def _call(execution: Execution) -> None:
-    own = contextvars.Context()
-    own.run(clock.given.set, clock.given.get())
-    connection = db.connection()
-    savepoint = connection.savepoint()
-
-    def keep_steps() -> None:
-        nonlocal savepoint
+        own = contextvars.Context()
+        own.run(clock.given.set, clock.given.get())
+        connection = db.connection()
         savepoint = connection.savepoint()
 
-    execution.after_checkpoint = keep_steps
-    execution.callers_blocks = compat.open_blocks(connection)
-    if execution.handler.is_async:
-        own.run(async_to_sync(_call_with), execution, list(connections.all()))
-    else:
-        own.run(call_sync, execution)
-    if not savepoint:
-        return
-    # A failed query must not spoil the caller's transaction, in which the failure is recorded.
-    if compat.clear_rollback_flag(connection) or isinstance(execution.error, DatabaseError):
-        execution.error = execution.error or TransactionManagementError(
-            "the handler caught a failed query inside the caller's transaction, so all its writes "
-            "were rolled back; put that query in transaction.atomic()"
-        )
-        connection.savepoint_rollback(savepoint)
-    connection.savepoint_commit(savepoint)
+        def keep_steps() -> None:
+            nonlocal savepoint
+            savepoint = connection.savepoint()
+
+        execution.after_checkpoint = keep_steps
+        execution.callers_blocks = compat.open_blocks(connection)
+        if execution.handler.is_async:
+            own.run(async_to_sync(_call_with), execution, list(connections.all()))
+        else:
+            own.run(call_sync, execution)
+        if not savepoint:
+            return
+        # A failed query must not spoil the caller's transaction, in which the failure is recorded.
+        if compat.clear_rollback_flag(connection) or isinstance(execution.error, DatabaseError):
+            execution.error = execution.error or TransactionManagementError(
+                "the handler caught a failed query inside the caller's transaction, so all its "
+                "writes were rolled back; put that query in transaction.atomic()"
+            )
+            connection.savepoint_rollback(savepoint)
+        connection.savepoint_commit(savepoint)
+
+    def clean_up(self, execution: Execution) -> None:
+        """Do nothing, since the connections are the caller's."""
 
 
 async def _call_with(execution: Execution, callers: list[Any]) -> None:

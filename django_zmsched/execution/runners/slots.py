@@ -2,8 +2,9 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import Any, Protocol
 
 from ...clock import Clock
 from ...common.health import Problem, Severity, hang_limit
@@ -12,10 +13,19 @@ from ...store.vendors.state import Role
 from ..base import Execution, Runner
 from ..calls import call_sync
 from ..context import abort
-from .base import Source, Work
 from .event_loop import EventLoopRunner, SharedLoop
 from .resources import Resources
 from .slot_threads import SlotThread, SlotThreads
+
+#: Sees one execution through with a runner, or without one if its handler has been called already.
+Work = Callable[[Any, Runner | None], object]
+
+
+class Source(Protocol):
+    """The executions that wait for a slot. Whoever adds one then calls `Slots.fill()`."""
+
+    def has_waiting(self) -> bool: ...
+    def take(self) -> Execution | None: ...
 
 
 class Slot:
@@ -49,14 +59,14 @@ class Slot:
 
     def start(self, execution: Execution) -> bool:
         if execution.isolated:  # Its child prepares it, so that we need no connection.
-            return self._children().start(execution)
+            return execution.process_runner.start(execution)
         assert self.thread is not None
         return self.thread.resources.prepare(execution)
 
     def call(self, execution: Execution) -> None:
         self.called += 1
         if execution.isolated:
-            self._children().call(execution)
+            execution.process_runner.call(execution)
             self.called -= execution.began is None
         else:
             assert self.thread is not None
@@ -69,10 +79,6 @@ class Slot:
             self._slots.resting.add(self)  # This precedes the hand-back, so less is claimed.
         else:
             execution.error = self.thread.resources.after_handler(execution.error)
-
-    def _children(self) -> Runner:
-        assert self._slots.in_processes is not None
-        return self._slots.in_processes
 
     def needs_thread(self) -> bool:
         """Before the current execution can start."""
@@ -164,16 +170,8 @@ def _is_awaited(execution: Execution) -> bool:
 class Slots:
     """The slots of one owner. They take executions from its `source`, and do its `work` on them."""
 
-    def __init__(
-        self,
-        source: Source,
-        work: Work,
-        clock: Clock,
-        lease: float,
-        role: Role,
-        in_processes: Runner | None = None,
-    ) -> None:
-        self.source, self.work, self.lease, self.in_processes = source, work, lease, in_processes
+    def __init__(self, source: Source, work: Work, clock: Clock, lease: float, role: Role) -> None:
+        self.source, self.work, self.lease = source, work, lease
         self.threads, self.on_event_loop = SlotThreads(clock, lease, role), EventLoopRunner(clock)
         self.resting: set[Slot] = set()
         self._slots: list[Slot] = []

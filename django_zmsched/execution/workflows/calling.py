@@ -56,9 +56,8 @@ def make(execution: "JobExecution", name: str, action: Action) -> Any:
         run.refuse(action.kind, name, _ELSEWHERE.format(name))
     if not run.is_loaded:
         run.load(Call(name, 0, action.kind))
-    return _make(
-        run, run.identify_alone(action.kind, name, tasks.branch_of(execution.task)), action
-    )
+    call = run.identify_alone(action.kind, name, tasks.branch_of(execution.task))
+    return _make(run, call, action)
 
 
 def _make(run: Workflow, call: Call, action: Action) -> Any:
@@ -84,10 +83,7 @@ async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
             run.refuse(action.kind, name, _ELSEWHERE.format(name))
     if not run.is_loaded:
         await sync_to_async(run.load)(Call(name, 0, action.kind))
-    return await _amake(run, run.identify_alone(action.kind, name, root), action)
-
-
-async def _amake(run: Workflow, call: Call, action: Action) -> Any:
+    call = run.identify_alone(action.kind, name, root)
     if run.has_finished(call) and not isinstance(action, Children):
         return action.answer(run, call)
     if isinstance(action, WaitAction):

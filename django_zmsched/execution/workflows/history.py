@@ -79,12 +79,11 @@ class History:
         """Other branches have records of this name. Return whose this call is; None if new."""
         labels = [label or "" for label in self._left[name]]
         owners = [branch.family.find(label) if branch else None for label in labels]
+        records = next(iter(self._left[name].values()))
         if len(self._recorders[name]) > 1 or len(self._callers[name]) > 1:
             if all(owners):
                 return None
-        elif settled and self._has_moved(
-            next(iter(self._left[name].values()))[0], owners[0], branch
-        ):
+        elif settled and self._has_moved(records[0], owners[0], branch):
             return labels[0]
         raise Ambiguous
 

@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import Token
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -100,15 +99,8 @@ class Workflow:
             self.refuse_ambiguous(kind, name, branch)
 
     def refuse_ambiguous(self, kind: str, name: str, branch: Branch | None) -> NoReturn:
-        self.refuse(
-            kind, name, SHUFFLED if branch and branch.is_shuffled else _AMBIGUOUS.format(name)
-        )
-
-    def enter(self, call: Call) -> Token[Any]:
-        return inside.set((self, call))
-
-    def leave(self, entered: Token[Any]) -> None:
-        inside.reset(entered)
+        why = SHUFFLED if branch and branch.is_shuffled else _AMBIGUOUS.format(name)
+        self.refuse(kind, name, why)
 
     def present_step(self) -> Call | None:
         step = inside.get()

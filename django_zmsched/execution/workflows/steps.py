@@ -16,6 +16,7 @@ from ...store.records import Call, Checkpoint
 from ..errors import is_listed
 from ..outcome import message_of
 from .run import Workflow
+from .tasks import inside
 
 T = TypeVar("T")
 Listed = tuple[type[BaseException], ...]
@@ -80,13 +81,13 @@ class StepAction:
                 left = await sync_to_async(self._begin)(run, call, has_siblings)
         if not (left or self.is_async):
             return
-        inside = run.enter(call)
+        entered = inside.set((run, call))
         try:
             point = _returned(run, call, await (left.awaitable if left else self.function()))
         except self.throws as error:
             point = _thrown(run, call, error, self.throws)
         finally:
-            run.leave(inside)
+            inside.reset(entered)
         await sync_to_async(_add_step)(run, call, point, began)
 
     def _begin(self, run: Workflow, call: Call, has_siblings: bool) -> _Left | None:
@@ -100,11 +101,11 @@ class StepAction:
 
 
 def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:
-    inside = run.enter(call)
+    entered = inside.set((run, call))
     try:
         return function()
     finally:
-        run.leave(inside)
+        inside.reset(entered)
 
 
 def _accept_end(run: Workflow, call: Call) -> None:
@@ -140,7 +141,7 @@ def _step_atomically(run: Workflow, call: Call, function: Callable[[], Any], beg
     with run.writing:
         with db.write():
             point = _returned(run, call, _call_inside(run, call, function))
-            _record(run, call, point, began, atomic=True)
+            run.save(call, point, atomic=True, seconds=time.monotonic() - began)
         run.note_written(call, point)
 
 
@@ -157,7 +158,5 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         run.note_written(call, point)
 
 
-def _record(
-    run: Workflow, call: Call, point: Checkpoint, began: float, *, atomic: bool = False
-) -> None:
-    run.save(call, point, atomic=atomic, seconds=time.monotonic() - began)
+def _record(run: Workflow, call: Call, point: Checkpoint, began: float) -> None:
+    run.save(call, point, atomic=False, seconds=time.monotonic() - began)

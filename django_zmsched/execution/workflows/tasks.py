@@ -209,8 +209,7 @@ def under_a_timeout(among: Iterable[Task]) -> set[Task]:
 
 def is_under_timeout(family: Family | None = None) -> bool:
     """Whether a timeout is running, other than in a task that has nothing to do with any call."""
-    helpers = (
-        [task for task, branch in family.live.items() if not branch.has_called] if family else []
-    )
+    live = family.live if family else {}
+    helpers = [task for task, branch in live.items() if not branch.has_called]
     own = {*helpers, *filter(None, map(internals.awaited_future, helpers))}
     return not own.issuperset(_timeouts())

@@ -104,9 +104,8 @@ class Receive(WaitAction):
             text = event.value_json
             if self.kind == "any":
                 text = f"[{json.dumps(event.name)},{text}]"
-            run.write(
-                call, Checkpoint(text, until=until), now, lambda _: inbox.mark_received(event)
-            )
+            point = Checkpoint(text, until=until)
+            run.write(call, point, now, lambda _: inbox.mark_received(event))
         elif until and until <= now:
             why = f"no event {' or '.join(map(repr, self.events))} came in time"
             run.write(call, Checkpoint(None, "TimeoutError", why, until), now)
@@ -155,9 +154,8 @@ class Children(WaitAction):
         failed = [each for each in self._endings(run, call) if each.state != "done"]
 
         def unless_revived(claim: Claim) -> Checkpoint:
-            return Checkpoint(
-                finished=not (failed and children.await_again(claim.id, call, failed, now))
-            )
+            revived = failed and children.await_again(claim.id, call, failed, now)
+            return Checkpoint(finished=not revived)
 
         if not any(each.state == "awaited" for each in failed):
             run.write(call, Checkpoint(), now, unless_revived)

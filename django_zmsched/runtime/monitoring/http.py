@@ -48,20 +48,17 @@ class _Handler(BaseHTTPRequestHandler):
     server: "_Server"
     timeout = 10
 
-    def do_HEAD(self) -> None:
-        self._send_headers()
-
     def do_GET(self) -> None:
-        self.wfile.write(self._send_headers())
-
-    def _send_headers(self) -> bytes:
         reply = self.server.probes.answer(self.path.partition("?")[0].rstrip("/"))
         body = reply.text.encode()
         self.send_response(reply.status)
         self.send_header("Content-Type", reply.content_type)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        return body
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
         """A line for every probe would drown the log."""

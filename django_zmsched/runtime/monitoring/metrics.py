@@ -17,7 +17,7 @@ from ...store.jobs import gauges
 from ..meter import BOUNDS
 
 with extras.required("prometheus", "/metrics"):
-    from prometheus_client import CollectorRegistry, generate_latest
+    from prometheus_client import generate_latest
     from prometheus_client.core import (
         CounterMetricFamily,
         GaugeMetricFamily,
@@ -121,6 +121,4 @@ class _Scrape:
 
 
 def render(snapshot: dict[str, Any]) -> str:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Scrape(snapshot))
-    return generate_latest(registry).decode()
+    return generate_latest(_Scrape(snapshot)).decode()

@@ -5,12 +5,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from ...common.health import Problem
 from ...common.logs import logger
 from ...declare import middleware, registry
 from ...execution.base import Execution
@@ -20,8 +18,8 @@ from ...execution.runners.isolated.program import Program
 from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
-from ..service import Service, stop
-from ..worker.pipeline import Pipeline
+from ..service import stop
+from ..worker.pipeline import Pipeline, PipelineService
 
 _LOCKED_PAUSE = 0.02
 
@@ -37,7 +35,7 @@ class Delivery:
     over: threading.Event = field(default_factory=threading.Event)
 
 
-class Receiver(Service):
+class Receiver(PipelineService):
     """Handlers run in our slots: the host closes its own threads' connections as it sees fit."""
 
     role = "receiver"
@@ -48,7 +46,7 @@ class Receiver(Service):
         require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)
         self.deliveries: set[Delivery] = set()
-        self._pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
+        self.pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
 
     def run(self, job_id: str, token: int, name: str) -> None:
         """Return when the job's result is stored, since the host may then end the process."""
@@ -72,8 +70,7 @@ class Receiver(Service):
             self.deliveries.discard(delivery)
 
     def _execution_of(self, delivery: Delivery) -> Execution | None:
-        running = self._pipeline.running()
-        return next((each for each in running if each.claim.key == delivery.claim), None)
+        return next((each for each in self.running() if each.claim.key == delivery.claim), None)
 
     def _wait(self, delivery: Delivery) -> None:
         while not delivery.over.wait(self.lease) and self.is_open:
@@ -83,7 +80,7 @@ class Receiver(Service):
 
     def _start(self) -> None:
         program = Program.needed_by(self.jobs)
-        self._pipeline = pipeline = Pipeline(self.jobs, self.heartbeat, Observers(), program)
+        self.pipeline = pipeline = Pipeline(self.jobs, self.heartbeat, Observers(), program)
         pipeline.writer.wake = pipeline.wants_more
         duties = [
             Duty("storing results", pipeline.writer.poll),
@@ -96,8 +93,7 @@ class Receiver(Service):
         self.heartbeat.start()
 
     def _serve_deliveries(self) -> float:
-        pipeline, deliveries = self._pipeline, list(self.deliveries)
-        backlog = pipeline.crews[0].backlog
+        pipeline, deliveries = self.pipeline, list(self.deliveries)
         held = pipeline.held()
         for delivery in deliveries:
             if delivery.claim and delivery.claim not in held:
@@ -114,10 +110,10 @@ class Receiver(Service):
         except BaseException:
             pipeline.suspect_strays()
             raise
-        return min(delay, backlog.hand_back_overdue(), self.lease / 6)
+        return min(delay, pipeline.crews[0].backlog.hand_back_overdue(), self.lease / 6)
 
     def _pick_up(self, delivery: Delivery) -> float:
-        pipeline = self._pipeline
+        pipeline = self.pipeline
         try:
             claim = messages.pick_up(delivery.job_id, delivery.token, pipeline.replica, self.jobs)
         except messages.Locked:
@@ -133,31 +129,18 @@ class Receiver(Service):
         crew.offer(pipeline.accept(crew, [claim], refile=False))
         return math.inf
 
-    def running(self) -> Sequence[Execution]:
-        return self._pipeline.running()
-
     def busy(self) -> bool:
-        return bool(self._pipeline.unfinished()) or not self._pipeline.writer.idle
+        return bool(self.pipeline.unfinished()) or not self.pipeline.writer.idle
 
     def _release(self) -> None:
-        self._pipeline.crews[0].slots.threads.keep_none()
-        self._pipeline.release()
+        self.pipeline.crews[0].slots.threads.keep_none()
+        self.pipeline.release()
         for delivery in list(self.deliveries):
             delivery.over.set()
         self.heartbeat.leave(self)
 
-    def problems(self) -> Iterator[Problem]:
-        yield from super().problems()
-        yield from self._pipeline.problems()
-
     def serves(self) -> dict[str, Any]:
         return {"fleet": True}
-
-    def load(self) -> tuple[int, dict[str, Any]]:
-        return self._pipeline.load()
-
-    def keep_hold(self) -> float:
-        return self._pipeline.keep_hold()
 
 
 #: By pid, since a forked child has none of its parent's threads.

@@ -64,8 +64,7 @@ class ActiveRuns:
             if run.lost:
                 meter.count("leases_lost", run.name)
                 pause = conf.settings().resume_after
-                now = clock.elapsed()
-                self._suspended[run.name] = math.inf if pause is None else now + pause
+                self._suspended[run.name] = math.inf if pause is None else clock.elapsed() + pause
             with self._releasing:
                 del self._runs[run.name], self._written[run.name]
             release(self._leases, run.name, replica)

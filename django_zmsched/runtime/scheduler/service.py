@@ -46,7 +46,7 @@ class SchedulerService(Service):
         grace: Duration | None = None,
     ) -> None:
         super().__init__(clock, lease, grace)
-        self._registry = registry
+        self._schedules = registry.schedules
         specs = [each for each in registry.schedules.values() if each.definition.enabled]
         _check(specs, leases)
         self._local_specs = [each for each in specs if each.runs != CLUSTER]
@@ -70,9 +70,7 @@ class SchedulerService(Service):
             pool.meter = heartbeat.meter
 
     def _start(self) -> None:
-        require_real_threads(
-            {name: each.handler for name, each in self._registry.schedules.items()}
-        )
+        require_real_threads({name: spec.handler for name, spec in self._schedules.items()})
         new_loop = self.heartbeat.new_loop
         duties = [Duty("firing local schedules", self._fire_local)]
         self.loops = [new_loop("local", duties, wake=self._local_pool.changed, database=False)]

@@ -33,8 +33,9 @@ class Supervised:
             stdin=subprocess.PIPE,
             bufsize=0,
             env={**os.environ, REPORT_TO: str(report)},
-            start_new_session=True,  # Ctrl-C reaches it once, through us.
+            start_new_session=True,  # Ctrl-C then reaches the child only once, through us.
         )
+        self.pid = self.process.pid
 
     def send(self, request: bytes) -> None:
         assert self.process.stdin is not None
@@ -123,11 +124,9 @@ class Supervisor:
 
     def _note_silence(self, child: Supervised) -> None:
         if error := child.reporting_error():
-            logger.error(
-                "Process %d cannot report, and is left alone: %s", child.process.pid, error
-            )
+            logger.error("Process %d cannot report, and is left alone: %s", child.pid, error)
         else:
-            logger.error("Process %d has stopped responding; killing it", child.process.pid)
+            logger.error("Process %d has stopped responding; killing it", child.pid)
             child.process.kill()
 
     def _note_exit(self, child: Supervised, code: int) -> None:
@@ -139,9 +138,7 @@ class Supervisor:
             pause = min(0.125 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF)
             self._not_before = time.monotonic() + pause
             how = f"signal {-code}" if code < 0 else f"status {code}"
-            logger.error(
-                "Process %d died with %s; restarting in %g s", child.process.pid, how, pause
-            )
+            logger.error("Process %d died with %s; restarting in %g s", child.pid, how, pause)
 
     def _patience(self) -> float:
         """Return how long a child may take to stop, apart from jobs that must not be rerun."""

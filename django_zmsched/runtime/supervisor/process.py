@@ -149,13 +149,12 @@ class Process:
         if unready and self._finishing():
             unready.append(FINISHING)
         heartbeat = self._services[0].heartbeat
-        duties = [
-            duty for each in self._services for loop in each.all_loops() for duty in loop.duties
-        ]
-        in_outage = any(duty.error is not None and duty.in_outage for duty in duties)
+        loops = [loop for each in self._services for loop in each.all_loops()]
+        failing = [duty for loop in loops for duty in loop.duties if duty.error is not None]
+        in_outage = any(duty.in_outage for duty in failing)
         if in_outage or not all(map(heartbeat.vouches_for, self._services)):
             unready.append("it cannot reach the database")
-        unready += [f"{d.name} fails" for d in duties if d.error is not None and not d.in_outage]
+        unready += [f"{duty.name} fails" for duty in failing if not duty.in_outage]
         stalls = [text for severity, text in self._problems() if severity >= Severity.STALLED]
         return Status(stalls, unready, self._retiring, heartbeat.meter.snapshot())
 

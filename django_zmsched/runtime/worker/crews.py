@@ -52,7 +52,6 @@ class Crew:
         heartbeat: Heartbeat,
         writer: Writer,
         observers: Observers,
-        in_processes: Runner,
         wake_claimer: threading.Event,
     ) -> None:
         self.jobs, self.size = share.jobs, share.size
@@ -60,8 +59,7 @@ class Crew:
         caps = {name: q.concurrency for name, q in conf.settings().queues.items() if q.concurrency}
         self.intake = Intake(share.size, caps, time.monotonic(), claims_ahead=share.claims_ahead)
         self.backlog = Backlog(self.intake, writer, wake_claimer)
-        clock, lease = heartbeat.clock, heartbeat.lease
-        self.slots = Slots(self.backlog, self.work, clock, lease, "job", in_processes)
+        self.slots = Slots(self.backlog, self.work, heartbeat.clock, heartbeat.lease, "job")
 
     def offer(self, jobs: list[JobExecution]) -> None:
         self.backlog.put(jobs)

@@ -27,12 +27,13 @@ from ...execution.observers import Observers
 from ...execution.outcome import failure_of
 from ...execution.runners.isolated.pool import Pool
 from ...execution.runners.isolated.program import Program
-from ...execution.runners.isolated.runner import IsolatedExecution, ProcessRunner
+from ...execution.runners.isolated.runner import IsolatedExecution
 from ...models.jobs import DETAIL
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ...store.transitions import Dead, Refiled, Transition
 from ..heartbeat import Heartbeat
+from ..service import Service
 from .crews import Crew, Share
 from .quarantine import Quarantine
 from .writer import Writer
@@ -50,10 +51,7 @@ class Pipeline:
         program: Program | None = None,
         shares: Sequence[Share] = (),
     ) -> None:
-        """Without a `program` for children, isolated jobs run as any other does.
-
-        Without `shares`, there is one crew for all jobs.
-        """
+        """With no `program`, no job is isolated. With no `shares`, one crew runs all the jobs."""
         self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
         self._observers = observers
@@ -61,9 +59,8 @@ class Pipeline:
         self.wants_more = threading.Event()
         self.writer = Writer(heartbeat.meter, self.lease)
         self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
-        in_processes = ProcessRunner(self.children)
         self.crews = [
-            Crew(share, heartbeat, self.writer, observers, in_processes, self.wants_more)
+            Crew(share, heartbeat, self.writer, observers, self.wants_more)
             for share in shares or [Share(jobs, 1)]
         ]
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
@@ -81,7 +78,7 @@ class Pipeline:
             try:
                 execution = JobExecution(claim, spec, self.lease, report)
                 if self._program and execution.wants_isolation():
-                    execution = IsolatedExecution(claim, spec, self.lease, report)
+                    execution = IsolatedExecution(execution, self.children)
                 if fate := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Transition(claim, spec, fate))
                 elif spec.limit and (transition := self._check_limit(execution, refile)):
@@ -155,33 +152,6 @@ class Pipeline:
         in_slots = (each for crew in self.crews for each in crew.slots.current())
         return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
 
-    def load(self) -> tuple[int, dict[str, Any]]:
-        running = self.running()
-        progress = {each.claim.id: [*each.progress] for each in running if each.progress}
-        details = {each.claim.id + DETAIL: each.detail_json for each in running if each.detail_json}
-        return len(running), {**progress, **details}
-
-    def keep_hold(self) -> float:
-        self.children.end_idle()
-        self._abort_revoked()
-        return math.inf
-
-    def _abort_revoked(self) -> None:
-        running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
-        if not (doubtful := set(running)):
-            return
-        if len(doubtful) > _MOST_LOOKED_UP:
-            doubtful -= claims.held_by(self.replica)
-        for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
-            if not running[key].ended:
-                abort(running[key].signal, reason)
-
-    def problems(self) -> Iterator[Problem]:
-        for crew in self.crews:
-            yield from crew.slots.problems()
-        yield from self.writer.problems()
-        yield from self.children.problems()
-
     def release(self) -> None:
         """At shutdown: write what is left, and give up the claims of handlers that still run."""
         self.hand_back_unstarted()
@@ -194,3 +164,40 @@ class Pipeline:
         if not self.writer.idle:  # So that the shutdown tries again, for as long as it may.
             raise TimeoutError("a finished job's row is locked")
         claims.return_strays(self.replica, self.writer.unwritten())
+
+
+class PipelineService(Service):
+    """A worker or a relay's receiver. Both tell the heartbeat about their pipeline's jobs."""
+
+    pipeline: Pipeline
+
+    def running(self) -> list[JobExecution]:
+        return self.pipeline.running()
+
+    def load(self) -> tuple[int, dict[str, Any]]:
+        running = self.running()
+        progress = {each.claim.id: [*each.progress] for each in running if each.progress}
+        details = {each.claim.id + DETAIL: each.detail_json for each in running if each.detail_json}
+        return len(running), {**progress, **details}
+
+    def keep_hold(self) -> float:
+        self.pipeline.children.end_idle()
+        self._abort_revoked()
+        return math.inf
+
+    def _abort_revoked(self) -> None:
+        running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
+        if not (doubtful := set(running)):
+            return
+        if len(doubtful) > _MOST_LOOKED_UP:
+            doubtful -= claims.held_by(self.pipeline.replica)
+        for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
+            if not running[key].ended:
+                abort(running[key].signal, reason)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        for crew in self.pipeline.crews:
+            yield from crew.slots.problems()
+        yield from self.pipeline.writer.problems()
+        yield from self.pipeline.children.problems()

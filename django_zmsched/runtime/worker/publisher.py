@@ -94,10 +94,8 @@ class Publisher:
             self._filled.get()
 
     def _publish(self, job: JobExecution) -> Fate:
-        claim = job.claim
-        message = Message(
-            claim.id, claim.token, job.name, claim.queue, job.context().correlation_id
-        )
+        claim, correlation_id = job.claim, job.context().correlation_id
+        message = Message(claim.id, claim.token, job.name, claim.queue, correlation_id)
         try:
             self._transport.publish(message)
         except BaseException as error:

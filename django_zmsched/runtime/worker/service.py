@@ -7,31 +7,30 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ... import conf
+from ... import compat, conf
 from ...clock import Clock
 from ...common import values
 from ...common.health import Problem
 from ...common.values import Duration
 from ...declare import adapters, middleware
 from ...declare.registry import Registry
-from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners import inline
 from ...execution.runners.event_loop import require_real_threads
 from ...execution.runners.isolated.program import Program
 from ...store import db, wakeups
+from ...store.jobs import endings
 from ..loop import Duty, Loop
-from ..service import Grace, Service, stop
-from . import crews, housekeeping
+from ..service import Grace, stop
+from . import crews
 from .claimer import Claimer
-from .housekeeping import Housekeeping
-from .inline import run_until_idle
+from .housekeeping import SPACING, Housekeeping
 from .listener import Listener
-from .pipeline import Pipeline
+from .pipeline import Pipeline, PipelineService
 from .publisher import Publisher
 
 
-class WorkerService(Service):
+class WorkerService(PipelineService):
     role = "worker"
 
     def __init__(
@@ -48,7 +47,6 @@ class WorkerService(Service):
         owns_process: bool = False,
     ) -> None:
         super().__init__(clock, lease, grace)
-        settings = conf.settings()
         self._jobs, self._observers, self.max_jobs = registry.jobs, observers, max_jobs or math.inf
         concurrency = values.optional(values.count)(concurrency, "concurrency")
         self._shares = crews.shares(self._jobs, concurrency)
@@ -57,7 +55,7 @@ class WorkerService(Service):
         self._queues = None if queues is None else {values.queue(q, "a queue") for q in queues}
         self._transports = {
             name: conf.transport(name)
-            for name, queue in settings.queues.items()
+            for name, queue in conf.settings().queues.items()
             if queue.transport and (self._queues is None or name in self._queues)
         }
         middleware.hooks()
@@ -67,12 +65,9 @@ class WorkerService(Service):
 
     def _assemble(self, shares: Sequence[crews.Share], *, threaded: bool) -> None:
         """Anew for each start, since a handler that was abandoned may still hold the old parts."""
-        program = (
-            Program.needed_by(self._jobs, same_as_ours=self._owns_process) if threaded else None
-        )
-        self.pipeline = pipeline = Pipeline(
-            self._jobs, self.heartbeat, self._observers, program, shares
-        )
+        jobs, is_ours = self._jobs, self._owns_process
+        program = Program.needed_by(jobs, same_as_ours=is_ours) if threaded else None
+        self.pipeline = pipeline = Pipeline(jobs, self.heartbeat, self._observers, program, shares)
         self._publishers = {
             queue: Publisher(queue, transport, pipeline.writer, self.heartbeat.meter, self.lease)
             for queue, transport in self._transports.items()
@@ -90,32 +85,18 @@ class WorkerService(Service):
         pipeline, new_loop = self.pipeline, self.heartbeat.new_loop
         for crew in pipeline.crews:
             crew.slots.add(crew.size)
+        claim = [Duty("returning stray claims", self._return_strays), Duty("claiming", self._claim)]
+        store = [Duty("storing results", pipeline.writer.poll_spaced)]
+        chores = self.housekeeping.duties()
         self.loops = [
-            new_loop(
-                "claim",
-                [
-                    Duty("returning stray claims", self._return_strays),
-                    Duty("claiming", self._claim),
-                ],
-                wake=pipeline.wants_more,
-            ),
-            new_loop(
-                "result",
-                [Duty("storing results", pipeline.writer.poll_spaced)],
-                wake=pipeline.writer.wake,
-            ),
-            new_loop(
-                "housekeeping",
-                self.housekeeping.duties(),
-                wake=self.housekeeping.wake,
-                spacing=housekeeping.SPACING,
-            ),
+            new_loop("claim", claim, wake=pipeline.wants_more),
+            new_loop("result", store, wake=pipeline.writer.wake),
+            new_loop("housekeeping", chores, wake=self.housekeeping.wake, spacing=SPACING),
         ]
         if db.vendor().has_notifications and (listen := conf.settings().listen):
             listening = Duty("listening", Listener(self.lease, self._announce).poll)
-            self._listening = new_loop(
-                "listen", [listening], alias=listen if isinstance(listen, str) else None
-            )
+            alias = listen if isinstance(listen, str) else None
+            self._listening = new_loop("listen", [listening], alias=alias)
         wakeups.local.add(self._announce)
         self.heartbeat.join(self)
         self.heartbeat.start()
@@ -134,9 +115,8 @@ class WorkerService(Service):
         self._claiming = True  # Before the look at `stopping`, so that a shutdown waits for us.
         try:
             # Housekeeping has the first turn, since it may bring a job that goes first.
-            if self.stopping or not (
-                self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
-            ):
+            may_claim = self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
+            if self.stopping or not may_claim:
                 self.pipeline.hand_back_waiting()
                 return conf.settings().poll_interval
             # They take turns at going first, since they share each queue's cap.
@@ -193,17 +173,34 @@ class WorkerService(Service):
         return False
 
     def run_inline(self) -> int:
+        """Do as `run_once`, but one job at a time in the calling thread, and with no transports."""
         self._assemble([crews.Share(self._jobs, 1, claims_ahead=False)], threaded=False)
-        [claimer] = self.claimers
         with self.in_callers_thread():
             self.heartbeat.join(self)
             try:
-                called = run_until_idle(
-                    self.heartbeat, self.housekeeping, claimer, self.pipeline, self.max_jobs
-                )
+                called = self._run_until_idle()
             finally:
                 self.heartbeat.leave(self)
         self.is_open = False
+        return called
+
+    def _run_until_idle(self) -> int:
+        called, [claimer], [crew] = 0, self.claimers, self.pipeline.crews
+        while called < self.max_jobs:
+            hooks = len(compat.commit_hooks(db.connection()))
+            self.heartbeat.poll()
+            changed = self.housekeeping.do_all()
+            claimed, was_idle = claimer.claimed, self.pipeline.idle
+            claimer.poll()
+            while execution := crew.backlog.take():
+                crew.work(execution, inline.Inline())
+                called += execution.began is not None
+                if isinstance(execution.error, KeyboardInterrupt):
+                    raise execution.error
+            self.pipeline.writer.flush()
+            endings.announce_uncommitted(hooks)
+            if was_idle and not changed and claimer.claimed == claimed:
+                break
         return called
 
     def started(self) -> int:
@@ -222,9 +219,6 @@ class WorkerService(Service):
         super().stop_taking_work(grace)
         for library in adapters.libraries if was_working else ():
             library.worker_winds_down()
-
-    def running(self) -> Sequence[Execution]:
-        return self.pipeline.running()
 
     def busy(self) -> bool:
         sending = any(publisher.unsent for publisher in self._publishers.values())
@@ -248,7 +242,6 @@ class WorkerService(Service):
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
-        yield from self.pipeline.problems()
         for claimer in self.claimers:
             yield from claimer.watch.problems(self.heartbeat.outage.reachable_since)
         for publisher in self._publishers.values():
@@ -260,9 +253,3 @@ class WorkerService(Service):
         # Ordinary jobs have the first share, so the last is that of a pool, if there is one.
         sizes = [share.size for share in self._shares]
         return {**served, "slots": sum(sizes), "pool_slots": sizes[-1]}
-
-    def load(self) -> tuple[int, dict[str, Any]]:
-        return self.pipeline.load()
-
-    def keep_hold(self) -> float:
-        return self.pipeline.keep_hold()

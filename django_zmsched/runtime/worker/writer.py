@@ -92,9 +92,8 @@ class Writer:
             try:
                 self._count(written, receipt)
             finally:
-                self._unwritten.extend(
-                    [each for each in batch if again and each.claim.key in again]
-                )
+                if again:
+                    self._unwritten.extend([each for each in batch if each.claim.key in again])
                 del self._unwritten[: len(batch)]
         for listener in tuple(self.listeners):
             listener.set()
@@ -109,9 +108,8 @@ class Writer:
     def _note_refusals(self, receipt: applying.Receipt, *, any_written: bool) -> None:
         """Rows that refuse every write are no stall, as long as later results are stored."""
         newly_refused = bool(receipt.refused.keys() - self._refused)
-        self._blocked = (
-            (self._blocked or newly_refused) and bool(receipt.refused) and not any_written
-        )
+        only_refusals = bool(receipt.refused) and not any_written
+        self._blocked = (self._blocked or newly_refused) and only_refusals
         self._refused = set(receipt.refused)
         if self._blocked:
             self._streak.failed(faults.summary(next(iter(receipt.refused.values()))))

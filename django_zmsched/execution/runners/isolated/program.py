@@ -39,16 +39,9 @@ class Program(NamedTuple):
         wanted = any(spec.may_be_isolated or spec.handler.adapter.pool for spec in jobs.values())
         if not (wanted and platforms.has_process_groups()):
             return None
-        return cls._same_as_ours() if same_as_ours else cls._from_settings()
-
-    @classmethod
-    def _same_as_ours(cls) -> "Program":
-        """For `runscheduler`, so that all that `manage.py` does holds in a child too."""
-        return cls([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
-
-    @classmethod
-    def _from_settings(cls) -> "Program":
-        """Inside another program, such as a test run, which must not be started again."""
+        if same_as_ours:  # Under `runscheduler`, all that `manage.py` does must hold in a child.
+            return cls([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
+        # Any other program, such as a test run, must not start again. The child gets its settings.
         module, changed = compat.changed_settings()
         # A test runner changes these in place. Without them a child would use the real database.
         names = {alias: connections[alias].settings_dict["NAME"] for alias in connections}

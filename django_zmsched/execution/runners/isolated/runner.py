@@ -6,20 +6,18 @@ import pickle
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from django.db import Error
 
 from .... import clock
 from ....common.logs import log_job
 from ....common.watchdog import Alarm
-from ....declare.jobspec import JobSpec
 from ....declare.limits import Rate
 from ....exceptions import MemoryExceeded, ProcessDied
 from ....store import connections, wakeups
 from ....store.jobs.lifecycle import START_WITHIN
 from ....store.limits import starts
-from ....store.records import Claim, Failure
+from ....store.records import Failure
 from ...context import on_abort
 from ...jobs import JobExecution
 from ...outcome import Outcome, failure_of, storable
@@ -37,16 +35,19 @@ class IsolatedExecution(JobExecution):
     """The replica's side. The child has an execution of its own, which calls the handler."""
 
     isolated = True
-    #: The child that has been borrowed for it.
-    child: Child
 
-    def __init__(self, claim: Claim, spec: JobSpec, *others: Any) -> None:
-        super().__init__(claim, spec, *others)
+    def __init__(self, job: JobExecution, pool: Pool) -> None:
+        super().__init__(job.claim, job.spec, job.lease, job.report_interruption)
+        self.process_runner = ProcessRunner(pool)
         own = self.options.kill_after
-        self.kill_after = spec.kill_after if own is None else own
+        self.kill_after = job.spec.kill_after if own is None else own
 
 
 class ProcessRunner:
+    """The runner of one isolated job. `start` borrows a child, and `call` runs the job in it."""
+
+    _child: Child
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
@@ -58,17 +59,17 @@ class ProcessRunner:
             execution.reported = Outcome("unstarted", cause=cause)
             return False
         if child:
-            execution.child = child
+            self._child = child
         return child is not None
 
     def call(self, execution: IsolatedExecution) -> None:
-        _InChild(execution, execution.child, self._pool).see_through()
+        _InChild(execution, self._child, self._pool).see_through()
 
     def clean_up(self, execution: IsolatedExecution) -> None:
-        """The child has done that for itself."""
+        """Do nothing, since the child cleans up after the handler itself."""
 
     def _child_for(self, execution: IsolatedExecution) -> Child | None:
-        """Returns a child that is ready, or None if the job must not begin any more.
+        """Return a child that is ready, or None if the job must not begin any more.
 
         The slot keeps its job while a child starts, so that the job keeps its place in line.
         """
@@ -78,7 +79,7 @@ class ProcessRunner:
         if child and time.monotonic() - execution.offered_at < START_WITHIN:
             return child
         if child is None and rate:
-            # If this fails and the rate counts a start, the confirmation takes that back.
+            # The job's rate must not count a start yet. If this write fails, `_confirm` mends it.
             with suppress(Error), connections.brief(pool.lease):
                 starts.postpone([execution.claim], rate)
         if not (child := child or pool.borrow_new(spec, lambda: execution.signal.aborted)):
@@ -93,7 +94,7 @@ class ProcessRunner:
         return child if confirmed else None
 
     def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
-        """If the database cannot say, the job is handed back, and next time finds this child."""
+        """Record that the job starts now. False if it may not, or if the database cannot say."""
         with suppress(Error), connections.brief(self._pool.lease):
             if now := starts.confirm(execution.claim, rate):
                 execution.claim = execution.claim._replace(started_at=now)

@@ -30,10 +30,9 @@ from ...context import abort, on_abort
 from ...observers import Observers
 from ...outcome import UNSTARTED
 from ..resources import Resources
-from . import memory, messages
+from . import memory, messages, streams
 from .execution import ChildExecution
 from .interrupts import SIGNAL, Interrupts
-from .streams import Streams
 
 #: Those that a handler is likely to take over. The next job finds them as they were.
 _RESTORED = (
@@ -82,10 +81,10 @@ class _Server:
         with processes.handling([signal.SIGTERM], self._on_sigterm):
             self._handlers = {number: signal.getsignal(number) for number in _RESTORED}
             _hand_over_stderr(stderr)
-            self._streams = Streams()
+            self._streams = streams.state()
             self._blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [])
-            os.umask(umask := os.umask(0o077))  # It can only be read by setting it.
-            self._umask = umask
+            self._umask = os.umask(0o077)  # The mask can only be read by setting it.
+            os.umask(self._umask)
             self._channel.send(messages.Ready(messages.VERSION, frozenset(self._jobs)))
             try:
                 while run := self._next():
@@ -176,21 +175,20 @@ class _Server:
         return self._resources.prepare(execution)
 
     def call(self, execution: ChildExecution) -> None:
-        context = self._context
         on_abort(execution.signal, self._interrupts.request)
         if execution.handler.is_async:
-            task = self._loop.create_task(self._call_async(execution), context=context)
+            task = self._loop.create_task(self._call_async(execution), context=self._context)
             while not task.done():
                 # A task that a handler left behind may raise these, or the handler cancel ours.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     self._loop.run_until_complete(task)
         else:
-            context.run(call_sync, execution)
+            self._context.run(call_sync, execution)
 
     def clean_up(self, execution: ChildExecution) -> None:
         if os.getpid() != self._pid:  # The handler has forked, and both have returned.
             os._exit(0)
-        self._is_spoilt = self._streams.have_changed()
+        self._is_spoilt = streams.state() != self._streams
         self._restore()
         execution.error = self._resources.after_handler(execution.error)
 
@@ -223,10 +221,9 @@ class _Server:
     def _attempt(self, execution: ChildExecution) -> messages.Ended:
         """Failures are reported from here, where the error still has its traceback."""
         failures: list[BaseException] = []
-        keep = (
-            (lambda name, at, error: failures.append(error)) if self._setup.passes_errors else None
-        )
-        fate = attempt.run(execution, self, Observers(keep)).fate
+        keeping = Observers(lambda name, at, error: failures.append(error))
+        observers = keeping if self._setup.passes_errors else Observers()
+        fate = attempt.run(execution, self, observers).fate
         # The replica gets our backoff, so that it stores the delay that was logged.
         delay = fate.delay if isinstance(fate, Retried) else execution.outcome.delay
         return messages.Ended(

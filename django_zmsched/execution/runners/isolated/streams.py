@@ -8,15 +8,7 @@ import os
 import sys
 
 
-class Streams:
-    def __init__(self) -> None:
-        self._at_first = _state()
-
-    def have_changed(self) -> bool:
-        return _state() != self._at_first
-
-
-def _state() -> list[object]:
+def state() -> list[object]:
     return [*map(_of_stream, (sys.stdin, sys.stdout, sys.stderr)), *map(_of_descriptor, range(3))]
 
 
