@@ -1,4 +1,4 @@
-"""System checks. They make no query, so that they work before `migrate`."""
+"""Defines the system checks. They make no query, so that they work before `migrate`."""
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta

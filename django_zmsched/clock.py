@@ -1,4 +1,4 @@
-"""Time as the loops see it. The database's own time is `store.db.now()`."""
+"""Tells the time in this process, or in tests a fake one. The database's is `store.db.now()`."""
 
 import time
 from contextvars import ContextVar
@@ -9,7 +9,7 @@ from typing import Protocol
 
 class Clock(Protocol):
     def now(self) -> datetime:
-        """The current instant, aware."""
+        """Return the current instant, as an aware datetime."""
 
     def wait(self, seconds: float, wake: Event) -> None:
         """Block until `seconds` have passed or `wake` is set. Returning early is allowed."""
@@ -24,7 +24,7 @@ class SystemClock:
 
 
 class Stopped(SystemClock):
-    """What an isolated job has of a clock that was given to its replica."""
+    """A clock that stands still. An isolated job gets one if its replica was given a clock."""
 
     def __init__(self, now: datetime) -> None:
         self._now = now
@@ -37,7 +37,7 @@ SYSTEM = SystemClock()
 
 #: The clock given to the Scheduler or Worker that this code runs under.
 given: ContextVar[Clock] = ContextVar("zmsched_clock", default=SYSTEM)
-#: The FakeClocks that are entered, which every thread follows.
+#: These are the FakeClocks whose `with` blocks are open. Every thread follows the last.
 entered: list[Clock] = []
 
 
@@ -47,13 +47,16 @@ def current() -> Clock:
 
 
 def elapsed(clock: Clock | None = None) -> float:
-    """Seconds from an arbitrary start, which a step of the host's clock does not disturb."""
+    """Return seconds from an arbitrary start. Setting the host's clock does not disturb them."""
     clock = clock or current()
     return time.monotonic() if clock is SYSTEM else clock.now().timestamp()
 
 
 def sleep(clock: Clock, began: float, seconds: float, wake: Event) -> None:
-    """Until the clock is `seconds` past `began`; or as long in real time, if it stands still."""
+    """Wait until `wake` is set or `clock` is `seconds` past `began`.
+
+    In case the clock stands still, the wait also ends after `seconds` of real time.
+    """
     latest = time.monotonic() + seconds
     while not wake.is_set() and time.monotonic() < latest:
         if (left := began + seconds - elapsed(clock)) <= 0:

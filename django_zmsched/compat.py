@@ -1,6 +1,6 @@
-"""Every use of a private name of Django or asgiref, or of a connection's inner state.
+"""Holds every use of a private name of Django or asgiref, or of a connection's inner state.
 
-A test pins each. Only `store.vendors` also looks inside a connection, to speak to its driver.
+A test pins each use. Only `store.vendors` also looks inside a connection, to reach its driver.
 """
 
 import gettext
@@ -24,7 +24,7 @@ from django.utils.translation import trans_real
 
 
 def new_connection(alias: str) -> Any:
-    """An unopened connection, whose settings can be changed without affecting other threads."""
+    """Return an unopened connection, whose settings can change without affecting other threads."""
     connection: Any = connections.create_connection(alias)
     options = dict(connection.settings_dict["OPTIONS"])
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
@@ -34,7 +34,7 @@ def new_connection(alias: str) -> Any:
 def discard(connection: Any) -> None:
     """Close a connection in whatever state, so that its next use opens a new one."""
     if connection.settings_dict["OPTIONS"].get("pool"):
-        with suppress(Exception):  # Django's close() alone would return it to the pool as it is.
+        with suppress(Exception):  # Django's close() alone would put it back in the pool.
             connection.connection.close()
     with suppress(Exception):
         connection.close()
@@ -50,7 +50,7 @@ def around_connect(connection: Any, wrapper: Callable[[Callable[[], None]], None
 
 
 def wrap_statements(connection: Any, wrapper: Callable[..., Any]) -> None:
-    """As `execute_wrapper()`, for as long as the connection lives."""
+    """Install `wrapper` as `execute_wrapper()` does, but for as long as the connection lives."""
     connection.execute_wrappers.insert(0, wrapper)
 
 
@@ -69,7 +69,7 @@ class _UnpatchedDebugCursor(CursorDebugWrapper, _UnpatchedCursor):
 
 
 def hide_from_tracers(connection: Any) -> None:
-    """Sentry patches Django's cursor, and would make a trace of each statement of a poll."""
+    """Bypass Sentry's patch of Django's cursor, which would trace each statement of a poll."""
     connection.make_cursor = partial(_UnpatchedCursor, db=connection)
     connection.make_debug_cursor = partial(_UnpatchedDebugCursor, db=connection)
 
@@ -79,7 +79,7 @@ def share_between_threads(connection: Any) -> None:
 
 
 def evaluated(value: Any) -> Any:
-    """What a `SimpleLazyObject` stands for. Any other value is returned as it is."""
+    """Return the object behind a lazy object. Any other value is returned as it is."""
     while issubclass(type(value), LazyObject):
         if value._wrapped is empty:
             value._setup()
@@ -88,12 +88,12 @@ def evaluated(value: Any) -> Any:
 
 
 def stand_in(current: Callable[[], Any]) -> Any:
-    """As a `SimpleLazyObject`, but it asks anew at each use."""
+    """Return a proxy like `SimpleLazyObject`, except that it calls `current` at every use."""
     return type("StandIn", (LazyObject,), {"_wrapped": property(lambda _: current())})()
 
 
 def forget_queries(connection: Any) -> None:
-    """With DEBUG on, a connection keeps its last 9,000."""
+    """Clear the query log, in which a connection keeps its last 9,000 queries under DEBUG."""
     connection.queries_log.clear()
 
 
@@ -102,7 +102,7 @@ def is_past_max_age(connection: Any, monotonic_now: float) -> bool:
 
 
 def had_errors(connection: Any) -> bool:
-    """Errors other than those about data, that is."""
+    """Whether the connection has had a database error, other than a data or integrity error."""
     return bool(connection.errors_occurred)
 
 
@@ -145,12 +145,12 @@ def in_own_transaction(connection: Any) -> bool:
 
 
 def testcase_blocks(connection: Any) -> int:
-    """How many of the open `atomic()` blocks are a TestCase's."""
+    """Count the open `atomic()` blocks that belong to a TestCase."""
     return sum(block._from_testcase for block in connection.atomic_blocks)
 
 
 class _TransactionEnd:
-    """Stands in for the method that `atomic()` calls last, until the transaction has ended."""
+    """Replaces the method that `atomic()` calls last, to run callbacks when a transaction ends."""
 
     def __init__(self, connection: Any, method: str) -> None:
         self._connection, self._method = connection, method
@@ -167,7 +167,7 @@ class _TransactionEnd:
 
 
 def after_transaction(connection: Any, callback: Callable[[], object]) -> None:
-    """As `on_commit()`, but also after a rollback. A TestCase's own blocks do not count."""
+    """Call `callback` when the transaction commits or rolls back. A TestCase's does not count."""
     method = "savepoint_commit" if testcase_blocks(connection) else "set_autocommit"
     if not isinstance(getattr(connection, method), _TransactionEnd):
         setattr(connection, method, _TransactionEnd(connection, method))
@@ -189,7 +189,7 @@ def awaits_commit(connection: Any, hook: Callable[[], object]) -> bool:
 
 
 def clear_rollback_flag(connection: Any) -> bool:
-    """Returns whether it was set. Unlike `set_rollback()`, this works outside `atomic()` too."""
+    """Clear `needs_rollback`, even outside `atomic()`, and return whether it was set."""
     was_set, connection.needs_rollback = connection.needs_rollback, False
     return bool(was_set)
 
@@ -212,7 +212,7 @@ class SyncCalls:
 
 @contextmanager
 def untranslated() -> Iterator[None]:
-    """No catalogue is consulted. Unlike `override(None)`, it keeps the language of URLs."""
+    """Turn translation off. Unlike `override(None)`, this keeps the language prefix of URLs."""
     language, nothing = translation.get_language(), gettext.NullTranslations()
     vars(nothing)["to_language"] = lambda: language
     with translation.override(language):
@@ -221,12 +221,12 @@ def untranslated() -> Iterator[None]:
 
 
 def own_command_line() -> list[str]:
-    """The arguments that start this program again."""
+    """Return the arguments that start this program again."""
     return [os.fspath(each) for each in autoreload.get_child_arguments()]
 
 
 def changed_settings() -> tuple[str | None, dict[str, Any]]:
-    """The settings module, and what was set apart from it, as by `override_settings`."""
+    """Return the settings module's name, and the overridden settings that differ from it."""
     layers = [evaluated(settings)]
     while hasattr(layers[0], "default_settings"):
         layers.insert(0, layers[0].default_settings)
@@ -251,12 +251,12 @@ def owns_process(command: object) -> bool:
 
 
 def commit_hooks(connection: Any) -> list[Callable[[], object]]:
-    """What `on_commit()` was given in blocks that are open, or have ended well inside one."""
+    """Return the `on_commit()` hooks that will run if the open transaction commits."""
     return [hook for _, hook, _ in connection.run_on_commit]
 
 
 def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """From Python 3.14 on, asking evaluates annotations, which may name what is not imported."""
+    """Return a signature without failing, from Python 3.14 on, on an unresolvable annotation."""
     return inspect.signature(
         function, follow_wrapped=follow_wrapped, **_lenient("annotation_format")
     )

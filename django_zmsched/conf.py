@@ -1,4 +1,4 @@
-"""The ZMSCHED setting, read lazily so that `override_settings` works."""
+"""Reads the ZMSCHED setting, lazily so that `override_settings` works."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -130,7 +130,7 @@ def _on_change(setting: str, **kwargs: object) -> None:
 
 @cached
 def read() -> tuple[Settings, list[str]]:
-    """The usable settings, and what is wrong with the others."""
+    """Return the valid settings, and a list of what is wrong with the others."""
     given = getattr(django_settings, "ZMSCHED", {})
     if not isinstance(given, Mapping):
         return Settings(), [str(values.refuse("ZMSCHED", "a dict", given))]
@@ -145,7 +145,7 @@ def settings() -> Settings:
 
 
 def route(name: str) -> str | None:
-    """The queue that ROUTES gives a job."""
+    """Return the queue that ROUTES gives the job of this name, or None."""
     return next((q for pattern, q in settings().routes.items() if fnmatchcase(name, pattern)), None)
 
 

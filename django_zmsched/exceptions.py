@@ -52,7 +52,7 @@ class GiveUp(Exception):
 
 
 class Failed(GiveUp):
-    """A step has raised an error that it `throws`, or a child (its `job`) is dead or cancelled."""
+    """A workflow's step raised one of its `throws`, or its child `job` is dead or cancelled."""
 
     def __init__(self, error_type: str, error_message: str, job: Any = None) -> None:
         super().__init__(error_type, error_message)
@@ -63,11 +63,11 @@ class Failed(GiveUp):
 
 
 class Waiting(BaseException):
-    """Unwinds a handler whose job has to wait. Let it pass."""
+    """Unwinds a handler whose job has to wait. A handler must not swallow it."""
 
 
 class ProcessDied(Exception):
-    """An isolated job's process ended under it."""
+    """An isolated job's process ended while the job was running."""
 
 
 class MemoryExceeded(ProcessDied):

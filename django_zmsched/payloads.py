@@ -1,4 +1,4 @@
-"""JSON for arguments and results, with tags for the types that JSON lacks."""
+"""Encodes arguments and results as JSON, with tags for the types that JSON lacks."""
 
 import json
 import math
@@ -32,10 +32,10 @@ _TAGGED = {datetime, date, time, timedelta, Decimal, UUID}
 
 
 class Noted(dict[str, Any]):
-    """A payload or a dict inside one, with a note that only a handler's annotations can apply.
+    """A stored dict, with a note on how to rebuild its typed values (see `declare/notes.py`).
 
-    Release 1.1 reads it as a plain dict. If the note is `needed`, since the values would be wrong
-    without it, 1.1 cannot read it at all, and leaves the job to a newer replica.
+    Release 1.1 reads it as a plain dict. If the values would be wrong without the note, it is
+    `needed`: then 1.1 cannot read the dict at all, and leaves the job to a newer replica.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Noted(dict[str, Any]):
 
 
 class Misfit(Exception):
-    """A value cannot be stored, or does not fit its annotation. `why` is logged: quote no value."""
+    """Says why a value cannot be stored or loaded. `why` reaches logs, so it quotes no value."""
 
     def __init__(self, why: str, path: tuple[str | int, ...] = ()) -> None:
         self.why, self.path = why, path
@@ -62,7 +62,7 @@ class _Flattener:
 
     def __init__(self, room: float, *, with_notes: bool = True) -> None:
         self.room, self.with_notes = room, with_notes
-        #: The classes that it has stored as the ones that they extend.
+        #: These are the subclasses that were stored as their plain base types.
         self.subclasses: dict[type, None] = {}
 
     def _noted(self, value: Noted, depth: int) -> Any:
@@ -70,7 +70,7 @@ class _Flattener:
         if not (value.note and self.with_notes):
             return flat
         try:
-            # A note is a little deeper than the value that it is about.
+            # A note nests deeper than the value that it describes, so it gets twice the depth.
             note = _Flattener(math.inf).flatten(value.note, -MAX_DEPTH)
         except Misfit:
             raise Misfit("has a note that cannot be stored") from None
@@ -107,7 +107,7 @@ class _Flattener:
         return value
 
     def _with_every_value(self, value: "MultiValueDict[Any, Any]", depth: int) -> Any:
-        # The tag holds the last value of each key. That is part of the stored format.
+        # The stored format has each key's last value under the tag, and all values beside it.
         lists = self._container(dict(value.lists()), depth)
         last = [[key, self.flatten(each, depth + 1)] for key, each in value.items()]
         kind = "QueryDict" if isinstance(value, QueryDict) else "MultiValueDict"
@@ -136,7 +136,7 @@ class _Flattener:
 
 
 def _is_simple(value: object) -> bool:
-    """Most arguments are a few ids and short texts, which need no flattening."""
+    """Whether this is a small dict of integers and short texts, which needs no flattening."""
     if type(value) is not dict or len(value) > 20:
         return False
     for name, item in value.items():
@@ -159,7 +159,7 @@ def _unwrapped(value: Any) -> Any:
 
 @cache
 def _warn_of_lost_type(kind: type) -> None:
-    """Once for each class. A plain dict or list would not stand in for one of these."""
+    """Warn, once per class, if a named tuple or a dict with defaults is stored as a plain type."""
     lost = hasattr(kind, "_fields") or (issubclass(kind, dict) and hasattr(kind, "__missing__"))
     if lost and issubclass(kind, dict | tuple):
         plain = "dict" if issubclass(kind, dict) else "list"
@@ -206,7 +206,7 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "dict": dict,
-    # These two stand only around a whole result, or in its place.
+    # "typed" only ever wraps a whole result, and "missing" replaces one.
     "typed": lambda plain, note=None: plain,
     "missing": _missing,
 }
@@ -229,12 +229,12 @@ def _revive(found: dict[str, Any]) -> Any:
 
 
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-# Its `decode` takes twice as long over a small payload, in looking for blanks around it.
+# `raw_decode` is twice as fast as `decode` on a small payload, as it looks for no blanks.
 _parse = json.JSONDecoder(object_hook=_revive).raw_decode
 
 
 def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
-    """Messages name the place of a fault and never its value, since they reach logs."""
+    """Raise `InvalidPayload`, naming the fault's place but never its value, as it is logged."""
     steps = [repr(step[:40] if isinstance(step, str) else step) for step in path[:6]]
     where = "".join(f"[{step}]" if at else f" {step}" for at, step in enumerate(steps))
     raise InvalidPayload(f"{what}{where} {why}") from None
@@ -251,7 +251,7 @@ def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
 
 
 def encode_exactly(value: object, what: str) -> tuple[str, bool]:
-    """Return the same JSON, and whether it had no subclass in it. The caller must check those."""
+    """Return the JSON, and whether the value has no subclasses. The caller must check any."""
     if _is_simple(value):
         return _dumps(value), True
     flat = _flat(flattener := _Flattener(MAX_BYTES), value, what)
@@ -291,7 +291,7 @@ def decode(text: str) -> Any:
     except InvalidPayload:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-        # Only the parser's own messages are sure to quote nothing of the text.
+        # Other errors might quote the payload, so only the parser's own message is passed on.
         why = error if isinstance(error, json.JSONDecodeError) else type(error).__name__
         raise InvalidPayload(f"the JSON cannot be read ({why})") from None
 
@@ -302,5 +302,5 @@ def same(first: str, second: str) -> bool:
 
 
 def escaped(text: str) -> str:
-    """The same JSON in ASCII, which a database takes whatever its character set."""
+    """Return the same JSON in ASCII, which a database takes whatever its character set."""
     return text if text.isascii() else json.dumps(json.loads(text), separators=(",", ":"))

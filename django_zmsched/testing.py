@@ -17,7 +17,7 @@ __all__ = ["FakeClock", "drain", "enqueued"]
 
 
 class FakeClock:
-    """A clock that moves only when told to. While entered, it is the database's time too."""
+    """A clock that moves only when told to. In its `with` block, it is the database's time too."""
 
     def __init__(self, now: datetime | None = None) -> None:
         self._now = datetime.now(UTC) if now is None else values.instant(now, "now")
@@ -40,12 +40,12 @@ class FakeClock:
 
 
 def drain(*, on_error: OnError | None = None) -> int:
-    """Run the jobs that are due, and those that they enqueue, here. Returns how many ran."""
+    """Run due jobs, and those that they enqueue, in this thread. Returns how many ran."""
     return draining.drain(Observers(on_error))
 
 
 def enqueued(job: Any = None) -> list[Job]:
-    """The stored jobs, in any state and in the order enqueued: all, or of a job, task or name."""
+    """Return the stored jobs of any state, oldest first: all, or those of a job, task or name."""
     job = djangotasks.job_of(job) if djangotasks.function_of(job) else job
     jobs = db.rows(Job).order_by("id")
     if job is not None:

@@ -1,4 +1,4 @@
-"""A backend for `django.tasks`. It is built when a task is imported, so models load lazily."""
+"""A backend for `django.tasks`. It imports models late, since importing a task builds it."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class ZmschedBackend(BaseTaskBackend):
             job = db.rows(Job).get(pk=UUID(str(result_id)))
         except (ValueError, Job.DoesNotExist):
             raise TaskResultDoesNotExist(result_id) from None
-        # Looked up and never imported, so that a row cannot name just any function.
+        # The task is looked up, never imported, so that a row cannot name an arbitrary function.
         spec = registry.spec_named(job.name)
         if spec is None or not isinstance(adapter := spec.handler.adapter, TaskAdapter):
             raise TaskResultDoesNotExist(result_id)
@@ -79,7 +79,7 @@ class ZmschedBackend(BaseTaskBackend):
         return {"attempts": 1, **values.read_all(self.options, _OPTIONS, problems)}
 
     def declare_job(self, task: Task[Any, Any]) -> TaskJob:
-        """The registry's hook. A function is one job, however many tasks `using()` makes of it."""
+        """Return a task's job, for the registry. All tasks made of one function share one job."""
         if task.func not in (jobs := _jobs_by_function()):
             task = _as_declared(task)
             jobs.setdefault(task.func, TaskJob(task, self._job_options([]), type(self)))

@@ -1,4 +1,4 @@
-"""The names of `django.tasks`, which before Django 6 come from its backport."""
+"""Imports the names of `django.tasks`, which before Django 6 come from its backport."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Makes an ordinary job of a task."""
+"""Makes an ordinary job of a `django.tasks` task."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _running: ContextVar[TaskResult[Any, Any]] = ContextVar("zmsched_task")
 class TaskAdapter(Adapter):
     def __init__(self, task: Task[Any, Any]) -> None:
         self.task = task
-        # This is the outermost function's, since a decorator may supply some of the arguments.
+        # Check against the outermost decorator, since it may supply some of the arguments.
         self._signature = compat.signature(task.func, follow_wrapped=False)
 
     def check(self, arguments: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ class TaskJob(DeclaredJob):
         self.task, self._sender = task, sender
         own = {"name": task.module_path, "queue": task.queue_name, "priority": int(task.priority)}
         is_async = inspect.iscoroutinefunction(task.func)
-        # One setting covers every task, and an async one cannot have a transaction.
+        # The backend's `atomic` option applies to every task, but an async one cannot honour it.
         options = {**options, **own, **({"atomic": False} if is_async else {})}
         super().__init__(self._async_function() if is_async else self._sync_function(), options)
         self._function.__module__ = task.func.__module__
@@ -72,7 +72,7 @@ class TaskJob(DeclaredJob):
 
     @contextmanager
     def _signalled(self, ctx: JobContext) -> Iterator[None]:
-        """Outside the task's transaction, whose fate a receiver must neither share nor decide."""
+        """Send signals outside the task's transaction, which receivers must not join or break."""
         _running.set(result := self._start(ctx))
         try:
             yield
@@ -101,7 +101,7 @@ class TaskJob(DeclaredJob):
         try:
             job = changes.jobs().get(pk=ctx.job_id)
         except (OperationalError, InterfaceError):
-            # The query is ours, and must not cost a task that has not begun its only attempt.
+            # The task has not begun, so a failure of our own query must not spend its only attempt.
             raise Snooze(after=1) from None
         result = results.of(job, results.as_enqueued(self.task, job), payload)
         task_started.send_robust(self._sender, task_result=result)
@@ -110,7 +110,7 @@ class TaskJob(DeclaredJob):
     def _finish(
         self, ctx: JobContext, result: TaskResult[Any, Any], error: BaseException | None
     ) -> None:
-        """The framework's statuses are final, so an attempt that another follows sends nothing."""
+        """Send `task_finished`, unless another attempt follows: django.tasks takes it as final."""
         from ..execution import attempt
 
         if (outcome := attempt.final_outcome(execution_of(ctx), error)) is None:
@@ -134,7 +134,7 @@ def _call(result: TaskResult[Any, Any]) -> Any:
 
 
 def _why_unstorable(result: TaskResult[Any, Any]) -> str | None:
-    """Say why its value cannot be stored, which the worker finds out only after the signal."""
+    """Say why the return value cannot be stored, if so. The worker finds out after the signal."""
     try:
         payloads.encode(result.return_value, "the result")
     except InvalidPayload as error:

@@ -1,4 +1,4 @@
-"""Between a job's row and the framework's view of it."""
+"""Converts between a job's row and the `TaskResult` of `django.tasks`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _STATUSES = {
 
 
 def as_json(value: object) -> Any:
-    """What the framework accepts, as JSON gives it back: a key of 1 becomes "1"."""
+    """Return the value as `django.tasks` accepts it and JSON returns it: key 1 becomes "1"."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
@@ -46,7 +46,8 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
-    # Each by itself: a queue may have left the settings, or the job was enqueued by name.
+    # Each option is tried alone, since the task may refuse one: a queue may have left the settings,
+    # or the job may have been enqueued by name.
     changed: dict[str, Any] = {
         "backend": job.options.others.get("backend"),
         "queue_name": None if job.queue == task.queue_name else job.queue,
@@ -61,12 +62,12 @@ def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
 
 def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult[Any, Any]:
     status = _STATUSES[job.state]
-    if job.state == "running" and job.started_at is None:  # A relay has it.
+    if job.state == "running" and job.started_at is None:  # A relay has yet to publish it.
         status = TaskResultStatus.READY
     if job.result_json == PENDING:
         status = TaskResultStatus.RUNNING
     failures = [each for each in job.history if each.keys() >= _OF_A_FAILURE]
-    # A replay starts the count again, and a long history loses its beginning.
+    # Only failures since the last replay count. A long history may have lost the earliest.
     failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
     errors = [
         TaskError(exception_class_path=each["class_path"], traceback=each["traceback"])
@@ -79,12 +80,12 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
         status = TaskResultStatus.FAILED
         errors.append(lack_of_result(lacking))
     tries = [(each["replica"], each["started_at"]) for each in failures]
-    # A timeout is recorded while its attempt still runs.
+    # A timed-out attempt is among the failures already, even if it is still running.
     running = status == TaskResultStatus.RUNNING and not job.finished
     running = running and job.timed_out_token != job.token
     if running or job.state == "done":
         tries.append((job.replica, job.started_at))
-    # The framework counts attempts by this list.
+    # `django.tasks` counts attempts by this list's length, so unknown workers are padded with "".
     workers = [""] * (job.attempts + running - len(tries)) + [replica for replica, _ in tries]
     args, kwargs = arguments(payload)
     result: TaskResult[Any, Any] = TaskResult(
@@ -111,5 +112,5 @@ def lack_of_result(why: str) -> TaskError:
 
 def update(result: TaskResult[Any, Any], **fields: object) -> TaskResult[Any, Any]:
     for name, value in fields.items():
-        object.__setattr__(result, name, value)  # It is frozen; the framework does the same.
+        object.__setattr__(result, name, value)  # It is frozen. django.tasks does this too.
     return result

@@ -1,4 +1,4 @@
-"""What the running code is a part of."""
+"""Tracks the handler, the correlation id and the actor that the running code works for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Protocol
 
 
 class HandlerContext(Protocol):
-    """The part of a `JobContext` or a `ScheduleContext` that the layers below them use."""
+    """The part of a `JobContext` or a `ScheduleContext` that lower layers need."""
 
     @property
     def correlation_id(self) -> str: ...

@@ -1,12 +1,10 @@
-"""Optional dependencies."""
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
 def required(extra: str, feature: str) -> Iterator[None]:
-    """Around the imports of an optional library, so that its absence says what to install."""
+    """Wrap the imports of an optional library, so that its absence says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:

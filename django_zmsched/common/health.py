@@ -1,4 +1,4 @@
-"""What can be wrong with a replica. Every part reports it through one method, `problems()`."""
+"""Describes what can be wrong with a replica. Each part reports it through `problems()`."""
 
 import math
 import time
@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 
 class Severity(IntEnum):
-    #: A restart would not help, as when a broker is down. The admin and `status` show it.
+    #: The cause is outside, such as a broker that is down, so only the admin and `status` show it.
     OUTSIDE = 1
-    #: Its work has made no progress for a lease. From here on, /livez fails.
+    #: Some work has made no progress for a lease's length. At this level and above, /livez fails.
     STALLED = 2
-    #: One of our threads is blocked. From here on, a supervisor replaces the process.
+    #: One of our threads is blocked. At this level and above, a supervisor replaces the process.
     HUNG = 3
-    #: A handler still runs, a grace after its timeout.
+    #: A handler is still running after its timeout and the grace period.
     STUCK = 4
 
 
@@ -23,16 +23,16 @@ class Problem(NamedTuple):
 
 
 def hang_limit(lease: float) -> float:
-    """How long one step of ours may take before it is said to hang."""
+    """Return how many seconds one step of our own may take before it counts as hung."""
     return max(lease, 5)
 
 
 class Streak:
-    """A run of failures of some work. The thread that does the work reports, and any may ask."""
+    """Tracks consecutive failures of some work. One thread reports them, and any thread may ask."""
 
     def __init__(self, lease: float) -> None:
         self._lease = lease
-        #: When the present run of failures began, when the last one was, and what it said.
+        #: This holds the times of the first and the latest failure, and the latest one's message.
         self._failures: tuple[float, float, str] | None = None
 
     def ended(self) -> None:
@@ -43,7 +43,7 @@ class Streak:
         self._failures = earlier[0] if earlier else now, now, why
 
     def lasting(self, not_before: float = -math.inf) -> str | None:
-        """Say why, if the work has failed for a lease. Time before `not_before` is excused."""
+        """Return the last error if the work has failed for a lease after `not_before`."""
         if failures := self._recent():
             since, _, why = failures
             if time.monotonic() - max(since, not_before) > self._lease:
@@ -51,7 +51,7 @@ class Streak:
         return None
 
     def _recent(self) -> tuple[float, float, str] | None:
-        """Work that has not been tried for long is no longer wanted."""
+        """Return the failures, unless the last is so old that the work is no longer tried."""
         failures = self._failures
         if failures and time.monotonic() - failures[1] < 2 * hang_limit(self._lease):
             return failures

@@ -7,17 +7,18 @@ _last = 0
 
 
 def new() -> str:
-    """A version 7 UUID, in hex. Those of one process ascend, so ties run in the order enqueued."""
+    """Return a version 7 UUID in hex. They ascend within a process, so tied jobs run in order."""
     global _last
     with _lock:
-        # Milliseconds, and below them twelve bits that count within one.
+        # A tick is milliseconds, followed by twelve bits that count within the millisecond.
         _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
     digits = tick.to_bytes(8).hex()
-    return f"{digits[1:13]}7{digits[13:]}8{os.urandom(8).hex()[1:]}"  # 8 is the variant.
+    # The 7 is the UUID's version, and the 8 its variant.
+    return f"{digits[1:13]}7{digits[13:]}8{os.urandom(8).hex()[1:]}"
 
 
 def _after_fork() -> None:
-    """Another thread may have held the lock, and does not exist in the child."""
+    """Replace the lock in a forked child, where the thread that held it does not exist."""
     global _lock
     _lock = threading.Lock()
 

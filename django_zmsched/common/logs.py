@@ -1,4 +1,4 @@
-"""Our logger. Record factories, filters and handlers are users' code, so any of them may raise."""
+"""Provides our logger, which survives errors in users' record factories, filters and handlers."""
 
 import logging
 import threading
@@ -9,13 +9,13 @@ _FIELDS = "zmsched_fields"
 
 
 def interrupts_main_thread(error: BaseException) -> bool:
-    """Ctrl-C is the one error of users' code that we pass on."""
+    """Whether this is Ctrl-C in the main thread, the one error in users' code that we pass on."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     return in_main_thread and isinstance(error, KeyboardInterrupt)
 
 
 class _Logger(logging.LoggerAdapter[logging.Logger]):
-    """It never raises."""
+    """A logger that writes to stderr, instead of raising, when logging itself fails."""
 
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
         fields = options.pop("extra", None)
@@ -34,13 +34,13 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
 
 
 def _unpack_fields(record: logging.LogRecord) -> bool:
-    """Set our fields last. As `extra`, one that a record factory has set too would raise."""
+    """Copy our fields onto the record. As `extra`, they would raise if a factory set them too."""
     vars(record).update(vars(record).pop(_FIELDS, None) or ())
     return True
 
 
 class LoggedJob(Protocol):
-    """A job's row or its claim."""
+    """The fields that `log_job` needs, which both a job's row and its claim have."""
 
     @property
     def id(self) -> object: ...
@@ -53,7 +53,7 @@ class LoggedJob(Protocol):
 
 
 def log_job(level: int, job: LoggedJob, what: str) -> None:
-    """Log a line about a job whose handler is not running, so that there is no context."""
+    """Log a line about a job whose handler is not running, with the job's ids as extra fields."""
     if logger.isEnabledFor(level):
         fields = {"task_name": job.name, "job_id": str(job.id), "dedupe_key": job.dedupe_key}
         fields["correlation_id"] = job.correlation_id or str(job.id)

@@ -1,4 +1,4 @@
-"""Signals and standard input, for a process of ours in which handlers may start others."""
+"""Keeps our signal handlers and standard input away from the processes that handlers start."""
 
 import os
 import signal
@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-#: The handlers that ours have replaced, which a forked child gets back.
+#: These are the signal handlers that ours have replaced. A forked child gets them back.
 _before_ours: dict[signal.Signals, Any] = {}
 _forking = threading.local()
 
 
 def _hold_signals() -> None:
-    # Or a child that is terminated in its first instant would take the signal with our handler.
+    """Block signals during a fork, so that none reaches our handler in the new child."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_before_ours))
 
 
@@ -22,7 +22,7 @@ def _release_signals() -> None:
 
 
 def _restore_handlers() -> None:
-    """Ours only ask us to stop, so with them `Process.terminate()` would do nothing."""
+    """Give a forked child the earlier handlers, since ours would make `terminate()` do nothing."""
     while _before_ours:
         signal.signal(*_before_ours.popitem())
     _release_signals()
@@ -47,7 +47,10 @@ def handling(numbers: Iterable[signal.Signals], handler: Callable[..., object]) 
 
 
 def take_stdin() -> int:
-    """Or a handler's subprocess would wait on it for its input, and eat what we are told."""
+    """Return a private copy of stdin, and put /dev/null in its place.
+
+    Otherwise a handler's subprocess could block on stdin, and swallow the orders sent to us there.
+    """
     taken = os.dup(0)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class SortedSpool(Generic[T]):
-    """Sorts any number of items in flat memory. Equal keys keep the order in which they came."""
+    """Sorts any number of items in constant memory. Equal keys keep their order of arrival."""
 
     def __init__(self) -> None:
         self._file: sqlite3.Connection | None = None
@@ -16,7 +16,7 @@ class SortedSpool(Generic[T]):
         if not (rows := [(key, pickle.dumps(item)) for key, item in keyed]):
             return
         if self._file is None:
-            # With no name it is private, stays in memory while it is small, and goes when closed.
+            # An unnamed database is private, stays in memory while small, and is deleted on close.
             self._file = sqlite3.connect("")
             self._file.execute("CREATE TABLE items (key, item)")
         self._file.executemany("INSERT INTO items VALUES (?, ?)", rows)

@@ -1,4 +1,4 @@
-"""How our threads are started. All are daemons: a stuck handler must not keep the process alive."""
+"""Starts our threads. All are daemons, so that a stuck handler cannot keep the process alive."""
 
 import threading
 import time
@@ -10,7 +10,7 @@ from .logs import logger
 
 
 def keep_running(name: str, body: Callable[..., object], *args: object) -> threading.Thread:
-    """Call `body` in a new thread. Whatever it raises, it is started afresh, until it returns."""
+    """Call `body` in a new thread, and call it again after any error, until it returns."""
 
     def run() -> None:
         pause = 0.05
@@ -27,7 +27,7 @@ def keep_running(name: str, body: Callable[..., object], *args: object) -> threa
 
 
 def run_once(name: str, function: Callable[..., object], *args: object) -> threading.Thread:
-    """Call it in a new thread, which leaves no database connection open."""
+    """Call `function` in a new thread, and close that thread's database connections afterwards."""
 
     def run() -> None:
         try:

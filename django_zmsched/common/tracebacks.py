@@ -1,4 +1,4 @@
-"""Tracebacks as Python prints them. When many jobs fail alike, their frames are formatted once."""
+"""Formats tracebacks as Python does, but caches the frames, since many jobs may fail alike."""
 
 import traceback
 from types import TracebackType
@@ -8,7 +8,7 @@ _MOST_KEPT = 256
 
 
 class _Frames(traceback.StackSummary):
-    """Holds lines that are formatted already."""
+    """A stack summary whose lines are already formatted."""
 
     def format(self, **options: Any) -> list[Any]:
         return list(self)

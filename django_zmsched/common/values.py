@@ -1,4 +1,4 @@
-"""Readers for the values that options take. Each names the option at fault."""
+"""Reads and checks the values of options. In each reader, `what` names the option for errors."""
 
 import difflib
 import re
@@ -24,7 +24,7 @@ def refuse(what: str, wanted: str, value: object) -> InvalidOption:
 
 
 def span(value: object, what: str) -> timedelta:
-    """A duration that may be zero."""
+    """Read a duration that may be zero."""
     if isinstance(value, bool) or not isinstance(value, timedelta | int | float):
         raise refuse(what, "a timedelta or a number of seconds", value)
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
@@ -45,7 +45,7 @@ def seconds(value: object, what: str) -> float:
 
 
 def pause(value: object, what: str) -> float:
-    """As `seconds`, but it may be 0."""
+    """Read a duration that may be zero, and return it in seconds."""
     return span(value, what).total_seconds()
 
 
@@ -78,7 +78,7 @@ def key(value: object, what: str) -> str:
 
 
 def name(value: object, what: str, longest: int = 200) -> str:
-    """An identifier that goes into logs and pages: one line, blanks around it dropped."""
+    """Read a name for logs and pages: one printable line, stripped of surrounding blanks."""
     if isinstance(value, str) and not value.strip():
         raise InvalidOption(f"{what} cannot be empty")
     read = text(value.strip() if isinstance(value, str) else value, what, longest)
@@ -175,5 +175,5 @@ def read_all(
 
 
 def ascii_only(text: str) -> str:
-    """For a column that must be written even where the character set lacks some characters."""
+    """Escape non-ASCII characters and drop NUL, so that any database can store the text."""
     return text.replace("\x00", "").encode("ascii", "backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""One thread that keeps deadlines. It never touches the database, so nothing can hold it up."""
+"""Enforces deadlines from one thread, which never uses the database and so is never held up."""
 
 import math
 import threading
@@ -36,19 +36,19 @@ class Alarm:
         self._deadline = clocks.elapsed(self._clock) + self._seconds - spent
 
     def cancel(self) -> None:
-        """Once this returns, `ring` has either finished or will never be called."""
+        """Cancel the alarm. Once this returns, `ring` has finished or will never be called."""
         with _lock:
             _alarms.discard(self)
 
     def ring_if_due(self) -> None:
-        """For a thread that must not outrun the watchdog, as after a freeze."""
+        """Ring if overdue. A thread calls this so as not to outrun the watchdog after a freeze."""
         with _lock:
             if self in _alarms and clocks.elapsed(self._clock) >= self._deadline:
                 _alarms.discard(self)
                 self._ring()
 
     def _left(self) -> float:
-        """Real seconds until it is worth looking again. An injected clock can jump at any time."""
+        """Return the real seconds until the next look. An injected clock may jump, so poll it."""
         return self._deadline - time.monotonic() if self._clock is clocks.SYSTEM else 0.005
 
 

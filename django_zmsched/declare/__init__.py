@@ -1,1 +1,1 @@
-"""What users declare, read and checked. It works before Django is set up."""
+"""Reads and checks the jobs and schedules that users declare. It needs no Django set-up."""

@@ -1,7 +1,7 @@
-"""All that another library's tasks may change about jobs. The core has no other hook for them.
+"""Defines all that another library's tasks may change about jobs. The core has no other hook.
 
-An `Adapter` has the rules of one task. A `Library` finds its tasks, and follows a worker's life.
-`contrib.celery` has both, and the backend for `django.tasks` has an adapter.
+An `Adapter` has the rules of one task. A `Library` finds its tasks, and is told when a worker
+starts and stops. `contrib.celery` has both, and the backend for `django.tasks` has an adapter.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +14,7 @@ from .stored_options import StoredOptions
 
 
 class Revision(NamedTuple):
-    """What a job is to be in its next run. A retry with a revision is granted one more attempt."""
+    """New arguments and options for a job's next run. A retry with them gets an extra attempt."""
 
     payload_json: str
     queue: str
@@ -24,35 +24,35 @@ class Revision(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerPool:
-    """The worker that another library would run its tasks in. Their jobs follow its rules.
+    """Describes another library's worker, such as Celery's, for its tasks' jobs to imitate.
 
-    They have slots of their own. A child outlives their failures, and an abort makes it exit.
+    They get their own slots. A child process survives a task's failure, and exits on an abort.
     """
 
     size: int
     #: A child is replaced once it has run so many jobs, or uses more kilobytes than this.
     jobs_per_child: int | None = None
     kilobytes_per_child: int | None = None
-    #: For the banner: whose tasks these are, and the queues that its worker would serve unasked.
+    #: The start-up banner shows the library's name, and the queues its worker serves by default.
     library: str = ""
     usual_queues: frozenset[str] = frozenset()
 
 
 class Adapter:
-    """These defaults are the rules of an ordinary job.
+    """Holds the rules for one task of another library. The defaults are an ordinary job's.
 
     An adapter may also keep options in `StoredOptions.others`, and give a job a `task_id`.
     """
 
-    #: The worker whose size and child processes the task keeps to.
+    #: The task keeps to this worker's size and to its rules for child processes.
     pool: WorkerPool | None = None
-    #: Whether a run whose process dies is a setback, and so spends no attempt.
+    #: Whether a job whose process dies is run again without spending an attempt.
     outlives_process = False
     #: Whether the task's schedules fire even while their last job is unfinished.
     overlaps = False
-    #: Whether its schedules may have intervals above `LONGEST_INTERVAL`.
+    #: Whether the task's schedules may have intervals above `LONGEST_INTERVAL`.
     takes_any_interval = False
-    #: It is entered with the context, like a middleware's `around` and inside all of those.
+    #: This wraps the handler's call, like a middleware's `around` and inside all of those.
     around: Callable[[Any], AbstractContextManager[object]] | None = None
 
     def decode(self, payload_json: str) -> Any:
@@ -70,7 +70,7 @@ class Adapter:
         return None
 
     def starts_paused(self, schedule: str) -> bool:
-        """Whether another scheduler had turned this schedule off. Only a new row asks."""
+        """Whether another scheduler had turned this schedule off. Asked when its row is created."""
         return False
 
 
@@ -79,19 +79,19 @@ UNADAPTED = Adapter()
 
 class Library(Protocol):
     def declarations(self, warnings: list[str], *, thorough: bool) -> Iterable[object]:
-        """Return its jobs, and add to `warnings` what it cannot honour.
+        """Return the library's jobs, and add to `warnings` what cannot be honoured.
 
-        If `thorough`, it imports all that its own worker would, which a web process has no use for.
+        If `thorough`, import all that the library's own worker would. A web process need not.
         """
 
     def worker_initializes(self, *, isolated: bool) -> None:
-        """Run the set-up that may still declare jobs. `isolated` says that this is a child."""
+        """Run the set-up that may still declare jobs. `isolated` is true in a child process."""
 
     def worker_starts(self) -> None:
-        """It initializes first if that was left out, as it is for a `Worker` in a program."""
+        """Run the start-up hooks, after `worker_initializes` if nobody has called that yet."""
 
     def worker_winds_down(self) -> None:
-        """The worker takes no more jobs, and some may still be running."""
+        """Tell the library that the worker takes no more jobs. Some may still be running."""
 
     def worker_stops(self) -> None: ...
 

@@ -15,7 +15,7 @@ def _jittered(seconds: float) -> float:
 
 @dataclass(frozen=True)
 class Exponential:
-    """Wait `base` after the first attempt and double it each time, give or take 25%, to `cap`."""
+    """Wait `base` after the first attempt, doubling each time up to `cap`, give or take 25%."""
 
     base: Duration = 15
     cap: Duration = 3600
@@ -44,7 +44,7 @@ class Fixed:
 def read(value: object, what: str) -> Backoff:
     if not callable(value) or isinstance(value, type):
         raise values.refuse(what, "Exponential(), Fixed(...) or a function of the attempt", value)
-    # Their arguments are checked here, so that `check` reports them instead of an import failing.
+    # A trial call checks the delays, so that `check` reports a bad one and no import fails.
     if isinstance(value, Exponential):
         value(1)
     elif isinstance(value, Fixed):

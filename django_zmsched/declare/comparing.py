@@ -1,4 +1,4 @@
-"""Finds where a value that came back differs from the one that was sent, in type or in value."""
+"""Finds where a value differs, in type or in content, after being stored and read back."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -20,18 +20,18 @@ from .hints import STORABLE, base_of, is_a, is_dataclass, is_model, real
 
 Place = str | int
 _State = dict[str, Any]
-#: Says of an instance of a subclass whether the plain value that it equals will do.
+#: A waiver says whether an instance of a subclass may come back as the plain value that it equals.
 Waiver = Callable[[Any], bool]
 _ABSENT = object()
 _SCALARS = frozenset({str, int, float, bool})
-#: Libraries hand out subclasses of these in their place, as numpy and pendulum do.
+#: A subclass of these may always come back plain, since numpy and pendulum hand out subclasses.
 _QUANTITIES = (float, Decimal, UUID, date, time, timedelta)
-#: The flag of a class that is written in C, and so may hold more than its attributes.
+#: This type flag marks a class written in C, which may have state beyond its attributes.
 _IMMUTABLE_TYPE = 1 << 8
 
 
 class Allow(IntEnum):
-    """What may change on the way. Each level allows what those before it do."""
+    """Says how much a value may change by being stored. Each level includes the lower ones."""
 
     NOTHING = 0
     #: A tuple may come back as a list, and a few subclasses as the plain values that they equal.
@@ -43,7 +43,7 @@ class Allow(IntEnum):
 @dataclass(frozen=True)
 class Difference:
     path: tuple[Place, ...]
-    #: It names types and never a value, since it reaches logs.
+    #: This text names types and never a value, since it reaches logs.
     why: str
 
 
@@ -62,7 +62,7 @@ def difference(sent: Any, back: Any, allow: Allow, waiver: Waiver = nothing) -> 
 class _Comparison:
     def __init__(self, waiver: Waiver) -> None:
         self._waiver = waiver
-        #: Attributes that are not stored may refer to the object that has them.
+        #: The pairs being compared are tracked, since an attribute may refer back to its owner.
         self._open: set[tuple[int, int]] = set()
 
     def of(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
@@ -70,7 +70,7 @@ class _Comparison:
             return None
         sent = compat.evaluated(sent)
         if type(sent) is Noted and allow >= Allow.CONVERTED:
-            return None  # It comes from a stored payload, and its note says what it becomes.
+            return None  # A stored payload's note already says what this value becomes.
         if (pair := (id(sent), id(back))) in self._open:
             return None
         self._open.add(pair)
@@ -92,12 +92,12 @@ class _Comparison:
                 return self._of_contents(sent, back, allow)
         if allow >= Allow.CONVERTED and _is_plain(was):
             if was in (list, tuple) and is_a(now, tuple):
-                # A named tuple may have added its defaults.
+                # A named tuple may be longer than what was sent, by its default fields.
                 return self._of_items(sent, back[: len(sent)], allow)
             if was in (list, tuple) and now in (set, frozenset):
                 return None
             if is_dataclass(now) and isinstance(sent, dict):
-                # Its constructor may change any value, so only the loss of a type counts.
+                # The constructor may change any field's value, so only the loss of a type counts.
                 pairs = ((name, each, getattr(back, name, _ABSENT)) for name, each in sent.items())
                 equal = (p for p in pairs if not difference(p[1], p[2], allow, anything))
                 return self._first(equal, allow)
@@ -108,7 +108,7 @@ class _Comparison:
         return Difference((), f"is a {was.__name__}, but would come back as {now.__name__}")
 
     def _may_be_plain(self, sent: Any, now: type) -> bool:
-        """Whether it is of a subclass, and may come back as this plain type."""
+        """Whether `sent` is of a subclass that is allowed to come back as the plain type `now`."""
         was = _kind(sent)
         if was in STORABLE or now not in STORABLE:
             return False
@@ -178,7 +178,7 @@ class _Comparison:
         if len(sent) != len(back):
             return _RESIZED
         left = {each: each for each in back}
-        # Items that have an equal go first, so that no other takes its place.
+        # Items with an equal in `back` go first, so that no other item takes their match.
         for each in sorted(sent, key=lambda each: each not in left):
             found: Difference | None = _CHANGED
             for other in [left[each]] if each in left else list(left):
@@ -205,7 +205,7 @@ def _kind(value: Any) -> Any:
 
 
 def _is_ordinary_dict(kind: type) -> bool:
-    """Whether a plain dict can stand in for it. For one that fills in missing keys it cannot."""
+    """Whether a plain dict can replace this class, which it cannot if missing keys get filled."""
     return issubclass(kind, dict) and not hasattr(kind, "__missing__")
 
 
@@ -217,19 +217,19 @@ def _is_plain(kind: type) -> bool:
 
 def _are_equal(sent: Any, back: Any) -> bool:
     if isinstance(sent, datetime | time):
-        # `==` overlooks the zone. One without a key is kept as its offset.
+        # `==` ignores the zone, so its key is compared too. A zone without one has only its offset.
         readings = {(e.isoformat(), e.fold, getattr(e.tzinfo, "key", None)) for e in (sent, back)}
         return len(readings) == 1
     if isinstance(sent, Decimal):
         return str(sent) == str(back)
     try:
         return bool(sent == back)
-    except Exception:  # An array, say, has no one answer.
+    except Exception:  # `==` on a numpy array, for one, gives no single bool.
         return False
 
 
 def _state(value: Any) -> _State:
-    """Return its fields and other attributes, without what a cached property has kept."""
+    """Return an object's fields, slots and other attributes, but not its cached properties."""
     kind = type(value)
     slots = [name for base in kind.__mro__ for name in _slots(base)]
     names = [each.name for each in fields(value)] if is_dataclass(kind) else []
@@ -238,7 +238,7 @@ def _state(value: Any) -> _State:
 
 
 def _hidden(value: Any) -> Any:
-    """Return what pickle would keep of an object such as a BytesIO. Of a lock it keeps nothing."""
+    """Return the state that pickle sees in a C object such as a BytesIO, or None if it has none."""
     if any(base.__flags__ & _IMMUTABLE_TYPE for base in type(value).__mro__[:-1]):
         with suppress(Exception):
             return value.__reduce_ex__(4)[1:3]

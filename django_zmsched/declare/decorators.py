@@ -1,4 +1,4 @@
-"""`@cron` and `@interval`. They only record, and work before Django is set up."""
+"""Defines `@cron` and `@interval`. They only record options, so Django need not be set up."""
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import tzinfo
@@ -35,7 +35,7 @@ def cron(expression: str, **options: Unpack[ScheduleOptions]) -> Callable[[T], T
 
 
 def interval(every: Duration, **options: Unpack[ScheduleOptions]) -> Callable[[T], T]:
-    """Run a function, a method or a class's `run` again, `every` so long after each run ends."""
+    """Run a function, a method or a class's `run` repeatedly, with `every` between runs."""
     return _declare("@interval", Declaration("every", every, options))
 
 
@@ -44,7 +44,7 @@ def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:
         raise TypeError(f"{decorator} needs arguments: when to run, and runs=...")
 
     def record(target: T) -> T:
-        holder = djangotasks.function_of(target) or target  # A task itself is frozen.
+        holder = djangotasks.function_of(target) or target  # A django.tasks task is frozen.
         name = declaration.options.get("name") or getattr(holder, "__qualname__", holder)
         origin = origins.note("schedule", f"{name} ({declaration.trigger})", holder)
         setattr(holder, MARK, (declaration._replace(origin=origin), *vars(holder).get(MARK, ())))

@@ -20,7 +20,7 @@ def function_of(found: Any) -> Callable[..., Any] | None:
 
 
 def job_of(task: Any) -> DeclaredJob | None:
-    """A task of another backend has one too, since `using(backend=...)` can send it to ours."""
+    """Return a task's job, even if its backend is another: `using()` can still send it to ours."""
     backends = _framework(task).task_backends
     for alias in (task.backend, *backends):
         if declare := getattr(backends[alias], "declare_job", None):

@@ -1,4 +1,4 @@
-"""Turns a value into a plain form and a note, from which `loading` makes it again."""
+"""Turns a value into a plain form that JSON can hold, and a note. `loading` reverses this."""
 
 from collections import abc, defaultdict
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
 from .notes import NONE, Note
 
 Dumped = tuple[Any, Note]
-#: A model's field: its plain form, the note about it as a field, and whether nothing is lost.
+#: A pydantic field is dumped as its plain form, a note about it, and whether nothing was lost.
 _Field = tuple[Any, Note, bool]
-#: How a union's member is chosen: whether plain values must be as annotated, and what may change.
+#: `_choose` tries a union's members with each of these (exact, allow) pairs, strictest first.
 _PASSES = (
     (True, Allow.NOTHING),
     (True, Allow.PLAINER),
@@ -31,25 +31,25 @@ _PASSES = (
 
 
 class Dumper:
-    """Dumps the values of one payload. It promises nothing, since `roundtrip` checks the outcome.
+    """Dumps the values of one payload. `roundtrip` then checks that they come back the same.
 
-    What is not as annotated is left as it is, for `payloads` to take or to refuse.
+    A value that does not match its annotation is left as it is, for `payloads` to take or refuse.
     """
 
     def __init__(self, waiver: Waiver, *, careful: bool, converts: bool = True) -> None:
         self.waiver = waiver
-        #: Whether each dataclass is tried with its constructor. Few need that, and it is slow.
+        #: Whether to test each dataclass against its constructor, which is slow and rarely needed.
         self._careful = careful
-        #: Whether a plain value may become the object that it describes.
+        #: Whether a plain value, such as a dict, may come back as its annotated class.
         self._converts = converts
-        #: Whether a reader that ignores the notes would get other values.
+        #: This becomes true if a reader that ignores the notes would get wrong values.
         self.needs_notes = False
 
     def dump(self, value: Any, hint: Any) -> Dumped:
         if not need(hint):
             return value, NONE
         if type(value := compat.evaluated(value)) is Noted and self._converts:
-            # It comes from a stored payload, so it has been dumped before.
+            # A `Noted` comes from a stored payload, so it has been dumped already.
             if not is_plain(value):
                 raise Misfit("is part of a stored payload, so only plain values can be put in it")
             return value, NONE
@@ -71,7 +71,7 @@ class Dumper:
         if not self._converts and _would_convert(value, kind) and is_plain(value, anything):
             return value, {notes.AS_IS: True}
         if hints.is_model(kind) and is_a(own, dict) and not is_plain(value):
-            # Only the model can say what becomes of the objects in it.
+            # The dict holds objects, and only the model's validation can say what they become.
             try:
                 model = kind.model_validate(notes.copied(value))
             except Exception:
@@ -98,7 +98,7 @@ class Dumper:
         if is_set or (takes_items and is_a(own, list | tuple)):
             of_items = hints.items_of(base, args, len(value))
             items = list(map(self._part, value, of_items, range(len(value))))
-            if is_set:  # Sorted, so that `replace` sees equal sets as equal arguments.
+            if is_set:  # A set is sorted, so that `replace` sees equal sets as equal arguments.
                 items.sort(key=lambda each: (repr(each[0]), repr(each[1])))
             note = notes.gathered((at, each[1]) for at, each in enumerate(items))
             if is_set and (own is frozenset) != (base is frozenset) and own in (set, frozenset):
@@ -124,7 +124,7 @@ class Dumper:
         return plain, {**note, notes.KEYS: keys} if keys else note
 
     def _key(self, key: Any, hint: Any) -> tuple[Any, Dumped | None]:
-        """Return its text, and its plain form too if the text does not give it back."""
+        """Return a dict key's text, and also the dumped key if the text alone cannot restore it."""
         if type(key) is str or hints.is_open(parts(hint)[0]):
             return key, None
         with suppress(Misfit, ValueError):
@@ -154,7 +154,7 @@ class Dumper:
         return plain, {**note, **check, notes.MEMBER: hints.label(member)}
 
     def _choose(self, value: Any, members: list[Any]) -> tuple[Any, Dumped]:
-        """Return the member that gives the value back best, or None, and the value dumped by it."""
+        """Return the union's member that restores the value best, or None, and the dumped value."""
         members = sorted(loading.in_order(members), key=lambda m: parts(m)[0] is not type(value))
         dumped: dict[int, Dumped] = {}
         refusals: dict[int, Misfit] = {}
@@ -172,7 +172,7 @@ class Dumper:
                     return member, dumped[at]
         if refusals:
             raise refusals[min(refusals)]
-        # The round trip will say what is wrong, and says it best for the value's own class.
+        # No member fits. The value's own class lets `roundtrip` give the clearest refusal.
         if parts(members[0])[0] is type(value) and not isinstance(value, list | dict):
             return members[0], dumped[0]
         return None, (value, NONE)
@@ -195,7 +195,7 @@ class Dumper:
         has_code = hints.has_own_constructor(type(value))
         if not (has_code or self._careful):
             return plain, note
-        # Its constructor may scale a price or read the clock, which must not happen a second time.
+        # A constructor may scale a price or read the clock, which must not happen again on loading.
         kept = plain, {**note, notes.KEPT: list(fields)}
         bare = plain, {**note, notes.BARE: True}
         try:
@@ -242,16 +242,17 @@ class Dumper:
         *,
         in_place: bool,
     ) -> Dumped:
-        """Add to a model's JSON, which gives `back`, what is needed to give the model.
+        """Return a model's JSON and a note that together restore it. The JSON alone gives `back`.
 
-        A field that the JSON changes is stored `in_place` if the validators take that, since an
-        edit then meets its only copy.
+        With `in_place`, a field that the JSON would change is replaced there, not copied to the
+        note, so that someone who edits the payload edits its only copy. The validators may refuse
+        that.
         """
         kind: Any = type(model)
         read = pydantics.values_of(back)
         note = pydantics.note_set_fields(model, back)
         for name, each in pydantics.values_of(model).items():
-            # A field may be excluded so that it is never stored.
+            # An excluded field is skipped, since the user may not want it stored at all.
             if pydantics.is_excluded(kind, name):
                 continue
             differs = name not in read or difference(each, read[name], Allow.PLAINER, self.waiver)
@@ -298,18 +299,18 @@ class Dumper:
 
 
 def is_plain(value: Any, waiver: Waiver = nothing) -> bool:
-    """Whether it can be stored without an annotation."""
+    """Whether the value can be stored and read back without an annotation."""
     return _gives_back(value, (value, NONE), Any, Allow.PLAINER, waiver)
 
 
 def _would_convert(value: Any, kind: Any) -> bool:
-    """Whether this class would be made of a value that is not yet of it."""
+    """Whether loading would turn this value into a `kind`, which it is not yet."""
     is_made = is_a(kind, Enum | tuple) or hints.is_model(kind) or hints.is_dataclass(kind)
     return kind is Literal or ((is_made or kind in SETS) and not isinstance(value, kind))
 
 
 def _stored(dumped: Dumped) -> Dumped:
-    """Return it as a reader would find it."""
+    """Return a dumped value as it is after being encoded as JSON and decoded again."""
     try:
         text = payloads.encode_exactly(Noted({"": dumped[0]}, dumped[1]), "")[0]
         whole, note = notes.detached(payloads.decode(text), NONE)
@@ -319,7 +320,7 @@ def _stored(dumped: Dumped) -> Dumped:
 
 
 def _back(dumped: Dumped, hint: Any, *, exact: bool = False) -> Any:
-    """Return what a reader would make of it."""
+    """Return the value that a worker would load from this dumped one."""
     plain, note = _stored(dumped)
     return loading.load(plain, hint, note, exact=exact)
 

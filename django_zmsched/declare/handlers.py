@@ -1,4 +1,4 @@
-"""A user's callable, and how arguments stored by name fit it."""
+"""Describes a user's function, and fits to it the arguments that are stored by name."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -29,16 +29,16 @@ class Handler:
     takes_context: bool
     positional: tuple[str, ...]
     required: frozenset[str]
-    #: None when the handler takes **kwargs.
+    #: The names that the handler accepts, or None if it takes **kwargs.
     accepted: frozenset[str] | None
     defaults: Mapping[str, Any]
-    #: The signature of a decorator around it, which may read, add or drop arguments.
+    #: The signature of a decorator around the function, which may read, add or drop arguments.
     wrapper: inspect.Signature | None = None
     adapter: Adapter = UNADAPTED
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, unbound: bool = False) -> "Handler":
-        """With `unbound`, the function is a method and its first parameter is `self`."""
+        """Describe a function. With `unbound` it is a method, whose `self` is left out."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidOption("a generator cannot be a handler: calling it would run nothing")
         try:
@@ -78,7 +78,10 @@ class Handler:
         )
 
     def _behind(self, wrapper: inspect.Signature, unbound: bool) -> "Handler":
-        """Only the decorator says what is required. The function names what goes into `*args`."""
+        """Return this handler as seen through a decorator that has the signature `wrapper`.
+
+        The decorator says what is required. The function inside names what goes into `*args`.
+        """
         parameters = list(wrapper.parameters.values())
 
         def drop_first() -> None:
@@ -122,37 +125,37 @@ class Handler:
         return named | kwargs
 
     def take_positional(self, arguments: dict[str, Any], count: int) -> list[Any]:
-        """Remove the first `count`, for a decorator to see them as the enqueuer gave them."""
+        """Pop the first `count` arguments, to pass them by position as the enqueuer did."""
         names = takewhile(arguments.__contains__, self.positional[:count])
         return [arguments.pop(name) for name in names]
 
     @cached_property
     def annotations(self) -> dict[str, Any]:
-        """Read on first use, since an annotation may name a class that is defined further down."""
+        """The parameters' annotations, read late since they may name classes defined later."""
         return hints.of_parameters(self.function)
 
     @cached_property
     def shapes(self) -> dict[str, Any]:
-        """The annotations, or an empty dict if none of them needs anything."""
+        """The annotations to convert arguments by, or an empty dict if plain JSON serves all."""
         return self.annotations if any(map(hints.need, self.annotations.values())) else {}
 
     @cached_property
     def returns(self) -> Any:
-        """The annotation of its result."""
+        """The function's return annotation."""
         return hints.of_result(self.function)
 
     @property
     def returns_nothing(self) -> bool:
-        """Whether it is annotated `-> None`."""
+        """Whether the function is annotated `-> None`."""
         return self.returns is NoneType
 
     @property
     def is_adapted(self) -> bool:
-        """Whether it runs a task of another framework, which has its own rules for values."""
+        """Whether the handler runs another library's task, which has its own rules for values."""
         return self.adapter is not UNADAPTED
 
     def encode(self, job: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Return the arguments' text, and whether they fit annotations that will be followed."""
+        """Return the arguments as JSON, and whether they have `shapes` and all fit them."""
         if self.is_adapted:
             return payloads.encode(arguments, "argument"), False
         if not self.shapes:
@@ -193,10 +196,11 @@ def _starts_with_context(parameters: list[_Parameter]) -> bool:
 
 
 def _outermost_decorator(function: Any) -> inspect.Signature | None:
-    """Its own signature. Those that are known to pass a call on as it is are looked through."""
+    """Return the signature of the outermost decorator that may change a call, or None."""
     while hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
         code = getattr(function, "__code__", None)
-        # `transaction.atomic` and its like are contextlib's. `functools.cache` has no code.
+        # These two pass a call on as it is: contextlib's wrappers, such as `transaction.atomic`,
+        # and those without code, such as `functools.cache`.
         if code is not None and code.co_filename != _CONTEXTLIB:
             return compat.signature(function, follow_wrapped=False)
         function = function.__wrapped__

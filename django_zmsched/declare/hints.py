@@ -35,24 +35,24 @@ STORABLE = (
     *(bool, int, float, str, Decimal, UUID, datetime, date, time, timedelta),
     *(list, tuple, set, frozenset, dict),
 )
-#: Stands for the parameter that takes `**kwargs`.
+#: This key holds the annotation of `**kwargs`, among those of the named parameters.
 OTHERS = "**"
-#: A generic alias can name itself with ever longer arguments, so a search needs an end.
+#: `need` stops after so many types, since a generic alias can nest itself without end.
 _MOST_VISITED = 2000
 
 
 class Need(IntEnum):
-    """What an annotation asks for, beyond what JSON gives back."""
+    """Says how much conversion an annotation needs after JSON is decoded."""
 
     NOTHING = 0
-    #: Another form of the same data: a tuple, keys that are not text, or a subclass.
+    #: The data needs another form: a tuple, keys that are not text, or a subclass.
     FORM = 1
-    #: An enum, a dataclass, a pydantic model or a set.
+    #: An object has to be built: an enum, a dataclass, a pydantic model or a set.
     OBJECTS = 2
 
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the annotations by name."""
+    """Return the annotations of a function's parameters, by name and without `ctx`."""
     names = _names_seen_by(function)
     return {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
@@ -62,7 +62,7 @@ def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def of_result(function: Callable[..., Any]) -> Any:
-    """Return its return annotation, or Any if it has none that can be read."""
+    """Return a function's return annotation, or Any if it has none that can be read."""
     return _resolved(compat.signature(function).return_annotation, _names_seen_by(function))
 
 
@@ -78,7 +78,10 @@ def _names_around(defined: Any) -> dict[str, Any]:
 
 
 def _names_inside(kind: type) -> dict[str, Any]:
-    """Of its attributes only types count, since a default may share its annotation's name."""
+    """Return the names that a class's annotations can refer to.
+
+    Of its attributes only types count, since a default may hide a type, as in `date: date = None`.
+    """
     types = {
         name: each
         for base in reversed(kind.__mro__)
@@ -89,11 +92,11 @@ def _names_inside(kind: type) -> dict[str, Any]:
 
 
 def _resolved(hint: Any, names: dict[str, Any]) -> Any:
-    """Resolve one at a time, so that a name which only the type checker imports spoils no other."""
+    """Evaluate one annotation. If that fails, as for a TYPE_CHECKING import, it alone is Any."""
     if hint is inspect.Signature.empty:
         return Any
     try:
-        # With locals of its own, `typing` does not reuse what a name meant in another module.
+        # Separate locals keep `typing` from reusing what a name meant in another module.
         return get_type_hints(SimpleNamespace(__annotations__={"it": hint}), names, {})["it"]
     except Exception:
         return Any
@@ -104,7 +107,7 @@ def _is_alias(hint: Any) -> bool:
 
 
 def parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """Return its class or form, and its arguments, from behind any alias."""
+    """Split an annotation into its class and its arguments, looking through any alias."""
     while type(hint) is not type:
         kind, args = get_origin(hint) or hint, get_args(hint)
         if args and (kind is Annotated or kind is Final):
@@ -127,12 +130,12 @@ def real(kind: Any) -> Any:
 def _meaning(alias: Any) -> Any:
     try:
         return _resolved(alias.__value__, _names_around(alias))
-    except Exception:  # A `type` statement is evaluated only now.
+    except Exception:  # A `type` statement is evaluated only now, and may fail.
         return Any
 
 
 def _filled(hint: Any, variables: Mapping[Any, Any]) -> Any:
-    """Replace the type variables in it."""
+    """Return the annotation with its type variables replaced by their values in `variables`."""
     if isinstance(hint, TypeVar):
         return variables.get(hint, hint)
     if variables and get_origin(hint) and (own := getattr(hint, "__parameters__", ())):
@@ -144,13 +147,13 @@ def _filled(hint: Any, variables: Mapping[Any, Any]) -> Any:
 
 
 def members(hint: Any) -> list[Any]:
-    """Return the members of a union, also of the unions in it. Any other type is its own."""
+    """Return the members of a union, flattened. Any other annotation gives a list of itself."""
     kind, args = parts(hint)
     return [each for arg in args for each in members(arg)] if kind is Union else [hint]
 
 
 def label(hint: Any, levels: int = 4) -> str:
-    """Name a member of a union, alike in every process and every version of Python."""
+    """Return a name for a union's member that is the same in every process and Python version."""
     kind, args = parts(hint)
     if kind is Union:
         return "|".join(sorted(label(each, levels) for each in members(hint)))
@@ -204,7 +207,7 @@ def is_dataclass(kind: Any) -> bool:
 
 
 def has_own_constructor(kind: Any) -> bool:
-    """Whether making this dataclass runs code that `dataclass` did not write."""
+    """Whether constructing this dataclass runs the user's code, such as `__post_init__`."""
     code = getattr(kind.__init__, "__code__", None)
     return hasattr(kind, "__post_init__") or code is None or code.co_filename != "<string>"
 
@@ -218,12 +221,12 @@ def is_named_tuple(kind: Any) -> bool:
 
 
 def is_open(kind: Any) -> bool:
-    """Whether it says nothing about a value's class."""
+    """Whether this annotation, such as Any or a type variable, allows a value of any class."""
     return kind in (Any, object, abc.Hashable) or isinstance(kind, TypeVar)
 
 
 def base_of(kind: Any) -> Any:
-    """Return the storable class that this one extends, as `Counter` does `dict`, or None."""
+    """Return the storable class that `kind` extends, such as `dict` for `Counter`, or None."""
     if not is_a(kind, STORABLE) or kind in STORABLE or is_a(kind, Enum | MultiValueDict):
         return None
     if is_typed_dict(kind) or is_named_tuple(kind):
@@ -267,7 +270,7 @@ def _has_typed_keys(args: tuple[Any, ...]) -> bool:
 
 
 def items_of(kind: Any, args: tuple[Any, ...], count: int) -> list[Any]:
-    """Return the annotation of each of so many items."""
+    """Return the annotation of each item in a list, tuple or set that has `count` items."""
     if is_named_tuple(kind):
         args = tuple(fields_of(kind, args).values())
     elif not is_a(kind, tuple) or not args or args[-1] is ...:
@@ -276,7 +279,7 @@ def items_of(kind: Any, args: tuple[Any, ...], count: int) -> list[Any]:
 
 
 def entries_of(kind: Any, args: tuple[Any, ...]) -> tuple[Any, Callable[[Any], Any]]:
-    """Return the annotation of a dict's keys, and a function from a key to that of its value."""
+    """Return the annotation of a dict's keys, and a function from a key to its value's."""
     if is_typed_dict(kind):
         fields = fields_of(kind, args)
         return str, lambda key: fields.get(key, Any)

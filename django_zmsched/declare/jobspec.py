@@ -1,4 +1,4 @@
-"""What `@job` records, and what that means once it is read and checked."""
+"""Holds what `@job` records (`DeclaredJob`), and reads it into checked options (`JobSpec`)."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from .limits import LimitSpec
 from .origins import Origin
 
 DEDUPE_FOR = timedelta(days=90)
-#: As `max_memory`, this would be ten terabytes.
+#: A `max_memory` this large, ten terabytes, was surely meant as bytes and not as megabytes.
 _BYTES_MEANT = 10_000_000
 
 
@@ -43,7 +43,7 @@ class JobSpec:
     on_failure: DeclaredJob | None = None
     limit: LimitSpec | None = None
     rerun: bool = True
-    #: In its own queue, and in any other that `isolated_in` does not name.
+    #: Whether the job runs in a child process. `isolated_in` overrides this for some queues.
     isolated: bool = False
     isolated_in: Mapping[str, bool] = field(default_factory=dict)
     kill_after: float = 0
@@ -61,7 +61,7 @@ class JobSpec:
         return (self.name, *self.aliases)
 
     def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
-        """Return the key that the job waits under, given its arguments as they are stored."""
+        """Return the key under which the job's limit counts it, given its stored arguments."""
         if self.limit is None:
             return None
         handler = self.handler
@@ -82,7 +82,7 @@ def dotted_path(target: Any) -> str:
 class DeclaredJob:
     """A function with the options of its `@job`, which are not read until they are needed.
 
-    Users hold these, so all but `name` is reached through the functions below.
+    Users see its attributes, so only `name` is public. Our code uses the functions below.
     """
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -110,7 +110,7 @@ def function_of(job: DeclaredJob) -> Callable[..., Any]:
 
 
 def read(job: DeclaredJob) -> tuple[JobSpec | None, list[str]]:
-    """The job's spec, or else what is wrong with its declaration."""
+    """Return the job's spec, or None, and a list of what is wrong with its declaration."""
     if job._read_under is not (settings := conf.settings()):
         problems: list[str] = []
         spec = _read(job, problems)
@@ -167,7 +167,7 @@ _READERS = DEFAULTABLE | {
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """None stands for the default queue or priority, as when it comes from an unset setting."""
+    """Drop a queue or priority of None, which means the default, as from an unset setting."""
     return {k: v for k, v in options.items() if v is not None or k not in ("queue", "priority")}
 
 
@@ -203,7 +203,7 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
 
 
 def _isolation(own: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:
-    """The job's own word comes first, then its queue's, and then the default."""
+    """Return the isolation options: the job's own, or else its queue's, or else the default."""
     settings, given = conf.settings(), {**defaults()[0], **own}
     queues = {name: q.isolated for name, q in settings.queues.items() if q.isolated is not None}
     isolated = own.get("isolated", queues.get(given.get("queue", "default"), given.get("isolated")))

@@ -20,7 +20,7 @@ MAX_RATE = 100_000
 
 @dataclass(frozen=True)
 class Limit:
-    """A bound across the cluster, for each key, shared by the jobs that name it."""
+    """Bounds how many jobs run or start, cluster-wide and per key. Several jobs may share it."""
 
     name: str
     _: KW_ONLY
@@ -37,11 +37,11 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class LimitSpec:
-    """A `Limit`, read and checked."""
+    """A `Limit` whose options have been read and checked."""
 
     name: str
     key: str | None
-    #: The arguments that `key` names.
+    #: The job's arguments that the format string `key` refers to.
     arguments: frozenset[str]
     running: int | None
     rate: Rate | None
@@ -57,7 +57,7 @@ class LimitSpec:
                 f"the arguments do not fit the key {self.key!r} of limit {self.name!r} "
                 f"({type(error).__name__})"
             ) from None
-        # The column is short, and MySQL would ignore trailing blanks in it.
+        # A hash stands in where the column is too short, or MySQL would ignore a trailing blank.
         if len(key) > 160 or key.endswith(" "):
             return f"{key[:160]}#{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         return key

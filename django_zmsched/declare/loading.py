@@ -1,6 +1,6 @@
 """Turns a plain form back into the value that its annotation and its note describe.
 
-The class always comes from the annotation. A row holds none, so it cannot have one imported.
+The class always comes from the annotation, so a stored row can never cause an import.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _UNION_ORDER = (Need.OBJECTS, Need.NOTHING, Need.FORM)
 
 
 def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
-    """Return the value, or raise `Misfit`. With `exact`, plain values too must be as annotated."""
+    """Rebuild a value, or raise `Misfit`. With `exact`, a plain value must match its hint too."""
     if not exact and not need(hint):
         return value
     value, note = notes.detached(value, note)
@@ -135,7 +135,7 @@ def spell_key(key: Any) -> str:
 
 
 def read_key(text: str, hint: Any, *, exact: bool = False) -> Any:
-    """Return the key that has this text. A text that spells none stays as it is."""
+    """Turn a dict key's text into the annotated type, or return the text if it is not one."""
     kind = parts(hint)[0]
     if is_a(kind, Enum):
         for member in kind:
@@ -154,12 +154,12 @@ def read_key(text: str, hint: Any, *, exact: bool = False) -> Any:
 def _may_be(value: Any, kind: Any) -> bool:
     try:
         return isinstance(value, int | float if kind is float else kind)
-    except TypeError:  # Any, a type variable, a protocol.
+    except TypeError:  # `isinstance` refuses Any, type variables and protocols.
         return not hints.is_typed_dict(kind)
 
 
 def in_order(members: list[Any]) -> list[Any]:
-    """Sort a union's members as they are tried for a value that has no note."""
+    """Sort a union's members into the order in which they are tried when no note names one."""
     return sorted(members, key=lambda each: _UNION_ORDER.index(need(each)))
 
 
@@ -176,7 +176,7 @@ def _one_of(value: Any, members: list[Any], note: Note, exact: bool) -> Any:
     if value is None and others != members:
         return None
     if len(others) == 1:
-        # Trying it both ways, as below, would double the work at each level of a linked list.
+        # One try is enough. Two, as below, would double the work at each level of a linked list.
         return load(value, others[0], note, exact=exact and need(others[0]) is not Need.OBJECTS)
     misfits = []
     for is_exact in (True, False):
@@ -203,7 +203,7 @@ def _listed(value: Any, listed: tuple[Any, ...], exact: bool) -> Any:
 
 def _member(value: Any, kind: Any, exact: bool) -> Any:
     if exact and isinstance(value, bool) and not any(each.value is value for each in kind):
-        raise Misfit(f"is no member of {kind.__name__}")  # Although True == 1.
+        raise Misfit(f"is no member of {kind.__name__}")  # True == 1 would pass below.
     is_tuple = isinstance(value, list) and any(isinstance(each.value, tuple) for each in kind)
     try:
         return kind(tuple(value) if is_tuple else value)
@@ -214,7 +214,7 @@ def _member(value: Any, kind: Any, exact: bool) -> Any:
 
 
 def _model(value: Any, kind: Any, note: Note) -> Any:
-    """Validate a model, and give it back what its validators or its own JSON have changed."""
+    """Build a pydantic model, and restore from the note what its JSON or validators changed."""
     model = pydantics.validated(kind, value)
     if not note:
         return model
@@ -231,7 +231,7 @@ def _model(value: Any, kind: Any, note: Note) -> Any:
             continue
         stored = about.get(notes.COPY, pydantics.entry_of(kind, value, name))
         hint, inner = pydantics.annotation_of(kind, name), about.get(notes.INNER, notes.NONE)
-        with suppress(Misfit):  # After an edit, it may be a text that only pydantic can read.
+        with suppress(Misfit):  # An edited field may be text that only pydantic can read.
             kept = load(stored, hint, inner, exact=notes.LOOSE not in about)
             if name not in read or difference(kept, read[name], Allow.NOTHING):
                 pydantics.put(model, name, kept)
@@ -250,7 +250,7 @@ def _dataclass(value: Any, kind: Any, args: tuple[Any, ...], note: Note, exact: 
         kept = [name for name in note.get(notes.KEPT, ()) if name in given and name not in later]
         passed = given | {name: notes.copied(given[name]) for name in kept}
         made = kind(**{name: each for name, each in passed.items() if name not in later})
-        # What it has only given another type, such as a tuple for a list, stays as it made it.
+        # Undo the constructor's changes to kept fields, but let it turn a list into a tuple, say.
         later |= {
             name: given[name]
             for name in kept
@@ -266,7 +266,7 @@ def _default(field: "dataclasses.Field[Any]") -> Any:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     default: Any = field.default
-    is_pydantic = hasattr(default, "get_default")  # Its `Field()` has the real default inside.
+    is_pydantic = hasattr(default, "get_default")  # pydantic's `Field()` wraps the default.
     if default is dataclasses.MISSING or (is_pydantic and default.is_required()):
         raise Misfit("is missing", (field.name,))
     return default.get_default(call_default_factory=True) if is_pydantic else default

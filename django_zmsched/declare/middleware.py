@@ -12,14 +12,14 @@ from .. import conf, payloads
 from ..common import current, values
 from .prepared import Prepared, correlation_id, for_one_job
 
-#: It is called with the handler's context.
+#: An `around` hook takes the handler's `ctx`, and returns a context manager to run the handler in.
 Around = Callable[[Any], AbstractContextManager[Any]]
 _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 @conf.cached
 def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
-    """The `on_enqueue` methods, and the `around` methods from the outermost in."""
+    """Return the middleware's `on_enqueue` methods, and its `around` methods, outermost first."""
     instances = {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
     for path, each in instances.items():
         if not hasattr(each, "on_enqueue") and not hasattr(each, "around"):
@@ -47,7 +47,7 @@ def each_outgoing(jobs: Iterable[Prepared], what: str = "each job") -> Iterator[
 
 
 def outgoing(prepared: Prepared) -> Prepared:
-    """The job as it is to be stored, with what it takes over from its surroundings."""
+    """Return the job ready to store: with an id, any inherited correlation id, and hooks run."""
     prepared = for_one_job(prepared)
     on_enqueue, inherited = hooks()[0], current.correlation_id()
     if not on_enqueue and inherited is None:

@@ -1,14 +1,14 @@
-"""Notes say about a stored value what neither its plain form nor its annotation does.
+"""Defines notes, which keep what a stored value's JSON and its annotation cannot tell.
 
-A note is a dict. Under ".name" or ".3" it has the note about that part of the value, and under
-the keys below what it says about the value itself. Most values need none.
+A note is a dict. Under ".name" or ".3" it has the note about that part of the value, and under the
+keys below what it says about the value itself. Most values need none.
 
 The note about a dict is stored with that dict, as a `Noted`, so that it follows when the dict is
-moved or enqueued again. Any other is part of the note about what holds the value.
+moved or enqueued again. The note about any other value is part of the note about its container.
 
-A payload can be edited. So a note that would undo an edit has a `CHECK`, and lapses with it.
+A payload can be edited. So a note that would undo an edit has a `CHECK`, and lapses after one.
 
-A note can choose among the classes that the annotation names, but it cannot have one imported.
+A note can choose among the classes that the annotation names, but can never cause an import.
 """
 
 import json
@@ -24,32 +24,32 @@ from ..payloads import Noted
 Note = Mapping[str, Any]
 NONE: Note = {}
 
-#: The label of the member of a union, where the plain form fits more than one.
+#: Names the member of a union that the value had, if its plain form fits several.
 MEMBER = "member"
-#: True for a dataclass that is rebuilt without its constructor, which would change it.
+#: True for a dataclass that is rebuilt without its constructor, since that would change its fields.
 BARE = "bare"
-#: True for a subclass of a plain type, such as a `Counter`, that is of the annotated class.
+#: True if the value is of the annotated subclass of a plain type, such as `Counter`.
 SUBCLASS = "subclass"
-#: Whether a set is frozen, where its annotation would make the other kind.
+#: Whether a set is frozen. It is noted only if the annotation names the other kind of set.
 FROZEN = "frozen"
 #: The name of a `defaultdict`'s factory, which is one of `FACTORIES`.
 FACTORY = "factory"
-#: The keys of a dict that their text does not give back: a plain form and a note for each text.
+#: Maps a dict key's text to its plain form and note, if the text alone cannot restore the key.
 KEYS = "keys"
-#: True for a plain part of a result, which its annotation would convert.
+#: True for a plain part of a result that must stay plain, although its annotation would convert it.
 AS_IS = "as-is"
-#: The fields whose stored values win over what a constructor or a validator makes of them.
+#: Lists the fields whose stored values override what a constructor or validator makes of them.
 KEPT = "kept"
 #: The `checksum` of the stored value that the note was written for.
 CHECK = "check"
 
-#: Whether a model's field was set, where reading the model's JSON says otherwise.
+#: Whether a pydantic field was set, if reading the model's JSON would say otherwise.
 SET = "set"
-#: The plain form of a kept field, where the model's JSON has to hold another.
+#: The plain form of a `KEPT` pydantic field, if the model's JSON has to hold a different one.
 COPY = "copy"
-#: The note about the plain form of a kept field.
+#: The note about the value of a `KEPT` pydantic field.
 INNER = "inner"
-#: True for a kept field whose value is not exactly as annotated.
+#: True for a `KEPT` pydantic field whose value does not exactly match its annotation.
 LOOSE = "loose"
 
 FACTORIES = {
@@ -69,12 +69,12 @@ def gathered(parts: Iterable[tuple[str | int, Note]]) -> dict[str, Any]:
 
 
 def detached(plain: Any, note: Note) -> tuple[Any, Note]:
-    """Return a plain form without the note that it carries, and its whole note."""
+    """Take the note off a `Noted` dict. Return the bare value, and both notes merged."""
     return (dict(plain), {**note, **plain.note}) if type(plain) is Noted else (plain, note)
 
 
 def copied(value: Any) -> Any:
-    """Copy its lists, sets and dicts, without notes, for code that may change them in place."""
+    """Copy a value's lists, sets and dicts, without notes, for code that may modify them."""
     if type(value) in (dict, Noted):
         return {key: copied(each) for key, each in value.items()}
     if type(value) is list:
@@ -83,7 +83,7 @@ def copied(value: Any) -> Any:
 
 
 def spelt(plain: Any) -> str:
-    """Return a text that two plain forms share if they differ only in their notes."""
+    """Return a plain form as canonical text, which ignores notes and the order of keys."""
     return json.dumps(plain, sort_keys=True, default=lambda each: [str(each)])
 
 

@@ -1,4 +1,4 @@
-"""Remembers where jobs and schedules were declared, so that one which is not found can be named."""
+"""Remembers where jobs and schedules were declared, so that a check can name undiscovered ones."""
 
 import inspect
 import sys
@@ -15,21 +15,21 @@ from .. import conf
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """One use of a decorator."""
+    """Records one use of `@job`, `@cron` or `@interval`."""
 
-    #: "job" or "schedule".
+    #: The kind is "job" or "schedule".
     kind: str
     name: str
     module_name: str
     module: ModuleType | None
-    #: The module whose import declared it, perhaps over a function of another.
+    #: The module whose import ran the decorator. The function may come from another module.
     declared_in: str
 
 
-#: While Django was being set up, and afterwards.
+#: Origins go into `_early` while Django is being set up, and into `_later` afterwards.
 _early: list[Origin] = []
 _later: list[Origin] = []
-#: By modules that discovery imported, which depends on the settings.
+#: Origins in other modules that discovery imported are forgotten when the settings change.
 _during_discovery: Callable[[], list[Origin]] = conf.cached(list)
 _discovering: ContextVar[bool] = ContextVar("zmsched_discovering", default=False)
 
@@ -44,7 +44,7 @@ def note(kind: str, name: str, target: object) -> Origin:
         _later.append(origin)
     elif _discovering.get():
         _during_discovery().append(origin)
-    # Anything else is a test's or a script's, and is meant for a scheduler of its own.
+    # Any other declaration belongs to a test or a script, which runs a scheduler of its own.
     return origin
 
 
@@ -71,7 +71,7 @@ def is_project_code(module_name: str) -> bool:
 
 
 def noted() -> list[Origin]:
-    """But for those of a module that has been unloaded, or an app that has been removed."""
+    """Return the recorded origins, except those of unloaded modules and removed apps."""
     later = [each for each in _later if is_project_code(each.module_name)]
     every = [*_early, *later, *_during_discovery()]
     return [each for each in every if sys.modules.get(each.module_name) is each.module]

@@ -1,4 +1,4 @@
-"""A job that is checked and encoded, but not yet stored."""
+"""Checks the arguments and options of an enqueue, and makes a `Prepared` job of them."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from .jobspec import DeclaredJob, JobSpec
 from .stored_options import NO_OPTIONS, StoredOptions
 
 if TYPE_CHECKING:
-    # Type checkers bring this module with them. Python's own TypeVar has no default before 3.13.
+    # A TypeVar has no default before Python 3.13, but type checkers have typing_extensions.
     from typing_extensions import TypeVar
 
     Result = TypeVar("Result", covariant=True, default=Any)
@@ -43,7 +43,10 @@ class Options(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Prepared(Generic[Result]):
-    """Middleware may read `id`, `name` and `queue`, and change `metadata` and `correlation_id`."""
+    """A job that is checked and encoded, but not yet stored.
+
+    Middleware may read `id`, `name` and `queue`, and change `metadata` and `correlation_id`.
+    """
 
     name: str
     payload_json: str = field(repr=False)
@@ -60,21 +63,22 @@ class Prepared(Generic[Result]):
     aliases: tuple[str, ...] = ()
     limit_key: str | None = None
     options: StoredOptions = NO_OPTIONS
-    #: The id by which an adapter finds the job. It is stored as a dedupe key that is never held.
+    #: An adapter finds the job by this id. It is stored as a dedupe key, but blocks no other job.
     task_id: str | None = None
     hex_id: str | None = field(default=None, repr=False, compare=False)
     submitted: bool = field(default=False, repr=False, compare=False)
 
     @property
     def id(self) -> UUID:
-        """Of the job that storing it makes. If it is stored again, that job gets another."""
+        """The id that the job will have once stored. Storing this object again uses a new id."""
         self.hex_id = self.hex_id or ids.new()
         return UUID(self.hex_id)
 
 
 def for_one_job(prepared: Prepared) -> Prepared:
-    """With an id that no job has: itself the first time, and a copy from then on."""
-    again, prepared.submitted = prepared.submitted, True  # No thread switch falls in between.
+    """Return `prepared` with an unused id: itself on the first call, and a copy on later ones."""
+    # The flag is read and set in one statement, so that no thread switch falls in between.
+    again, prepared.submitted = prepared.submitted, True
     if again:
         return replace(prepared, hex_id=ids.new())
     prepared.hex_id = prepared.hex_id or ids.new()
@@ -136,7 +140,7 @@ def dedupe_seconds(dedupe_for: timedelta) -> int:
 def prepare(
     name: str, spec: JobSpec | None, arguments: dict[str, Any], options: Mapping[str, Any]
 ) -> Prepared:
-    """`options` have been through `read_options`. Without a `spec`, the defaults stand in."""
+    """Encode a job, with `options` from `read_options`. Without a `spec`, use the defaults."""
     try:
         prepared = _for_spec(name, spec, arguments) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
@@ -176,10 +180,10 @@ def _for_name(name: str, arguments: dict[str, Any]) -> Prepared:
 
 
 def prepare_on_failure(follower: DeclaredJob, job_id: UUID, correlation_id: str | None) -> Prepared:
-    """The `on_failure` job of the one with this id."""
+    """Prepare `follower` as the `on_failure` job of the failed job `job_id`."""
     spec, arguments = jobspec.spec_of(follower), {"job_id": job_id}
     options = {"correlation_id": correlation_id or str(job_id), "queue": spec.queue}
     try:
         return prepare(spec.name, spec, arguments, options)
-    except InvalidPayload:  # The key of its limit does not fit. Its own attempt will say so.
+    except InvalidPayload:  # Its limit's key does not fit. The job will report that when it runs.
         return prepare(spec.name, None, arguments, options)

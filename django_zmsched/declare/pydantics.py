@@ -13,12 +13,12 @@ from . import notes
 from .hints import is_dataclass, is_model
 from .notes import Note
 
-#: The parts of a schema that have no say in what a stored value becomes.
+#: These keys of a pydantic schema do not affect how a stored value is validated.
 _IDLE = ("metadata", "serialization", "default")
 
 
 def plain_forms(model: Any) -> Iterator[Any]:
-    """Yield the JSON that it may be stored as, the likeliest first."""
+    """Yield the JSON forms in which a model might be stored, the likeliest to work first."""
     # A default may be invalid, as in `age: int = None`, so the last forms leave unset fields out.
     for whole, by_alias in product((True, False), repeat=2):
         try:
@@ -32,14 +32,15 @@ def plain_forms(model: Any) -> Iterator[Any]:
 
 
 def validated(kind: Any, plain: Any) -> Any:
-    """Return the model. A Decimal or a date in `plain` becomes text only if it has to."""
+    """Validate `plain` as a `kind`. A Decimal or a date in it becomes text only if it must."""
     try:
         text = json.dumps(plain)
     except TypeError:
         with suppress(Exception):
             return kind.model_validate(notes.copied(plain))
         model = kind.model_validate_json(json.dumps(plain, default=str))
-        with suppress(Exception):  # A strict model takes a list for a tuple only from JSON.
+        # The JSON is valid, so a strict model may have refused only a list in place of a tuple.
+        with suppress(Exception):
             return kind.model_validate(notes.copied(plain), strict=False)
         return model
     return kind.model_validate_json(text)
@@ -47,7 +48,7 @@ def validated(kind: Any, plain: Any) -> Any:
 
 @cache
 def has_validators(kind: Any) -> bool:
-    """Whether reading it runs code, which may set a field by the clock or the language."""
+    """Whether validating this model runs code, which may depend on the clock or the language."""
     waiting = [kind.__pydantic_core_schema__]
     while waiting:
         if isinstance(each := waiting.pop(), list | tuple):
@@ -72,12 +73,12 @@ def key_of(kind: Any, plain: Any, name: str) -> str | None:
 
 
 def entry_of(kind: Any, plain: Any, name: str) -> Any:
-    """Return the part of a model's JSON that holds this field, or else all of it."""
+    """Return a field's entry in a model's JSON, or the whole JSON if it has no such entry."""
     return plain if (key := key_of(kind, plain, name)) is None else plain[key]
 
 
 def values_of(model: Any) -> dict[str, Any]:
-    """Return its fields and its extras, by name."""
+    """Return a model's fields and extra values, by name."""
     own = vars(model)
     fields = {name: own[name] for name in type(model).model_fields if name in own}
     return {**(model.model_extra or {}), **fields}
@@ -92,7 +93,7 @@ def annotation_of(kind: Any, name: str) -> Any:
 
 
 def put(model: Any, name: str, value: Any) -> None:
-    """Set a field or an extra, past its validators. A field that is gone stays so."""
+    """Set a model's field or extra without validation. Ignore a name that it no longer takes."""
     if name in type(model).model_fields:
         vars(model)[name] = value
     elif model.model_extra is not None:
@@ -100,7 +101,7 @@ def put(model: Any, name: str, value: Any) -> None:
 
 
 def note_set_fields(sent: Any, back: Any) -> dict[str, Any]:
-    """Note each field that is set in a model of `sent` and not in that of `back`, or vice versa."""
+    """Return a note of the fields, at any depth, that are set in only one of `sent` and `back`."""
     others = _parts(back)
     note = notes.gathered(
         (place, note_set_fields(each, others[place]))
@@ -123,7 +124,7 @@ def restore_set_fields(value: Any, note: Note) -> None:
 
 
 def _parts(value: Any) -> dict[Any, Any]:
-    """Return what it holds, by place. A set has no places."""
+    """Return a container's or an object's contents, by index, key or name. A set gives none."""
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
     if isinstance(value, dict):
@@ -136,7 +137,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _with_factories_set(model: Any) -> Any:
-    """Copy it, and count as set what a factory made, which might make another value next time."""
+    """Copy a model, marking fields with a default factory as set: a factory's value may vary."""
     waiting = [copy := model.model_copy(deep=True)]
     while waiting:
         waiting += _parts(each := waiting.pop()).values()
@@ -147,7 +148,7 @@ def _with_factories_set(model: Any) -> Any:
 
 
 def _with_sets_sorted(dumped: Any, value: Any) -> Any:
-    """pydantic lists a set in the order of its hashes, which differs from process to process."""
+    """Sort the dumped lists that were sets, since a set's order differs between processes."""
     if is_model(type(value)):
         if is_root(type(value)):
             return _with_sets_sorted(dumped, value.root)
@@ -157,7 +158,7 @@ def _with_sets_sorted(dumped: Any, value: Any) -> Any:
     elif is_dataclass(type(value)):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     elif isinstance(value, dict) and isinstance(dumped, dict):
-        value = dict(zip(dumped, value.values(), strict=False))  # Its keys may have been respelt.
+        value = dict(zip(dumped, value.values(), strict=False))  # Dumping may respell keys.
     if isinstance(dumped, dict) and isinstance(value, dict):
         return {key: _with_sets_sorted(each, value.get(key)) for key, each in dumped.items()}
     is_listed = isinstance(dumped, list) and isinstance(value, list | tuple | abc.Set)

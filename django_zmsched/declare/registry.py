@@ -27,17 +27,17 @@ from .schedulespec import MARK, Declaration, ScheduleSpec
 
 
 class Registry:
-    """Reads modules, task classes, their instances, and decorated functions."""
+    """Holds the jobs and schedules that some modules, classes, instances and functions declare."""
 
     def __init__(self, tasks: Iterable[object]) -> None:
-        #: By name, and by each alias.
+        #: Each job is listed under its name and under each alias.
         self.jobs: dict[str, JobSpec] = {}
         self.schedules: dict[str, ScheduleSpec] = {}
         self.limits: dict[str, LimitSpec] = {}
         self.problems: list[str] = []
-        #: What a source cannot honour.
+        #: Each warning names a feature of another library, such as Celery, that is not honoured.
         self.warnings: list[str] = []
-        #: What it has read, by which `undiscovered` tells what it has not.
+        #: `undiscovered` compares these two sets with all declarations, to find the missed ones.
         self.origins: set[Origin | None] = set()
         self.modules: set[str] = set()
         self._seen: dict[int, object] = {}
@@ -68,7 +68,7 @@ class Registry:
     def _read_module(self, module: ModuleType) -> None:
         self.modules.add(module.__name__)
         for found in list(vars(module).values()):
-            # type() and not isinstance(), which would wake lazy objects and might query.
+            # isinstance() would evaluate lazy objects, which might query, so type() is used.
             if issubclass(type(found), type):
                 if not inspect.isabstract(found) and not found.__name__.startswith("_"):
                     self._add(found)
@@ -88,7 +88,7 @@ class Registry:
         return False
 
     def _add(self, task: Any) -> bool:
-        """Whether it declares anything."""
+        """Add the job or schedules that `task` declares, and return whether it declares any."""
         if task in self:
             return True
         if djangotasks.function_of(task):
@@ -128,10 +128,10 @@ class Registry:
         cls = task if inspect.isclass(task) else type(task)
         path = dotted_path(cls)
         declared = _declared_on(cls)
-        # Also those of its bases that it replaces, which is no mistake.
+        # A base's schedules count as found even if the class overrides them, which is no mistake.
         for base in cls.__mro__:
             self.origins.update(each.origin for _, own in _declared_in(base) for each in own)
-        # Not one that the class only refers to.
+        # Find @job on methods. A job that is defined elsewhere and only assigned here is fine.
         jobs = [
             name
             for name, each in vars(cls).items()
@@ -143,7 +143,7 @@ class Registry:
                 compat.signature(cls).bind()
             except TypeError as error:
                 self.problems.append(f"{path}: a task class is made without arguments ({error})")
-        # Made when a scheduler needs it, so that `check` and web processes run no constructor.
+        # The instance is made on first use, so that `check` and web processes run no constructor.
         instance = cache(cls if task is cls else lambda: task)
         for attribute, declarations in declared.items():
             name, method = (f"{path}.{attribute}", attribute) if attribute else (path, "run")
@@ -198,19 +198,19 @@ def _bound(instance: Callable[[], object], method: str) -> Any:
 
 
 def _own(target: object) -> list[Declaration]:
-    """What is declared on this very object, and not on a class that it comes from."""
+    """Return the schedules declared on this very object, without those that it inherits."""
     if isinstance(target, staticmethod | classmethod):
         return [*vars(target).get(MARK, ()), *_own(target.__func__)]
     return list(getattr(target, "__dict__", {}).get(MARK, ()))
 
 
 def _wraps_schedule(found: object) -> bool:
-    """A wrapper such as `functools.cache` is no function, but carries its declarations."""
+    """Whether this is a wrapper with schedules that is no function, as `functools.cache` makes."""
     return inspect.getattr_static(found, MARK, None) is not None and MARK in vars(found)
 
 
 def _declared_on(cls: type) -> dict[str, list[Declaration]]:
-    """By method, with "" for the class itself. The nearest declaration in the MRO holds."""
+    """Return a class's schedules by method name, or "" for its own. Subclasses override bases."""
     declared = {}
     for base in reversed(cls.__mro__):
         for attribute, declarations in _declared_in(base):
@@ -230,7 +230,7 @@ def _declared_in(cls: type) -> Iterator[tuple[str, list[Declaration]]]:
 
 
 def module_paths(entry: str) -> list[str]:
-    """What an entry of MODULES stands for: a module of each app that has it, or a full path."""
+    """Expand an entry of MODULES: to that module in each app that has it, or else a full path."""
     within = [a.name for a in apps.get_app_configs() if module_has_submodule(a.module, entry)]
     return [f"{app}.{entry}" for app in within] or ([entry] if "." in entry else [])
 
@@ -264,9 +264,9 @@ def discover(also: Iterable[object] = (), *, thorough: bool = True) -> Registry:
     return found
 
 
-#: The project's registry, for looking jobs up by name. A scheduler makes one of its own.
+#: This cached registry serves to look jobs up by name. A scheduler discovers one of its own.
 project = conf.cached(partial(discover, thorough=False))
-#: Jobs that were enqueued here although discovery does not reach them, by name.
+#: These are the jobs, by name, that this process has enqueued and that discovery does not find.
 outsiders: dict[str, DeclaredJob] = {}
 
 
@@ -295,7 +295,7 @@ def spec_named(name: str) -> JobSpec | None:
 
 
 def read_result(name: str, text: str | None) -> Any:
-    """Return the result of a job of this name, typed by its handler if this process has that."""
+    """Decode a job's result, converting it by its handler's annotation if this process has one."""
     spec = spec_named(name) if results.is_typed(text) else None
     return results.load(spec.handler if spec else None, text)
 
@@ -312,14 +312,14 @@ NEEDS_USE_TZ = (
 
 
 def after_set_up(found: Registry, *, isolated: bool) -> Registry:
-    """Let the libraries set this process up as a worker, and return the registry as it is then."""
+    """Run the worker set-up of libraries such as Celery, and discover again: it may add jobs."""
     for library in adapters.libraries:
         library.worker_initializes(isolated=isolated)
     return discover() if adapters.libraries else found
 
 
 def load(tasks: Iterable[object] | Registry | None) -> Registry:
-    """A registry that is fit to run: of `tasks`, or else of the installed apps."""
+    """Return the registry of `tasks`, or of the installed apps. Raise if it has any problem."""
     if tasks is None:
         tasks = discover()
     elif not isinstance(tasks, Iterable):

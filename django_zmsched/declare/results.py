@@ -1,4 +1,4 @@
-"""A handler's result, to text and back, as its return annotation says."""
+"""Turns a handler's result into text and back, following its return annotation."""
 
 import json
 from typing import Any
@@ -35,12 +35,12 @@ def load(handler: Handler | None, text: str | None) -> Any:
 
 
 def missing(why: str) -> str:
-    """Return the text to store in place of a result. Reading it raises, with `why`."""
+    """Return a text to store in place of a result. Reading it raises `InvalidPayload(why)`."""
     return f"{_MISSING}{json.dumps(why)}]}}"
 
 
 def unstorable(cause: str) -> str:
-    """Return what `missing` is given when a handler has returned something that cannot be kept."""
+    """Return the reason to give `missing` when a handler's return value cannot be stored."""
     return f"{_WHAT} could not be stored: {cause}"
 
 
@@ -50,13 +50,13 @@ def is_typed(text: str | None) -> bool:
 
 
 def why_missing(text: str | None) -> str | None:
-    """Return what `missing` was given, or None if the text is a result."""
+    """Return the reason that `missing` put into this text, or None if it is a real result."""
     if text is None or not text.startswith(_MISSING):
         return None
     why: str = json.loads(text)[payloads.TAG][1]
     return why
 
 
-#: These stand in for the result of a job that `mark_done()` has finished. Both are a stored format.
+#: These replace the result of a job that called `mark_done()`. Rows hold both texts: never reword.
 PENDING = missing("the job is marked done, and its handler has yet to return")
 NEVER_RETURNED = missing("its run ended after mark_done(), before the handler returned")

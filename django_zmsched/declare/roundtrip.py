@@ -1,7 +1,7 @@
 """Encodes a value only if it would come back as it was sent.
 
-The check does all that a worker will do, with the very text that is to be stored: it decodes
-and loads it, and compares the outcome with the original. So it holds for any type.
+The check decodes and loads the very text that is to be stored, as a worker will, and compares the
+outcome with the original. It therefore needs no rules for particular types.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,7 @@ _ARGUMENT = "argument"
 def encode_plainly(
     arguments: Mapping[str, Any], what: str, hints: Mapping[str, Any] | None = None
 ) -> str:
-    """Return the text of arguments whose annotations are unknown, or bring nothing back."""
+    """Encode arguments whose annotations are unknown, or need no conversion."""
     text, is_sure = payloads.encode_exactly(arguments, what)
     if is_sure:
         return text
@@ -45,10 +45,10 @@ def encode_arguments(
 ) -> tuple[str, bool]:
     """Return the text of the arguments, and whether all of them fit their annotations.
 
-    One that does not fit is refused, unless it comes from the stored payload of a schedule.
+    An argument that does not fit is refused, unless it comes from a schedule's stored payload.
     """
     if isinstance(arguments, payloads.Noted) and not arguments.note:
-        # These were dumped before, for a schedule, and have been decoded for one of its jobs.
+        # These arguments come from a schedule's stored payload, so they are dumped already.
         text = payloads.encode(arguments, _ARGUMENT)
         misfits = _load_each(hints, payloads.decode(text))[1]
     else:
@@ -67,7 +67,7 @@ def encode_arguments(
 def load_arguments(
     hints: Mapping[str, Any], stored: Mapping[str, Any], *, strict: bool
 ) -> dict[str, Any]:
-    """Unless `strict`, an argument that does not fit is left as it is stored."""
+    """Convert stored arguments by their annotations. Unless `strict`, a misfit stays as stored."""
     loaded, misfits = _load_each(hints, stored)
     for name, misfit in misfits.items() if strict else ():
         payloads.refuse(_ARGUMENT, (name, *misfit.path), misfit.why)
@@ -124,15 +124,15 @@ def _load(plain: Any, hint: Any, note: Note) -> Any:
         return loading.load(plain, hint, note)
     except RecursionError:
         raise Misfit("is nested too deep") from None
-    except (AttributeError, LookupError, TypeError, ValueError):  # The admin can edit a payload.
+    except (AttributeError, LookupError, TypeError, ValueError):  # An edit may damage a note.
         raise Misfit("has a note that cannot be read") from None
 
 
 def encode_one(value: Any, hint: Any, what: str) -> tuple[str, bool]:
-    """Return the text of a result, and whether it needs its annotation.
+    """Return the text of a result, and whether reading it needs its annotation.
 
-    If it does, the text is a list of its plain form and, if there is one, its note.
-    The handler has had its effect by now, so an equal plain value is better than a refusal.
+    If so, the text is a list of the plain form and any note. The handler has had its effect by now,
+    so a result that could only come back as an equal plain value is stored as that, not refused.
     """
     try:
         text = payloads.encode_exactly(value, what)[0]
@@ -165,7 +165,7 @@ def _typed(
 
 
 def load_one(text: str, hint: Any, what: str) -> Any:
-    """Read a text for which `encode_one` said that it needs its annotation."""
+    """Read a result that `encode_one` has said needs its annotation."""
     plain, *note = payloads.decode(text)
     with _blaming(what):
         return _load(plain, hint, note[0] if note else notes.NONE)

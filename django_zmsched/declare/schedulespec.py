@@ -1,4 +1,4 @@
-"""What `@cron` and `@interval` record, and what that means once it is read and checked."""
+"""Holds what `@cron` and `@interval` record, and reads it into a checked `ScheduleSpec`."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ class Declaration(NamedTuple):
 
 @dataclass(frozen=True)
 class Definition:
-    """What replicas must agree on. Each field is also a column of `Schedule`."""
+    """The part of a schedule that replicas must agree on. Each field is a column of `Schedule`."""
 
     cron: str = ""
     every: timedelta | None = None
@@ -41,7 +41,7 @@ class Definition:
     jitter: timedelta = timedelta()
     enabled: bool = True
     job_name: str = ""
-    #: The job's, for a replica that fires a stored schedule without having the job's code.
+    #: The job's queue and priority are copied, for a replica that fires without the job's code.
     queue: str = "default"
     priority: int = 0
     payload_json: str = "{}"
@@ -67,10 +67,10 @@ class ScheduleSpec:
     runs: str
     definition: Definition
     aliases: tuple[str, ...] = ()
-    #: A durable schedule has a job; any other has a handler.
+    #: A schedule over @job has a job to enqueue. Any other has a handler to call.
     job: JobSpec | None = None
     handler: Handler | None = None
-    #: For a method, a function that gives it bound to the registry's instance.
+    #: If the handler is a method, this returns it bound to the registry's instance of the class.
     bind: Callable[[], Callable[..., Any]] | None = None
     timeout: float | None = 300
     atomic: bool = False
@@ -92,7 +92,7 @@ class ScheduleSpec:
 
 def _cron(value: object, what: str) -> str:
     dialect.parse(value)
-    # One spelling, or a change of case or blanks would count as a new schedule.
+    # The spelling is normalised, or a change of case or blanks would count as a new schedule.
     text = " ".join(str(value).split())
     return text.lower() if text.startswith("@") else text.upper()
 
@@ -115,7 +115,7 @@ def _every(value: object, what: str) -> timedelta:
 
 
 def read_payload(value: object, what: str) -> dict[str, Any]:
-    """A payload that was stored before keeps its note, which a copy would lose."""
+    """Read a payload as a dict. A `Noted` one is not copied, since it would lose its note."""
     return value if isinstance(value, payloads.Noted) else values.mapping(value, what)
 
 
@@ -140,7 +140,7 @@ _RUNNING: dict[str, values.Reader] = {
 
 
 def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str]) -> Definition:
-    """Make a definition of options that `DEFINING` has read."""
+    """Build a `Definition` from options that the readers in `DEFINING` have checked."""
     options = dict(options)
     if "every" in options:
         problems += [
@@ -161,7 +161,7 @@ def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str])
 
 
 def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
-    """The definition of a stored schedule. None stands for an option that is not given."""
+    """Return the definition for `job.schedule()`. An option of None counts as not given."""
     given = {option: value for option, value in given.items() if value is not None}
     if ("cron" in given) == ("every" in given):
         raise InvalidSchedule("a schedule takes either cron or every")
@@ -191,7 +191,10 @@ def read(
     bind: Callable[[], Callable[..., Any]] | None,
     problems: list[str],
 ) -> ScheduleSpec | None:
-    """`target` is None when it is itself at fault; the options are checked all the same."""
+    """Return a declaration's spec, or None after adding its faults to `problems`.
+
+    A `target` of None means a faulty job or handler. The options are checked all the same.
+    """
     given = {**declared.options, declared.kind: declared.trigger}
     if given.get("time_zone", "") is None:
         del given["time_zone"]
@@ -204,7 +207,7 @@ def read(
     running |= {"name": name, "zone_given": "time_zone" in given}
     job, handler = (target, None) if isinstance(target, JobSpec) else (None, target)
     definition = define(options, job, problems)
-    if job and name == job.name:  # It has the job's name, so it is renamed with the job.
+    if job and name == job.name:  # A schedule named after its job shares the job's aliases.
         running["aliases"] = tuple(dict.fromkeys([*running.get("aliases", ()), *job.aliases]))
     if handler is None:
         if running.get("runs") == REPLICA:

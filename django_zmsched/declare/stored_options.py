@@ -1,4 +1,4 @@
-"""The options that few jobs have, which share the column `options_json`."""
+"""Reads and writes the options that few jobs have, which share the column `options_json`."""
 
 import math
 from collections.abc import Mapping
@@ -11,28 +11,28 @@ from ..common import values
 
 
 class StoredOptions(NamedTuple):
-    """The names of these fields are a stored format. One that has its default is not stored."""
+    """A job's rare options. Those that are set are stored by field name, so never rename one."""
 
-    #: These four take the place of the declared options. An infinite timeout is stored as null.
+    #: These four override the options of `@job`. An infinite timeout is stored as null.
     attempts: int | None = None
     timeout: float | None = None
     isolated: bool | None = None
     kill_after: float | None = None
-    #: An instant, or a span from the job's date. A move counts `expires_at` anew from it.
+    #: This is an instant, or a span after the due date. Moving the job recomputes `expires_at`.
     expires: datetime | timedelta | None = None
     #: Whether the arguments fitted the handler's annotations when they were stored.
     typed: bool = False
-    #: How many arguments were given by position, for a decorator that may care.
+    #: How many arguments were given by position. A decorator on the handler gets them that way.
     positional: int = 0
     #: How often `replace=True` has changed the arguments. It is part of the idempotency key.
     revision: int = 0
-    #: The instant of the schedule that enqueued the job, and its name if it is in the code.
+    #: If a schedule enqueued the job, these are its instant and, if it is in the code, its name.
     scheduled_for: datetime | None = None
     schedule: str | None = None
-    #: For a callback: its batch, and that batch's `joined`.
+    #: A batch's callback has the batch's id here, and how many of its members existed already.
     batch: UUID | None = None
     batch_joined: int | None = None
-    #: What an adapter or a newer release has stored. It is kept as it is, beside the fields above.
+    #: Options that an adapter or a newer release has stored are kept here unchanged.
     others: Mapping[str, Any] = {}
 
     @classmethod
@@ -58,7 +58,7 @@ class StoredOptions(NamedTuple):
         return {**own, **self.others}
 
     def with_others(self, **changes: object) -> Self:
-        """Return a copy with these of an adapter's options set, or removed where they are None."""
+        """Return a copy with `changes` applied to `others`. A value of None removes the option."""
         others = {**self.others, **changes}
         return self._replace(others={k: v for k, v in others.items() if v is not None})
 

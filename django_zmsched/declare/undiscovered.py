@@ -44,7 +44,10 @@ def _declared(registry: Registry) -> Iterator[Miss]:
 
 
 def _never_imported() -> Iterator[Miss]:
-    """As a module that only views import. It is read as text, since importing it may do harm."""
+    """Find declarations in modules that nothing has imported yet, such as one used by views.
+
+    The source is searched as text, since importing it might have side effects.
+    """
     installed = [sysconfig.get_path(each) for each in ("purelib", "platlib")]
     for app in apps.get_app_configs():
         if app.name == "django_zmsched" or any(map(Path(app.path).is_relative_to, installed)):

@@ -1,4 +1,4 @@
-"""Finds the values of which a handler's annotations ask no more than a plain type.
+"""Finds the values that may come back as a plain type, since their annotation asks no more.
 
 A `Counter` under `dict[str, int]` may arrive as a dict, since that is all the handler counts on.
 Under `Any` it may not.
@@ -17,7 +17,7 @@ _Annotated = tuple[Any, Any]
 
 
 def of(annotated: Iterable[_Annotated]) -> Waiver:
-    """Return the waiver for these values and annotations. It looks at them only when asked."""
+    """Return the waiver for pairs of a value and its annotation. They are searched on first use."""
 
     @cache
     def waived() -> set[int]:
@@ -26,7 +26,7 @@ def of(annotated: Iterable[_Annotated]) -> Waiver:
             value, hint = waiting.pop()
             if (pair := (id(value := compat.evaluated(value)), id(hint))) in seen:
                 continue
-            seen[pair] = value, hint  # While they are held, no other object gets their ids.
+            seen[pair] = value, hint  # Holding both keeps their ids from being reused.
             for kind, args in map(parts, hints.members(hint)):
                 if _is_plain_type_of(kind, value):
                     found.add(id(value))

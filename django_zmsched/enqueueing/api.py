@@ -1,4 +1,4 @@
-"""The ways in which jobs are accepted."""
+"""Enqueues jobs singly, in bulk or as a batch, and runs them at once under EAGER."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Unpack
@@ -33,9 +33,9 @@ def run_if_eager(job: Job) -> bool:
 
 
 def _run_eagerly(names: Collection[str]) -> None:
-    """Under EAGER, whoever makes jobs due also runs them. `names` are those jobs'."""
+    """Under EAGER, run the due jobs here. `names` are those that the caller has just made due."""
     if conf.settings().eager:
-        from ..runtime import draining  # Late, since few processes need a worker's code.
+        from ..runtime import draining  # Imported late: few processes need a worker's code.
 
         draining.run_eagerly(names)
 
@@ -71,7 +71,7 @@ def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpa
 
 
 def enqueue_many(jobs: Iterable[Prepared]) -> int:
-    """Store prepared jobs, all or none, in flat memory. Returns how many are new."""
+    """Store prepared jobs, all or none, in constant memory. Returns how many are new."""
     names: set[str] = set()
     created = inserts.insert_many(_noted(each_outgoing(jobs), names))
     _run_eagerly(names)
@@ -81,7 +81,7 @@ def enqueue_many(jobs: Iterable[Prepared]) -> int:
 def batch(
     jobs: Iterable[Prepared], *, then: Prepared | None = None, on_failure: Prepared | None = None
 ) -> Batch:
-    """Enqueue `jobs` and, when all have finished, `then` if all are done or else `on_failure`."""
+    """Enqueue `jobs`. Once all have ended, run `then` if all are done, or else `on_failure`."""
     names: set[str] = set()
     started = batches.start(
         _noted(each_outgoing(jobs), names),

@@ -1,4 +1,4 @@
-"""`@job`, and the function that it makes. The store loads late, as Django may not be set up."""
+"""Defines `@job`. The store is imported inside methods, since Django may not be set up yet."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Enqueuer(Generic[P, Result]):
     @overload
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared[Result]: ...
     def prepare(self, /, *args: Any, **kwargs: Any) -> Prepared:
-        """Check the arguments, for `enqueue_many` or `batch` to store."""
+        """Check the arguments, and return a job for `enqueue_many` or `batch` to store."""
         spec = spec_of(self._job)
         registry.expect(self._job)
         try:
@@ -101,12 +101,12 @@ class Enqueuer(Generic[P, Result]):
 
 
 class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
-    """What `@job` makes of a function. `P` is its parameters without `ctx`."""
+    """A function that `@job` has decorated. `P` is its parameters without `ctx`."""
 
     if TYPE_CHECKING:
         __call__: F
     else:
-        # An annotation may leave `Result` out, which Generic would refuse.
+        # A user's annotation may leave `Result` out, which Generic's subscript would refuse.
         __class_getitem__ = classmethod(GenericAlias)
 
         def __call__(self, /, *args, **kwargs):

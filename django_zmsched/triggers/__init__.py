@@ -1,1 +1,1 @@
-"""Calendar arithmetic, in pure functions that take the instant."""
+"""Works out when schedules fire, in pure functions that are given the current time."""

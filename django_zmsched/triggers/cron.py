@@ -1,4 +1,4 @@
-"""Turns wall times into instants. croniter finds the dates; zones are resolved here."""
+"""Turns a cron expression into instants. croniter finds the dates; zones are resolved here."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from ..exceptions import InvalidSchedule
 from .dialect import Expression, parse
 
 DAY = timedelta(days=1)
-#: Instants as a Unix time and the ascending offsets from it.
+#: A stretch is some instants, given as a Unix time and ascending offsets from it in seconds.
 Stretch = tuple[int, Sequence[int]]
 _ABBREVIATED = {
     abbreviation: places
@@ -40,7 +40,7 @@ _ABBREVIATED = {
 
 
 class CronTrigger:
-    """The instants of a cron expression in a time zone."""
+    """Finds the instants of a cron expression in a time zone."""
 
     def __init__(self, expression: str, time_zone: str | tzinfo = "UTC") -> None:
         self._calendar = Calendar(expression, time_zone)
@@ -50,14 +50,14 @@ class CronTrigger:
         return f"CronTrigger({self.expression!r}, time_zone={self.time_zone!r})"
 
     def next_after(self, instant: datetime) -> datetime:
-        """The first instant strictly after `instant`, in UTC."""
+        """Return the first instant strictly after `instant`, in UTC."""
         if not isinstance(instant, datetime) or instant.utcoffset() is None:
             raise InvalidSchedule(f"next_after() needs an aware datetime, not {instant!r}")
         return self._calendar.next_after(instant)
 
 
 class Calendar:
-    """What `CronTrigger` shows to users, and the rest that the scheduler needs."""
+    """Does the work of the public `CronTrigger`, and also counts instants for the scheduler."""
 
     def __init__(self, expression: str, time_zone: str | tzinfo) -> None:
         self._parsed = parse(expression)
@@ -69,7 +69,7 @@ class Calendar:
         return datetime.fromtimestamp(base + offsets[first], UTC)
 
     def between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        """How many instants lie in (after, until], and the newest `keep`; a day at a step."""
+        """Count the instants in (after, until], a day at a time, and list the newest `keep`."""
         count = 0
         newest: deque[int] = deque(maxlen=keep)
         for base, offsets, first in self._after(after):
@@ -81,14 +81,14 @@ class Calendar:
         return count, [datetime.fromtimestamp(each, UTC) for each in newest]
 
     def _after(self, instant: datetime) -> Iterator[tuple[int, Sequence[int], int]]:
-        """Disjoint stretches in order, each with the index of its first instant after `instant`."""
+        """Yield the coming stretches, each with the index of its first instant after `instant`."""
         after = _unix(instant)
-        # A wall time moved out of a gap can land up to a day after its own date.
+        # Start early, since a time that a clock change skips can move to the day after its date.
         day = instant.astimezone(self.zone).date() - 3 * DAY
         while True:
             day = _next_date(self._parsed.dates, day)
             base, offsets = _instants_on(self._parsed, self.zone, day)
-            # Near a transition, wall order is not instant order: the next date may interleave.
+            # Around a clock change, the instants of two dates may interleave, so merge them.
             while not _steady(self.zone, day) and _next_date(self._parsed.dates, day) == day + DAY:
                 day += DAY
                 other, more = _instants_on(self._parsed, self.zone, day)
@@ -104,7 +104,7 @@ def zone(name: object) -> tzinfo:
         raise InvalidSchedule(f"time_zone must be a name like 'Europe/Berlin', not {name!r}")
     spelled = name.strip().lower()
     if spelled == "utc":
-        return UTC  # Needs no zone data.
+        return UTC  # UTC works even on a system without zone data.
     if spelled not in _zones():
         hint = _zone_hint(name)
         if not _zones():
@@ -114,7 +114,7 @@ def zone(name: object) -> tzinfo:
 
 
 def _zone_hint(typed: str) -> str:
-    """The nearest spelling is no help for an abbreviation or an offset: it is another zone."""
+    """Suggest a zone. An abbreviation or offset gets advice, as its nearest spelling misleads."""
     spelled = typed.strip().upper()
     if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?(\d\d))?", spelled):
         fixed = f"Etc/GMT{'-' if offset[1] == '+' else '+'}{int(offset[2])}"
@@ -132,7 +132,7 @@ def _zone_hint(typed: str) -> str:
 
 @cache
 def _zones() -> dict[str, str]:
-    # "localtime" is the host's own zone, on which replicas could disagree.
+    # "localtime" is left out: it is the host's own zone, on which replicas could disagree.
     return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
@@ -178,7 +178,7 @@ def _instants_around_transition(parsed: Expression, zone: tzinfo, day: date) -> 
     minutes: set[int] = set()
     for hour in parsed.hours:
         for minute in parsed.minutes:
-            # Fold 0 is the earlier of a repeated time, and moves a skipped one forward by the gap.
+            # fold=0 picks the earlier of a repeated time, and moves a skipped time past the gap.
             first, second = (
                 _unix(datetime.combine(day, time(hour, minute, fold=fold), zone)) for fold in (0, 1)
             )

@@ -96,7 +96,7 @@ class Expression:
     seconds: tuple[int, ...]
     minutes: tuple[int, ...]
     hours: tuple[int, ...]
-    #: (day of month, month, day of week) in croniter's spelling; a date matches any one of them.
+    #: Each is (day of month, month, day of week) as croniter spells them. A date must match one.
     dates: tuple[tuple[str, str, str], ...]
     #: Whether the day of the week had a `+` before it, which asks for both day fields to match.
     says_both: bool = False
@@ -106,12 +106,12 @@ class Expression:
         return "*" not in (self.fields[3], self.fields[5])
 
     def uneven_steps(self) -> Iterator[str]:
-        """A step starts again in each hour, day or year, so `*/90` is not every 90 minutes."""
+        """Yield a warning for each step that misleads: `*/90` is not every 90 minutes."""
         for field, text in zip(FIELDS, self.fields, strict=True):
             for item in text.split(","):
                 if step := field.step_of(item):
                     span = field.expand([item.partition("/")[0]])
-                    # Months and weeks do not divide evenly by anything, and people know that.
+                    # Steps over days get no warning for being uneven, since people expect that.
                     uneven = item[0] == "*" and len(span) % step and field not in (DAY, WEEKDAY)
                     if uneven or step > len(span):
                         chosen = ", ".join(map(str, field.expand([item])))
@@ -121,7 +121,7 @@ class Expression:
                         )
 
     def plain_fields(self) -> list[str]:
-        """The six fields, in numbers and with uneven steps as lists, for other programs to read."""
+        """Return the six fields for other programs: names as numbers, uneven steps as lists."""
         plain = []
         for field, text in zip(FIELDS, self.fields, strict=True):
             if field is WEEKDAY and (nth := _nth_weekday(text)):
@@ -187,7 +187,7 @@ def _dates(day: str, month: str, weekday: str, both: bool) -> tuple[tuple[str, s
     weekdays = _listed(sorted({each % 7 for each in WEEKDAY.expand(weekday.split(","))}))
     longest = max(_LONGEST_MONTH[each - 1] for each in months)
     by_day = [_listed([each for each in days if each <= longest]), "L" if "l" in items else ""]
-    # Vixie's rule: either field may match, unless one of them starts with a star.
+    # As in Vixie cron, either day field may match, unless one of them starts with a star.
     if both or day.startswith("*") or weekday.startswith("*"):
         dates = [(each, _listed(months), weekdays) for each in by_day if each]
     else:

@@ -1,4 +1,4 @@
-"""Decides what to do about a schedule that has come due. Every kind of schedule goes through it."""
+"""Decides which instants of a due schedule are fired or skipped, for every kind of schedule."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -13,11 +13,11 @@ _CLOCK_SLACK = timedelta(seconds=2)
 
 
 class Busy(NamedTuple):
-    """When the schedule's last run began, and ended if it has."""
+    """Says when the schedule's last run began and when it ended. `until` is None while it runs."""
 
     since: datetime
     until: datetime | None
-    #: A run that somebody asked for. It leaves an interval's next instant where it is.
+    #: Whether somebody asked for the run. Such a run does not move an interval's next instant.
     manual: bool = False
 
 
@@ -26,7 +26,7 @@ class Skip(NamedTuple):
     first: datetime
     last: datetime
     instants: int
-    #: Why they were missed, unless for the tolerance.
+    #: The remark says why the instants were missed. It is None if they were simply too late.
     remark: str | None = None
 
 
@@ -35,7 +35,7 @@ class Plan:
     next_at: datetime
     fire: datetime | None = None
     skips: list[Skip] = field(default_factory=list)
-    #: What is left of the instants that were owed, if that has changed.
+    #: The instants still to be run from before a pause or a redefinition, or None if unchanged.
     owed: list[datetime] | None = None
 
 
@@ -62,11 +62,11 @@ class Timing:
         return instant + self.trigger
 
     def plan(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
-        """`next_at` is the first instant that is not yet accounted for."""
+        """Decide what to fire and to skip, from `next_at`, the first instant not yet handled."""
         if isinstance(self.trigger, timedelta):
             return self._plan_interval(self.trigger, next_at, now, busy)
         if busy and next_at + self.offset > busy.since:
-            # Instants that came during the run, even if they are looked at only after its end.
+            # Instants that came during the run are skipped, even if the run has ended by now.
             end = now if busy.until is None else min(now, busy.until - _TICK)
             overlap = self.skip("still-running", next_at, end)
             if busy.until is None:
@@ -74,16 +74,16 @@ class Timing:
             rest = self._plan_cron(self.trigger, overlap.next_at, now)
             return replace(rest, skips=overlap.skips + rest.skips)
         if busy and busy.until is None:
-            # These are older than the run, so they are being caught up and wait their turn.
+            # The due instants predate the unfinished run. Only catch_up="all" lets them wait.
             if self.catch_up == "all":
                 return Plan(next_at)
             return self.skip("missed", next_at, now, "overtaken")
         return self._plan_cron(self.trigger, next_at, now)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
-        """Take the cursor past all that is due. What would have been fired is `owed` instead."""
+        """Plan to move `next_at` past all that is due, listing as `owed` what would have fired."""
         plan = self.plan(next_at, now, busy)
-        if plan.fire is None and plan.next_at + self.offset <= now:  # They wait for a run to end.
+        if plan.fire is None and plan.next_at + self.offset <= now:  # Some wait for a run to end.
             plan = self.plan(plan.next_at, now, None)
         if plan.fire is None:
             return replace(plan, owed=[])
@@ -96,7 +96,7 @@ class Timing:
     def plan_owed(
         self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
     ) -> Plan:
-        """They come before the cursor's instants, and are caught up by the same rule."""
+        """Fire or skip the `owed` instants, which precede `next_at`, by the `catch_up` rule."""
         if busy and busy.until is None:
             return Plan(next_at)
         kept = owed[-(MAX_CATCH_UP if self.catch_up == "all" else 1) :]
@@ -116,7 +116,7 @@ class Timing:
     def skip(
         self, reason: str, next_at: datetime, now: datetime, remark: str | None = None
     ) -> Plan:
-        """Pass over everything that is due."""
+        """Return a plan that skips every due instant, for `reason`."""
         if next_at + self.offset > now:
             return Plan(next_at)
         if isinstance(self.trigger, timedelta):
@@ -152,6 +152,6 @@ class Timing:
 
 
 def offset(name: str, jitter: timedelta) -> timedelta:
-    """A delay below `jitter` that every replica derives alike; `hash()` differs by process."""
+    """Return a schedule's delay, below `jitter`. Unlike `hash()`, SHA-256 is alike everywhere."""
     fraction = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
     return timedelta(milliseconds=int(jitter.total_seconds() * 1000 * fraction))
