@@ -1,4 +1,4 @@
-"""The scheduler's pages. They are on the default site; `register` puts them on another."""
+"""Registers our pages on the default admin site. `register` puts them on another site."""
 
 from django.contrib import admin
 

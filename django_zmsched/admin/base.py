@@ -1,4 +1,4 @@
-"""What all of the pages share. They use the admin's frame, rights and log, and not its forms."""
+"""The base of our admin pages, which use Django's frame, permissions and log, but not its forms."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
@@ -30,7 +30,7 @@ else:
     ModelAdmin = admin.ModelAdmin
 
 PAGE_SIZE = 50
-#: Answers with a page of its own, or with None to go back to where the request came from.
+#: Handles a posted action. It returns a page, or None to redirect to where the user came from.
 Operation = Callable[[HttpRequest], HttpResponse | None]
 
 
@@ -45,7 +45,7 @@ def page_number(request: HttpRequest) -> int:
 
 
 def paged(request: HttpRequest, rows: QuerySet[Any] | Sequence[Any]) -> tuple[list[Any], Pager]:
-    """One row too many tells whether there is another page, without a count."""
+    """Return the requested page. One extra row is read to see whether more follow, not a count."""
     number = page_number(request)
     found = list(rows[(number - 1) * PAGE_SIZE : number * PAGE_SIZE + 1])
     return found[:PAGE_SIZE], Pager(number, len(found) > PAGE_SIZE)
@@ -61,7 +61,7 @@ def require(allowed: bool) -> None:
 
 
 class Pages(ModelAdmin):
-    """A list, a page for each row, and operations that are posted to the list."""
+    """Serves a model's list, a page for each row, and the operations posted to the list."""
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         raise NotImplementedError
@@ -104,7 +104,7 @@ class Pages(ModelAdmin):
         return reverse(name, args=[quote(row.pk)] if row else [], current_app=self.admin_site.name)
 
     def url_if_allowed(self, request: HttpRequest, row: Any = None, model: str = "") -> str:
-        """Of a row or its list, or else of a page that anybody on the staff may see."""
+        """Return the URL of a row or a list, or the admin's index if the user may not see it."""
         if access.may_see(request.user, model or str(self.opts.model_name)):
             return self.url("change" if row else "changelist", row, model)
         return reverse("admin:index", current_app=self.admin_site.name)
@@ -125,9 +125,12 @@ class Pages(ModelAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         require(self.has_view_or_change_permission(request))
-        if request.method == "POST":
-            return self._operate(request)
-        return self.render(request, f"{self.opts.model_name}_list", **self.listing(request))
+        if request.method != "POST":
+            return self.render(request, f"{self.opts.model_name}_list", **self.listing(request))
+        require(self.has_change_permission(request))
+        if not (operation := self.operations().get(request.POST.get("action", ""))):
+            raise BadRequest("unknown action")
+        return operation(request) or HttpResponseRedirect(self._origin(request))
 
     def change_view(
         self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
@@ -140,12 +143,6 @@ class Pages(ModelAdmin):
         text = _("There is no such %s. It may have been pruned.") % self.opts.verbose_name
         self.warn(request, text)
         return HttpResponseRedirect(self.url_if_allowed(request))
-
-    def _operate(self, request: HttpRequest) -> HttpResponse:
-        require(self.has_change_permission(request))
-        if not (operation := self.operations().get(request.POST.get("action", ""))):
-            raise BadRequest("unknown action")
-        return operation(request) or HttpResponseRedirect(self._origin(request))
 
     def _origin(self, request: HttpRequest) -> str:
         origin = request.POST.get("next", "")
@@ -167,9 +164,9 @@ class Pages(ModelAdmin):
         seen: Mapping[str, str] | None = None,
         **context: Any,
     ) -> HttpResponse:
-        """A page that posts the same again, with `post=yes` and the fields of a `form`.
+        """Render a question whose button repeats this POST, with `post=yes` and a `form`'s fields.
 
-        It also posts `seen`, which pins down what the question was about.
+        `seen` adds hidden fields that record what the user was asked about.
         """
         form, seen = context.get("form"), seen or {}
         own = {"csrfmiddlewaretoken", "post", "once", *seen, *(form.fields if form else ())}
@@ -180,7 +177,7 @@ class Pages(ModelAdmin):
         )
 
     def log_other(self, request: HttpRequest, what: str, message: str) -> None:
-        """For an action on something that is not one row."""
+        """Write an entry in the admin's log for an action on a queue or on many rows."""
         assert request.user.pk is not None
         LogEntry.objects.create(
             user_id=request.user.pk,

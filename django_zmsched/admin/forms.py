@@ -52,7 +52,7 @@ class EventForm(forms.Form):
 
 
 def key_of(row: Schedule) -> str:
-    """The name that was given to `schedule()`."""
+    """Return the name that was given to `schedule()`, without the job's name before it."""
     return str(row.name.removeprefix(definitions.stored_name(row.job_name, "")))
 
 
@@ -74,11 +74,7 @@ class ScheduleForm(forms.Form):
         required=False,
         help_text=_("Instead of a cron expression: seconds, or HH:MM:SS."),
     )
-    catch_up = forms.ChoiceField(
-        label=_("Missed instants"),
-        required=False,
-        choices=CATCH_UP,
-    )
+    catch_up = forms.ChoiceField(label=_("Missed instants"), required=False, choices=CATCH_UP)
     tolerance = forms.DurationField(
         label=_("Tolerance"), required=False, help_text=_("How late it may start. Default: 60 s.")
     )
@@ -95,7 +91,7 @@ class ScheduleForm(forms.Form):
         help_text=_("The job's arguments by name, as a JSON object."),
     )
 
-    #: Of the definition that the form was opened with.
+    #: A hash of the definition that the form was opened with. It reveals a concurrent edit.
     version = forms.CharField(required=False, widget=forms.HiddenInput)
 
     _OPTIONS = ("cron", "time_zone", "every", "catch_up", "tolerance", "jitter", "expires")
@@ -117,11 +113,11 @@ class ScheduleForm(forms.Form):
             del self.fields["payload"]
 
     def clean(self) -> dict[str, Any]:
-        """Each field by itself first, so that all that is wrong is said at once."""
+        """Check each field by itself before the whole, so that all errors are shown at once."""
         given = self.cleaned_data
         options = {each: given[each] for each in self._OPTIONS if given.get(each) not in ("", None)}
         if "every" in options and options.get("time_zone", "").upper() == "UTC":
-            del options["time_zone"]  # What the row of every interval says.
+            del options["time_zone"]  # Every interval's row says UTC, so that is no error.
         self._check_together(options)
         for option in options.keys() - self.errors.keys():
             with self._errors_under(option):
@@ -130,7 +126,7 @@ class ScheduleForm(forms.Form):
         if "job" in given and not spec:
             self.add_error("job", _("This job is gone from the code."))
         with self._errors_under("payload"):
-            # Whoever may not see the payload leaves it as it is.
+            # A user who may not see the payload has no field for it, and keeps the stored one.
             payload = given.get("payload", self._row.payload_json if self._row else "")
             options["payload"] = schedulespec.read_payload(
                 payloads.decode(payload or "{}"), "the payload"
@@ -167,17 +163,17 @@ class ScheduleForm(forms.Form):
             stop = "" if text.endswith((".", "?")) else "."
             if field in self.fields:
                 self.add_error(field, f"{capfirst(text)}{stop}")
-            else:  # The message might quote it.
+            else:  # The error might quote the payload, which this user may not see.
                 self.add_error(None, _("The payload, which you may not set, does not fit the job."))
 
     def preview(self) -> dict[str, Any]:
-        """It is saved and rolled back, so that the preview cannot differ from what saving does."""
+        """Save the schedule and roll back, so that the preview shows just what saving would do."""
         with db.rehearsal():
             summary = Summary(self._store(), Cluster.read())
             return {"instants": summary.if_running, "schedule": summary}
 
     def save(self) -> Schedule | None:
-        """None, and an error on the form, if somebody else has changed it meanwhile."""
+        """Store the schedule. If somebody else has changed it, add an error and return None."""
         with db.write():
             same = db.rows(Schedule).filter(pk=self._row.pk if self._row else 0).select_for_update()
             stored, seen = same.first(), self.cleaned_data["version"]

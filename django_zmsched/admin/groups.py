@@ -54,9 +54,8 @@ class BatchAdmin(Pages):
         if count:
             self.log_change(request, batch, text)
         left = _left_running(batch.jobs.filter(operations.APPLIES["cancel"]).count())
-        self.tell(
-            request, count, f"{text} {left}".strip(), left or _("All of its jobs had finished.")
-        )
+        otherwise = left or _("All of its jobs had finished.")
+        self.tell(request, count, f"{text} {left}".strip(), otherwise)
         return None
 
     def _ask(self, request: HttpRequest, batch: Any) -> HttpResponse:
@@ -65,7 +64,7 @@ class BatchAdmin(Pages):
         own = db.rows(Job).filter(operations.cancellable_members(batch.id))
         counts = {"count": words.count(count := own.count()), "total": words.count(batch.total)}
         text %= {"id": batch.pk, "name": batch.job_name or "?", **counts}
-        callback = groups.on_failure(batch) if batch.state == "open" else ""
+        callback = groups.callback_name(batch.on_failure_json) if batch.state == "open" else ""
         then = _("Then %s is enqueued.") % callback if callback else _("No callback is enqueued.")
         running, left = own.filter(state="running").count(), progress.unfinished - count
         return self.confirm(

@@ -1,4 +1,4 @@
-"""Run now, Move, Replay and Cancel: each asks where it should, and changes what it asked about."""
+"""The Run now, Move, Replay and Cancel actions. A confirmed one changes only the jobs it showed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -19,10 +19,10 @@ from ..store.jobs import operations
 from .base import Pages
 from .forms import MoveForm
 
-#: The most jobs that one action takes on, since it lasts as long as its request.
+#: One action takes on at most this many jobs, since it has to finish within its request.
 MOST = 100_000
 _NAMED = 10
-#: What each action asks, and what it logs.
+#: Each action has a question to confirm it, and a message for the admin's log.
 _WORDS = {
     "run": (gettext_lazy("Run jobs now?"), gettext_lazy("Run now.")),
     "move": (gettext_lazy("Move jobs?"), gettext_lazy("Moved.")),
@@ -77,16 +77,15 @@ class Action:
         if self.name == "move":
             return self._move()
         # A cancel cannot be undone, so it asks even about one job.
-        if not self._confirmed and (self._across or self.name == "cancel" or self._how_early()):
-            return self._ask()
-        if self._has_started_since():
+        asks = not self._confirmed and (self._across or self.name == "cancel" or self._how_early())
+        if asks or self._has_started_since():
             return self._ask()
         change = {"run": operations.hurry, "replay": operations.replay, "cancel": operations.cancel}
         self._act(change[self.name])
         return None
 
     def _has_started_since(self) -> bool:
-        """Whether it would abort a job, though the question warned of no such thing."""
+        """Whether a job has started since the user confirmed an action that would abort none."""
         post = self.request.POST
         asked = (memos.read(post.get("asked", "")) or "") if post.get("aborts") == "0" else ""
         return bool(asked and self._aborts(asked.split()))
@@ -100,11 +99,8 @@ class Action:
     def _move(self) -> HttpResponse | None:
         post = self.request.POST
         form = MoveForm(post if "due_at" in post else None, label_suffix="")
-        if (
-            not form.is_valid()
-            or (self._across and not self._confirmed)
-            or self._has_started_since()
-        ):
+        asks = not form.is_valid() or (self._across and not self._confirmed)
+        if asks or self._has_started_since():
             return self._ask(form)
         due_at, now = form.cleaned_data["due_at"], db.now()
         if due_at <= now and post.get("past") != due_at.isoformat():
@@ -119,28 +115,27 @@ class Action:
             return self.pages.selected(self.request).filter(self._applies)
         return db.rows(Job).filter(filter_of(self.request).which(db.now()), self._applies)
 
-    def _ids(self) -> list[str] | None:
-        """Those that were asked about, if there was a question. None after a refusal."""
+    def _ids(self) -> list[str]:
+        """Return the ids of the jobs to act on, or tell the user why not and return no ids."""
         if key := self.request.POST.get("asked"):
-            if (kept := memos.read(key)) is not None:
-                return kept.split()
-            self.pages.warn(self.request, _("The question is too old. Nothing was changed."))
-            return None
+            if not (kept := memos.read(key)):
+                self.pages.warn(self.request, _("The question is too old. Nothing was changed."))
+            return kept.split() if kept else []
         ids = self._chosen().values_list("pk", flat=True)
         if ids[: MOST + 1].count() <= MOST:
-            return sorted(id.hex for id in ids[:MOST])
+            if not (found := sorted(id.hex for id in ids[:MOST])):
+                self._say_none_applies()
+            return found
         text = _(
             "%(count)s jobs match, and the admin changes %(most)s at a time. Narrow the list, or "
             "use manage.py zmsched %(action)s --all."
         )
         facts = {"count": words.count(ids.count()), "most": words.count(MOST), "action": self.name}
         self.pages.warn(self.request, text % facts)
-        return None
+        return []
 
     def _ask(self, form: Any = None, warning: str = "", **seen: str) -> HttpResponse | None:
         if not (ids := self._ids()):
-            if ids is not None:
-                self._say_none_applies()
             return None
         text = ngettext("This applies to %s job.", "This applies to %s jobs.", len(ids))
         text %= words.count(len(ids))
@@ -169,8 +164,6 @@ class Action:
 
     def _act(self, change: Callable[[Q], int], expiring: set[Job] | None = None) -> None:
         if not (ids := self._ids()):
-            if ids is not None:
-                self._say_none_applies()
             return
         logged = str(_WORDS[self.name][1])
         changed = (self._change_all if self._across else self._change_each)(ids, change, logged)
@@ -201,7 +194,7 @@ class Action:
         try:
             for some in db.slices(ids):
                 changed += change(which & Q(pk__in=some))
-        finally:  # The batches before a failure have been committed.
+        finally:  # Log even after a failure, since the earlier batches have been committed.
             what = _("%(count)s jobs matching ?%(filter)s")
             what %= {"count": changed, "filter": urlencode(chosen.given)}
             self.pages.log_other(self.request, what, logged)

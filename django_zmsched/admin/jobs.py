@@ -74,18 +74,17 @@ class JobAdmin(Pages):
         for each in found:
             job = last.get(each.error_job_id)
             in_full = job and sees_data(request) and job.error_type == each.error_type
-            rows.append(
-                (each, job, timeline.last_error(job) if job and in_full else each.error_type)
-            )
+            error = timeline.last_error(job) if job and in_full else each.error_type
+            rows.append((each, job, error))
         orders = {"failing": _("Failing first"), "slow": _("Slowest first"), "name": _("By name")}
         context = {"rows": rows, "pager": pager, "q": search, "order": order, "orders": orders}
         return self.render(request, "names", title=_("Job names"), tab="names", **context)
 
     def detail(self, request: HttpRequest, row: Job) -> HttpResponse:
-        cluster, callback_of = Cluster.read(), None
+        cluster = Cluster.read()
+        callback_of = detail = None
         with suppress(ValueError, TypeError):
             callback_of = row.options.batch
-        detail = None
         with suppress(ValueError):
             detail = row.progress_detail
         stored = {

@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from ..store import memos
 
-#: How long the second request waits for the first one's answer.
+#: The second request waits this many seconds for the first one's answer.
 PATIENCE = 20.0
 
 
@@ -21,7 +21,7 @@ def say(request: HttpRequest, level: int, text: str) -> None:
 
 
 def carry_out(request: HttpRequest, view: Callable[[], HttpResponse], back: str) -> HttpResponse:
-    """A browser shows only the answer to the last request, so that repeats what the first said."""
+    """Call the view once per form. A repeat gets the same answer, since the browser shows that."""
     if "once" not in request.POST:
         return view()
     sent = repr([request.user.pk, request.get_full_path(), sorted(request.POST.lists())])
@@ -41,7 +41,7 @@ def carry_out(request: HttpRequest, view: Callable[[], HttpResponse], back: str)
     try:
         return (response := view())
     finally:
-        # Any other answer is a question or an error, and may be given again.
+        # Only a redirect means that the work is done. A question or an error may be given again.
         if isinstance(response, HttpResponseRedirect):
             memos.fill(key, json.dumps([response.url, vars(request).get("zmsched_said", [])]))
         else:

@@ -30,9 +30,8 @@ class ScheduleAdmin(Pages):
 
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         cluster, search = Cluster.read(), request.GET.get("q", "").strip()
-        found, pager = paged(
-            request, rows().filter(containing("name", search)) if search else rows()
-        )
+        matching = rows().filter(containing("name", search)) if search else rows()
+        found, pager = paged(request, matching)
         return {
             "q": search,
             "rows": [Summary(row, cluster) for row in found],
@@ -44,12 +43,11 @@ class ScheduleAdmin(Pages):
     def detail(self, request: HttpRequest, row: Schedule) -> HttpResponse:
         editable = row.stored and self.has_change_permission(request)
         require(editable or request.method != "POST")
+        shows_payload = row.job_name and sees_data(request)
         context = {
             "title": row.name,
             "schedule": Summary(row, Cluster.read()),
-            "payload": words.pretty(row.payload_json)
-            if row.job_name and sees_data(request)
-            else "",
+            "payload": words.pretty(row.payload_json) if shows_payload else "",
             "catch_up": dict(CATCH_UP).get(row.catch_up, row.catch_up),
             "may_delete": row.stored and self.has_delete_permission(request),
         }
@@ -67,11 +65,9 @@ class ScheduleAdmin(Pages):
         self, request: HttpRequest, row: Schedule | None, template: str, context: dict[str, Any]
     ) -> HttpResponse:
         form = ScheduleForm(request.POST or None, row, sees_data=sees_data(request))
-        if not form.is_valid():
-            return self.render(request, template, form=form, **context)
-        if "_preview" in request.POST:
+        if form.is_valid() and "_preview" in request.POST:
             return self.render(request, template, form=form, preview=form.preview(), **context)
-        if not (saved := form.save()):
+        if not (form.is_valid() and (saved := form.save())):
             return self.render(request, template, form=form, **context)
         if row:
             self.log_change(request, saved, [{"changed": {"fields": form.changed_data}}])
@@ -89,12 +85,9 @@ class ScheduleAdmin(Pages):
         require(row.stored)
         if request.method != "POST":
             text = _("%s will fire no more. Its history and its jobs stay.") % row.name
-            context = {
-                "text": text,
-                "button": _("Delete"),
-                "back": self.url_if_allowed(request, row),
-            }
-            return self.render(request, "confirm", title=_("Delete the schedule?"), **context)
+            title, back = _("Delete the schedule?"), self.url_if_allowed(request, row)
+            context = {"title": title, "text": text, "button": _("Delete"), "back": back}
+            return self.render(request, "confirm", **context)
         if definitions.remove([row.job_name], key_of(row)):
             self.log_deletions(request, [row])  # type: ignore[arg-type]
         self.tell(request, True, _("Schedule %s was deleted.") % row.name)

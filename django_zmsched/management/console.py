@@ -1,4 +1,4 @@
-"""Where `runscheduler` logs, unless the project has its own plans for our logs."""
+"""Sends `runscheduler`'s logs to stderr, unless the project has a handler for them."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 from ..common import tracebacks
 
 _MOST_UNWRITTEN = 1000
-#: Seconds that a thread writes for others. It may be the heartbeat, and has its own work to do.
+#: A thread writes others' lines for at most this many seconds, since it may be the heartbeat.
 _LONGEST_TURN = 0.05
 
 
@@ -21,13 +21,13 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """Whoever is writing takes along the lines of others, who would otherwise queue for a turn."""
+    """Has the thread that is writing write other threads' lines too, so that they need not wait."""
 
     def __init__(self) -> None:
         super().__init__()
         self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
-        #: While this is set, whoever is writing will write once more.
+        #: While this is set, the thread that is writing will look at `_unwritten` once more.
         self._takes_along = False
 
     def handle(self, record: logging.LogRecord) -> bool:
@@ -50,7 +50,7 @@ class _Handler(logging.Handler):
 
     def _write(self) -> None:
         if lines := [self._unwritten.popleft() for _ in range(len(self._unwritten))]:
-            with suppress(OSError, ValueError):  # Nobody reads it any more.
+            with suppress(OSError, ValueError):  # The stream is closed, or its reader is gone.
                 self._stream.write("".join(lines))
                 self._stream.flush()
 

@@ -1,4 +1,4 @@
-"""What `runscheduler` verifies and prints before it works."""
+"""Checks the database and writes the banner, before `runscheduler` starts to work."""
 
 import threading
 import time
@@ -27,10 +27,8 @@ def require_tables() -> None:
     connection = db.connection()
     migrations = MigrationExecutor(connection)
     ours = migrations.loader.graph.leaf_nodes("django_zmsched")
-    if (
-        Job._meta.db_table not in connection.introspection.table_names()
-        or migrations.migration_plan(ours)
-    ):
+    has_table = Job._meta.db_table in connection.introspection.table_names()
+    if not has_table or migrations.migration_plan(ours):
         where = "" if db.alias() == "default" else f" --database {db.alias()}"
         raise CommandError(f"django_zmsched is not migrated. Run: manage.py migrate{where}")
     if why := db.vendor().unsupported(connection):
@@ -38,11 +36,11 @@ def require_tables() -> None:
 
 
 class DatabaseCheck:
-    """Waits for the database in a thread, so that signals and per-replica schedules need not."""
+    """Waits for the database in a thread, so that signals and per-replica schedules still work."""
 
     def __init__(self) -> None:
         self.passed = False
-        #: By fingerprint.
+        #: Maps the fingerprint of each schedule in the code to its stored next instant.
         self.next_instants: dict[str, datetime] = {}
         self._failure: Exception | None = None
         self._tried = threading.Event()
@@ -122,7 +120,7 @@ def _size_of(share: crews.Share) -> str:
 
 
 def warning_lines(registry: Registry) -> Iterator[str]:
-    """What will not run, or not when it seems to say."""
+    """Yield warnings about work that will not run, or will not run when it seems to say."""
     for miss in undiscovered.find(registry):
         yield f"Warning: {miss.what} {miss.remedy}"
     if conf.settings().eager:
@@ -130,7 +128,6 @@ def warning_lines(registry: Registry) -> Iterator[str]:
     for lack in [*platforms.lacks(registry.jobs), *registry.warnings]:
         yield f"Warning: {lack}"
     for name, spec in sorted(registry.schedules.items()):
-        for surprise in (
-            dialect.parse(spec.definition.cron).uneven_steps() if spec.definition.cron else ()
-        ):
-            yield f"Warning: {name}: {surprise}"
+        if spec.definition.cron:
+            for surprise in dialect.parse(spec.definition.cron).uneven_steps():
+                yield f"Warning: {name}: {surprise}"

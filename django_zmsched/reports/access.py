@@ -1,4 +1,4 @@
-"""Who may open which pages, so that nobody is offered a link that they cannot follow."""
+"""Says who may open which admin pages, so that nobody is offered a link that they cannot follow."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The geometry of the overview's charts, in a box of 600 by 100 that the page stretches."""
+"""Computes the overview's SVG charts, in a box of 600 by 100 that the page stretches."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def _time(point: Point) -> str:
 
 
 def _frame(points: Sequence[Point], axis: list[str], notes: list[str]) -> dict[str, Any]:
-    # As text, because a template would write a float's point as some languages' comma.
+    # Coordinates are text, because a template would give a float a decimal comma in some languages.
     step = WIDTH / len(points)
     return {
         "axis": axis,
@@ -50,7 +50,7 @@ def bars(points: Sequence[Point], counts: Sequence[int]) -> dict[str, Any]:
 
 
 def lags(points: Sequence[Point]) -> dict[str, Any]:
-    """On a logarithmic scale, since lags run from milliseconds to hours."""
+    """Draw the lags on a logarithmic scale, since they run from milliseconds to hours."""
     highest = max(point.lag(99) or 0.1 for point in points)
     middle, top = next(scale for scale in _SCALES if scale[1] >= highest)
     step, paths = WIDTH / len(points), {}

@@ -1,4 +1,4 @@
-"""Cron expressions in plain words."""
+"""Puts cron expressions into plain words."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,19 +16,19 @@ def describe_needs() -> str:
 
 
 def describe(expression: str) -> str:
-    """A cron expression in plain words, or nothing without the `describe` extra."""
+    """Return a cron expression in plain words, or "" if the `describe` extra is not installed."""
     try:
         import cron_descriptor  # type: ignore[import-untyped]
     except ImportError:
         return ""
     parsed = dialect.parse(expression)
-    # The library would word `*/90` as every 90 minutes, and does not know all our spellings.
+    # Give the library plain fields: it misreads `*/90`, and does not know all of our spellings.
     second, minute, hour, day, month, weekday = parsed.plain_fields()
     days = [(day, weekday)]
     if not parsed.says_both and not any(parsed.fields[each].startswith("*") for each in (3, 5)):
-        # Either may match, which some versions of the library word as if both had to.
+        # Either day field may match, but some versions of the library say that both must.
         days = [(day, "*"), ("*", weekday)]
-    if "," in day and "L" in day:  # It words the last day only where that stands alone.
+    if "," in day and "L" in day:  # The library understands L, the last day, only by itself.
         others = ",".join(each for each in day.split(",") if each != "L")
         days = [(others, days[0][1]), ("L", days[0][1]), *days[1:]]
     locale = _nearest_locale(Path(cron_descriptor.__file__).with_name("locale"))
@@ -46,15 +46,9 @@ def describe(expression: str) -> str:
 
 
 def _nearest_locale(catalogues: Path) -> str:
-    """Django's languages are like `de`, and the library's like `de_DE`."""
+    """Pick the library's locale, such as `de_DE`, for Django's active language, such as `de`."""
     wanted = translation.to_locale(translation.get_language() or "en-us")
     wanted = {"zh_Hant": "zh_TW"}.get(wanted, wanted)
-    same_language = sorted(
-        each.stem for each in catalogues.glob(f"{wanted.partition('_')[0]}_*.mo")
-    )
+    language = wanted.partition("_")[0]
+    same_language = sorted(each.stem for each in catalogues.glob(f"{language}_*.mo"))
     return wanted if wanted in same_language else next(iter(same_language), "en_US")
-
-
-def cautions(expression: str) -> list[str]:
-    """Where a cron expression does not fire as it seems to say."""
-    return list(dialect.parse(expression).uneven_steps())

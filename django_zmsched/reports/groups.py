@@ -1,4 +1,4 @@
-"""Jobs that belong together: those of a batch, and those under one key of a limit."""
+"""Counts jobs that belong together: those of a batch, and those under one key of a limit."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from .jobs import containing, uuid_in
 @dataclass
 class Headcount:
     batch: Batch
-    #: Of the members that are not done, and have not been pruned.
+    #: Counts the members by state, leaving out those that are done or have been pruned.
     states: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -31,7 +31,7 @@ class Headcount:
 
     @property
     def failed(self) -> int:
-        """At its end, if that is on record."""
+        """Count the dead and cancelled members at the batch's end or, failing that, now."""
         if self.batch.dead is None or self.batch.cancelled is None:
             return self.states["dead"] + self.states["cancelled"]
         return self.batch.dead + self.batch.cancelled
@@ -53,22 +53,20 @@ class Headcount:
         batch = self.batch
         if batch.dead is None or batch.cancelled is None:
             return ""
-        counts = {
-            "done": batch.total - self.failed,
-            "dead": batch.dead,
-            "cancelled": batch.cancelled,
-        }
+        done = batch.total - self.failed
+        counts = {"done": done, "dead": batch.dead, "cancelled": batch.cancelled}
         text = _("It ended with %(done)s done, %(dead)s dead and %(cancelled)s cancelled.")
         return text % {state: words.count(count) for state, count in counts.items()}
 
     @property
     def callback(self) -> str:
-        """Which job it has enqueued, or will."""
-        names = {"then": _job_name(self.batch.then_json), "other": on_failure(self.batch)}
+        """Say which callback the batch has enqueued, or will enqueue."""
+        then, other = map(callback_name, (self.batch.then_json, self.batch.on_failure_json))
+        names = {"then": then, "other": other}
         if self.batch.state == "open":
             plans = [
-                names["then"] and _("If all are done, it enqueues %(then)s."),
-                names["other"] and _("If any fails, it enqueues %(other)s."),
+                then and _("If all are done, it enqueues %(then)s."),
+                other and _("If any fails, it enqueues %(other)s."),
             ]
             return " ".join(filter(None, plans)) % names or _("It has no callback.")
         if not self.batch.callback_id:
@@ -78,11 +76,7 @@ class Headcount:
         return _("It enqueued its on_failure job, %(other)s.") % names
 
 
-def on_failure(batch: Batch) -> str:
-    return _job_name(batch.on_failure_json)
-
-
-def _job_name(callback: str | None) -> str:
+def callback_name(callback: str | None) -> str:
     try:
         return str(payloads.decode(callback)["name"]) if callback else ""
     except (InvalidPayload, LookupError, TypeError):
@@ -90,7 +84,7 @@ def _job_name(callback: str | None) -> str:
 
 
 def batches(text: str = "", state: str = "") -> QuerySet[Any]:
-    """The newest first, with a `job_name`. Release 1.0 stores none, so there a member gives it."""
+    """Find batches, newest first. Release 1.0 stored no name, so `job_name` may be a member's."""
     member = db.rows(Job).filter(batch_id=OuterRef("pk")).order_by("state").values("name")[:1]
     found = db.rows(Batch).annotate(job_name=Coalesce("name", Subquery(member))).order_by("-id")
     if text:
@@ -99,7 +93,7 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
 
 
 def progress(batches: Sequence[Batch]) -> list[Headcount]:
-    """Done members are most of them, so they are not read."""
+    """Count each batch's members by state. Done ones are skipped, since they are the majority."""
     found = {batch.id: Headcount(batch) for batch in batches}
     not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
     members = db.rows(Job).filter(not_done, batch_id__in=found)
@@ -107,17 +101,14 @@ def progress(batches: Sequence[Batch]) -> list[Headcount]:
         assert id is not None
         found[id].states[state] = count
     for batch in (each for each in batches if each.joined):
-        counts = (
-            batch.jobs.filter(not_done).order_by().values_list("state").annotate(Count("state"))
-        )
-        found[batch.id].states = Counter(dict(counts))
+        states = batch.jobs.filter(not_done).order_by().values_list("state")
+        found[batch.id].states = Counter(dict(states.annotate(Count("state"))))
     return list(found.values())
 
 
 def busiest_keys(most: int = 50) -> list[dict[str, Any]]:
     limited = db.rows(Job).filter(limit_key__isnull=False)
-    held = Q(state="pending", stage="held")
-    waiting = limited.filter(held).values_list("limit_key")
+    waiting = limited.filter(state="pending", stage="held").values_list("limit_key")
     counted = waiting.annotate(held=Count("*"), since=Min("next_attempt_at")).order_by("-held")
     backlog = {key: (count, since) for key, count, since in counted[:most]}
     running: Counter[str] = Counter()

@@ -1,8 +1,8 @@
-"""Why a limit holds a job back."""
+"""Explains why a limit holds a job back."""
 
 import re
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from django.db.models import Q
 from django.utils.translation import gettext as _
@@ -49,7 +49,9 @@ def _causes(job: Job, key: LimitKey, cluster: Cluster) -> Iterator[str]:
         started_at = {each.id.hex: each.started_at for each in active}
         allowed, now = Rate(int(rate[1]), int(rate[2])), cluster.now
         if (window := rates.Window(key, allowed, started_at, now.timestamp())).room <= 0:
-            yield _until(now + timedelta(seconds=window.seconds_until_room()), now)
+            until = now + timedelta(seconds=window.seconds_until_room())
+            when = {"at": words.stamp(until), "wait": words.relative(until, now)}
+            yield _("The rate is used up until %(at)s, which is %(wait)s.") % when
 
 
 def _keeps_room(due: Job, cluster: Cluster) -> str:
@@ -60,8 +62,3 @@ def _keeps_room(due: Job, cluster: Cluster) -> str:
     else:
         text = _("%(job)s keeps the room: it is due, and waits for a free slot.")
     return text % {"job": due, "queue": due.queue}
-
-
-def _until(instant: datetime, now: datetime) -> str:
-    facts = {"at": words.stamp(instant), "wait": words.relative(instant, now)}
-    return _("The rate is used up until %(at)s, which is %(wait)s.") % facts

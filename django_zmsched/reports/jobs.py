@@ -1,4 +1,4 @@
-"""Finds jobs. Every index of theirs is partial, so each query spells out an index's condition."""
+"""Finds jobs. The table's indexes are partial, so each query spells out an index's condition."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,12 +23,12 @@ from ..store import batches, db
 from ..store.jobs import keys
 from .words import Tally, count, span
 
-#: A list counts this far past the start, or to the end of the page that is asked for.
+#: A list counts up to this many jobs, or to the end of the requested page if that is further.
 LIST_CAP = 1000
 DEAD_CAP = 100_000
 STAGES = ("due", "held", "later")
-#: Every word that a list shows for a job. `later` takes in these, and `running` `claimed`.
 KINDS_OF_LATER = ("retrying", "waiting")
+#: A list can be filtered by these. `later` includes its kinds, and `running` includes `claimed`.
 STATES = (*Job.State.values, *STAGES, *KINDS_OF_LATER, "claimed", "unfinished")
 _HELD = Q(state="pending", stage="held", limit_key__isnull=False)
 _HEAVY = ("payload_json", "metadata_json", "result_json", "detail_json", "history_json", "error")
@@ -56,7 +56,7 @@ def waiting(stage: str, now: datetime) -> list[Q]:
 
 
 def standing(job: Job, now: datetime) -> str:
-    """The state, made finer by what a list's row knows."""
+    """Return the word that a list shows for a job: its state, or a finer one such as "due"."""
     if job.state == "running" and job.started_at is None:
         return "claimed"
     if job.state != "pending":
@@ -69,14 +69,14 @@ def standing(job: Job, now: datetime) -> str:
 
 
 def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
-    """The index keeps them in order of time within each length of dedupe."""
+    """Yield a newest-first queryset per `dedupe_seconds`, since the index sorts within each."""
     finished = db.rows(Job).filter(in_state(state))
     for seconds in db.distinct(finished, "dedupe_seconds"):
         yield finished.filter(dedupe_seconds=seconds).order_by("-finished_at")
 
 
 def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
-    """The newest `most` or so, unordered, and whether there are older ones."""
+    """Return querysets of about `most` newest jobs each, and whether older ones are left out."""
     parts, capped = [], False
     for part in newest_finished(state):
         for too_old in part.values_list("finished_at", flat=True)[most : most + 1]:
@@ -86,7 +86,7 @@ def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
 
 
 def containing(column: str, text: str) -> Q:
-    """In any case. `icontains` would follow the column's collation on MySQL."""
+    """Match the text in any case. `icontains` would follow the column's collation on MySQL."""
     return Q(Contains(Lower(column), Lower(Value(text))))
 
 
@@ -98,7 +98,7 @@ def uuid_in(text: str) -> UUID | None:
 
 
 def identified(text: str) -> Q:
-    """The job with this id, or those with this key."""
+    """Match the job with this id, or the jobs with this dedupe or coalesce key."""
     by_key = Q(key_digest=keys.digest(values.key(text, "the id or key")))
     return by_key | Q(pk=id) if (id := uuid_in(text)) else by_key
 
@@ -111,7 +111,7 @@ def searched(text: str) -> Q:
 
 @dataclass
 class Filter:
-    """Raises `ValueError` for a value that no job could have."""
+    """A user's choice of jobs. Making one raises `ValueError` for a value that no job can have."""
 
     q: str = ""
     state: str = ""
@@ -121,14 +121,14 @@ class Filter:
     error: str = ""
     batch: str = ""
     limit_key: str = ""
-    #: Whether `name` may be part of a name, if it is not a whole one.
+    #: If true, a `name` that no job has matches every name that contains it.
     partly: InitVar[bool] = False
 
     def __post_init__(self, partly: bool) -> None:
         self._partly = partly
         for field, value in self.given.items():
             values.key(value, "the search" if field == "q" else field)
-            if field not in ("q", "limit_key"):  # Blanks count in a key.
+            if field not in ("q", "limit_key"):  # A key is not stripped, since its blanks count.
                 setattr(self, field, values.name(value, field))
         if self.state:
             self.state = values.choice(*STATES)(self.state, "state")
@@ -141,7 +141,7 @@ class Filter:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """If it asks for pending jobs, where they wait."""
+        """Return the kinds of pending job that `state` asks for, or none for any other state."""
         if self.state == "pending":
             return STAGES
         return (self.state,) if self.state in (*STAGES, *KINDS_OF_LATER) else ()
@@ -155,7 +155,7 @@ class Filter:
         if self.name:
             which &= Q(name__in=self._names)
         if self.error:
-            # Not iexact, which on MySQL follows the column's collation.
+            # `iexact` would follow the column's collation on MySQL.
             which &= Q(Exact(Lower("error_type"), Lower(Value(self.error.strip("-")))))
         if self.q:
             which &= self._search()
@@ -175,12 +175,12 @@ class Filter:
 
     def _search(self) -> Q:
         exact = searched(self.q)
-        # Names have no index, so the table is read only for one that the code declares.
+        # Names have no index, so search by name only if the text is part of a declared one.
         names = [name for name in registry.project().jobs if self.q.strip().lower() in name.lower()]
         return Q(name__in=names) if names and not db.rows(Job).filter(exact).exists() else exact
 
     def page(self, now: datetime, start: int, size: int) -> tuple[list[Job], Tally]:
-        """Waiting jobs come soonest first, and all others newest first."""
+        """Return a page and a count. Waiting jobs come soonest first, all others newest first."""
         which, most = self.which(now), max(LIST_CAP, start + size)
         parts, column = self._parts(now)
         found: list[tuple[Any, UUID]] = []
@@ -189,9 +189,8 @@ class Filter:
         found.sort(key=itemgetter(0, 1), reverse=column != "next_attempt_at")
         ids = [id for _, id in found[start : start + size]]
         jobs = db.rows(Job).defer(*_HEAVY).in_bulk(ids)
-        return [jobs[id] for id in ids if id in jobs], Tally(
-            min(len(found), most), len(found) > most
-        )
+        tally = Tally(min(len(found), most), len(found) > most)
+        return [jobs[id] for id in ids if id in jobs], tally
 
     def _parts(self, now: datetime) -> tuple[list[QuerySet[Job]], str]:
         jobs = db.rows(Job)
@@ -205,7 +204,7 @@ class Filter:
 
 
 def how_early(chosen: QuerySet[Job], now: datetime) -> str:
-    """If running them now would be over an hour early for some."""
+    """Return a warning if running the jobs now would start some over an hour early, or else ""."""
     far = chosen.filter(state="pending", next_attempt_at__gt=now + timedelta(hours=1))
     early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
     if not early["count"]:
@@ -231,7 +230,7 @@ class DeadGroup(NamedTuple):
 
 
 def dead_groups() -> list[DeadGroup]:
-    """Of the newest `DEAD_CAP` or so, by name and error, the largest first."""
+    """Group the newest `DEAD_CAP` or so dead jobs by name and error, the largest group first."""
     counts: Counter[tuple[str, str]] = Counter()
     lasts: dict[tuple[str, str], datetime] = {}
     parts, capped = newest_counted("dead", DEAD_CAP)

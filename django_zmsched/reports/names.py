@@ -1,4 +1,4 @@
-"""How each kind of job fares: which is failing, and which is slow."""
+"""Sums up the jobs of each name, to show which are failing and which are slow."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -32,9 +32,9 @@ class Period:
 @dataclass
 class Name:
     name: str
-    #: The one that it declares, and any that its jobs are in.
+    #: The queue that the job declares, and any others that jobs of this name are in.
     queues: set[str] = field(default_factory=set)
-    #: Those of the queues on which no live replica would run it.
+    #: The queues on which no live replica would run a job of this name.
     unhandled: list[str] = field(default_factory=list)
     handled: bool = False
     hour: Period = field(default_factory=Period)
@@ -44,7 +44,7 @@ class Name:
     error_job_id: UUID | None = None
 
 
-#: For each order, what comes first.
+#: Maps each order that a user can choose to its sort key.
 ORDERS = {
     "failing": lambda each: (-each.hour.failed, -each.day.failed, each.handled, each.name),
     "slow": lambda each: (-(each.hour.p95 or 0), -(each.day.p95 or 0), each.name),
@@ -59,9 +59,8 @@ def find(cluster: Cluster, search: str = "", order: str = "failing") -> list[Nam
     for attribute, (period, seconds) in zip(("hour", "day"), samples.SLOTS.items(), strict=True):
         rows = db.rows(NameSample).filter(seconds=seconds, start__gt=cluster.now - period)
         columns = ("done", "failed", "run_times", "error_type", "error_at", "error_job_id")
-        for name, done, failed, times, *error in rows.order_by("start").values_list(
-            "name", *columns
-        ):
+        oldest_first = rows.order_by("start").values_list("name", *columns)
+        for name, done, failed, times, *error in oldest_first:
             each = found.get(name) or found.setdefault(name, Name(name))
             total = getattr(each, attribute)
             total.done, total.failed = total.done + done, total.failed + failed
@@ -77,7 +76,7 @@ def find(cluster: Cluster, search: str = "", order: str = "failing") -> list[Nam
 
 
 def _known(cluster: Cluster) -> Iterator[tuple[str, str | None]]:
-    """Names, with a queue where one is known."""
+    """Yield each job name in the code, the replicas and the tables, with its queue or None."""
     yield from ((spec.name, spec.queue) for spec in registry.project().jobs.values())
     aliases = {name for name, spec in registry.project().jobs.items() if name != spec.name}
     for replica in cluster.working:

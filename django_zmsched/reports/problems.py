@@ -1,4 +1,4 @@
-"""What is wrong, in words, the gravest first."""
+"""Finds what is wrong with the cluster and puts it in words, the gravest first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,10 +21,10 @@ _MOST = 5
 
 @dataclass(frozen=True)
 class Finding:
-    #: `error` when work has stopped flowing somewhere, or else `warning`.
+    #: This is `error` when work has stopped flowing somewhere, and otherwise `warning`.
     level: str
     text: str
-    #: The model whose list shows more, and the query for that list.
+    #: The finding links to this model's list in the admin, filtered by `query`.
     model: str = ""
     query: dict[str, str] = field(default_factory=dict)
 
@@ -35,7 +35,7 @@ def find(cluster: Cluster, census: Census) -> list[Finding]:
 
 
 def headline(found: list[Finding], census: Census) -> Finding | None:
-    """What to say first, if nothing is broken."""
+    """Return the overview's first line, or None if there is an error to show instead."""
     if any(each.level == "error" for each in found):
         return None
     paused = [each.paused for each in census.queues]
@@ -60,7 +60,7 @@ def _replicas(cluster: Cluster) -> Iterator[Finding]:
 
 def _queues(cluster: Cluster, census: Census) -> Iterator[Finding]:
     for queue in census.queues:
-        # More slots would not help a job that nobody handles, and that is said below.
+        # Jobs that no replica handles are reported below, since more slots would not help them.
         oldest = queue.oldest_handled if cluster.working else queue.oldest_due
         waited = cluster.now - (oldest or cluster.now)
         facts = {"queue": queue.name, "age": words.span(waited), "due": queue.counts["due"]}
@@ -71,7 +71,7 @@ def _queues(cluster: Cluster, census: Census) -> Iterator[Finding]:
         elif waited > LATE:
             text = _("Queue %(queue)s is behind: its oldest due job has waited %(age)s.")
             yield Finding("error", text % facts, "job", due)
-    # With no replica at all, every name is unhandled, and that has been said.
+    # With no replica at all every name is unhandled, which `_replicas` has already reported.
     for (name, queue_name), count in census.unhandled.most_common(_MOST if cluster.working else 0):
         text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
         text %= {"name": name, "queue": queue_name, "due": words.count(count)}
@@ -119,9 +119,8 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
     elif cluster.working and table.filter(fire_at__isnull=False).exists():
         yield Finding("error", _("No live replica runs schedules."), "schedule")
     yield from _clock_gone_back(cluster)
-    bad = db.rows(Run).filter(
-        pk=OuterRef("last_run_id"), outcome__in=["failed", "timed-out", "lost"]
-    )
+    last_run = db.rows(Run).filter(pk=OuterRef("last_run_id"))
+    bad = last_run.filter(outcome__in=["failed", "timed-out", "lost"])
     dead = db.rows(Job).filter(pk=OuterRef("last_job_id"), state="dead")
     failing = table.filter(Exists(bad) | Exists(dead), name__in=cluster.declared)
     for name in failing.values_list("name", flat=True)[:_MOST]:

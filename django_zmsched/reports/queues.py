@@ -1,4 +1,4 @@
-"""How much work there is, by queue and state."""
+"""Counts jobs by queue and state."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from .. import conf
 from ..declare import registry
 from ..models import Job
 from ..models.jobs import FINISHED
-from ..store import db
+from ..store import db, lines
 from ..store.jobs import gauges
 from . import jobs
 from .replicas import Cluster
@@ -27,7 +27,7 @@ class QueueReport:
     paused: bool
     counts: dict[str, Tally]
     oldest_due: datetime | None
-    #: Of the jobs that a live replica would claim.
+    #: This is like `oldest_due`, but only among the jobs that a live replica would claim.
     oldest_handled: datetime | None
 
 
@@ -35,14 +35,14 @@ class QueueReport:
 class Census:
     queues: list[QueueReport] = field(default_factory=list)
     totals: dict[str, Tally] = field(default_factory=dict)
-    #: By name and queue, the due jobs that no live replica would claim.
+    #: Counts, by name and queue, the due jobs that no live replica would claim.
     unhandled: Counter[tuple[str, str]] = field(default_factory=Counter)
     #: The finished states of which only the newest `CAP` jobs were counted.
     uncounted: list[str] = field(default_factory=list)
     stale_claims: int = 0
-    #: Claimed by a relay, and not yet at the broker.
+    #: Counts the jobs that a relay has claimed and not yet handed to the broker.
     unpublished: int = 0
-    #: Apart from paused queues.
+    #: When the longest-waiting job became due, leaving out paused queues.
     oldest_due: datetime | None = None
 
 
@@ -57,9 +57,8 @@ def census(cluster: Cluster) -> Census:
     oldest: dict[str, datetime] = {}
     handled: dict[str, datetime] = {}
     for due in jobs.waiting("due", now):
-        for queue, name, count in (
-            table.filter(due).values_list("queue", "name").annotate(Count("id"))
-        ):
+        by_name = table.filter(due).values_list("queue", "name")
+        for queue, name, count in by_name.annotate(Count("id")):
             counts["due"][queue] += count
             if not cluster.handles(name, queue):
                 found.unhandled[name, queue] += count
@@ -70,20 +69,18 @@ def census(cluster: Cluster) -> Census:
             handled[queue] = min(since, handled.get(queue, since))
     found.oldest_due = gauges.longest_wait_since(waiting_since, cluster.paused_queues)
     found.stale_claims, found.unpublished = gauges.stale_claims(now), gauges.unpublished_claims()
-    for column, which in (
-        ("held", jobs.waiting("held", now)[0]),
-        ("running", Q(state="running")),
-        ("published", Q(state="published")),
-    ):
+    [held] = jobs.waiting("held", now)
+    uncapped = {"held": held, "running": Q(state="running"), "published": Q(state="published")}
+    for column, which in uncapped.items():
         counts[column].update(dict(table.filter(which).values_list("queue").annotate(Count("id"))))
 
     capped: dict[str, set[str]] = defaultdict(set)
-    for queue in db.distinct(table.filter(state="pending", stage="later"), "queue"):
-        later = table.filter(*jobs.waiting("later", now), queue=queue)[: CAP + 1].count()
+    for queue in db.distinct(lines.later(), "queue"):
+        later = lines.later().filter(next_attempt_at__gt=now, queue=queue)[: CAP + 1].count()
         counts["later"][queue] = min(later, CAP)
         if later > CAP:
             capped["later"].add(queue)
-    # No index has finished jobs by queue, since each job would pay for it.
+    # Finished jobs are capped by state, not by queue: an index by queue would slow every job.
     for state in FINISHED:
         parts, has_older = jobs.newest_counted(state, CAP)
         for part in parts:

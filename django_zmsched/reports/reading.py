@@ -1,4 +1,4 @@
-"""Dates and values, as people type them."""
+"""Parses dates and JSON values as people type them."""
 
 import re
 from contextlib import suppress
@@ -14,10 +14,10 @@ from ..exceptions import InvalidOption, InvalidPayload
 
 
 def read_instant(text: str) -> datetime:
-    """ISO 8601, with a blank or a T, with or without seconds, and with Z or an offset."""
+    """Parse an ISO 8601 date with a zone. A blank may replace the T, and seconds are optional."""
     typed = " ".join(text.upper().split()).replace("UTC", "Z").replace("GMT", "Z")
     typed = _padded(typed)
-    for fold in (0, 1):  # As `stamp` prints it, with the abbreviation of the project's zone.
+    for fold in (0, 1):  # Accept what `stamp` prints: local time and a zone such as CEST.
         wall, _blank, abbreviation = typed.rpartition(" ")
         with suppress(ValueError):
             local = timezone.make_aware(datetime.fromisoformat(wall)).replace(fold=fold)
@@ -37,17 +37,16 @@ def read_instant(text: str) -> datetime:
 
 
 def _padded(typed: str) -> str:
-    """`2028/6/1 9:30 Z+2` as `2028-06-01 09:30 +02`. A date that begins with its year is clear."""
+    """Rewrite `2028/6/1 9:30 Z+2` as `2028-06-01 09:30 +02`. Only year-first dates are accepted."""
     typed = re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?!\d)", r"\1-\2-\3", typed)
     typed = re.sub(r"Z ?(?=[+-])", "", typed)
     return re.sub(r"(?<=[-+ T:])\d(?![\d])", r"0\g<0>", typed)
 
 
 def read_value(typed: str) -> Any:
-    """An event's value. A bare word is refused, since `no` would be true."""
+    """Parse an event's value as JSON. A bare word is refused, since the text "no" would be true."""
     try:
         return payloads.decode(typed.strip() or "null")
     except InvalidPayload as error:
-        raise InvalidPayload(
-            f'{error}; write the value like true, "yes" or {{"card": 7}}'
-        ) from None
+        hint = 'write the value like true, "yes" or {"card": 7}'
+        raise InvalidPayload(f"{error}; {hint}") from None

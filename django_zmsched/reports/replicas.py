@@ -1,4 +1,4 @@
-"""Who is running, and what they have declared."""
+"""Reads which replicas are running, and which jobs, queues and schedules they serve."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +13,7 @@ from ..store import db
 
 @dataclass(frozen=True)
 class Cluster:
-    """One look at the replicas, by which a whole page is judged."""
+    """A snapshot of the replicas, read once so that all parts of a page agree."""
 
     now: datetime
     replicas: list[Replica]
@@ -28,7 +28,7 @@ class Cluster:
 
     @cached_property
     def working(self) -> list[Replica]:
-        """The live ones that schedule or claim. A relay's receivers only run what they are sent."""
+        """List the live replicas, except Celery workers that only run jobs relayed to them."""
         return [each for each in self.live.values() if "fleet" not in each.serves]
 
     @cached_property
@@ -41,7 +41,7 @@ class Cluster:
 
     @cached_property
     def local_schedules(self) -> dict[tuple[str, str], int]:
-        """By name and timing, on how many replicas each once-per-replica schedule runs."""
+        """Count the replicas that run each once-per-replica schedule, by its name and timing."""
         found = [pair for each in self.working for pair in each.serves.get("local", {}).items()]
         return {pair: found.count(pair) for pair in sorted(set(found))}
 
@@ -74,7 +74,7 @@ class Cluster:
             fires = any("schedules" in each.serves for each in self.working)
             if not fires or not self.declared.issuperset(other.serves["schedules"]):
                 return False
-        # No queue has an empty name, so only a replica that serves every queue handles that one.
+        # "" stands for every queue: it names none, so only a replica that serves all handles it.
         queues = other.serves.get("queues") or [""]
         return all(self.handles(n, queue) for n in other.serves.get("jobs", ()) for queue in queues)
 

@@ -1,4 +1,4 @@
-"""What became of schedules' instants."""
+"""Finds the runs of schedules, and says what became of each."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..store import db
 from . import jobs, words
 
 _RETRYING = Q(state="pending", attempts__gt=0)
-#: Endings that only a durable schedule's run has, and its jobs that end so.
+#: A run that has enqueued a job can also end in these ways. Each filter matches such jobs.
 OF_JOBS = {
     "retrying": _RETRYING,
     "dead": jobs.in_state("dead"),
@@ -20,7 +20,7 @@ OF_JOBS = {
 
 
 def history() -> QuerySet[Any]:
-    """Runs with their `ending`: the outcome or, until that is pruned, how their job stands."""
+    """Return all runs, each with an `ending`: its job's state or, with no job, its own outcome."""
     stands = Case(
         When(_RETRYING, then=Value("retrying")), default="state", output_field=CharField()
     )
@@ -30,7 +30,7 @@ def history() -> QuerySet[Any]:
 
 
 def search(name: str, ending: str) -> QuerySet[Any]:
-    """The newest first. `name` is a schedule's, or else part of one."""
+    """Find runs, newest first. `name` is a schedule's whole name, or else part of one."""
     found = history().order_by("-id")
     if name and db.rows(Run).filter(name=name).exists():
         found = found.filter(name=name).order_by("-scheduled_for")
@@ -44,14 +44,14 @@ def search(name: str, ending: str) -> QuerySet[Any]:
 
 
 def last(schedules: QuerySet[Schedule]) -> dict[str, tuple[str | None, str | None]]:
-    """By name, the last run's outcome and its ending. One query, for lists that are not paged."""
+    """Map each schedule's name to its last run's outcome and ending, in one query for them all."""
     own = history().filter(name=OuterRef("name")).order_by("-scheduled_for")
     columns = [Subquery(own.values(each)[:1]) for each in ("outcome", "ending")]
     return {name: (outcome, end) for name, outcome, end in schedules.values_list("name", *columns)}
 
 
 def why(run: Any) -> str:
-    """What became of an instant, where its ending does not say it all."""
+    """Explain a run's ending in a sentence, or return "" where the ending says it all."""
     text = {
         "failed": _("The handler raised an error."),
         "timed-out": _("The handler outlasted its timeout."),

@@ -1,4 +1,4 @@
-"""Schedules and their leases."""
+"""Describes schedules and their leases."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -17,6 +17,7 @@ from ..declare.schedulespec import Definition
 from ..exceptions import InvalidPayload
 from ..models import Job, Lease, Run, Schedule
 from ..store import db
+from ..triggers import dialect
 from ..triggers.timing import Timing
 from . import crons, runs, words
 from .replicas import Cluster
@@ -28,7 +29,7 @@ _NOT_RUN = ("missed", "still-running", "paused")
 
 
 def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
-    """When they start, which is after their jitter. An interval counts on from each start."""
+    """Return the next start times, jitter included. An interval counts on from each start."""
     instants = [first]
     drift = timing.offset if isinstance(timing.trigger, timedelta) else timedelta()
     while len(instants) < count:
@@ -37,7 +38,7 @@ def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
 
 
 def rows() -> QuerySet[Schedule]:
-    """With a payload only if it is short."""
+    """Return all schedules by name. A payload is fetched only if short, as `short_payload`."""
     short = Case(When(LessThan(Length("payload_json"), 2000), then="payload_json"))
     return db.rows(Schedule).defer("payload_json").annotate(short_payload=short).order_by("name")
 
@@ -51,7 +52,7 @@ class Summary:
     def _timing(self) -> Timing | None:
         row = self.row
         try:
-            # Not `row.definition`, which would fetch the payload.
+            # `row.definition` would cost a query, to fetch the deferred payload.
             plain = Definition(row.cron, row.every, row.time_zone, jitter=row.jitter)
             return plain.timing(row.name)
         except (ValueError, OverflowError):
@@ -59,7 +60,7 @@ class Summary:
 
     @cached_property
     def _misfit(self) -> str:
-        """Why the jobs of a stored schedule cannot run, now that the code has changed."""
+        """Say why a stored schedule no longer fits its job in the code, or return "" if it does."""
         row = self.row
         if not row.stored:
             return ""
@@ -80,13 +81,13 @@ class Summary:
             return "broken"
         if not row.enabled:
             return "disabled"
-        # With no replica running, our own code still tells whether it has gone.
+        # Ask this process's registry too, since there may be no replica running to declare it.
         declared = row.name in self.cluster.declared or row.name in registry.project().schedules
         if not row.stored and not declared:
             return "inert"
         if row.paused:
             return "paused"
-        # A request brings `fire_at` forward, and is reported by itself.
+        # A request to run now brings `fire_at` forward, but must not make the schedule overdue.
         due_at = min([row.next_at + self._timing.offset, *row.owed_instants])
         due_at = max(due_at, row.fire_at or due_at)
         return "overdue" if self.cluster.now - due_at > LATE else "active"
@@ -118,7 +119,7 @@ class Summary:
 
     @property
     def request(self) -> str:
-        """Of a request to run it that is still waiting."""
+        """Describe a request to run the schedule now that is still waiting, or return ""."""
         if not (self.row.run_requested and self.runnable):
             return ""
         age = words.span(self.cluster.now - (self.row.run_requested_at or self.cluster.now))
@@ -127,7 +128,7 @@ class Summary:
 
     @property
     def obstacle(self) -> str:
-        """What would keep a request from running now, if anything."""
+        """Say what would keep a request to run the schedule from starting now, or return ""."""
         row, now = self.row, self.cluster.now
         firing = [
             each.name
@@ -157,7 +158,7 @@ class Summary:
 
     @cached_property
     def _last_end(self) -> datetime | None:
-        """Of the last run or job: None while that goes on, and long ago if there is none."""
+        """Return when the last run or job ended: None if it goes on, long ago if there is none."""
         row = self.row
         model, id = (Job, row.last_job_id) if row.job_name else (Run, row.last_run_id)
         last: QuerySet[Any] = db.rows(model).filter(pk__in=[id] if id else [])
@@ -173,11 +174,13 @@ class Summary:
 
     @property
     def cautions(self) -> list[str]:
-        return crons.cautions(self.row.cron) if self._timing and not self.row.every else []
+        """List the ways in which the cron expression does not fire as it seems to say."""
+        is_cron = self._timing and not self.row.every
+        return list(dialect.parse(self.row.cron).uneven_steps()) if is_cron else []
 
     @cached_property
     def _cursor(self) -> datetime:
-        """An interval counts from its last run's end, which its row learns only when it is due."""
+        """Return the next instant. For an interval the row may be stale, so use the last run."""
         row = self.row
         ran = [run for run in self.runs if run.outcome not in _NOT_RUN] if row.every else []
         if not row.every or (ran and (ran[0].manual or ran[0].outcome == "lost")):
@@ -202,7 +205,7 @@ class Summary:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """The most recent first."""
+        """Return the schedule's last 15 runs, newest first."""
         return list(runs.history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
 
 

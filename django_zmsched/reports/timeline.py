@@ -1,4 +1,4 @@
-"""One job's story: where it stands and why, and how it got there."""
+"""Tells one job's story: where it stands and why, and how it got there."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
-    """An error's message may hold a job's data, so it is not for everybody."""
+    """Say where a job stands and why. An error's message is optional: it may hold private data."""
     now, error = cluster.now, last_error(job) if with_message else job.error_type
     error = error.removesuffix(".")  # Our sentence has its own full stop.
     facts = {
@@ -41,6 +41,7 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
     if job.state == "running" and job.replica not in cluster.live:
         text = _("Claimed by %(replica)s, which has stopped beating. A live one will take it back.")
         return text % facts
+    last = job.history[-1] if job.history else {}
     match standing(job, now):
         case "claimed" if job.limit_key and not _is_relayed(job):
             text = _("Claimed by %(replica)s. It waits for its process, or to run alone.")
@@ -56,12 +57,13 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             return held.explain(job, cluster)
         case "waiting":
             return workflows.explain_wait(job, now)
-        case "later" | "retrying" if job.setbacks and (why := _last_setback(job)):
+        # Once handed-back runs begin to spend attempts, "why" is absent and the next case applies.
+        case "later" | "retrying" if job.setbacks and (why := last.get("why")):
             facts |= {"why": why, "times": job.setbacks}
             text = _("Its last %(times)s runs came to nothing: %(why)s. The next is %(next)s.")
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
-        case "later" if [each["event"] for each in job.history[-1:]] == ["not-published"]:
+        case "later" if last.get("event") == "not-published":
             text = _("Not published: the broker did not take it. The next try is %(next)s.")
         case "later":
             text = _("Waiting for its time, which is %(next)s.")
@@ -72,8 +74,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
                 "Due for %(age)s and not claimed: no live replica handles %(name)s "
                 "on queue %(queue)s."
             )
-        case _ if (last := job.history[-1:]) and last[0]["event"] == "no-process":
-            facts |= {"why": last[0].get("why"), "replica": last[0].get("replica")}
+        case _ if last.get("event") == "no-process":
+            facts |= {"why": last.get("why"), "replica": last.get("replica")}
             text = _("Due for %(age)s. %(replica)s could start no process for it: %(why)s.")
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
@@ -85,13 +87,8 @@ def _is_relayed(job: Job) -> bool:
     return bool(queue and queue.transport)
 
 
-def _last_setback(job: Job) -> str | None:
-    """Once setbacks spend attempts, the last error says it."""
-    return next((each.get("why") for each in job.history[-1:]), None)
-
-
 def last_error(job: Job) -> str:
-    """Its type, with the first line of its message."""
+    """Return the type of the job's last error, with the first line of its message."""
     if job.reason == "damaged" and "\n" not in job.error:
         return f"{job.error_type} ({job.error})"
     line = job.error_message.strip().partition("\n")[0]
@@ -150,7 +147,7 @@ def _follows(noted: Entry, entry: Entry) -> bool:
 
 
 def _present(job: Job) -> Iterator[Entry]:
-    """The last attempt and the end are in the row itself."""
+    """Yield entries for the last attempt and the end, which are in the row and not its history."""
     if job.started_at and job.state in ("running", "done"):
         yield _started(job.started_at, job.replica, job.started_at - job.next_attempt_at)
     if job.finished_at and job.state == "done":
@@ -184,7 +181,7 @@ def _entries_or_bare(noted: dict[str, Any]) -> list[Entry]:
                 facts = {"done": progress[0], "total": progress[1] or "?"}
                 cut_short += " " + _("It had got to %(done)s of %(total)s.") % facts
             entry = entry._replace(text=f"{entry.text} {cut_short}")
-    except (LookupError, TypeError):  # Its details are damaged.
+    except (LookupError, TypeError):  # The entry's details are damaged, so show only its event.
         return [Entry(noted["at"], noted["event"], noted["event"])]
     return [*before, entry]
 

@@ -1,4 +1,4 @@
-"""Throughput, failures and due lag over time, from the replicas' samples."""
+"""Sums the replicas' samples into throughput, failures and lag over time."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from ..models import Sample
 from ..store import db
 from . import words
 
-#: By name, how many points a period has and how long each is.
+#: Each period is drawn as this many points, each of this length.
 PERIODS = {"hour": (60, timedelta(minutes=1)), "day": (72, timedelta(minutes=20))}
 
 
@@ -29,7 +29,7 @@ class Point:
 
 
 def over(period: str, now: datetime) -> tuple[list[Point], Point]:
-    """The points, oldest first, and their sum."""
+    """Return the period's points, oldest first, and one more point that is their sum."""
     count, step = PERIODS[period]
     start = now - timedelta(seconds=now.timestamp() % step.total_seconds()) - step * (count - 1)
     start = (start + timedelta(seconds=1)).replace(second=0, microsecond=0)

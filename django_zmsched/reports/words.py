@@ -1,4 +1,4 @@
-"""Times and counts, as people read them."""
+"""Formats times and counts for people to read."""
 
 import json
 from collections import Counter
@@ -15,7 +15,7 @@ from ..exceptions import InvalidPayload
 
 
 class Tally(NamedTuple):
-    """A count that may have stopped early."""
+    """A count that may have stopped at a cap, and then shows as "1,000+"."""
 
     number: int = 0
     capped: bool = False
@@ -27,12 +27,12 @@ class Tally(NamedTuple):
 
 
 def has_translation() -> bool:
-    """We ship none, but a project may have made its own."""
+    """Whether the project has translated our texts into the active language. We ship none."""
     return _("Work is flowing.") != "Work is flowing."
 
 
 def in_one_language() -> AbstractContextManager[None]:
-    """Django's own catalogues know a few of our words, and would scatter them through English."""
+    """Turn translation off unless ours exists, or Django would translate a few stray words."""
     return nullcontext() if has_translation() else compat.untranslated()
 
 
@@ -41,7 +41,7 @@ def count(number: int) -> str:
 
 
 def span(duration: timedelta | float) -> str:
-    """To two units: `40 ms`, `3 min 20 s`, `14 d 2 h`."""
+    """Format a duration in at most two units: `40 ms`, `3 min 20 s`, `14 d 2 h`."""
     seconds = abs(duration.total_seconds() if isinstance(duration, timedelta) else duration)
     if seconds < 1:
         return _("%s ms") % round(seconds * 1000)
@@ -56,7 +56,7 @@ def span(duration: timedelta | float) -> str:
 
 
 def percentile(buckets: Counter[str], percent: int) -> float | None:
-    """The upper bound, in seconds, of the bucket in which it falls. The last stands for a day."""
+    """Return the upper bound, in seconds, of the bucket that has the percentile; at most a day."""
     left = buckets.total() * percent / 100
     for bound in sorted(buckets, key=float):
         if (left := left - buckets[bound]) <= 0:
@@ -75,12 +75,12 @@ def stamp(instant: datetime) -> str:
 
 
 def zoned(instant: datetime) -> str:
-    """In the instant's own zone."""
+    """Format an instant in its own time zone, where `stamp` uses the current one."""
     return f"{instant:%Y-%m-%d %H:%M:%S %Z}"
 
 
 def pretty(stored: str) -> str:
-    """Stored JSON, for people."""
+    """Indent stored JSON for display. Text that cannot be decoded is returned as it is."""
     try:
         return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
     except InvalidPayload:

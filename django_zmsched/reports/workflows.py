@@ -1,4 +1,4 @@
-"""A job's steps, what it waits for, its children and its parents."""
+"""Reads a job's steps, what it waits for, its children and its parents."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from ..store.records import Awaited
 from ..store.workflows import children, inbox
 from . import words
 
-#: Of steps, the newest so many are shown. Of the rest, the first few.
+#: A report shows the newest `STEPS` steps, and the first `FEW` children, parents and events.
 STEPS, FEW = 200, 20
 _RECEIVES = ("receive", "any")
 
@@ -25,11 +25,11 @@ _RECEIVES = ("receive", "any")
 class Flow:
     steps: list[tuple[Step, str]] = field(default_factory=list)
     earlier_steps: int = 0
-    #: Those that are not done come first.
+    #: The children that are not done come first.
     children: list[Job] = field(default_factory=list)
     other_children: int = 0
     parents: list[Job] = field(default_factory=list)
-    #: Sent, and not yet received.
+    #: These events have been sent to the job, which has not yet received them.
     events: list[InboxItem] = field(default_factory=list)
     other_events: int = 0
 
@@ -42,9 +42,8 @@ def read(job: Job) -> Flow:
     if not job.checkpoints:
         return flow
     states: dict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
-    for name, use, state, count in (
-        children.of(job.id).values_list("name", "use", "state").annotate(Count("pk"))
-    ):
+    by_step = children.of(job.id).values_list("name", "use", "state")
+    for name, use, state, count in by_step.annotate(Count("pk")):
         states[name, use][state] = count
     steps = db.rows(Step).filter(job_id=job.id).order_by("-id")
     shown = reversed([*steps[:STEPS]])

@@ -1,4 +1,4 @@
-"""For the admin's templates. Django imports this in every project, with the admin or without."""
+"""Tags and filters for our admin pages. Django imports them even in a project without the admin."""
 
 import secrets
 from dataclasses import dataclass
@@ -20,6 +20,8 @@ from ..store.jobs.lifecycle import NEVER
 register = template.Library()
 for function in (words.span, words.stamp, words.zoned, words.count, words.pretty, runs.why):
     register.filter(f"zm_{function.__name__}", function)
+register.filter("zm_may_see", access.may_see)
+register.filter("zm_query", urlencode)
 register.simple_tag(crons.describe_needs, name="zm_describe_needs")
 
 _LABELS = {
@@ -65,34 +67,23 @@ def zm_when(instant: datetime | None, now: datetime) -> str:
     return format_html('<time datetime="{}" title="{}">{}</time>', *parts)
 
 
-@register.filter
-def zm_query(parameters: dict[str, str]) -> str:
-    return urlencode(parameters)
-
-
-@register.filter
-def zm_may_see(user: Any, model: str) -> bool:
-    return access.may_see(user, model)
-
-
 @register.simple_block_tag(takes_context=True)
 def zm_link(
     context: template.RequestContext, content: str, model: str, pk: Any = None, **query: Any
 ) -> str:
-    """To a row or a list, for those who may open it. The others get the same words."""
+    """Link to a row or a list. A user who may not open it gets the text without the link."""
     request: Any = context.request
     if not access.may_see(request.user, model):
         return format_html("<span>{}</span>", content)
     page = f"admin:django_zmsched_{model}_{'change' if pk else 'changelist'}"
     url = reverse(page, args=[pk] if pk else [], current_app=request.current_app)
-    return format_html(
-        '<a href="{}">{}</a>', f"{url}?{urlencode(query)}" if query else url, content
-    )
+    href = f"{url}?{urlencode(query)}" if query else url
+    return format_html('<a href="{}">{}</a>', href, content)
 
 
 @register.simple_tag
 def zm_once() -> str:
-    """Tells a form that is sent twice from two that are alike."""
+    """Add a random hidden field, which tells one form sent twice from two forms that are alike."""
     return format_html('<input type="hidden" name="once" value="{}">', secrets.token_hex(16))
 
 
@@ -108,7 +99,7 @@ class _Frame(template.Node):
 
 @register.tag
 def zm_frame(parser: template.base.Parser, token: template.base.Token) -> template.Node:
-    """Around all that is ours on a page, which is in one language and one direction."""
+    """Wrap our part of an admin page, so that it has one language and one writing direction."""
     nodelist = parser.parse(("endzm_frame",))
     parser.delete_first_token()
     return _Frame(nodelist)
@@ -116,7 +107,7 @@ def zm_frame(parser: template.base.Parser, token: template.base.Token) -> templa
 
 @register.simple_tag(takes_context=True)
 def zm_overview(context: template.RequestContext) -> dict[str, Any] | None:
-    """The site's own view serves an app's index, so its template has to fetch the data."""
+    """Fetch the overview's data. Django's own view serves that page, so the template has to ask."""
     request: Any = context.request
     may_change = request.user.has_perm("django_zmsched.change_job")
     if not (may_change or request.user.has_perm("django_zmsched.view_job")):

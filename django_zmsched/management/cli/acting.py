@@ -47,11 +47,10 @@ def send(options: Namespace) -> Answer:
     if not job.send(options.event, value, options.dedupe_key):
         return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
     awaited = workflows.awaited_events(job)
-    differs = bool(awaited) and options.event.strip() not in awaited
-    note = (
-        f" It waits for {' or '.join(map(repr, awaited))}, so this one is kept for later." * differs
-    )
-    return _changed(1, f"Sent {options.event.strip()!r} to {job}.{note}")
+    text = f"Sent {options.event.strip()!r} to {job}."
+    if awaited and options.event.strip() not in awaited:
+        text += f" It waits for {' or '.join(map(repr, awaited))}, so this one is kept for later."
+    return _changed(1, text)
 
 
 def cancel(options: Namespace) -> Answer:
@@ -60,9 +59,8 @@ def cancel(options: Namespace) -> Answer:
 
 def move(options: Namespace) -> Answer:
     expiring: set[Job] = set()
-    answer = _act(
-        options, partial(operations.move, due_at=options.due_at, expiring=expiring), "Moved"
-    )
+    change = partial(operations.move, due_at=options.due_at, expiring=expiring)
+    answer = _act(options, change, "Moved")
     if options.due_at <= db.now() and answer.data["changed"]:
         text = f"{answer.data['text']} That date has passed, so it is due at once."
         answer = _changed(answer.data["changed"], text)
@@ -92,7 +90,7 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
     chosen = filter_of(options)
     which = chosen.which(db.now())
     if options.all:
-        # It would reach the dates that are months away too, and cannot be undone.
+        # Without a filter it would reach even the jobs that are months away, and cannot be undone.
         if not chosen.given and options.subcommand != "replay":
             raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
         which &= operations.APPLIES[options.subcommand]
@@ -117,7 +115,7 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
 
 def _one_job(target: str, which: Q) -> Job | None:
     matching = db.rows(Job).filter(jobs.identified(target), which).defer("payload_json")
-    # Jobs that have given their key up may still show it; the one that holds it is meant.
+    # Prefer the job that holds the key now, since older jobs that gave it up may still show it.
     found = list(matching.filter(key_scope__isnull=False)[:5]) or list(matching[:5])
     if len(found) > 1:
         listed = ", ".join(map(str, found))

@@ -1,4 +1,4 @@
-"""Each subcommand's arguments, and the function that carries it out."""
+"""Declares each subcommand's arguments, and the function that carries it out."""
 
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def add_to(command: ArgumentParser) -> None:
         parser = subcommands.add_parser(name, help=help, description=help)
         parser.set_defaults(run=run)
         parser.add_argument("--json", action="store_true", help="Print JSON.")
-        # Django's own, which people put at the end of the line.
+        # Accept Django's own options after the subcommand too, where people tend to put them.
         for option in ("--settings", "--pythonpath"):
             parser.add_argument(option, default=SUPPRESS, help=SUPPRESS)
         return parser

@@ -1,4 +1,4 @@
-"""`zmsched explain`."""
+"""The `zmsched explain` subcommand, which prints a job's state, history and steps."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -28,13 +28,8 @@ def explain(options: Namespace) -> Answer:
         story = [entry._asdict() for entry in entries]
         flow = workflows.read(job)
         data.append({**facts_of(job), "explanation": explanation, "timeline": story, **_data(flow)})
-        lines += [
-            "",
-            str(job),
-            explanation,
-            "",
-            *(f"  {each}" for each in _story(job, entries, flow)),
-        ]
+        details = [f"  {each}" for each in _story(job, entries, flow)]
+        lines += ["", str(job), explanation, "", *details]
     if len(found) > MOST_EXPLAINED:
         lines += ["", f"These are the newest {MOST_EXPLAINED}; `zmsched jobs` lists them all."]
     return Answer(data, lines[1:])

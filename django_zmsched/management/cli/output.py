@@ -1,4 +1,4 @@
-"""What a subcommand answers, and how that is drawn."""
+"""Holds a subcommand's answer, and draws it as JSON, tables or a progress bar."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from ...reports import words
 
 @dataclass(frozen=True)
 class Answer:
-    #: For `--json`.
+    #: `--json` prints this instead of `lines`.
     data: Any
     lines: Iterable[str]
     #: False makes the exit status 1.
@@ -28,7 +28,7 @@ def as_json(value: object) -> object:
 
 
 def printable(line: str) -> str:
-    """Keys and errors are users' text, and must not steer the terminal."""
+    """Escape control characters, so that users' keys and errors cannot steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
@@ -38,7 +38,7 @@ def _cell(value: object) -> str:
     return "-" if value is None or value == "" else printable(str(value))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> list[str]:
+def table(headings: Sequence[str], rows: Iterable[Iterable[object]], empty: str = "") -> list[str]:
     if not (body := [[*map(_cell, row)] for row in rows]):
         return [empty] if empty else []
     cells = [[each.upper() for each in headings], *body] if headings else body
@@ -47,7 +47,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], empty: str 
 
 
 def with_progress(counts: Iterable[int], total: int | None, to: OutputWrapper) -> Iterator[int]:
-    """Draws on a terminal only. Without a total, the bar sweeps."""
+    """Yield the counts, drawing a progress bar if on a terminal. With no total, the bar sweeps."""
     if not to.isatty():
         yield from counts
         return

@@ -14,6 +14,7 @@ from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, lease_state, rows, upcoming
 from ...store import db
 from ...store.jobs.lifecycle import NEVER
+from ...triggers import dialect
 from .output import Answer, table
 
 _JOB_FIELDS = (
@@ -30,21 +31,20 @@ def facts_of(job: Job) -> dict[str, Any]:
 def filter_of(options: Namespace, q: str = "", *, partly: bool = False) -> Filter:
     fields = ("state", "name", "queue", "error", "batch")
     given = {field: value for field in fields if (value := getattr(options, field)) is not None}
-    # An empty one is refused: an unset shell variable must not widen an action to every job.
+    # An empty filter is refused: an unset shell variable must not widen an action to every job.
     given = {field: values.key(value, f"--{field}") for field, value in given.items()}
     return Filter(q=q, partly=partly, **given)
 
 
 def misspelt(chosen: Filter) -> str:
-    """A sentence on a name or queue that the code does not know, with a blank before it."""
+    """Return a note, after a blank, if the filter names a job or queue that the code lacks."""
     for what, typed, known in (
         ("job", chosen.name, registry.project().jobs.keys()),
         ("queue", chosen.queue, queues.known()),
     ):
         if typed and typed not in known:
-            return (
-                f" The code here names no {what} {typed!r}{values.suggestion(typed, known) or '.'}"
-            )
+            hint = values.suggestion(typed, known) or "."
+            return f" The code here names no {what} {typed!r}{hint}"
     return ""
 
 
@@ -93,14 +93,10 @@ def status(options: Namespace) -> Answer:
     sections = [
         [f"{each.level}: {each.text}" for each in found] or ["Work is flowing."],
         table(["queue", *queues.COLUMNS, "oldest due"], queue_rows),
-        table(["replica", "state", "busy", "slots", "last beat"], _values(replicas)),
-        table(["limit key", "limit", "running", "held", "oldest held"], _values(limits)),
+        table(["replica", "state", "busy", "slots", "last beat"], map(dict.values, replicas)),
+        table(["limit key", "limit", "running", "held", "oldest held"], map(dict.values, limits)),
     ]
     return Answer(data, [line for lines in sections if lines for line in ("", *lines)][1:])
-
-
-def _values(records: list[dict[str, Any]]) -> list[list[Any]]:
-    return [list(record.values()) for record in records]
 
 
 def schedules(options: Namespace) -> Answer:
@@ -170,9 +166,8 @@ def next_instants(options: Namespace) -> Answer:
     instants = upcoming(timing, timing.after(options.after or now), options.count)
     cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
     described = crons.describe(options.expression) or crons.describe_needs()
-    return Answer(
-        instants, filter(None, [described, *crons.cautions(options.expression), *table([], cells)])
-    )
+    cautions = dialect.parse(options.expression).uneven_steps()
+    return Answer(instants, filter(None, [described, *cautions, *table([], cells)]))
 
 
 def leases(options: Namespace) -> Answer:

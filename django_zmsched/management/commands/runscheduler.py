@@ -32,7 +32,7 @@ def _count(text: str) -> int:
 
 class Command(BaseCommand):
     help = "Fire schedules and run jobs. Run it in every replica."
-    # Only ours: Django's model checks may query a database that is not up yet.
+    # Run only our checks, since Django's model checks may query a database that is not up yet.
     requires_system_checks = ["zmsched"]
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -51,9 +51,10 @@ class Command(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> Any:
         if program.DESCRIPTORS not in os.environ:
             return super().execute(*args, **options)
-        from ...execution.runners.isolated.serving import serve  # Not on Windows.
+        from ...execution.runners.isolated.serving import serve  # Windows cannot import it.
 
-        with console.logging_here(options["verbosity"]):  # We are a replica's child.
+        # A replica has started this process to run its isolated jobs.
+        with console.logging_here(options["verbosity"]):
             return serve(*program.inherited())
 
     def handle(self, *args: Any, **options: Any) -> None:
@@ -62,7 +63,7 @@ class Command(BaseCommand):
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
         requests = StopRequests()
-        # Taken out, or a handler that runs this command would take itself for a child.
+        # Unset it, or a handler that ran this command would think that it is supervised.
         report_to = os.environ.pop(parent.REPORT_TO, None)
         try:
             with (
@@ -122,7 +123,7 @@ class Command(BaseCommand):
         )
         self._probes.status = process.status
         if compat.owns_process(self):
-            gc.freeze()  # Or each full collection would walk all of the project's modules.
+            gc.freeze()  # This keeps each full collection from walking the project's modules.
         process.run()
         self._exit(process, parent.RECYCLED if report_to and process.recycled else 0)
 

@@ -15,7 +15,7 @@ from ..startup import require_tables
 
 class Command(BaseCommand):
     help = "Look at jobs, schedules and replicas, and act on them."
-    # `health` is run by probes, and the rest by people who have other things to mend first.
+    # No checks run: probes call `health`, and a failing check must not lock an operator out.
     requires_system_checks: list[str] = []
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -41,7 +41,7 @@ class Command(BaseCommand):
             raise CommandError(error) from error
         except Error as error:
             try:
-                require_tables()  # The commonest cause, which has a better message.
+                require_tables()  # Missing tables are the usual cause, so say that if so.
             except Error:
                 raise CommandError(f"the database cannot be reached: {error}") from error
             raise CommandError(f"the database refused: {error}") from error
