@@ -1,4 +1,4 @@
-"""One id for a request, the jobs that follow from it, and their log lines."""
+"""Gives one correlation id to a request, the jobs that follow from it, and their log lines."""
 
 import logging
 import re
@@ -10,19 +10,18 @@ from uuid import uuid4
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.http import HttpRequest
 
-from ..common import current
-from ..declare import prepared
+from ..common import current, values
 
 __all__ = ["CorrelationIdFilter", "RequestIdMiddleware", "correlate"]
 
-#: A client chooses the header, and the id goes into logs.
+#: Only such ids are taken from the header, since a client chooses it and it goes into logs.
 _SAFE = re.compile(r"[\w.:=@/+-]{1,200}", re.ASCII)
 
 
 @contextmanager
 def correlate(correlation_id: str) -> Iterator[None]:
     """Give this id to the jobs enqueued, and the lines logged, within the block."""
-    previous = current.correlation.set(prepared.correlation_id(correlation_id, "correlation_id"))
+    previous = current.correlation.set(values.name(correlation_id, "correlation_id"))
     try:
         yield
     finally:
@@ -33,7 +32,7 @@ class CorrelationIdFilter(logging.Filter):
     """Gives every record a `correlation_id`, which is "-" where there is none."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        # Django logs an error response after the middleware has returned, but with the request.
+        # Django logs an error response after the middleware has returned, so ask the request too.
         record.correlation_id = (
             getattr(record, "correlation_id", None)
             or current.correlation_id()
@@ -43,7 +42,7 @@ class CorrelationIdFilter(logging.Filter):
 
 
 class RequestIdMiddleware:
-    """For Django's MIDDLEWARE: correlates by the request's X-Request-ID, or else by a new id."""
+    """A Django middleware that uses X-Request-ID, or else a new id, as the correlation id."""
 
     sync_capable = async_capable = True
 

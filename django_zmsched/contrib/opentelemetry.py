@@ -1,4 +1,4 @@
-"""One trace from a request or a schedule's firing, through the enqueue, to each attempt."""
+"""Carries one trace from a request or a schedule's firing, through the enqueue, to each attempt."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +15,12 @@ with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
 
 __all__ = ["OpenTelemetryMiddleware"]
 
-#: Where a job's metadata holds the propagator's headers.
+#: A job's metadata holds the propagator's headers under this key.
 _CARRIER = "opentelemetry"
 
 
 class OpenTelemetryMiddleware:
-    """For ZMSCHED["MIDDLEWARE"]. It uses the global tracer provider and propagator."""
+    """Traces jobs with the global tracer provider and propagator. Add it to our MIDDLEWARE."""
 
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("django_zmsched")
@@ -59,8 +59,8 @@ class OpenTelemetryMiddleware:
             },
         )
         carrier = job and job.metadata.get(_CARRIER)
-        # Attached, and not only the span's parent, so that baggage reaches the handler too.
-        # With no propagator at all, `extract` returns None.
+        # Attach the context, rather than only name it as the parent, so that baggage reaches the
+        # handler too. With no propagator at all, `extract` returns None.
         extracted = propagate.extract(carrier if isinstance(carrier, dict) else {})
         previous = context.attach(extracted or context.Context())
         try:

@@ -1,4 +1,4 @@
-"""Errors with the job's name and id, and cron check-ins for cluster schedules."""
+"""Reports errors to Sentry with the job's name and id, and checks cluster schedules in."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,19 +18,19 @@ with extras.required("sentry", "SentryMiddleware"):
 
 __all__ = ["SentryMiddleware"]
 
-#: Where a job's metadata holds the trace's headers.
+#: A job's metadata holds the trace's headers under this key.
 _CARRIER = "sentry"
 _REPORTED = "_zmsched_reported"
 
 
 class SentryMiddleware:
-    """For ZMSCHED["MIDDLEWARE"]. The project calls `sentry_sdk.init()` as usual."""
+    """Reports to Sentry once it is in ZMSCHED["MIDDLEWARE"]. Call `sentry_sdk.init()` as usual."""
 
     def __init__(self) -> None:
         _install()
 
     def on_enqueue(self, prepared: Prepared) -> None:
-        # A firing is no part of whatever trace the scheduler's thread was born with.
+        # A schedule's job must not join whatever trace the scheduler's thread has inherited.
         if not prepared.options.scheduled_for and (parent := sentry_sdk.get_traceparent()):
             baggage = sentry_sdk.get_baggage() or ""
             prepared.metadata[_CARRIER] = {"sentry-trace": parent, "baggage": baggage}
@@ -41,12 +41,12 @@ class SentryMiddleware:
         with sentry_sdk.isolation_scope() as scope:
             scope.clear_breadcrumbs()
             sentry_sdk.continue_trace(carrier if isinstance(carrier, dict) else {})
-            # Under a span, or each of the handler's queries would be a trace of its own.
+            # Open a span, or each of the handler's queries would be a trace of its own.
             with sentry_sdk.start_span(name=ctx.name), sentry_monitors.checked_in(ctx):
                 try:
                     yield
                 except BaseException as error:
-                    # Here, for the run's breadcrumbs. A timeout was reported when it struck.
+                    # Report here, where the breadcrumbs are. A timeout has been reported already.
                     if is_failure(ctx, error) and not ctx.signal.aborted:
                         _report(error)
                     raise
@@ -64,8 +64,8 @@ def _report(error: BaseException, **signal: object) -> None:
 
 
 def _process(event: Any, hint: dict[str, Any]) -> Any:
-    """Global, since the logging integration makes events of our failures outside `around`."""
-    # Our statements have arguments and results as their parameters, in a request as in a run.
+    """Scrub and tag an event. It is global, since our logs also make events outside `around`."""
+    # Drop our own queries from every event, since their parameters hold arguments and results.
     if crumbs := _values(event, "breadcrumbs"):
         event["breadcrumbs"]["values"] = [each for each in crumbs if not _is_our_query(each)]
     ctx = current_context()
@@ -75,7 +75,7 @@ def _process(event: Any, hint: dict[str, Any]) -> Any:
         if _REPORTED in vars(error):
             return None
         vars(error)[_REPORTED] = True
-    # The arguments and the result are among the locals of our frames and of the handler's.
+    # Drop the frames' local variables, since they hold the job's arguments and result.
     for trace in [*_values(event, "exception"), *_values(event, "threads")]:
         for frame in (trace.get("stacktrace") or {}).get("frames", ()):
             frame.pop("vars", None)

@@ -1,4 +1,4 @@
-"""Check-ins of cluster schedules, in the terms and within the limits of Sentry's cron monitors."""
+"""Checks cluster schedules in with Sentry's cron monitors, in Sentry's terms and limits."""
 
 import hashlib
 import math
@@ -22,7 +22,7 @@ from ..triggers import dialect
 _LONGEST_SLUG = 50
 #: Sentry refuses a longer run time or margin. Given no run time, it would allow 30 minutes.
 _MOST_MINUTES = 7 * 24 * 60
-#: By name, the last minute for which this process checked a quick interval in.
+#: Maps each interval schedule's name to the minute in which this process last ran it.
 _last_minute: dict[str, float] = {}
 
 
@@ -34,12 +34,10 @@ def checked_in(ctx: Context) -> Iterator[None]:
         yield
         return
     slug, config, began, status = slug_of(name), monitor(spec, instant), time.monotonic(), "error"
-    # Each replica may check a quick interval in, so that sends only its end.
-    id = (
-        None
-        if _is_quick(spec)
-        else capture_checkin(slug, status="in_progress", monitor_config=config)
-    )
+    id = None
+    # Every replica may check in an interval of under a minute, so only its end is sent.
+    if not _is_quick(spec):
+        id = capture_checkin(slug, status="in_progress", monitor_config=config)
     try:
         yield
         status = "ok"
@@ -56,7 +54,7 @@ def _is_quick(spec: ScheduleSpec) -> bool:
 
 
 def _is_first_in_its_minute(spec: ScheduleSpec, instant: datetime) -> bool:
-    """Sentry drops a monitor's check-ins beyond six a minute, and would miss those that count."""
+    """Whether to check this instant in. Sentry drops a monitor's check-ins beyond six a minute."""
     if spec.definition.cron:
         return instant.second not in dialect.parse(spec.definition.cron).seconds[1:]
     minute = instant.timestamp() // 60
@@ -74,7 +72,7 @@ def slug_of(name: str) -> str:
 
 
 def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
-    """The monitor's configuration, as it is to be from this instant until the next."""
+    """Return the monitor's configuration for the time from this instant until the next."""
     definition, timeout = spec.definition, spec.job.timeout if spec.job else spec.timeout
     margin = (definition.tolerance + definition.jitter).total_seconds()
     schedule: dict[str, Any]
@@ -97,10 +95,10 @@ def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
 
 
 def _crontab(expression: dialect.Expression) -> str:
-    """Without the seconds, which Sentry does not have."""
+    """Rewrite a cron expression in Sentry's dialect, which has no seconds."""
     _, minute, hour, day, month, weekday = expression.fields
-    # Sentry repeats an hour in autumn if either field starts with a star, and we do if the hour
-    # field covers the day.
+    # When clocks go back, Sentry repeats an hour if the minute or hour field starts with a star. We
+    # repeat it only if the hour field covers the whole day.
     if len(expression.hours) == 24:
         hour = "*"
     else:
@@ -108,15 +106,18 @@ def _crontab(expression: dialect.Expression) -> str:
             minute = ",".join(map(str, expression.minutes))
         if hour.startswith("*"):
             hour = ",".join(map(str, expression.hours))
-    if "#" in weekday or weekday.endswith("l"):  # It takes these in numbers only.
+    if "#" in weekday or weekday.endswith("l"):  # Sentry takes these forms in numbers only.
         weekday = expression.plain_fields()[5]
-    # Nor does it take Sunday for the end of a range.
+    # Sentry does not take SUN or 0 as the end of a range.
     weekday = re.sub(r"(?<!sun)(?<!0)-(sun|0)\b", "-7", weekday)
     return " ".join([minute, hour, day, month, weekday])
 
 
 def _moved_by_gap(spec: ScheduleSpec, instant: datetime) -> float:
-    """Sentry expects a time that spring skips as the gap ends. We fire it up to a gap later."""
+    """Return the extra margin, in seconds, that the next instant needs if clocks go forward.
+
+    Sentry expects a skipped 02:30 as the gap ends, at 03:00. We fire it up to a gap later.
+    """
     following = spec.timing.after(instant).astimezone(UTC)
     before, after = (spec.timing.local(following - timedelta(hours=n)).utcoffset() for n in (2, 0))
     return max(0.0, ((after or timedelta()) - (before or timedelta())).total_seconds())

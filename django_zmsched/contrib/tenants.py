@@ -1,4 +1,4 @@
-"""For django-tenants: a job runs in the schema that enqueued it."""
+"""Supports django-tenants: a job runs in the schema that enqueued it."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,12 +14,12 @@ with extras.required("tenants", "TenantMiddleware"):
 
 __all__ = ["TenantMiddleware"]
 
-#: Where a job's metadata holds the schema's name.
+#: A job's metadata holds the schema's name under this key.
 _SCHEMA = "tenant_schema"
 
 
 class TenantMiddleware:
-    """For ZMSCHED["MIDDLEWARE"]."""
+    """Runs each job in its tenant's schema, once it is in ZMSCHED["MIDDLEWARE"]."""
 
     def on_enqueue(self, prepared: Prepared) -> None:
         connection: Any = connections[get_tenant_database_alias()]

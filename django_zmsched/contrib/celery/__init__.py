@@ -1,4 +1,4 @@
-"""Celery's tasks as jobs, and jobs on Celery's workers. It needs no Django set-up to import."""
+"""Runs Celery's tasks as jobs, and jobs on Celery's workers. It imports before Django is set up."""
 
 from ...common import extras
 

@@ -1,4 +1,4 @@
-"""`adopt(app)`. What needs models is imported late, as Django may not be set up."""
+"""Defines `adopt(app)`. Modules that need models are imported late, as Django may not be set up."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,30 +14,30 @@ from ...signals import job_finished
 from . import internals, relay, takeover
 from .worker_signals import WorkerHooks
 
-#: Celery's own tasks, which canvas needs.
+#: The names of Celery's own tasks, which canvas needs, begin with this.
 BUILT_IN = "celery."
 
 
 @dataclass
 class Adoption:
     app: Celery
-    #: None for all tasks.
+    #: Globs over the names of the tasks to adopt, or None for all tasks.
     patterns: Sequence[str] | None
     beat: bool
     immediate: Sequence[str]
-    #: By name, the jobs that have been made for it.
+    #: Caches, by name, the jobs that have been made for the app's tasks.
     jobs: dict[str, Any] = field(default_factory=dict)
 
     def takes(self, name: str) -> bool:
-        if name == relay.TASK or self.patterns is None:
-            return name != relay.TASK
-        if name.startswith(BUILT_IN) and self.keeps_results:
+        if name == relay.TASK:
+            return False
+        if self.patterns is None or (name.startswith(BUILT_IN) and self.keeps_results):
             return True
         return any(fnmatchcase(name, pattern) for pattern in self.patterns)
 
     @property
     def keeps_results(self) -> bool:
-        """Whether we stand in for a result backend."""
+        """Whether the app has no result backend of its own, so that results are read from jobs."""
         return hasattr(self.app.backend, "adoption")
 
     @property
@@ -45,7 +45,7 @@ class Adoption:
         return self.patterns is not None or relay.TASK in self.app.tasks
 
 
-#: By app, the newest last.
+#: Maps each adopted app to its adoption, the most recently adopted last.
 adoptions: dict[Celery, Adoption] = {}
 
 
@@ -58,7 +58,7 @@ def adopt(
 ) -> None:
     """Store the app's messages as jobs, for `runscheduler` to run.
 
-    `tasks` and `immediate` are globs over names. The latter survive a rollback of their caller.
+    `tasks` and `immediate` are globs over task names. Immediate tasks survive a caller's rollback.
     """
     if not isinstance(app, Celery):
         raise values.refuse("app", "a Celery app", app)
@@ -85,7 +85,7 @@ def _note_end(state: str, **job: Any) -> None:
 
 
 def _keep_beat_off(sender: Any, **signal: object) -> None:
-    """A beat that still runs, for the entries that we cannot take, must not fire the others."""
+    """Keep a Celery beat that still runs from firing the entries that we have taken over."""
     if (adoption := adoptions.get(sender.app)) and adoption.beat:
         from . import beat
 
@@ -103,7 +103,7 @@ class _Library:
         return discovery.jobs(list(adoptions.values()), warnings)
 
     def worker_initializes(self, *, isolated: bool) -> None:
-        for app in list(adoptions)[-1:]:  # Receivers are global, and expect each signal once.
+        for app in list(adoptions)[-1:]:  # Use one app, since receivers expect each signal once.
             self._initialize(app, is_child=isolated)
             adoptions[app].jobs.clear()  # A receiver may have changed the app's settings.
             conf.forget()

@@ -1,4 +1,4 @@
-"""Beat's entries, as durable schedules that fire when beat would have."""
+"""Turns beat's entries into schedules that enqueue a job when beat would have sent the task."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -18,25 +18,24 @@ CLEANUP = "celery.backend_cleanup"
 
 class BeatEntry(NamedTuple):
     task: str
-    #: Those of a stored schedule: `cron` or `every`, `payload`, and so on.
+    #: The options of a stored schedule: `cron` or `every`, `payload`, and so on.
     options: dict[str, Any]
-    #: As `beat_schedule` has it.
+    #: The entry as it is written in `beat_schedule`.
     given: Mapping[str, Any]
 
 
 def entries(adoption: Adoption, warnings: list[str]) -> dict[str, BeatEntry]:
     app, found = adoption.app, {}
     given = dict(app.conf.beat_schedule or {})
-    if app.conf.result_expires and not app.backend.supports_autoexpire:  # Beat adds it too.
+    if app.conf.result_expires and not app.backend.supports_autoexpire:  # Beat does this too.
         daily = {"schedule": schedules.crontab(0, 4), "options": {"expires": 12 * 3600}}
         given.setdefault(CLEANUP, {"task": CLEANUP, **daily})
     for name, entry in given.items():
         try:
-            require_task(adoption, entry["task"])
+            if adoption.takes(task := entry["task"]) and task not in app.tasks:
+                raise InvalidSchedule(f"the app has no task {task!r}")
             timing = timing_of(app, entry["schedule"], relative=entry.get("relative", False))
-            found[name] = BeatEntry(
-                entry["task"], {**timing, "payload": _payload(app, entry)}, entry
-            )
+            found[name] = BeatEntry(task, {**timing, "payload": _payload(app, entry)}, entry)
         except (ValueError, TypeError, KeyError, EncodeError) as error:
             why = f"it has no {error}" if isinstance(error, KeyError) else error
             warnings.append(f"Beat's entry {name!r} will not fire: {why}.")
@@ -53,15 +52,10 @@ def _payload(app: Celery, entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown_name(name: str, entry: BeatEntry) -> str:
-    """Celery names an unnamed entry after its call, and not everybody may see the arguments."""
+    """Return a schedule's name. Celery puts arguments in an unnamed entry's, so hash that."""
     if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
         name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"
     return options.shortened(name.strip(), 200)
-
-
-def require_task(adoption: Adoption, name: str) -> None:
-    if adoption.takes(name) and name not in adoption.app.tasks:
-        raise InvalidSchedule(f"the app has no task {name!r}")
 
 
 def timing_of(app: Celery, given: Any, *, relative: bool = False) -> dict[str, Any]:
@@ -91,7 +85,7 @@ def of_crontab(app: Celery, given: Any, zone: tzinfo | str | None) -> dict[str, 
 
 
 def _field(chosen: Collection[int], low: int, high: int) -> str:
-    """As short as a person would write it."""
+    """Write a set of numbers as a cron field, as briefly as a person would."""
     size = high + 1 - low
     for step in (each for each in range(1, size // 2 + 1) if not size % each and low == 0):
         if set(chosen) == set(range(low, high + 1, step)):

@@ -27,8 +27,8 @@ from .tasks import CeleryAdapter
 
 class Move(NamedTuple):
     name: str
-    #: `schedule`, `job`, `covered` by a schedule in the code, which may be `paused`; or else
-    #: as it was: `left`, `stuck`, or disabled and yet `firing`.
+    #: A row that has moved is now a `schedule` or a `job`, or a schedule in the code has `covered`
+    #: it or is `paused` for it. Any other row is `left`, `stuck`, or disabled and yet `firing`.
     outcome: str
     text: str
 
@@ -51,10 +51,10 @@ def move_all(*, dry_run: bool) -> Iterator[Move]:
     rows = model.objects.using(db.alias())
     for pk, name in list(rows.order_by("name").values_list("pk", "name")):
         try:
-            # Under the lock, so that of two imports at once the second finds the row disabled.
+            # Lock the row, so that of two imports at once the second finds it disabled.
             with db.write():
                 [row] = rows.filter(pk=pk).select_for_update()
-                if name in in_code:  # Beat has copied it from the settings.
+                if name in in_code:  # Beat has copied this row from `beat_schedule`.
                     move = _hand_over(row, found.schedules[beat.shown_name(name, in_code[name])])
                 else:
                     move = _Row(row, adoption, found.jobs.get(row.task)).move()
@@ -78,11 +78,10 @@ def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
     fired = db.rows(Run).filter(name=spec.name, outcome="enqueued", manual=False)
     is_on = db.rows(Schedule).filter(name=spec.name, paused=False).exists()
     if is_on and fired.filter(scheduled_for__gt=row.date_changed).exists():
-        # An import by release 1.1 has disabled rows too, and left no mark.
+        # Release 1.1's import disabled rows without marking them, and this may be such a row.
         remedy = f"if that is wrong, run: manage.py zmsched pause {shlex.quote(spec.name)}"
-        return Move(
-            row.name, "firing", f"it is disabled, but its schedule has fired since; {remedy}"
-        )
+        text = f"it is disabled, but its schedule has fired since; {remedy}"
+        return Move(row.name, "firing", text)
     cursors.set_paused(spec.name, True)
     return Move(row.name, "paused", "it is disabled, so its schedule in the code is paused")
 
@@ -149,22 +148,18 @@ class _Row:
         if row.interval:
             return beat.timing_of(self._app, row.interval.schedule.run_every)
         if not row.crontab:
-            raise ValueError(
-                "solar schedules are not supported" if row.solar else "it has no schedule"
-            )
+            why = "solar schedules are not supported" if row.solar else "it has no schedule"
+            raise ValueError(why)
         has_zone = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
         zone = row.crontab.timezone if has_zone else self._app.timezone
         return beat.of_crontab(self._app, row.crontab.schedule, zone)
 
     def _first_instant(self, definition: schedulespec.Definition) -> datetime:
-        """It goes on from its last run, so that the move neither skips one nor repeats one."""
+        """Count on from the row's last run, so that no instant is skipped or repeated."""
         row, timing = self._row, definition.timing("")
-        if row.start_time and row.start_time > self._now:
-            return (
-                row.start_time
-                if definition.every
-                else timing.after(row.start_time - timedelta(seconds=1))
-            )
+        start: datetime | None = row.start_time
+        if start and start > self._now:
+            return start if definition.every else timing.after(start - timedelta(seconds=1))
         return timing.after(row.last_run_at or self._now)
 
 

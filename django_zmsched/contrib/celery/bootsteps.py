@@ -1,7 +1,7 @@
 """Runs the app's own worker bootsteps, where they need no more of a worker than its timer."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -38,23 +38,20 @@ def _flags(app: Celery) -> dict[str, Any]:
 
 
 class Steps:
-    """The steps of one worker. One that raises is logged, and keeps no other from running."""
+    """Runs the bootsteps of one worker. A step that raises is logged, and the others still run."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        #: Kept alive, since signals hold a step's receivers only weakly.
+        #: This keeps the steps alive, since signals hold a step's receivers only weakly.
         self._made: list[Any] = []
 
     def make(self) -> None:
-        """Construct each step. A child does no more: a fork would have inherited what this does."""
+        """Construct each step. A child process does only this much, as if it had been forked."""
         worker = self._worker
         wanted = filter(can_run, worker.app.steps["worker"])
-
-        def construct(step: Any) -> None:
-            self._made.append(step(worker, **_flags(worker.app)))
-
         for step in dict.fromkeys(_after_what_they_require(wanted)):
-            _try(step, partial(construct, step))
+            with _logging_errors(step):
+                self._made.append(step(worker, **_flags(worker.app)))
 
     def start(self) -> None:
         self._call("include", self._made)
@@ -68,11 +65,13 @@ class Steps:
 
     def _call(self, method: str, steps: Iterable[Any]) -> None:
         for step in steps:
-            _try(step, partial(getattr(step, method), self._worker))
+            with _logging_errors(step):
+                getattr(step, method)(self._worker)
 
 
-def _try(step: Any, action: Callable[[], object]) -> None:
+@contextmanager
+def _logging_errors(step: Any) -> Iterator[None]:
     try:
-        action()
+        yield
     except Exception:
         logger.exception("Celery's bootstep %s raised", step.name)

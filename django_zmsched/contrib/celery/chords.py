@@ -1,4 +1,4 @@
-"""What Celery's polling for a chord lacks: members that join while it runs."""
+"""Supports `add_to_chord()`: Celery's polling does not see members that join a running chord."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from . import current, internals, messages, task_states
 
 
 def add(chord_id: str, result: Any) -> None:
-    """Each member has a list of its own, so that two never write the same row."""
+    """Add a member to a chord. Each adding task has its own row, so that writers never clash."""
     if (run := current.run.get()) is None:
         raise NotImplementedError("add_to_chord() works only in a task that is adopted")
     key = _key(run.task_id)
@@ -19,11 +19,11 @@ def add(chord_id: str, result: Any) -> None:
 
 
 def members(app: Celery, declared: Sequence[Any]) -> list[Any] | None:
-    """With those that were added, in Celery's form for JSON. None until all have ended."""
+    """Return a chord's declared and added members as tuples, or None until all have ended."""
     found, newest = [], list(declared)
     while newest:
         results = [internals.result_of(app, each) for each in newest]
-        # The last is the likeliest to be unfinished, which spares reading the others.
+        # Ask the last member first: it is the likeliest to be unfinished, which ends the check.
         if not all(each.ready() for each in reversed(results)):
             return None
         found += newest

@@ -1,4 +1,4 @@
-"""`app.control`, answered from the tables. What needs them is imported once Django is set up."""
+"""Answers `app.control` from the tables. Modules that need models wait until Django is set up."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from ...common.logs import logger
 from . import internals, takeover
 from .adoption import Adoption
 
-#: Commands about tasks, which a broker carries to its own workers alone.
+#: These commands reach only a broker's workers, and so have no effect on adopted tasks.
 _ABOUT_TASKS = ("rate_limit", "time_limit", "revoke_by_stamped_headers")
 
 
@@ -54,7 +54,7 @@ class JobControl(Control):  # type: ignore[misc]
         return replies if reply else None
 
     def _revoke(self, arguments: Mapping[str, Any], *, terminate: bool) -> list[Any]:
-        """Returns the ids that have no job, and may be a broker's."""
+        """Revoke the tasks, and return the ids that have no job and so may be on a broker."""
         from . import revoking
 
         given, terminate = arguments["task_id"], terminate or bool(arguments.get("terminate"))
@@ -70,7 +70,7 @@ class JobControl(Control):  # type: ignore[misc]
     discard_all = purge
 
     def purge_queue(self, queue: str) -> int:
-        """For `celery purge`, which goes queue by queue."""
+        """Empty one queue, as the `celery purge` command does for each in turn."""
         on_broker = internals.purge_on_broker(self.app, queue) if self._adoption.has_broker else 0
         return on_broker + self._cancel_waiting(queue)
 

@@ -1,4 +1,4 @@
-"""The task that is running here, and the way to the database from any caller."""
+"""Tracks the task that runs in this context, and lets async callers reach the database."""
 
 import asyncio
 import contextvars
@@ -22,13 +22,13 @@ class TaskRun:
     ctx: JobContext
     name: str
     task_id: str
-    #: -1 until the job has a message.
+    #: Celery's count of retries, or -1 until the job has a message.
     retries: int = -1
-    #: A message to itself, which is no new job: its first, or a retry.
+    #: A message that the task sent to itself, its first or a retry. It makes no new job.
     held: TaskMessage | None = None
-    #: The last state that it has given the backend.
+    #: The last state that the task has given the backend.
     meta: dict[str, Any] | None = None
-    #: For the job that waits for a chord: the member that the body gets as its parent.
+    #: In the job that waits for a chord, this is the member that the body gets as its parent.
     stands_for: str | None = None
 
 
@@ -40,7 +40,7 @@ def run_of(task_id: str) -> TaskRun | None:
 
 
 def outside_event_loop(function: Callable[P, T]) -> Callable[P, T]:
-    """Async views call `delay()` and read results, and Django refuses queries in their thread."""
+    """Run a function in another thread if an event loop runs here, where Django refuses queries."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -8,7 +8,7 @@ from typing import Any
 from django.apps import apps
 from django.db import connections, router
 
-#: `import-beat` adds it to such a row's description. From then on, `enabled` says nothing.
+#: `import-beat` adds this to the description of an entry's row, whose `enabled` is then ignored.
 MARK = "django-zmsched fires this entry now."
 
 

@@ -1,4 +1,4 @@
-"""Finds the tasks and beat entries of adopted apps, and what cannot be honoured."""
+"""Finds the tasks and beat entries of adopted apps, and warns of what cannot be honoured."""
 
 import os
 from collections import defaultdict
@@ -20,7 +20,8 @@ from . import beat, bootsteps, endings, internals, settings
 from .adoption import BUILT_IN, Adoption
 from .tasks import CeleryJob, job_of
 
-#: Of a worker's own machinery. `setup_logging` is mostly used to keep Celery's hands off, as we do.
+#: Only Celery's own worker sends these signals. `setup_logging` needs no warning, since it is
+#: mostly used to keep Celery from changing the logging, and we change none.
 NEVER_SENT = (
     *("after_setup_logger", "after_setup_task_logger"),
     *("heartbeat_sent", "worker_before_create_process"),
@@ -29,7 +30,7 @@ NEVER_SENT = (
 
 @cache
 def import_what_checks_do() -> list[str]:
-    """TaskRun Django's checks, as Celery's worker does. Returns a warning for each that raised.
+    """Run Django's checks, as Celery's worker does, and return a warning for each that raised.
 
     They import the URLconf, the template tags and more, and with those their tasks and receivers.
     """
@@ -47,7 +48,7 @@ def import_what_checks_do() -> list[str]:
 
 
 def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob]:
-    """Apps share some tasks. The one that was adopted last runs those."""
+    """Declare a job for each task, with its schedules. The app adopted last runs a shared task."""
     found: dict[str, CeleryJob] = {}
     entries: dict[str, beat.BeatEntry] = {}
     for adoption in adoptions:

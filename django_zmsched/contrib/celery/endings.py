@@ -1,4 +1,4 @@
-"""Tells Celery of the ends that its tracer cannot see, as a worker's main process would."""
+"""Tells Celery of a cancel, an expiry or a crash, which its tracer cannot see."""
 
 import signal
 from typing import Any
@@ -19,20 +19,20 @@ from . import failures, internals, messages, pools, task_states
 from .adoption import Adoption, adoptions
 from .worker_signals import HOSTNAME
 
-#: The task has raised, inside the tracer.
+#: A job ends for these reasons when its task raises, which Celery's tracer has already seen.
 _SEEN = ("gave-up", "rejected")
 REPORT = "django_zmsched.report_celery_end"
-#: Above any of Celery's, so that a report does not wait for a backlog.
+#: This priority is above any of Celery's, so that a report does not wait behind a backlog.
 _FIRST = 1000
 
 
 def note(job_id: UUID, name: str, state: str, reason: str) -> None:
-    """Report an end from the process that stored it, or have a job do so where tasks run."""
+    """Tell Celery that a job is dead or cancelled: here if possible, or else through a new job."""
     if not any(each.takes(name) for each in adoptions.values()):
         return
     if (task := _task(name)) is None and name in registry.project().jobs:
         return
-    if state == "dead":  # A replay starts afresh.
+    if state == "dead":  # Forget any revocation, so that a replay starts afresh.
         task_states.delete(failures.revocation_key(job_id))
     if reason in _SEEN:
         return

@@ -1,4 +1,4 @@
-"""Puts an end that Celery's tracer did not see into Celery's terms, and tells its hooks."""
+"""Turns a job's cancel, expiry or crash into Celery's exception, and calls the task's hooks."""
 
 from typing import Any
 
@@ -14,18 +14,18 @@ from .worker_signals import HOSTNAME
 
 
 def records_start(name: str) -> bool:
-    """Whether its row tells a job that has been called from one that is only claimed."""
+    """Whether jobs of this name record that their handler was called, and not only their claim."""
     spec = registry.project().jobs.get(name)
     return spec is not None and not spec.rerun
 
 
 def may_have_begun(job: Job) -> bool:
-    """For a job that is claimed, or was when it ended."""
+    """Whether the handler may have been called, for a job that is claimed or was when it ended."""
     return job.crashes >= lifecycle.MAY_HAVE_RUN or not records_start(job.name)
 
 
 def revocation_key(job_id: object) -> str:
-    """Return the key of the state that says: it was revoked while claimed, and not terminated."""
+    """Return the key of the `TaskState` that marks a claimed job as revoked without `terminate`."""
     return f"revoked:{job_id}"
 
 
@@ -46,7 +46,7 @@ def _was_terminated(job: Job) -> bool:
 
 
 def report(task: Any, message: TaskMessage, error: Exception) -> None:
-    """Store the failure, and call the errbacks and receivers. A time limit has hooks, too."""
+    """Store a failure and call errbacks and receivers. A time limit also calls the task's hooks."""
     request, einfo = internals.context(message.request(HOSTNAME)), internals.info_of(error)
     stores = internals.stores_errors(task, request)
     task.backend.mark_as_failure(message.id, error, request=request, store_result=stores)

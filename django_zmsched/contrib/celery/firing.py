@@ -18,7 +18,7 @@ from . import internals, messages
 def send(
     app: Celery, ctx: JobContext, payload: Mapping[str, Any], entry: Mapping[str, Any] | None
 ) -> None:
-    """Send it through `apply_async`, which a base class and the publish signals expect to see.
+    """Send the task through `apply_async`, which base classes and publish signals expect to see.
 
     `entry` is the one in `beat_schedule` that has fired the job, if any.
     """
@@ -38,13 +38,13 @@ def send(
 
 
 def _entry_of_row(app: Celery, ctx: JobContext, given: Mapping[str, Any]) -> dict[str, Any] | None:
-    """For a job that comes from one of django-celery-beat's rows."""
+    """Rebuild the beat entry of a job that comes from a django-celery-beat row, or return None."""
     if not (name := (given.get("headers") or {}).get("periodic_task_name")):
         return None
     row = db.rows(Schedule).filter(name=definitions.stored_name(ctx.name, name)).first()
     schedule = schedules.schedule(row.every, app=app) if row and row.every else None
     if row and row.cron:
-        # Somebody may have edited it into an expression that Celery cannot read.
+        # Somebody may have changed the cron expression to one that Celery cannot read.
         with suppress(ValueError, schedules.ParseException):
             minute, hour, day, month, weekday = row.cron.lower().replace("+", "").split()
             schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)

@@ -16,13 +16,13 @@ from .adoption import Adoption
 from .messages import TaskMessage
 from .options import UNLOCK
 
-#: Their base classes take a lock in `apply_async`, which only the task's run lets go of.
+#: These packages take a lock in `apply_async` that only the task's run releases.
 _LOCKING = ("celery_once", "celery_singleton")
 
 
 def applies(adoption: Adoption, message: TaskMessage) -> bool:
-    """Whether it is sent in a transaction that it has to survive."""
-    # With EAGER it runs before the caller goes on, and must not run again after a rollback.
+    """Whether a message is sent inside a transaction, and has to survive its rollback."""
+    # With EAGER the task runs at once, and must not run again after a rollback.
     if conf.settings().eager or not compat.in_own_transaction(db.connection()):
         return False
     name = message.headers["task"]
@@ -34,7 +34,7 @@ def applies(adoption: Adoption, message: TaskMessage) -> bool:
 
 
 def _bodies(message: TaskMessage) -> Iterator[str]:
-    """Name the bodies of the chords that it is part of, which could not run without it."""
+    """Yield the task names of the chord bodies that could not run without this message."""
     last_of_chain = (message.canvas.get("chain") or [{}])[0]
     body = message.canvas.get("chord") or last_of_chain.get("options", {}).get("chord")
     body = message.args[1] if message.headers["task"] == UNLOCK else body
@@ -59,5 +59,5 @@ def _store_if_missing(prepared: Prepared, insert: Callable[[], object]) -> None:
     try:
         if not db.rows(Job).filter(pk=prepared.id).exists():
             insert()
-    except Error:  # Raising it would hide the error that caused the rollback.
+    except Error:  # Raising would hide the error that caused the rollback.
         logger.exception("Task %s could not be stored after its transaction", prepared.name)

@@ -1,4 +1,4 @@
-"""What each replica would say as a Celery worker, read from the tables. Nothing is unpickled."""
+"""Answers Celery's `inspect` for the replicas, from the tables. Nothing is unpickled."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,15 +9,16 @@ from django.db.models import Q
 from ...declare import registry
 from ...exceptions import InvalidPayload
 from ...models import Job, Replica
-from ...store import db
+from ...reports.replicas import Cluster
+from ...store import db, lines
 from ...store.jobs import lifecycle, operations
 from . import current, endings, failures, messages, options, task_states
 from .adoption import BUILT_IN, Adoption
 from .worker_signals import NODE
 
-#: Stands for the node in a reply that no replica had a part in.
+#: This is the node's name in a reply that no replica had a part in.
 TABLES = "zmsched"
-#: A worker reserves only the head of its queues, too.
+#: `reserved` lists at most this many waiting jobs, as a worker reserves only a queue's head.
 MOST_RESERVED = 1000
 
 
@@ -29,17 +30,12 @@ def _tasks(adoption: Adoption) -> Q:
 
 
 def _workers(adoption: Adoption) -> list[Replica]:
-    alive = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
-    marks = {endings.REPORT, *adoption.app.tasks}
-    return [
-        each
-        for each in alive
-        if "fleet" not in each.serves and marks.intersection(each.serves.get("jobs", ()))
-    ]
+    marks, working = {endings.REPORT, *adoption.app.tasks}, Cluster.read().working
+    return [each for each in working if marks.intersection(each.serves.get("jobs", ()))]
 
 
 def _served(replicas: Iterable[Replica]) -> Q:
-    """Match the jobs that any of them would claim."""
+    """Match the jobs that any of the replicas would claim."""
     which = Q(pk__in=[])
     for serves in (each.serves for each in replicas):
         queues = serves.get("queues")
@@ -52,7 +48,7 @@ def _is_active(job: Job) -> bool:
 
 
 class _Node:
-    """The replicas of one host. Celery has one node there too, with a name that stays."""
+    """Answers for the replicas of one host, as the one node that Celery would have there."""
 
     def __init__(
         self, adoption: Adoption, name: str, own: Sequence[Replica], earlier: Sequence[Replica]
@@ -72,13 +68,13 @@ class _Node:
     def reserved(self, **ignored: Any) -> Any:
         ahead = [job for job in self._claimed if not _is_active(job)]
         due = self._waiting.filter(next_attempt_at__lte=db.now())
-        first = due.order_by("-priority", "next_attempt_at", "id")[:MOST_RESERVED]
+        first = due.order_by(*lines.IN_LINE)[:MOST_RESERVED]
         return [*map(self._request, [*ahead, *first])]
 
     def scheduled(self, **ignored: Any) -> Any:
         dated = self._waiting.filter(stage="later", next_attempt_at__gt=db.now())
         return [
-            # Celery gives the priority of its timer's entry here, which is always this one.
+            # Celery gives its timer's priority here, not the task's, and that is always 6.
             {"eta": job.next_attempt_at.isoformat(), "priority": 6, "request": self._request(job)}
             for job in dated.order_by("next_attempt_at", "id").iterator()
         ]
@@ -113,12 +109,11 @@ class _Node:
 
     def stats(self, **ignored: Any) -> Any:
         first, serves = self._replicas[0], [each.serves for each in self._replicas]
+        slots = sum(each.get("pool_slots", each["slots"]) for each in serves)
         return {
             "pid": int(first.name.split(":")[-2]),
             "uptime": round((db.now() - first.started_at).total_seconds()),
-            "pool": {
-                "max-concurrency": sum(each.get("pool_slots", each["slots"]) for each in serves)
-            },
+            "pool": {"max-concurrency": slots},
         }
 
     def _request(self, job: Job, *, safe: bool = False) -> dict[str, Any]:

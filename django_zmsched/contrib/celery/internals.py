@@ -1,4 +1,4 @@
-"""Every use of a name that Celery does not document. A test pins each."""
+"""Holds every use of a name that Celery does not document. A test pins each."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -20,23 +20,18 @@ from celery.result import result_from_tuple
 from celery.utils.time import maybe_iso8601, maybe_make_aware, rate
 from celery.worker.request import Request
 
-#: What the router last answered here.
+#: The route that the app's router last chose in this context.
 _route: ContextVar[Mapping[str, Any]] = ContextVar("zmsched_route", default=MappingProxyType({}))
 #: Whether `get()` would block a worker. None outside our jobs, where Celery's own global holds.
 _join_blocks: ContextVar[bool | None] = ContextVar("zmsched_join_blocks", default=None)
 
 
 def wrap_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
-    """`wrapper(send, producer, name, message, **options)` gets each message, once it is routed."""
+    """Pass each routed message to `wrapper(send, producer, name, message, **options)`."""
     amqp = app.amqp
-    # Celery's own is made at the first message, since making it reads the settings.
-    made: list[Callable[..., Any]] = []
-
-    def send(*args: Any, **options: Any) -> Any:
-        made[:] = made or [amqp._create_task_sender()]
-        return wrapper(made[0], *args, **options)
-
-    amqp.send_task_message = send
+    # Celery's own sender is made at the first message, since making it reads the settings.
+    sender = cache(amqp._create_task_sender)
+    amqp.send_task_message = lambda *args, **options: wrapper(sender(), *args, **options)
 
 
 def note_routes(app: Celery) -> None:
@@ -74,7 +69,7 @@ def purged_queues(app: Celery) -> list[str]:
 
 
 def wrap_purge_command(app: Celery, purge: Callable[[str], int]) -> None:
-    """`celery purge` does not go through `app.control`, but straight to a connection's channel."""
+    """Send the `celery purge` command to `purge`. It bypasses `app.control` for a raw channel."""
     connect = app.connection_for_write
 
     def connection(*args: Any, **options: Any) -> Any:
@@ -90,12 +85,12 @@ def purge_on_broker(app: Celery, queue: str) -> int:
     with app.connection_for_write() as connection:
         try:
             return connection.default_channel.queue_purge(queue) or 0
-        except connection.channel_errors:  # It has no such queue.
+        except connection.channel_errors:  # The broker has no such queue.
             return 0
 
 
 def default_backend(app: Celery, make: Callable[[], Any]) -> None:
-    """For an app that has no result backend."""
+    """Have `make` supply the result backend, if the app has configured none."""
 
     def get() -> Any:
         configured = type(app)._get_backend(app)
@@ -111,7 +106,10 @@ def is_heard(signal: Any) -> bool:
 
 
 def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
-    """Without Celery's own for Django, which would run the checks and close our connections."""
+    """List a signal's receivers.
+
+    Celery's own for Django are left out: they would run the checks and close our connections.
+    """
     return [
         each
         for each in (signal._live_receivers(sender) if signal.receivers else ())
@@ -120,13 +118,13 @@ def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
 
 
 def run(app: Celery, task: Any, request: dict[str, Any], args: Any, kwargs: Any) -> tuple[str, Any]:
-    """TaskRun a task as a worker does. Returns its state, and its result or its exception."""
-    trace._install_stack_protection()  # Or a base class's `__call__` would hide the request.
-    # Built each time, and looked up late: Sentry replaces this function, and tests mock `run`.
+    """Run a task as a worker does, and return its state with its result or its exception."""
+    trace._install_stack_protection()  # It keeps a custom `__call__` from hiding the request.
+    # Build the tracer each time: Sentry replaces `build_tracer`, and tests mock a task's `run`.
     tracer = trace.build_tracer(task.name, task, app=app, hostname=request["hostname"])
     try:
         value, ending, *_ = tracer(request["id"], args, kwargs, request)
-    except Reject as rejection:  # From a hook such as `on_success`.
+    except Reject as rejection:  # A hook such as `on_success` has raised it.
         return "REJECTED", rejection
     return (ending.state, ending.retval) if ending else ("SUCCESS", value)
 
@@ -151,7 +149,7 @@ def _make_switch_local() -> None:
 
 
 def ignores_result(task: Any, request: Any) -> bool:
-    """As the tracer decides. Older ones let no message overrule a task that ignores its result."""
+    """Whether the tracer drops the result. In older Celery, a message cannot overrule the task."""
     if decide := getattr(trace, "get_actual_ignore_result", None):
         return bool(decide(task, request))
     return bool(task.ignore_result or request.ignore_result)
@@ -176,12 +174,12 @@ def instant(given: datetime | str) -> datetime:
 
 
 def context(request: dict[str, Any]) -> Any:
-    """As a backend and a signal's receivers expect a request."""
+    """Wrap a request in the `Context` that backends and signal receivers expect."""
     return Context(request)
 
 
 def received(task: Any, request: dict[str, Any], canvas: dict[str, Any]) -> Any:
-    """As the receivers of `task_received` expect it. What they change is in its `request_dict`."""
+    """Build the `Request` for `task_received`. Receivers' changes end up in its `request_dict`."""
     body = request["args"], request["kwargs"], canvas
     message = SimpleNamespace(
         headers=request,
@@ -193,12 +191,12 @@ def received(task: Any, request: dict[str, Any], canvas: dict[str, Any]) -> Any:
 
 
 def result_of(app: Celery, stored: Any) -> Any:
-    """The reverse of a result's `as_tuple()`."""
+    """Rebuild a result from what its `as_tuple()` returned."""
     return result_from_tuple(stored, app)
 
 
 def import_tasks(app: Celery) -> None:
-    """As a worker does, which is also when `autodiscover_tasks()` acts."""
+    """Import the app's tasks as a worker does, which also triggers `autodiscover_tasks()`."""
     for receiver in receivers(signals.import_modules, app):
         receiver(signal=signals.import_modules, sender=app)
     for module in app.loader.default_modules:
@@ -215,12 +213,12 @@ def without_event(message: Any) -> Any:
 
 
 def describes_failure(record: Any) -> bool:
-    """Whether it is the tracer's log line about a task's exception."""
+    """Whether a log record is the tracer's line about a task's exception."""
     return "description" in getattr(record, "data", ())
 
 
 def apply_in_beat(app: Celery, **entry: Any) -> None:
-    """Send an entry through beat's scheduler, which Sentry patches. That only logs an error."""
+    """Send an entry through beat's scheduler, which Sentry patches. Unlike beat, raise errors."""
     from celery import beat
 
     errors: list[BaseException] = []
@@ -238,7 +236,7 @@ def apply_in_beat(app: Celery, **entry: Any) -> None:
 
 
 def is_lazy(argument: object) -> bool:
-    """Whether beat calls it for the value, each time that its entry fires."""
+    """Whether an argument is a function that beat calls for its value each time the entry fires."""
     return any(each.__name__ == "BeatLazyFunc" for each in type(argument).__mro__)
 
 

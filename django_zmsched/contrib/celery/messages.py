@@ -1,4 +1,4 @@
-"""A Celery message, and how a job holds it."""
+"""Converts between a Celery message and a job's payload."""
 
 import json
 from collections.abc import Mapping
@@ -17,15 +17,16 @@ from ...exceptions import InvalidPayload
 from ...models import Job
 from . import internals, packing
 
-celery_json: Any = import_module("kombu.utils.json")  # It has no annotations.
+celery_json: Any = import_module("kombu.utils.json")  # The module has no type annotations.
 
-#: A payload is the keyword arguments, and what these keys hold. They are a stored format.
+#: A payload holds a task's keyword arguments, and under these keys its positional arguments, the
+#: rest of its message, and the options for `apply_async`. The keys are a stored format.
 ARGS, SENT, OPTIONS = "*", "$celery", "$options"
-#: In the payload of a schedule whose arguments JSON cannot hold. Its entry in the code has them.
+#: This key marks a payload whose arguments JSON cannot hold. They are read from the beat entry.
 ENTRY = "$entry"
 RESERVED = frozenset({ARGS, SENT, OPTIONS, ENTRY})
-#: The option of a job whose message has a `body`. Whoever may only write a payload, in the admin
-#: or by `enqueue()`, cannot set it, and so cannot have a worker unpickle anything.
+#: This stored option marks a job whose message has a `body`. Somebody who can only write a payload,
+#: in the admin or by `enqueue()`, cannot set it, and so cannot have a worker unpickle anything.
 PACKED = "packed"
 
 
@@ -36,17 +37,17 @@ class TaskMessage:
     headers: dict[str, Any]
     #: What canvas adds: callbacks, errbacks, the rest of a chain, a chord's body.
     canvas: dict[str, Any]
-    #: As Celery knows them.
+    #: The queue and the priority are in Celery's terms, not ours.
     queue: str
     priority: int | None
-    #: Those of AMQP, such as `app_id`, that its sender gave.
+    #: The AMQP properties, such as `app_id`, that the sender gave.
     properties: dict[str, Any] = field(default_factory=dict)
-    #: With another serializer than JSON, the arguments and the canvas are stored only in this.
+    #: With a serializer other than JSON, the arguments and the canvas are stored only here.
     body: packing.Packed | None = None
 
     @classmethod
     def of(cls, payload: Mapping[str, Any]) -> "TaskMessage":
-        """If it has a `body`, its arguments and its canvas are empty until `unpack`."""
+        """Read a payload. With a `body`, the arguments and canvas stay empty until `unpack`."""
         return cls(*arguments(payload), **payload[SENT])
 
     def unpack(self, app: Celery, job_options: StoredOptions) -> None:
@@ -63,7 +64,7 @@ class TaskMessage:
         return internals.instant(text) if (text := self.headers.get(header)) else None
 
     def payload_json(self) -> str:
-        """In Celery's JSON, so that a task gets what it got from a broker."""
+        """Encode the message in Celery's JSON, so that a task gets the types a broker gave it."""
         sent = {each: getattr(self, each) for each in ("headers", "canvas", "queue", "priority")}
         if self.properties:
             sent["properties"] = self.properties
@@ -79,7 +80,7 @@ class TaskMessage:
         return text
 
     def request(self, hostname: str, *, redelivered: bool = False) -> dict[str, Any]:
-        """As a worker makes it. With this delivery, a retry keeps its queue."""
+        """Build the request as a worker does. Its `delivery_info` keeps a retry in its queue."""
         delivery = {"exchange": "", "routing_key": self.queue, "priority": self.priority}
         return {
             **self.headers,
@@ -111,7 +112,7 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def unsent(args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """The payload of a job that calls `apply_async` itself when it starts, as beat would have."""
+    """Return the payload of a job that calls `apply_async` when it starts, as beat would have."""
     extra = {ARGS: list(args), OPTIONS: {k: v for k, v in options.items() if v is not None}}
     return dict(plain({**kwargs, **{key: value for key, value in extra.items() if value}}))
 
@@ -121,7 +122,7 @@ def decode(payload_json: str) -> Any:
         with suppress(TypeError):
             if SENT in (payload := loads(payload_json)):
                 return payload
-        # A person, or `enqueue()`, has written it, with our own tags.
+        # The payload has no message, so a person or `enqueue()` wrote it, in our own JSON.
         return revived(payloads.decode(payload_json))
     except Exception as error:
         raise InvalidPayload(f"the JSON cannot be read ({type(error).__name__})") from None
@@ -139,7 +140,7 @@ def loads(text: str) -> Any:
 
 
 def plain(value: object) -> Any:
-    """With Celery's tags for the types that JSON lacks."""
+    """Convert a value to plain JSON data, with Celery's tags for the types that JSON lacks."""
     return json.loads(dumps(value))
 
 

@@ -1,4 +1,4 @@
-"""Celery's options, as a job's."""
+"""Translates the options of a Celery task into those of a job."""
 
 import hashlib
 import re
@@ -19,10 +19,10 @@ UNLOCK = "celery.chord_unlock"
 
 
 def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
-    """Each is given, so that JOB_DEFAULTS cannot change what a task means."""
+    """Return a task's job options. All are spelled out, so that JOB_DEFAULTS cannot change them."""
     options = {"name": name, "attempts": 1, "retry_on": (), "atomic": False, "timeout": None}
     options |= {"queue": "default", "priority": 0, "rerun": False, "dedupe_for": 0}
-    if task is None:  # It only hands a schedule's message to the broker.
+    if task is None:  # The job only hands a schedule's message to the broker.
         return options
     options |= {
         "queue": our_queue(app, routed(app, task, {}) or app.conf.task_default_queue),
@@ -31,13 +31,13 @@ def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
         "throws": tuple(task.throws or ()),
         "limit": limit_of(app, task),
     }
-    if name == UNLOCK:  # So that a crash neither loses a chord's body nor sends it twice.
+    if name == UNLOCK:  # A crash must neither lose a chord's body nor send it twice.
         return options | {"atomic": True, "rerun": True, "attempts": 10, "isolated": False}
     return options | of_time_limits(*time_limits(app, task))
 
 
 def time_limits(app: Celery, task: Any, given: Any = None) -> tuple[float | None, float | None]:
-    """The hard one and the soft one."""
+    """Return a task's hard and soft time limits, in seconds."""
     hard, soft = given or (None, None)
     if task is None:
         return hard, soft
@@ -50,7 +50,7 @@ def time_limits(app: Celery, task: Any, given: Any = None) -> tuple[float | None
 
 
 def of_time_limits(hard: float | None, soft: float | None) -> dict[str, Any]:
-    """The soft one is no timeout of ours, since a task that catches it may still succeed."""
+    """Return job options for time limits. A task may survive the soft one, so it is no timeout."""
     if hard:
         return {"isolated": True, "timeout": float(hard), "kill_after": 0}
     return {"isolated": True} if soft else {}
@@ -70,14 +70,13 @@ def routed(
 
 
 def destination(app: Celery, route: Mapping[str, Any]) -> str:
-    """The queue in which a broker would put it. An exchange and a key can overrule `queue`."""
+    """Return the queue that a broker would choose. An exchange and a key can overrule `queue`."""
     given = route.get("queue") or app.conf.task_default_queue
     usual, routing_key = str(getattr(given, "name", given)), route.get("routing_key")
     exchange = route.get("exchange") or getattr(given, "exchange", None)
     # Celery ignores a key that comes without an exchange, if the queue's own is direct.
-    if not routing_key or not (
-        route.get("exchange") or getattr(exchange, "type", "direct") != "direct"
-    ):
+    ignores_key = not route.get("exchange") and getattr(exchange, "type", "direct") == "direct"
+    if not routing_key or ignores_key:
         return usual
     exchange = getattr(exchange, "name", exchange)
     bound = [
@@ -98,7 +97,7 @@ def _binds(binding: Any, key: str) -> bool:
 
 
 def queue_of(app: Celery, name: str, task: Any, queue: str) -> str:
-    """ROUTES beats the task's usual queue, and any other that a caller names beats ROUTES."""
+    """Choose a job's queue. ROUTES overrules a task's usual queue, but not one the caller names."""
     ours = conf.route(name)
     if ours and queue == (routed(app, task, {}) or app.conf.task_default_queue):
         return ours
@@ -110,7 +109,7 @@ def our_queue(app: Celery, queue: str) -> str:
 
 
 def our_priority(app: Celery, priority: int | None) -> int:
-    """On Redis, 0 goes first."""
+    """Convert Celery's priority to ours, where higher goes first. On Redis, lower goes first."""
     if not priority:
         return 0
     return -int(priority) if is_on_redis(app) else int(priority)

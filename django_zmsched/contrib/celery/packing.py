@@ -1,4 +1,4 @@
-"""Holds what a serializer other than JSON has made, as JSON that is safe to read and to show."""
+"""Wraps the output of a serializer such as pickle in JSON that is safe to read and to show."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Collection
@@ -21,7 +21,7 @@ def pack(value: object, serializer: str) -> Packed:
 
 
 def unpack(packed: Packed, accepted: Collection[str] | None) -> Any:
-    """Decode it, which with pickle runs code. Only Celery's own callers and tasks may come here."""
+    """Decode a value. Pickle runs code, so pass only what a Celery caller or task has packed."""
     accept = serialization.prepare_accept_content(accepted)
     kind = packed["content_type"], packed["content_encoding"]
     return serialization.loads(b64decode(packed["data"]), *kind, accept=accept)

@@ -1,4 +1,4 @@
-"""What the app's settings say of the worker that would have run its tasks."""
+"""Reads from the app's settings what kind of worker would have run its tasks."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from celery import Celery
 from ...declare.adapters import WorkerPool
 from . import options
 
-#: Each kind of pool, by the words in its name or its class's path.
+#: A pool's name, or the module of its class, begins with one of these words.
 _KINDS = ("prefork", "processes", "solo", "thread", "gevent", "eventlet")
 
 
@@ -50,5 +50,5 @@ def of_app(app: Celery) -> WorkerPool:
 
 
 def isolation(app: Celery) -> dict[str, bool]:
-    """Return the option for its jobs. In a pool of threads, the project's own settings decide."""
+    """Isolate the jobs if Celery would use processes. With threads, our own settings decide."""
     return {"isolated": True} if uses_processes(app) else {}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 TASK = "django_zmsched.run"
 _PATIENCE = 10
-#: Unless the app says otherwise. Left alone, a client waits for a silent broker for ever.
+#: The app may override these. Without them, a client waits for a silent broker for ever.
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     "confirm_publish": True,
@@ -31,7 +31,7 @@ def register(app: Celery) -> None:
     """Let this app's workers run relayed jobs, and `CeleryTransport` publish to its broker."""
     global _app
     _app = app
-    # Acknowledged early: our table knows what is unfinished, and needs no redelivery.
+    # Acknowledge early: our table knows what is unfinished, and needs no redelivery.
     app.task(name=TASK, shared=False, ignore_result=True, acks_late=False)(_run)
     signals.worker_process_shutdown.connect(_leave)
     signals.worker_shutdown.connect(_leave)
@@ -63,7 +63,7 @@ class CeleryTransport:
         self._urls: deque[str | None] = deque()
 
     def publish(self, message: Message) -> None:
-        # kombu moves to the next broker only when it retries, and we have it not wait for that.
+        # Try each broker here, since kombu fails over only when it retries, which is turned off.
         self._urls = self._urls or deque(self._app.connection_for_write().alt or [None])
         for others_left in reversed(range(len(self._urls))):
             try:

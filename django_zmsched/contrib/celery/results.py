@@ -1,4 +1,4 @@
-"""A result backend that reads jobs, for an app that has none."""
+"""A result backend that reads jobs, for an app that has no backend of its own."""
 
 import math
 from contextlib import suppress
@@ -28,7 +28,7 @@ from . import (
 from .adoption import Adoption
 from .run_states import PENDING, VALUES, WRITTEN
 
-#: By a job's state, those of Celery's that its own run may have written and that still hold.
+#: Maps a job's state to the Celery states, written by its run, that are still true in it.
 _STILL_TRUE = {
     "done": {states.SUCCESS},
     "dead": {states.FAILURE},
@@ -58,7 +58,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         run, chord = current.run_of(task_id), getattr(request, "chord", None) and request.group
         is_plain = not (chord or self._in_full or getattr(request, "children", True))
         if run and is_plain and state == states.SUCCESS and result is None:
-            run.meta = {"status": state, "result": None}  # The job's own end says all this.
+            run.meta = {"status": state, "result": None}  # The job's row will say the rest.
             return result
         meta = internals.result_meta(self, result, state, traceback, request)
         if state not in states.READY_STATES and state != states.RETRY:
@@ -70,17 +70,16 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return result
 
     def _stays_on_broker(self, request: Any) -> bool:
-        """Its worker had nowhere to keep its result, and need not begin to."""
+        """Whether the task is not adopted, and so goes on keeping no results, as before."""
         name = getattr(request, "task", None)
         return bool(name and self.adoption and not self.adoption.takes(name))
 
     def _get_task_meta_for(self, task_id: str) -> dict[str, Any]:
         run = current.run_of(task_id)
-        meta = (
-            messages.revived(run_states.latest(run))
-            if run and run.meta
-            else self._read(str(task_id))
-        )
+        if run and run.meta:
+            meta = messages.revived(run_states.latest(run))
+        else:
+            meta = self._read(str(task_id))
         meta = {
             key: packing.unpack(value, self.accept) if self._is_packed(key, value) else value
             for key, value in meta.items()
@@ -97,12 +96,12 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return key in VALUES and self.serializer != "json" and packing.is_packed(value)
 
     def is_cached(self, task_id: str) -> bool:
-        """Celery asks only so that a chord's error can name the member that failed."""
+        """Claim only the last failed task. Celery asks so that a chord's error can name it."""
         return task_id == self._last_failed
 
     @current.outside_event_loop
     def _read(self, task_id: str) -> dict[str, Any]:
-        # The job first: a state is written before the end that it explains.
+        # Read the job first: a task's state is written before its job ends, so none is missed.
         job, kept = task_states.newest_job(task_id), task_states.read(task_id)
         said = _if_still_true(kept, job) if kept else None
         if job is None:
@@ -132,7 +131,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         chords.add(chord_id, result)
 
     def on_chord_part_return(self, request: Any, *ending: Any, **more: Any) -> None:
-        with suppress(Error):  # The chord's job also looks by itself.
+        with suppress(Error):  # The chord's job also polls, so a lost wake-up only delays it.
             task_states.wake(str(request.group))
 
     def _forget(self, task_id: str) -> None:
@@ -145,9 +144,9 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
     @current.outside_event_loop
     def _restore_group(self, group_id: str) -> Any:
         kept = task_states.read(f"group:{group_id}")
-        return kept and {
-            "result": internals.result_of(self.app, messages.loads(kept.text)["result"])
-        }
+        if kept is None:
+            return None
+        return {"result": internals.result_of(self.app, messages.loads(kept.text)["result"])}
 
     @current.outside_event_loop
     def _delete_group(self, group_id: str) -> None:
@@ -158,7 +157,7 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
     meta: dict[str, Any] = messages.loads(kept.text)
     if job is None:
         return meta
-    if kept.job_id != job.id:  # The id has been sent again.
+    if kept.job_id != job.id:  # The task id has been sent again, as a newer job.
         return None
     holds = kept.stands or job.state == "running" or meta["status"] in _STILL_TRUE[job.state]
     return meta if holds or (WRITTEN in meta and not job.finished) else None
@@ -166,10 +165,10 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
 
 @current.outside_event_loop
 def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
-    """For anybody but the task's own run."""
+    """Store a task's state on behalf of anybody but its own run, which uses `run_states.keep`."""
     job = task_states.newest_job(task_id := str(task_id))
-    # A job that is dead or cancelled may be replayed, and one that has yet to run says more then.
-    # One that still runs has been replaced, by a canvas that has ended sooner.
+    # The state stands for good only if no later run can outdate it: the job is missing or done, or
+    # it still runs but a canvas that replaced it has ended. A dead job may be replayed.
     ended = meta.get("status") in states.READY_STATES
     stands = job is None or job.state == "done" or (ended and job.state == "running")
     task_states.write(

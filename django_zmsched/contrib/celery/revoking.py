@@ -1,4 +1,4 @@
-"""Revoking as Celery means it: without `terminate`, a run that has begun goes on to its end."""
+"""Revokes tasks as Celery does: without `terminate`, a run that has begun goes on to its end."""
 
 import math
 import time
@@ -8,13 +8,12 @@ from celery.exceptions import TaskRevokedError
 from django.db.models import Q
 
 from ...execution.context import JobContext, execution_of
+from ...runtime.worker.backlog import OVERDUE
 from ...store.jobs import lifecycle, operations
 from . import current, failures, messages, results, task_states
 
-#: Seconds between two starts, beyond which the jobs that were claimed ahead have had to wait.
+#: A gap of more seconds than this between two starts means that claimed jobs have had to wait.
 _PAUSE = 0.05
-#: The backlog's `OVERDUE`: a job that has waited so long for a slot is handed back.
-_LONGEST_WAIT = 0.3
 
 
 class _Pace:
@@ -24,12 +23,12 @@ class _Pace:
         self._last_start = self._last_pause = -math.inf
 
     def note_start(self) -> bool:
-        """Returns whether this task may have waited."""
+        """Note that a task starts, and return whether it may have waited since it was claimed."""
         now = time.monotonic()
         if now - self._last_start > _PAUSE:
             self._last_pause = now
         self._last_start = now
-        return now - self._last_pause < _LONGEST_WAIT
+        return now - self._last_pause < OVERDUE  # A job that waits longer is handed back.
 
 
 _pace = _Pace()
@@ -37,7 +36,7 @@ _pace = _Pace()
 
 @current.outside_event_loop
 def revoke(app: Celery, task_id: str, *, terminate: bool) -> bool:
-    """Returns whether it has a job."""
+    """Revoke a task, and return whether it has a job."""
     jobs, newest = task_states.jobs_of(task_id), task_states.newest_job(task_id)
     not_begun = ~Q(state="running")
     if newest and terminate:
@@ -62,7 +61,8 @@ def was_revoked_unsent(task_id: str) -> bool:
 def cancel_if_revoked(ctx: JobContext) -> bool:
     """Cancel a job that is about to run, if it was revoked while a replica had it."""
     execution, may_have_waited = execution_of(ctx), _pace.note_start()
-    # In its very first claim, a job that records its start has been cancelled instead.
+    # In a first claim, only a job that has waited and does not record its start needs the query.
+    # `revoke` has cancelled a job that does record it.
     if execution.claim.token == 1 and not (may_have_waited and execution.rerun):
         return False
     if not task_states.read(failures.revocation_key(ctx.job_id)):

@@ -1,7 +1,7 @@
-"""What a task's own run keeps of its state, for an app that has no result backend.
+"""Stores the states that a running task reports, for an app that has no result backend.
 
-A plain success is the job's result, and a state on the way is its progress: neither costs a
-statement. Whatever else Celery wants to keep is a `TaskState`.
+A plain success is the job's result, and an interim state, such as STARTED, is its progress: neither
+costs a statement. Whatever else Celery wants to keep is a `TaskState`.
 """
 
 import logging
@@ -20,7 +20,7 @@ from .adoption import Adoption
 from .current import TaskRun
 
 PENDING = {"status": states.PENDING, "result": None}
-#: In a state on the way, its time. The task and its caller keep theirs in different places.
+#: An interim state has its time under this key, to choose between the task's and a caller's.
 WRITTEN = "written_at"
 #: The parts of a state that hold users' values, and so are in the app's `result_serializer`.
 VALUES = ("result", "args", "kwargs")
@@ -30,7 +30,7 @@ def later(own: dict[str, Any], others: dict[str, Any] | None) -> dict[str, Any]:
     """Choose between a running task's state and one that somebody else has given it."""
     if others is None or WRITTEN not in others or WRITTEN not in own:
         return own
-    # An abort stands, or a task that reports before it looks would never see one.
+    # ABORTED always wins, or a task that reports before it checks would never see an abort.
     return others if others["status"] == "ABORTED" or others[WRITTEN] >= own[WRITTEN] else own
 
 
@@ -44,7 +44,7 @@ def latest(run: TaskRun) -> dict[str, Any]:
 
 
 def packed(app: Any, meta: dict[str, Any]) -> dict[str, Any]:
-    """Raises `EncodeError`, as a backend does."""
+    """Encode a state's values with `result_serializer`. Like a backend, it raises `EncodeError`."""
     if (serializer := app.conf.result_serializer) == "json":
         return meta
     values = (key for key in VALUES if meta.get(key) is not None)
@@ -60,7 +60,7 @@ def keep(
     backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None, *, in_full: bool
 ) -> None:
     state, info = meta["status"], meta["result"]
-    with suppress(EncodeError):  # What cannot be packed is no JSON either, and is dealt with below.
+    with suppress(EncodeError):  # Such a value is no JSON either, and fails again below.
         meta = packed(backend.app, meta)
     run.meta = meta
     try:
@@ -68,7 +68,7 @@ def keep(
             payloads.encode(messages.plain(meta["result"]), "the result")
             return
         if WRITTEN in meta:
-            # Not a row, which nobody would see while the task is inside a transaction.
+            # Use progress, since nobody would see a row while the task is in a transaction.
             _report(run, info, messages.plain(meta))
             return
     except (InvalidPayload, EncodeError):
@@ -77,7 +77,7 @@ def keep(
 
 
 def _report(run: TaskRun, info: Any, meta: dict[str, Any]) -> None:
-    """Most projects name the two numbers so."""
+    """Report a state as the job's progress. Most projects call the counts current and total."""
     done, total = map(info.get, ("current", "total")) if isinstance(info, dict) else (0, None)
     counts = all(isinstance(each, int | float) and 0 <= each < 2**63 for each in (done, total))
     detail = {"state": meta["status"], "meta": meta["result"], "at": meta[WRITTEN]}
@@ -92,12 +92,12 @@ def _text(meta: dict[str, Any]) -> str:
 
 
 def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) -> None:
-    """It never raises: without a backend, a task could return anything, and ran no query."""
+    """Write a `TaskState`, but never raise: a task that had no backend could not fail this way."""
     stands = False
     if meta["status"] == states.SUCCESS:
         try:
             messages.dumps(meta["result"])
-        except EncodeError as error:  # The job will be done, so this has to outrank its state.
+        except EncodeError as error:  # The job will be done, so this failure has to outrank that.
             meta = run.meta = meta | unstorable(backend, error)
             stands = True
     try:
@@ -107,16 +107,16 @@ def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) 
 
 
 def leave_as_it_is(adoption: Adoption, run: TaskRun) -> None:
-    """After `Ignore` or `replace()`, the job is done and the task has not succeeded."""
+    """Keep the task's last state after `Ignore` or `replace()`, or it would read as SUCCESS."""
     if adoption.keeps_results:
         task_states.leave(run.task_id, _text(latest(run)), run.ctx.job_id)
 
 
 def for_job(adoption: Adoption, result: object) -> Any:
-    """Return what the job keeps. Beside a backend it is only for people, who prefer JSON."""
+    """Return the result for the job's row. With a real backend it is only shown, so prefer JSON."""
     if not adoption.keeps_results:
         with suppress(EncodeError):
             return messages.plain(result)
     with suppress(EncodeError):
         return messages.plain(packed(adoption.app, {"result": result})["result"])
-    return result  # If it cannot be kept, the job says so, and is done.
+    return result  # If the job cannot store it, the job records why, and is done anyway.

@@ -21,7 +21,7 @@ _PROPERTIES = ("app_id", "cluster_id", "message_id", "timestamp", "type", "user_
 
 
 class _Producer:
-    """Given to Celery's own sender, which so sends its signals and lets them change the headers."""
+    """Stands in for kombu's producer, so that Celery's sender still runs and sends its signals."""
 
     def __init__(self, adoption: Adoption, real: Any, queue: str) -> None:
         self._adoption, self._queue, self.connection = adoption, queue, real.connection
@@ -35,7 +35,7 @@ class _Producer:
         args, kwargs, canvas = body
         priority = properties.get("priority")
         if priority is None and options.is_on_redis(self._adoption.app):
-            priority = 0  # That is what its task would have read there.
+            priority = 0  # A task that came through Redis would have seen 0.
         message = TaskMessage([*args], kwargs, headers, canvas, self._queue, priority)
         message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
         if serializer != "json" or not messages.RESERVED.isdisjoint(kwargs):
@@ -55,7 +55,7 @@ def send(
         return original(producer, name, message, **given)
     queue = options.destination(adoption.app, internals.real_route(given))
     ours = _Producer(adoption, producer, queue)
-    # Events go to a broker, and nothing listens there.
+    # Drop the task-sent event, which would go to a broker where nothing listens.
     return original(ours, name, internals.without_event(message), **given)
 
 
@@ -71,7 +71,7 @@ def _accept(adoption: Adoption, message: TaskMessage) -> None:
 
 
 def _is_next(run: current.TaskRun, message: TaskMessage) -> bool:
-    """Whether it is the job's own first message, or its retry. A `replace()` is neither."""
+    """Whether a message is the running job's first, or its retry. A `replace()` is neither."""
     return (
         not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
     )
@@ -85,7 +85,7 @@ def prepare(adoption: Adoption, message: TaskMessage) -> Prepared:
         message.payload_json(),
         values.queue(options.queue_of(app, name, task, message.queue), "queue"),
         values.integer(options.our_priority(app, message.priority), "priority"),
-        # A chord's members find by its id the job that waits for them.
+        # The job that waits for a chord is keyed by the chord's id, so that members can wake it.
         task_id=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
         limit_key=limit.name if (limit := options.limit_of(app, task)) else None,
     )
@@ -111,7 +111,7 @@ def _store(adoption: Adoption, prepared: Prepared, message: TaskMessage) -> None
 
 
 def _insert(prepared: Prepared, message: TaskMessage) -> Job:
-    # A thread that is told to terminate cannot be killed, but its chain ends with it.
+    # A terminated task's thread cannot be killed, so cancel the rest of its chain instead.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():

@@ -1,4 +1,4 @@
-"""Says of each of Celery's settings and task options what becomes of it. A test walks them all."""
+"""Sorts Celery's settings and task options by whether they still apply. A test covers them all."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ from . import internals, packing, pools
 
 _words = str.split
 
-#: Celery's own code still reads these, or we do.
+#: These settings still apply, since Celery's own code or ours reads them.
 HONOURED = _words("""
     accept_content enable_utc imports include timezone security_* beat_schedule
     beat_cron_starting_deadline result_* cache_* arangodb_* azureblockblob_* cassandra_*
@@ -25,7 +25,7 @@ HONOURED = _words("""
     worker_deduplicate_successful_tasks worker_pool worker_concurrency
     worker_max_tasks_per_child worker_max_memory_per_child
 """)
-#: They tune a broker, beat's own loop and file, or the way in which a worker feeds its pool.
+#: These need no warning: they tune a broker, beat's own loop, or how a worker feeds its pool.
 MEANINGLESS = _words("""
     broker_* control_* event_* beat_max_loop_interval beat_schedule_filename beat_sync_every
     beat_*remote_control* task_compression task_default_delivery_mode task_default_queue_type
@@ -40,7 +40,7 @@ _NO_EVENTS = "there are no events, and so no Flower; use the admin"
 _OWN_LOGGING = "logging is set up by Django's LOGGING alone"
 _OWN_WORKER = "only Celery's worker uses that class"
 _SHUTDOWN = "a shutdown waits for a task without acks_late, and for GRACE for any other"
-#: `check` gives the reason for each of these that is not at its default.
+#: `manage.py check` warns, with this reason, of each of these that is not at its default.
 NAMED = {
     "task_protocol": "it must be 2, or sending an adopted task raises",
     "task_send_sent_event": _NO_EVENTS,
@@ -55,7 +55,7 @@ NAMED = {
     "worker_*soft_shutdown*": _SHUTDOWN,
     "beat_scheduler": "no replica fires the entries that this scheduler keeps itself",
 }
-#: They are the defaults of task options, and `check` names the tasks that they matter to.
+#: These set the defaults of task options, so `check` names the affected tasks instead.
 NAMED_BY_TASK = ["task_acks_on_*", "task_retry_on_worker_lost"]
 
 HONOURED_OPTIONS = _words("""

@@ -13,7 +13,7 @@ from ...common.watchdog import Alarm
 
 @contextmanager
 def enforced(seconds: float | None) -> Iterator[None]:
-    """A task with a limit is isolated, and so has the main thread, unless a test drains it."""
+    """Enforce a soft limit. It needs the main thread, which an isolated task has unless drained."""
     if not seconds or threading.current_thread() is not threading.main_thread() or os.name == "nt":
         yield
         return

@@ -27,7 +27,7 @@ def install(adoption: Adoption) -> None:
     internals.wrap_sender(app, partial(_send, adoption))
     internals.note_routes(app)
     internals.default_backend(app, partial(_backend, adoption))
-    internals.wrap_purge_command(app, partial(_purge, app))
+    internals.wrap_purge_command(app, lambda queue: app.control.purge_queue(queue))
     app.control_cls = partial(_control, adoption)
     vars(app).pop("control", None)
     app.now = partial(_now, app, app.now)
@@ -37,7 +37,7 @@ def install(adoption: Adoption) -> None:
 
 
 def set_django_up() -> None:
-    """For `celery call`, and for scripts, which needed no Django to reach a broker."""
+    """Set Django up if need be: `celery call` and scripts needed no Django to reach a broker."""
     if not (apps.ready or apps.loading):
         django.setup()
 
@@ -62,32 +62,28 @@ def _control(adoption: Adoption, app: Celery) -> Any:
     return JobControl(adoption)
 
 
-def _purge(app: Celery, queue: str) -> int:
-    return int(app.control.purge_queue(queue))
-
-
 def _now(app: Celery, real: Callable[[], datetime]) -> datetime:
-    """So that a countdown counts from a test's `FakeClock`."""
+    """Stand in for `app.now`, so that a countdown counts from a test's `FakeClock`."""
     given = clock.current()
     return real() if given is clock.SYSTEM else given.now().astimezone(app.timezone)
 
 
 def _producer(app: Celery, real: Callable[..., Any], producer: Any = None) -> Any:
-    """With EAGER a task runs while its sender holds a producer, so a pool would run out."""
+    """Bypass the producer pool under EAGER, where tasks run inside their senders and drain it."""
     is_eager = producer is None and settings.configured and conf.settings().eager
     return _unpooled_producer(app) if is_eager else real(producer)
 
 
 @contextmanager
 def _unpooled_producer(app: Celery) -> Iterator[Any]:
-    with app.connection_for_write() as connection:  # It connects only if it is used.
+    with app.connection_for_write() as connection:  # The connection opens only if it is used.
         yield app.amqp.Producer(connection, auto_declare=False)
 
 
 def _dispatcher(
     adoption: Adoption, real: Callable[..., Any], *args: Any, **options: Any
 ) -> AbstractContextManager[Any]:
-    """For `send_event()`, which must not fail its task for want of a broker."""
+    """Drop the events of `send_event()` when there is no broker, rather than fail the task."""
     if adoption.has_broker:
         return real(*args, **options)  # type: ignore[no-any-return]
     return nullcontext(SimpleNamespace(send=lambda kind, **fields: _warn_of_event(kind)))

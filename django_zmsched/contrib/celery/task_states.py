@@ -1,4 +1,4 @@
-"""Finds jobs by Celery's task ids, and keeps the states that their rows cannot tell."""
+"""Finds jobs by Celery's task ids, and stores the task states that a job's row cannot tell."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from ...store.jobs import keys, lifecycle, operations
 
 
 def jobs_of(task_id: str) -> Q:
-    """A job that a schedule has enqueued has no key, and gives its task its own id."""
+    """Match a task's jobs by key, or by id, since a schedule's job gives its id to its task."""
     which = Q(key_digest=keys.digest(task_id), key_scope=None)
     with suppress(ValueError):
         which |= Q(pk=UUID(task_id))
@@ -21,12 +21,12 @@ def jobs_of(task_id: str) -> Q:
 
 def newest_job(task_id: str) -> Job | None:
     jobs = db.rows(Job).filter(jobs_of(task_id)).defer("payload_json", "history_json")
-    # Sorted here, or the planner may walk the whole table in the order of its ids.
+    # Sort in Python, or the planner may walk the whole table in the order of its ids.
     return max(jobs, key=lambda job: (job.enqueued_at, job.id), default=None)
 
 
 def wake(task_id: str) -> None:
-    """Make a job that snoozes due at once, with no word of that in its history."""
+    """Make a snoozing job due at once, without an entry in its history."""
     snoozing = jobs_of(task_id) & Q(state="pending", stage="later")
     if db.rows(Job).filter(snoozing).exists():
         operations.change_matching(snoozing, lifecycle.wake)
@@ -37,7 +37,7 @@ def read(task_id: str) -> TaskState | None:
 
 
 def read_many(task_ids: Sequence[str]) -> list[TaskState]:
-    """Those that there are, in the order given."""
+    """Return the stored states of these tasks in the order given, skipping tasks that have none."""
     digests = [keys.digest(each) for each in task_ids]
     found = db.rows(TaskState).in_bulk(digests)
     return [found[each] for each in digests if each in found]
@@ -62,7 +62,7 @@ def write(
 
 @db.retried
 def leave(task_id: str, text: str, job_id: UUID) -> None:
-    """A job's last word, unless whatever has taken over its task's id has said more."""
+    """Store a job's final state, unless another job or a canvas has taken over its task id."""
     kept, newest = read(task_id), newest_job(task_id)
     if newest and newest.id != job_id:
         return

@@ -1,4 +1,4 @@
-"""Makes a job of a task, which Celery's own tracer runs."""
+"""Wraps a Celery task as a job, whose handler has Celery's own tracer run the task."""
 
 import logging
 from collections.abc import Mapping
@@ -27,19 +27,18 @@ from . import (
     run_states,
     sending,
     soft_limits,
-    worker_signals,
 )
 from .adoption import Adoption
 from .current import TaskRun
 from .messages import TaskMessage
-from .worker_signals import HOSTNAME
+from .worker_signals import HOSTNAME, WorkerStandIn
 
-#: The option of a job that has asked for its message to be delivered again.
+#: This stored option marks a job whose task has raised `Reject(requeue=True)`.
 _REQUEUED = "requeued"
 #: The attribute in which a `Retry` or a `Snooze` carries the job's next message.
 _REVISION = "revision"
 
-# The error is raised again, and so logged with its job.
+# Drop the tracer's log line about a failure, since we raise the error again and log it ourselves.
 logging.getLogger("celery.app.trace").addFilter(
     lambda record: not (current.run.get() and internals.describes_failure(record))
 )
@@ -65,12 +64,11 @@ class CeleryAdapter(Adapter):
         return entry is not None and disabled_rows.is_turned_off(entry["name"])
 
     def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For a job that has no message yet: what its `apply_async` is going to say."""
+        """Predict the options that `apply_async` will give a job that has no message yet."""
         app, task = self.job.adoption.app, self.job.task
         given = arguments.get(messages.OPTIONS, {})
-        if not isinstance(given, dict) or not isinstance(
-            arguments.get(messages.ARGS, []), list | tuple
-        ):
+        args = arguments.get(messages.ARGS, [])
+        if not isinstance(given, dict) or not isinstance(args, list | tuple):
             raise InvalidPayload(
                 f"{messages.ARGS!r} must be a list, and {messages.OPTIONS!r} a dict"
             )
@@ -87,10 +85,10 @@ class CeleryAdapter(Adapter):
 
 class CeleryJob(DeclaredJob):
     def __init__(self, adoption: Adoption, name: str) -> None:
-        #: None for a task that stays on the broker, and that a schedule sends there.
+        #: This is None for a task that stays on the broker, where a schedule only sends it.
         self.task = adoption.app.tasks.get(name) if adoption.takes(name) else None
         self.adoption, self._may_wait = adoption, pools.may_wait_for_results(adoption.app)
-        #: The beat entries that fire it, by their schedules' names. Discovery fills them in.
+        #: Maps schedule names to the beat entries that fire this job. Discovery fills it in.
         self.entries: dict[str, Mapping[str, Any]] = {}
         isolation = pools.isolation(adoption.app) if self.task else {}
         super().__init__(self._handle, isolation | options.of_task(adoption.app, name, self.task))
@@ -99,7 +97,7 @@ class CeleryJob(DeclaredJob):
         return CeleryAdapter(self)
 
     def _handle(self, ctx: JobContext, /, **payload: Any) -> Any:
-        self.adoption.app.set_current()  # It is per thread.
+        self.adoption.app.set_current()  # Celery keeps the current app per thread.
         current.run.set(run := TaskRun(ctx, self.name, str(ctx.job_id)))
         if (message := self._message(run, payload)) is None:
             return None
@@ -129,7 +127,7 @@ class CeleryJob(DeclaredJob):
         return None
 
     def _message(self, run: TaskRun, payload: Mapping[str, Any]) -> TaskMessage | None:
-        """Return what the job is to run, or None if it has only sent that elsewhere."""
+        """Return the message to run, or None if the job has only sent its task elsewhere."""
         job_options = execution_of(run.ctx).options
         if messages.SENT not in payload:
             entry = self.entries.get(job_options.schedule or "")
@@ -157,9 +155,7 @@ class CeleryJob(DeclaredJob):
         if not internals.is_heard(signals.task_received):
             return request
         received = internals.received(self.task, request, message.canvas)
-        signals.task_received.send(
-            sender=worker_signals.WorkerStandIn(self.adoption.app), request=received
-        )
+        signals.task_received.send(sender=WorkerStandIn(self.adoption.app), request=received)
         return dict(received.request_dict)
 
     def _trace(
@@ -171,11 +167,11 @@ class CeleryJob(DeclaredJob):
             with soft_limits.enforced(soft):
                 return internals.run(app, self.task, request, message.args, message.kwargs)
         except BaseException as error:
-            # Of these a worker's process dies. Any other comes from an errback, after the report.
+            # These would kill a Celery worker's process, so they are reported as a lost worker. Any
+            # other error comes from an errback, after the failure has been reported.
             is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
-            runs_again = execution_of(run.ctx).handler.adapter.outlives_process and isinstance(
-                error, SystemExit
-            )
+            adapter = execution_of(run.ctx).handler.adapter
+            runs_again = adapter.outlives_process and isinstance(error, SystemExit)
             if is_fatal and not (runs_again or run.ctx.signal.aborted):
                 failures.report(self.task, message, WorkerLostError(f"the task raised {error!r}"))
             raise
@@ -192,7 +188,7 @@ class CeleryJob(DeclaredJob):
         raise GiveUp(rejection) from rejection
 
     def _gather(self, run: TaskRun, message: TaskMessage) -> None:
-        """Gives Celery's task the chord's members, once they have all ended."""
+        """Give `chord_unlock` the chord's members if they have all ended, or else wait for them."""
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
             message.kwargs["result"], run.stands_for = members, chords.last_task_id(app, members)
@@ -206,7 +202,7 @@ class CeleryJob(DeclaredJob):
         delay = max(timedelta(), (message.instant("eta") or now) - now)
         if self.name == options.UNLOCK and message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(now, ctx.enqueued_at) if self.adoption.keeps_results else delay)
-        # Stored as of the first attempt, so that a replay counts from there again.
+        # Store the count as of the first attempt, so that a replay counts from there again.
         message.headers["retries"] -= ctx.attempt
         new, execution = sending.prepare(self.adoption, message), execution_of(ctx)
         old = execution.options._replace(expires=None)
@@ -223,7 +219,7 @@ def _revising(asked: Exception, revision: Revision) -> Exception:
 
 
 def _next_look(now: datetime, began: datetime) -> float:
-    """A chord's members wake its job. Looking again is for one that ends while the job runs."""
+    """Return the seconds until a chord is checked again, in case a member's wake-up was missed."""
     return min(60, max(0.1, (now - began).total_seconds() / 5))
 
 

@@ -17,11 +17,11 @@ _INTERVAL = 0.05
 def wait(
     read: Callable[[str], Any], task_id: str, timeout: float | None, on_interval: Any = None
 ) -> Any:
-    """Celery's own loop counts its sleeps, and so would overrun by the time of our queries."""
+    """Poll until a task is ready. Celery's own loop counts only its sleeps, and would overrun."""
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         meta = read(task_id)
-        # Also after the end, since this raises a parent's error, which goes before the task's own.
+        # Call it even when ready: it raises a parent's error, which comes before the task's own.
         if on_interval:
             on_interval()
         if meta["status"] in states.READY_STATES:
@@ -38,7 +38,7 @@ def wait(
 
 
 class _Sent(set[str]):
-    """The ids that a transaction has sent. As a hook of its commit, it ends when that does."""
+    """The task ids that a transaction has sent. It poses as a commit hook, to last just as long."""
 
     def __call__(self) -> None:
         pass
@@ -57,6 +57,6 @@ def _sent() -> _Sent | None:
 
 
 def _is_uncommitted(task_id: str) -> bool:
-    """An id without a job is a later part of a canvas."""
+    """Whether a task awaits our commit. An id without a job counts, as a later part of a canvas."""
     sent = _sent()
     return sent is not None and (task_id in sent or task_states.newest_job(task_id) is None)

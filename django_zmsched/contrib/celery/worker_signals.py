@@ -12,14 +12,14 @@ from ...execution.runners.isolated import platforms
 from . import bootsteps, internals, pools
 
 NODE = "zmsched@{host}"
-#: Cut as in a replica's name, from which `inspect` takes it.
+#: The host is cut to 60 characters as in a replica's name, so that `inspect` shows the same node.
 HOSTNAME = NODE.format(host=socket.gethostname()[:60])
 
 
 class WorkerStandIn:
     """Stands in for Celery's worker, as the sender of signals and the parent of bootsteps."""
 
-    # What Celery's own step for the timer reads, and sets.
+    # Celery's own bootstep for the timer reads the first three of these, and sets `timer`.
     use_eventloop, timer_cls, timer_precision = False, "celery.utils.timer2:Timer", 1.0
     timer: Any = None
 
@@ -38,7 +38,7 @@ class WorkerHooks:
         self._runs_tasks = is_child or not in_children
 
     def initialize(self) -> None:
-        """A child is no fork, so it has to be set up from the beginning."""
+        """Send a worker's first signals. A child process is no fork, so it needs them too."""
         app, worker = self._app, self._worker
         _call(app.loader.on_worker_init)
         _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
