@@ -15,9 +15,9 @@ from .outcome import Outcome
 
 
 def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Transition:
-    """Make one attempt. Whatever users' code raises on the way, it returns what is to be stored.
+    """Make one attempt, and return what is to be stored, whatever users' code raises.
 
-    There is no `runner` if the handler has been called already, as on the event loop.
+    `runner` is None if the handler is not to be called here, as after its run on the event loop.
     """
     if runner:
         if runner.start(job):
@@ -32,19 +32,19 @@ def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Trans
 
 
 def overdue(job: JobExecution) -> Transition:
-    """Spend the attempt of a handler that is past its timeout. `run` still decides its fate."""
+    """Return the transition that spends the attempt of a handler which runs past its timeout."""
     return _transition(job, classify(job, None), to.Overdue())
 
 
 def abandoned(job: JobExecution) -> Transition:
-    """Decide, at the end of a shutdown, for a handler that was aborted and still runs."""
+    """Return the transition for a handler that a shutdown has aborted, and that still runs."""
     outcome = classify(job, job.error)
     fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
     return _transition(job, outcome, fate)
 
 
 def final_outcome(job: JobExecution, error: BaseException | None) -> Outcome | None:
-    """From inside a handler's middleware: return its outcome if that makes the job done or dead."""
+    """Tell a handler's middleware the outcome, if that will make the job done or dead."""
     outcome = classify(job, error)
     fate = decide(outcome, timedelta, is_last=job.is_last_attempt, rerun=job.rerun)
     is_final = isinstance(fate, to.Done | to.Marked | to.Dead) and outcome.kind != "fenced-out"

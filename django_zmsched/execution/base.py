@@ -15,41 +15,42 @@ from .context import AbortSignal, Context, abort
 
 
 class Execution(ABC):
-    """Defaults are on the class, since one is made for every job."""
+    """One call of a handler. Its defaults are class attributes, so that it is quick to make."""
 
     name: str
     handler: Handler
     signal: AbortSignal
-    #: Called at once, in a thread of its own, if it is interrupted. The handler may still run.
+    #: Is called in a new thread at a timeout or a lost lease, while the handler may still run.
     report_interruption: Callable[[Any], object]
     atomic = False
-    #: Whether it may be run again after it was cut short.
+    #: Whether the handler may be called again after it was cut short.
     rerun = True
     timeout: float | None = None
     #: Whether `record_start` has a statement to send.
     records_start = False
-    #: Whether it runs in a child, and how long after an abort that is killed.
+    #: Whether the handler runs in a child process, and the seconds from an abort to its kill.
     isolated, kill_after = False, 0.0
-    #: Only an isolated job has this: the runner that borrows a child for it.
+    #: The runner that borrows a child process. Only an isolated job has one.
     process_runner: "Runner"
-    #: Whether it was not started, because the database had no connection for it.
+    #: Whether the handler was not called, because the database had no connection for it.
     lacks_connection = False
-    #: For a runner to set. The `atomic()` blocks are those that were open before the handler.
+    #: A runner may set these: how many `atomic()` blocks were open before the handler was called,
+    #: and a function to call after each checkpoint.
     callers_blocks = 0
     after_checkpoint: Callable[[], object] | None = None
     #: The thread that calls the handler, and its task if it is async.
     thread_id = 0
     task: "asyncio.Task[Any] | None" = None
-    #: Awaited when an async handler has ended, with its error. It may raise another.
+    #: Is awaited with an async handler's error, or None, when the handler ends. It may raise.
     wind_up: Callable[[BaseException | None], Awaitable[None]] | None = None
 
-    #: Monotonic times.
+    #: The monotonic times at which the handler began, ended and timed out.
     began: float | None = None
     ended: float | None = None
     timed_out_at: float | None = None
     result: Any = None
     error: BaseException | None = None
-    #: The timeout, or the lost lease, that ended it whatever the handler went on to do.
+    #: The error of a timeout or a lost lease. It counts, whatever the handler goes on to do.
     interruption: Exception | None = None
     _alarm: Alarm | None = None
     _reporter: threading.Thread | None = None
@@ -63,10 +64,10 @@ class Execution(ABC):
 
     @abstractmethod
     def guard_commit(self) -> None:
-        """The last statement of an atomic handler's transaction. It raises to roll that back."""
+        """Run last in an atomic handler's transaction, and raise if that must roll back."""
 
     def record_start(self) -> bool:
-        """Write what must be stored before the handler is called. False if it must not be."""
+        """Store what has to precede the handler's call. Returns whether it may be called."""
         return True
 
     def begin(self) -> Context:
@@ -92,7 +93,7 @@ class Execution(ABC):
                 raise self._timeout_error()
 
     def accept_return(self) -> None:
-        """Raise if a handler that has returned has not succeeded."""
+        """Raise if a handler that has returned has failed all the same, as by its timeout."""
         self.raise_if_timed_out()
 
     def time_out(self) -> None:
@@ -103,7 +104,7 @@ class Execution(ABC):
         return TimeoutError(f"{self.name} ran past its timeout of {self.timeout:g} s")
 
     def interrupt(self, reason: str, error: Exception) -> None:
-        """Abort it and, unless it was aborted before, count that as its failure."""
+        """Abort the handler, and report `error` as its failure unless it was aborted before."""
         try:
             if not self.signal.aborted:
                 self.interruption = error
@@ -112,11 +113,11 @@ class Execution(ABC):
             abort(self.signal, reason)
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
-        """On its loop, once an async handler has been aborted."""
+        """Cancel an aborted async handler. This is called on the handler's event loop."""
         task.cancel()
 
     def await_report(self) -> None:
-        """So that an interruption is always reported before the end is."""
+        """Wait until an interruption has been reported, so that the end is reported later."""
         if self._reporter:
             self._reporter.join()
 
@@ -125,7 +126,7 @@ class Runner(Protocol):
     """A place where a handler can be called: a slot, a child process, or the caller's thread."""
 
     def start(self, execution: Any) -> bool:
-        """Get what the handler needs, and record its start. False if it must not be called."""
+        """Get what the handler needs, and record its start. Returns whether it may be called."""
 
     def call(self, execution: Any) -> None:
         """Call the handler, and keep in the execution what it returned or raised."""

@@ -16,7 +16,7 @@ from .workflows import tasks
 
 
 def call_sync(execution: Execution) -> None:
-    """Call it in a `contextvars.Context` of its own, so that nothing leaks to the next handler."""
+    """Call a sync handler. Callers give it a new `contextvars.Context`, so that nothing leaks."""
     try:
         ctx = execution.begin()
         execution.signal.raise_if_aborted()
@@ -32,7 +32,7 @@ def call_sync(execution: Execution) -> None:
 
 
 async def call_async(execution: Execution) -> None:
-    """Await it as a task of its own, which has its own context and can be cancelled."""
+    """Await an async handler. Callers give it a new task, so that it alone can be cancelled."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     execution.task = task
@@ -55,7 +55,7 @@ async def call_async(execution: Execution) -> None:
 
 
 def _from_handler_on(error: BaseException) -> BaseException:
-    """Our frames above the handler's tell its author nothing, and are slow to format."""
+    """Cut our frames off the traceback. They tell a user nothing, and are slow to format."""
     first = error.__traceback__
     while first and first.tb_frame.f_globals.get("__package__") == __package__:
         first = first.tb_next
@@ -65,7 +65,8 @@ def _from_handler_on(error: BaseException) -> BaseException:
 def _call(execution: Execution, ctx: Context) -> None:
     if execution.atomic:
         with db.write():
-            execution.start_timer()  # Only now: on SQLite, it has waited its turn to write.
+            # The timeout starts here, since on SQLite the transaction may have waited for its turn.
+            execution.start_timer()
             _keep(execution, execution.call(ctx))
             execution.guard_commit()
             execution.stop_timer()
@@ -93,7 +94,7 @@ def _keep(execution: Execution, result: Any) -> None:
 
 
 def _refuse_unrun_body(execution: Execution, result: Any) -> None:
-    """A decorator can hide that calling the function only makes an object, and runs none of it."""
+    """Raise if the call only made a coroutine or a generator, which a decorator can hide."""
     if inspect.iscoroutine(result):
         result.close()
         raise TypeError(
@@ -103,7 +104,7 @@ def _refuse_unrun_body(execution: Execution, result: Any) -> None:
     lazy = GeneratorType, AsyncGeneratorType, ContextDecorator, AsyncContextDecorator
     if isinstance(result, lazy):
         function = execution.handler.function
-        # Without `wraps`, the decorated function is found among those that the wrapper refers to.
+        # A decorator that omits `wraps` still has the decorated function in its closure.
         cells = getattr(function, "__closure__", None) or ()
         inner = [inspect.unwrap(function), *(cell.cell_contents for cell in cells)]
         if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in inner):
@@ -118,7 +119,7 @@ def _around(execution: Execution, ctx: Context) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            execution.error = error  # It stands even if a middleware swallows it.
+            execution.error = error  # The handler fails even if a middleware swallows this.
             if isinstance(error, asyncio.CancelledError):
                 execution.raise_if_timed_out()
             raise

@@ -22,12 +22,12 @@ _CHANGED_ITSELF = (
 
 def classify(job: JobExecution, error: BaseException | None) -> Outcome:
     """Return the outcome of a handler that has returned, raised `error`, or been aborted."""
-    # A timeout has spent the attempt already. Only a marker that has committed outranks it.
+    # A child's report counts, unless a timeout has spent the attempt and no marker has committed.
     if job.reported and (job.reported.kind == "marked" or not job.interruption):
         return job.reported
     try:
         return _classify(job, error)
-    except BaseException as unreadable:  # An error's attributes can raise, and so can a result's.
+    except BaseException as unreadable:  # Reading users' errors and results can itself raise.
         job.error = unreadable
         return Outcome("raised", failure=failure_of(unreadable))
 
@@ -40,7 +40,7 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     if job.marker_sent and job.marker_stands():
         result_json = _result_after_marker(job, error)
         has_more = result_json or progress or not job.handler.returns_nothing
-        # With checkpoints, the store has to see whether the database has forgotten any.
+        # A job with checkpoints always goes to the store, which checks that no failover lost any.
         is_stored = (job.atomic or not has_more) and not job.claim.checkpoints
         return Outcome("marked", result_json, progress, job.detail_json, seconds, is_stored)
     if job.interruption:
@@ -54,13 +54,13 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     elif error is not None:
         outcome = _setback(job, error) or _raised(job, error)
     elif job.marker_sent:
-        # If the marker did commit, the row says so and the failure is not written.
+        # If the marker committed after all, the row is done and this failure is not written.
         lost = TransactionManagementError("the transaction of mark_done() was rolled back")
         outcome = Outcome("raised", failure=failure_of(lost))
     else:
         return Outcome("returned", result_json, progress, job.detail_json, seconds)
     if not job.rerun and job.marker_sent and isinstance(error, Error):
-        # The handler has had its effect, and only the record of that has failed.
+        # The handler has had its effect and only its marker has failed, so it must not run again.
         outcome = replace(outcome, fatal_reason="crashed")
     return replace(
         outcome,
@@ -114,9 +114,10 @@ def _raised(job: JobExecution, raised: BaseException) -> Outcome:
     if expecting.is_thrown(job, raised):
         return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
     outcome = Outcome("raised", failure=failure, delay=delay, revision=revision, failed_call=call)
-    if call and isinstance(error, TimeoutError):  # Each retry would end the same.
+    # A wait's timeout is stored, so a retry would repeat it.
+    if call and isinstance(error, TimeoutError):
         return replace(outcome, fatal_reason="gave-up")
-    if job.payload_unfit:  # It is retried, since a replica with newer code may take it.
+    if job.payload_unfit:  # The job is retried, since a replica with newer code may accept it.
         return replace(outcome, exhausted_reason="invalid-payload")
     group_is_named = raised is not error and isinstance(raised, job.spec.retry_on)
     retried = expecting.is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))

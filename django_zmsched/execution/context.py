@@ -24,7 +24,7 @@ MAX_DETAIL = 64 * 1024
 class AbortSignal:
     """Tells a handler to stop: `timeout`, `lease-lost`, `shutdown` or `cancelled`."""
 
-    # Class-level defaults: most runs never touch their signal, and one is made for each job.
+    # These defaults are on the class, since each job makes a signal and few ever touch it.
     reason: str | None = None
     _listeners: tuple[Callable[[], object], ...] = ()
 
@@ -33,7 +33,7 @@ class AbortSignal:
         return self.reason is not None
 
     def wait(self, seconds: values.Duration) -> bool:
-        """Sleep, but no longer than until an abort. Returns whether there was one."""
+        """Sleep for `seconds`, or until an abort. Returns whether there was an abort."""
         time, span = clock.current(), values.span(seconds, "seconds")
         woken: Event = self.__dict__.setdefault("_woken", Event())
         if not self.aborted:
@@ -49,7 +49,7 @@ def abort(signal: AbortSignal, reason: str) -> None:
     # setdefault is atomic, so of two racing reasons the first stands.
     signal.__dict__.setdefault("reason", reason)
     try:
-        # First, or an isolated handler that wakes would get its interrupt in `finally`.
+        # Listeners go first, or an isolated handler would wake and be interrupted in `finally`.
         for listener in signal._listeners:
             listener()
     finally:
@@ -58,7 +58,7 @@ def abort(signal: AbortSignal, reason: str) -> None:
 
 
 def on_abort(signal: AbortSignal, listener: Callable[[], object] | None) -> None:
-    """How a runner learns that it has to stop its handler. None takes all listeners away."""
+    """Have `listener` called at an abort, to stop the handler. None removes all listeners."""
     signal._listeners = (listener, *signal._listeners) if listener else ()
 
 
@@ -138,7 +138,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def correlation_id(self) -> str:
-        """The one it was enqueued with, or else its own id, which the jobs it enqueues inherit."""
+        """The id given at enqueueing, or else the job's id. Jobs that it enqueues inherit it."""
         return self._execution.claim.correlation_id or self._execution.claim.id
 
     @property
@@ -153,11 +153,11 @@ class JobContext(WorkflowCalls):
 
     @property
     def batch(self) -> Batch | None:
-        """In a batch's callback, that batch."""
+        """The batch whose callback this job is, or None."""
         return self._execution.batch()
 
     def mark_done(self) -> None:
-        """Finish the job in the current transaction: it commits or rolls back with the effect."""
+        """Finish the job in the current transaction, to commit or roll back with its writes."""
         self._execution.mark_done()
 
     def progress(
@@ -166,7 +166,7 @@ class JobContext(WorkflowCalls):
         total: float | None = None,
         detail: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(done, Mapping):  # As Celery's `meta` is given.
+        if isinstance(done, Mapping):  # A mapping alone is the detail, like Celery's `meta`.
             return self.progress(None, total, {**done, **(detail or {})})
         if done is None:
             done, earlier_total = self._execution.progress or (0, None)
@@ -190,5 +190,5 @@ def execution_of(ctx: JobContext) -> JobExecution:
 
 
 def current_context() -> JobContext | ScheduleContext | None:
-    """The context of the handler that this code runs under, if any."""
+    """Return the context of the handler that this code runs under, if any."""
     return cast("Context | None", current.context.get())

@@ -8,7 +8,7 @@ from ..store.jobs import lifecycle
 from ..store.records import LASTING, LOST_COMMIT, PASSING, Claim
 from .outcome import Outcome
 
-#: After these, nobody knows how much of its effect a handler has had.
+#: After these outcomes, nobody knows how much of its effect a handler has had.
 _CUT_SHORT = ("setback", "revoked", "fenced-out", "timed-out", "died")
 
 
@@ -18,7 +18,7 @@ def refusal(claim: Claim, allowed: int) -> to.Fate | None:
         return to.Expired()
     if claim.crashes >= lifecycle.CRASHED:
         return to.Dead("crashed")
-    # Its last attempt timed out, and its process died before the handler had ended.
+    # No attempt is left if the last one timed out, and its process died before the handler ended.
     if claim.attempts and claim.attempts >= allowed:
         return to.Dead("attempts-exhausted")
     return None
@@ -38,7 +38,7 @@ def decide(
             return to.Marked(outcome.is_stored)
         case "unstarted":
             return to.HandedBack(outcome.cause)
-        # A revoked claim still stands only if the database has forgotten the revocation.
+        # For a revoked claim, this fate applies only if a failover has undone the revocation.
         case "setback" | "revoked":
             patience = LASTING if outcome.is_lasting else PASSING
             return to.SetBack(outcome.cause or LOST_COMMIT, patience)

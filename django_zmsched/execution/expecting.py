@@ -1,4 +1,4 @@
-"""Which errors a job retries, and which it expects. It loads no model, for settings.py."""
+"""Tells which errors a job retries or expects. It loads no model, so settings.py may import it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def gravest(job: JobExecution, raised: BaseException) -> BaseException:
 
 
 def is_thrown(job: JobExecution, raised: BaseException) -> bool:
-    """Whether the job `throws` this error. However wide that is, it covers no error of ours."""
+    """Whether the job's `throws` covers this error. It never covers one that we have caused."""
     if not job.spec.throws or job.payload_unfit or job.signal.aborted:
         return False
     error = gravest(job, raised)
@@ -32,7 +32,7 @@ def is_thrown(job: JobExecution, raised: BaseException) -> bool:
 
 
 def _broke_under_us(job: JobExecution, error: BaseException) -> bool:
-    """A connection that breaks under our transaction or marker is not the handler's fault."""
+    """Whether a connection broke in a job that we write for, which is not the handler's fault."""
     in_ours = job.atomic or job.marker_sent or job.workflow
     return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
 
@@ -42,7 +42,7 @@ def is_retried(job: JobExecution, error: BaseException) -> bool:
         return False
     if _broke_under_us(job, error):
         return True
-    # We did not abort it, so a task that it awaited was cancelled. That is an error like any.
+    # With no abort, CancelledError comes from a task that the handler awaited. It is a plain error.
     kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
     retry_on = job.spec.retry_on
     return issubclass(kind, (Retry, Snooze, *retry_on)) or isinstance(error, retry_on)

@@ -1,4 +1,4 @@
-"""What one run of a job has while its handler is called: its options, arguments and marker."""
+"""One call of a job's handler, with its options, its arguments and its completion marker."""
 
 import logging
 import math
@@ -34,22 +34,22 @@ class JobExecution(Execution):
     detail_json: str | None = None
     #: How the attempt has ended, once it has.
     outcome = UNSTARTED
-    #: For an isolated job: the outcome that its child sent, or that the child's death amounts to.
+    #: The outcome that an isolated job's child process sent, or that the child's death amounts to.
     reported: Outcome | None = None
-    #: Whether its child ignored an abort, and was killed.
+    #: Whether the job's child process ignored an abort, and was killed.
     killed = False
     logs_abort = True
-    #: The monotonic time at which it was offered to the slots.
+    #: The monotonic time at which the job was offered to the slots.
     offered_at = 0.0
     #: Whether the completion marker is known to have committed.
     committed = False
-    #: Made when the handler first needs it.
+    #: The state of the handler's steps and waits. Each is made when it is first needed.
     workflow: Workflow | None = None
     branches: Branches | None = None
     marker_sent = fenced_out = payload_unfit = False
     _result_json: str | None = None
     _marker_error: Error | None = None
-    #: Whether an atomic handler has returned, so that all that is left is ours.
+    #: Whether an atomic handler has returned, so that only our marker and the commit are left.
     _committing = False
 
     def __init__(
@@ -59,7 +59,7 @@ class JobExecution(Execution):
         lease: float,
         report_interruption: Callable[[Any], object],
     ) -> None:
-        """Raises if the row's options cannot be read."""
+        """Prepare the call of a claimed job. It raises if the row's options cannot be read."""
         self.claim, self.spec, self.lease = claim, spec, lease
         self.name, self.handler, self.atomic = spec.name, spec.handler, spec.atomic
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
@@ -97,13 +97,14 @@ class JobExecution(Execution):
         self.payload_unfit = True
         handler = self.handler
         arguments = handler.decode(self.claim.payload_json)
-        if handler.shapes and not as_stored:  # If they fitted when stored, they have to now.
+        # Arguments that fitted their annotations when they were stored must still fit.
+        if handler.shapes and not as_stored:
             arguments = handler.loaded(arguments, strict=self.options.typed)
         self.payload_unfit = False
         return arguments
 
     def batch(self) -> Batch | None:
-        # Its other fields load on first use, so that an async handler can ask for its jobs.
+        # The batch's other fields load lazily, so that an async handler can get it with no query.
         id, joined = self.options.batch, self.options.batch_joined
         return Batch.from_db(db.alias(), ["id", "joined"], [id, joined]) if id else None
 
@@ -112,7 +113,7 @@ class JobExecution(Execution):
             return claims.record_start(self.claim, rerun=self.spec.rerun)
         except Error as error:
             if faults.is_outage(error):
-                self.lacks_connection = True  # So that its slot rests.
+                self.lacks_connection = True  # This makes the job's slot rest for a while.
                 why = f"could not record its start, and waits: {faults.summary(error)}"
                 observers.log(logging.WARNING, self.context(), why)
             else:
@@ -120,7 +121,7 @@ class JobExecution(Execution):
             return False
 
     def call(self, ctx: Context) -> Any:
-        if self.atomic:  # Ahead of the handler's own hooks, one of which may raise.
+        if self.atomic:  # Our hook goes ahead of the handler's own, one of which may raise.
             db.connection().on_commit(self._note_commit)
         handler, arguments = self.handler, self.arguments()
         args: list[Any] = [ctx] if handler.takes_context else []
@@ -135,13 +136,13 @@ class JobExecution(Execution):
             self.workflow.raise_if_stopped()
 
     def note_checkpoint(self, claim: Claim) -> None:
-        """`claim` is what ours has become by it."""
+        """Take over the claim as a new checkpoint has left it, and tell the runner."""
         self.claim = claim
         if self.after_checkpoint:
             self.after_checkpoint()
 
     def guard_commit(self) -> None:
-        if not self.marker_sent:  # The handler may have seen the signal and returned early.
+        if not self.marker_sent:  # A handler that saw an abort may have returned early.
             self.signal.raise_if_aborted()
         self.result_json()
         self._committing = True
@@ -155,7 +156,7 @@ class JobExecution(Execution):
             self.raise_if_timed_out()
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
-        # If the answer to an earlier COMMIT was lost, we cannot tell, and the row decides.
+        # An earlier marker whose COMMIT went unanswered is not known to stand, so the row decides.
         again = self.marker_sent and self.marker_stands()
         self.marker_sent = True
         # An atomic job's last marker has the result, and commits with any earlier one.
@@ -179,7 +180,7 @@ class JobExecution(Execution):
         abort(self.signal, "lease-lost")
 
     def marker_stands(self) -> bool:
-        """It has committed, or will with a transaction that is still open, such as a TestCase's."""
+        """Whether the marker has committed, or waits in an open transaction, as a TestCase's."""
         return self.committed or compat.awaits_commit(db.connection(), self._note_commit)
 
     def is_about_marker(self, error: Error) -> bool:

@@ -1,4 +1,4 @@
-"""Reports failures and skips. An observer that raises harms nothing and hides nothing."""
+"""Reports failures and skips. If an observer raises, the default report is made instead."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .context import Context, JobContext
 
 @dataclass(frozen=True)
 class Skipped:
-    """`count` instants did not run here, of which `scheduled_for` is the first."""
+    """Says that `count` instants did not run here. `scheduled_for` is the first of them."""
 
     name: str
     scheduled_for: datetime
@@ -65,7 +65,7 @@ class Observers:
     def failed(self, ctx: Context, error: BaseException, sequel: str = "") -> None:
         instant = (ctx.scheduled_for or ctx.due_at) if isinstance(ctx, JobContext) else None
         instant = instant or ctx.scheduled_for
-        previous = current.context.set(ctx)  # So that an observer can ask which run.
+        previous = current.context.set(ctx)  # An observer may call `current_context()`.
         if not _call_observer(self.on_error, ctx.name, instant, error):
             log(logging.ERROR, ctx, f"failed{sequel}", error)
             job_id = ctx.job_id if isinstance(ctx, JobContext) else None
@@ -90,7 +90,7 @@ class Observers:
 
 
 def _call_observer(observer: Callable[..., object] | None, *args: object) -> bool:
-    """Returns whether there is one, and it did not raise."""
+    """Call the observer, if there is one. Returns whether it was called and did not raise."""
     if observer is None:
         return False
     try:

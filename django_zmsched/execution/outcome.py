@@ -1,4 +1,4 @@
-"""How an attempt ended, as plain data that could cross a process boundary."""
+"""Describes how an attempt ended, as plain data that can cross a process boundary."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,21 +16,21 @@ MAX_TRACEBACK = 8000
 class Outcome:
     kind: Literal[
         "returned",
-        # Its marker has committed, whatever happened afterwards.
+        # The job's completion marker has committed, whatever happened afterwards.
         "marked",
         "raised",
-        # It raised an error that it `throws`.
+        # The handler raised an error that the job lists in `throws`.
         "rejected",
         "snoozed",
         "waiting",
         "timed-out",
-        # It was isolated, and its process ended under it.
+        # The job was isolated, and its process ended in the middle of it.
         "died",
-        # Its own marker or checkpoint found that its claim was gone.
+        # The job's own marker or checkpoint found that its claim was gone.
         "fenced-out",
-        # The heartbeat saw that its claim had been taken away.
+        # The heartbeat saw that the job's claim had been taken away.
         "revoked",
-        # Something else cut it short through no fault of its own, such as a shutdown.
+        # Something else, such as a shutdown, cut the handler short through no fault of its own.
         "setback",
         "unstarted",
     ]
@@ -39,15 +39,15 @@ class Outcome:
     detail_json: str | None = None
     #: How long the handler took, if it has ended.
     seconds: float | None = None
-    #: Whether the marker has stored all that there is to store.
+    #: Whether the completion marker has stored everything, so that nothing is left to write.
     is_stored: bool = False
     #: The error that spends an attempt.
     failure: Failure | None = None
-    #: What kept it from starting or from finishing, where that spends none.
+    #: What kept the handler from starting or from finishing, where no attempt is spent.
     cause: Failure | None = None
-    #: Whether that cause is likely to stay.
+    #: Whether `cause` is likely to last, unlike a shutdown or a conflict over a lock.
     is_lasting: bool = False
-    #: The reason with which the job is dead at once, or else after its last attempt.
+    #: A `fatal_reason` makes the job dead at once, and `exhausted_reason` after its last attempt.
     fatal_reason: str = ""
     exhausted_reason: str = "attempts-exhausted"
     #: What `Retry` or `Snooze` asked for.
@@ -62,7 +62,7 @@ UNSTARTED = Outcome("unstarted")
 
 
 def failure_of(error: BaseException, member: BaseException | None = None) -> Failure:
-    """An error as text, whatever the handler put in it. A group is named after its `member`."""
+    """Turn any error into text that can be stored. A group is named after its `member`."""
     named = type(error if member is None else member)
     kind = named.__qualname__
     try:

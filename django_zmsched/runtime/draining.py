@@ -12,7 +12,7 @@ from ..models.jobs import UNFINISHED
 from ..store import db
 from .worker.service import WorkerService
 
-#: Jobs that enqueue each other run inside each other this deep, and from there on in turn.
+#: Eager jobs that enqueue each other nest up to this depth. Deeper ones run one after another.
 _DEEPEST = 8
 _nesting = threading.local()
 
@@ -21,7 +21,7 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
     ran, served = 0, None
     while served is None or _waiting_outsiders() - served:
         served = _waiting_outsiders()
-        # Afresh as well, since a mock may have stood in for a job when the project was first read.
+        # Discover again, since a mock may have stood in for a job when the project was first read.
         tasks = registry.load(registry.discover([*registry.project(), *served]))
         if only is not None:
             wanted = {tasks.jobs.get(name) for name in only}
@@ -31,14 +31,14 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
 
 
 def _waiting_outsiders() -> set[DeclaredJob]:
-    """Not those of earlier tests, whose names and limits may clash with these."""
+    """Return the undiscovered jobs that have rows. Earlier tests' jobs might clash with them."""
     names = registry.outsiders.keys() - registry.project().jobs.keys()
     waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
     return {registry.outsiders[name] for name in waiting.values_list("name", flat=True).distinct()}
 
 
 def run_eagerly(names: Collection[str]) -> None:
-    """Inside a handler, jobs of other names wait for it to end, and stay out of its transaction."""
+    """Run due jobs now. In a handler only `names` run, so others stay out of its transaction."""
     if (depth := _nesting.__dict__.get("depth", 0)) < _DEEPEST:
         _nesting.depth = depth + 1
         try:

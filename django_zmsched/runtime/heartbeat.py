@@ -33,10 +33,10 @@ class Member(Protocol):
 
     def serves(self) -> dict[str, Any]: ...
     def load(self) -> tuple[int, dict[str, Any]]:
-        """Its busy slots, and its jobs' progress."""
+        """Return how many slots are busy, and the progress of the running jobs."""
 
     def keep_hold(self) -> float:
-        """Renew what it holds, and notice what was taken away. Returns when to be called again."""
+        """Renew leases, and abort work that was taken away. Returns the delay until next time."""
 
     def problems(self) -> Iterator[Problem]: ...
     def wake(self) -> None: ...
@@ -45,17 +45,17 @@ class Member(Protocol):
 class Heartbeat:
     def __init__(self, clock: Clock, lease: float) -> None:
         self.clock, self.lease = clock, lease
-        # Random, because a container comes back with the same host name and pid.
+        # The name has a random part, since a container comes back with the same host name and pid.
         self.name = f"{socket.gethostname()[:60]}:{os.getpid()}:{secrets.token_hex(4)}"
         self.outage, self.meter, self.pruner = Outage(), Meter(), Pruner()
         #: The replicas that were alive at the last beat.
         self.peers: frozenset[str] = frozenset()
         self.loop: Loop | None = None
         self.pruning_loop: Loop | None = None
-        #: Held by each duty, since `tick()` and a shutdown do them from other threads.
+        #: Each duty holds this lock, since `tick()` and a shutdown do duties in other threads.
         self.lock = threading.RLock()
         self._members: list[Member] = []
-        #: The members that the row tells the other replicas of.
+        #: The members that our row in the replicas' table has announced so far.
         self._declared: list[Member] = []
         self._row = Replica(name=self.name)
         self._sampled: dict[str, samples.Tally] = defaultdict(Counter)
@@ -69,7 +69,7 @@ class Heartbeat:
 
     def join(self, member: Member) -> None:
         if not self.loop:
-            self._beat_at = time.monotonic()  # A pause between two ticks is not a blockage.
+            self._beat_at = time.monotonic()  # Time between two ticks is no missed beat.
         if member not in self._members:
             self._set_members([*self._members, member])
         self._next_beat = -math.inf
@@ -81,7 +81,7 @@ class Heartbeat:
         self.loop.wake.set()
 
     def leave(self, member: Member) -> None:
-        """Called with a connection, after the member has released what it held."""
+        """Remove a member that has released its work. The last one deletes the replica's row."""
         self._set_members([each for each in self._members if each is not member])
         if self._members:
             return
@@ -96,19 +96,19 @@ class Heartbeat:
                 self._row = Replica(name=self.name)
 
     def vouches_for(self, member: object) -> bool:
-        """Whether the others take this replica for alive, so that it may take on work."""
+        """Whether other replicas take this one for alive, so that the member may take on work."""
         return member in self._declared and time.monotonic() - self._beat_at < self.lease
 
     @property
     def recovering(self) -> bool:
-        """What kept us from beating may have kept the others too, so nobody counts as dead yet."""
+        """Whether no peer may count as dead yet, since what stopped our beats may stop theirs."""
         blocked = time.monotonic() - self._beat_at > self.lease / 2
         # A step of the database's clock makes every row and lease seem to have run out.
         stepped = time.monotonic() - clock_steps.seen_at < self.lease
         return blocked or stepped or clocks.elapsed() < self._recovering_until
 
     def poll(self) -> None:
-        """One turn in the calling thread. Each duty is done, even if an earlier one raises."""
+        """Do one turn in the calling thread. Each duty is done, even if an earlier one raises."""
         with ExitStack() as afterwards:
             for duty in reversed(self._duties()):
                 afterwards.callback(duty.poll)
@@ -119,7 +119,7 @@ class Heartbeat:
             loop.duties = self._duties()
 
     def _duties(self) -> list[Duty]:
-        """Apart, so that a lease store which is up is renewed while the database is down."""
+        """Return separate duties, so that a lease store is renewed while the database is down."""
         steps = {
             "the heartbeat": self._beat,
             **{f"holding the {each.role}'s work": each.keep_hold for each in self._members},
@@ -148,7 +148,7 @@ class Heartbeat:
             self._next_beat, self._sample_due = began + interval, True
             if not self._reap_pause:
                 self._next_look = -math.inf
-        # Twice a poll, so that a revoked claim is noticed within one.
+        # Come back twice in each poll interval, so that a revoked claim is noticed within one.
         half_poll = conf.settings().poll_interval / 2
         return min(half_poll, self.lease / 6, self._next_beat - clocks.elapsed())
 
@@ -170,11 +170,11 @@ class Heartbeat:
             self._wake_members()
 
     def _look_at_peers(self) -> float:
-        """After each beat, and when a peer's row runs out."""
+        """Take back dead replicas' work, after each beat and when a peer's row expires."""
         began = clocks.elapsed()
         if began < self._next_look or not self._declared:
             return self._next_look - began if self._declared else math.inf
-        # The time of the last beat will do just after it, and saves an idle replica a query.
+        # Just after a beat, its time serves as the present, which saves an idle replica a query.
         now = self._row.beat_at if self._next_look == -math.inf else db.now()
         expiries = replicas.expiries()
         furthest = now + timedelta(seconds=self.lease) + clock_steps.SMALLEST
@@ -192,7 +192,7 @@ class Heartbeat:
                 names = ", ".join(sorted(dead))
                 logger.warning("No heartbeat from %s; taking back the work", names)
                 replicas.delete_expired(now)
-            # Soon again if some is left, but ever less so: a row may stay locked for long.
+            # If work is left, try again with growing pauses, since a row may stay locked for long.
             left = replicas.reap()
             self._reap_pause = min(self._reap_pause * 1.2 or 0.1, self.lease / 12) if left else 0
             delay = self._reap_pause or delay

@@ -20,7 +20,7 @@ from ..store import connections, faults
 
 
 class Outage:
-    """Shared by a replica's loops, so that one outage is one line in the log."""
+    """Tracks a database outage for all of a replica's loops, so that it is logged only once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -52,7 +52,7 @@ class Duty:
 
     def __init__(self, name: str, poll: Callable[[], float]) -> None:
         self.name, self.poll = name, poll
-        #: Set while it keeps failing.
+        #: The duty's last error, for as long as it keeps failing.
         self.error: BaseException | None = None
         self.in_outage = False
         self.failures = 0
@@ -74,12 +74,12 @@ class Loop:
         alias: str | None = None,
         spacing: float = 0,
     ) -> None:
-        """However often it is woken, its turns begin at least `spacing` seconds apart."""
+        """Start the thread. Even when it is woken, turns begin `spacing` seconds apart or more."""
         self.name, self.duties = name, duties
         self.wake = wake or threading.Event()
         self._clock, self._lease, self._outage = clock, lease, outage
         self._database, self._alias, self._spacing = database, alias, spacing
-        #: The monotonic time by which its thread is expected to show a sign of life.
+        #: The monotonic time by which the loop's thread is expected to show a sign of life.
         self._expected_at = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threads.keep_running(name, self._run)
@@ -137,10 +137,10 @@ class Loop:
                 delay = duty.poll()
         except BaseException as error:
             if connection:
-                # Even if it still answers: after a failover, it may no longer take writes.
+                # Reconnect even if the server answers: after a failover, it may take no writes.
                 compat.discard(connection)
             pause = self._note_failure(duty, error)
-            # The error is kept. A cursor in its frames would keep SQLite's lock, closed or not.
+            # The duty keeps the error, and a cursor in its frames would keep SQLite's lock.
             traceback.clear_frames(error.__traceback__)
             return pause
         if duty.failures:
@@ -149,7 +149,7 @@ class Loop:
         return delay
 
     def _note_failure(self, duty: Duty, error: BaseException) -> float:
-        """Returns the pause before the next try."""
+        """Log and count a duty's failure, and return the pause before its next try."""
         was_logged = duty.error is not None and not duty.in_outage
         duty.failures, duty.in_outage = duty.failures + 1, faults.is_outage(error)
         if duty.in_outage and duty.failures == 1:
@@ -172,5 +172,5 @@ class Loop:
         if clock is clocks.SYSTEM:
             clock.wait(delay, self.wake)
         else:
-            # From the start of the turn, or an advance of the clock during it would be missed.
+            # Count from the turn's start, or an advance of the clock during it would be missed.
             clocks.sleep(clock, began, delay, self.wake)

@@ -1,4 +1,4 @@
-"""What a replica has done since it started, for the charts and for /metrics."""
+"""Counts what a replica has done since it started, for the charts and for /metrics."""
 
 import math
 import threading
@@ -18,16 +18,16 @@ _EVERY_BOUND = (*BOUNDS, math.inf)
 
 
 class Meter:
-    """Series are named by a metric and its labels' values, which come from the code alone."""
+    """Counters and histograms. Each series is named by a metric and by labels from the code."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, ...]] = Counter()
-        #: The buckets' counts, and last the sum.
+        #: Each histogram is its buckets' counts, followed by the sum of its values.
         self._histograms: dict[tuple[str, ...], list[float]] = defaultdict(
             lambda: [0] * (len(BOUNDS) + 2)
         )
-        #: By a job's name, the type of its last error and that job's id.
+        #: For each job's name, the type of its last error and the id of the job that raised it.
         self.last_errors: dict[str, tuple[str, str]] = {}
 
     def count(self, *series: str, by: int = 1) -> None:
@@ -35,7 +35,7 @@ class Meter:
             self._counts[series] += by
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
-        """A step for each bucket that gets any, since there are three values for every job."""
+        """Add values to a histogram. It works by bucket, since a step for each value is slow."""
         ordered, start = sorted(seconds), 0
         with self._lock:
             buckets = self._histograms[series]
@@ -47,7 +47,7 @@ class Meter:
             buckets[-1] += sum(ordered[bisect_right(ordered, 0) :])
 
     def snapshot(self) -> dict[str, list[Any]]:
-        """As JSON, so that a supervisor can add up its children's."""
+        """Return all series in a form fit for JSON, so that a supervisor can add them up."""
         with self._lock:
             return {
                 "counts": [[series, count] for series, count in self._counts.items()],

@@ -1,4 +1,4 @@
-"""Prunes, a batch a turn, in a loop of its own so that it delays nothing else."""
+"""Deletes old rows, one batch a turn. It has a loop of its own, so it delays nothing else."""
 
 import math
 from collections.abc import Iterator

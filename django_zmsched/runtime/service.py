@@ -1,4 +1,4 @@
-"""Starting, stopping and reporting on itself, which a scheduler and a worker do alike."""
+"""How a scheduler, a worker and a relay's receiver start, stop and report their problems."""
 
 import math
 import threading
@@ -26,7 +26,7 @@ LINGER, LAST_WRITES = 0.5, 5.0
 
 
 class Grace:
-    """A wait that a later call can only shorten. It ends by the clock or by real time."""
+    """A deadline that can only be brought forward. It ends by the given clock or by real time."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clocks.current() if clock is clocks.SYSTEM else clock
@@ -72,7 +72,7 @@ class Service(ABC):
 
     @abstractmethod
     def running(self) -> Sequence[Execution]:
-        """What it has taken on, and whose handler has not ended."""
+        """Return the executions that the service has taken on, and that have not ended."""
 
     @abstractmethod
     def busy(self) -> bool:
@@ -80,7 +80,7 @@ class Service(ABC):
 
     @abstractmethod
     def _release(self) -> None:
-        """The last writes. It is called again if it raises."""
+        """Make the last writes of a shutdown. It is called again if it raises."""
 
     def use_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
@@ -98,7 +98,7 @@ class Service(ABC):
         return any(not (each.rerun or each.signal.aborted) for each in self.running())
 
     def problems(self) -> Iterator[Problem]:
-        """Yield what is wrong with it. Finding that out never asks the database."""
+        """Yield what is wrong with the service, without asking the database."""
         since = time.monotonic() - self.grace
         for each in self.running():
             if each.timed_out_at and each.timed_out_at + each.kill_after <= since:
@@ -137,7 +137,7 @@ class Service(ABC):
             with self.in_callers_thread():
                 self._release()
         else:
-            # In a thread, so that a database that does not answer cannot keep the process alive.
+            # The writes get a thread, so that a silent database cannot keep the process alive.
             last_writes = threads.run_once("release", self._keep_releasing, deadline)
             last_writes.join(max(0.1, deadline - time.monotonic()))
 

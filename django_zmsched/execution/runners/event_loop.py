@@ -40,7 +40,7 @@ _EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) el
 
 
 class SharedLoop:
-    #: By pid, since a forked child has none of its parent's threads.
+    #: Loops are kept by pid, since a forked child has none of its parent's threads.
     _instances: dict[int, "SharedLoop"] = {}
     _lock = threading.Lock()
 
@@ -58,12 +58,12 @@ class SharedLoop:
 
     def _run(self) -> None:
         while True:
-            # A task that a handler left behind may raise these, and they stop a loop.
+            # These errors stop an event loop, and a task that a handler left behind may raise them.
             with suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 
     def blocked_for(self) -> float:
-        """How long the last call of this has gone without the loop taking a turn."""
+        """Ping the loop, and return the seconds for which it has left a ping unanswered."""
         if (pinged_at := self._pinged_at) is None:
             pinged_at = self._pinged_at = time.monotonic()
             self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
@@ -73,11 +73,11 @@ class SharedLoop:
 class EventLoopRunner:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        #: What each stay begins with a copy of. Only the event loop can make it.
+        #: The context that each `_Stay` gets a copy of. It has to be made on the event loop.
         self._clean: contextvars.Context | None = None
 
     def run(self, slots: Sequence["Slot"]) -> None:
-        """Move these slots to the loop at once, since waking it for each would be slow."""
+        """Move these slots to the event loop together, since waking it for each would be slow."""
         SharedLoop.get().loop.call_soon_threadsafe(self._start, slots)
 
     def _start(self, slots: Sequence["Slot"]) -> None:
@@ -100,7 +100,7 @@ class EventLoopRunner:
             caches[alias] = compat.stand_in(partial(_cache, alias))
 
 
-#: The event loop keeps only weak references.
+#: This keeps running tasks alive, since the event loop has only weak references to them.
 _tasks: set["asyncio.Task[None]"] = set()
 _stay: "contextvars.ContextVar[_Stay]" = contextvars.ContextVar("zmsched_stay")
 
@@ -111,11 +111,11 @@ class _Stay:
     _lock = threading.RLock()
 
     def __init__(self, slot: "Slot") -> None:
-        #: None once it is over, though a task that a handler left behind may still call.
+        #: This is None once the stay is over, though a task that a handler left may still call us.
         self._slot: Slot | None = slot
 
     async def run(self) -> None:
-        """Going back to a thread after each handler would cost more than a no-op does."""
+        """Await one handler after another. A return to a thread would cost more than a no-op."""
         slot, loop = self._slot, asyncio.get_running_loop()
         assert slot is not None
         _stay.set(self)
@@ -139,7 +139,7 @@ class _Stay:
         with self._lock:
             slot, self._slot = self._slot, None
         assert slot is not None
-        # A handler may have cancelled every task.
+        # Our task ends cancelled if a handler has cancelled every task on the loop.
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         if error and not task.cancelled():
             logger.error("A slot failed on the event loop", exc_info=error)
@@ -167,7 +167,7 @@ class _Stay:
 
 
 def _connection(alias: str) -> Any:
-    if (stay := _stay.get(None)) is None:  # A handler has kept the stand-in, for any code to use.
+    if (stay := _stay.get(None)) is None:  # Code outside any handler was given the stand-in.
         return connections[alias]
     if resources := stay.resources():
         return resources.sessions[alias].connection
@@ -183,7 +183,7 @@ def _cache(alias: str) -> Any:
 
 
 class _ThroughStay(Executor):
-    """Makes a handler's `sync_to_async` calls."""
+    """Runs a handler's `sync_to_async` calls in the thread that its slot borrows."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -200,7 +200,7 @@ class _ThroughStay(Executor):
 
 
 def require_real_threads(handlers: Mapping[str, Handler | None]) -> None:
-    """An event loop seems to run in every green thread, and Django then refuses to query."""
+    """Refuse async handlers under gevent or eventlet, where Django would then refuse to query."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     patched = (gevent and gevent.is_module_patched("threading")) or (
         eventlet and eventlet.is_monkey_patched("thread")

@@ -14,7 +14,7 @@ from ..calls import call_async, call_sync
 
 
 def is_required() -> bool:
-    """Other threads can neither see into the caller's transaction nor share SQLite's memory."""
+    """Whether handlers must run in this thread, to see its transaction or its in-memory SQLite."""
     return db.in_transaction() or db.vendor().is_private(db.connection())
 
 
@@ -56,7 +56,7 @@ class Inline:
 
 
 async def _call_with(execution: Execution, callers: list[Any]) -> None:
-    """What the handler or its middleware sets on `connection` must hold for its queries."""
+    """Await the handler on the caller's connections, so that what it sets on them takes effect."""
     for connection in callers:
         connections[connection.alias] = connection
     await call_async(execution)

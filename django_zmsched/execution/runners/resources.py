@@ -20,7 +20,7 @@ from ..base import Execution
 
 
 class Resources:
-    #: Until when connections to the write alias count as scarce, for every slot of the process.
+    #: Until this monotonic time, every slot of the process treats database connections as scarce.
     _scarce_until = -math.inf
 
     def __init__(self, role: Role, lease: float) -> None:
@@ -32,14 +32,15 @@ class Resources:
             else Session(connections.create_connection(alias), is_ours=False)
             for alias in connections
         }
-        # Django keeps these by context, so each handler would otherwise open its own.
+        # Django keeps caches by context, so each handler would otherwise connect to them anew.
         self.caches: dict[str, Any] = {}
         for alias in caches:
-            with suppress(Exception):  # A handler that uses it will get the error.
+            # If a cache is broken, the handler that uses it gets the error.
+            with suppress(Exception):
                 self.caches[alias] = caches.create_connection(alias)
 
     def install(self) -> None:
-        """Call it in their thread, and in the context that each handler gets a copy of."""
+        """Make these the connections of this thread and context, which each handler inherits."""
         for alias, session in self.sessions.items():
             connections[alias] = session.connection
         for alias, cache in self.caches.items():
@@ -50,14 +51,14 @@ class Resources:
             session.make_usable()
 
     def prepare(self, execution: Execution) -> bool:
-        """False if its handler must not be called."""
+        """Get ready for a handler, and record its start. Returns whether it may be called."""
         if not self.before_handler(needs_database=execution.atomic or execution.records_start):
             execution.lacks_connection = True
             return False
         return not execution.records_start or execution.record_start()
 
     def before_handler(self, *, needs_database: bool) -> bool:
-        """False if the database has no connection for a handler that needs one, or likely does."""
+        """Connect if the handler needs that, or if connections are scarce. False if that fails."""
         self.make_usable()
         if not (needs_database or self.are_scarce()):
             return True
@@ -78,7 +79,7 @@ class Resources:
         return time.monotonic() < Resources._scarce_until
 
     def after_handler(self, error: BaseException | None) -> BaseException | None:
-        """Returns the handler's error, or one of ours if what it wrote has to be rolled back."""
+        """Restore the connections. Returns the handler's error, or ours for an open transaction."""
         suspect = error is not None and any(
             isinstance(each, OperationalError | InternalError | InterfaceError)
             for each in errors.members(error)
@@ -89,7 +90,8 @@ class Resources:
                     f"the handler left a transaction open on {session.connection.alias!r}; "
                     "it was rolled back"
                 )
-        if self._own.refused_at:  # So that the next handlers are not entered only to fail alike.
+        # The handler was refused a connection, so the next ones must get one before their call.
+        if self._own.refused_at:
             Resources._scarce_until, self._own.refused_at = self._own.refused_at + self._lease, None
         return error
 

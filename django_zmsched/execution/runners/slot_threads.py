@@ -20,9 +20,9 @@ class SlotThread:
 
     def __init__(self, clock: Clock, resources: Resources) -> None:
         self._clock, self.resources = clock, resources
-        #: How many times in a row it has had no connection for a job.
+        #: How many times in a row the thread could get no database connection for a job.
         self.refusals = 0
-        # Apart, so that a thread which dies as it wakes loses no call.
+        # Calls and wake-ups have separate queues, so a thread that dies as it wakes loses no call.
         self._calls: deque[Callable[[], object]] = deque()
         self._stays: SimpleQueue[bool] = SimpleQueue()
         threads.keep_running("slot", self._serve)
@@ -47,7 +47,7 @@ class SlotThread:
 
 
 class SlotThreads:
-    """The last one back goes out first, so a light load uses few threads and few connections."""
+    """A pool of threads. The last one back goes out first, so a light load uses few of them."""
 
     _all: WeakSet["SlotThreads"] = WeakSet()
 
@@ -68,13 +68,13 @@ class SlotThreads:
         with self._lock:
             if not self._keeps_idle:
                 thread.end()
-            elif thread.refusals:  # It goes out last, so that those with a connection get the work.
+            elif thread.refusals:  # A thread that was refused a connection goes out last.
                 self._idle.insert(0, thread)
             else:
                 self._idle.append(thread)
 
     def keep_none(self) -> None:
-        """From now on, a thread that no slot has borrowed ends."""
+        """End the idle threads, and from now on each thread that is given back."""
         with self._lock:
             self._keeps_idle = False
             while self._idle:
@@ -82,7 +82,7 @@ class SlotThreads:
 
     @classmethod
     def free_connections(cls) -> None:
-        """For a loop that cannot connect. Idle threads may hold the server's last connections."""
+        """Close idle threads' connections, which a loop that cannot connect may be needing."""
         for each in list(cls._all):
             with each._lock:
                 for thread in each._idle:

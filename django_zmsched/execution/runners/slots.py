@@ -29,18 +29,18 @@ class Source(Protocol):
 
 
 class Slot:
-    """It is free, in a thread, or on the event loop. Only that changes it, and anyone may read.
+    """A place for one handler at a time. It is free, in a thread, or on the event loop.
 
-    In a thread it is the `Runner` of its execution.
+    Only the thread that has the slot changes it. In a thread, the slot is its execution's `Runner`.
     """
 
     def __init__(self, slots: "Slots") -> None:
         self._slots, self._source, self._work = slots, slots.source, slots.work
-        #: The execution that it has taken, until its owner has seen that through.
+        #: The execution that the slot has taken, until `see_through` is done with it.
         self.current: Execution | None = None
         self.taken_at = 0.0
         self.thread: SlotThread | None = None
-        #: How many handlers it has called.
+        #: How many handlers the slot has called.
         self.called = 0
 
     def take(self) -> Execution | None:
@@ -49,16 +49,16 @@ class Slot:
         return execution
 
     def see_through(self, runner: Runner | None) -> bool:
-        """Give the current execution to the owner's work, and let go of it. True if it failed."""
+        """Pass the current execution to `work`, and let go of it. Returns whether it failed."""
         execution = self.current
         assert execution is not None
         self._work(execution, runner)
-        # The error's traceback holds the handler's locals.
+        # The error is dropped too, since its traceback keeps the handler's locals alive.
         self.current, failed, execution.error = None, execution.error is not None, None
         return failed
 
     def start(self, execution: Execution) -> bool:
-        if execution.isolated:  # Its child prepares it, so that we need no connection.
+        if execution.isolated:  # The child prepares an isolated job, so we need no connection.
             return execution.process_runner.start(execution)
         assert self.thread is not None
         return self.thread.resources.prepare(execution)
@@ -75,13 +75,14 @@ class Slot:
     def clean_up(self, execution: Execution) -> None:
         assert self.thread is not None
         if execution.lacks_connection:
-            execution.lacks_connection = False  # A schedule's run is tried again as it is.
-            self._slots.resting.add(self)  # This precedes the hand-back, so less is claimed.
+            # A schedule's execution is used for its next try too.
+            execution.lacks_connection = False
+            self._slots.resting.add(self)  # The claimer must see this before the job comes back.
         else:
             execution.error = self.thread.resources.after_handler(execution.error)
 
     def needs_thread(self) -> bool:
-        """Before the current execution can start."""
+        """Whether the slot has to borrow a thread before the current execution can start."""
         execution = self.current
         assert execution is not None
         return not _is_awaited(execution) or execution.records_start or Resources.are_scarce()
@@ -96,7 +97,7 @@ class Slot:
             self._slots.threads.give_back(thread)
 
     def go_on(self) -> bool:
-        """Have a thread see to what the slot holds, or set it free. False if there is no thread."""
+        """Go on in a thread, or free the slot if it holds nothing. False if no thread starts."""
         if self.current is None and self.thread is None:
             self._slots.release(self)
             return True
@@ -115,7 +116,7 @@ class Slot:
             if not self._run_in_a_row(thread):
                 return
         except BaseException as error:
-            thread.submit(self._serve)  # For when the thread has been started again.
+            thread.submit(self._serve)  # This runs once the failed thread has been restarted.
             self._give_up_current(error)
             raise
         self._give_back_thread()
@@ -128,11 +129,11 @@ class Slot:
             if not _is_awaited(execution):
                 failed = self.see_through(self)
             elif execution.began is None and self.start(execution):
-                if not Resources.are_scarce():  # Or it keeps the thread that is surely connected.
+                if not Resources.are_scarce():  # While they are scarce, keep the connected thread.
                     self._give_back_thread()
                 self._slots.on_event_loop.run([self])
                 return False
-            else:  # It is back from the event loop, or was not fit to go there.
+            else:  # The async handler is back from the event loop, or could not be started.
                 self.clean_up(execution)
                 failed = self.see_through(None)
             if self in self._slots.resting:
@@ -143,13 +144,13 @@ class Slot:
         return True
 
     def _rest(self, refusals: int) -> None:
-        """Leave the work to the slots that have a connection, for a while."""
+        """Sleep for a while, to leave the work to the slots that have a connection."""
         longest = min(0.1 * 2 ** min(refusals, 8), self._slots.lease / 6, 5)
         time.sleep(longest * random.uniform(0.5, 1))
         self._slots.resting.discard(self)
 
     def _give_up_current(self, error: BaseException) -> None:
-        """Our own code has raised. What the slot held must not be left without an end."""
+        """End the current execution after our own code has raised, so that it is not left open."""
         self._slots.resting.discard(self)
         execution, self.current = self.current, None
         if execution is None:
@@ -163,12 +164,12 @@ class Slot:
 
 
 def _is_awaited(execution: Execution) -> bool:
-    """Whether its handler runs on this process's event loop."""
+    """Whether the execution's handler runs on this process's event loop."""
     return execution.handler.is_async and not execution.isolated
 
 
 class Slots:
-    """The slots of one owner. They take executions from its `source`, and do its `work` on them."""
+    """The slots of a crew or a scheduler. They take executions from `source` and `work` on them."""
 
     def __init__(self, source: Source, work: Work, clock: Clock, lease: float, role: Role) -> None:
         self.source, self.work, self.lease = source, work, lease
@@ -186,7 +187,7 @@ class Slots:
         self._free += new
 
     def fill(self) -> None:
-        """Give what waits to the free slots. Any thread may call it.
+        """Give the waiting executions to the free slots. Any thread may call it.
 
         It needs no lock: whoever adds work, or frees a slot, looks for the other afterwards.
         """
@@ -219,13 +220,13 @@ class Slots:
         return sum(map(attrgetter("called"), self._slots))
 
     def problems(self) -> Iterator[Problem]:
-        """A handler may take as long as it likes. What comes before and after it may not."""
+        """Yield the slots that hang before or after a handler, which itself may take any time."""
         now, limit, awaiting = time.monotonic(), hang_limit(self.lease), 0
         for slot in self._slots:
             if (execution := slot.current) is None:
                 continue
             awaiting += _is_awaited(execution)
-            # A child that is starting has a limit of its own.
+            # An isolated job is left out, since its child's start-up has a limit of its own.
             if execution.began is None and not execution.isolated and now - slot.taken_at > limit:
                 yield Problem(Severity.HUNG, f"a slot hangs before the start of {execution.name}")
             elif execution.ended and now - execution.ended > limit:

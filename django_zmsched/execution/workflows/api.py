@@ -79,7 +79,10 @@ class WorkflowCalls:
     async def astep(
         self, name: str, function: Callable[[], Any], *, atomic: bool = False, throws: Errors = ()
     ) -> Any:
-        """A plain function is called in a thread. Unless `atomic`, what it returns is awaited."""
+        """Await `function`, unless an earlier run has.
+
+        A plain function is called in a thread. Unless `atomic`, what it returns is awaited.
+        """
         return await self._amake(name, _step(function, atomic, throws, awaits=not atomic))
 
     async def asleep(
@@ -122,7 +125,7 @@ class WorkflowCalls:
 
 @cache
 def _later() -> SimpleNamespace:
-    """These need the models, and `JobContext` is imported before Django is set up."""
+    """Import the modules that need models, which `JobContext` cannot before Django is set up."""
     from . import calling, steps, waits
 
     return SimpleNamespace(calling=calling, steps=steps, waits=waits)
@@ -148,7 +151,7 @@ def _step(
 
 
 def _time_left(value: object, what: str) -> timedelta:
-    """`deadline - now()` is negative in the run that wakes, which reads it again."""
+    """Read a duration. A negative one counts as zero, since `deadline - now()` may be past."""
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     is_over = isinstance(seconds, int | float) and seconds < 0
     return timedelta() if is_over else values.span(value, what)
@@ -167,7 +170,7 @@ def _receive(name: object, timeout: object) -> Action:
 
 
 def _receive_any(given: tuple[object, ...], timeout: object) -> tuple[str, Action]:
-    """Return the call's name too. It is a stored format, and the same for any order of `given`."""
+    """Return the call's name and its action. The name is stored, and ignores the order given."""
     names = sorted({values.name(each, "each name") for each in given})
     if not 0 < len(names) <= MOST_NAMES:
         raise InvalidOption(f"receive_any() takes 1 to {MOST_NAMES} names, and got {len(names)}")

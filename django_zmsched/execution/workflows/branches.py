@@ -29,9 +29,9 @@ from .steps import StepAction
 from .tasks import Branch, Family, Task
 from .waits import Children, WaitAction, at_the_database
 
-#: Turns of the event loop: enough for a task's end to pass through nested gathers and shields.
+#: This many turns of the event loop let a task's end pass through nested gathers and shields.
 _TURNS = 8
-#: A task that can still run after so many rounds of those is spinning, and counts as busy.
+#: A task that can still run after this many rounds of `_TURNS` is spinning, and counts as busy.
 _MOST_ROUNDS = 100
 _BUSY = (
     "{0!r} has to wait, and another task has been busy outside any step for {1:g} s; put that work "
@@ -57,7 +57,7 @@ class _Ask:
     branch: Branch
     future: "asyncio.Future[Any]"
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    #: Its `use` is 0 for as long as the history cannot tell which it is.
+    #: The call's `use` is 0 until the history can tell which use of its name this is.
     call: Call = field(init=False)
     has_begun = is_under_timeout = False
 
@@ -68,7 +68,7 @@ class _Ask:
 class Branches:
     def __init__(self, run: Workflow, family: Family) -> None:
         self._run, self._family, self._loop = run, family, asyncio.get_running_loop()
-        #: Each ask goes from one of these to a later one. One that is cancelled may be in any.
+        #: An ask moves down through these four collections. A cancelled one may be left in any.
         self._unidentified: list[_Ask] = []
         self._unbegun: list[_Ask] = []
         self._begun: dict[Call, _Ask] = {}
@@ -81,13 +81,13 @@ class Branches:
         self._conductor: Task | None = None
         self._changed = asyncio.Event()
         self._bystanders = bystanders.Bystanders(family, self._asking)
-        #: Whether the tasks are reacting to an answer; and to the failure of one of them.
+        #: Whether the tasks are reacting to an answer, and whether to the failure of a sibling.
         self._reacting = self._failing = False
-        #: Whether the handler has run a race; and whether a busy task is being waited for.
+        #: Whether the handler has raced tasks, and whether we are waiting for a busy task.
         self._races = self._is_held_up = False
-        #: What the next call raises, because a later run might not get there.
+        #: The error for the next call to raise, because a later run might not reach that call.
         self._doom: Exception | None = None
-        #: What the handler is being unwound with.
+        #: The error with which the handler is being unwound.
         self._unwinding: BaseException | None = None
         self._has_ended = False
         family.on_end, run.execution.wind_up = self._note_end, self._wind_up
@@ -96,7 +96,7 @@ class Branches:
     def is_idle(self) -> bool:
         return not (self._steps or self._conductor or self._doom)
 
-    # In the handler's tasks.
+    # The following methods run in the handler's tasks.
 
     async def ask(
         self, name: str, action: StepAction | WaitAction, task: Task, branch: Branch
@@ -111,7 +111,7 @@ class Branches:
         self._asking[task] = ask
         self._unidentified.append(ask)
         self._note_change()
-        # Not by create_task(), which would make it a branch.
+        # The conductor is made directly, since create_task() would make it a branch.
         self._conductor = self._conductor or asyncio.Task(self._conduct())
         try:
             return await ask.future
@@ -123,7 +123,7 @@ class Branches:
             self._note_change()
 
     def _withdraw(self, ask: _Ask) -> None:
-        """A loser of a race is stopped. A step that a sibling's failure would cut off goes on."""
+        """Stop a cancelled call that lost a race. One that a sibling's failure cancels goes on."""
         if self._has_ended or self._unwinding or self._failing or not ask.has_begun:
             return
         if step := self._steps.get(ask):
@@ -163,7 +163,7 @@ class Branches:
             self._family.main.uncancel()
             raise self._unwinding from self._unwinding.__cause__
 
-    # In the conductor's task.
+    # The following methods run in the conductor's task.
 
     async def _conduct(self) -> None:
         try:
@@ -171,7 +171,7 @@ class Branches:
                 if self._reacting or not await self._advance():
                     await self._pause()
         except BaseException as error:
-            # A step may have raised this too, having awaited something that was cancelled.
+            # A CancelledError may also come from a step that awaited something cancelled.
             is_from_a_step = self._run.stop and self._run.stop[0] is error
             if isinstance(error, asyncio.CancelledError) and not is_from_a_step:
                 raise
@@ -180,7 +180,7 @@ class Branches:
             self._conductor = None
 
     async def _let_tasks_react(self) -> bool:
-        """Return once no task can run: True, unless the handler has ended."""
+        """Wait until no task can run. Returns False if the handler has ended."""
         for _ in range(_MOST_ROUNDS):
             self._changed.clear()
             for _ in range(_TURNS):
@@ -188,7 +188,7 @@ class Branches:
             are_blocked = all(map(internals.awaited_future, self._bystanders.all()))
             if are_blocked and not self._changed.is_set():
                 break
-        # In a race, a query between an answer and the task's end must not let another overtake it.
+        # In a race, no answer is given while the last one's task is busy, or it could be overtaken.
         in_a_race = self._reacting and self._races and not self._run.stop
         self._reacting, self._failing = in_a_race and self._bystanders.are_reacting(), False
         return not self._has_ended
@@ -229,14 +229,14 @@ class Branches:
         return self._is_held_up
 
     async def _pause(self) -> None:
-        """Nothing tells us when a busy task starts to wait for a sibling, so we look often."""
+        """Wait for a change. A busy task gives no sign when it stops, so we then look often."""
         seconds = 0.01 if self._reacting or self._is_held_up else conf.settings().poll_interval
         alarm = self._loop.call_later(seconds, self._changed.set)
         await self._changed.wait()
         alarm.cancel()
 
     def _identify(self, *, settled: bool) -> bool:
-        """Find the calls in the history. Returns whether it could tell which any of them is."""
+        """Look the new calls up in the history. Returns whether any of them was identified."""
         asks, self._unidentified = _wanted(self._unidentified), []
         for ask in asks:
             try:
@@ -283,7 +283,7 @@ class Branches:
         asks, self._unbegun = _wanted(self._unbegun), []
         waits = [ask for ask in asks if isinstance(ask.action, WaitAction)]
         is_under_timeout = bool(waits) and tasks.is_under_timeout(self._family)
-        # Async steps first, so that they overlap with those that take the thread.
+        # Async steps begin first, so that they overlap with the steps that occupy the thread.
         for ask in sorted(asks, key=lambda ask: not getattr(ask.action, "is_async", False)):
             ask.has_begun, ask.is_under_timeout = True, is_under_timeout
             self._begun[ask.call] = ask
@@ -291,7 +291,7 @@ class Branches:
                 self._steps[ask] = asyncio.Task(self._step(ask, ask.action), context=ask.context)
                 self._steps[ask].add_done_callback(partial(self._note_step_end, ask))
             elif self._run.find(ask.call) is None:
-                # In its task's context, which the children take their tenant and trace from.
+                # Use the asking task's context, from which children take their tenant and trace.
                 begin = sync_to_async(self._begin_wait)(ask.action, ask.call)
                 await asyncio.Task(begin, context=ask.context)
         if waits:
@@ -329,7 +329,7 @@ class Branches:
         return False
 
     def _give_way(self) -> None:
-        """No branch can go on. This unwinds the handler: to wait, or with the reason why not."""
+        """Unwind the handler once no branch can go on: to wait, or to fail if it cannot wait."""
         run, waits = self._run, self._waits()
         if self._unidentified:
             ask = self._unidentified[0]
@@ -343,7 +343,7 @@ class Branches:
         run.unwind([(ask.call, wait.events) for ask, wait in waits])
 
     def _unwind(self, error: BaseException) -> None:
-        """The tasks are cancelled, since code that awaits one would take an error for its end."""
+        """Unwind the handler by cancelling its tasks. An error would pass for a task's own end."""
         self._run.stop = self._run.stop or (error, Call("", 0, ""))
         if self._has_ended:
             return
@@ -355,7 +355,7 @@ class Branches:
         for ask in self._asking.values():
             ask.future.cancel()
 
-    # In the handler's thread for queries.
+    # The following methods run in the thread that makes the handler's queries.
 
     def _look(self, waits: list[tuple[_Ask, WaitAction]]) -> list[_Ask]:
         with at_the_database(self._run, waits[0][0].call) as now:

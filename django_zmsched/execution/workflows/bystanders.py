@@ -19,9 +19,9 @@ from .tasks import Family, Task
 #: Seconds for which a busy task may hold the others up.
 PATIENCE = 10.0
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
-#: From a variable to an event may be a closure's cell, an object, its dict and a container.
+#: We follow this many references from a variable: a closure's cell, an object, its dict, a list.
 _DEPTH = 4
-#: These lead to everything, so what is behind them is no task's own.
+#: Objects of these types lead to everything, so the search for a task's own stops at them.
 _SHARED = (type, ModuleType, FunctionType, FrameType, asyncio.Future, asyncio.AbstractEventLoop)
 _CALLS = {"astep", "asleep", "acall", "agather", "areceive", "areceive_any"}
 
@@ -30,9 +30,9 @@ class Bystanders:
     def __init__(self, family: Family, asking: Collection[Task]) -> None:
         self._family, self._asking = family, asking
         self._changed_at = time.monotonic()
-        #: Those that were busy for so long after an answer that no later one waits for them.
+        #: The tasks that stayed busy so long after an answer that no later answer waits for them.
         self._given_up_on: set[Task] = set()
-        #: What each was blocked on when the last answer had been dealt with.
+        #: What each task was blocked on when the last answer had been dealt with.
         self._at_rest: dict[Task, object] = {}
 
     def all(self) -> list[Task]:
@@ -60,7 +60,7 @@ class Bystanders:
         return False
 
     def _with_helpers(self, callers: list[Task]) -> list[Task]:
-        """Add the tasks that these await, and that have made no call of their own."""
+        """Return the callers, and the tasks that they await and that have made no call."""
         live, found = self._family.live, list(callers)
         helpers = {task for task in self.all() if not live[task].has_called} - self._given_up_on
         for task in found:
@@ -71,7 +71,7 @@ class Bystanders:
         return found
 
     def would_be_cut_off(self) -> bool:
-        """Whether a wait would lose a task's work. One that makes no calls is a mere helper."""
+        """Whether suspending the job would lose a busy task's work, other than a mere helper's."""
         return any(
             self._family.main not in self._asking
             or self._family.live[task].has_called
@@ -88,14 +88,17 @@ class Bystanders:
         return [task for task, each in blockers.items() if each is not None and each not in ours]
 
     def _blocker(self, task: Task) -> object:
-        """Return its lock, event or queue. None if it awaits siblings; itself if anything else."""
+        """Return the task's lock, event or queue; None if it awaits siblings; or else the task."""
         awaited = internals.blocker(task)
         if not isinstance(awaited, list):
             return awaited or task
         return None if all(each.done() or each in self._family.live for each in awaited) else task
 
     def _opened_by_siblings(self, gates: set[object], must_hold: bool) -> set[object]:
-        """Those that a task has in its variables. Other jobs may have a lock too: `must_hold`."""
+        """Return the gates (locks, events, queues) that a sibling task has in its variables.
+
+        With `must_hold`, a lock counts only if the sibling holds it, since other jobs may share it.
+        """
         if (ours := _gates_of(self._asking, gates, must_hold)) == gates:
             return ours
         blocked: dict[object, list[Task]] = defaultdict(list)
@@ -128,7 +131,7 @@ def _gates_of(owners: Iterable[Task], gates: set[object], must_hold: bool) -> se
 
 
 def _may_call(task: Task) -> bool:
-    """Going by its code: whether it names a call, or has `ctx` for something else than progress."""
+    """Guess from its code whether a task may make a call, or uses `ctx` for more than progress."""
     frames = [frame for _, frame in internals.coroutines(task)]
     names, ctx = {name for each in frames for name in each.f_code.co_names}, current.context.get()
     has_ctx = any(value is ctx for each in frames for value in each.f_locals.values())

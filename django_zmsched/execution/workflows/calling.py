@@ -1,4 +1,4 @@
-"""Makes a call: at once if its handler does nothing else, and else by way of `branches`."""
+"""Makes a workflow call: directly if the handler has one task, and else through `branches`."""
 
 import asyncio
 import threading
@@ -35,7 +35,7 @@ def _run_of(execution: "JobExecution") -> Workflow:
 
 
 def _is_in_context(execution: "JobExecution") -> bool:
-    """A thread of a pool has its own context. One that asgiref lends has the handler's."""
+    """Whether this code has the handler's context, as asgiref's threads do and a pool's do not."""
     return getattr(current.context.get(), "_execution", None) is execution
 
 
@@ -67,7 +67,7 @@ def _make(run: Workflow, call: Call, action: Action) -> Any:
 
 
 async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
-    if execution.ended:  # A task that the handler has left behind.
+    if execution.ended:  # The caller is a task that the handler has left behind.
         raise asyncio.CancelledError
     run, task = _run_of(execution), asyncio.current_task()
     root, branch = tasks.branch_of(execution.task), tasks.branch_of(task)

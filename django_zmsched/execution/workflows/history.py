@@ -22,25 +22,25 @@ class Ambiguous(Exception):
 class History:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.records = {record[:2]: record for record in sorted(records, key=attrgetter("use"))}
-        #: By name and branch, the records that no call of this run has taken.
+        #: The records that no call of this run has taken yet, by name and then by branch.
         self._left: dict[str, dict[str | None, deque[Record]]] = defaultdict(dict)
         for record in self.records.values():
             self._left[record.name].setdefault(record.branch, deque()).append(record)
         self._taken: set[tuple[str, int]] = set()
         self._last_use: Counter[str] = Counter()
-        #: By name, the branches that have recorded it, and those that have called it in this run.
+        #: For each name, the branches that have recorded it, and those that call it in this run.
         self._recorders = {name: left.keys() - {None} for name, left in self._left.items()}
         self._callers: dict[str, set[str]] = defaultdict(set)
-        #: By name and caller, the branch that a name has moved from. It stays recorded under that.
+        #: Maps a name and its new caller to the branch that had it, under which it stays recorded.
         self._moved: dict[tuple[str, str], str] = {}
         self._given_away: set[tuple[str, str]] = set()
         #: The branches that have asked for a call that they had not recorded.
         self._diverged: set[str] = set()
-        #: By branch, the latest turn among its calls in this run.
+        #: For each branch, the latest turn among its calls in this run.
         self._latest: dict[str, tuple[float, int]] = defaultdict(lambda: (0, 0))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Return the call with its use. `settled` says that no other branch will ask first."""
+        """Return the call with the number of its use. If `settled`, no branch will ask first."""
         caller = branch.id if branch else ""
         if (name, caller) in self._given_away:
             raise Ambiguous
@@ -76,7 +76,7 @@ class History:
         return use
 
     def _former_owner(self, name: str, branch: Branch | None, settled: bool) -> str | None:
-        """Other branches have records of this name. Return whose this call is; None if new."""
+        """Return the branch under which this call was recorded, or None if the call is new."""
         labels = [label or "" for label in self._left[name]]
         owners = [branch.family.find(label) if branch else None for label in labels]
         records = next(iter(self._left[name].values()))
@@ -88,10 +88,10 @@ class History:
         raise Ambiguous
 
     def _has_moved(self, record: Record, owner: Branch | None, caller: Branch | None) -> bool:
-        """Whether the call is now another task's. Its owner may only be held up."""
+        """Whether a recorded call now belongs to `caller`, rather than to an owner that is late."""
         if owner is None or caller is None or owner.has_returned or caller.descends_from(owner):
             return True
-        # The call that was recorded cannot have come after a later one, unless a deploy added that.
+        # A caller that is past the record's turn makes a new call, unless a deploy reordered them.
         if self._latest[caller.id] > record.turn:
             return False
         return owner.id in self._diverged or any(caller.id in left for left in self._left.values())
@@ -108,6 +108,6 @@ class History:
         return self._answers[0].turn if self._answers else None
 
     def skip_to(self, turn: tuple[int, int]) -> None:
-        """Expect no call for the earlier answers, which a deploy may have dropped."""
+        """Stop expecting calls for the answers before `turn`. A deploy may have dropped them."""
         while self._answers and self._answers[0].turn < turn:
             self._answers.popleft()

@@ -15,7 +15,7 @@ from types import (
 )
 from typing import Any
 
-#: By type, the attributes for its frame and for what it awaits.
+#: For each type of awaitable, the attributes that hold its frame and what it awaits.
 _AWAITABLES: dict[type, tuple[str, str]] = {
     CoroutineType: ("cr_frame", "cr_await"),
     AsyncGeneratorType: ("ag_frame", "ag_await"),
@@ -37,12 +37,12 @@ def awaited_future(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
 
 
 def has_returned(task: "asyncio.Task[Any]") -> bool:
-    """For one that is done. Unlike `exception()`, it leaves an error to be logged as unseen."""
+    """Whether a done task has returned. Unlike `exception()`, this marks no error as seen."""
     return not task.cancelled() and getattr(task, "_exception", None) is None
 
 
 def coroutines(task: "asyncio.Task[Any]") -> Iterator[tuple[object, FrameType]]:
-    """Yield the coroutines and generators of a suspended task with their frames, from outside."""
+    """Yield a suspended task's coroutines and generators with their frames, outermost first."""
     awaited: Any = task.get_coro()
     while awaited is not None:
         if names := _AWAITABLES.get(type(awaited)):
@@ -80,7 +80,7 @@ def _members(future: "asyncio.Future[Any]") -> "list[asyncio.Future[Any]]":
 
 
 def entered(coroutine: object) -> Iterator[object]:
-    """Yield what a suspended coroutine is inside of by `async with`."""
+    """Yield the context managers that a suspended coroutine has entered by `async with`."""
     stack = gc.get_referents(coroutine) if type(coroutine) in _AWAITABLES else []
     for each, following in pairwise([*stack, None]):
         if isinstance(each, MethodType | FunctionType) and each.__name__ == "__aexit__":
@@ -89,7 +89,7 @@ def entered(coroutine: object) -> Iterator[object]:
 
 
 def is_raced(task: "asyncio.Task[Any]") -> bool:
-    """Whether `asyncio.wait` or `as_completed` is waiting for it."""
+    """Whether `asyncio.wait` or `as_completed` is waiting for the task."""
     callbacks = getattr(task, "_callbacks", None) or ()
     names = ("_on_completion", "_handle_completion")
     return any(getattr(callback, "__name__", "") in names for callback, _ in callbacks)

@@ -46,30 +46,30 @@ UNDER_TIMEOUT = (
 class Workflow:
     def __init__(self, execution: "JobExecution") -> None:
         self.execution, self.history = execution, History()
-        #: By name and use, with those of this run.
+        #: The job's checkpoints by name and use, including those that this run has written.
         self._points: dict[tuple[str, int], Checkpoint] = {}
         self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
         self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
-        #: Each write needs the claim as the one before has left it.
+        #: Writes take turns at this lock, since each needs the claim as the last one left it.
         self.writing = threading.RLock()
-        #: Steps queue here, and not at their thread, where they would hold up a checkpoint.
+        #: Steps wait here for the slot's thread. Queued at the thread, they would delay writes.
         self.thread = asyncio.Lock()
         #: The calls that this run has finished, each with its turn, for `branches` to take.
         self.finished: deque[tuple[Call, int]] = deque()
         #: What has stopped this run, and in which call. Every later call raises it again.
         self.stop: tuple[BaseException, Call] | None = None
-        #: That error, if it is ours and not a step's.
+        #: The error in `stop`, if we raised it and not a step's function.
         self.halted_with: BaseException | None = None
         self.wait: Wait | None = None
         #: Whether the present call is under one of asyncio's timeouts, and so must not wait.
         self.is_under_timeout = False
-        #: The errors with which checkpoints have failed, where waiting is the cure.
+        #: The outages that made checkpoints fail. They spend no attempt.
         self.unrecorded: list[BaseException] = []
-        #: The stored failures that were raised. The errors are kept so that their ids stay theirs.
+        #: The stored failures that were raised, by `id()`. Keeping each error keeps its id unique.
         self._raised: dict[int, tuple[BaseException, Call]] = {}
 
-    # Finding a call's checkpoint.
+    # The following methods find a call's checkpoint.
 
     def admit(self, kind: str, name: str) -> None:
         """Raise if the handler may make no call now."""
@@ -80,7 +80,7 @@ class Workflow:
             self.halt(outer, RuntimeError(why))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Return the call with its use, or raise `Ambiguous`."""
+        """Return the call with the number of its name's use, or raise `Ambiguous`."""
         call = self.history.identify(kind, name, branch, settled=settled)
         if (record := self.history.records.get(call[:2])) is None:
             if len(self._points) >= MOST_CALLS:
@@ -92,7 +92,7 @@ class Workflow:
         return call
 
     def identify_alone(self, kind: str, name: str, branch: Branch | None = None) -> Call:
-        """As `identify`, for a call that no other task can get ahead of."""
+        """Do as `identify` for a call that no other task can overtake, and give up if in doubt."""
         try:
             return self.identify(kind, name, branch, settled=True)
         except Ambiguous:
@@ -127,12 +127,12 @@ class Workflow:
         return error
 
     def call_behind(self, error: BaseException) -> Call | None:
-        """The call whose stored failure this error is, or was raised for."""
+        """Return the call whose stored failure is this error, or caused it."""
         behind = error.__cause__ or (error.__context__ if isinstance(error, GiveUp) else None)
         found = self._raised.get(id(error)) or self._raised.get(id(behind))
         return found[1] if found else None
 
-    # Stopping the run.
+    # The following methods stop the run.
 
     def raise_if_stopped(self) -> None:
         if self.stop:
@@ -183,7 +183,7 @@ class Workflow:
             )
             self.halt(call, TransactionManagementError(why))
 
-    # Writing.
+    # The following methods write checkpoints.
 
     @contextmanager
     def noting_outages(self) -> Iterator[None]:
@@ -219,6 +219,9 @@ class Workflow:
         now: datetime,
         first: Callable[[Claim], Checkpoint | None] | None = None,
     ) -> None:
-        """Begin a call, or finish a wait. `first` is in the transaction, and may change `point`."""
+        """Store a call's start or a wait's end. `first` runs in the same transaction.
+
+        If `first` returns a checkpoint, that is stored instead of `point`.
+        """
         with self.writing:
             self.note_written(call, self.save(call, point, now=now, first=first))

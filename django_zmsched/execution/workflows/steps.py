@@ -21,18 +21,18 @@ from .tasks import inside
 T = TypeVar("T")
 Listed = tuple[type[BaseException], ...]
 
-#: These steer the job, so no `throws` makes one a step's outcome.
+#: These errors steer the job, so they are never stored as a step's outcome, whatever it `throws`.
 _NEVER_THROWN = (Aborted, GiveUp, Retry, Snooze)
 
 
 @dataclass(slots=True)
 class _Left:
-    """What a plain function has returned to be awaited."""
+    """An awaitable that a step's plain function has returned, and that is still to be awaited."""
 
     awaitable: Awaitable[Any]
 
     def __del__(self) -> None:
-        if inspect.iscoroutine(self.awaitable):  # Its step may have lost a race meanwhile.
+        if inspect.iscoroutine(self.awaitable):  # A step that lost a race never awaits it.
             self.awaitable.close()
 
 
@@ -48,7 +48,7 @@ class StepAction:
         return inspect.iscoroutinefunction(self.function) and not self.atomic
 
     def answer(self, run: Workflow, call: Call) -> Any:
-        """Read from the stored text, so that the first run gets what a later one will."""
+        """Return the step's result as it was stored, so that every run gets the same value."""
         point = run.find(call)
         assert point is not None
         if point.error_type is not None:
@@ -91,10 +91,10 @@ class StepAction:
         await sync_to_async(_add_step)(run, call, point, began)
 
     def _begin(self, run: Workflow, call: Call, has_siblings: bool) -> _Left | None:
-        """One turn in the thread, so that a plain function is durable before the next begins."""
+        """Begin the step in the thread. A plain function is also run and stored before the next."""
         run.execution.signal.raise_if_aborted()
         if has_siblings and run.find(call) is None:
-            # Records whose call it is, so that after a failure no sibling gets its idempotency key.
+            # Record whose call this is, so that no sibling gets its idempotency key in a retry.
             with run.noting_outages():
                 run.write(call, Checkpoint(finished=False), db.now())
         return None if self.is_async else self.carry_out(run, call, may_await=True)
@@ -109,7 +109,7 @@ def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:
 
 
 def _accept_end(run: Workflow, call: Call) -> None:
-    """A step that has ended is kept, also if a sibling has stopped the run meanwhile."""
+    """Raise if an ended step must not be stored. It is stored even if a sibling stopped the run."""
     run.execution.raise_if_timed_out()
     if run.has_stopped_in(call):
         run.raise_if_stopped()
@@ -153,7 +153,7 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         except Error as error:
             if error not in run.unrecorded or db.in_transaction():
                 raise
-            compat.discard(db.connection())  # It may only have been idle for too long.
+            compat.discard(db.connection())  # The connection may only have been idle too long.
             _record(run, call, point, began)
         run.note_written(call, point)
 

@@ -18,32 +18,32 @@ from . import internals
 Task = asyncio.Task[Any]
 Loop = asyncio.AbstractEventLoop
 
-#: The run and the call of the step that this code is inside. Its tasks are its own affair.
+#: The run and the call of the step that this code is inside. Tasks in a step are not followed.
 inside: ContextVar[tuple[Any, Any] | None] = ContextVar("zmsched_step", default=None)
-#: A job that starts tasks all day must not keep them all.
+#: At most this many branches are remembered, since a job may start tasks all day.
 _MOST_REMEMBERED = 100_000
 
 
 class Branch:
-    """One task. It is known by its parent, its function, and how many like it came before."""
+    """A handler's task, known by its parent, its function, and how many like it came before."""
 
-    #: Whether it or a descendant has made a call; and whether it has ended without an error.
+    #: Whether the task or a descendant has made a call, and whether it has ended without an error.
     has_called = has_returned = False
 
     def __init__(
         self, family: "Family", parent: "Branch | None", place: str, *, is_shuffled: bool = False
     ) -> None:
         self.family, self.parent, self._place = family, parent, place
-        #: Whether it, or an ancestor, starts at another place among its siblings in each run.
+        #: Whether the task, or an ancestor, starts at another place among its siblings in each run.
         self.is_shuffled: bool = is_shuffled or bool(parent and parent.is_shuffled)
         self.digest: int = crc32(place.encode(), parent.digest if parent else 0)
         self.started: Counter[str] = Counter()
-        #: By coroutine, the tasks that were started before `as_completed` asked for them.
+        #: The tasks that were started before `as_completed` asked for them, by their coroutines.
         self.ahead: dict[object, Task] = {}
 
     @cached_property
     def id(self) -> str:
-        """A stored format."""
+        """The branch's name in checkpoints. It is stored, so its formula must not change."""
         if self.parent is None:
             return ""
         return hashlib.sha256(f"{self.parent.id}/{self._place}".encode()).hexdigest()[:16]
@@ -74,7 +74,7 @@ class Family:
         self.main, self.root = main, Branch(self, None, str(job_id))
         self.root.note_call()
         self.live = {main: self.root}
-        #: Called with each task that has ended, before anything that awaits it.
+        #: Is called with each task that has ended, before anything that awaits the task.
         self.on_end: Callable[[Task], object] = lambda task: None
         self._by_id = {"": self.root}
         self._unindexed: deque[Branch] = deque(maxlen=_MOST_REMEMBERED)
@@ -104,7 +104,7 @@ class Family:
 
 
 class _BranchTask(Task):
-    """Has the same hash in every run, so the sets that `asyncio.wait` returns keep their order."""
+    """A task with the same hash in every run, so that `asyncio.wait`'s sets keep their order."""
 
     def __init__(self, coroutine: Any, branch: Branch, **options: Any) -> None:
         self._digest = branch.digest
@@ -119,18 +119,18 @@ class _BranchTask(Task):
         return self._digest
 
 
-#: The tasks of all running handlers. A handler's own is None until it needs a branch.
+#: The branch of each task of every running handler. A handler's own task gets one on demand.
 _branches: dict[Task, Branch | None] = {}
-#: By loop, the branch that its task factory is to make a task for.
+#: For each event loop, the branch whose task the loop's factory is about to make.
 _to_make: WeakKeyDictionary[Loop, Branch | None] = WeakKeyDictionary()
 
 
 def watch(loop: Loop, main: Task) -> None:
-    """Call it before the handler, which may start tasks ahead of its first call."""
+    """Follow the tasks that `main` starts. Call it before the handler, which may start some."""
     _branches[main] = None
     if loop not in _to_make:
         _to_make[loop] = None
-        # Other code may wrap or replace a task factory, so that alone could not count the tasks.
+        # `create_task` is wrapped too, since other code may wrap or replace our task factory.
         vars(loop)["create_task"] = partial(_start, loop, loop.create_task)
         loop.set_task_factory(loop.get_task_factory() or _make)
 
@@ -140,7 +140,7 @@ def keeps_its_order(task: Task) -> bool:
 
 
 def unwatch(main: Task) -> None:
-    """Forget the tasks that the handler has left behind too, which may live for good."""
+    """Forget a handler's task, and the tasks that it has left behind, which may live for good."""
     if root := _branches.pop(main):
         for task in root.family.live:
             _branches.pop(task, None)
@@ -154,7 +154,7 @@ def branch_of(task: Task | None) -> Branch | None:
 
 
 def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
-    """The loop's task factory. One that is set later, such as Sentry's, calls it in turn."""
+    """Make a task, as the loop's factory. A later factory, such as Sentry's, calls this one."""
     branch, _to_make[loop] = _to_make[loop], None
     if branch:
         return _BranchTask(coroutine, branch, loop=loop, **options)
@@ -162,7 +162,7 @@ def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
 
 
 def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **options: Any) -> Task:
-    """Stands in for the loop's own `create_task`."""
+    """Replace the loop's own `create_task`, and give each task of a handler a branch."""
     parent = None if inside.get() else branch_of(asyncio.current_task(loop))
     if parent is None:
         return create_task(coroutine, **options)
@@ -183,7 +183,7 @@ def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **optio
 
     if (given := internals.given_to_as_completed(sys._getframe(1))) is None:
         return start(coroutine)
-    # It asks for its tasks in the order of their addresses, which differs from run to run.
+    # `as_completed` asks in an order that differs in each run, so we start all in the given one.
     if coroutine not in parent.ahead:
         if not isinstance(given, Reversible) or coroutine not in [*given]:
             return start(coroutine, is_shuffled=True)

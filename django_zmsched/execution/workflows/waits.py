@@ -33,11 +33,11 @@ def at_the_database(run: Workflow, call: Call) -> Iterator[datetime]:
 
 class WaitAction(ABC):
     kind: str
-    #: The names of the events that end it.
+    #: The names of the events that end the wait.
     events: Sequence[str] = ()
 
     def carry_out(self, run: Workflow, call: Call) -> None:
-        """Finish it, or else unwind the handler."""
+        """Finish the wait if it is over, or else unwind the handler."""
         with at_the_database(run, call) as now:
             self.finish_if_over(run, call, now)
             if run.find(call) is None:
@@ -49,7 +49,7 @@ class WaitAction(ABC):
         run.write(call, Checkpoint(until=self._until(run, call, now), finished=False), now)
 
     def _until(self, run: Workflow, call: Call, now: datetime) -> datetime | None:
-        """The end is fixed when the wait is first reached."""
+        """Return when the wait ends. That time is fixed when a run first reaches the wait."""
         point = run.find(call)
         return point.until if point else self._first_until(now)
 
@@ -85,7 +85,7 @@ class Sleep(WaitAction):
 
 
 class Receive(WaitAction):
-    """Of the kind `any`, its answer has the event's name as well as its value."""
+    """A wait for an event. For `receive_any`, the answer has the event's name as well."""
 
     def __init__(self, kind: str, events: Sequence[str], timeout: timedelta | None) -> None:
         self.kind, self.events, self._timeout = kind, events, timeout
@@ -120,7 +120,7 @@ class Receive(WaitAction):
 
 
 class Children(WaitAction):
-    """Of the kind `call`, its answer is the result of its one child."""
+    """A wait for child jobs. For `call`, the answer is the one child's result and not a list."""
 
     def __init__(self, kind: str, jobs: Iterable[Prepared], return_exceptions: bool) -> None:
         self.kind, self._jobs, self._return_exceptions = kind, jobs, return_exceptions

@@ -61,15 +61,16 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for every probe would drown the log."""
+        """Log nothing, since a line for every probe would drown the log."""
 
 
 class _Server(socketserver.ThreadingTCPServer):
-    """Not an HTTPServer, which asks DNS for its own name before it listens."""
+    """A plain TCP server, since `HTTPServer` would ask DNS for its own name before it listens."""
 
     daemon_threads = True
     request_queue_size = 64
-    allow_reuse_address = sys.platform != "win32"  # There it would let two servers share a port.
+    # On Windows, two servers could then share a port.
+    allow_reuse_address = sys.platform != "win32"
 
     def __init__(self, host: str, port: int, probes: Probes) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""A meter's snapshot and the database's gauges, in Prometheus's text format."""
+"""Renders a meter's snapshot and the database's gauges in Prometheus's text format."""
 
 import threading
 from collections.abc import Iterator
@@ -26,10 +26,10 @@ with extras.required("prometheus", "/metrics"):
     )
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-#: How long a scrape waits for the database.
+#: A scrape waits this many seconds for the database.
 PATIENCE = 2.0
 
-#: By the meter's name for it: the metric's name, its help and its labels.
+#: Maps the meter's name for a series to the metric's name, its help text and its labels.
 _COUNTERS = {
     "jobs": ("attempts", "Claims on jobs that ended, by outcome.", ["name", "outcome"]),
     "runs": ("schedule_runs", "Runs of schedules that ended, by outcome.", ["name", "outcome"]),
@@ -56,7 +56,7 @@ _QUEUE_GAUGES = {
 
 
 class _Reader:
-    """One read at a time, in a thread, so that a silent database neither hangs nor piles up."""
+    """Reads the gauges in one thread at a time, so a silent database makes no scrapes pile up."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -107,7 +107,7 @@ class _Scrape:
         found = _reader.read()
         text = "Whether the database answered this scrape."
         yield GaugeMetricFamily("zmsched_database_up", text, found is not None)
-        # Left out when unknown, since a zero would read as good news.
+        # Unknown gauges are left out, since a zero would read as good news.
         for name, text in _GAUGES.items() if found else ():
             yield GaugeMetricFamily(f"zmsched_{name}", text, getattr(found, name))
         for name, text in _QUEUE_GAUGES.items() if found else ():

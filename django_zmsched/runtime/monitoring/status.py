@@ -7,17 +7,17 @@ from typing import Any, Self
 
 from ..meter import Meter
 
-#: Among `Status.unready`. While a process says this, its supervisor does not kill it.
+#: While a process has this among its `Status.unready`, its supervisor does not kill it.
 FINISHING = "it is finishing a job that must not be rerun"
 
 
 @dataclass(frozen=True)
 class Status:
-    #: Each way in which its work makes no progress.
+    #: Each way in which the process's work makes no progress.
     stalls: list[str] = field(default_factory=list)
-    #: Why it is not taking work, if it is not.
+    #: The reasons for which the process is not taking work, if any.
     unready: list[str] = field(default_factory=list)
-    #: It is finishing its work in order to be replaced.
+    #: Whether the process is finishing its work in order to be replaced.
     retiring: bool = False
     meter: dict[str, Any] = field(default_factory=lambda: Meter().snapshot())
 

@@ -1,1 +1,1 @@
-"""The far end of a relay. The near end is a part of the worker: `worker.publisher`."""
+"""The receiving end of a relay. The sending end is a part of the worker: `worker.publisher`."""

@@ -1,4 +1,4 @@
-"""The far end of a relay: a replica inside another system's worker, which claims when told to."""
+"""A replica inside another system's worker (the host), which claims the jobs that messages name."""
 
 import contextvars
 import math
@@ -31,12 +31,12 @@ class Delivery:
     job_id: str
     token: int
     claim: ClaimKey | None = None
-    #: Set when there is nothing to run, or when the result has been written.
+    #: Is set when there is nothing to run, or when the job's result has been written.
     over: threading.Event = field(default_factory=threading.Event)
 
 
 class Receiver(PipelineService):
-    """Handlers run in our slots: the host closes its own threads' connections as it sees fit."""
+    """Runs delivered jobs in slots of ours, since the host may close its threads' connections."""
 
     role = "receiver"
 
@@ -49,18 +49,18 @@ class Receiver(PipelineService):
         self.pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
 
     def run(self, job_id: str, token: int, name: str) -> None:
-        """Return when the job's result is stored, since the host may then end the process."""
+        """Run a message's job, and wait until its result is stored, as the host may then exit."""
         # A garbled message must fail here, since our loop would retry it for ever.
         delivery = Delivery(str(UUID(job_id)), int(token))
         if name not in self.jobs:
             logger.warning("Job %s %s is not in this worker's code, and will wait", name, job_id)
-        # Or our threads would keep the first message's trace and Sentry scope for good.
+        # Start in an empty context, or our threads would keep this trace and Sentry scope.
         contextvars.Context().run(self.start)
         self.deliveries.add(delivery)
         self.wake()
         try:
             self._wait(delivery)
-        except Exception:  # A host's soft time limit, raised in this thread by a signal handler.
+        except Exception:  # The host's soft time limit raises here, from a signal handler.
             execution = self._execution_of(delivery)
             if execution and execution.began and not execution.timed_out_at:
                 execution.timeout = round(time.monotonic() - execution.began, 1)
@@ -87,7 +87,7 @@ class Receiver(PipelineService):
             Duty("returning stray claims", pipeline.return_strays_if_due),
             Duty("picking jobs up", self._serve_deliveries),
         ]
-        # One loop for claims and results, since the host has many processes and each connects.
+        # Claims and results share one loop, since each of the host's many processes has to connect.
         self.loops = [self.heartbeat.new_loop("receiver", duties, wake=pipeline.wants_more)]
         self.heartbeat.join(self)
         self.heartbeat.start()
@@ -125,7 +125,7 @@ class Receiver(PipelineService):
         [crew] = pipeline.crews
         if len(crew.slots) <= len(crew.backlog.unfinished):
             crew.slots.add()
-        # The relay has put it through a limit. If our code differed, each would send it back.
+        # The sender has applied the job's limit. Refiling by other code could bounce it for ever.
         crew.offer(pipeline.accept(crew, [claim], refile=False))
         return math.inf
 
@@ -143,7 +143,7 @@ class Receiver(PipelineService):
         return {"fleet": True}
 
 
-#: By pid, since a forked child has none of its parent's threads.
+#: Receivers are kept by pid, since a forked child has none of its parent's threads.
 _receivers: dict[int, Receiver] = {}
 _lock = threading.Lock()
 
@@ -156,6 +156,6 @@ def of_this_process() -> Receiver:
 
 
 def leave() -> None:
-    """The host has done its own waiting by now, so what still runs is handed back at once."""
+    """Stop this process's receiver with no grace, since the host has done the waiting."""
     if receiver := _receivers.get(os.getpid()):
         stop([receiver], 0, hurry=True)

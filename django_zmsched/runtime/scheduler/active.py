@@ -15,16 +15,16 @@ from .firing import release
 
 
 class ActiveRuns:
-    """They belong to the scheduler's loop. The heartbeat's thread only renews them."""
+    """The runs that the scheduler's loop has started. The heartbeat only renews their leases."""
 
     def __init__(self, leases: LeaseStore) -> None:
         self._leases = leases
         self._runs: dict[str, ClusterExecution] = {}
         #: The outcome that each run's row has been given.
         self._written: dict[str, str] = {}
-        #: Until when each schedule whose lease was lost is left to the other replicas.
+        #: For each schedule whose lease was lost, until when it is left to the other replicas.
         self._suspended: dict[str, float] = {}
-        #: Keeps a renewal from following the release.
+        #: This lock keeps the heartbeat from renewing a lease that has just been released.
         self._releasing = threading.Lock()
 
     @property
@@ -35,20 +35,20 @@ class ActiveRuns:
         self._runs[run.name], self._written[run.name] = run, "running"
 
     def suspended(self) -> set[str]:
-        """The schedules that this replica must not fire, because it has lost their leases."""
+        """Return the schedules that this replica must not fire, since it has lost their leases."""
         now = clock.elapsed()
         self._suspended = {name: end for name, end in self._suspended.items() if end > now}
         return {*self._suspended, *(name for name, run in self._runs.items() if run.lost)}
 
     def record(self, replica: str, meter: Meter) -> bool:
-        """Write interruptions and ends. Returns whether all of them could be written."""
+        """Write the runs' interruptions and ends. Returns whether all could be written."""
         locked: list[ClusterExecution] = []
 
         def record_each(some: Collection[ClusterExecution]) -> None:
             locked.extend(run for run in some if not self._record(run, replica, meter))
 
         for _, error in faults.isolate(list(self._runs.values()), record_each):
-            raise error  # Only now that the others have had their turn.
+            raise error  # The first error is raised only after every run has had its turn.
         return not locked
 
     def _record(self, run: ClusterExecution, replica: str, meter: Meter) -> bool:
@@ -79,7 +79,7 @@ class ActiveRuns:
                 runs.lose(unknown, why, db.now())
 
     def abandon(self) -> None:
-        """At shutdown: end the runs that are left. Once that is recorded, their fences fail."""
+        """End the runs that a shutdown leaves. Once that is recorded, their fences fail."""
         for run in self._runs.values():
             if run.final is None:
                 if run.ended is None:
@@ -87,7 +87,7 @@ class ActiveRuns:
                 run.final = run.last_standing()
 
     def renew(self) -> float:
-        """Returns how soon to be called again."""
+        """Renew the leases and abort superseded runs. Returns the delay until the next call."""
         delays, failure = [math.inf], None
         for run in list(self._runs.values()):
             try:
@@ -95,7 +95,7 @@ class ActiveRuns:
                     if self._runs.get(run.name) is run and run.final is None:
                         delays.append(run.lease.renew_if_due())
             except Exception as error:
-                failure = error  # The others still get their turn.
+                failure = error  # The other runs still get their leases renewed.
         if failure:
             raise failure
         if running := {run.id: run for run in list(self._runs.values()) if run.ended is None}:

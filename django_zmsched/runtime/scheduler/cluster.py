@@ -25,7 +25,7 @@ from .pool import RunPool
 
 
 class ClusterSchedules:
-    """It belongs to the scheduler's loop."""
+    """Finds and fires the due cluster schedules. Only the scheduler's loop or a tick uses it."""
 
     def __init__(self, registry: Registry, leases: LeaseStore, pool: RunPool, lease: float) -> None:
         self.specs = {name: s for name, s in registry.schedules.items() if s.runs == CLUSTER}
@@ -33,11 +33,11 @@ class ClusterSchedules:
         self.lease_store_streak = Streak(lease)
         self._registry, self._leases, self._pool = registry, leases, pool
         self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
-        #: An injected clock may be advanced before the first look at the database.
+        #: The time is noted now, since a test's clock may be advanced before the first sync.
         self._first_seen = db.injected_now()
-        #: Fingerprints of due rows that other code defines.
+        #: The fingerprints of due schedules that another version of the code has defined.
         self._foreign: set[str] = set()
-        #: The next instant of each cron, by which we learn that another replica was quicker.
+        #: The next instant of each cron. If it passes with no run here, another replica had it.
         self._expected: dict[str, datetime] = {}
         #: The last instant of each schedule that was reported as `lease-not-held`.
         self._not_held: dict[str, datetime] = {}
@@ -60,7 +60,7 @@ class ClusterSchedules:
             if self.specs[name].definition.cron and self.specs[name].definition.enabled
         }
         self.active.close_unknown(heartbeat.name)
-        # While another definition holds, ours must take over soon after its replica has gone.
+        # While other code's definition holds, sync often, to take over soon after its replica goes.
         settled = len(in_force) == len(specs)
         self._next_sync = elapsed + (heartbeat.lease if settled else conf.settings().poll_interval)
         self.synced_among, self._first_seen = peers, None
@@ -83,7 +83,7 @@ class ClusterSchedules:
         return min(pause, (look - now).total_seconds()) if look else pause
 
     def fire_all(self, by: datetime, heartbeat: Heartbeat) -> None:
-        """Fire all that is due by that time, and leave its runs waiting in the pool."""
+        """Fire all that is due at the time `by`, and leave the runs waiting in the pool."""
         while self._fire(by, heartbeat):
             pass
         self._report_fired_elsewhere(by)
@@ -100,7 +100,7 @@ class ClusterSchedules:
             self._next_sync = min(self._next_sync, clock.elapsed() + 1)
         due = [each for each in due if each.fingerprint not in foreign]
         advanced = bool(foreign)
-        # Those that cannot move, for a lease or a run, must not hide the ones behind them.
+        # Schedules that wait for a lease or a run must not hide the due ones behind them.
         while due and not advanced:
             seen: set[str] = set()
             for fired in self._fire_despite_bad_rows(due, by, heartbeat):
@@ -132,7 +132,7 @@ class ClusterSchedules:
         except Exception as outage:
             # If the answer to a commit was lost, a sync must end the runs that it left behind.
             self._next_sync, failure = -math.inf, outage
-        yield from committed  # Their cursors have moved, so their runs must start.
+        yield from committed  # These firings have committed, so their runs must start.
         if failure:
             raise failure
 
@@ -162,7 +162,7 @@ class ClusterSchedules:
         return run
 
     def _is_news(self, skipped: Skipped) -> bool:
-        """An instant waits for its lease through many turns, and is reported in the first."""
+        """Whether to report a skip. An instant that waits for its lease is reported only once."""
         if skipped.reason != "lease-not-held":
             return True
         known = self._not_held.get(skipped.name) == skipped.scheduled_for

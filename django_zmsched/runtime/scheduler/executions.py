@@ -17,7 +17,7 @@ from .held_lease import HeldLease
 
 
 class Standing(NamedTuple):
-    """What is known of a run, in the words of its `Run` row."""
+    """A run's state so far, as the columns of its `Run` row would have it."""
 
     outcome: str = "running"
     error: str = ""
@@ -27,9 +27,9 @@ class Standing(NamedTuple):
 class ScheduleExecution(Execution):
     """A per-replica run, which nothing can supersede."""
 
-    #: Set once, when the run is over.
+    #: The run's last standing, which is set when the run is over.
     final: Standing | None = None
-    #: The monotonic time from which it has waited for a slot.
+    #: The monotonic time from which the run has waited for a slot.
     queued_at = 0.0
 
     def __init__(
@@ -73,7 +73,7 @@ class ScheduleExecution(Execution):
         return Standing()
 
     def last_standing(self) -> Standing:
-        """Given that the handler has ended, or is abandoned."""
+        """Return how the run is to be recorded, now that its handler has ended or is abandoned."""
         if self.interruption:
             outcome, error, _ = self.standing()
         elif self.signal.reason == "shutdown":
@@ -82,7 +82,7 @@ class ScheduleExecution(Execution):
             outcome, error = "failed", failure_of(self.error).traceback
         else:
             outcome, error = "done", ""
-        # Measured, since the database may be told much later.
+        # The end is worked out from the time taken, since the database may be told much later.
         took = clocks.elapsed(self._clock) - self._elapsed_at_start
         return Standing(outcome, error, self.started_at + timedelta(seconds=took))
 
@@ -95,7 +95,7 @@ class ClusterExecution(ScheduleExecution):
     lost = False
 
     def lose_lease(self, why: str) -> None:
-        """It matters only while the handler runs."""
+        """Interrupt the handler because the lease is lost, unless the handler has ended."""
         if self.ended is None and self.final is None:
             self.lost = True
             self.interrupt("lease-lost", LeaseLost(f"the lease of {self.name} was lost: {why}"))

@@ -29,10 +29,10 @@ from ...triggers.timing import Busy, Plan, Timing
 class Fired:
     """What a firing has done, and what is left to do once it has committed."""
 
-    #: The rows that it writes: those of runs and skips, and the jobs that it enqueues.
+    #: The rows that the firing writes: those of runs and skips, and the jobs that it enqueues.
     records: list[Run] = field(default_factory=list)
     jobs: list[tuple[Schedule, Run, Prepared]] = field(default_factory=list)
-    #: Runs to start here. Their leases are held.
+    #: The runs to start in this process, whose leases it now holds.
     starts: list[Run] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     #: The next instant of each schedule that was looked at.
@@ -90,15 +90,15 @@ class _Choice(NamedTuple):
     plan: Plan
     #: The instant to run, which is the present time if somebody has asked for a run.
     instant: datetime | None
-    #: Whether its last run or job is unfinished.
+    #: Whether the schedule's last run or job is unfinished.
     occupied: bool
 
 
 @db.transactional
 def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
-    """Lock those that are still due, take their leases or enqueue their jobs, and move them on."""
+    """Lock the schedules that are still due, start or enqueue their runs, and move them on."""
     fired = Fired()
-    # A few at a time when they start here, so that a crowd of them spreads over the replicas.
+    # Schedules that run here are taken a few at a time, so that many spread over the replicas.
     most = db.BATCH // 2 if all(each.job_name for each in due) else 25
     rows, now = cursors.take(due, by, most), db.now()
     last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
@@ -121,7 +121,7 @@ def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
         ids = inserts.insert_chunk([prepared for _, _, prepared in fired.jobs])
         for (row, run, _), id in zip(fired.jobs, ids, strict=True):
             row.last_job_id = run.job_id = UUID(id)
-            row.last_run_id = run.id if run.manual else None  # Only such a run is read again.
+            row.last_run_id = run.id if run.manual else None  # Only a manual run is read again.
     runs.record(fired.records)
     cursors.save(rows)
     return fired
@@ -135,7 +135,7 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     elif row.owed:
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
-        # It was waiting out a longer offset, and is late only from the end of that wait.
+        # The schedule was waiting out a longer offset, and is late only from the end of that.
         patient = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
         plan = patient.plan(turn.first, now, busy)
     else:
@@ -166,7 +166,7 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     arguments = payloads.decode(row.payload_json)
     if not isinstance(arguments, dict):
         raise ValueError("the payload must be a dict of arguments by name")
-    if not isinstance(arguments, payloads.Noted):  # So that they are not dumped a second time.
+    if not isinstance(arguments, payloads.Noted):  # `Noted` keeps them from being dumped twice.
         arguments = payloads.Noted(arguments, {})
     options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
     given: dict[str, Any] = {option: value for option, value in options.items() if value}
@@ -175,9 +175,9 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     try:
         prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
     except InvalidPayload:
-        # Newer code may have saved it. If no replica takes it, the job ends as invalid-payload.
+        # Newer code may accept the arguments. If none does, the job ends as invalid-payload.
         prepared = prepare(row.job_name, None, arguments, given | _place(row.job_name, spec or row))
-    # In UTC: in a zone, Python adds to the wall time, and forgets which of two it was.
+    # Add in UTC: in a zone, Python adds to the wall time, and confuses an hour that repeats.
     start = instant.astimezone(UTC) + turn.timing.offset
     prepared.due_at = min(turn.now, start)
     schedule = None if row.stored else row.name
@@ -191,8 +191,8 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
     here, held = row.name in firer.running, False
     if last and last.finished_at is None and not here:
         if firer.recovering:
-            return None  # Its replica may have died in the outage, and then no instant overlapped.
-        # Whoever gets the lease knows that the run has lost it, and ends it if no fence holds.
+            return None  # The run's replica may have died in the outage, so no overlap is certain.
+        # Whoever gets the lease knows that the last run lost it, and ends that if no fence holds.
         held, old = _acquire(firer, row.name, fired), runs.active().filter(pk=last.pk)
         if held and runs.lose(old, "its lease was taken over", now):
             last.outcome, last.finished_at = "lost", now
@@ -200,7 +200,7 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
     if here:
         busy = busy._replace(until=None) if busy else Busy(now, None)
     elif last and last.outcome == "lost" and last.finished_at:
-        busy = None  # Nobody knows when it ended, so no instant is skipped for its sake.
+        busy = None  # Nobody knows when a lost run ended, so no instant is skipped for it.
 
     choice = _choose(turn, busy)
     if choice.instant is None:
@@ -231,13 +231,13 @@ def _acquire(firer: Firer, name: str, fired: Fired) -> bool:
     except Error:
         raise
     except BaseException as error:
-        # A store that is down must not stop the schedules that need none.
+        # A lease store that is down must not stop the schedules that need no lease.
         fired.store_errors[name] = error
         return False
 
 
 def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
-    """Move the cursor, or else shorten the gap, and set when the schedule is next looked at."""
+    """Move the cursor, or shorten the turn's `gap`, and set when to look at the schedule next."""
     row, timing, now, gap = turn
     reached = choice.plan.next_at if choice else turn.first
     if choice:
@@ -249,12 +249,12 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
         cursors.aim(row, timing, reached)
         waits = row.job_name or (choice.occupied and row.every)
         if waits and row.fire_at and row.fire_at <= now:
-            # Its next instant waits for a run or a job to end, and is not overdue.
+            # The next instant waits for a run or a job to end, so it must not look overdue.
             row.fire_at = now + timedelta(seconds=0.1 if choice.instant else 1)
     elif gap:
         row.fire_at = reached + timing.offset
     if gap and not rewinding.shorten(gap, timing, reached):
-        row.fire_at = now  # For another gap, or else to wait for the cursor.
+        row.fire_at = now  # Look again at once, to find another gap or wait for the cursor.
 
 
 def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
@@ -269,7 +269,7 @@ def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
 
 
 def _break(row: Schedule, error: Exception) -> None:
-    """A stored definition that cannot be used stays broken until somebody saves it."""
+    """Mark an unusable stored schedule as broken until it is saved again. For others, raise."""
     if not row.stored:
         raise error
     row.error, row.fire_at, row.run_requested = str(error)[:1000], None, False

@@ -22,15 +22,15 @@ class HeldLease:
         asked_at: float,
         on_loss: Callable[[str], object],
     ) -> None:
-        """`asked_at` is a monotonic time from before the lease was asked for."""
+        """Start watching the lease. `asked_at` is a monotonic time from before it was asked for."""
         self._store, self._key, self._holder, self.seconds = store, key, holder, seconds
         self._on_loss, self._clock = on_loss, clocks.current()
-        #: By the scheduler's clock and by the host's, since the former may stand still.
+        #: The last renewal, by the scheduler's clock (which may stand still) and by the host's.
         self._renewed_at = clocks.elapsed(self._clock), asked_at
-        #: Taken by whoever finds the lease lost first: the watchdog, the heartbeat or a fence.
+        #: The first to find the lease lost takes this: the watchdog, the heartbeat or a fence.
         self._lost = threading.Lock()
         self._deadline: Alarm | None = None
-        # While one SQLite writer keeps us from renewing, it keeps the others from taking over too.
+        # SQLite needs no deadline: a writer that blocks our renewal blocks a takeover too.
         if not (isinstance(store, DatabaseLeaseStore) and db.vendor().has_one_writer):
             self._deadline = Alarm(seconds, lambda: self.lose("it could not be renewed in time"))
             self._deadline.restart(spent=time.monotonic() - asked_at)
@@ -45,7 +45,7 @@ class HeldLease:
             self._on_loss(why)
 
     def renew_if_due(self) -> float:
-        """Returns how long until the next renewal."""
+        """Renew the lease once a third of it has passed. Returns the delay until the next time."""
         asked_at = clocks.elapsed(self._clock), time.monotonic()
         age = max(now - then for now, then in zip(asked_at, self._renewed_at, strict=True))
         if age < self.seconds / 3:

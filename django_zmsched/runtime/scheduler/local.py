@@ -17,13 +17,14 @@ class LocalSchedules:
     def __init__(self, specs: Iterable[ScheduleSpec], now: datetime, pool: RunPool) -> None:
         self._next_at = {spec: spec.timing.after(now) for spec in specs}
         self._last: dict[ScheduleSpec, ScheduleExecution] = {}
-        #: So that a clock which is set back does not repeat them.
+        #: The instants that fired last, so that a clock which is set back does not repeat them.
         self._fired = {spec: deque[datetime](maxlen=1000) for spec in self._next_at}
         self._pool, self._last_look = pool, now
 
     def fire(self, now: datetime, due_by: datetime) -> None:
         """Give the pool the runs that are due, and the instants that get none."""
-        if now < self._last_look - _SET_BACK:  # Or they would be silent until the clock caught up.
+        # After a large step back, start over, or nothing would fire until the clock caught up.
+        if now < self._last_look - _SET_BACK:
             self._next_at = {spec: spec.timing.after(now) for spec in self._next_at}
         self._last_look = now
         for spec, next_at in self._next_at.items():
@@ -43,6 +44,6 @@ class LocalSchedules:
                 self._pool.add(run)
 
     def next_look(self, after: datetime) -> datetime | None:
-        """What is due already waits for its run to end, which wakes the loop."""
+        """Return the next future instant. An overdue one waits for a run's end to wake us."""
         looks = (next_at + spec.timing.offset for spec, next_at in self._next_at.items())
         return min((look for look in looks if look > after), default=None)

@@ -17,32 +17,32 @@ from ...execution.runners.slots import Slots
 from ..meter import Meter
 from .executions import ScheduleExecution
 
-#: Runs at a time, unless CONCURRENCY is higher. Each may hold a connection, so others wait.
+#: At most this many runs go at once, unless CONCURRENCY is higher. Each may hold a connection.
 AT_A_TIME = 16
 
 
 class RunPool:
-    """Its slots' threads end, and close their connections, when no run waits."""
+    """The slots for schedules' runs. Their threads end, and disconnect, when no run waits."""
 
     def __init__(
         self, clock: Clock, lease: float, observers: Observers, meter: Meter, named: Collection[str]
     ) -> None:
-        """`named` has the schedules of the code, which the metrics may name."""
+        """Make the slots. `named` has the code's schedules, which alone the metrics may name."""
         self._observers, self._lease, self.meter, self._named = observers, lease, meter, named
         self._size = max(AT_A_TIME, conf.settings().concurrency)
         self._slots = Slots(self, self._work, clock, lease, "schedule")
         self._slots.add(self._size)
         self._slots.threads.keep_none()
-        #: Set when a run has been interrupted or has ended.
+        #: Is set when a run has been interrupted or has ended.
         self.changed = threading.Event()
-        #: How many runs it has been given.
+        #: How many runs the pool has been given.
         self.added = 0
         self._lock = threading.Lock()
         self._unfinished: set[ScheduleExecution] = set()
         self._waiting: deque[ScheduleExecution] = deque()
 
     def add(self, run: ScheduleExecution) -> None:
-        """The run waits until one of the next two methods is called."""
+        """Queue a run until `start_waiting` or `run_waiting_inline` is called."""
         with self._lock:
             self._unfinished.add(run)
             run.queued_at, self.added = time.monotonic(), self.added + 1
@@ -75,7 +75,7 @@ class RunPool:
             runner.clean_up(run)
         run.await_report()
         if run.began is None and not (run.signal.aborted or run.final):
-            with self._lock:  # Its slot had no connection for it. A run has no second attempt.
+            with self._lock:  # The slot had no connection. Queue the run again, as it has no retry.
                 self._waiting.appendleft(run)
             return
         standing = run.final or run.last_standing()

@@ -50,12 +50,12 @@ class SchedulerService(Service):
         specs = [each for each in registry.schedules.values() if each.definition.enabled]
         _check(specs, leases)
         self._local_specs = [each for each in specs if each.runs != CLUSTER]
-        # Two pools, so that runs which wait for the database cannot hold up the per-replica ones.
+        # There are two pools, so that runs which wait for the database delay no per-replica run.
         self._local_pool, self._cluster_pool = self._pools = [
             RunPool(self.clock, self.lease, observers, self.heartbeat.meter, registry.schedules)
             for _ in range(2)
         ]
-        #: Held by a loop's turn, and by a `tick()`, which does the same from another thread.
+        #: Each loop holds its lock during a turn, and so does `tick()` in another thread.
         self._local_turn, self._cluster_turn = threading.Lock(), threading.Lock()
         with self.in_callers_thread():
             self._local = LocalSchedules(self._local_specs, _now(), self._local_pool)
@@ -91,7 +91,7 @@ class SchedulerService(Service):
                 self._local.fire(now, now)
             self._local_pool.start_waiting()
             look = self._local.next_look(now)
-        # Not for long, since the host's clock may be set meanwhile.
+        # Sleep for five seconds at most, since the host's clock may be set meanwhile.
         return min(5, (look - _now()).total_seconds()) if look else 5
 
     def _record(self, cluster: ClusterSchedules) -> float:
@@ -118,7 +118,7 @@ class SchedulerService(Service):
         """Fire what is due now, and wait for the runs that this starts."""
         with self.in_callers_thread():
             local_by, cluster_by, added = _now(), None, None
-            # Again while runs start, for a schedule that is catching up.
+            # Repeat for as long as runs start, since a schedule may be catching up.
             while self.stopping is None and added != (added := [p.added for p in self._pools]):
                 earlier = set(self.running())
                 try:
@@ -187,7 +187,7 @@ class SchedulerService(Service):
     def serves(self) -> dict[str, Any]:
         specs = self.cluster.specs.values() if self.cluster else ()
         return {
-            # With aliases, so that older code stops defining a schedule under its old name.
+            # Aliases are listed too, so that older code stops defining a schedule by its old name.
             "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
             "local": {spec.name: str(spec.timing) for spec in self._local_specs},
         }

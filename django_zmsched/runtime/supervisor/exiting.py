@@ -15,7 +15,7 @@ from ...common.logs import logger
 
 
 def at_once(code: int) -> NoReturn:
-    """For when handlers still run. Their jobs are handed back, so their work must not go on."""
+    """Exit now, since handlers still run whose jobs were handed back, and must not go on."""
     for child in multiprocessing.active_children():
         child.kill()
     with suppress(Exception):
@@ -25,7 +25,7 @@ def at_once(code: int) -> NoReturn:
 
 
 def within(seconds: float, code: int) -> None:
-    """Let Python exit as usual, with its exit hooks, unless it is still waiting by then."""
+    """Let Python exit as usual, with its exit hooks, but force it if it waits past `seconds`."""
 
     # Exit hooks run after the threads have been joined, and the last one registered runs first.
     atexit.register((threads_joined := threading.Event()).set)

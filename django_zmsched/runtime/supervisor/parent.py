@@ -15,7 +15,7 @@ from ..monitoring.status import FINISHING, Status
 from ..service import LAST_WRITES, LINGER
 from .stop_requests import HURRY, STOP, StopRequests
 
-#: Set for a child, to the file in which it reports.
+#: This environment variable names the file in which a child reports its status.
 REPORT_TO = "ZMSCHED_REPORT_TO"
 #: A child's exit status when it has ended in order to be replaced.
 RECYCLED = 75
@@ -49,12 +49,12 @@ class Supervised:
                 self._written, self._heard = written, time.monotonic()
 
     def silent(self) -> bool:
-        """As when a handler is stuck in C and holds the GIL: no thread of the child can act."""
+        """Whether the child has stopped reporting, as when a handler is stuck in C with the GIL."""
         limit = max(conf.settings().lease, 2) + conf.settings().grace
         return time.monotonic() - self._heard > (limit if self._written else _START_UP)
 
     def reporting_error(self) -> OSError | None:
-        """If we cannot write a report either, the child's silence proves nothing."""
+        """Try to write a report, and return any error. After one, silence proves nothing."""
         try:
             Status().write(self._report.with_name("probe.json"))
         except OSError as error:
@@ -80,13 +80,13 @@ class Supervisor:
         burst: bool,
         kill_after: float,
     ) -> None:
-        """`kill_after` is the longest that an isolated job may take to unwind."""
+        """Prepare `size` children. `kill_after` is the longest that an isolated job may unwind."""
         self._kill_after = kill_after
         self._command, self._size, self._requests, self._burst = command, size, requests, burst
         self._children: list[Supervised] = []
-        #: What the children that have gone had counted, so that no counter goes back.
+        #: The counts of the children that have ended, which are kept so that no counter goes back.
         self._departed = Meter()
-        #: Held while a child's counts move there, or a scrape would see them twice or not at all.
+        #: This lock keeps a scrape from seeing an ended child's counts twice, or not at all.
         self._departing = threading.Lock()
         self._spawned = self._failures = 0
         self._not_before = 0.0
@@ -158,7 +158,7 @@ class Supervisor:
             self._check_children()
 
     def status(self) -> Status:
-        """A failed probe restarts all the children, so it fails only if all of them would."""
+        """Sum up the children. A probe fails only if it would for all, since that restarts all."""
         with self._departing:
             children = [child.status for child in list(self._children)]
             meter, departed = Meter(), self._departed.snapshot()

@@ -26,23 +26,23 @@ class Process:
     scheduler: SchedulerService | None
     worker: WorkerService | None
     requests: StopRequests
-    #: Raises if the process must not go on.
+    #: This function is called regularly, and raises if the process must not go on.
     verify: Callable[[], object]
     burst: bool = False
     reload: bool = False
     max_memory: int | None = None
-    #: Where a supervised process reports.
+    #: The file in which a supervised process reports its status.
     report_to: Path | None = None
 
     def __post_init__(self) -> None:
-        #: In the order of stopping.
+        #: The services, in the order in which they stop.
         self._services: list[Service] = [each for each in (self.scheduler, self.worker) if each]
         self._grace = self._services[0].grace
         if self.worker and self.scheduler:
             share_heartbeat(self.worker, self.scheduler)
         self._retiring = self._code_changed = self._burst_over = False
         self._burst_error: BaseException | None = None
-        #: Whether it ended in order to be replaced.
+        #: Whether the process ended in order to be replaced.
         self.recycled = False
 
     def run(self) -> None:
@@ -91,7 +91,7 @@ class Process:
             self._report()
             self.requests.wait(0.25)
             thread.join(0.01)
-            # A retirement waits for its jobs without limit, until there is a reason not to.
+            # A process that retires may wait for its jobs without limit, until a signal or a hang.
             pressed = self.requests.stop or self._hang()
             shorter = 0 if self.requests.hurry else self._grace if pressed else grace
             if shorter < grace or self.requests.hurry > hurried:
@@ -138,7 +138,7 @@ class Process:
             return hang, self._grace
         if self.worker and self.worker.exhausted():
             return f"it has started {self.worker.max_jobs:,} jobs", math.inf
-        # Not before it has done something, or too low a bound would restart it for ever.
+        # Memory counts only after the first job, or too low a limit would restart us for ever.
         worked = not self.worker or self.worker.started()
         if self.max_memory and worked and (used := peak_megabytes()) > self.max_memory:
             return f"it has used {used:,.0f} MB", math.inf
@@ -160,7 +160,7 @@ class Process:
 
     def _report(self) -> None:
         if self.report_to:
-            with suppress(OSError):  # The supervisor says why, unless it has gone.
+            with suppress(OSError):  # The supervisor logs why no report can be written.
                 self.status().write(self.report_to)
 
     def aborted_handlers(self) -> bool:
@@ -171,7 +171,7 @@ class Process:
 
 
 def peak_megabytes() -> float:
-    import resource  # Not on Windows.
+    import resource  # Windows has no such module.
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / 2**20 if sys.platform == "darwin" else peak / 2**10

@@ -10,12 +10,12 @@ from ...common import processes, threads
 
 
 class StopRequests:
-    """`stop` asks for a graceful end, and `hurry` for one without the wait."""
+    """Holds what was requested: `stop` is a graceful end, and `hurry` one without the wait."""
 
     def __init__(self) -> None:
         self.stop = self.hurry = False
         self._signalled = False
-        # The one way to wake a thread that is safe to use from a signal handler.
+        # A SimpleQueue is the one way to wake a thread that is safe in a signal handler.
         self._wake: SimpleQueue[None] = SimpleQueue()
 
     def wait(self, seconds: float) -> None:
@@ -34,9 +34,9 @@ class StopRequests:
         self.wake()
 
     def from_supervisor(self) -> None:
-        """By a pipe and not by signals, so that its death is heard, and on Windows too.
+        """Listen for the supervisor's requests on a pipe, whose end also reveals its death.
 
-        Nor can its request be mistaken for a second SIGTERM, where all processes are sent one.
+        Unlike a signal, a pipe works on Windows, and is never mistaken for a second SIGTERM.
         """
         pipe = processes.take_stdin()
 

@@ -1,4 +1,4 @@
-"""The jobs that a crew has claimed, from then until the writer has their transitions."""
+"""Holds a crew's jobs from their claim until the writer has their transitions."""
 
 import math
 import threading
@@ -30,19 +30,19 @@ class Backlog:
         self.unfinished: set[JobExecution] = set()
         self.closed = False
         self._waiting: deque[JobExecution] = deque()
-        #: The last job of each claim. When that has started, so have the others.
+        #: The last job of each `put`. Once that job has started, so have those before it.
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
         #: The last job that has to be stored before the next claim, and when it was passed on.
         self._goes_first: tuple[ClaimKey, float] | None = None
 
-    # For the slots.
+    # The slots call the following methods.
 
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
     def take(self) -> JobExecution | None:
         while job := self._next():
-            # After a freeze, the job may long have been given to another replica.
+            # A job that has waited this long, as in a freeze, may be another replica's by now.
             if not self.closed and time.monotonic() - job.offered_at < START_WITHIN:
                 return job
             self._hand_back(job)
@@ -60,7 +60,7 @@ class Backlog:
     def pass_on(self, job: JobExecution, transition: Transition) -> None:
         """Give the writer a job's transition, and let go of the job."""
         self._writer.submit(transition)
-        # When a pool's child ends, its library may enqueue a report, which should get the slot.
+        # When its child dies, Celery may enqueue an error callback, which should get the slot next.
         lost_child = job.handler.adapter.pool and job.outcome.kind in ("died", "timed-out")
         if job.began is None or lost_child:
             self._goes_first = job.claim.key, time.monotonic()
@@ -68,11 +68,11 @@ class Backlog:
             self._intake.note_end(job.began, job.ended)
         self.unfinished.discard(job)
         if job.claim.limit_key and not self._waiting:
-            self._writer.hurry.set()  # The slot's next job may be held until this one is stored.
+            self._writer.hurry.set()  # A limit may hold the next job until this one is stored.
         if self._intake.wants_turn(len(self.unfinished)) and not self._wake_claimer.is_set():
             self._wake_claimer.set()
 
-    # For the claiming thread.
+    # The claiming thread calls the following methods.
 
     def put(self, jobs: list[JobExecution]) -> None:
         self._intake.note_offer(len(jobs), len(self.unfinished), now := time.monotonic())
@@ -83,7 +83,7 @@ class Backlog:
         self._last_offered.extend(jobs[-1:])
 
     def hand_back_overdue(self) -> float:
-        """Hand back all that waits, if any has waited too long. Returns when to look again."""
+        """Hand back all waiting jobs if one is overdue. Returns the delay until the next look."""
         offered = self._last_offered
         while offered and (offered[0].began or offered[0] not in self.unfinished):
             offered.popleft()
@@ -101,16 +101,14 @@ class Backlog:
         if self._goes_first is None:
             return False
         key, at = self._goes_first
-        # Not for long, since a row that somebody has locked must not hold up the others.
+        # The claimer waits only briefly, since a locked row must not hold up the other jobs.
         return time.monotonic() - at < START_WITHIN and key in self._writer.unwritten()
 
     def forget_dropped(self, in_slots: Collection[Execution], looked_at: float) -> None:
-        """A thread that died may have taken a job and not got as far as putting it in its slot."""
+        """Forget jobs that are neither waiting nor in a slot, as when a thread died taking one."""
         for job in self.unfinished.difference(in_slots):
             if looked_at - job.offered_at > 2 * START_WITHIN and not self._waiting:
                 self.unfinished.discard(job)
-
-    # For any thread.
 
     def hand_back_waiting(self) -> None:
         while job := self._next():

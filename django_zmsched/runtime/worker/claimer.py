@@ -20,7 +20,7 @@ from .publisher import Publisher
 
 
 class Claimer:
-    """It works in the claiming thread. Other threads only `announce` and read."""
+    """Claims jobs in the claiming thread. Other threads only call `announce`, and read."""
 
     def __init__(
         self,
@@ -33,16 +33,16 @@ class Claimer:
     ) -> None:
         self._pipeline, self._crew, self._backlog = pipeline, crew, crew.backlog
         self._queues, self._publishers, self._max_jobs = queues, publishers, max_jobs
-        #: How many jobs it has claimed, whatever became of them.
+        #: How many jobs have been claimed, whatever became of them.
         self.claimed = 0
-        #: When the last turn began that held nothing and found nothing.
+        #: The start of the last turn in which the worker held no job and found none to claim.
         self.idle_at = -math.inf
         self.watch = StartWatch(crew.slots, pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
 
     def announce(self, only_ready: bool) -> None:
-        """Tell it that there may be work."""
+        """Wake the claimer for new work, and housekeeping too unless all of that work is ready."""
         self._announced = True
         self._pipeline.wants_more.set()
         if not only_ready:
@@ -78,9 +78,9 @@ class Claimer:
         intake, paused_for = self._crew.intake, self._pipeline.children.paused_for()
         yield paused_for
         if self._crew.slots.resting:
-            yield 0.25  # Nothing wakes us when a slot has rested.
+            yield 0.25  # Nothing wakes us when a slot that lacked a connection resumes.
         room = self._room()
-        # While no child can be started, isolated jobs are left, so we have to ask what is ready.
+        # The quick claim cannot leave out isolated jobs, as it must while no child can be started.
         if announced and room and intake.is_caught_up and paused_for == math.inf:
             room -= self._claim_arrivals(room)
             if intake.is_caught_up and not (intake.caps or self._publishers):
@@ -102,7 +102,7 @@ class Claimer:
         """Return how many more jobs the slots may get before `max_jobs` could be passed."""
         if self._max_jobs == math.inf:
             return math.inf
-        # In this order, a job that starts in between counts twice, which is the safe side.
+        # Waiting jobs are counted first, so one that starts meanwhile counts twice, which is safe.
         waiting = sum(not each.began for each in self._pipeline.unfinished())
         waiting += len(self._pipeline.quarantine.suspects)
         return max(0, self._max_jobs - waiting - self._pipeline.started())
@@ -182,7 +182,7 @@ class StartWatch:
 
     def __init__(self, slots: Slots, lease: float) -> None:
         self._slots, self._streak, self._started = slots, Streak(lease), 0
-        #: Jobs that cannot be claimed, and those of them that other jobs have got past since.
+        #: The jobs that cannot be claimed, and those of them that later claims have got past.
         self._blocking: set[UUID] = set()
         self._passed: set[UUID] = set()
 
@@ -201,7 +201,7 @@ class StartWatch:
             self._streak.ended()
 
     def note_offer(self) -> None:
-        """Count it as a failure until a job starts, which shows whatever keeps jobs from that."""
+        """Count an offer as a failure until a job starts, whatever it is that stops the slots."""
         self._look_at_slots()
         self._streak.failed("the slots do not start them")
 

@@ -1,4 +1,4 @@
-"""Which jobs share slots. Tasks that another library declares keep to its worker's size."""
+"""Divides a worker's jobs among crews of slots. Celery's tasks get as many as its worker had."""
 
 import threading
 import time
@@ -30,7 +30,7 @@ class Share(NamedTuple):
 
 
 def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
-    """Divide the jobs, with ordinary ones first. A `concurrency` is for all of them together."""
+    """Divide the jobs into shares, ordinary ones first. With a `concurrency`, all are one share."""
     if concurrency or not jobs:
         return [Share(jobs, concurrency or conf.settings().concurrency)]
     by_pool: dict[WorkerPool | None, dict[str, JobSpec]] = defaultdict(dict, {None: {}})

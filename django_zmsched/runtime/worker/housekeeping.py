@@ -18,32 +18,32 @@ from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
 from .pipeline import Pipeline
 
-#: While wake-ups keep coming, seconds from one turn to the next.
+#: The least number of seconds between turns, however often the loop is woken.
 SPACING = 0.01
 #: A task that has found nothing rests this many times as long as it took.
 _REST = 5
-#: The longest that a limit with many keys waits for the jobs that it let through to be claimed.
+#: The most seconds that a limit with many keys waits for its admitted jobs to be claimed.
 _CROWDED_REST = 0.5
 _ADMITTING = "admitting limited jobs"
 
 
 class _Task(NamedTuple):
     due_at: Callable[[sweeps.Agenda], datetime | None]
-    #: Takes the database's time, and returns how many things it changed.
+    #: Does the task at the given database time, and returns how many things it changed.
     do: Callable[[datetime], int]
 
 
 class Housekeeping:
-    """Each task that is due does one bounded batch a turn, so none can hold up another for long."""
+    """Does the tasks that are due, one bounded batch of each a turn, so none holds up another."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
         self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
         self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
-        #: When the last turn began that left nothing to do.
+        #: The start of the last turn that left nothing to do.
         self.idle_at = -math.inf
-        #: Set once every task has had a turn, whatever came of it.
+        #: Whether every task has had a first turn, successful or not.
         self.has_begun = False
         self._tasks = {
             "reviewing limits": _Task(self._review_at, self._review_limits),
@@ -60,7 +60,7 @@ class Housekeeping:
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
-        #: By name, the limits that have more keys to check than one turn does, and since when.
+        #: Maps each limit that has more keys than one turn can check to when that was last seen.
         self._crowded: dict[str, float] = {}
         self._looked_at = self._next_review = self._next_page = -math.inf
         self._page_below: UUID | None = None
@@ -74,7 +74,7 @@ class Housekeeping:
         ]
 
     def do_all(self) -> bool:
-        """One turn in the calling thread. Returns whether it changed anything."""
+        """Do one turn in the calling thread. Returns whether it changed anything."""
         self._read_agenda()
         changed = [self._tasks[name].do(now) for name, now in self._due.items()]
         return any(changed) or bool(self._crowded)
@@ -87,7 +87,8 @@ class Housekeeping:
         self._looked_at = began
         if _ADMITTING not in self._due:
             self._crowded.clear()
-        listeners = self._pipeline.writer.listeners  # Any result may complete a batch.
+        # While a batch is open, any result may close it.
+        listeners = self._pipeline.writer.listeners
         if agenda.open_batch:
             listeners.add(self.wake)
         else:
@@ -122,19 +123,19 @@ class Housekeeping:
     def _review_limits(self, now: datetime) -> int:
         released = redeploys.review(self._limit_of)
         self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
-        return 1  # It may have asked for admissions, so the agenda has to be read again.
+        return 1  # The review may have asked for admissions, so have the agenda read again.
 
     def _next_page_at(self, agenda: sweeps.Agenda) -> datetime | None:
         return agenda.now if agenda.open_batch and clock.elapsed() >= self._next_page else None
 
     def _notice_batches(self, now: datetime) -> int:
-        """Look at a page of the open batches each poll, or at once while that finds some."""
+        """Look for stuck batches, one page each poll, or page after page while some are found."""
         found, self._page_below = batches.notice_unlinked(now, self._page_below)
         self._next_page = clock.elapsed() + (0 if found else conf.settings().poll_interval)
         return found
 
     def _admit(self, now: datetime) -> int:
-        """A crowded limit keeps pace with the claims, or its jobs would line up ahead of others."""
+        """Admit limited jobs. A limit with many keys waits for claims, so as not to hog them."""
         since = max(self._pipeline.crews[0].intake.caught_up_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
         checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)

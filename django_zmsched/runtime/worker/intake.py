@@ -6,43 +6,43 @@ It starts no thread, and reads neither the database nor a clock: callers tell it
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-#: A crew claims ahead this many seconds of work at its measured pace, and at most so many jobs.
+#: A crew claims `AHEAD` seconds of work in advance at its measured pace, up to `MOST_AHEAD` jobs.
 AHEAD, MOST_AHEAD = 0.1, 3000
 #: From one claim to the next, the pace grows by this factor at most.
 _QUICKEST_GROWTH = 8
-#: With many queues, each still gets this part of what is claimed ahead, and the others wait for a
-#: later turn. A statement for every few jobs would cost more than the jobs do.
+#: With many queues, each one served gets at least this part of the jobs claimed ahead, and the rest
+#: wait for a later turn. A statement for every few jobs would cost more than the jobs do.
 _LEAST_SHARE = 0.3
-#: But all have had a turn before this many times what is claimed ahead has run.
+#: Every queue gets a turn before the crew has run this many times the jobs that it claims ahead.
 _LONGEST_ROUND = 6
-#: With room for this many, jobs are about as quick to run as to claim.
+#: Room for this many jobs is claimed in two halves, as they are as quick to run as to claim.
 _HALVED_FROM = 1000
 
 
 class Intake:
-    """The slots call `note_end` and `wants_turn`, without a lock. The rest is the claimer's."""
+    """Paces one crew's claims. The slots call only `note_end` and `wants_turn`, without a lock."""
 
     def __init__(
         self, slots: int, caps: Mapping[str, int], now: float, *, claims_ahead: bool = True
     ) -> None:
-        """`caps` has the queues that have a `concurrency` of their own."""
+        """Start with no pace. `caps` maps each queue that has its own `concurrency` to that."""
         self.caps, self._slots, self._most_ahead = caps, slots, MOST_AHEAD * claims_ahead
         #: Whether the last claim left no job that the crew could take.
         self.is_caught_up = False
-        #: When that was last so.
+        #: The last time at which `is_caught_up` was true.
         self.caught_up_at = -math.inf
         #: For each queue that has work, how many jobs fewer it has had than the one with the most.
         self._behind: dict[str, int] = {}
         #: How many claims in a row got nothing, because the ready rows were locked.
         self._misses = 0
         self._ahead = self._low_water = 0
-        #: Whether jobs may be waiting for room, and whether any end makes room for one of them.
+        #: Whether jobs may be waiting for room, and whether each job's end should wake the claimer.
         self._has_work_left = self._needs_every_end = True
         #: Whether a queue filled its share in this turn, and when to look again if none did.
         self._has_more, self._pause = False, math.inf
         #: How many quick jobs end in `AHEAD` seconds, as a moving average.
         self._pace, self._paced_at = 0.0, now
-        #: A count that is lost between two slots only makes a claim smaller.
+        #: Slots count quick jobs here with no lock. A lost count only makes a claim smaller.
         self._quick = self._quick_seen = 0
         self._last_end = self._offered_at = -math.inf
         self._offered = 0
@@ -53,19 +53,19 @@ class Intake:
             self._quick += 1
 
     def wants_turn(self, held: int) -> bool:
-        """Whether the claimer should wake, now that the crew has only so many unfinished jobs."""
+        """Whether the claimer should wake, now that the crew has only `held` unfinished jobs."""
         return self._needs_every_end or (self._has_work_left and held <= self._low_water)
 
     def note_offer(self, count: int, held: int, now: float) -> None:
-        """The crew gets `count` more jobs, beside the `held` ones that it still has."""
-        # While slots wait for a slow claim, the measured pace is the claim's and not theirs.
+        """Note that the crew gets `count` more jobs, beside the `held` ones that it still has."""
+        # Slots that ran dry were waiting for a claim, so judge their pace by the last offer alone.
         if not held and self._last_end > self._offered_at:
             fits = self._offered * AHEAD / (self._last_end - self._offered_at)
             self._pace = max(self._pace, min(fits / 2, _QUICKEST_GROWTH * self._offered))
         self._offered, self._offered_at = count, now
 
     def note_overdue(self) -> None:
-        """Jobs have waited too long for a slot, so the pace has dropped."""
+        """Forget the pace, since jobs have waited too long for a slot."""
         self._pace = self._offered = 0
 
     def room(self, held: Callable[[], int], now: float, resting: int = 0) -> int:
@@ -75,7 +75,7 @@ class Intake:
         """
         self._ahead = min(self._pace_at(now), self._most_ahead)
         full = self._slots - resting + self._ahead
-        # These are set before the count, so that a job which ends meanwhile wakes the claimer.
+        # The marks are set before jobs are counted, so that one ending meanwhile wakes the claimer.
         self._low_water = full - 1 - self._ahead // 2
         self._has_work_left, self._needs_every_end = True, False
         self._has_more, self._pause = False, math.inf
@@ -92,10 +92,10 @@ class Intake:
         return int(self._pace)
 
     def note_arrivals(self, now: float, *, were_all: bool) -> None:
-        """A claim has taken the newest jobs of any queue, without asking which have work."""
+        """Note a claim of new jobs from all queues at once. `were_all` says that it left none."""
         self._note_caught_up(were_all, now)
         self._has_work_left = not were_all
-        self._pause = 0.05  # That claim cannot tell whether it has passed over a locked job.
+        self._pause = 0.05  # Look again soon, since that claim may have skipped a locked job.
 
     def portions(self, room: int) -> Iterator[int]:
         """Yield the parts of the room, each to be shared out and offered before the next.
@@ -131,7 +131,7 @@ class Intake:
                 share = min(share, self.caps[queue] - held.get(queue, 0))
             if share > 0:
                 taken = claim(queue, share)
-                behind[queue] = behind.pop(queue) - taken  # Among equals it now goes last.
+                behind[queue] = behind.pop(queue) - taken  # The queue now goes last among equals.
                 left, self._has_more = left - taken, self._has_more or taken == share
                 self._misses = 0 if taken else self._misses + 1
         # A queue that had little to take may not save up for more than one full claim.

@@ -1,4 +1,4 @@
-"""Wakes a worker when PostgreSQL says that a job has come. It is never needed, only quicker."""
+"""Wakes a worker when PostgreSQL announces a job. Polling would find the job too, but later."""
 
 import math
 import time
@@ -11,8 +11,8 @@ from ...store import db, wakeups
 from ...store.vendors import postgres_calls
 from ...store.vendors.state import state_of
 
-#: While notifications keep coming, the rest after each grows to this, and a claim takes several
-#: jobs. They keep coming if they are no further apart, on average, than `_BUSY`.
+#: The rest after a notification grows to `_LONGEST_REST`, so that one claim takes several jobs,
+#: while notifications come less than `_BUSY` seconds apart on average.
 _LONGEST_REST, _BUSY = 0.02, 0.015
 
 
@@ -24,7 +24,7 @@ class Listener:
         self._behind_pooler = False
         self._heard: set[bool] = set()
         self._rest = wakeups.QUIET
-        #: How far the time of recent notifications, at `_BUSY` seconds each, reaches.
+        #: Each notification moves this time on by `_BUSY`. Far ahead of now, it shows a busy queue.
         self._busy_until = -math.inf
 
     def poll(self) -> float:
@@ -41,13 +41,13 @@ class Listener:
             self._behind_pooler = True
             connection.close()
             return math.inf
-        # Repeated, which also shows whether the connection is still there.
+        # LISTEN is repeated now and then, which shows whether the connection still works.
         if compat.driver(connection) is not self._listening_on or time.monotonic() > self._renew_at:
             db.execute(f"LISTEN {wakeups.CHANNEL}")
             self._listening_on = compat.driver(connection)
             self._renew_at = time.monotonic() + self._lease / 2
-            self._announce(False)  # Something may have come while nobody listened.
-        # A sender says nothing of what follows within `QUIET`, so each notification counts twice.
+            self._announce(False)  # A job may have come while nobody listened.
+        # A sender announces nothing for `QUIET` seconds after a notification, so look again then.
         if earlier := self._heard:
             time.sleep(self._rest)
         payloads = postgres_calls.notifications(connection, 0 if earlier else 0.5)

@@ -38,7 +38,7 @@ from .crews import Crew, Share
 from .quarantine import Quarantine
 from .writer import Writer
 
-#: Up to this many running jobs, asking after each costs less than listing all that we have claimed.
+#: Up to this many running jobs, looking each one up costs less than listing all our claims.
 _MOST_LOOKED_UP = 100
 
 
@@ -66,12 +66,12 @@ class Pipeline:
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
-    # For the claiming thread.
+    # The claiming thread calls the following methods.
 
     def accept(
         self, crew: Crew, claimed: Iterable[Claim], *, refile: bool = True
     ) -> list[JobExecution]:
-        """Returns those that may start beside others. The rest go to the writer or quarantine."""
+        """Return the claimed jobs that may start. The others go to the writer or quarantine."""
         fit, report = [], crew.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
@@ -87,13 +87,13 @@ class Pipeline:
                     self.quarantine.add(execution)
                 else:
                     fit.append(execution)
-            except Exception as error:  # The claim's columns make no sense.
+            except Exception as error:  # The job's row holds values that cannot be read.
                 failure = failure_of(error)
                 self.writer.submit(Transition(claim, spec, Dead("damaged"), failure=failure))
         return fit
 
     def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
-        """Its enqueuer may not have known of its limit, or have had another key for it."""
+        """Refile a job whose enqueuer missed its limit or used another key. Fail a bad payload."""
         try:
             key = execution.spec.limit_key(execution.arguments(as_stored=True))
         except InvalidPayload as error:
@@ -109,7 +109,7 @@ class Pipeline:
         return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
     def suspect_strays(self) -> None:
-        """After a claim that failed, since it may have committed all the same."""
+        """Look for strays at the next turn, since a claim that raised may have committed anyway."""
         self._strays_due = -math.inf
 
     def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:
@@ -129,7 +129,7 @@ class Pipeline:
         self.hand_back_waiting()
         self.quarantine.hand_back()
 
-    # For any thread.
+    # Any thread may call the following methods.
 
     def hand_back_waiting(self) -> None:
         for crew in self.crews:
@@ -153,7 +153,7 @@ class Pipeline:
         return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
 
     def release(self) -> None:
-        """At shutdown: write what is left, and give up the claims of handlers that still run."""
+        """Write what is left at shutdown, and give up the claims of handlers that still run."""
         self.hand_back_unstarted()
         for execution in self.running():
             abort(execution.signal, "shutdown")
@@ -161,7 +161,7 @@ class Pipeline:
         for execution in self.running():
             self.writer.submit(attempt.abandoned(execution))
         self.writer.flush()
-        if not self.writer.idle:  # So that the shutdown tries again, for as long as it may.
+        if not self.writer.idle:  # Raising makes the shutdown try again, until its deadline.
             raise TimeoutError("a finished job's row is locked")
         claims.return_strays(self.replica, self.writer.unwritten())
 

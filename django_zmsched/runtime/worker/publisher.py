@@ -17,10 +17,10 @@ from ...store.transitions import Fate, NotPublished, Published, Transition
 from ..meter import Meter
 from .writer import Writer
 
-#: Messages of one queue that may wait at the broker. The rest wait in the table, in order.
+#: At most this many messages of a queue wait at the broker. Other jobs wait in the table.
 MOST_OUTSTANDING = 1000
 _AT_A_TIME = 100
-#: While the broker fails, one job probes it this often, and the others are left alone.
+#: While the broker fails, only one job is sent to it in this many seconds.
 _PROBE_SECONDS = 1.0
 _PUBLISHED = Published()
 
@@ -42,13 +42,13 @@ class Transport(Protocol):
 
 
 class Publisher:
-    """It has a thread, so that a broker which hangs holds up no other queue."""
+    """Publishes one queue's jobs in its own thread, so a broker that hangs holds up no other."""
 
     def __init__(
         self, queue: str, transport: Transport, writer: Writer, meter: Meter, lease: float
     ) -> None:
         self._queue, self._transport, self._writer, self._meter = queue, transport, writer, meter
-        #: The claiming thread fills it when it is empty. Ours removes each job that it has tried.
+        #: The claiming thread fills this list when it is empty, and our thread empties it.
         self.unsent: list[JobExecution] = []
         self._filled: SimpleQueue[None] = SimpleQueue()
         self._streak, self._lease = Streak(lease), lease
@@ -59,7 +59,7 @@ class Publisher:
     def room(self) -> int:
         if self.unsent or time.monotonic() < self._probe_at:
             return 0
-        # Read before the claim: a query that failed after it would strand the claimed jobs.
+        # The time is read before the claim, since a failure after it would strand the claimed jobs.
         self._clock_reading = db.now(), time.monotonic()
         most = 1 if self._failing else _AT_A_TIME
         return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
@@ -70,7 +70,7 @@ class Publisher:
         self._filled.put(None)
 
     def close(self) -> None:
-        """What is unsent is left to be returned as strays."""
+        """Stop the thread. Jobs that are still unsent are handed back later, as strays."""
         self._closed = True
         self._filled.put(None)
 
@@ -85,7 +85,7 @@ class Publisher:
             fate: Fate = _PUBLISHED
             while self.unsent and not self._closed:
                 job = self.unsent[0]
-                # After one failure the rest back off with it: each might wait for a timeout.
+                # After one failure the rest are not tried, since each might wait for a timeout.
                 if fate is _PUBLISHED:
                     fate = self._publish(job)
                 self._writer.submit(Transition(job.claim, job.spec, fate))

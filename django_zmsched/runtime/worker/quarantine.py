@@ -20,25 +20,25 @@ _ALONE = "was lost in two crashes, so this process starts no other job until it 
 
 
 class Quarantine:
-    """It belongs to the claiming thread."""
+    """Holds the suspects until each can run alone. Only the claiming thread uses it."""
 
     def __init__(self, crews: Sequence[Crew], writer: Writer, lease: float) -> None:
         self._crews, self._writer, self._lease = crews, writer, lease
         self.suspects: deque[JobExecution] = deque()
-        #: The suspects whose rate does not yet know that they are waiting.
+        #: New suspects, whose rate limits have not yet been told that they have not started.
         self._arrivals: deque[JobExecution] = deque()
         self._one_is_running = False
         self._waiting_since = 0.0
-        #: Doubles each time that it runs out, so that a suspect does get its turn in the end.
+        #: Seconds that suspects wait for other jobs to end. It doubles, so their turn does come.
         self._patience = lease
-        #: Since when nothing else has been claimed.
+        #: When the quarantine last began to hold up other claims.
         self._active_since = 0.0
-        #: While other jobs have their turn: when it began, and when it ends at the latest.
+        #: The start and the latest end of a pause, in which other jobs have their turn.
         self._pause: tuple[float, float] | None = None
 
     @property
     def active(self) -> bool:
-        """While it is, nothing else may be claimed."""
+        """Whether a suspect runs or is about to, so that no other job may be claimed."""
         return self._one_is_running or bool(self.suspects and not self._pause)
 
     def add(self, suspect: JobExecution) -> None:
@@ -73,12 +73,13 @@ class Quarantine:
         if self.suspects and others_are_over:
             self._start(self.suspects.popleft())
         elif self.suspects and now - self._waiting_since > self._patience:
-            # A long job must not keep the other slots empty, and may itself wait for one of them.
+            # Defer the suspects. A long job must not keep the other slots idle, and it may itself
+            # be waiting for one of them.
             self._patience *= 2
             self.hand_back(Deferred(timedelta(seconds=self._patience)))
 
     def _start(self, suspect: JobExecution) -> None:
-        """If this raises, the suspect is in nobody's hands, and is returned as a stray."""
+        """Start a suspect, or hand it back. If this raises, the job is later found as a stray."""
         self._patience = self._lease
         rate = _rate_of(suspect)
         has_room = not rate or starts.confirm(suspect.claim, rate)

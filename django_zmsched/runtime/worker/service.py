@@ -64,7 +64,7 @@ class WorkerService(PipelineService):
         self._assemble(self._shares, threaded=False)
 
     def _assemble(self, shares: Sequence[crews.Share], *, threaded: bool) -> None:
-        """Anew for each start, since a handler that was abandoned may still hold the old parts."""
+        """Build the worker's parts anew, since an abandoned handler may still hold the old ones."""
         jobs, is_ours = self._jobs, self._owns_process
         program = Program.needed_by(jobs, same_as_ours=is_ours) if threaded else None
         self.pipeline = pipeline = Pipeline(jobs, self.heartbeat, self._observers, program, shares)
@@ -112,14 +112,14 @@ class WorkerService(PipelineService):
         return self.pipeline.return_strays_if_due(unsent)
 
     def _claim(self) -> float:
-        self._claiming = True  # Before the look at `stopping`, so that a shutdown waits for us.
+        self._claiming = True  # This is set before `stopping` is read, so a shutdown waits for us.
         try:
-            # Housekeeping has the first turn, since it may bring a job that goes first.
+            # No claim precedes housekeeping's first turn, which may promote a more urgent job.
             may_claim = self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
             if self.stopping or not may_claim:
                 self.pipeline.hand_back_waiting()
                 return conf.settings().poll_interval
-            # They take turns at going first, since they share each queue's cap.
+            # The claimers take turns at going first, since they share each queue's cap.
             self.claimers = [*self.claimers[1:], self.claimers[0]]
             return min([claimer.poll() for claimer in self.claimers])
         finally:
@@ -159,7 +159,7 @@ class WorkerService(PipelineService):
             return math.inf if self.heartbeat.pruner.idle() else -math.inf
 
     def _await_turn(self, idle_at: Callable[[], float], wake: Callable[[], None]) -> bool:
-        """Wait for a turn that begins from now on and finds nothing. False if the worker ends."""
+        """Wait for a new turn of a loop that finds no work. False if the worker ends first."""
         began = time.monotonic()
         while self.is_open and not self.stopping and not self.exhausted():
             if idle_at() > began:
@@ -207,7 +207,7 @@ class WorkerService(PipelineService):
         return self.pipeline.started()
 
     def exhausted(self) -> bool:
-        """Whether it has started `max_jobs`, and so will claim no more."""
+        """Whether the worker has started `max_jobs`, and so will claim no more."""
         return self.max_jobs < math.inf and self.started() >= self.max_jobs
 
     def stop_taking_work(self, grace: Grace) -> None:
@@ -250,6 +250,6 @@ class WorkerService(PipelineService):
     def serves(self) -> dict[str, Any]:
         queues = None if self._queues is None else sorted(self._queues)
         served = {"jobs": sorted(self._jobs), "queues": queues}
-        # Ordinary jobs have the first share, so the last is that of a pool, if there is one.
+        # Ordinary jobs have the first share, so the last is that of Celery's tasks, if any.
         sizes = [share.size for share in self._shares]
         return {**served, "slots": sum(sizes), "pool_slots": sizes[-1]}

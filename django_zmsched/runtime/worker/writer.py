@@ -18,7 +18,7 @@ from ...store.transitions import DONE, Transition
 from ..meter import Meter
 
 _MOST_AT_A_TIME = 5000
-#: Seconds from one write to the next, at the least. A statement for every few jobs would cost more
+#: Writes are at least this many seconds apart, since a statement for every few jobs would cost more
 #: than the jobs do.
 SPACING = 0.02
 #: With this many results unwritten, or refused, no more jobs are claimed.
@@ -40,19 +40,19 @@ _LABELS: dict[type, str] = {
 class Writer:
     def __init__(self, meter: Meter, lease: float) -> None:
         self._meter, self._lease = meter, lease
-        #: Any thread appends. Only a turn removes, and only what it has stored or appended again.
+        #: Any thread appends to this list. Only `poll` removes, what it has stored or put back.
         self._unwritten: list[Transition] = []
         self.wake = threading.Event()
-        #: Set to have the next write made without the spacing.
+        #: Setting this makes the next write skip its `SPACING`.
         self.hurry = threading.Event()
         self._began_at = -math.inf
-        #: These are set after each write. Whoever waits for results to be stored adds its own.
+        #: These events are set after each write. Whoever waits for stored results adds one.
         self.listeners: set[threading.Event] = set()
         self._streak = Streak(lease)
         self._refused: set[ClaimKey] = set()
         #: Whether a result has been refused since the last one that was stored.
         self._blocked = False
-        #: A shutdown writes from another thread, which must not overlap a turn of the loop.
+        #: This lock keeps a shutdown's writes, from another thread, apart from those of the loop.
         self._turn = threading.Lock()
 
     def submit(self, transition: Transition) -> None:
@@ -65,7 +65,7 @@ class Writer:
 
     @property
     def idle(self) -> bool:
-        """Whether it has written all that can be written."""
+        """Whether all transitions are written, apart from those that their rows refuse."""
         return len(self._unwritten) <= len(self._refused)
 
     @property
@@ -106,7 +106,7 @@ class Writer:
             pass
 
     def _note_refusals(self, receipt: applying.Receipt, *, any_written: bool) -> None:
-        """Rows that refuse every write are no stall, as long as later results are stored."""
+        """Note the rows that refuse writes. They are a stall only while nothing else is stored."""
         newly_refused = bool(receipt.refused.keys() - self._refused)
         only_refusals = bool(receipt.refused) and not any_written
         self._blocked = (self._blocked or newly_refused) and only_refusals
@@ -131,7 +131,7 @@ class Writer:
                 self._time(name, some, done=label == "done")
 
     def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
-        """Keep its error, if it has one. Returns what it counts as, or "" if it does not count."""
+        """Note a transition's error, if any. Returns its label for the metrics, or "" for none."""
         claim, fate, failure = transition.claim, transition.fate, transition.failure
         if failure and not isinstance(fate, to.Rejected):
             kind = values.ascii_only(failure.kind)[:200]

@@ -1,4 +1,4 @@
-"""The replica's hold on one child. It belongs to one thread, but any may `abort` or `kill` it."""
+"""The replica's handle on a child process. One thread owns it, but any may abort or kill it."""
 
 import os
 import select
@@ -24,12 +24,12 @@ class Gone(Exception):
 
 class Child:
     def __init__(self, program: Program) -> None:
-        #: The jobs that its code has, once it is ready.
+        #: The names of the jobs that the child's code declares. They are known once it is ready.
         self.names: frozenset[str] = frozenset()
         self.idle_since = 0.0
-        #: What it used before its last job with a `max_memory`.
+        #: The memory that the child used before its last job that had a `max_memory`.
         self.megabytes_before: float | None = None
-        #: The end of its standard error until it is ready, and then of Python's report of a crash.
+        #: The tail of the child's standard error while it starts, and later of any crash report.
         self.last_words = b""
         self.status: int | None = None
         with ExitStack() as theirs, ExitStack() as ours:
@@ -39,7 +39,8 @@ class Child:
             ]
             (channel, self._lifeline, self._words), far_ends = zip(*pairs, strict=True)
             for each in (channel, *far_ends):
-                os.set_blocking(each.fileno(), True)  # gevent and setdefaulttimeout() make it not.
+                # gevent or setdefaulttimeout() may have made the socket non-blocking.
+                os.set_blocking(each.fileno(), True)
             theirs.callback(os.close, stderr := os.dup(2))
             passed = far_ends[0].fileno(), stderr
             self._keeper = subprocess.Popen(
@@ -49,7 +50,7 @@ class Child:
                 pass_fds=passed,
                 cwd=program.directory,
                 env={**program.environment, DESCRIPTORS: " ".join(map(str, passed))},
-                start_new_session=True,  # Neither Ctrl-C nor a kill of our group reaches it.
+                start_new_session=True,  # Ctrl-C and a kill of our group then miss the keeper.
             )
             ours.pop_all()
         self._channel = Connection(channel.detach())
@@ -59,7 +60,7 @@ class Child:
             self._poll.register(source.fileno(), select.POLLIN)
 
     def send(self, message: object) -> None:
-        """If it has ended, `receive` says so."""
+        """Send the child a message. If the child has ended, the next `receive` raises."""
         with suppress(OSError):
             if isinstance(message, bytes):
                 self._channel.send_bytes(message)
@@ -67,7 +68,7 @@ class Child:
                 self._channel.send(message)
 
     def receive(self, seconds: float) -> object | None:
-        """Raises `Gone` once it has ended and all that it sent is read."""
+        """Return the next message or None. Raises `Gone` once an ended child has no more."""
         ready = dict(self._poll.poll(max(0, seconds) * 1000))
         if self._channel.fileno() in ready:
             try:
@@ -106,7 +107,7 @@ class Child:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def end(self, patience: float = EXIT_HOOKS) -> None:
-        """Returns when neither it nor any of its descendants is left."""
+        """Ask the child to exit, kill it after `patience`, and wait for all its descendants."""
         if self.status is not None:
             return
         self.send(None)
@@ -116,7 +117,7 @@ class Child:
                 self.receive(left)
         self.kill()
         self.status = self._keeper.wait()
-        with suppress(OSError, ValueError):  # Somebody has killed the keeper.
+        with suppress(OSError, ValueError):  # A keeper that was killed has sent no status.
             self.status = int(self._lifeline.recv(16))
         self._read_words()
         for each in (self._channel, self._lifeline, self._words):

@@ -1,4 +1,4 @@
-"""An attempt as its child has it."""
+"""The child process's side of an isolated job's attempt."""
 
 import asyncio
 import time
@@ -12,12 +12,12 @@ from ...jobs import JobExecution
 from . import messages
 from .interrupts import Interrupts
 
-#: Progress goes to the replica at most this often.
+#: The child sends progress to the replica at most once in this many seconds.
 _SPACING = 0.1
 
 
 class ChildExecution(JobExecution):
-    #: The replica logs it, since it has ordered it.
+    #: The replica orders an abort, so it is the one that logs it.
     logs_abort = False
     _told_at = 0.0
     _to_tell: Alarm | None = None
@@ -31,14 +31,14 @@ class ChildExecution(JobExecution):
         tell: Callable[[object], None],
     ) -> None:
         super().__init__(start.claim, spec, lease, lambda _: None)
-        # The replica decides by its own code, which a deploy may have made older than ours.
+        # The replica's attempts and timeout apply, since a deploy may have given us newer code.
         self.attempts_allowed, self.timeout = start.attempts, start.timeout
         self._interrupts, self._tell = interrupts, tell
         interrupts.exits = spec.handler.adapter.pool is not None
         self.after_checkpoint = lambda: tell(messages.Checkpointed())
 
     def call(self, ctx: Context) -> Any:
-        """Only the handler is interrupted: not its middleware, nor our marker and commit."""
+        """Call the handler. An abort interrupts only it, not its middleware or our commit."""
         if self.handler.is_async:
             return self._await(super().call(ctx))
         try:
@@ -49,7 +49,7 @@ class ChildExecution(JobExecution):
             self._interrupts.inside = None
 
     async def _await(self, handler: Awaitable[Any]) -> Any:
-        """It is cancelled, as on a replica. Only if it blocks the loop is `Aborted` raised."""
+        """Await the handler. An abort cancels it, or raises `Aborted` if it blocks the loop."""
         self._interrupts.inside, self._interrupts.loop = self.signal, asyncio.get_running_loop()
         try:
             return await handler

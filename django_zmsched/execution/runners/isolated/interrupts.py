@@ -1,4 +1,4 @@
-"""In a child: raises `Aborted` in the handler, wherever that is, once in the child's life."""
+"""Raises `Aborted` in a child's handler, wherever that is, at most once in the child's life."""
 
 import asyncio
 import os
@@ -17,27 +17,27 @@ from ....common import threads
 from ....store import vendors
 from ...context import AbortSignal
 
-#: Few programs use it, and one that gets it by mistake ignores it.
+#: Few programs use this signal, and one that gets it by mistake ignores it.
 SIGNAL = signal.SIGURG
-#: Seconds from one try to the next. An event loop has this long to cancel the handler itself.
+#: Seconds between tries to interrupt. An event loop has this long to cancel the handler itself.
 _AGAIN = 0.2
-#: For so many tries a query is left to fail, which keeps its connection fit for `finally`.
+#: For this many tries, a running query is only cancelled, so that `finally` can use its connection.
 _GENTLE_TRIES = 5
 
 
 class Interrupts:
     def __init__(self) -> None:
         self._connections: WeakSet[Any] = WeakSet()
-        #: Held while queries are cancelled, so that no late cancel strikes one in `finally`.
+        #: This is held while queries are cancelled, so that no late cancel hits one in `finally`.
         self._cancelling = threading.Lock()
-        #: An abort always cancels queries once. Those in `finally` wait until that is over.
+        #: This is set after an abort's first cancel of queries. Queries in `finally` wait for it.
         self._cancelled_once = threading.Event()
         self._main = threading.current_thread()
-        #: Of the handler, while the main thread is inside it.
+        #: The handler's abort signal, while the main thread is inside the handler.
         self.inside: AbortSignal | None = None
-        #: Of an async handler.
+        #: The event loop, while an async handler runs on it.
         self.loop: asyncio.AbstractEventLoop | None = None
-        #: Whether to raise `SystemExit` instead, which another library takes for no failure.
+        #: Whether to raise `SystemExit` instead of `Aborted`, so that Celery sees no failure.
         self.exits = False
         self._wanted = self._delivered = self._in_statement = False
         self._tries = 0
@@ -57,7 +57,7 @@ class Interrupts:
 
     def request(self) -> None:
         if threading.current_thread() is self._main:
-            # Its own marker has failed, and is about to raise.
+            # The handler's own marker has failed and is about to raise, so no interrupt is needed.
             self._wanted = self._delivered = True
             self._cancelled_once.set()
         elif not self._wanted:
@@ -67,13 +67,13 @@ class Interrupts:
             threads.run_once("interrupt", self._insist)
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
-        """The child and its replica both see a timeout, and the second would strike `finally`."""
+        """Cancel the task only once, though both the child and its replica see a timeout."""
         if not self._delivered:
             self._delivered = True
             task.cancel()
 
     def _insist(self) -> None:
-        """A cancel does nothing to a query that has not reached the server yet."""
+        """Cancel queries until the handler is interrupted. A cancel misses one not yet sent."""
         while True:
             with self._cancelling:
                 if self._tries and (self._delivered or not self.inside):
@@ -90,7 +90,7 @@ class Interrupts:
                 vendor.cancel(connection, 1)
 
     def end_queries(self) -> None:
-        """Before the process is killed. No other starts from then on."""
+        """Cancel all queries before the process is killed, and let no other start."""
         self._cancelling.acquire(timeout=0.1)
         self.cancel_queries()
 

@@ -1,10 +1,10 @@
-"""A child's parent. It outlives the child and the replica, and kills whatever is left.
+"""The keeper is a child's parent. It outlives child and replica, and kills whatever is left.
 
-A handler can keep every thread of the child from running, and the replica can be killed, so
-neither could promise that. This runs as a script, and imports nothing of Django's or ours.
+A handler can keep every thread of the child from running, and the replica can be killed, so neither
+could promise that. This runs as a script, and imports nothing of Django's or ours.
 
-Its standard input is a socket to the replica. What comes there goes on to the child's standard
-input, and its end means: kill it all. The answer is the child's exit status.
+Its standard input is a socket to the replica. What arrives there goes on to the child's standard
+input. When the socket closes, the keeper kills everything and sends the child's exit status.
 """
 
 import os
@@ -20,7 +20,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def children_of(pid: int) -> list[int]:
-    """Empty where the system does not list them."""
+    """Return the pids of a process's children, or none if the system does not list them."""
     found: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -30,7 +30,7 @@ def children_of(pid: int) -> list[int]:
 
 
 def _adopt_orphans() -> None:
-    """So that a descendant which has left the group, as a daemon does, is still found."""
+    """Become the parent of orphaned descendants, so that even a daemon is found and killed."""
     if sys.platform == "linux":
         with suppress(ImportError):
             import ctypes
@@ -49,7 +49,7 @@ def _wake_on_signals() -> int:
 
 
 def _reap(child: int) -> int | None:
-    """The child's exit status, once it has one. Orphans are reaped on the way."""
+    """Return the child's exit status if it has ended. Orphans are reaped on the way."""
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == child:
             return os.waitstatus_to_exitcode(ended[1])
@@ -86,7 +86,7 @@ def _watch(replica: int, child: int, to_child: int, woken: int) -> int:
 def _kill_all(child: int) -> None:
     with suppress(OSError):
         os.killpg(child, signal.SIGKILL)
-    # As each dies, its own children become ours. What we may not kill, we do not wait for.
+    # A killed process's children become ours, so repeat. Skip those that we may not kill.
     while killed := [pid for pid in children_of(os.getpid()) if _kill(pid)]:
         for pid in killed:
             os.waitpid(pid, 0)

@@ -1,4 +1,4 @@
-"""What a child and all its descendants use, as Linux reports it."""
+"""Measures the memory of a child and all its descendants, as Linux reports it."""
 
 import mmap
 from contextlib import suppress
@@ -8,7 +8,10 @@ from .keeper import children_of
 
 
 def megabytes_below(keeper: int, exact_above: float) -> float:
-    """Pages that processes share count once if it matters, which is slower to find out."""
+    """Add up the memory of the keeper's descendants.
+
+    Above `exact_above`, it is measured again in a slower way, which counts shared pages once.
+    """
     pids = children_of(keeper)
     for pid in pids:
         pids += children_of(pid)

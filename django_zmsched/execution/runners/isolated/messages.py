@@ -1,4 +1,4 @@
-"""What a replica and its child tell each other. The reason for an abort goes by the keeper."""
+"""The messages between a replica and its child. Only an abort goes through the keeper instead."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ....store.records import Claim
 from ...outcome import Outcome
 
-#: A deploy may have upgraded this package on disk. Raise the number with any change to this file.
+#: A deploy may give a child newer code than its replica. Raise the number if any message changes.
 VERSION = 3, Claim._fields, Outcome.__match_args__
 
 
 class Setup(NamedTuple):
-    #: By name, the modules of jobs that discovery does not reach.
+    #: Maps each job that discovery does not find to the module that declares it.
     modules: Mapping[str, str]
     lease: float
     #: Whether the replica has an `on_error`, so that the child must not report failures itself.
@@ -26,7 +26,7 @@ class Ready(NamedTuple):
 
 class Start(NamedTuple):
     claim: Claim
-    #: The claim may have an alias instead.
+    #: The job's declared name. The claim may have one of its aliases instead.
     name: str
     attempts: int
     timeout: float | None
@@ -35,7 +35,7 @@ class Start(NamedTuple):
 
 
 class TimerStarted(NamedTuple):
-    """Of an atomic job, whose timeout counts from when it has its transaction."""
+    """An atomic job has got its transaction, and its timeout counts from now."""
 
 
 class Progressed(NamedTuple):
@@ -44,7 +44,7 @@ class Progressed(NamedTuple):
 
 
 class Checkpointed(NamedTuple):
-    """It has written a step."""
+    """The job has written a checkpoint."""
 
 
 class Announced(NamedTuple):
@@ -52,14 +52,14 @@ class Announced(NamedTuple):
 
 
 class Terminated(NamedTuple):
-    """It was sent SIGTERM during a job."""
+    """The child was sent SIGTERM during a job."""
 
 
 class Ended(NamedTuple):
     outcome: Outcome
-    #: Whether it takes another job.
+    #: Whether the child will take another job.
     stays: bool = True
     lacks_connection: bool = False
     timed_out: bool = False
-    #: Pickled, for the replica's `on_error`.
+    #: The handler's error, pickled, for the replica's `on_error`.
     error: bytes | None = None

@@ -19,7 +19,7 @@ from .program import Program
 
 IDLE_SECONDS = 300.0
 START_UP = 120.0
-#: Stands for every job, where a name could stand.
+#: This key stands for every job among the pauses, which are otherwise kept by a job's name.
 _ANY = ""
 
 
@@ -44,13 +44,13 @@ class Pool:
         self._idle: list[Child] = []
         self._lent: set[Child] = set()
         self._leaving: set[threading.Thread] = set()
-        #: Set when the replica stops.
+        #: Whether the replica is stopping.
         self.closing = False
-        #: By a job's name or `_ANY`: until when no child is started for it, for how long, and why.
+        #: Maps a job's name, or `_ANY`, to a pause in starting children: its end, length and cause.
         self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
         self._streak: dict[str, Streak] = {}
 
-    # For the slots.
+    # The slots call the following methods.
 
     def borrow_idle(self, spec: JobSpec) -> Child | None:
         """Lend a child that is ready for this job, if there is one."""
@@ -148,17 +148,17 @@ class Pool:
         self._pauses.pop(name, None)
         self._streak.pop(name, None)
 
-    # For any thread.
+    # Any thread may call the following methods.
 
     def refusal(self, name: str) -> CannotStart | None:
-        """Why this job should be left to other replicas for now."""
+        """Return why no child can be started for this job for now, if that is so."""
         for each in (name, *([] if self._idle else [_ANY])):
             if (pause := self._pauses.get(each)) and time.monotonic() < pause[0]:
                 return CannotStart(str(pause[2]), pause[2].output.encode())
         return None
 
     def paused_for(self) -> float:
-        """Until the next pause is over. Infinite if there is none."""
+        """Return the seconds until the next pause is over, or infinity if there is none."""
         now, pauses = time.monotonic(), list(self._pauses.values())
         return min((until - now for until, _, _ in pauses if until > now), default=math.inf)
 
@@ -172,7 +172,7 @@ class Pool:
                 yield Problem(Severity.STALLED, text)
 
     def end_idle(self, seconds: float | None = None) -> None:
-        """Those that have been idle this long. It does not wait for them."""
+        """End the children that have been idle for `seconds`, without waiting for them."""
         since = time.monotonic() - (IDLE_SECONDS if seconds is None else seconds)
         with self._lock:
             self._leaving = {each for each in self._leaving if each.is_alive()}
@@ -184,7 +184,7 @@ class Pool:
         self.end_idle(0)
 
     def close(self) -> None:
-        """Before claims are given up, so that no job starts again beside its last run."""
+        """End all children. Call it before giving up claims, or a job could run twice at once."""
         self.keep_none()
         deadline = time.monotonic() + EXIT_HOOKS + 1
         for child in list(self._lent):
@@ -196,7 +196,7 @@ class Pool:
 
 
 def _has_room(child: Child, spec: JobSpec) -> bool:
-    """Whether it could grow as it last did. No job should die of what earlier ones leaked."""
+    """Whether the child could grow as it last did, so that no job dies of earlier jobs' leaks."""
     if spec.max_memory is None:
         return True
     before, child.megabytes_before = child.megabytes_before, child.megabytes(spec.max_memory / 2)
@@ -205,7 +205,7 @@ def _has_room(child: Child, spec: JobSpec) -> bool:
 
 
 def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
-    """Where a child finds the isolated jobs that discovery does not. Raises if it cannot."""
+    """Return the modules of isolated jobs that discovery misses. Raises if they have none."""
     modules = {}
     for spec in jobs.values():
         is_ours = spec.may_be_isolated and not spec.handler.adapter.pool

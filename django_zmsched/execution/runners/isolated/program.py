@@ -19,14 +19,14 @@ from .... import compat
 from ....declare.jobspec import JobSpec
 from . import platforms
 
-#: Set for a child, to the descriptors of its channel and of the replica's standard error.
+#: This variable gives a child the descriptors of its channel and of the replica's standard error.
 DESCRIPTORS = "ZMSCHED_CHILD"
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import boot; boot()"
 
 
 class Program(NamedTuple):
     command: list[str]
-    #: As they were at the replica's start, whatever a handler has done to them since.
+    #: These two are from the replica's start, whatever a handler has changed since.
     directory: str
     environment: Mapping[str, str]
     #: What the child needs before it can set Django up.
@@ -43,7 +43,7 @@ class Program(NamedTuple):
             return cls([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
         # Any other program, such as a test run, must not start again. The child gets its settings.
         module, changed = compat.changed_settings()
-        # A test runner changes these in place. Without them a child would use the real database.
+        # A test runner renames databases in place. Without the names, a child would use real ones.
         names = {alias: connections[alias].settings_dict["NAME"] for alias in connections}
         prologue = module, dict(map(_pickled, changed.items())), names
         command = [sys.executable, "-c", _BOOT, *map(os.fspath, sys.path)]
@@ -61,7 +61,7 @@ def _pickled(setting: tuple[str, Any]) -> tuple[str, bytes]:
 
 
 def inherited() -> tuple[Connection, int]:
-    """In a child. Nothing that a handler starts may get these, or take itself for a child."""
+    """Take over a child's descriptors, and hide them from the processes that a handler starts."""
     channel, stderr = map(int, os.environ.pop(DESCRIPTORS).split())
     os.set_inheritable(channel, False)
     return Connection(channel), stderr

@@ -1,4 +1,4 @@
-"""Sees a job through in a child, from the thread of the job's slot."""
+"""Runs a job in a child process, and follows it from the thread of the job's slot."""
 
 import logging
 import math
@@ -27,12 +27,12 @@ from .pool import CannotStart, Pool
 
 #: Seconds between looks at a running child.
 _LOOK = 0.05
-#: A SIGTERM that the replica has not had too within this long was meant for the child alone.
+#: A child's SIGTERM was meant for it alone, unless the replica gets one within this many seconds.
 _SAME_SIGNAL = 2.0
 
 
 class IsolatedExecution(JobExecution):
-    """The replica's side. The child has an execution of its own, which calls the handler."""
+    """An isolated job as the replica sees it. The child's own execution calls the handler."""
 
     isolated = True
 
@@ -94,7 +94,10 @@ class ProcessRunner:
         return child if confirmed else None
 
     def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
-        """Record that the job starts now. False if it may not, or if the database cannot say."""
+        """Record that the job starts now, and return whether it may.
+
+        If the database cannot say, the job is handed back, and next time finds the child ready.
+        """
         with suppress(Error), connections.brief(self._pool.lease):
             if now := starts.confirm(execution.claim, rate):
                 execution.claim = execution.claim._replace(started_at=now)
@@ -145,7 +148,7 @@ class _InChild:
         execution.ended = execution.began and time.monotonic()
 
     def _abort(self) -> None:
-        """In whichever thread aborts it."""
+        """Pass an abort on to the child, and schedule its kill. Any thread may call this."""
         if self._kill is None:
             self._kill = Alarm(self._execution.kill_after, self._kill_at_last)
             self._child.abort(str(self._execution.signal.reason))
@@ -180,7 +183,7 @@ class _InChild:
         execution, most = self._execution, self._execution.spec.max_memory
         now = self._measured_at = time.monotonic()
         overdue = self._times_out_at and clock.elapsed(self._clock) >= self._times_out_at
-        # Its messages come first: if we were held up, the child may have ended in time.
+        # Unread messages come first: if we were held up, the child may have ended in time.
         if overdue and self._child.is_silent():
             self._times_out_at = None
             execution.time_out()
@@ -200,7 +203,7 @@ class _InChild:
             execution.began = None
         if ended.error and (failure := ended.outcome.failure):
             execution.error = RuntimeError(failure.kind)
-            with suppress(Exception):  # Many exceptions cannot be made again from their arguments.
+            with suppress(Exception):  # Many exceptions cannot be unpickled.
                 execution.error = pickle.loads(ended.error)
             BaseException.add_note(execution.error, f"In its own process:\n{failure.traceback}")
 

@@ -34,7 +34,7 @@ from . import memory, messages, streams
 from .execution import ChildExecution
 from .interrupts import SIGNAL, Interrupts
 
-#: Those that a handler is likely to take over. The next job finds them as they were.
+#: A handler is likely to take these signals over, so they are restored before the next job.
 _RESTORED = (
     *(signal.SIGALRM, signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM),
     *(signal.SIGUSR1, signal.SIGUSR2, SIGNAL),
@@ -50,7 +50,7 @@ def serve(channel: Connection, stderr: int) -> None:
 
 
 class _Server:
-    """It is also the `Runner` of its jobs."""
+    """Serves the replica's requests in a child, and is the `Runner` of the jobs that they name."""
 
     def __init__(self, channel: Connection) -> None:
         self._channel, self._pid = channel, os.getpid()
@@ -63,11 +63,11 @@ class _Server:
         for library in adapters.libraries:
             library.worker_starts()
         self._interrupts = Interrupts()
-        connections.close_all()  # An import may have queried.
+        connections.close_all()  # Importing the project's modules may have connected.
         self._resources = Resources("job", self._setup.lease)
         self._resources.install()
         self._clean, self._directory = contextvars.copy_context(), os.getcwd()
-        #: Reentrant, since a signal handler sends too.
+        #: The lock is reentrant, since a signal handler sends messages too.
         self._sending = threading.RLock()
         self._current: ChildExecution | None = None
         #: Why the replica has aborted our job. It may say so before we have read that job.
@@ -92,7 +92,7 @@ class _Server:
                     if not ended.stays:
                         self._interrupts.cancel_queries()
                         break
-            except _Terminated:  # A job may be on its way, and must not be blamed.
+            except _Terminated:  # A job may be on its way to us, and must not lose an attempt.
                 self._channel.send(messages.Ended(UNSTARTED, stays=False))
             except (EOFError, ConnectionError):
                 self._perish()
@@ -109,7 +109,7 @@ class _Server:
         return run
 
     def _on_sigterm(self, *_: object) -> None:
-        """A service manager may send it to every process, and the job must still get its grace."""
+        """Exit if idle, or else tell the replica. A SIGTERM to all must leave the job its grace."""
         self._terminated = True
         if self._waiting:
             self._waiting = False
@@ -117,7 +117,7 @@ class _Server:
         self._tell(messages.Terminated())
 
     def _tell(self, message: object) -> None:
-        """Only during a job, since nobody listens in between."""
+        """Send the replica a message, but only during a job, since nobody listens in between."""
         if os.getpid() == self._pid:
             with self._sending, suppress(OSError):
                 if self._current:
@@ -136,7 +136,7 @@ class _Server:
             abort(execution.signal, self._reason)
 
     def _perish(self) -> None:
-        """The replica has died, or has given up on us. The keeper may have died too."""
+        """Kill our process group. The replica is done with us, and the keeper may be dead."""
         self._interrupts.end_queries()
         os.killpg(0, signal.SIGKILL)
 
@@ -161,7 +161,7 @@ class _Server:
     def _is_used_up(self, execution: ChildExecution, ended: messages.Ended) -> bool:
         error, pool = execution.error, execution.handler.adapter.pool
         if pool is None:
-            # Nobody can tell what a failure has left behind, or whether an earlier job caused it.
+            # A failure retires the child, since it may have left damage or been caused by some.
             on_purpose = error is not None and errors.asks_to_run_again(error)
             return ended.outcome.kind == "raised" and not on_purpose
         jobs, kilobytes = pool.jobs_per_child, pool.kilobytes_per_child
@@ -179,7 +179,7 @@ class _Server:
         if execution.handler.is_async:
             task = self._loop.create_task(self._call_async(execution), context=self._context)
             while not task.done():
-                # A task that a handler left behind may raise these, or the handler cancel ours.
+                # A task that a handler left may raise these, and the handler may cancel our task.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     self._loop.run_until_complete(task)
         else:
@@ -219,12 +219,12 @@ class _Server:
             sys.stdout.flush()
 
     def _attempt(self, execution: ChildExecution) -> messages.Ended:
-        """Failures are reported from here, where the error still has its traceback."""
+        """Make the attempt, and report a failure here, where the error still has its traceback."""
         failures: list[BaseException] = []
         keeping = Observers(lambda name, at, error: failures.append(error))
         observers = keeping if self._setup.passes_errors else Observers()
         fate = attempt.run(execution, self, observers).fate
-        # The replica gets our backoff, so that it stores the delay that was logged.
+        # The replica gets the backoff that we chose, so that it stores the delay that we logged.
         delay = fate.delay if isinstance(fate, Retried) else execution.outcome.delay
         return messages.Ended(
             replace(execution.outcome, delay=delay),
@@ -244,7 +244,7 @@ def _pickled(error: BaseException) -> bytes:
 
 
 def _hand_over_stderr(replicas: int) -> None:
-    """The replica has read it, to say why we could not start. From now on it gets only crashes."""
+    """Switch to the replica's standard error. Ours, which it reads, now gets only crash reports."""
     sys.stderr.flush()
     # The C stack would push the handler's own lines out of the little that is kept.
     python_only = {"c_stack": False} if sys.version_info >= (3, 14) else {}
@@ -253,4 +253,4 @@ def _hand_over_stderr(replicas: int) -> None:
     os.close(replicas)
     stdout: Any = sys.stdout
     with suppress(AttributeError):
-        stdout.reconfigure(line_buffering=True)  # Or a kill would lose what was printed.
+        stdout.reconfigure(line_buffering=True)  # A kill would lose buffered output.

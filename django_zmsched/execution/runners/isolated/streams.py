@@ -15,14 +15,14 @@ def state() -> list[object]:
 def _of_stream(stream: object) -> object:
     try:
         return stream, [getattr(stream, each, None) for each in ("closed", "encoding", "errors")]
-    except Exception:  # Its buffer has been detached.
+    except Exception:  # The stream's buffer has been detached.
         return None
 
 
 def _of_descriptor(number: int) -> object:
     try:
         found = os.fstat(number)
-        # With its mode, since the same file may have been opened again for reading.
+        # The mode is included, since the same file may have been opened again for reading.
         return found.st_dev, found.st_ino, fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
     except OSError:
         return None
