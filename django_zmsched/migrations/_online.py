@@ -1,4 +1,4 @@
-"""Operations that let replicas go on, and that can run again after an interruption.
+"""Migration operations that keep replicas working, and can run again after an interruption.
 
 They are for a migration that is not atomic. Each locks one table, so none can deadlock with a
 replica, and none waits long for its lock, since everybody else would queue behind it.
@@ -15,14 +15,14 @@ from django.db.migrations.operations.base import Operation
 from ..common.logs import logger
 
 _POSTGRES_WAIT = "250ms"
-#: MySQL counts it in whole seconds.
+#: How long MySQL waits for a table's lock. It takes only whole seconds.
 _MYSQL_WAIT = 1
-#: Seconds between tries, in which those who queued catch up.
+#: The seconds between tries, in which the statements that queued behind ours catch up.
 _PAUSE = 1
 
 
 class AddColumns(Operation):
-    """Nullable ones, which need no row to be written."""
+    """Adds nullable columns, which needs no row to be rewritten."""
 
     def __init__(self, model_name: str, fields: dict[str, Any]) -> None:
         self.model_name, self.fields = model_name, fields
@@ -105,7 +105,7 @@ def _columns(editor: Any, table: str) -> set[str]:
 
 
 def _is_being_built(editor: Any, name: str) -> bool:
-    """The server goes on with the build of a client that was killed."""
+    """Whether the server is still building the index, as it does after its client was killed."""
     if editor.collect_sql or editor.connection.in_atomic_block:
         return False
     with editor.connection.cursor() as cursor:
@@ -140,7 +140,7 @@ def _locking_briefly(editor: Any, table: str) -> Iterator[None]:
     vendor = editor.connection.vendor
     with _transaction(editor):
         if vendor == "postgresql" and not editor.collect_sql:
-            # No replica queues behind this one, and it waits long enough to make autovacuum yield.
+            # Replicas do not queue behind this lock, and its wait makes autovacuum give way.
             editor.execute(f"LOCK TABLE {editor.quote_name(table)} IN SHARE UPDATE EXCLUSIVE MODE")
             editor.execute(f"SET LOCAL lock_timeout = '{_POSTGRES_WAIT}'")
         elif vendor == "mysql":
@@ -168,7 +168,7 @@ def _persist(editor: Any, table: str, change: Callable[[], None]) -> None:
 
 
 def _is_about_a_lock(error: OperationalError) -> bool:
-    """A wait that timed out, or a deadlock."""
+    """Whether the error is a lock timeout or a deadlock."""
     cause = error.__cause__
     return (
         (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in ("55P03", "40P01")

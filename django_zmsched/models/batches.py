@@ -8,12 +8,12 @@ from .workflows import InboxItem
 
 class Batch(models.Model):
     id = models.UUIDField(primary_key=True)
-    #: `open` until its members have finished, then `done` or `failed`.
+    #: It is `open` until the members have finished, and then `done` or `failed`.
     state = ExactCharField(_("state"), max_length=10, default="open")
     total = models.IntegerField(_("jobs"), default=0)
-    #: How many of them existed under their keys. If any did, the inbox lists all its members.
+    #: How many members existed already under their keys. If any did, the inbox lists all members.
     joined = models.IntegerField(null=True)
-    #: Of its first member. This and the counts at its end outlast the members, which are pruned.
+    #: The first member's name. It and the next two counts remain when the members are pruned.
     name = ExactCharField(_("name"), max_length=200, null=True)
     dead = models.IntegerField(null=True)
     cancelled = models.IntegerField(null=True)
@@ -37,7 +37,7 @@ class Batch(models.Model):
 
     @property
     def jobs(self) -> models.QuerySet[Job]:
-        """Its members, in the order given."""
+        """The batch's members, in the order given."""
         jobs = Job.objects.using(router.db_for_write(Job))
         if not self.joined:
             return jobs.filter(batch_id=self.id).order_by("id")

@@ -4,16 +4,17 @@ from .schema import ExactCharField, UnicodeTextField
 
 
 class TaskState(models.Model):
-    """What Celery says of a task or a group, where that is more than a job's row can say."""
+    """Holds what Celery reports of a task or a group, where a job's row cannot say it."""
 
-    #: Of the id. These digests are those of jobs' keys.
+    #: A hash of the task's or the group's id, computed like a job's `key_digest`.
     digest = ExactCharField(max_length=40, primary_key=True)
     at = models.DateTimeField()
-    #: The newest job with that id when this was written.
+    #: The newest job that had this task id when the state was written.
     job_id = models.UUIDField(null=True)
-    #: Whether it holds whatever becomes of that job.
+    #: Whether this state remains true, whatever becomes of that job.
     stands = models.BooleanField(default=False)
-    #: Of the chord that needs it. It is kept until the job that waits for that chord has ended.
+    #: A hash of the id of the chord that needs this state, which is kept until that chord has
+    #: ended.
     chord_digest = ExactCharField(max_length=40, null=True)
     text = UnicodeTextField()
 

@@ -26,10 +26,11 @@ class Replica(models.Model):
     started_at = models.DateTimeField(_("started at"))
     beat_at = models.DateTimeField(_("last beat"))
     expires_at = models.DateTimeField(_("expires at"))
-    #: Written once: its schedules' fingerprints, its job names, its queues and its slots.
+    #: What it serves: its schedules' fingerprints, its job names, its queues and its slots.
     serves = models.JSONField(default=dict)
     busy = models.IntegerField(_("busy slots"), default=0)
-    #: By job id. On the job's own row it would break `mark_done()` under REPEATABLE READ.
+    #: Its running jobs' progress, by job id. Writing that to a job's own row would break
+    #: `mark_done()` under REPEATABLE READ.
     progress = models.JSONField(default=dict)
     trouble = UnicodeTextField(_("trouble"), default="")
 
@@ -64,7 +65,7 @@ class Sample(models.Model):
 
 
 class NameSample(models.Model):
-    """How the jobs of one name fared in the `seconds` from `start`, on all replicas."""
+    """Counts how the jobs of one name fared on all replicas, in the `seconds` from `start`."""
 
     seconds = models.IntegerField()
     start = models.DateTimeField()

@@ -19,7 +19,7 @@ from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
 FINISHED = ("done", "dead", "cancelled")
-#: In `Replica.progress`, it follows a job's id in the key of that job's detail.
+#: In `Replica.progress`, a job's detail is stored under its id plus this suffix.
 DETAIL = ":detail"
 
 
@@ -56,16 +56,17 @@ class Job(models.Model):
     reason = models.CharField(_("reason"), max_length=20, default="")
     #: Where a pending job waits: `later` for its time, `held` for a limit, `ready` for a slot.
     stage = ExactCharField(max_length=5, default="ready")
-    #: Raised whenever a claim is given or taken away. The holder's writes must match it.
+    #: It goes up whenever a claim is given or taken away. The holder's writes must match it.
     token = models.IntegerField(default=0)
-    #: Random, and matched too: a database that forgets its last commits gives a token out again.
+    #: A random id that writes must match too, since after a failover a token may be given out
+    #: twice.
     claim_id = models.BigIntegerField(null=True)
     #: The last claim that a cancel or a move took away, so that its holder can tell why it is gone.
     revoked_claim_id = models.BigIntegerField(null=True)
-    #: The tokens under which it last ran alone in its process, and last ran past its timeout.
+    #: The tokens under which the job last ran alone in its process, and last ran past its timeout.
     alone_token = models.IntegerField(null=True)
     timed_out_token = models.IntegerField(null=True)
-    #: The token that it got when it was cancelled with its parent, and not for its own sake.
+    #: The token that the job got when it was cancelled with its parent, and not for its own sake.
     orphaned_token = models.IntegerField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     crashes = models.SmallIntegerField(default=0)
@@ -76,12 +77,12 @@ class Job(models.Model):
     enqueued_at = models.DateTimeField(_("enqueued at"))
     due_at = models.DateTimeField(_("due at"))
     next_attempt_at = models.DateTimeField(_("next attempt at"))
-    #: Empty once the job has started.
+    #: When the job expires if it has not started. Its start clears this.
     expires_at = models.DateTimeField(_("expires at"), null=True)
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
 
-    #: While it is published, its place in line: `next_attempt_at` then says when to send it again.
+    #: When a published job was due. Its `next_attempt_at` then says when to send it again.
     published_for = models.DateTimeField(null=True)
     lost_messages = models.IntegerField(null=True)
     failed_publishes = models.IntegerField(null=True)
@@ -89,11 +90,13 @@ class Job(models.Model):
     #: How often its steps have been written. A holder's next write must match this too, so that
     #: no run goes on from a step that the database has forgotten.
     checkpoints = models.IntegerField(null=True)
-    #: While it waits: the kind of the call, or `any` for several, a colon, and the first's name.
+    #: What the job waits for, such as `sleep:trial`. With several calls it is `any:` and the first
+    #: name.
     waits_for = ExactCharField(max_length=210, null=True)
-    #: The calls of its last wait, in full.
+    #: The calls of the job's last wait, as a JSON list of `Awaited`.
     waits_json = UnicodeTextField(null=True)
-    #: Set while some job has yet to hear of its end, which it may from this time on.
+    #: Set while a parent or a batch has yet to hear of the job's end, which it may from this time
+    #: on.
     awaited_at = models.DateTimeField(null=True)
 
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
@@ -114,7 +117,7 @@ class Job(models.Model):
     options_json = UnicodeTextField(null=True)
     result_json = UnicodeTextField(null=True)
     progress_json = UnicodeTextField(null=True)
-    #: What the handler said with its progress.
+    #: The `detail` that the handler last reported with its progress.
     detail_json = UnicodeTextField(null=True)
     history_json = UnicodeTextField(null=True)
     error_type = ExactCharField(_("error"), max_length=200, default="")
@@ -131,7 +134,7 @@ class Job(models.Model):
         verbose_name_plural = _("jobs")
         default_permissions = ["view", "change"]
         permissions = [("view_job_data", "Can view payloads, results and tracebacks")]
-        # All partial, so that a job pays only for the indexes of its state and its features.
+        # All are partial, so that a job pays only for the indexes of its state and its features.
         indexes = [
             PartialIndex(
                 name="zmsched_job_ready",
@@ -225,12 +228,12 @@ class Job(models.Model):
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """What happened between the enqueue and the end, each with its `at` and `event`."""
+        """The events between the enqueue and the end. Each is a dict with `at` and `event`."""
         with suppress(InvalidPayload):
             events = payloads.decode(self.history_json or "[]")
             if isinstance(events, list) and all(map(_is_event, events)):
                 return events
-        # It is only a record, so damage to it must not keep the job from running or ending.
+        # The history is only a record, so damage to it must not keep the job from running.
         return [{"at": self.enqueued_at, "event": "history-lost", "token": 0}]
 
     @property
@@ -253,7 +256,7 @@ class Job(models.Model):
     @property
     def error_message(self) -> str:
         """The text of the last error, without its type or its traceback."""
-        if not self.error_type:  # A success clears that, and leaves the text.
+        if not self.error_type:  # A success clears the type, but not the text.
             return ""
         if self.error_text is not None:
             return str(self.error_text)
@@ -264,13 +267,13 @@ class Job(models.Model):
 
     @property
     def steps(self) -> list[Step]:
-        """Its calls, in the order in which they were first recorded. This is a query."""
+        """The job's steps and waits, in the order in which they were recorded. This is a query."""
         steps = Step.objects.using(router.db_for_write(Job)).filter(job_id=self.pk)
         return list(steps.order_by("id"))
 
     def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
-        """Send it an event, in the caller's transaction. False if it has finished."""
-        from ..enqueueing import api  # The only import that goes up the layers, here and below.
+        """Send the job an event, in the caller's transaction. False if it has finished."""
+        from ..enqueueing import api  # Only these methods import from a higher layer.
 
         return api.send(models.Q(pk=self.pk), name, value, dedupe_key)
 

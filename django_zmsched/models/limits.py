@@ -5,18 +5,18 @@ from .schema import ExactCharField
 
 
 class LimitKey(models.Model):
-    """The lock under which one key's jobs are let through, and the memory of its rate."""
+    """One key of a limit, with its recent starts. Its jobs are let through under its lock."""
 
     key = ExactCharField(_("key"), max_length=200, primary_key=True)
     #: The limit that was last applied, so that a deploy which changes it is noticed.
     policy = models.CharField(_("limit"), max_length=200, default="")
     shape = models.CharField(max_length=16, default="")
-    #: Ids of jobs that were let through and may not have started yet, and the newest starts.
+    #: The ids of admitted jobs that may not have started, and the times of the newest starts.
     admitted = models.JSONField(default=list)
-    #: Unix times, none earlier than the start that it stands for.
+    #: The Unix times of the starts in the rate's window. Each may be late, and none is early.
     starts = models.JSONField(default=list)
     idle_at = models.DateTimeField()
-    #: Under an ordered limit, the last workflow to begin. It is first in line until its end.
+    #: Under an ordered limit, the last workflow to begin. It stays first in line until it ends.
     holder_id = models.UUIDField(null=True)
 
     class Meta:
@@ -29,7 +29,7 @@ class LimitKey(models.Model):
 
 
 class AdmissionRequest(models.Model):
-    """Asks that a key's held jobs be checked for room. Never updated, so callers share no lock."""
+    """Asks that a key be checked for room. Rows are never updated, so callers share no lock."""
 
     limit_key = ExactCharField(max_length=200)
     limit_name = ExactCharField(max_length=100)

@@ -10,12 +10,12 @@ from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 
 class Schedule(models.Model):
-    """The state of a cluster schedule, with a copy of the definition that holds."""
+    """The state of a cluster schedule, with a copy of the definition that is in force."""
 
     name = ExactCharField(_("name"), max_length=401)
-    #: Of the definition in the code. A stored schedule has none: the row is its definition.
+    #: A hash of the definition in the code. A stored schedule has none: its row is its definition.
     fingerprint = ExactCharField(max_length=20, default="")
-    #: Its other names, so that code which still has one of them finds this row and its cursor.
+    #: The schedule's other names, by which older code still finds this row and its cursor.
     aliases = models.JSONField(default=list)
 
     cron = models.CharField(_("cron expression"), max_length=1000, default="", blank=True)
@@ -33,7 +33,7 @@ class Schedule(models.Model):
 
     #: The cursor: every instant before this one is accounted for.
     next_at = models.DateTimeField(_("next instant"))
-    #: When to look at the row next; never, if it is disabled or broken.
+    #: When the scheduler looks at the row next. It is NULL if the schedule is disabled or broken.
     fire_at = models.DateTimeField(null=True)
     paused = models.BooleanField(_("paused"), default=False)
     run_requested = models.BooleanField(default=False)
@@ -97,12 +97,13 @@ class Run(models.Model):
     count = models.BigIntegerField(_("instants"), default=1)
     #: The last of the instants, when there are several.
     through = models.DateTimeField(_("through"), null=True)
-    #: Why instants were missed, if not for the tolerance: `overtaken` or `redefined`. Or `late`.
+    #: It is `late` for a run that began late. For missed instants it is `overtaken` or `redefined`,
+    #: or empty if they were past the tolerance.
     remark = models.CharField(max_length=16, null=True)
     manual = models.BooleanField(_("run by hand"), default=False)
     replica = ExactCharField(_("replica"), max_length=100, default="")
     started_at = models.DateTimeField(_("started at"), null=True)
-    #: Empty for as long as the run is the active one, even past its timeout.
+    #: It is NULL for as long as the run is the active one, even past its timeout.
     finished_at = models.DateTimeField(_("finished at"), null=True)
     job_id = models.UUIDField(_("job"), null=True)
     error = UnicodeTextField(_("error"), default="")

@@ -16,7 +16,7 @@ else:
 
 
 class ExactCharField(CharField):
-    """Compared byte by byte. MySQL's default takes `a`, `A` and `á` for one name."""
+    """A string that is compared byte by byte. MySQL's default takes `a`, `A` and `á` for equal."""
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
@@ -24,7 +24,7 @@ class ExactCharField(CharField):
 
 
 class UnicodeTextField(TextField):
-    """Takes any character, also in a MySQL database whose default character set has no emoji."""
+    """A text that takes any character, even if MySQL's default character set has no emoji."""
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = "utf8mb4_bin" if connection.vendor == "mysql" else None
@@ -32,7 +32,7 @@ class UnicodeTextField(TextField):
 
 
 class PartialIndex(models.Index):
-    """Covers the rows that match `where`. MySQL has no such thing, so there its columns lead."""
+    """Indexes the rows that match `where`. On MySQL, which cannot, those columns lead the index."""
 
     def __init__(
         self, *, fields: list[str], name: str, where: dict[str, Any], unique: bool = False
@@ -53,9 +53,8 @@ class PartialIndex(models.Index):
         **kwargs: Any,
     ) -> Statement:
         if schema_editor.connection.features.supports_partial_indexes:
-            index = models.Index(
-                fields=self.fields, name=self.name, condition=models.Q(**self.where)
-            )
+            condition = models.Q(**self.where)
+            index = models.Index(fields=self.fields, name=self.name, condition=condition)
         else:
             leading = [column for column in self.where if "__" not in column]
             index = models.Index(fields=[*leading, *self.fields], name=self.name)

@@ -1,4 +1,4 @@
-"""A job's checkpoints and its inbox. No foreign keys, which every delete of a job would pay for."""
+"""A job's checkpoints and its inbox. They have no foreign keys, which would slow every delete."""
 
 from typing import Any
 
@@ -9,16 +9,16 @@ from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 
 class Step(models.Model):
-    """The checkpoint of one call. That of a wait is written when the wait begins."""
+    """The checkpoint of one step or wait. A wait's row is written when the wait begins."""
 
     job_id = models.UUIDField()
     name = ExactCharField(max_length=200)
     #: Counts the job's calls of this name, from 1.
     use = models.IntegerField()
-    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. A step of a branch
-    #: is `begun` until it has finished, since release 1.1 takes any `step` for a finished one.
+    #: It is `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. An asyncio
+    #: task's step is `begun` until it ends, since release 1.1 takes any `step` for finished.
     kind = ExactCharField(max_length=10)
-    #: The task that made the call, or "" for the handler's own. Release 1.1 records none.
+    #: The asyncio task that made the call, or "" for the handler's own. Release 1.1 records none.
     branch = ExactCharField(max_length=16, null=True)
     #: The order in which the calls got their answers.
     turn = models.IntegerField(null=True)
@@ -27,10 +27,10 @@ class Step(models.Model):
     until = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     result_json = UnicodeTextField(null=True)
-    #: The error that is its outcome: one that `throws` lists, or a timeout.
+    #: The error that the call ended with, if any: one that `throws` lists, or a timeout.
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)
-    #: Set if that outcome ended the job, so that a replay forgets it.
+    #: Set if that error ended the job, so that a replay makes the call again.
     fatal = models.BooleanField(null=True)
 
     class Meta:
@@ -49,7 +49,7 @@ class Step(models.Model):
 
     @property
     def result(self) -> Any:
-        """For a call or a gather this is a query, and a child that is not done has None."""
+        """The call's result. For children this is a query, and one that is not done gives None."""
         if self.kind not in ("call", "gather") or self.finished_at is None:
             return payloads.decode(self.result_json or "null")
         results = [child.value for child in self.children]
@@ -69,11 +69,11 @@ class InboxItem(models.Model):
     """
 
     job_id = models.UUIDField()
-    #: Of the event, or of the call that waits for the child.
+    #: The name of the event, or of the call that waits for the child.
     name = ExactCharField(max_length=200)
     state = ExactCharField(max_length=10)
     value_json = UnicodeTextField(null=True)
-    #: From then on, housekeeping has to see whether this has ended the job's wait.
+    #: From this time on, housekeeping has to check whether the item has ended the job's wait.
     notice_at = models.DateTimeField(null=True)
 
     sent_at = models.DateTimeField(null=True)
@@ -83,7 +83,7 @@ class InboxItem(models.Model):
     child_id = models.UUIDField(null=True)
     #: Whether the call made the child, and did not find it under its key.
     owned = models.BooleanField(null=True)
-    #: Sorts a batch's members in the order given: the id that each has, or would have had.
+    #: Sorts a batch's members in the order given. It is the id that each got, or would have if new.
     place = models.UUIDField(null=True)
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)

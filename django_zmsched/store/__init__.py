@@ -1,1 +1,1 @@
-"""Every query and every change of state, one file a subject. Start at `lifecycle`."""
+"""Holds every change to the tables, one file a subject. Start at `jobs/lifecycle.py`."""

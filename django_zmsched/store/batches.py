@@ -28,13 +28,14 @@ from .records import Call
 
 _PAGE = 500
 _CLOSED_AT_A_TIME = 50
-#: A batch's wait has no name, which tells its inbox items from those of a job's calls.
+#: A batch waits under this call. Its empty name tells a batch's inbox items from a job's.
 _WAIT = Call("", 0, "batch")
-#: Of a callback. These names are a stored format.
+#: The fields of a callback that its batch stores. These names are a stored format.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
     *("correlation_id", "limit_key"),
 )
+#: Lists the members that a batch has made, beside those that it has found under their keys.
 _LIST_OWN = f"""INSERT INTO {InboxItem._meta.db_table} (job_id, name, state, child_id, place)
     SELECT batch_id, '', 'member', id, id FROM {Job._meta.db_table} WHERE batch_id = %s"""
 
@@ -46,7 +47,7 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
     jobs = iter(jobs)
     first = list(islice(jobs, 1))
     batch.name = first[0].name if first else None
-    # One transaction, so no replica sees the batch while members are still to come.
+    # It is one transaction, so no replica sees the batch while members are still to come.
     with db.write():
         made = inserts.insert_many(chain(first, jobs), batch.id.hex, partial(_list_found, batch))
         if batch.joined:
@@ -66,12 +67,12 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
 
 
 def listed() -> QuerySet[InboxItem]:
-    """Return the members of those batches that found some under their keys."""
+    """Return the inbox items that list members. Only batches that found existing jobs have any."""
     return db.rows(InboxItem).filter(state="member")
 
 
 def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
-    """A job has room for one batch's id, so those that exist already are listed in the inbox."""
+    """List existing jobs as members in the batch's inbox, since a job has only one `batch_id`."""
     members = [
         InboxItem(
             job_id=batch.id,
@@ -83,7 +84,7 @@ def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
         for each in found
         if each.batch_id != batch.id
     ]
-    db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # One may be named twice.
+    db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # A job may come twice.
     batch.joined = batch.joined or len(members) or None
 
 
@@ -92,7 +93,7 @@ def _serialized(callback: Prepared | None) -> str | None:
         return None
     kept = {field: getattr(callback, field) for field in _KEPT}
     kept["options"] = callback.options.as_dict()
-    # As text, like the payload, so that closing the batch need not understand users' values.
+    # The metadata is kept as text, so that closing the batch need not decode users' values.
     metadata = payloads.encode(callback.metadata, "metadata", math.inf)
     return payloads.encode(
         {**kept, "id": callback.hex_id, "metadata_json": metadata}, "callback", math.inf
@@ -140,7 +141,7 @@ def follow_notices(now: datetime) -> int:
     if outdated := list(notices.exclude(is_open).values_list("pk", flat=True)[: db.BATCH]):
         db.retried(db.rows(InboxItem).filter(pk__in=outdated).delete)()
     noticed = db.rows(Batch).filter(pk__in=notices.values("job_id"), state="open")
-    # Without a member that is unfinished it closes, and with a pending one it can wait for that.
+    # A batch can close if no member is unfinished, and can be linked if one is pending.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
     # Batches that keep their notices are not counted, or they would hold up all the older ones.
@@ -149,11 +150,11 @@ def follow_notices(now: datetime) -> int:
 
 
 def _first_unfinished_state() -> Coalesce:
-    """Select a batch's `pending` if it has such a member, or else `published` or `running`."""
+    """Select the state of an unfinished member of each batch, `pending` first. NULL if none."""
     unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
-    # The ends sort first. Without this bound, PostgreSQL would read its way through them.
+    # Finished states sort first. Without this bound, PostgreSQL would read through them all.
     unfinished = unfinished.filter(state__gte=min(UNFINISHED))
-    # Not Exists, which the planner may turn into a join over every unfinished job.
+    # This is not an Exists, which the planner may turn into a join over every unfinished job.
     own = Subquery(unfinished.order_by("state").values("state")[:1])
     found_job = db.rows(Job).filter(pk=OuterRef("child_id")).values("state")
     others = listed().filter(job_id=OuterRef("pk")).annotate(stands=Subquery(found_job))
@@ -162,7 +163,7 @@ def _first_unfinished_state() -> Coalesce:
 
 
 def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None]:
-    """Give a notice to the batches of one page that wait for nothing, as releases up to 1.1's do.
+    """Give a notice to each open batch of one page that has no link, as when 1.1 started it.
 
     Returns how many those were, and `below` for the next page, or None after the last.
     """
@@ -178,7 +179,7 @@ def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None
 
 
 def _follow_or_fail(id: UUID) -> bool:
-    """One damaged row must not keep the other batches open."""
+    """Follow a batch's notice. A damaged batch is marked as failed, and holds up no other."""
     try:
         return _follow(id)
     except Exception as error:
@@ -214,7 +215,8 @@ def _follow(id: UUID) -> bool:
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
         return False
-    # Read second, so that it has any member that was marked done just before the count.
+    # A member that is marked done may still owe its result. This is read after the count, so that
+    # it includes any member that was marked just before.
     pending = list(results.pending().values_list("pk", flat=True))
     if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
         return False
@@ -231,7 +233,7 @@ def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
     options = StoredOptions.from_dict(kept["options"])
-    # With `joined`, `ctx.batch.jobs` needs no query to be made.
+    # The callback carries `joined`, so that `ctx.batch.jobs` can be built without a query.
     callback.options = options._replace(batch=batch.id, batch_joined=batch.joined)
     callback.hex_id = kept.get("id")
     batch.callback_id = inserts.insert(callback).id

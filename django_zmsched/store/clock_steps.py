@@ -1,14 +1,14 @@
-"""Notices when the database's clock is set, by holding its readings against our monotonic time."""
+"""Notices when the database's clock is set, by comparing its readings with our monotonic time."""
 
 import math
 from datetime import datetime, timedelta
 
-#: A smaller difference is taken for drift, or for the time between two readings.
+#: The smallest jump that counts as a step. Less may be drift, or the time between two readings.
 SMALLEST = timedelta(seconds=2)
 
-#: The range in which the database's time less ours lay, at the last reading.
+#: The bounds, at the last reading, of the database's time minus our monotonic time.
 _offset = -math.inf, math.inf
-#: The monotonic time at which a step was last seen.
+#: The monotonic time at which the clock was last seen to jump.
 seen_at = -math.inf
 
 

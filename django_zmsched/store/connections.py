@@ -18,7 +18,7 @@ _CANCEL_SECONDS = 0.5
 
 
 def patience(lease: float) -> float:
-    """How long a silent server is waited for: there is still time to reconnect within a lease."""
+    """Return how long to wait for a silent server, leaving time to reconnect within a lease."""
     return max(1.0, lease / 3)
 
 
@@ -30,7 +30,7 @@ def install(role: Role, lease: float, alias: str | None = None) -> Any:
 
 @contextmanager
 def brief(lease: float) -> Iterator[None]:
-    """Use a connection as a loop's is, apart from this thread's own, and then close it."""
+    """Give this thread a fresh connection, set up like a loop's, for the length of the block."""
     threads_own = connections[db.alias()]
     connection = install("loop", lease)
     try:

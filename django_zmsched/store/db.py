@@ -1,4 +1,4 @@
-"""The write alias, its time and its transactions."""
+"""Gives access to the database that holds our tables: its connection, clock and transactions."""
 
 import functools
 import random
@@ -25,9 +25,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 M = TypeVar("M", bound=models.Model)
 
-#: Rows at a time. With a few more parameters, a statement stays under SQLite's oldest limit.
+#: How many rows a statement handles. It leaves a margin under SQLite's oldest parameter limit.
 BATCH = 900
-#: Of payloads at a time. A batch ends with the row that takes it past this.
+#: How many bytes of payloads a statement handles. The row that exceeds this is the last one in.
 BATCH_BYTES = 4_000_000
 _turnstile = Turnstile()
 
@@ -42,7 +42,7 @@ def alias() -> str:
 
 
 def zone_problem(connection: BaseDatabaseWrapper) -> str:
-    """Only PostgreSQL stores instants. The others get wall times in the connection's zone."""
+    """Say why the connection's time zone is unsafe for storing local times, or return ""."""
     zone, start = connection.timezone, datetime.now(UTC)
     offsets = {(start + timedelta(weeks=n)).astimezone(zone).utcoffset() for n in range(53)}
     vendor = vendors.if_supported(connection)
@@ -64,12 +64,12 @@ def vendor() -> vendors.base.Vendor:
 
 
 def rows(model: type[M]) -> models.QuerySet[M]:
-    """Reads go to the write alias too: a lagging copy must not decide anything."""
+    """Return a model's rows on the write alias, since a lagging copy must not decide anything."""
     return model._default_manager.using(alias())
 
 
 def slices(items: Sequence[T], size: int | None = None) -> Iterator[Sequence[T]]:
-    """A batch at a time."""
+    """Split `items` into slices of `size`, by default `BATCH`."""
     size = size or BATCH
     return (items[start : start + size] for start in range(0, len(items), size))
 
@@ -90,7 +90,7 @@ def now() -> datetime:
 
 
 def now_and(*subqueries: str, params: Sequence[Any] = ()) -> tuple[Any, ...]:
-    """The database's time, then some scalar subqueries' instants, in one round trip."""
+    """Return the database's time and the instant that each subquery selects, in one round trip."""
     injected = injected_now()
     if injected and not subqueries:
         return (injected,)
@@ -113,7 +113,7 @@ def _aware(value: datetime | str | None, zone: tzinfo | None) -> datetime | None
 
 @contextmanager
 def write(*, savepoint: bool = True) -> Iterator[None]:
-    """A transaction on the write alias, or a part of the caller's."""
+    """Open a transaction on the write alias, or join the caller's."""
     own: Any = connection()
     its_vendor = vendors.of(own)
     role = None if compat.in_atomic_block(own) else state_of(own).role
@@ -127,14 +127,14 @@ def write(*, savepoint: bool = True) -> Iterator[None]:
 
 @contextmanager
 def rehearsal() -> Iterator[None]:
-    """Writes that are rolled back, to see what would come of them."""
+    """Run the block in a transaction and roll it back, to see whether its writes would succeed."""
     with write():
         yield
         connection().set_rollback(True)
 
 
 def savepoint_if_needed() -> AbstractContextManager[None]:
-    """Around one statement whose failure must not spoil a transaction of the caller's."""
+    """Guard a statement with a savepoint, if its failure would spoil an open transaction."""
     return transaction.atomic(alias()) if in_transaction() else nullcontext()
 
 
@@ -161,12 +161,12 @@ def execute(sql: str, params: Sequence[Any] = ()) -> int:
 
 
 def stored_instant(instant: datetime) -> Any:
-    """As a parameter of raw SQL."""
+    """Convert an instant to a parameter for raw SQL."""
     return connection().ops.adapt_datetimefield_value(instant)
 
 
 def retried(function: Callable[P, T]) -> Callable[P, T]:
-    """Repeat after a deadlock or a busy file, unless the transaction is the caller's."""
+    """Repeat a function after a deadlock or a busy file, unless it is in a caller's transaction."""
 
     @functools.wraps(function)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -190,14 +190,12 @@ def transactional(function: Callable[P, T]) -> Callable[P, T]:
 
 def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None:
     """Save some fields of locked rows. `bulk_update` spends a millisecond a row on its CASEs."""
-    if not instances:
-        return
-    meta = instances[0]._meta
-    vendor().update_each(connection(), instances, [*map(meta.get_field, names)])
+    if instances:
+        vendor().update_each(connection(), instances, [*map(instances[0]._meta.get_field, names)])
 
 
 def distinct(queryset: models.QuerySet[Any], column: str) -> Iterator[Any]:
-    """The values of an indexed column, by one seek each instead of a scan."""
+    """Yield the distinct values of an indexed column, by one seek each instead of a scan."""
     values = queryset.order_by(column).values_list(column, flat=True)
     value = values.first()
     while value is not None:

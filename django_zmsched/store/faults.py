@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether waiting is the cure."""
+    """Whether the error says that the database is away or busy, so that waiting will cure it."""
     return isinstance(error, Error) and db.vendor().classify(error) in ("outage", "contention")
 
 
@@ -34,7 +34,7 @@ def is_bad_row(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """One line that any database can store. PostgreSQL's further lines quote the whole row."""
+    """Describe an error in one ASCII line. PostgreSQL's further lines would quote the whole row."""
     line = str(error).strip().partition("\n")[0].partition(" with text ")[0]
     return values.ascii_only(f"{type(error).__name__}: {line[:300]}")
 

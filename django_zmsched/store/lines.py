@@ -12,7 +12,7 @@ from ..declare.results import PENDING
 from ..models import Job, LimitKey
 from . import db
 
-#: A queue and a priority.
+#: A line is a queue's name and a priority.
 Line = tuple[str, int]
 #: The order in which jobs get a slot.
 IN_LINE = ("-priority", "next_attempt_at", "id")
@@ -42,7 +42,7 @@ def ended_and_awaited(now: datetime) -> QuerySet[Job]:
 
 def _line(key: str | OuterRef, ordered: bool) -> QuerySet[Job]:
     pending = db.rows(Job).filter(limit_key=key, state="pending")
-    if ordered:  # The first in order may be waiting to retry, and then nobody passes it.
+    if ordered:  # The first job may be waiting to retry, and then no other passes it.
         return pending.order_by("due_at", "id")
     return pending.filter(stage="held").order_by(*IN_LINE)
 
@@ -65,7 +65,7 @@ def first_in_order(key: str) -> Any:
 
 
 def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
-    """Unless the limit is ordered, a job that a caller has locked is passed over."""
+    """Lock a key's next held jobs. A locked job is passed over, unless the limit is ordered."""
     line = _line(key, ordered)
     if ordered:
         line = db.rows(Job).filter(pk=first_in_order(key), state="pending", stage="held")
@@ -73,5 +73,5 @@ def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
 
 
 def holding(keys: Collection[str], ordered: bool) -> list[str]:
-    """Those of the keys whose next job waits for nothing but room."""
+    """Return the keys whose next job waits for nothing but room."""
     return [key for key, stage in _first(keys, ordered, "stage").items() if stage == "held"]

@@ -1,4 +1,4 @@
-"""What the admin keeps from one request to the next, whichever process serves that."""
+"""Stores what the admin needs in a later request, whichever process serves that."""
 
 import secrets
 
@@ -7,18 +7,18 @@ from . import db
 
 
 def keep(text: str) -> str:
-    """Returns the key to read it by."""
+    """Store a text, and return the key to read it by."""
     db.retried(db.rows(Memo).create)(key=(key := secrets.token_hex(16)), at=db.now(), text=text)
     return key
 
 
 @db.transactional
 def reserve(key: str) -> bool:
-    """True for the first to ask, who then fills it or drops it."""
+    """Reserve a key. Returns True for the first caller, who must then `fill` or `drop` it."""
     # PostgreSQL would log an insert that fails, so a mark tells us whether the row is ours.
     mark, memo = secrets.token_hex(16), db.rows(Memo).filter(pk=key)
     db.rows(Memo).bulk_create([Memo(key=key, at=db.now(), text=mark)], ignore_conflicts=True)
-    # A read first, since on MySQL two that came too late would deadlock over the update.
+    # It reads first, since on MySQL two callers that came too late would deadlock over the update.
     return memo.filter(text=mark).exists() and bool(memo.update(text=None))
 
 

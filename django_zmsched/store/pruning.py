@@ -29,14 +29,17 @@ SAMPLES_KEPT = timedelta(days=2)
 
 
 def prune(since: datetime | None = None) -> Iterator[int]:
-    """Yields the size of each batch. Only schedules that ran after `since` have surplus history."""
+    """Delete old rows, and yield how many each batch had.
+
+    With `since`, only schedules that have run since then are checked for surplus history.
+    """
     for expired in _expired(db.now(), since):
         while expired.exists() and (deleted := _delete_batch(expired)):
             yield deleted
 
 
 def _delete_batch(expired: QuerySet[Any]) -> int:
-    """A row that cannot be deleted, as when a foreign key protects it, keeps no other."""
+    """Delete a batch of rows. One that cannot be deleted, as under a foreign key, is skipped."""
     ids, deleted = list(expired.values_list("pk", flat=True)[: db.BATCH]), 0
 
     def delete(some: Sequence[Any]) -> None:
@@ -54,7 +57,7 @@ def _delete_batch(expired: QuerySet[Any]) -> int:
 
 @db.transactional
 def _delete(expired: QuerySet[Any]) -> int:
-    # Locked and tested again, so that a job which is being revived is left alone.
+    # The rows are locked and tested again, so that a job which is being revived is left alone.
     ids = list(db.lock_available(expired).values_list("pk", flat=True))
     if expired.model in (Job, Batch):
         cascade.forget(ids)
@@ -67,14 +70,14 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     # A dead callback may be replayed, and would then sum up a batch with no members.
     callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=[*UNFINISHED, "dead"])
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
-    # Any parent that is not done may run again.
+    # A parent that is not done may run again, so its children are kept.
     parent = db.rows(Job).filter(pk=OuterRef("job_id")).exclude(state="done")
     batch = needed.filter(pk=OuterRef("job_id"))
     links = db.rows(InboxItem).filter(Exists(parent) | Exists(batch), child_id=OuterRef("pk"))
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
-        # One range of the index for each length of dedupe, so held keys are not even read.
+        # Each length of dedupe is one range of the index, so jobs that hold keys are not read.
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)

@@ -1,4 +1,4 @@
-"""What passes between the job table and a worker. A model instance would be too slow."""
+"""Defines the records that pass between the tables and a worker. Models would be too slow."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 #: A job's id, its token and its claim id. Every write of a claim's holder must match all three.
 ClaimKey = tuple[str, int, int]
-
-
-#: The columns of a new job. Those that are absent are NULL, or the same for every new job.
+#: A new job's values by column. Absent columns are NULL, or the same for every new job.
 Row = dict[str, Any]
 
 
 class Holder(NamedTuple):
-    """Whom a claim gives its jobs to."""
+    """The replica that a claim gives its jobs to, and that claim's id."""
 
     replica: str
     claim_id: int
@@ -64,7 +62,7 @@ class Failure(NamedTuple):
 
 
 def aborted(why: str) -> Failure:
-    """Return the cause of a setback that no error of the handler's has brought about."""
+    """Return a failure for a run that was cut short with no error from its handler."""
     return Failure("Aborted", why, "django_zmsched.exceptions.Aborted", why)
 
 
@@ -72,25 +70,25 @@ LOST_COMMIT = aborted("the database lost a commit")
 
 
 class Patience(NamedTuple):
-    """How a job is treated whose runs keep being handed back."""
+    """Says how often and how soon a job runs again when its runs keep being cut short."""
 
-    #: So many in a row spend no attempt.
+    #: How many setbacks in a row spend no attempt.
     free: int
-    #: Seconds before the third run. They double from there, up to a minute.
+    #: The seconds to wait before the third run. The delay then doubles, up to a minute.
     first_delay: float
 
 
-#: For a cause that comes and goes, such as a deploy; and for one that may well stay.
+#: `PASSING` suits a cause that goes away, such as a deploy. `LASTING` suits one that may stay.
 PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
 
 
 class Call(NamedTuple):
-    """One of a handler's steps or waits, by what it is found again in a later run."""
+    """A step or a wait of a handler. A later run finds it again by its `name` and `use`."""
 
     name: str
     use: int
     kind: str
-    #: The task that makes it, or "" for the handler's own.
+    #: The asyncio task that makes the call, or "" for the handler's own.
     branch: str = ""
 
 
@@ -103,8 +101,6 @@ class Checkpoint(NamedTuple):
 
 
 class StepWrite(NamedTuple):
-    """A checkpoint that is to be stored."""
-
     claim: Claim
     call: Call
     point: Checkpoint
@@ -113,22 +109,22 @@ class StepWrite(NamedTuple):
     is_new: bool
     #: Whether this is the last write in the transaction of an atomic step.
     atomic: bool = False
-    #: How long the step took.
     seconds: float = 0
     now: datetime | None = None
-    #: Called in the same transaction, under the fence. It may return another checkpoint to store.
+    #: It is called before the write, under the fence, and may return another checkpoint to store.
     first: Callable[[Claim], Checkpoint | None] | None = None
 
 
 class Record(NamedTuple):
-    """A call as an earlier run has left it."""
+    """A step or a wait, as an earlier run has stored it."""
 
     name: str
     use: int
     kind: str
-    #: None if release 1.1 wrote it.
+    #: The asyncio task that made the call. It is None if release 1.1 wrote the row.
     branch: str | None
-    #: Orders the answers. Ids break the ties among those of release 1.1.
+    #: Sorts calls in the order of their answers. The row's id breaks ties, since 1.1 stored no
+    #: turn.
     turn: tuple[int, int]
     point: Checkpoint
 
@@ -138,9 +134,9 @@ class Awaited(NamedTuple):
 
     kind: str
     name: str
-    #: None if only the name is known.
+    #: Which call of that name it is, from 1. It is None if release 1.1 began the wait.
     use: int | None = None
-    #: The names of the events that end it.
+    #: The names of the events that end the wait.
     events: Sequence[str] = ()
 
     @property
@@ -149,12 +145,12 @@ class Awaited(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """It ends when any of its calls can go on."""
+    """What a suspended job waits for. The wait ends at `until`, or when any call can go on."""
 
     calls: Sequence[Awaited]
     until: datetime | None
 
 
 def new_claim_id() -> int:
-    """Not from `random`, which a project may seed, and not from the database, which may forget."""
+    """Return a random id. A project may seed `random`, and a database may forget a counter."""
     return secrets.randbits(62)

@@ -1,4 +1,4 @@
-"""Who is alive, and what happens to the work of those who are not."""
+"""Records which replicas are alive, and takes back the work of those that are not."""
 
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ W = TypeVar("W", Job, Run)
 def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
     """Write the replica's row. Returns whether the database had forgotten the last beat.
 
-    What the replica serves is written only then, or to `declare` it.
+    The `serves` column is written only in that case, or with `declare`.
     """
     last_beat, now = replica.beat_at, db.now()
     expires_at = now + timedelta(seconds=lease)
@@ -25,7 +25,7 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
     columns |= {"beat_at": now, "expires_at": expires_at}
     declared = {"serves": replica.serves} if declare else {}
     own = db.rows(Replica).filter(name=replica.name)
-    # The row's beat is later than the last that we know of if an answer was lost.
+    # The row may have a later beat than we know of, if the answer to that beat was lost.
     kept = last_beat and own.filter(beat_at__gte=last_beat).update(**columns, **declared)
     # A row that lacks the last beat is from before a failover, and may lack the declaration too.
     found = kept or own.update(**columns, serves=replica.serves)
@@ -37,8 +37,8 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
 
 def _insert(replica: Replica) -> None:
     replica.started_at = replica.started_at or replica.beat_at
-    # After being taken for dead it returns under its old id, so its definitions stay as old as they
-    # are. But a database that has forgotten that id may have given it to another replica.
+    # A replica that was taken for dead returns under its old id, so that its definitions do not
+    # count as newer. But a database that has forgotten the id may have given it to another.
     if replica.pk and db.rows(Replica).filter(pk=replica.pk).exists():
         replica.pk = None
     replica.save(using=db.alias(), force_insert=True)
@@ -56,7 +56,7 @@ def expiries() -> dict[str, datetime]:
 
 @db.retried
 def rewind() -> None:
-    """After the clock has gone back, a replica that is dead would seem alive until it caught up."""
+    """Pull back beats that are ahead of the clock, or a dead replica would seem alive for long."""
     now = db.now()
     ahead = db.rows(Replica).filter(beat_at__gt=now + clock_steps.SMALLEST)
     for name, beat_at, expires_at in ahead.values_list("name", "beat_at", "expires_at"):
@@ -99,7 +99,7 @@ def _take_back(jobs: QuerySet[Job]) -> int:
 
 def _lock_orphans(work: QuerySet[W]) -> list[W]:
     locked = list(db.lock_available(work)[: db.BATCH])
-    # Asked again under the locks: a replica that was taken for dead may have returned and claimed
+    # Look again under the locks: a replica that was taken for dead may have returned and claimed
     # one of these since. It writes its row before it claims, so this read sees that row.
     back = db.rows(Replica).filter(name__in={each.replica for each in locked})
     alive = set(back.values_list("name", flat=True))

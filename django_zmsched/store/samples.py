@@ -12,19 +12,19 @@ from django.db.models import Q
 from ..models import NameSample, Sample
 from . import db
 
-#: For each period that is shown, how many seconds one of its `NameSample` rows covers.
+#: For each period that the admin shows, how many seconds one `NameSample` row covers.
 SLOTS = {timedelta(hours=1): 300, timedelta(days=1): 3600}
-#: An error's type, and its job's id.
+#: The type of a name's last error, and the id of the job that raised it.
 LastError = tuple[str, str]
-#: Counts by a metric and a bucket: `jobs` that are `done` or `failed`, and times (`run`, `due_lag`)
-#: by their upper bound in seconds.
+#: Counts by metric and bucket. The metric `jobs` has the buckets `done` and `failed`. Those of
+#: `run` and `due_lag` are upper bounds in seconds.
 Tally = Counter[tuple[str, str]]
 
 
 def add(replica: str, tallies: Mapping[str, Tally], errors: Mapping[str, LastError]) -> set[str]:
     """Add the tallies of some job names, and return those names.
 
-    It leaves a name whose rows another replica has locked.
+    It skips a name whose rows another replica has locked.
     """
     now, names = db.now(), sorted(tallies)[: db.BATCH // len(SLOTS)]
     starts = {

@@ -1,4 +1,4 @@
-"""One database connection of a slot: kept from job to job, and as good as new for each."""
+"""Keeps a slot's database connection from job to job, and has it as good as new for each."""
 
 import re
 import time
@@ -13,10 +13,10 @@ from .connections import guarded
 
 #: A connection that has been idle this long is tested before a handler gets it.
 TRUSTED_SECONDS = 1.0
-#: One that has answered this recently is not even looked at, which takes a system call.
+#: A connection that has answered this recently skips the check of its socket, a system call.
 _JUST_NOW = 0.002
-#: Statements whose effect outlasts their transaction. The exceptions to SET end with it, or are
-#: the store's own and undone by it.
+#: Matches statements whose effect outlasts their transaction. It leaves out the forms of SET that
+#: end with the transaction, and those that the store itself sends and undoes.
 _STARTS_SESSION_STATE = re.compile(
     r"(?:^|;)(?:\s|/\*.*?\*/|--[^\n]*\n)*(?:"
     r"set\s+(?!local\b|transaction\b|constraints\b|session (?:idle_transaction|wait)_timeout)"
@@ -31,7 +31,7 @@ _CALLS_SESSION_STATE = re.compile(
 
 def changes_session(sql: str) -> bool:
     sql = sql.lower()
-    # The ORM's statements begin with one of these, and are most of them.
+    # Most statements are the ORM's, which begin like this and can skip the slow search.
     ordinary = sql.startswith(("select ", "insert ", "update ", "delete ")) and ";" not in sql
     if not ordinary and _STARTS_SESSION_STATE.search(sql):
         return True
@@ -44,10 +44,10 @@ def _is_manual(connection: Any) -> bool:
 
 
 class Session:
-    """It learns what a handler has done by reading its statements, which costs no round trip."""
+    """Watches one connection. It reads a handler's statements to see what that has changed."""
 
     def __init__(self, connection: Any, *, is_ours: bool) -> None:
-        """`is_ours` for the write alias. A project's other databases may be of any kind."""
+        """Pass `is_ours` for the write alias. A project's other databases may be of any kind."""
         self.connection, self._is_ours = connection, is_ours
         self._vendor = vendors.if_supported(connection)
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
@@ -59,12 +59,11 @@ class Session:
         self.refused_at: float | None = None
         compat.wrap_statements(connection, self._read_statement)
         compat.around_connect(connection, self._connect)
-        compat.share_between_threads(connection)  # With the event loop, which is lent it.
+        compat.share_between_threads(connection)  # The event loop borrows it for async jobs.
 
     def _read_statement(self, execute: Callable[..., Any], sql: Any, *rest: Any) -> Any:
-        text = (
-            sql.as_string(compat.driver(self.connection)) if hasattr(sql, "as_string") else str(sql)
-        )
+        is_composed = hasattr(sql, "as_string")
+        text = sql.as_string(compat.driver(self.connection)) if is_composed else str(sql)
         if not self._changed and changes_session(text):
             self._changed = self._first_tenant is None or not text.startswith("SET search_path = ")
         result = execute(sql, *rest)
@@ -90,7 +89,7 @@ class Session:
         return bool(self._vendor and self._vendor.looks_unfit(self.connection, self._is_ours))
 
     def make_usable(self) -> None:
-        """Before a handler."""
+        """Before a handler runs, discard the connection if it is broken or too old."""
         connection = self.connection
         if not self._has_connected or compat.driver(connection) is None:
             return
@@ -109,13 +108,10 @@ class Session:
         with guarded(self.connection):
             return bool(self.connection.is_usable())
 
-    def _has_other_tenant(self) -> bool:
-        return self._first_tenant is not None and self.connection.tenant is not self._first_tenant
-
     def restore(self, *, suspect: bool) -> bool:
-        """After a handler. Returns whether it had left a transaction open, which is rolled back."""
+        """Clean up after a handler. Returns whether a transaction was open, and is rolled back."""
         connection, vendor = self.connection, self._vendor
-        if self._has_other_tenant():
+        if self._first_tenant is not None and connection.tenant is not self._first_tenant:
             connection.set_tenant(self._first_tenant)
         if not self._has_connected:
             return False
@@ -130,7 +126,7 @@ class Session:
             left_open
             or closed
             or self._changed
-            # After a failover the old server still answers, so an error is reason enough.
+            # Any error discards it, since after a failover the old server may still answer.
             or suspect
             or compat.had_errors(connection)
             or not compat.has_usual_autocommit(connection)

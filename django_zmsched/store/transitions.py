@@ -11,12 +11,12 @@ from .records import Call, Claim, Failure, Patience, Wait
 
 @dataclass(frozen=True)
 class Done:
-    """The handler has returned."""
+    """The handler has returned without an error."""
 
 
 @dataclass(frozen=True)
 class Marked:
-    """The marker has made the job done. What the handler returned after it may be left to add."""
+    """The job was made done inside its handler's transaction. A result may remain to be added."""
 
     is_complete: bool
 
@@ -48,13 +48,13 @@ class Suspended:
 @dataclass(frozen=True)
 class Dead:
     reason: str
-    #: The workflow call whose stored failure the handler did not catch.
+    #: The step or wait whose stored failure the handler did not catch.
     failed_call: Call | None = None
 
 
 @dataclass(frozen=True)
 class Rejected:
-    """The handler raised an error that the job `throws`."""
+    """The handler raised an error that the job lists in `throws`."""
 
     failed_call: Call | None = None
 
@@ -76,7 +76,7 @@ class SetBack:
 class HandedBack:
     """The handler was never called, and the job keeps its place in line."""
 
-    #: Why no child process could be started for it, if that was the reason.
+    #: If the reason is that no child process could be started for the job, this is the error.
     no_process: Failure | None = None
 
 
@@ -89,7 +89,7 @@ class Deferred:
 
 @dataclass(frozen=True)
 class Refiled:
-    """The job belongs under another key of a limit than the one that it was stored with."""
+    """The job was stored with one limit key, and the present code gives it another."""
 
     limit_key: str
 
@@ -125,9 +125,9 @@ Fate = (
 DONE, HANDED_BACK = Done(), HandedBack()
 
 
-@dataclass(slots=True)  # It is not frozen only because that would be slow to make.
+@dataclass(slots=True)  # A frozen dataclass would be slower to make.
 class Transition:
-    """All that is to be stored about one attempt. It applies only while its claim stands."""
+    """All that is to be stored about one attempt. It applies only while the claim stands."""
 
     claim: Claim
     spec: JobSpec
@@ -137,7 +137,7 @@ class Transition:
     detail_json: str | None = None
     #: How long the handler took, if it has ended.
     seconds: float | None = None
-    #: The error that spends an attempt, and whether that is the job's timeout.
+    #: The error that spends an attempt. `timed_out` says whether that error is the job's timeout.
     failure: Failure | None = None
     timed_out: bool = False
     #: Whether the handler ignored its abort, so that its process was killed.

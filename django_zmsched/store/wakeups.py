@@ -13,17 +13,18 @@ from .. import compat, conf
 from . import db
 
 CHANNEL = "django_zmsched"
-#: At most one NOTIFY of a kind leaves a process in this long. A worker looks again after each.
+#: A process sends at most one NOTIFY of a kind in this many seconds. To make up for those that are
+#: dropped, a worker looks a second time after each.
 QUIET = 0.005
 
-#: The workers of this process, which need no database to hear. They are told `only_ready`.
+#: A callback for each worker in this process, which needs no NOTIFY. It is passed `only_ready`.
 local: set[Callable[[bool], object]] = set()
 _sent_at = {False: 0.0, True: 0.0}
 _RANDOM = secrets.token_hex(8)
 
 
 def announce(*, only_ready: bool = False) -> None:
-    """After the commit, because a NOTIFY inside a transaction serialises all such commits.
+    """Wake the workers after the commit. A NOTIFY in a transaction serialises all such commits.
 
     With `only_ready` there are jobs to claim, and there is nothing new for housekeeping.
     """

@@ -1,11 +1,11 @@
-"""The statements on jobs that run most often. PostgreSQL has quicker ones of its own."""
+"""Chooses the engine, which has the statements on jobs that run most often."""
 
 from .. import db
 from ..vendors.postgres import PostgreSQL
 from .portable import Engine
 from .postgres import PostgresEngine
 
-#: It works on every database, and is the way to single out a row that another engine failed on.
+#: This engine works on every database. It also singles out a row that a quicker one failed on.
 PORTABLE = Engine()
 POSTGRES: Engine = PostgresEngine()
 

@@ -21,7 +21,7 @@ from ..records import Call, Checkpoint, Claim, Holder, Row, StepWrite
 from ..transitions import Transition
 from . import sql
 
-#: Once a job has left the line, an enqueue with the same coalesce key makes another job.
+#: A claimed or ended job gives up its coalesce key, so the next enqueue makes another job.
 _SCOPE_UNLESS_COALESCING = Case(When(coalesce_key=None, then="key_scope"))
 #: For each column of the inbox, the column of an ended child that is copied to it.
 _DELIVERED = {"value_json": "result_json"} | {
@@ -30,23 +30,20 @@ _DELIVERED = {"value_json": "result_json"} | {
 
 
 class Engine:
-    """No method but `lock_coalescing` waits for a job that somebody else has locked.
+    """Sends the statements on jobs. Only `lock_coalescing` waits for another's lock on a job.
 
-    One that meets a bad row raises, and has changed nothing.
+    A method that meets a bad row raises, and has changed nothing.
     """
 
     #: Whether an enqueue has to look for its coalesce key before it tries to insert.
     looks_before_coalescing = False
-
-    @property
-    def most_completed(self) -> int:
-        """How many jobs `complete` takes at a time."""
-        return db.BATCH
+    #: How many jobs `complete` takes at a time. None stands for `db.BATCH`.
+    most_completed: int | None = None
 
     # Accepting jobs.
 
     def insert(self, rows: list[Row]) -> set[str]:
-        """Insert the rows whose key is free, and return their ids. All have a key, or none has."""
+        """Insert the rows whose key is free, and return their ids. All rows have keys, or none."""
         vendor, keyed = db.vendor(), "key_scope" in rows[0]
         columns = sorted(set().union(*rows))
         adapt = db.connection().ops.adapt_datetimefield_value
@@ -55,7 +52,7 @@ class Engine:
             + [*sql.FRESH.values()]
             for row in rows
         ]
-        # Not bulk_create(ignore_conflicts=True), which hides other errors on SQLite and MySQL.
+        # bulk_create(ignore_conflicts=True) would hide other errors on SQLite and MySQL.
         statement = (
             f"INSERT INTO {sql.JOB} ({', '.join([*columns, *sql.FRESH])}) "
             f"VALUES ({', '.join(['%s'] * len(values[0]))}) {vendor.skip_taken_keys * keyed}"
@@ -87,7 +84,7 @@ class Engine:
     # Moving waiting jobs on.
 
     def due_lines(self, now: datetime, most: int) -> list[Line]:
-        """Return those of the first `most` queues and priorities whose dated jobs have come due."""
+        """Return the queues and priorities that have jobs to promote. It looks at `most` pairs."""
         every = (
             (queue, priority)
             for queue in db.distinct(lines.later(), "queue")
@@ -109,7 +106,7 @@ class Engine:
         return len(limit_keys)
 
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
-        """Make up to so many held jobs of each key ready. Returns their hex ids, by key.
+        """Make up to `wanted[key]` held jobs of each key ready. Returns their hex ids, by key.
 
         It needs a transaction.
         """
@@ -136,7 +133,7 @@ class Engine:
         }
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
-        """Yield queues and names with due times, among which is each one's oldest ready job's."""
+        """Yield queues, names and due times. For each name in a queue, one is its oldest job's."""
         for queue in db.distinct(lines.ready(), "queue"):
             for name in db.distinct(lines.ready().filter(queue=queue), "name"):
                 lane = lines.ready().filter(queue=queue, name=name).order_by(*lines.IN_LINE)
@@ -158,7 +155,7 @@ class Engine:
         places = line.values_list(-F("priority"), "next_attempt_at", "id", size)
 
         def lane(name: str) -> Iterator[Any]:
-            """Read twice an even share at first, and read again only if the name has more."""
+            """Yield one name's jobs in order. It reads twice an even share, and more on demand."""
             share = min(most, 2 * most // len(names) + 2)
             yield from (first := list(places.filter(name=name)[:share]))
             if len(seen := set(first)) == share:
@@ -206,7 +203,7 @@ class Engine:
 
     @db.transactional
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
-        """Make jobs done, and free their room under limits. Returns those that it has left.
+        """Make jobs done, and free their room under limits. Returns those that it did not write.
 
         It leaves a job that is locked, no longer running under that claim, or at another
         checkpoint than its handler was.
@@ -228,9 +225,9 @@ class Engine:
         return left
 
     def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
-        """Send the marker in the handler's transaction. Returns False if the claim is gone.
+        """Make the job done inside its handler's transaction. False if the claim is gone.
 
-        It matches a finished job only `again`.
+        It matches a job that is done already only if `again` is set.
         """
         # The time is read first: in SQL it would be in UTC, and the column may be in another zone.
         return sql.send_fenced(*sql.marker(done, db.now(), lease, again=again), lease)
@@ -255,9 +252,8 @@ class Engine:
                 started_at = now - timedelta(seconds=write.seconds)
                 db.rows(Step).create(job_id=claim.id, started_at=started_at, **columns)
             else:
-                db.rows(Step).filter(job_id=claim.id, name=call.name, use=call.use).update(
-                    **columns
-                )
+                step = db.rows(Step).filter(job_id=claim.id, name=call.name, use=call.use)
+                step.update(**columns)
         return point
 
     def mark_damaged(self, locked: Sequence[UUID], error_type: str, why: str) -> None:
@@ -276,7 +272,7 @@ class Engine:
     # Waiting for other jobs.
 
     def link(self, waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-        """Give a call one inbox item for each child, in order. The flags say which it owns."""
+        """Give a call an inbox item for each child, in order. A child's flag says it is owned."""
         shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
         db.rows(InboxItem).bulk_create(
             InboxItem(child_id=id, owned=owned, **shared) for id, owned in children

@@ -57,7 +57,7 @@ def set_done(
 
 
 def done_params(done: Transition) -> tuple[str | None, str | None, str | None, int]:
-    """Return the last four values of `set_done`."""
+    """Return the result, progress, detail and dedupe seconds, as `set_done` orders them."""
     return done.result_json, done.progress_json, done.detail_json, done.dedupe_seconds
 
 
@@ -68,7 +68,8 @@ def marker(
     claim = done.claim
     changes = set_done("%s", "%s" if now else db.vendor().now)
     params = [claim.attempts + 1, *([db.stored_instant(now)] if now else []), *done_params(done)]
-    if done.result_json == PENDING:  # Housekeeping looks at it then, in case no result ever comes.
+    # The handler may never return, so housekeeping looks at the job after a lease.
+    if done.result_json == PENDING:
         look_at = (now or db.now()) + timedelta(seconds=lease)
         changes, params = f"{changes}, awaited_at = %s", [*params, db.stored_instant(look_at)]
     where = FENCE if again else f"{FENCE} AND finished_at IS NULL"
@@ -79,5 +80,5 @@ def marker(
 
 
 def send_fenced(update: str, params: Sequence[Any], lease: float) -> bool:
-    """Return whether it matched its job, whose row then stays locked until the commit."""
+    """Send a fenced UPDATE, and return whether it matched. The row then stays locked."""
     return bool(db.vendor().update_and_limit_idling(db.connection(), update, params, lease))

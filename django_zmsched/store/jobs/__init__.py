@@ -1,1 +1,1 @@
-"""Every change to a job. Start with `lifecycle`."""
+"""Holds every change to a job. Start with `lifecycle`."""

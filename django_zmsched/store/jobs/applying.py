@@ -1,4 +1,4 @@
-"""Writes transitions to their jobs' rows, in sets. A row that refuses holds up no other."""
+"""Writes transitions to their jobs' rows, in sets. A row that cannot be written stops no other."""
 
 import logging
 from collections import defaultdict
@@ -29,19 +29,19 @@ FORGOTTEN, DAMAGED = to.SetBack(LOST_COMMIT, PASSING), to.Dead("damaged")
 
 @dataclass
 class Receipt:
-    """The claims of a write that need a further word. All others are settled as they were asked."""
+    """Lists the claims whose transitions were not simply stored as the worker asked."""
 
-    #: These are to be tried again: somebody has locked their rows, or their rows refuse any write.
+    #: The worker has to try these again: their rows are `locked`, or have `refused` every write.
     locked: set[ClaimKey] = field(default_factory=set)
     refused: dict[ClaimKey, Exception] = field(default_factory=dict)
-    #: These got one of the store's own fates.
+    #: These claims got `FORGOTTEN` or `DAMAGED` in place of the fate that was asked for.
     instead: dict[ClaimKey, Fate] = field(default_factory=dict)
-    #: These still stood, though their handlers were told that they were gone.
+    #: These claims still stood, though their handlers had been told that they were gone.
     not_lost: set[ClaimKey] = field(default_factory=set)
 
 
 def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
-    """Store those whose claims stand. It raises only for an outage, and can be repeated."""
+    """Store the transitions whose claims stand. Only an outage raises, and a repeat is safe."""
     receipt = Receipt()
     store = partial(_store, lease=lease, receipt=receipt)
 
@@ -76,7 +76,7 @@ def _store(transitions: Sequence[Transition], lease: float, receipt: Receipt) ->
     done = [each for each in transitions if each.fate is DONE]
     others = [each for each in transitions if each.fate is not DONE and _has_news(each)]
     _keep_turns(others)
-    # A timeout and the end that follows it may come together.
+    # A claim may have two transitions: its timeout, and the end that follows.
     by_claim: dict[ClaimKey, list[Transition]] = defaultdict(list)
     for each in (*others, *results.complete(done)):
         by_claim[each.claim.key].append(each)
@@ -95,14 +95,14 @@ def _has_news(transition: Transition) -> bool:
 
 
 def _keep_turns(transitions: Sequence[Transition]) -> None:
-    """Tell rates which jobs never started, so that those are handed back with their room."""
+    """Tell rate limits which jobs never started, so that those keep their room when handed back."""
     unstarted: dict[tuple[str | None, Rate], list[Claim]] = defaultdict(list)
     for each in transitions:
         if (limit := each.spec.limit) and limit.rate and isinstance(each.fate, to.HandedBack):
             unstarted[each.claim.limit_key, limit.rate].append(each.claim)
     for (_, rate), held in unstarted.items():
         for some in db.slices(held):
-            with faults.suppress_unless_outage():  # A damaged key is for admission to repair.
+            with faults.suppress_unless_outage():  # Admission repairs a damaged key.
                 starts.postpone(some, rate)
 
 
@@ -115,7 +115,7 @@ def _apply(job: Job, now: datetime, transition: Transition, lease: float, receip
         if _is_forgotten(job, transition):
             receipt.instead[key] = FORGOTTEN
             transition = Transition(transition.claim, transition.spec, FORGOTTEN)
-        elif transition.fate is DONE:  # Its row was locked a moment ago, when the engine tried.
+        elif transition.fate is DONE:  # The engine found the row locked, so it will try again.
             receipt.locked.add(key)
         elif transition.lost_claim:
             receipt.not_lost.add(key)
@@ -124,8 +124,8 @@ def _apply(job: Job, now: datetime, transition: Transition, lease: float, receip
 
 
 def _is_forgotten(job: Job, transition: Transition) -> bool:
-    """Whether a failover has lost the marker or a checkpoint, or the run the answer to one."""
-    if isinstance(transition.fate, to.Overdue):  # Its handler may be writing one just now.
+    """Whether the row and the run disagree about a commit, as after a failover or a lost answer."""
+    if isinstance(transition.fate, to.Overdue):  # Its handler may be writing a checkpoint now.
         return False
     return isinstance(transition.fate, to.Marked) or job.checkpoints != transition.claim.checkpoints
 
@@ -184,7 +184,7 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
         case to.HandedBack() if fate.no_process:
             lifecycle.lack_process(job, now, fate.no_process)
         case to.HandedBack():
-            job.crashes = transition.claim.crashes  # Its start may have been recorded all the same.
+            job.crashes = transition.claim.crashes  # This undoes a start that was recorded anyway.
             lifecycle.hand_back(job, now)
         case to.Deferred():
             lifecycle.defer(job, now, fate.delay)
@@ -214,7 +214,10 @@ def _blame(job: Job, call: Call | None) -> None:
 
 
 def _replay_for_revived_child(job: Job, now: datetime, call: Call) -> bool:
-    """A child may have been replayed too late for the call, and too early to find this job dead."""
+    """Replay a job that is about to die of a failed child, if that child has been replayed.
+
+    Such a replay came too late for the call, and too early to find this job dead.
+    """
     if revived := bool(children.revived(job.id, call)):
         cascade.forget_failure(job)
         lifecycle.replay(job, now)
@@ -234,7 +237,7 @@ def _set_back(job: Job, now: datetime, fate: to.SetBack) -> None:
 def end_unsuccessfully(job: Job, now: datetime, spec: JobSpec, state: str, reason: str) -> None:
     """End a job as dead or expired, and enqueue its `on_failure` in the same transaction."""
     lifecycle.end(job, now, state, reason)
-    if reason in ("crashed", "expired", "damaged"):  # No observer hears of these.
+    if reason in ("crashed", "expired", "damaged"):  # Nothing else logs these ends.
         log_job(logging.WARNING, job, f"is {state}: {reason}")
     if reason == "deadlocked":
         log_job(logging.ERROR, job, f"is dead, because {job.error_text}")

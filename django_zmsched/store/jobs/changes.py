@@ -1,4 +1,4 @@
-"""Locks jobs for `lifecycle` to change, and writes them back."""
+"""Loads jobs for `lifecycle` to change, and writes them back."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -9,42 +9,13 @@ from ...models import Job
 from .. import db, requests, wakeups
 from . import endings
 
-_CHANGING = [
-    "state",
-    "reason",
-    "stage",
-    "token",
-    "claim_id",
-    "revoked_claim_id",
-    "alone_token",
-    "timed_out_token",
-    "orphaned_token",
-    "published_for",
-    "lost_messages",
-    "failed_publishes",
-    "waits_for",
-    "waits_json",
-    "awaited_at",
-    "attempts",
-    "crashes",
-    "setbacks",
-    "replica",
-    "due_at",
-    "next_attempt_at",
-    "expires_at",
-    "started_at",
-    "finished_at",
-    "key_scope",
-    "dedupe_seconds",
-    "limit_key",
-    "result_json",
-    "progress_json",
-    "detail_json",
-    "history_json",
-    "error_type",
-    "error_text",
-    "error",
-]
+#: `save` leaves these columns alone, unless it is asked for them with `also`.
+_RARELY_CHANGING = {
+    *("id", "name", "enqueued_at", "batch_id", "dedupe_key", "coalesce_key", "key_digest"),
+    *("queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"),
+    "checkpoints",
+}
+_CHANGING = [field.name for field in Job._meta.fields if field.name not in _RARELY_CHANGING]
 
 
 def jobs() -> QuerySet[Job]:

@@ -13,7 +13,7 @@ from ..engines import sql
 from ..records import Claim, ClaimKey, Holder, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
-#: When a claim has met a bad row, it goes on one job at a time, for at most this many.
+#: After meeting a bad row, a claim goes on one job at a time, for at most this many jobs.
 _MOST_SINGLY = 100
 
 
@@ -30,7 +30,7 @@ def key_of(job: Job) -> ClaimKey:
 
 
 def matching(key: ClaimKey) -> QuerySet[Job]:
-    """The job, as long as it is running under this claim."""
+    """Match the job for as long as it is running under this claim."""
     return db.rows(Job).filter(pk=key[0], token=key[1], claim_id=key[2], state="running")
 
 
@@ -42,7 +42,7 @@ def ready_names() -> dict[str, list[str]]:
 def claim(
     replica: str, queue: str, names: Sequence[str], most: int, *, to_run: bool = True
 ) -> list[Claim]:
-    """Claim a queue's first jobs, by priority and then by time. A relay's are not `to_run`."""
+    """Claim a queue's first jobs, by priority and then by time. A relay passes `to_run=False`."""
     holder = Holder(replica, new_claim_id(), to_run)
     with faults.suppress_unless_outage():
         return engines.current().claim(holder, queue, names, most)
@@ -66,7 +66,7 @@ def claim_arrivals(
 
 
 def _undo(holder: Holder) -> None:
-    """A claim that met a bad row may have committed, and only its answer have been unreadable."""
+    """Hand back the jobs of a failed claim, which may have committed with an unreadable answer."""
     _hand_back(Q(replica=holder.replica, claim_id=holder.claim_id))
 
 
@@ -100,7 +100,7 @@ def _claim_singly(holder: Holder, queue: str, names: Sequence[str], most: int) -
 
 @db.retried
 def record_start(claim: Claim, *, rerun: bool = True) -> bool:
-    """End the job's expiry, as its handler is about to be called. False if the claim is gone.
+    """Clear the job's expiry just before its handler is called. False if the claim is gone.
 
     After a crash nothing else could tell this job from one that was only claimed ahead.
     """
@@ -111,7 +111,7 @@ def record_start(claim: Claim, *, rerun: bool = True) -> bool:
 
 
 def record_running_alone(claim: Claim) -> bool:
-    """False if the claim is gone, or somebody has locked the row."""
+    """Record that the job runs alone. False if the claim is gone or the row is locked."""
     job = matching(claim.key).defer("payload_json")
     return bool(sweeps.sweep(job, "started alone", lifecycle.run_alone)) and job.exists()
 
@@ -126,14 +126,8 @@ def change(keys: Collection[ClaimKey], how: Callable[[Job, datetime], object]) -
         how(job, now)
     changes.save(held, now)
     seen = {str(job.id) for job in locked}
-    return standing([key for key in keys if key[0] not in seen])
-
-
-def standing(keys: Collection[ClaimKey]) -> set[ClaimKey]:
-    """Those of these claims that have not been taken away, as far as is committed."""
-    found = db.rows(Job).only("token", "claim_id").in_bulk([id for id, *_ in keys])
-    current = set(map(key_of, found.values()))
-    return {key for key in keys if key in current}
+    unseen = [key for key in keys if key[0] not in seen]
+    return set(unseen).difference(revoked(unseen))
 
 
 def held_by(replica: str) -> set[ClaimKey]:
@@ -143,7 +137,7 @@ def held_by(replica: str) -> set[ClaimKey]:
 
 
 def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:
-    """Which of these claims were taken away, each with the reason for its handler's signal."""
+    """Return the claims that were taken away, each with the reason to give its handler."""
     columns = ("token", "claim_id", "revoked_claim_id", "state")
     found = db.rows(Job).only(*columns).in_bulk([id for id, *_ in keys])
     jobs, reasons = {str(id): job for id, job in found.items()}, {}
@@ -155,9 +149,10 @@ def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:
 
 
 def return_strays(replica: str, known: Iterable[ClaimKey]) -> int:
-    """Hand back what the table says that this replica holds, and the replica knows nothing of.
+    """Hand back the jobs that the table gives to this replica, and that it knows nothing of.
 
-    The answer to the claim never arrived, or the database has forgotten the job's result.
+    That happens if the answer to a claim never arrived, or if the database has forgotten
+    the job's result.
     """
     strays = [id for id, *_ in held_by(replica).difference(known)][: db.BATCH]
     return _hand_back(Q(replica=replica, pk__in=strays)) if strays else 0

@@ -14,7 +14,7 @@ from ...models import Job
 from .. import db, engines, faults, requests, wakeups
 from . import endings, inserts
 
-#: Jobs that could not even be marked dead, so that each is logged once.
+#: The jobs that could not even be marked dead. They are remembered so as to be logged only once.
 _reported: set[Any] = set()
 
 
@@ -46,7 +46,7 @@ def set_aside(
 
 
 def _write_mark(job: QuerySet[Job], error_type: str, why: str) -> list[tuple[UUID, str, Any]]:
-    """It reads as few columns as will do, since any of the others may be the damage."""
+    """Mark the job dead, and return its id, name and limit key. Other columns may be unreadable."""
     found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
     engines.PORTABLE.mark_damaged([id for id, *_ in found], error_type, why)
     return found
@@ -61,7 +61,7 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
         endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
-            with suppress(Exception), db.write():  # Failing to insert this may be the damage.
+            with suppress(Exception), db.write():  # This very insert may be what failed.
                 inherited = _read(id, "correlation_id"), _read(id, "metadata_json")
                 inserts.insert_on_failure(spec.on_failure, id, *inherited)
     return bool(found)
@@ -86,7 +86,7 @@ def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]],
 def sift(
     candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
 ) -> int:
-    """Do the second half of `contain`, after a statement over the candidates has failed."""
+    """After a statement over the candidates has failed, act on the sound and set the bad aside."""
     changed = 0
 
     def act_on(ids: Sequence[UUID]) -> None:

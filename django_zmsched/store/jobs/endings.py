@@ -7,7 +7,7 @@ from ... import compat, signals
 from ...common.logs import interrupts_main_thread, logger
 from .. import db
 
-#: A job's id, name, state and reason.
+#: An ending is a job's id, name, state and reason.
 Ending = tuple[UUID | str, str, str, str]
 
 
@@ -32,7 +32,7 @@ def announce(endings: Iterable[Ending]) -> None:
 
 
 def announce_uncommitted(since: int) -> None:
-    """For `drain()` inside a test's transaction. `since` counts the hooks that are not its own."""
+    """Send the signals without a commit, for `drain()` in a test. It skips `since` older hooks."""
     for hook in compat.commit_hooks(db.connection())[since:]:
         if isinstance(hook, _Announcement):
             hook()

@@ -1,4 +1,4 @@
-"""Whether work is flowing, by index seeks and counts that stop, whatever the backlog."""
+"""Measures whether work is flowing. Index seeks and capped counts keep it cheap under a backlog."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ class Gauges(NamedTuple):
     stale_claims: int
     unpublished_claims: int
     published_jobs: int
-    #: By queue. A paused one has nothing due, since more replicas would not help it.
+    #: The due jobs of each queue. A paused queue has none, since more replicas would not help it.
     queue_due_jobs: Mapping[str, int]
     queue_oldest_due_seconds: Mapping[str, float]
 
@@ -56,14 +56,17 @@ def stale_claims(now: datetime) -> int:
 
 
 def unpublished_claims() -> int:
-    """A job under a rate also has no start while it waits for its process."""
+    """Count the jobs that a relay has claimed and not yet published.
+
+    A job under a rate also has no `started_at` while it waits for its process, and is left out.
+    """
     relayed = [name for name, queue in conf.settings().queues.items() if queue.transport]
     unstarted = db.rows(Job).filter(state="running", started_at=None)
     return unstarted.filter(Q(limit_key=None) | Q(queue__in=relayed)).count()
 
 
 def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
-    """By queue and name, since when the oldest due job has waited. A held job is not due."""
+    """Return since when the oldest due job has waited, by queue and name. A held job is not due."""
     by_name = lines.come_due(now).order_by().values_list("queue", "name")
     come_due = by_name.annotate(Min("next_attempt_at"))
     oldest: dict[tuple[str, str], datetime] = {}
@@ -75,5 +78,5 @@ def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
 def longest_wait_since(
     oldest: Mapping[tuple[str, str], datetime], paused: Collection[str]
 ) -> datetime | None:
-    """For the whole cluster. What a pause holds back waits on purpose, and does not count."""
+    """Return the earliest of `oldest`, leaving out paused queues, whose jobs wait on purpose."""
     return min((at for (queue, _), at in oldest.items() if queue not in paused), default=None)

@@ -16,7 +16,7 @@ _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json
 
 
 def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
-    """Return the jobs that hold these dedupe keys, by row id, at the cost of a query a batch."""
+    """Return the jobs that already hold these dedupe keys, by the id of the new row."""
     deduped = [(each, row) for each, row in pairs if each.dedupe_key and not each.replace]
     columns = ("key_digest", "key_scope", "dedupe_seconds", "token", "orphaned_token")
     holders = {
@@ -53,7 +53,7 @@ def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
         if prepared.replace and existing.state != "done":
             _replace(existing, prepared, row, now)
         elif prepared.coalesce_key and not _extend_expiry(existing, row.get("expires_at")):
-            # A job of its own, since callers who waited for each other here could deadlock.
+            # Make a separate job, since callers who waited for each other here could deadlock.
             row["key_scope"] = None
             new_rows.store([row])
             return new_rows.as_job(row)
@@ -91,7 +91,7 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
     no_key = db.connection().features.has_select_for_no_key_update
     if not own.select_for_update(skip_locked=True, no_key=no_key).values_list("pk"):
         return False
-    # A move counts the expiry anew from this option.
+    # The option changes too, since a move computes the expiry from it.
     options = job.options._replace(expires=expires_at - job.due_at if expires_at else None)
     job.expires_at, job.options_json = expires_at, options.encode()
     own.update(expires_at=job.expires_at, options_json=job.options_json)
@@ -99,7 +99,7 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
-    # Other arguments are another effect, and get another idempotency key.
+    # Different arguments make a different effect, so the job gets a new idempotency key.
     differs = not payloads.same(job.payload_json, prepared.payload_json)
     revision = job.options.revision + differs
     if differs:

@@ -29,12 +29,12 @@ CHUNK = 2000
 class Placed(NamedTuple):
     """The job that an enqueue has made, or has found under its key."""
 
-    #: Hex ids: the one that a new job gets, and the job's.
+    #: `offered` is the hex id that a new job gets. `id` is that of the job that was made or found.
     offered: str
     id: str
     #: The batch that the job was made for, if any.
     batch_id: UUID | None = None
-    #: Whether it had been cancelled with its parent, and this caller has revived it.
+    #: Whether the job had been cancelled with its parent, and this caller has revived it.
     taken_over: bool = False
 
     @property
@@ -64,7 +64,7 @@ def unattended(prepared: Prepared) -> Prepared:
     There is no caller to tell, and a hook that expects a request must not cost the job.
     """
     try:
-        # A savepoint, since on PostgreSQL a hook's failed query would end the loop's transaction.
+        # Hooks get a savepoint, since on PostgreSQL a failed query would end the transaction.
         with db.write() if middleware.hooks()[0] else nullcontext():
             return middleware.outgoing(prepared)
     except BaseException as error:
@@ -89,12 +89,12 @@ def insert_many(
     batch_id: str | None = None,
     on_found: Callable[[list[Placed]], object] = lambda found: None,
 ) -> int:
-    """Store all or none, and return how many are new. `on_found` hears of the others, in chunks.
+    """Store all jobs or none, and return how many are new. `on_found` is given those that existed.
 
     It is never retried, since `jobs` may be a generator.
     """
     created, chunks = 0, _chunks(jobs, _size)
-    # The first chunk is checked before any SQL; on SQLite, too, it is made outside the lock.
+    # The first chunk is built before any SQL, so on SQLite that happens outside the write lock.
     first = list(islice(chunks, 1))
     with db.write(), closing(SortedSpool[Pair]()) as keyed:
         for chunk in chain(first, chunks):
@@ -140,7 +140,7 @@ def _key_order(pair: Pair) -> str:
 
 
 def insert_chunk(chunk: list[Prepared]) -> list[str]:
-    """The ids of the new jobs, in order. Needs a transaction."""
+    """Store some jobs, and return the ids of the new ones in order. It needs a transaction."""
     now = db.now()
     placed = _insert_pairs([(each, new_rows.of(each, now)) for each in chunk], now)
     return [each.id for each in placed if each.created]
@@ -154,7 +154,7 @@ def insert_awaited(jobs: Iterable[Prepared], parent: str, now: datetime) -> Iter
 
 
 def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Placed]:
-    """`asker` is the hex id of the workflow or the batch that will wait for these jobs, if any."""
+    """Store or find each job. `asker` is the hex id of the workflow or batch that awaits them."""
     keyed = sorted((pair for pair in pairs if "key_scope" in pair[1]), key=_key_order)
     found = holders.of_repeats(keyed, now)
     new = [(each, row) for each, row in keyed if row["id"] not in found]
@@ -193,6 +193,6 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
             job = new_rows.as_job(row)
         if job.created and job.stage == "held":
             requests.admission([job.limit_key], now)
-        # Also after joining a job: a worker that met our lock has to come back for it.
+        # Announce a joined job too, since a worker that met our lock has to come back for it.
         wakeups.announce(only_ready=new_rows.is_ready(row))
     return job

@@ -1,6 +1,6 @@
 """Remembers who else has asked for a child or a batch's member, so that no cancel takes it away.
 
-Each is a row of its own, so a caller's open transaction locks nothing that a loop needs.
+Each such note is a row of its own, so a caller's open transaction locks nothing that a loop needs.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,10 @@ def _notes() -> QuerySet[InboxItem]:
 
 
 def note(found: Iterable[Job], asker: str) -> None:
-    """`asker` is the hex id of a workflow or a batch, or "" for any other caller."""
+    """Record that `asker` wants these jobs too. It is a workflow's or a batch's hex id, or "".
+
+    Only unfinished children and members of batches get such a note.
+    """
     ids = [job.id for job in found if not job.finished_at and (job.awaited_at or job.batch_id)]
     for some in db.slices(ids):
         known = _notes().filter(job_id__in=some, name=asker).values_list("job_id", flat=True)
@@ -31,7 +34,7 @@ def note(found: Iterable[Job], asker: str) -> None:
 
 
 def note_waiting(ids: Sequence[UUID]) -> None:
-    """These jobs have been revived. Whoever found one finished, and still waits, now shares it."""
+    """Record that these revived jobs are shared by whoever found them finished and still waits."""
     parent = db.rows(Job).filter(pk=OuterRef("job_id"), state__in=UNFINISHED)
     batch = db.rows(Batch).filter(pk=OuterRef("job_id"), state="open")
     waits = Q(Exists(parent), state="awaited", owned=False) | Q(Exists(batch), state="member")
@@ -48,10 +51,10 @@ def by_others(owner: UUID) -> QuerySet[InboxItem]:
 
 
 def shared(ids: Sequence[UUID], owner: UUID) -> set[UUID]:
-    """Return those of a batch of jobs that somebody other than their owner has asked for."""
+    """Return those of the jobs that somebody other than their owner has asked for."""
     return set(by_others(owner).filter(job_id__in=ids).values_list("job_id", flat=True))
 
 
 def forget(id: UUID) -> None:
-    """An orphan is being taken over, and those who asked for it before have all been cancelled."""
+    """Forget who asked for an orphan that is being taken over. They have all been cancelled."""
     _notes().filter(job_id=id).delete()

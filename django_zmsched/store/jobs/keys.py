@@ -1,4 +1,4 @@
-"""How dedupe and coalesce keys are held: by a unique index on a digest and a scope."""
+"""Computes the digest and the scope by which a unique index holds a dedupe or coalesce key."""
 
 import hashlib
 from collections.abc import Iterable

@@ -28,17 +28,18 @@ from ...models import Job
 from ..records import Awaited, Failure, Patience, Wait, new_claim_id
 
 MAX_EVENTS = 50
-#: Repeats of these are one event, so that a job which snoozes all day keeps its failures.
+#: Repeats of these events are folded into one, so that a job which snoozes all day does not push
+#: its failures out of its history.
 _FOLDED = ("snoozed", "handed-back", "no-process", "not-published", "cancel-too-late")
-#: Lost this often, a job runs alone in its process; lost twice more while alone, it is dead.
+#: After two crashes a job runs alone in its process. After two more while alone, it is dead.
 RUNS_ALONE, CRASHED = 2, 4
-#: A job that must not be rerun counts this many crashes in advance, from its start until it says
-#: that it has ended. However it then gets back in line, any release finds it `CRASHED`.
+#: A job with `rerun=False` is given this many crashes from its start until its end is stored. If it
+#: gets back in line in any other way, every release then takes it for `CRASHED`.
 MAY_HAVE_RUN = 100
 #: A claimed job starts within this many seconds, or is handed back.
 START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
-#: The next attempt of a job that waits with no timeout.
+#: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
 
 
@@ -53,7 +54,7 @@ def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime |
 
 
 def expires_of(job: Job) -> datetime | timedelta | None:
-    """For a new date. A job that has steps has started for good."""
+    """Return the expiry that applies to a move. A job with steps has started, and has none."""
     return None if job.checkpoints else job.options.expires
 
 
@@ -88,7 +89,7 @@ def _started(job: Job) -> None:
 
 
 def time_out(job: Job, now: datetime, failure: Failure) -> None:
-    """Spend the attempt, once. The claim stays, as it must while the handler still runs."""
+    """Spend one attempt for a timeout. The claim stays, since the handler may still run."""
     if job.timed_out_token != job.token:
         job.timed_out_token = job.token
         spend_attempt(job, now, failure, "timed-out")
@@ -109,7 +110,7 @@ def retry(job: Job, now: datetime, delay: timedelta) -> None:
 
 
 def revise(job: Job, revision: Revision) -> None:
-    """For the attempt that a handler has asked for. `changes.save` does not write these."""
+    """Apply a handler's changes for its retry. The caller saves what `changes.save` does not."""
     job.payload_json, job.queue, job.priority, options = revision
     job.options_json = options._replace(attempts=job.attempts + 1).encode()
     job.expires_at = expiry(options.expires, job.next_attempt_at)
@@ -122,7 +123,7 @@ def snooze(job: Job, now: datetime, delay: timedelta) -> None:
 
 
 def wait(job: Job, now: datetime, wait: Wait) -> None:
-    """Until its time, or until `wake`."""
+    """Suspend the job until the wait's own end, or until `wake` is called."""
     _started(job)
     job.crashes, job.setbacks = 0, None
     _line_up(job, now, wait.until or NEVER)
@@ -142,7 +143,7 @@ def last_awaited(job: Job) -> list[Awaited]:
 
 
 def awaited(job: Job) -> list[Awaited]:
-    """Return the calls that it waits in, if any."""
+    """Return the calls that the job waits in, if any."""
     if not job.waits_for:
         return []
     if (calls := last_awaited(job)) and _summary(calls) == job.waits_for:
@@ -161,13 +162,13 @@ def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
         note(job, now, "handed-back", replica=job.replica)
     held_for = (now - (job.started_at or now)).total_seconds()
     _line_up(job, now, min(now, job.next_attempt_at))
-    # It keeps the room that its limit gave it, unless a rate may have counted it as started.
+    # The job keeps the room that its limit gave it, unless a rate may have counted it as started.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
 
 
 def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> bool:
-    """Put a job back whose handler ran, to no end. Returns whether that has spent an attempt.
+    """Put back a job whose run was cut short. Returns whether that has spent an attempt.
 
     The first time it keeps its place in line. If the cause stays, it waits longer each time, and
     at last spends its attempts, so that it does not repeat its effects for ever.
@@ -184,13 +185,13 @@ def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> b
 
 
 def lack_process(job: Job, now: datetime, failure: Failure) -> None:
-    """It is isolated, and its replica could start no child for it."""
+    """Hand back an isolated job for which its replica could start no child process."""
     note(job, now, "no-process", replica=job.replica, why=failure.kind, traceback=failure.traceback)
     hand_back(job, now)
 
 
 def defer(job: Job, now: datetime, delay: timedelta) -> None:
-    """It has to run alone, and the replica that claimed it is busy for long."""
+    """Put off a job that has to run alone, because the replica that claimed it stays busy."""
     note(job, now, "handed-back", replica=job.replica)
     _line_up(job, now, now + delay)
 
@@ -207,14 +208,15 @@ def unlimit(job: Job, now: datetime) -> None:
 
 
 def run_alone(job: Job, now: datetime) -> None:
-    """Written before the job starts, since only a crash that it had to itself counts against it."""
+    """Record, before it starts, that the job runs alone. A crash is then certainly its own."""
     job.alone_token = job.token
     note(job, now, "running-alone")
 
 
 def lose(job: Job, now: datetime) -> None:
-    """Its replica died. No attempt is spent, since a neighbour may have been the cause."""
-    # A relay's claim runs no handler, and a process is replaced on purpose after a timeout.
+    """Put back a job whose replica died. It spends no attempt, as another job may be to blame."""
+    # Neither a relay's claim, which runs no handler, nor a job that timed out is a suspect: after a
+    # timeout, the process is replaced on purpose.
     suspect = job.started_at is not None and job.timed_out_token != job.token
     if job.alone_token == job.token or (suspect and job.crashes < RUNS_ALONE):
         job.crashes += 1
@@ -226,16 +228,16 @@ def lose(job: Job, now: datetime) -> None:
 
 
 def publish(job: Job, now: datetime, lease: float) -> None:
-    """While it is published, `next_attempt_at` says when to give up on the message."""
+    """Mark a relayed job as sent. `next_attempt_at` then says when to give up on the message."""
     note(job, now, "published", replica=job.replica, due_at=job.next_attempt_at)
-    # Doubling, so that workers which are only slow are not sent the same job over and over.
+    # The wait doubles, so that workers which are only slow are not sent the job over and over.
     patience = timedelta(seconds=lease * 2 ** min((job.lost_messages or 0) + 1, 20))
     job.state, job.published_for = "published", job.next_attempt_at
     job.next_attempt_at = now + min(patience, LONGEST_WAIT_FOR_PICK_UP)
 
 
 def _place_in_line(job: Job) -> datetime:
-    """When the attempt that is published, or about to be, was due."""
+    """Return when the job's attempt was due, also while the job is published."""
     return (job.published_for or job.due_at) if job.state == "published" else job.next_attempt_at
 
 
@@ -260,7 +262,7 @@ def recall(job: Job, now: datetime) -> None:
 
 
 def note_request(job: Job, now: datetime, event: str, **details: Any) -> None:
-    """With who asked, and with what the row is about to forget of a run that this cuts short."""
+    """Add a request to the history, with who made it and with any run that it cuts short."""
     if job.state == "running" and job.started_at:
         lag = job.started_at - job.next_attempt_at
         details["run"] = {"started_at": job.started_at, "replica": job.replica, "lag": lag}
@@ -283,7 +285,7 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    # A workflow that release 1.1 began holds an ordered line by its `due_at` alone.
+    # A limited workflow keeps its `due_at`. If 1.1 began it, that alone holds its ordered line.
     if job.finished or not (job.checkpoints and job.limit_key):
         job.due_at = due_at
     job.expires_at = expiry(expires_of(job), due_at)
@@ -291,7 +293,7 @@ def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> Non
 
 
 def hurry(job: Job, now: datetime) -> None:
-    """Skip the rest of a wait, for its time or for a pick-up. The date and the attempts stay."""
+    """Make a waiting or published job due now. Its `due_at` and its attempts stay."""
     note_request(job, now, "hurried", was=job.next_attempt_at)
     _line_up(job, now, now)
 
@@ -304,7 +306,7 @@ def cancel(job: Job, now: datetime) -> None:
 
 
 def orphan(job: Job, now: datetime) -> None:
-    """Cancel it because its parent no longer wants it. Another workflow or a batch may."""
+    """Cancel a child that its parent no longer wants. Another workflow or a batch may revive it."""
     cancel(job, now)
     job.orphaned_token = job.token
 
@@ -314,7 +316,10 @@ def is_orphan(job: Job) -> bool:
 
 
 def replay(job: Job, now: datetime) -> None:
-    """A child that was cancelled keeps its date and its expiry. One in a wait looks at it again."""
+    """Put a failed job back in line, with its attempts reset.
+
+    A cancelled child keeps its expiry, and also its date unless it was in a wait.
+    """
     note_request(job, now, "replayed", reason=job.reason)
     was_cancelled = job.reason == "requested"
     job.expires_at = job.expires_at if was_cancelled else None

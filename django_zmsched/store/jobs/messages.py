@@ -1,4 +1,4 @@
-"""The rows behind a relay's messages."""
+"""Counts a relay's messages, and claims the job that a message names."""
 
 from collections.abc import Collection
 
@@ -15,16 +15,19 @@ class Locked(Exception):
 
 
 def outstanding(queue: str) -> int:
-    """With those that may be sent and not yet marked: counted first, so that none is missed."""
+    """Count the queue's messages that no worker has picked up, with those that are being sent.
+
+    The latter are counted first, so that a job which is marked meanwhile is not missed.
+    """
     jobs = db.rows(Job).filter(queue=queue)
     unmarked = jobs.filter(state="running", started_at=None).count()
     return unmarked + jobs.filter(state="published").count()
 
 
 def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim | None:
-    """Claim a relayed job for the worker that got its message, unless that is stale."""
-    # The message can outrun the relay's mark. And any message will do for a published job,
-    # so that workers which are slower than the resending still get on.
+    """Claim a relayed job for the worker that got its message. None if the message is stale."""
+    # A message may arrive before the relay has marked its job as published. Once it has, even an
+    # older message will do, so that workers which are slower than the resending get on.
     waiting = Q(state="published") | Q(state="running", token=token, started_at=None)
     candidate = db.rows(Job).filter(waiting, pk=id)
     claim: Claim | None = None
@@ -35,8 +38,6 @@ def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim 
 
     try:
         take()
-    except Locked:
-        raise
     except Exception as error:
         if not faults.is_bad_row(error):
             raise

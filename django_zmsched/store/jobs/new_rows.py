@@ -37,7 +37,7 @@ def of(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         row["coalesce_key" if coalescing else "dedupe_key"] = key
         row["key_digest"] = keys.digest(key)
         row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
-    elif prepared.task_id:  # Without a scope, the key is found and keeps no other job out.
+    elif prepared.task_id:  # A key with no scope can be looked up, and blocks no other job.
         row["dedupe_key"], row["key_digest"] = prepared.task_id, keys.digest(prepared.task_id)
     if options_json := prepared.options.encode():
         row["options_json"] = options_json
@@ -65,5 +65,5 @@ def as_job(row: Row) -> Job:
 
 
 def store(rows: list[Row]) -> set[str]:
-    """Insert the rows whose key is free, and return their ids. All have a key, or none has."""
+    """Insert the rows whose key is free, and return their ids. Either all have a key, or none."""
     return engines.current().insert(rows) if rows else set()

@@ -1,4 +1,4 @@
-"""What callers and operators do to accepted jobs. These wait for locks, and join a transaction."""
+"""Moves, cancels and replays jobs on request. These wait for locks, in the caller's transaction."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -17,7 +17,7 @@ from .. import db, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
-#: The jobs that are in a sleep, alone or among other waits. An event may be named "sleep" too.
+#: Matches jobs in a sleep, alone or among other waits, but not in an event that is named "sleep".
 _SLEEPS = Q(waits_for__startswith="sleep:") | Q(
     Q(waits_json__startswith='[["sleep", ') | Q(waits_json__contains='], ["sleep", '),
     waits_for__startswith="any:",
@@ -39,7 +39,10 @@ def find(names: Iterable[str], dedupe_key: str) -> Job | None:
 
 
 def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
-    """A job that would expire before that date raises, or else is left and put in `expiring`."""
+    """Give the matching jobs a new date, and return how many moved.
+
+    A job that would expire before that date raises, or is added to `expiring` if that is given.
+    """
 
     def change(job: Job, now: datetime) -> None:
         try:
@@ -100,9 +103,9 @@ def send(which: Q, name: str, value: object, dedupe_key: str | None) -> set[str]
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
-    """Act on all that match, a transaction a batch. Yields how many each batch changed."""
+    """Act on all matching jobs, in one transaction for each slice. Yields how many each changed."""
     matching = db.rows(Job).filter(which).order_by("pk").values_list("pk", flat=True)
-    # Up to the newest that matches now, or a busy queue would keep this going for ever.
+    # Stop at the newest job that matches now, or a busy queue would keep this going for ever.
     if newest := matching.last():
         rest = matching = matching.filter(pk__lte=newest)
         while ids := list(rest[: db.BATCH]):

@@ -8,13 +8,13 @@ from .. import db, engines, faults, lines, wakeups
 from ..lines import Line
 from . import damage
 
-#: Jobs in a turn: the earliest of all, and then, if more are due, the first of every queue.
+#: A turn promotes the earliest `BY_TIME` jobs. If more are due, the queues share `BY_QUEUE` more.
 BY_TIME, BY_QUEUE = 500, 2000
 _LEAST_SHARE, _MOST_LINES = 100, 2000
 
 
 def promote(now: datetime) -> int:
-    """However many come due at once, they delay no other queue, and no higher priority."""
+    """Promote due jobs and return how many. A flood delays no other queue or higher priority."""
     promoted = _promote(now, BY_TIME)
     if promoted == BY_TIME:
         due = _priorities_due(now)

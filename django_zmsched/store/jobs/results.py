@@ -14,7 +14,7 @@ from . import changes, claims, endings, sweeps
 
 
 def complete(done: Sequence[Transition]) -> list[Transition]:
-    """Make jobs done without loading their rows. Returns those that the engine has left."""
+    """Make jobs done without loading their rows. Returns those that the engine could not write."""
     left, engine = [], engines.current()
     for some in db.slices(done, engine.most_completed):
         for chunk in _by_size(some):
@@ -42,17 +42,17 @@ def _ended(done: Sequence[Transition], missed: Sequence[Transition]) -> Iterator
 
 
 def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
-    """Send the marker in the handler's transaction. Returns False if the claim is gone.
+    """Make the job done inside its handler's transaction. Returns False if the claim is gone.
 
-    Pass `again` if an earlier marker of this run stands.
+    Pass `again` if this run has marked the job done before, and that write stands.
     """
     claim = done.claim
     if claim.awaited_at:
         wakeups.announce()
     if claim.limit_key:
         requests.admission([claim.limit_key], db.now())
-    # The row stays locked until the commit, so a cancel, a move or the reaper comes either before
-    # the marker, which then matches nothing, or after the effect.
+    # The row stays locked until the commit. So a cancel, a move or a takeover either comes first,
+    # and this update matches nothing, or comes after the handler's effect.
     marked = engines.current().mark_done(done, lease, again=again)
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
@@ -66,7 +66,10 @@ def pending() -> QuerySet[Job]:
 
 
 def give_up_pending(now: datetime, replica: str, held: Callable[[], Collection[ClaimKey]]) -> int:
-    """Record that no result will come where its replica has died, or is ours and has lost it."""
+    """Give up on the results of jobs that are marked done, and whose handlers cannot return.
+
+    Either their replica has died, or it is this one and no longer has them among `held()`.
+    """
     overdue = pending().filter(awaited_at__lte=now)
     ours = overdue.filter(replica=replica).only("token", "claim_id")
     strays = {claims.key_of(job) for job in ours}.difference(held())

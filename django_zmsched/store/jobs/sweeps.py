@@ -1,4 +1,4 @@
-"""What the passing of time does to jobs."""
+"""Finds out when housekeeping is due, and changes the jobs that have waited too long."""
 
 from collections.abc import Callable, Collection
 from datetime import datetime
@@ -8,10 +8,8 @@ from django.db.models import QuerySet
 
 from ...models import AdmissionRequest, Batch, InboxItem, Job
 from .. import db, faults
+from ..engines.sql import JOB
 from . import changes, damage, lifecycle
-
-_JOB = Job._meta.db_table
-_AWAITED = "awaited_at IS NOT NULL AND finished_at IS NOT NULL"
 
 
 class Agenda(NamedTuple):
@@ -22,7 +20,7 @@ class Agenda(NamedTuple):
     expire: datetime | None
     recall: datetime | None
     admit: datetime | None
-    #: When some batch that is still open was started.
+    #: When any one of the open batches was started. It is None if no batch is open.
     open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
@@ -33,28 +31,23 @@ def _earliest(column: str, source: str) -> str:
 
 
 def agenda() -> Agenda:
-    """One query, so that an idle replica costs the same whatever features are in use."""
+    """Read the agenda in one query, so that idling costs the same whatever features are in use."""
+    instants = (
+        _earliest("next_attempt_at", f"{JOB} WHERE state = 'pending' AND stage = 'later'"),
+        _earliest("expires_at", f"{JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
+        _earliest("next_attempt_at", f"{JOB} WHERE state = 'published'"),
+        _earliest("at", AdmissionRequest._meta.db_table),
+        f"(SELECT created_at FROM {Batch._meta.db_table} WHERE state = 'open' LIMIT 1)",
+        _earliest("awaited_at", f"{JOB} WHERE awaited_at IS NOT NULL AND finished_at IS NOT NULL"),
+        _earliest("notice_at", f"{InboxItem._meta.db_table} WHERE notice_at IS NOT NULL"),
+    )
     try:
-        return _read_agenda()
+        return Agenda(*db.now_and(*instants))
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
         # One of the dates cannot be read. Each task finds out for itself whether it has work.
         return Agenda(*[db.now()] * len(Agenda._fields))
-
-
-def _read_agenda() -> Agenda:
-    return Agenda(
-        *db.now_and(
-            _earliest("next_attempt_at", f"{_JOB} WHERE state = 'pending' AND stage = 'later'"),
-            _earliest("expires_at", f"{_JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
-            _earliest("next_attempt_at", f"{_JOB} WHERE state = 'published'"),
-            _earliest("at", AdmissionRequest._meta.db_table),
-            f"(SELECT created_at FROM {Batch._meta.db_table} WHERE state = 'open' LIMIT 1)",
-            _earliest("awaited_at", f"{_JOB} WHERE {_AWAITED}"),
-            _earliest("notice_at", f"{InboxItem._meta.db_table} WHERE notice_at IS NOT NULL"),
-        )
-    )
 
 
 def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime], object]) -> int:
@@ -73,7 +66,7 @@ def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime]
 
 
 def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime], object]) -> int:
-    """Only for `names`: what follows an expiry is in the handler's code."""
+    """End the expired jobs of these `names`. Others are left to replicas that know `on_failure`."""
     late = changes.jobs().filter(state="pending", expires_at__lte=now, name__in=names)
     return sweep(late, "marked as expired", end)
 

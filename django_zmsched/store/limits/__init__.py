@@ -1,1 +1,1 @@
-"""Holding jobs back, and letting them through."""
+"""Holds jobs back under their limits, and lets them through."""

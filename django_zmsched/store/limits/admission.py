@@ -20,13 +20,13 @@ from .. import db, engines, faults, lines, requests, wakeups
 from ..jobs import damage
 from . import rates
 
-#: Of one limit at a time.
+#: How many keys of one limit are checked in a turn.
 KEYS = 500
-#: Jobs that are let through at a time, though every key that has room gets one.
+#: How many jobs of one limit are let through in a turn, shared evenly among its keys.
 _JOBS = 5000
 _IDLE = timedelta(hours=1)
 
-#: By the name of each job in the code, its limit if it has one.
+#: Maps the name of each job in the code to its limit, or to None.
 Limits = Mapping[str, LimitSpec | None]
 
 
@@ -35,17 +35,15 @@ def by_name(limit_of: Limits) -> dict[str, LimitSpec]:
 
 
 def shape(limit: LimitSpec, limit_of: Limits) -> str:
-    """Digests of the two things that decide which jobs have which key: its format, and the jobs."""
+    """Return digests of what decides which jobs have which key: the key's format, and the jobs."""
     members = sorted(name for name, own in limit_of.items() if own == limit)
     return "".join(hashlib.sha256(repr(p).encode()).hexdigest()[:8] for p in (limit.key, members))
 
 
 def describe(limit: LimitSpec) -> str:
-    parts = [
-        "ordered" if limit.ordered else limit.running and f"running={limit.running}",
-        limit.rate and "rate={}/{}s".format(*limit.rate),
-    ]
-    return " ".join(part for part in parts if part)
+    running = "ordered" if limit.ordered else limit.running and f"running={limit.running}"
+    rate = limit.rate and "rate={}/{}s".format(*limit.rate)
+    return " ".join(part for part in (running, rate) if part)
 
 
 def admit(
@@ -53,7 +51,7 @@ def admit(
 ) -> dict[str, int]:
     """Check keys for which admission was requested, some of each limit that is not `resting`.
 
-    `atomic` names the jobs that are. Returns how many keys were checked, by the limit's name.
+    `atomic` has the names of the atomic jobs. Returns how many keys were checked, by limit.
     """
     known = by_name(limit_of)
     return {
@@ -65,7 +63,7 @@ def admit(
 def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
     asked = list(due.order_by("at")[:KEYS])
-    if len(asked) == KEYS:  # So that no limit waits behind the many keys of another.
+    if len(asked) == KEYS:  # Read each limit apart, so that none waits behind another's many keys.
         asked = [
             request
             for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
@@ -104,7 +102,7 @@ def _admit_or_repair(
 def _repair(
     key: str, limit: LimitSpec, atomic: Collection[str], error: Exception, now: datetime
 ) -> None:
-    """Either a job that is next in line is damaged, or else the key's memory of its rate is."""
+    """Repair a key whose admission failed: set a damaged job aside, or else reset the key."""
     held = db.rows(Job).filter(limit_key=key, state="pending", stage="held")
 
     def rehearse(ids: Sequence[UUID]) -> None:
@@ -119,23 +117,23 @@ def _repair(
     ]
     if not damaged:
         if not faults.isolate([key], partial(_admit, limit=limit, atomic=atomic)):
-            return  # Neither: what was refused a moment ago is taken now.
+            return  # Nothing is damaged: the admission has worked this time.
         logger.error("A key of limit %s is reset: %s", limit.name, faults.summary(error))
-        # What it has forgotten may have used up the rate, so the window starts full.
+        # The starts that the key forgets may have used up the rate, so its window starts full.
         starts = [now.timestamp()] * limit.rate.starts if limit.rate else []
         db.rows(LimitKey).filter(pk=key).update(admitted=[], starts=starts, idle_at=now + _IDLE)
-    if "dead" not in ends:  # Not at once, since it may well fail again.
+    if "dead" not in ends:  # The next try is a second later, since it may well fail again.
         _consume_requests([key])
         _look_again({key: 1}, now)
 
 
 @db.transactional
 def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> int:
-    """The same few statements, for any number of keys."""
+    """Let jobs through under these keys, in a few statements. Returns how many keys it locked."""
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
         return 0
-    # Requests first: whatever change made one of these is then visible to the reads below.
+    # Requests are deleted first, so the reads below see every change that made one of them.
     _consume_requests(rows)
     active, now = _active(rows, atomic), db.now()
     most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
@@ -151,7 +149,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
     if any(admitted.values()):
         wakeups.announce(only_ready=True)
 
-    # A job that leaves sees to its own room. Only time, or a lock that we met, needs a request.
+    # A job that ends requests its own admission. Another look is needed only if a rate gains room
+    # with time, or if this turn has left jobs behind.
     again = {}
     for key in rows:
         count, window = len(admitted.get(key, ())), windows.get(key)
@@ -165,17 +164,18 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
 
 
 def _consume_requests(keys: Collection[str]) -> None:
-    # By id, since on MySQL a range would wait for a caller's uncommitted insert.
+    # They are deleted by id, since on MySQL a range would wait for a caller's uncommitted insert.
     ids = list(db.rows(AdmissionRequest).filter(limit_key__in=keys).values_list("pk", flat=True))
     for some in db.slices(ids):
         db.rows(AdmissionRequest).filter(pk__in=some).delete()
 
 
 def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rates.Active]:
-    # While we hold the one write lock, no atomic handler runs, however long ago it was claimed.
+    # On SQLite no atomic handler runs while we hold the write lock, however old its claim is.
     unstarted = atomic if db.vendor().has_one_writer else ()
     active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
-    # One snapshot, in which a job that is being claimed shows once. An OR would read the held too.
+    # A union reads one snapshot, so a job that is being claimed shows once. An OR would also read
+    # the held jobs.
     columns = ("limit_key", "id", "name", "started_at")
     own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
     claimed = [own.filter(state=state) for state in ("running", "published")]
@@ -201,7 +201,7 @@ def _remember(
         if limit.rate or row.policy != policy or row.admitted or row.idle_at < now + _IDLE / 2
     ]
     if limit.ordered and (keys := [row.key for row in changed if row.policy != policy]):
-        # A deploy has made it ordered, so its waiting workflows may now hold up their descendants.
+        # A deploy has made the limit ordered, so waiting workflows may now block their descendants.
         waiting = db.rows(Job).filter(limit_key__in=keys, state="pending", waits_for__isnull=False)
         requests.deadlock_check(waiting.values_list("pk", flat=True), now)
     for row in changed:

@@ -1,4 +1,4 @@
-"""What a key remembers of its rate.
+"""Keeps the recent starts of a limit's key, and works out how much room its rate has left.
 
 A job takes room in the window from being let through until a window after its start.
 """
@@ -12,14 +12,14 @@ from ...declare.limits import Rate
 from ...models import LimitKey
 from ..jobs.lifecycle import START_WITHIN
 
-#: By the id of each job that is ready or claimed, when it was claimed to run, if it may have begun.
+#: Maps the id of each ready or claimed job to when it was claimed, or None if it has not begun.
 Active = Mapping[str, datetime | None]
-#: A JSON column may not give back the last digit of a Unix time.
+#: Times are compared with this margin, since a JSON column may lose a Unix time's last digit.
 _ROUNDING = 1e-5
 
 
 class Window:
-    """It reads `row` at an instant, given as a Unix time, and changes it in memory.
+    """A key's room under its rate at the Unix time `now`. Making one updates `row` in memory.
 
     A long `starts` is too costly to write for each start, so new ones gather in `admitted` first.
     """
@@ -52,7 +52,7 @@ class Window:
 
 
 def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[str]:
-    """Make jobs undecided again that `row` counts as started. Returns those that have room."""
+    """Undo the starts that `row` has counted for jobs that never began. Returns those with room."""
     undecided = [each for each in row.admitted if isinstance(each, str)]
     starts = [*row.starts, *(each for each in row.admitted if not isinstance(each, str))]
     starts = sorted(start for start in starts if start + rate.seconds > now)

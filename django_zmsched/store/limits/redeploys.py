@@ -12,7 +12,7 @@ from . import admission
 
 
 def review(limit_of: admission.Limits) -> int:
-    """Returns how many jobs were taken from under a key. Their next claim files them anew.
+    """Free the jobs of changed limits, and return how many. Their next claim files them anew.
 
     It makes a few queries for each limit, however many keys that has.
     """
@@ -41,13 +41,13 @@ def review(limit_of: admission.Limits) -> int:
                 keys.update(shape=shapes[name])
     for name in gone:
         released += _release(_under(name, "limit_key") & Q(name__in=limit_of))
-    if gone:  # Not at once: a replica with newer code may be about to read them.
+    if gone:  # Requests for unknown limits stay for an hour, in case newer code knows them.
         unknown.filter(~_has_jobs("limit_key"), at__lte=now - timedelta(hours=1)).delete()
     return released
 
 
 def _under(name: str, column: str) -> Q:
-    """The keys of a limit. A range, since SQLite's LIKE ignores case and indexes."""
+    """Match the keys of a limit. It is a range, since SQLite's LIKE ignores case and indexes."""
     return Q(**{column: name}) | Q(**{f"{column}__gte": f"{name}:", f"{column}__lt": f"{name};"})
 
 

@@ -1,6 +1,6 @@
 """Lets a claimed job start late, without losing its turn under a rate or exceeding that rate.
 
-A rate takes a job for started `START_WITHIN` after its `started_at`, and never while it has none.
+A rate counts a job's start at `started_at` plus `START_WITHIN`. Without `started_at`, it waits.
 """
 
 from collections.abc import Sequence
@@ -41,9 +41,9 @@ def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
 
 @db.retried
 def hold_line(claim: Claim) -> None:
-    """Keep an ordered line for a workflow, also from jobs that join it with an earlier date."""
+    """Keep a workflow first under its ordered limit, even if a job with an earlier date arrives."""
     key = db.rows(LimitKey).filter(pk=claim.limit_key).exclude(holder_id=claim.id)
-    # Two statements, since on MySQL a single one would lock the job too.
+    # It takes separate statements, since on MySQL a single one would lock the job too.
     if key.exists() and claims.matching(claim.key).exists():
         key.update(holder_id=claim.id)
 
@@ -56,7 +56,7 @@ def _lock(held: Sequence[Claim]) -> list[Job]:
 
 
 def _keep_room(jobs: list[Job], rate: Rate) -> list[Job]:
-    """Returns those that have room. No admission counts them before this transaction has ended."""
+    """Have the rate count these jobs as not yet started, and return those that still have room."""
     # Admission never waits for a job while it holds a key, so this wait is short.
     row = db.rows(LimitKey).filter(pk=jobs[0].limit_key).select_for_update().first()
     if row is None:

@@ -1,1 +1,1 @@
-"""Schedules' definitions, cursors, runs and leases."""
+"""Stores schedules' definitions, cursors, runs and leases."""

@@ -1,4 +1,4 @@
-"""The cursor, and what operators do to a schedule."""
+"""Finds due schedules, moves their cursors, and pauses or runs them for an operator."""
 
 from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
@@ -23,27 +23,25 @@ class Due(NamedTuple):
 
 
 def next_look(ignored: Collection[str], after: datetime | None) -> tuple[datetime, datetime | None]:
-    """The database's time, and when the first schedule without such a fingerprint is due."""
+    """Return the database's time, and when the next schedule is due, bar `ignored` fingerprints."""
     where, params = "fire_at IS NOT NULL", []
     if after:
         where, params = "fire_at > %s", [db.stored_instant(after)]
     if ignored:
         where += f" AND fingerprint NOT IN ({', '.join(['%s'] * len(ignored))})"
-    first = (
-        f"(SELECT fire_at FROM {Schedule._meta.db_table} WHERE {where} ORDER BY fire_at LIMIT 1)"
-    )
-    now, fire_at = db.now_and(first, params=[*params, *ignored])
+    first = f"SELECT fire_at FROM {Schedule._meta.db_table} WHERE {where} ORDER BY fire_at LIMIT 1"
+    now, fire_at = db.now_and(f"({first})", params=[*params, *ignored])
     return now, fire_at
 
 
 def due(now: datetime, ignored: Collection[str]) -> list[Due]:
     rows = db.rows(Schedule).filter(fire_at__lte=now).exclude(fingerprint__in=ignored)
-    # Twice a batch, so that two replicas can each take one.
+    # It reads two batches, so that two replicas can each take one.
     return list(map(Due._make, rows.order_by("fire_at").values_list(*Due._fields)[: 2 * db.BATCH]))
 
 
 def take(candidates: Collection[Due], now: datetime, most: int) -> list[Schedule]:
-    """Lock those that are still due. Needs a transaction, in which `save` then moves their cursors.
+    """Lock the schedules that are still due, in the transaction in which `save` moves them on.
 
     This is why no instant starts twice. A slower replica that saw the same row as due finds it
     either locked or, with the cursor moved, no longer due.
@@ -59,7 +57,7 @@ def save(rows: list[Schedule]) -> None:
 
 @db.retried
 def set_aside(due: Due, why: str) -> None:
-    """For a schedule that cannot be fired. A stored one stays broken until somebody saves it."""
+    """Take a schedule that cannot be fired out of use. A stored one stays so until it is saved."""
     row = db.rows(Schedule).filter(pk=due.id, fingerprint=due.fingerprint)
     if due.fingerprint:
         # No code has this fingerprint, so the next sync writes the definition anew.
@@ -80,7 +78,10 @@ def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
 
 
 def last_busy(row: Schedule) -> Busy | None:
-    """For whoever does not hold the lease. Nobody knows when a dead replica's run ended."""
+    """Return when the last run or job began and ended, for a caller that does not hold the lease.
+
+    It is None for a dead replica's run, since nobody knows when that ended.
+    """
     run = last_runs([row]).get(row.id)
     if row.job_name:
         busy = last_jobs([row]).get(row.id)
@@ -93,7 +94,7 @@ def last_busy(row: Schedule) -> Busy | None:
 
 
 def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
-    """Have it looked at when it next has something to run. `next_at` stands in for its cursor."""
+    """Set `fire_at` to when the schedule next has work. `next_at` stands in for its cursor."""
     owed = [] if row.paused else row.owed_instants
     asked = [row.run_requested_at or db.now()] if row.run_requested else []
     row.fire_at = min([(next_at or row.next_at) + timing.offset, *owed, *asked])
@@ -115,7 +116,10 @@ def account(row: Schedule, plan_by: Callable[[Timing], Plan], now: datetime) -> 
 
 @db.transactional
 def set_paused(name: str, paused: bool) -> bool:
-    """A pause takes in the instants between the two calls, whether or not a replica saw them."""
+    """Pause or resume a schedule. Returns False if there was nothing to change.
+
+    The pause covers the instants between the two calls, whether or not a replica saw them.
+    """
     row = db.rows(Schedule).select_for_update().filter(name=name, paused=not paused).first()
     if row is None:
         return False
@@ -130,7 +134,7 @@ def set_paused(name: str, paused: bool) -> bool:
 
 @db.transactional
 def request_run(name: str) -> bool:
-    """Have a replica run it once, under the same lease, leaving the cursor where it is."""
+    """Have a replica run the schedule once, under its usual lease, without moving the cursor."""
     row = db.rows(Schedule).select_for_update().filter(name=name).defer("payload_json").first()
     if row is None or row.fire_at is None:
         return False

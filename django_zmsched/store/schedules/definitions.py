@@ -18,11 +18,11 @@ from . import cursors, runs
 
 
 class _Deploy:
-    """What the live replicas declare, and what the rows say."""
+    """Compares the schedules that the live replicas declare with those in the table."""
 
     def __init__(self) -> None:
         live = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
-        #: For each replica, fingerprints by name or alias.
+        #: For each replica, oldest first, its schedules' fingerprints by name or alias.
         self._declared: list[dict[str, str]] = [
             serves.get("schedules", {}) for serves in live.values_list("serves", flat=True)
         ]
@@ -35,7 +35,7 @@ class _Deploy:
         self._renamed = [row for row in self.rows.values() if row.aliases]
 
     def holds(self, spec: ScheduleSpec) -> bool:
-        """Whether the last replica to declare each of its names has this definition."""
+        """Whether, for each of the spec's names, the newest replica to declare it agrees."""
         return all(self._holding.get(name) == spec.fingerprint for name in spec.names)
 
     def written(self, spec: ScheduleSpec) -> bool:
@@ -47,7 +47,10 @@ class _Deploy:
         return not set(spec.aliases) <= set(self.rows[spec.name].aliases)
 
     def rows_of(self, spec: ScheduleSpec) -> set[str]:
-        """Or else a row that newer code has renamed: a second would fire each instant again."""
+        """Return the names of the spec's rows, or else of a row that newer code has renamed.
+
+        A second row beside the renamed one would fire each instant again.
+        """
         renamed = (row.name for row in self._renamed if spec.name in row.aliases)
         own = self.rows.keys() & spec.names
         return own or {name for name in renamed if not self._apart(name, spec.name)}
@@ -58,7 +61,7 @@ class _Deploy:
 
 
 def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, datetime]:
-    """Write those definitions that hold. Returns the next instant of each that is now in force."""
+    """Write the definitions on which the newest replicas agree. Returns their next instants."""
     deploy = _Deploy()
     changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
     for some in db.slices(changed, 200):
@@ -72,7 +75,7 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
     now, deploy = db.now(), _Deploy()
     wanted = [name for spec in specs for name in (spec.name, *deploy.rows_of(spec))]
     rows = {row.name: row for row in db.lock_available(db.rows(Schedule).filter(name__in=wanted))}
-    # Asked again under the locks: a newer replica may have started, and written, since.
+    # Look again under the locks: a newer replica may have started and written meanwhile.
     deploy, fresh = _Deploy(), []
     for spec in specs:
         names = deploy.rows_of(spec) | (rows.keys() & {spec.name})
@@ -102,7 +105,7 @@ def create(spec: ScheduleSpec) -> None:
 
 
 def _merged(rows: list[Schedule], name: str) -> Schedule:
-    """One row under `name`, with the cursor that is furthest on and all the history."""
+    """Merge rows into one under `name`, with the cursor that is furthest on and all the history."""
     kept = max(rows, key=lambda row: row.next_at)
     if old := [row.name for row in rows if row.name != name]:
         db.rows(Schedule).filter(pk__in=[row.pk for row in rows if row is not kept]).delete()
@@ -129,7 +132,7 @@ def _aim(row: Schedule) -> None:
 
 
 def _last_plan(row: Schedule, new: Definition, now: datetime, timing: Timing) -> Plan:
-    """For the old definition's instants that have come, one that waits out its jitter included."""
+    """Plan what becomes of the old definition's instants that have come, whatever their jitter."""
     timing = replace(timing, offset=timedelta())
     if row.paused:
         return timing.skip("paused", row.next_at, now)
@@ -176,7 +179,7 @@ def store(
 ) -> Schedule:
     """Create or update a stored schedule. The job's present name is the first of `job_names`.
 
-    `first` is the first instant of a new one, which has had a life elsewhere.
+    `first` sets the first instant of a new schedule, for one that is taken over from elsewhere.
     """
     name, now = stored_name(job_names[0], key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()

@@ -20,7 +20,7 @@ class LeaseStore(Protocol):
 
 
 class DatabaseLeaseStore:
-    """Leases as rows of `Lease`, timed by the database's clock."""
+    """Keeps leases as rows of `Lease`, timed by the database's clock."""
 
     @db.retried
     def acquire(self, key: str, holder: str, ttl: timedelta) -> bool:

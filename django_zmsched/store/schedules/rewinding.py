@@ -1,7 +1,8 @@
-"""After the database's clock was ahead and has gone back, cursors lie in the future.
+"""Keeps schedules firing after the database's clock was ahead and has been set back.
 
-A cursor never goes back, since some of the instants behind it have run. But those that the step
-passed over are on record as missed, and that record serves as a second cursor until they are gone.
+Their cursors then lie in the future, and cannot go back, since some instants behind them have run.
+But the instants that the jump skipped are on record as missed. That record serves as a second
+cursor until they have all been fired.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ def recorded_ahead(now: datetime) -> QuerySet[Run]:
 
 
 def revive() -> None:
-    """Have the schedules whose history lies ahead of the clock looked at."""
+    """Make the schedules due whose history is dated ahead of the clock."""
     now = db.now()
     names = list(recorded_ahead(now).values_list("name", flat=True).distinct())
     for some in db.slices(names):
@@ -31,13 +32,13 @@ def _revive(names: Sequence[str], now: datetime) -> None:
     rows = list(db.lock_available(db.rows(Schedule).filter(name__in=names, fire_at__gt=now)))
     for row in rows:
         row.fire_at = now
-        if row.every:  # It has no fixed instants, so none can come twice.
+        if row.every:  # An interval has no fixed instants, so none can come twice.
             row.next_at = min(row.next_at, now + row.every)
     db.update_each(rows, ["next_at", "fire_at"])
 
 
 def missed_early(rows: Iterable[Schedule], now: datetime) -> dict[str, list[Run]]:
-    """By name, the records of missed instants that were written before those had all come."""
+    """Return, by schedule, the records of missed instants that are dated in the future."""
     names = [row.name for row in rows if row.cron and row.next_at > now]
     early = db.rows(Run).filter(name__in=names, outcome="missed", finished_at__gt=now)
     found: dict[str, list[Run]] = {}
@@ -47,13 +48,13 @@ def missed_early(rows: Iterable[Schedule], now: datetime) -> dict[str, list[Run]
 
 
 def still_open(records: list[Run], timing: Timing, now: datetime) -> Run | None:
-    """The first whose instants can be fired without reaching one that has run."""
+    """Return the first record whose instants can be fired without reaching one that has run."""
     ends = ((run, timing.after(run.through or run.scheduled_for)) for run in records)
     return next((run for run, end in ends if end + timing.offset > now), None)
 
 
 def shorten(record: Run, timing: Timing, next_at: datetime) -> bool:
-    """Take out the instants before `next_at`, which have records of their own now.
+    """Drop the instants before `next_at` from a record of missed ones, since they have their own.
 
     Returns whether any are left.
     """

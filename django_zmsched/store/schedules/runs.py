@@ -1,4 +1,4 @@
-"""The record of each cluster instant. An unfinished run's row is also its fence.
+"""Records what became of each instant. An unfinished run's row is also its fence.
 
 Renewal writes the lease and firing writes the schedule, so neither waits for a fence. A takeover
 has to finish the old run's row first, and cannot while a fence holds it.
@@ -32,7 +32,7 @@ def record(records: list[Run]) -> None:
 
 
 def _extend_pause(run: Run) -> bool:
-    """A long pause is one record, and not one an instant."""
+    """Add paused instants to the record of the same pause, if there is one. True if it did."""
     if run.outcome != "paused":
         return False
     last = db.rows(Run).filter(name=run.name).order_by("-scheduled_for").first()
@@ -40,7 +40,7 @@ def _extend_pause(run: Run) -> bool:
         return False
     for row in db.rows(Schedule).filter(name=run.name, owed__isnull=False).only("owed"):
         if row.owed_instants[-1] > last.scheduled_for:
-            return False  # That was an earlier pause.
+            return False  # The last record is of an earlier pause.
     through, count = run.through or run.scheduled_for, last.count + run.count
     same = db.rows(Run).filter(pk=last.pk)
     return bool(same.update(count=count, through=through, finished_at=run.finished_at))
@@ -62,7 +62,7 @@ def report(
 ) -> bool:
     """Write a run's outcome. False if a fence holds the row, so that the caller must try again."""
     if atomic and outcome == "done":
-        # Its fence wrote `done` together with its effect. A row without that has lost both.
+        # The fence wrote `done` along with the effect, so a row that lacks it has lost both.
         outcome, error = "lost", "the database no longer has its commit, as after a failover"
     try:
         return _report(id, outcome, error, finished_at)
@@ -74,13 +74,12 @@ def report(
 
 @db.transactional
 def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) -> bool:
-    run = db.lock_available(
-        db.rows(Run).filter(pk=id).only("outcome", "error", "finished_at")
-    ).first()
+    own = db.rows(Run).filter(pk=id)
+    run = db.lock_available(own.only("outcome", "error", "finished_at")).first()
     if run is None:
-        return not db.rows(Run).filter(pk=id).exists()
+        return not own.exists()
     if run.finished_at is None:
-        if run.outcome != "done":  # An atomic run committed this with its effect.
+        if run.outcome != "done":  # An atomic run's `done` was committed with its effect.
             run.outcome, run.error = outcome, error
         run.finished_at = finished_at
         db.update_each([run], ["outcome", "error", "finished_at"])
@@ -88,22 +87,13 @@ def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) ->
 
 
 def lose(runs: QuerySet[Run], why: str, now: datetime) -> int:
-    """Supersede active runs, but for those that a fence holds. Needs a transaction."""
+    """End active runs as lost, except those that a fence holds. It needs a transaction."""
     free = list(db.lock_available(runs.filter(finished_at=None)).values_list("pk", flat=True))
-    return (
-        db.rows(Run)
-        .filter(pk__in=free)
-        .update(
-            # MySQL assigns from left to right, so the outcome comes last.
-            error=Case(
-                When(outcome="running", then=Value(why)),
-                default="error",
-                output_field=Run._meta.get_field("error"),
-            ),
-            finished_at=now,
-            outcome=Case(When(outcome="running", then=Value("lost")), default="outcome"),
-        )
-    )
+    text = Run._meta.get_field("error")
+    error = Case(When(outcome="running", then=Value(why)), default="error", output_field=text)
+    outcome = Case(When(outcome="running", then=Value("lost")), default="outcome")
+    # MySQL assigns from left to right, so the outcome comes last.
+    return db.rows(Run).filter(pk__in=free).update(error=error, finished_at=now, outcome=outcome)
 
 
 def superseded(ids: Collection[UUID]) -> set[UUID]:
@@ -111,7 +101,7 @@ def superseded(ids: Collection[UUID]) -> set[UUID]:
 
 
 def holding(leases: Collection[Lease]) -> dict[str, str]:
-    """By each lease's key, the id of the run that it is held for, or else an empty one."""
+    """Return, by each lease's key, the id of the run that it is held for, or ""."""
     found = active().filter(name__in=[each.key for each in leases])
     ids = {(name, replica): id for name, replica, id in found.values_list("name", "replica", "pk")}
     return {each.key: str(ids.get((each.key, each.holder), "")) for each in leases}

@@ -1,4 +1,4 @@
-"""How the databases and their drivers differ: errors, time, locks and sessions."""
+"""Hides how the databases and their drivers differ in errors, time, locks and sessions."""
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -15,5 +15,5 @@ def of(connection: BaseDatabaseWrapper) -> Vendor:
 
 
 def if_supported(connection: BaseDatabaseWrapper) -> Vendor | None:
-    """Return the vendor of any of the project's databases, which may be of a kind that we lack."""
+    """Return the vendor of any of the project's databases, or None for an unsupported kind."""
     return _SUPPORTED.get(connection.vendor)

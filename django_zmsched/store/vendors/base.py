@@ -1,4 +1,4 @@
-"""What the store asks of a database, with the answers that most give."""
+"""Defines what the store needs to know of a database, with defaults that suit most."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ ErrorKind = Literal["contention", "outage", "row", "other"]
 class Vendor(ABC):
     #: The SQL for the current instant, in UTC.
     now: str
-    #: Whether it can LISTEN and NOTIFY.
+    #: Whether the database has LISTEN and NOTIFY.
     has_notifications = False
-    #: Whether it stores instants. The others store wall times in the connection's zone.
+    #: Whether the database stores instants, and not wall times in the connection's zone.
     stores_instants = False
     #: Whether one write transaction keeps every other from starting.
     has_one_writer = False
@@ -43,14 +43,14 @@ class Vendor(ABC):
 
     @abstractmethod
     def in_transaction(self, connection: Any) -> bool:
-        """Of an open connection. Where the driver can tell, a raw BEGIN counts too."""
+        """Whether an open connection is in a transaction, by a raw BEGIN too if that shows."""
 
     def looks_unfit(self, connection: Any, for_writing: bool) -> bool:
         """Whether an idle connection is known, without a round trip, to be closed or read-only."""
         return False
 
     def prepare_to_cancel(self, connection: Any) -> None:
-        """In the thread that has just opened it."""
+        """Note what `cancel` will need. The thread that has just opened the connection calls it."""
         return
 
     @abstractmethod
@@ -70,7 +70,7 @@ class Vendor(ABC):
         return False
 
     def take_write_lock(self, connection: Any) -> None:
-        """The first statement of a write transaction, where there is one writer."""
+        """Begin a write transaction by taking the lock, on a database that has one writer."""
         return
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
@@ -89,24 +89,20 @@ class Vendor(ABC):
         return count
 
     def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
-        """For a query that asks for the first entries of indexes, outside any transaction."""
+        """Return the row of a query that reads only the first entries of indexes."""
         return row(connection, sql, params)
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         quote, meta = connection.ops.quote_name, instances[0]._meta
         fields = [*fields, meta.pk]
         *changes, where = (f"{quote(field.column)} = %s" for field in fields)
+        update = f"UPDATE {quote(meta.db_table)} SET {', '.join(changes)} WHERE {where}"
+        values = [
+            [field.get_db_prep_save(getattr(each, field.attname), connection) for field in fields]
+            for each in instances
+        ]
         with connection.cursor() as cursor:
-            cursor.executemany(
-                f"UPDATE {quote(meta.db_table)} SET {', '.join(changes)} WHERE {where}",
-                [
-                    [
-                        each.get_db_prep_save(getattr(row, each.attname), connection)
-                        for each in fields
-                    ]
-                    for row in instances
-                ],
-            )
+            cursor.executemany(update, values)
 
 
 def row(connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:

@@ -7,27 +7,27 @@ from django.db import DataError, Error, IntegrityError, InterfaceError
 from .base import ErrorKind, Vendor, execute
 from .state import state_of
 
-#: By the server's error number. The client's own, from 2000 to 2999, are all about the connection.
+#: The server's error numbers by kind. The client's own, 2000 to 2999, are about the connection.
 _KINDS: dict[ErrorKind, set[int]] = {
-    # A row that has changed since the snapshot, lock wait timeout, deadlock.
+    # These are a row that has changed since the snapshot, a lock timeout and a deadlock.
     "contention": {1020, 1205, 1213},
     "outage": {
         *(1021, 1114),  # The disk is full.
-        *(1040, 1203, 1226),  # Too many connections.
+        *(1040, 1203, 1226),  # There are too many connections.
         *(1044, 1045, 1049),  # The login is refused.
-        *(1047, 1053, 1317, 1927, 1969, 3024, 4031),  # Shut down, killed or timed out.
-        *(1290, 1792, 1836),  # Read-only.
+        *(1047, 1053, 1317, 1927, 1969, 3024, 4031),  # It shut down, was killed or timed out.
+        *(1290, 1792, 1836),  # The server is read-only.
     },
     "row": {
-        *(1267, 1270, 1271, 1292, 1300, 1366, 3854, 3988),  # Characters, or a date.
-        *(1118, 1153),  # Too large.
-        *(1644, 3819, 4025),  # A trigger's SIGNAL, or a check.
+        *(1267, 1270, 1271, 1292, 1300, 1366, 3854, 3988),  # A character or a date is invalid.
+        *(1118, 1153),  # The row or the packet is too large.
+        *(1644, 3819, 4025),  # A trigger or a check has refused the row.
     },
 }
 
 
 class MySQL(Vendor):
-    """And MariaDB."""
+    """Covers both MySQL and MariaDB."""
 
     now = "UTC_TIMESTAMP(6)"
     reads_miss_conflicts = True
@@ -62,7 +62,7 @@ class MySQL(Vendor):
         return "This server has no SKIP LOCKED. Use MariaDB 10.6 or MySQL 8, or later."
 
     def prepare_to_cancel(self, connection: Any) -> None:
-        # The driver refuses to tell while a statement runs.
+        # The id is read now, since the driver refuses to give it while a statement runs.
         state_of(connection).thread_id = connection.connection.thread_id()
 
     def cancel(self, connection: Any, seconds: float) -> None:
@@ -72,11 +72,10 @@ class MySQL(Vendor):
                 other.cursor().execute("KILL QUERY %s", [state_of(connection).thread_id])
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
-        # It is a setting of the session, so it is made only on connections that we look after.
+        # The timeout outlasts the transaction, so it is set only on our own connections.
         if (state := state_of(connection)).role:
-            execute(
-                connection, f"SET SESSION {_idle_timeout(connection)} = %s", [math.ceil(seconds)]
-            )
+            setting = _idle_timeout(connection)
+            execute(connection, f"SET SESSION {setting} = %s", [math.ceil(seconds)])
             state.limits_idling = True
             if not connection.mysql_is_mariadb:
                 connection.on_commit(lambda: self.allow_idling(connection), robust=True)
@@ -88,5 +87,5 @@ class MySQL(Vendor):
 
 
 def _idle_timeout(connection: Any) -> str:
-    """MySQL has only the one that also ends an idle connection outside a transaction."""
+    """Return the name of the setting. MySQL's also ends a connection that is in no transaction."""
     return "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"

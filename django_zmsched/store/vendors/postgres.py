@@ -12,15 +12,15 @@ from .base import ErrorKind, Vendor, execute
 from .postgres_calls import fetch, idle_limit, sqlstate
 from .state import state_of
 
-#: For one look at one socket, which epoll would make three system calls of.
+#: A poll looks at one socket in one system call, where epoll would make three.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-#: By the start of the SQLSTATE.
+#: The prefixes of SQLSTATE for each kind of error.
 _KINDS: dict[ErrorKind, tuple[str, ...]] = {
-    # Serialization failure, deadlock.
+    # These are a serialization failure, a deadlock, and a lost prepared statement.
     "contention": ("40001", "40P01", *postgres_prepared.SESSION_CHANGED),
-    # Connection, read-only, idle timeouts, login, resources, lock timeout, shutdown, system.
+    # These concern the connection, a read-only server, timeouts, login, resources and shutdown.
     "outage": ("08", "25006", "25P03", "28", "3D", "53", "55P03", "57", "58"),
-    # Data, constraints, triggers, a value too large, corrupt data.
+    # These concern bad data, constraints, triggers, a value that is too large, and corruption.
     "row": ("22", "23", "27", "44", "P0", "54000", "XX001"),
 }
 
@@ -65,7 +65,7 @@ class PostgreSQL(Vendor):
         raw = connection.connection
         if raw.closed:
             return True
-        # From version 14, the server reports these whenever they change.
+        # From version 14, the server reports these settings whenever they change.
         flags = ("default_transaction_read_only", "in_hot_standby") if for_writing else ()
         if any(raw.info.parameter_status(flag) == "on" for flag in flags):
             return True
@@ -95,7 +95,9 @@ class PostgreSQL(Vendor):
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         if state_of(connection).role != "loop":
-            super().update_each(connection, instances, fields)  # `fetch` would put data in the SQL.
+            # A caller's connection gets plain parameters, since `fetch` would put the data in the
+            # SQL.
+            super().update_each(connection, instances, fields)
             return
         meta = instances[0]._meta
         rows = [
@@ -113,10 +115,10 @@ class PostgreSQL(Vendor):
 
 
 class _ReadCommitted:
-    """The driver's isolation level applies to BEGIN alone. Autocommit runs at the server's default.
+    """Keeps a connection at READ COMMITTED in autocommit too, where the server's default applies.
 
-    A SET for the session would stay behind on a pooler's shared connection, so where that default
-    is stricter, each statement carries its own.
+    The driver's isolation level applies only to BEGIN. A SET for the session would stay behind on a
+    pooler's shared connection, so under a stricter default each statement carries its own.
     """
 
     def __init__(self, connection: Any) -> None:

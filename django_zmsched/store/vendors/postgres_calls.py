@@ -10,8 +10,8 @@ from ... import compat
 from . import postgres_prepared
 from .state import state_of
 
-# A queue's statistics are always stale. Told that an index is empty, the planner would read and
-# sort the whole backlog for each claim.
+# These settings keep the planner to the indexes. A queue's statistics are always stale, and told
+# that an index is empty, it would read and sort the whole backlog for each claim.
 _BY_INDEX = """
 SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
 SET LOCAL enable_incremental_sort = off; SET LOCAL jit = off;
@@ -22,27 +22,23 @@ Params = Mapping[str, Any] | list[Any]
 
 
 def idle_limit(seconds: float) -> str:
-    """An expression that has the server end the transaction if it sits idle for so long."""
+    """Return an expression that has the server end the transaction if it sits idle for so long."""
     milliseconds = min(max(int(seconds * 1000), 1), 2**31 - 1)
     return f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', true)"
 
 
 def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> list[Any]:
-    """A statement that a loop runs `often` is prepared, where it can be."""
-    if not (often and _is_a_loops(connection)) or connection.in_atomic_block:
+    """Run a statement and return its rows. One that a loop runs `often` is prepared if possible."""
+    if not (often and state_of(connection).role == "loop") or connection.in_atomic_block:
         return _fetch(connection, sql, params)
     try:
         return _fetch(connection, postgres_prepared.call_of(connection, sql), params)
     except Error as error:
-        # The last: a migration has changed the type of a column that it returns.
+        # 0A000 means that a migration has changed the type of a column that the statement returns.
         if sqlstate(error) not in (*postgres_prepared.SESSION_CHANGED, "0A000"):
             raise
     postgres_prepared.forbid(connection)
     return _fetch(connection, sql, params)
-
-
-def _is_a_loops(connection: Any) -> bool:
-    return state_of(connection).role == "loop"
 
 
 def sqlstate(error: Error) -> str | None:
@@ -50,12 +46,12 @@ def sqlstate(error: Error) -> str | None:
 
 
 def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
-    """Several statements in one message are one transaction, which suits PgBouncer too."""
+    """Run a statement with the planner's settings in one message, which a pooler keeps together."""
     with connection.cursor() as cursor, connection.wrap_database_errors:
         if driver := getattr(connection.Database, "adapters", None):
             # psycopg's own reader is in C. Django's adds a call in Python to each instant.
             cursor.adapters.register_loader("timestamptz", driver.get_loader(_TIMESTAMPTZ, 0))
-        if _is_a_loops(connection):
+        if state_of(connection).role == "loop":
             cursor.execute(_BY_INDEX + sql, params)
         else:
             # The planner's settings would last as long as the caller's transaction. And the
@@ -67,7 +63,7 @@ def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
 
 
 def can_send_last(connection: Any) -> bool:
-    """Whether `send_last` may be used: it sends a setting that holds until the commit."""
+    """Whether `send_last` may be used, whose setting would last into a longer transaction."""
     binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
     is_psycopg3 = hasattr(connection.Database, "adapters")
     ends_here = compat.commits_at_once(connection) or compat.commits_on_exit(connection)
@@ -108,5 +104,5 @@ def notifications(connection: Any, seconds: float) -> list[str]:
 
 
 def array(values: Sequence[object]) -> str:
-    """Of values that need no quoting. The driver would adapt them one by one, in Python."""
+    """Write values that need no quoting as an array. The driver would adapt them one by one."""
     return f"{{{','.join(map(str, values))}}}"

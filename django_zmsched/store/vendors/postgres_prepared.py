@@ -12,12 +12,13 @@ from typing import Any
 from ... import compat
 from .state import state_of
 
-#: The statement is unknown, or known already: somebody else has changed the session.
+#: These errors say that a prepared statement is missing or exists already, so somebody else has
+#: changed the session.
 SESSION_CHANGED = ("26000", "42P05")
 
 
 def allow(connection: Any) -> None:
-    """For a connection that one of our threads keeps to itself, and that is not yet open."""
+    """Allow prepared statements on a connection that is private to us and not yet open."""
     compat.around_connect(connection, partial(_connect, connection))
 
 
@@ -37,18 +38,19 @@ def is_allowed(connection: Any) -> bool:
 
 
 def forbid(connection: Any) -> None:
-    """Until it connects again."""
+    """Stop using prepared statements on this connection, until it connects again."""
     state_of(connection).prepared = None
 
 
 def call_of(connection: Any, sql: str) -> str:
-    """What runs `sql`, and takes the same parameters."""
+    """Return an EXECUTE with the same parameters as `sql`, or `sql` if it may not be prepared."""
     connection.ensure_connection()
     if (prepared := state_of(connection).prepared) is None:
         return sql
     name, prepare, execute = _forms(sql)
     if name not in prepared:
-        # Not by Django's cursor, where a slot would take it for a handler's change to the session.
+        # This avoids Django's cursor, where a slot would take it for a handler changing the
+        # session.
         with connection.wrap_database_errors, connection.connection.cursor() as cursor:
             cursor.execute(prepare)
         prepared.add(name)
@@ -57,7 +59,7 @@ def call_of(connection: Any, sql: str) -> str:
 
 @lru_cache
 def _forms(sql: str) -> tuple[str, str, str]:
-    # Named after its first part, which is all that pg_stat_activity shows of it.
+    # The name includes that of its first WITH query, since pg_stat_activity shows only the name.
     [part, *_] = re.findall(r"(\w+) AS \(", sql)
     name = f"zmsched_{part}_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
     given: list[str] = []

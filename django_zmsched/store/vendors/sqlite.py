@@ -9,7 +9,7 @@ from .base import ErrorKind, Vendor, execute
 
 #: How long our connections wait for the one write lock, which a handler may hold.
 _BUSY_SECONDS = 600
-#: By the start of the error's name, after `SQLITE_`.
+#: The prefixes of error names, after `SQLITE_`, for each kind of error.
 _KINDS: dict[ErrorKind, tuple[str, ...]] = {
     "contention": ("BUSY", "LOCKED"),
     "outage": ("CANTOPEN", "FULL", "INTERRUPT", "IOERR", "NOMEM", "PROTOCOL", "READONLY"),
@@ -25,13 +25,13 @@ class SQLite(Vendor):
         options = connection.settings_dict["OPTIONS"]
         options["timeout"] = max(options.get("timeout", 0), _BUSY_SECONDS)
         options.setdefault("transaction_mode", "IMMEDIATE")
-        # An open iterator() is a read lock, under which its own loop could never write.
+        # An open iterator() holds a read lock, so a write inside its loop could never succeed.
         compat.fetch_iterators_whole(connection)
 
     def classify(self, error: Error) -> ErrorKind:
         if name := getattr(error.__cause__, "sqlite_errorname", "").removeprefix("SQLITE_"):
             return next((kind for kind, of in _KINDS.items() if name.startswith(of)), "other")
-        # This one is the driver's own, about a stored text that is not UTF-8.
+        # The driver raises an error of its own for a stored text that is not UTF-8.
         return "row" if isinstance(error, OperationalError) and "decode" in str(error) else "other"
 
     def is_closed(self, connection: Any) -> bool:

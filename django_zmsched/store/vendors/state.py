@@ -1,4 +1,4 @@
-"""What we remember about one of Django's connections. Nothing else is attached to them."""
+"""Holds all that we remember about one of Django's connections, in one attribute."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

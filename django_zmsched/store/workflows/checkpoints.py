@@ -11,17 +11,12 @@ from ..records import Call, Checkpoint, Claim, Record, StepWrite
 def read(claim: Claim) -> list[Record]:
     columns = ("id", "name", "use", "kind", "branch", "turn", "finished_at")
     rows = db.rows(Step).filter(job_id=claim.id).values_list(*columns, *Checkpoint._fields[:-1])
-    return [
-        Record(
-            name,
-            use,
-            "step" if kind == "begun" else kind,
-            branch,
-            (turn or 0, id),
-            Checkpoint._make([*rest, finished_at is not None]),
-        )
-        for id, name, use, kind, branch, turn, finished_at, *rest in rows
-    ]
+    records = []
+    for id, name, use, kind, branch, turn, finished_at, *rest in rows:
+        point = Checkpoint._make([*rest, finished_at is not None])
+        kind = "step" if kind == "begun" else kind
+        records.append(Record(name, use, kind, branch, (turn or 0, id), point))
+    return records
 
 
 def of(job_id: object, call: Call) -> QuerySet[Step]:

@@ -36,7 +36,7 @@ def of(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 
 def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> None:
-    """In the transaction of the call's checkpoint."""
+    """Enqueue a call's children and link them to it, in the transaction of its checkpoint."""
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
@@ -46,7 +46,7 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
 
 
 def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
-    """The children's locks keep `deliver` away until their links have committed."""
+    """Mark existing jobs as awaited. Their locks keep `deliver` away until the links commit."""
     for some in db.slices(ids):
         children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
@@ -55,7 +55,7 @@ def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
 
 
 def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
-    """Return the children that the call has as failed, and that no longer stand so."""
+    """Return the children that the call knows as failed, and whose state has changed since."""
     links = of(job_id).filter(name=call.name, use=call.use, state__in=["dead", "cancelled"])
     reported = dict(links.values_list("child_id", "state"))
     jobs = db.rows(Job).select_for_update().order_by("pk") if lock else db.rows(Job)
@@ -68,7 +68,7 @@ def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]
 
 
 def await_again(job_id: str, call: Call, failed: Collection[Ending], now: datetime) -> bool:
-    """Wait again for those that have been revived. Returns whether any of `failed` is outdated.
+    """Wait again for the call's revived children. Returns whether `failed` is out of date.
 
     The children stay locked, so that a replay comes either before the call ends, or after.
     """
@@ -87,17 +87,16 @@ def last_end(ids: Sequence[UUID]) -> datetime | None:
 
 
 def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
-    """By the name and use of their call."""
+    """Return how each of the job's children stands, by the name and use of their call."""
     found = defaultdict(list)
-    for name, use, *ending in (
-        of(claim.id).order_by("id").values_list("name", "use", *Ending._fields)
-    ):
+    links = of(claim.id).order_by("id")
+    for name, use, *ending in links.values_list("name", "use", *Ending._fields):
         found[name, use].append(Ending._make(ending))
     return found
 
 
 def deliver(now: datetime) -> int:
-    """Tell the parents of a batch of children that have ended. Returns how many those were."""
+    """Report some children's ends to their parents. Returns how many children those were."""
     with faults.suppress_unless_outage():
         return engines.current().deliver(now)
     deliver_among = partial(engines.PORTABLE.deliver_among, now=now)

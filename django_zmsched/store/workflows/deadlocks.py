@@ -20,8 +20,10 @@ from . import inbox
 
 _CHECKS_AT_A_TIME = 100
 _MOST_NAMED = 10
-#: How long a check is left to replicas that know its job, or until its job is no longer locked.
+#: How long a check is put off, if its job is locked or is unknown to this replica.
 _POSTPONED = timedelta(seconds=5)
+#: Ends a locked job, given the time and a description of its deadlock.
+End = Callable[[Job, datetime, str], object]
 
 
 def _pending() -> QuerySet[Job]:
@@ -30,12 +32,13 @@ def _pending() -> QuerySet[Job]:
 
 
 class _Graph:
-    """Who waits for whom, from one job on."""
+    """Maps who waits for whom, starting from one job."""
 
     def __init__(self, first: Job, ordered: Collection[str]) -> None:
         self._ordered = ordered
         self._heads: dict[str, list[Job]] = {}
-        #: A job needs the waiting head of its line, and all the children of one of its calls.
+        #: To go on, a job needs the workflow `_ahead` of it in an ordered line to end, and also all
+        #: the children of any one of its `_calls`.
         self._ahead: dict[Job, list[Job]] = {}
         self._calls: dict[Job, list[list[Job]]] = {}
         unread = [first]
@@ -58,7 +61,7 @@ class _Graph:
         return [*self._ahead[job], *(child for call in self._calls[job] for child in call)]
 
     def _stuck(self) -> set[Job]:
-        """Take all for stuck, and let go of those that can go on, until none can."""
+        """Return the jobs that can never go on: all that remain once the others are struck off."""
         stuck = set(self._ahead)
 
         def is_held(job: Job) -> bool:
@@ -96,7 +99,7 @@ class _Graph:
 
 
 def _children_of(job: Job) -> list[list[Job]]:
-    """Return, for each call, the children that may wait too. Nothing if other things end it."""
+    """Return each call's children that may wait too. Empty if the job has other waits as well."""
     calls = lifecycle.awaited(job)
     if not all(call.is_for_children for call in calls):
         return []
@@ -108,8 +111,8 @@ def _children_of(job: Job) -> list[list[Job]]:
     return found
 
 
-def resolve(now: datetime, limit_of: Limits, end: Callable[[Job, datetime, str], object]) -> int:
-    """Follow a batch of checks, and `end` each job that waits for itself. Returns how many."""
+def resolve(now: datetime, limit_of: Limits, end: End) -> int:
+    """Do some due checks, and `end` each job that waits for itself. Returns how many checks."""
     due = db.rows(InboxItem).filter(notice_at__lte=now, state="check").order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
     ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}
@@ -124,10 +127,8 @@ def resolve(now: datetime, limit_of: Limits, end: Callable[[Job, datetime, str],
     return len(job_of)
 
 
-def _end_if_deadlocked(
-    job: Job, ordered: Collection[str], end: Callable[[Job, datetime, str], object]
-) -> bool:
-    """Returns False if the job has to be looked at again."""
+def _end_if_deadlocked(job: Job, ordered: Collection[str], end: End) -> bool:
+    """End the job if it waits for itself. Returns False if it has to be looked at again."""
     graph = _Graph(job, ordered)
     if not (cycle := graph.cycle(job)):
         return True

@@ -1,4 +1,4 @@
-"""Events, and the start and end of every wait."""
+"""Stores events, and begins and ends every wait."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -29,7 +29,7 @@ def awaited(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 @db.retried
 def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> None:
-    """It takes no lock on the job, so a sender's long transaction holds up nobody."""
+    """Put an event in a job's inbox. It locks no job, so a long transaction holds up nobody."""
     digest = dedupe_key and keys.digest(f"{name}\n{dedupe_key}")
     if unreceived(job_id).count() >= MOST_EVENTS:
         if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
@@ -50,7 +50,7 @@ def first(job_id: str, names: Sequence[str]) -> InboxItem | None:
 
 
 def mark_received(event: InboxItem) -> None:
-    """The row stays for its key, and its value moves to the checkpoint."""
+    """Mark an event as received. Its row stays for the dedupe key; the checkpoint has its value."""
     db.rows(InboxItem).filter(pk=event.pk).update(state="received", value_json=None)
 
 
@@ -69,8 +69,9 @@ def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
 
 
 def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
-    # The lost wake-up: an item may arrive after the handler's last look, and `wake` may have
-    # dropped its notice since the job still ran. Both hold the job's lock, so this look finds it.
+    # This look prevents a lost wake-up. An item may arrive after the handler's last look, and
+    # `wake` drops its notice if the job still runs. Both hold the job's lock, so one of them sees
+    # it.
     lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.calls) else wait)
     # Only a job that holds up another can be part of a cycle.
     if (job.awaited_at or job.limit_key) and all(call.is_for_children for call in wait.calls):
@@ -78,9 +79,9 @@ def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
 
 
 def wake(now: datetime) -> int:
-    """Follow a batch of notices. Returns how many."""
+    """Wake the jobs that have a notice and whose wait is over. Returns how many notices it read."""
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
-    noticed = noticed.exclude(name="")  # Those are checks for deadlocks, and the waits of batches.
+    noticed = noticed.exclude(name="")  # Nameless items are deadlock checks and batches' waits.
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
     seen: set[UUID] = set()
 
@@ -91,8 +92,8 @@ def wake(now: datetime) -> int:
     if job_of:
         jobs = changes.jobs().filter(pk__in={*job_of.values()})
         damage.contain(jobs, "woken", look)
-        # Each notice was committed before the look at its job, so it can go once that look is
-        # over. A job that was locked, or whose row refused the write, has not had its look.
+        # A notice can be dropped once `_wake` has looked at its job. If the job was locked, or its
+        # row refused the write, the notice is put off instead.
         unseen = jobs.filter(pk__in={*job_of.values()} - seen, state__in=UNFINISHED)
         busy = set(unseen.values_list("pk", flat=True))
         _renew([pk for pk, id in job_of.items() if id in busy], now + _WHILE_LOCKED)
@@ -102,17 +103,14 @@ def wake(now: datetime) -> int:
 
 @db.transactional
 def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
-    """Returns the jobs that it has looked at."""
+    """Wake those of the jobs whose wait is over. Returns the ids of all that it could lock."""
     locked = list(db.lock_available(jobs))
-    woken = [job for job in locked if _waits(job) and is_over(job.id, lifecycle.awaited(job))]
+    later = [job for job in locked if (job.state, job.stage) == ("pending", "later")]
+    woken = [job for job in later if job.waits_for and is_over(job.id, lifecycle.awaited(job))]
     for job in woken:
         lifecycle.wake(job, now)
     changes.save(woken, now)
     return [job.id for job in locked]
-
-
-def _waits(job: Job) -> bool:
-    return bool(job.waits_for) and (job.state, job.stage) == ("pending", "later")
 
 
 @db.transactional

@@ -1,5 +1,6 @@
 """PostgreSQL's engine. Most of its methods are one round trip."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -8,6 +9,7 @@ from typing import Any
 from django.db.models import QuerySet
 
 from .... import compat
+from ....declare.results import PENDING
 from ....models import Job
 from ... import db, faults, wakeups
 from ...lines import Line
@@ -19,18 +21,16 @@ from .. import sql
 from ..portable import Engine
 from . import claims, inserts, results, stages, workflows
 
+_MOST_DELIVERED = 5000
 _LOADED = dict.fromkeys(each.attname for each in Job._meta.fields if each.name != "payload_json")
 _LOCK = f"""SELECT {", ".join(_LOADED)} FROM {sql.JOB}
     WHERE id = ANY(%(ids)s::uuid[]) FOR UPDATE SKIP LOCKED"""
 
 
 class PostgresEngine(Engine):
-    #: Its insert would wait for another caller who is extending that job's expiry.
+    #: An insert would wait for another caller who is extending the expiry of the key's holder.
     looks_before_coalescing = True
-
-    @property
-    def most_completed(self) -> int:
-        return 5000
+    most_completed = 5000
 
     def insert(self, rows: list[Row]) -> set[str]:
         return inserts.insert(db.connection(), rows) if len(rows) > 1 else super().insert(rows)
@@ -49,11 +49,19 @@ class PostgresEngine(Engine):
         return fetch(db.connection(), stages.DUE_LINES, {"now": now, "most": most})
 
     def promote(self, now: datetime, most: int, line: Line | None) -> int:
+        statement = stages.PROMOTE_IN_LINE if line else stages.PROMOTE_BY_TIME
+        queue, priority = line or (None, None)
+        params = {"now": now, "most": most, "queue": queue, "priority": priority}
         with db.savepoint_if_needed():
-            return stages.promote(db.connection(), now, most, line)
+            [(count,)] = fetch(db.connection(), statement, params)
+        return int(count)
 
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
-        return stages.admit(db.connection(), wanted, ordered=ordered)
+        params = {"wanted": json.dumps(wanted, ensure_ascii=False)}
+        admitted = defaultdict(list)
+        for key, id in fetch(db.connection(), stages.admit(ordered=ordered), params):
+            admitted[key].append(id)
+        return admitted
 
     def ready_names(self) -> dict[str, list[str]]:
         found = defaultdict(list)
@@ -77,7 +85,7 @@ class PostgresEngine(Engine):
     ) -> tuple[list[Claim], bool]:
         most = min(most, claims.FEW)
         claimed = _claim(holder, *claims.from_any_queue(only, but, names, most))
-        # A character takes up to four bytes.
+        # The claim may have stopped at its limit of bytes, and a character takes up to four.
         size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
         return claimed, len(claimed) < most and size < db.BATCH_BYTES
 
@@ -109,8 +117,12 @@ class PostgresEngine(Engine):
         db.execute(workflows.LINK, [waiter, call.name, call.use, *columns])
 
     def deliver(self, now: datetime) -> int:
+        params = {"now": now, "most": _MOST_DELIVERED, "pending": PENDING}
+        # It takes two statements, so that the second sees the links of whoever had a lock before.
         with db.write():
-            return workflows.deliver(db.connection(), now)
+            if ids := [id for (id,) in fetch(db.connection(), workflows.LOCK_ENDED, params)]:
+                fetch(db.connection(), workflows.DELIVER, {"now": now, "ids": array(ids)})
+        return len(ids)
 
 
 def _claim(holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Claim]:
@@ -123,8 +135,7 @@ def _claim(holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Cla
 def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
     def send(*, passes_on: bool) -> tuple[list[Transition], bool]:
         with db.savepoint_if_needed():
-            how = {"ordered": ordered and passes_on, "passes_on": passes_on}
-            return results.complete(db.connection(), done, db.injected_now(), **how)
+            return results.complete(done, ordered=ordered and passes_on, passes_on=passes_on)
 
     is_limited = any(each.claim.limit_key for each in done)
     try:
@@ -132,7 +143,7 @@ def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
     except Exception as error:
         if faults.is_outage(error) or not is_limited:
             raise
-        # The bad row may be of a job that was to get the room. An admission will find out.
+        # The bad row may be the job that was to get the room. An admission will find that out.
         left, requested = send(passes_on=False)
     if is_limited:
         wakeups.announce(only_ready=not requested)

@@ -14,22 +14,25 @@ from ...vendors import postgres_prepared
 from ..sql import JOB
 from .fragments import IN_LINE, NOW, first_of_each, pending, still
 
-#: Up to this many jobs, locking as many in every lane costs less than planning a merge of lanes.
+#: A claim of up to this many jobs locks as many in every lane, which is cheaper than a merge.
 FEW = 24
-#: The parser recurses for each lane.
+#: The most lanes that one statement merges, since the server's parser recurses for each.
 _MOST_MERGED = 2048
+
+#: Some SQL, and its parameters.
+Statement = tuple[str, Mapping[str, Any]]
 
 _READY = pending("ready")
 _PAUSED = f"(SELECT name FROM {PausedQueue._meta.db_table})"
 _LANES = f"RECURSIVE {first_of_each('lane', _READY, 'queue, name')}"
 _PLACE = "ctid, priority, next_attempt_at, id"
 _SIZE = "octet_length(payload_json) + coalesce(octet_length(metadata_json), 0) AS size"
-# No weaker lock, so that a row which a coalescing caller shares is skipped.
+# A weaker lock would not skip a row that a coalescing caller has locked with FOR KEY SHARE.
 _LOCK = "FOR UPDATE SKIP LOCKED"
 
 READY_NAMES = f"WITH {_LANES} SELECT queue, name FROM lane WHERE queue NOT IN {_PAUSED}"
 
-#: In each lane, the oldest job is the first of one of its priorities.
+#: Finds each lane's oldest job, by comparing the first job of each of its priorities.
 OLDEST_READY = f"""
 WITH {_LANES} SELECT queue, name, (
     WITH RECURSIVE head AS (
@@ -48,7 +51,7 @@ WITH {_LANES} SELECT queue, name, (
 
 
 def _claim(locked: str) -> str:
-    """`locked` selects the first jobs in line, and has locked them."""
+    """Return the statement that claims jobs. `locked` must select them in order and lock them."""
     return f"""
 WITH claimed AS (
     UPDATE {JOB} SET
@@ -85,7 +88,7 @@ _FROM_ANY = _from_each(f"""
 
 @lru_cache(maxsize=32)
 def _merging(lanes: int) -> str:
-    """The server merges the lanes as it reads them, and locks a row only when its turn has come."""
+    """Return a claim that merges so many lanes, and locks a row only when its turn has come."""
     merged = " UNION ALL ".join(
         f"(SELECT {_PLACE} FROM {_READY} AND queue = %(queue)s AND name = %(name{n})s "
         f"ORDER BY {IN_LINE})"
@@ -98,14 +101,11 @@ def _merging(lanes: int) -> str:
         WHERE %(queue)s NOT IN {_PAUSED}""")
 
 
-Statement = tuple[str, Mapping[str, Any]]
-
-
 def from_queue(connection: Any, queue: str, names: Sequence[str], most: int) -> Statement:
     if most <= FEW or not 1 < len(names) <= _MOST_MERGED:
         most = most if len(names) == 1 else min(most, FEW)
         return _FROM_NAMED, {"queue": queue, "names": _texts(names), "most": most}
-    # Filled up with empty lanes, so that a few prepared statements serve any number of names.
+    # Empty lanes pad it to a power of two, so that a few prepared statements serve all cases.
     padded = postgres_prepared.is_allowed(connection)
     lanes = 1 << (len(names) - 1).bit_length() if padded else len(names)
     each = {f"name{n}": name for n, name in zip_longest(range(lanes), names)}
@@ -120,6 +120,6 @@ def from_any_queue(
 
 
 def _texts(values: Collection[str]) -> str:
-    """An array as one string. The driver would adapt its members one by one, in Python."""
+    """Write a text array as one string. The driver would slowly adapt each member in Python."""
     quoted = (each.replace("\\", "\\\\").replace('"', '\\"') for each in values)
     return "{" + ",".join(f'"{each}"' for each in quoted) + "}"

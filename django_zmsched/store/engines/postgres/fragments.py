@@ -15,12 +15,12 @@ def pending(stage: str) -> str:
 
 
 def still(stage: str) -> str:
-    """For a row that has been found. Spelt so, no partial index can lure the planner away."""
+    """Return a test that a row is still at `stage`, spelt so that the planner uses no index."""
     return f"state || ' ' || stage = 'pending {stage}'"
 
 
 def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
-    """A recursive query for the first row of each group in an index, at one seek each."""
+    """Return a recursive query for the first row of each group in an index, at one seek each."""
     columns = f"{group}, {then_by}" if then_by else group
     last = ", ".join(f"{name}.{column}" for column in group.split(", "))
     return f"""{name} AS (

@@ -1,4 +1,4 @@
-"""PostgreSQL's statements that accept jobs."""
+"""PostgreSQL's statements that insert jobs."""
 
 import json
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from ..sql import FRESH, INSTANTS, JOB
 
 
 def insert(connection: Any, rows: list[Row]) -> set[str]:
-    """Most columns are the same throughout a chunk, and those are sent and parsed once."""
+    """Insert many rows and return the new ids. A value that all rows share is sent only once."""
     shared: Row = dict(FRESH)
     arrays = {}
     for column in sorted(set().union(*rows)):
@@ -40,7 +40,7 @@ def insert(connection: Any, rows: list[Row]) -> set[str]:
 
 
 def insert_due_now(connection: Any, row: Row) -> Row:
-    """Make the commonest enqueue without first asking the time. Returns the row as stored."""
+    """Insert a job that is due at once, without first asking the time. Returns the stored row."""
     given = {column: value for column, value in row.items() if column not in INSTANTS}
     with connection.cursor() as cursor:
         cursor.execute(_insert_due_now(tuple(given)), [*given.values()])

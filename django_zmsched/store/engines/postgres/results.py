@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
 from operator import attrgetter
-from typing import Any
 
 from ....declare.limits import LimitSpec, name_of
+from ... import db
 from ...records import Claim
 from ...transitions import Transition
 from ...vendors.postgres_calls import array, fetch
@@ -46,7 +45,7 @@ COMPLETE = f"WITH {_DONE} {_MISSED}"
 
 
 def _complete_and_pass_on(*, ordered: bool) -> str:
-    """Each job passes its room under its limit to the next in line.
+    """Return a statement that makes jobs done, and passes their room under limits to the next.
 
     That needs no lock on the key, since no snapshot sees more room in use than before. Room that
     is not passed on, as when the limit has been lowered, is left to an admission under the lock.
@@ -76,8 +75,6 @@ WITH {_DONE}, freed AS (
 
 
 COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
-
-
 _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
 
 
@@ -88,19 +85,14 @@ def limit_to_pass_on(done: Transition) -> LimitSpec | None:
 
 
 def complete(
-    connection: Any,
-    done: Sequence[Transition],
-    now: datetime | None,
-    *,
-    ordered: bool,
-    passes_on: bool,
+    done: Sequence[Transition], *, ordered: bool, passes_on: bool
 ) -> tuple[list[Transition], bool]:
-    """Return the jobs that it did not write, and whether it has requested an admission."""
+    """Make jobs done. Returns those not written, and whether it has requested an admission."""
     claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
     columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
     params = {
-        "now": now,
+        "now": db.injected_now(),
         "count": len(done),
         "ids": array(columns["id"]),
         "tokens": array(columns["token"]),
@@ -116,5 +108,5 @@ def complete(
         "running": array([1 if ordered else each.running if each else 0 for each in limits]),
     }
     sql = COMPLETE_LIMITED[ordered] if any(columns["limit_key"]) else COMPLETE
-    places = [place for (place,) in fetch(connection, sql, params, often=True)]
+    places = [place for (place,) in fetch(db.connection(), sql, params, often=True)]
     return [done[place - 1] for place in places if place], 0 in places

@@ -1,19 +1,13 @@
 """PostgreSQL's statements that move waiting jobs on: when their time comes, or a limit has room."""
 
-import json
-from collections import defaultdict
-from collections.abc import Mapping
-from datetime import datetime
-from typing import Any
-
 from ....models import LimitKey
-from ...vendors.postgres_calls import fetch
 from ..sql import JOB
 from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, first_of_each, pending, still
 
 _LATER = pending("later")
 
-#: It stops at so many, since a project may give every job a priority of its own.
+#: Finds the queues and priorities that have due jobs. It looks at only `most` of them, since a
+#: project may give every job a priority of its own.
 DUE_LINES = f"""
 WITH RECURSIVE {first_of_each("line", _LATER, "queue, priority", "next_attempt_at")}
 SELECT queue, priority FROM (SELECT * FROM line LIMIT %(most)s) line WHERE next_attempt_at <= {NOW}
@@ -35,16 +29,16 @@ SELECT count(*) FROM promoted
 
 
 PROMOTE_BY_TIME = _promote("ORDER BY next_attempt_at")
-# Ordered as no other index is, so that the planner does not read through other queues' dates.
+# Only one index has this order, so the planner does not read through other queues' dates.
 PROMOTE_IN_LINE = _promote(
     "AND queue = %(queue)s AND priority = %(priority)s ORDER BY next_attempt_at, id"
 )
 
 
 def let_through(rooms: str, *, ordered: bool) -> str:
-    """Makes held jobs ready. `rooms` gives each `limit_key` with how many are `wanted`."""
+    """Return an UPDATE that makes held jobs ready. `rooms` selects `limit_key` and `wanted`."""
     own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
-    # Its columns are compared as one text, so that no other index can lure the planner away.
+    # State and key are compared as one text, so that the planner keeps to the primary key.
     begun = f"""SELECT id FROM {JOB}
         WHERE id = (SELECT holder_id FROM {LimitKey._meta.db_table} WHERE key = room.limit_key)
         AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""
@@ -63,20 +57,8 @@ def let_through(rooms: str, *, ordered: bool) -> str:
     RETURNING limit_key, id"""
 
 
-def admit(connection: Any, wanted: Mapping[str, int], *, ordered: bool) -> dict[str, list[str]]:
-    """Returns the ids of the jobs that are now ready, by key."""
+def admit(*, ordered: bool) -> str:
+    """Return the statement that admits jobs. Its `wanted` is JSON, with a number for each key."""
     rooms = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
-    sql = f"""WITH admitted AS ({let_through(rooms, ordered=ordered)})
+    return f"""WITH admitted AS ({let_through(rooms, ordered=ordered)})
         SELECT limit_key, replace(id::text, '-', '') FROM admitted"""
-    admitted = defaultdict(list)
-    for key, id in fetch(connection, sql, {"wanted": json.dumps(wanted, ensure_ascii=False)}):
-        admitted[key].append(id)
-    return admitted
-
-
-def promote(connection: Any, now: datetime, most: int, line: tuple[str, int] | None) -> int:
-    params: dict[str, Any] = {"now": now, "most": most}
-    if line:
-        params["queue"], params["priority"] = line
-    [(count,)] = fetch(connection, PROMOTE_IN_LINE if line else PROMOTE_BY_TIME, params)
-    return int(count)

@@ -1,17 +1,14 @@
 """PostgreSQL's statements for steps and children."""
 
-from datetime import datetime
 from typing import Any
 
-from ....declare.results import PENDING
 from ....models import InboxItem, Step
 from ... import db
 from ...records import StepWrite
-from ...vendors.postgres_calls import array, fetch, idle_limit, send_last
+from ...vendors.postgres_calls import idle_limit, send_last
 from ..sql import ADVANCE, JOB, advance_params
 from .fragments import NOW
 
-_AT_A_TIME = 5000
 _INBOX = InboxItem._meta.db_table
 
 _ADD_STEP = f"""WITH marked AS ({ADVANCE} RETURNING id
@@ -30,8 +27,8 @@ SELECT %s::uuid, %s::text, %s::int, 'awaited', id, owned
 FROM unnest(%s::uuid[], %s::bool[]) WITH ORDINALITY AS child (id, owned, place) ORDER BY place
 """
 
-# One notice for each parent is enough.
-_DELIVER = f"""
+# Copies children's ends to the inboxes that await them, with one notice for each inbox.
+DELIVER = f"""
 WITH delivered AS (
     UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
         error_type = child.error_type, error_text = child.error_text,
@@ -49,7 +46,7 @@ WITH delivered AS (
 ), told AS (UPDATE {JOB} SET awaited_at = NULL WHERE id = ANY(%(ids)s::uuid[]))
 SELECT 1
 """
-_ENDED = f"""
+LOCK_ENDED = f"""
 SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
 AND result_json IS DISTINCT FROM %(pending)s
 ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
@@ -62,12 +59,3 @@ def add_step(connection: Any, write: StepWrite) -> bool:
     params = [*advance_params(claim), now, *write.call, write.seconds, *write.point[:3]]
     sql = f"{_ADD_STEP} SELECT {idle_limit(write.lease)} FROM marked"
     return bool(send_last(connection, sql, [*params, claim.advanced().checkpoints]))
-
-
-def deliver(connection: Any, now: datetime) -> int:
-    """Two statements, so that the second sees the links of whoever held a lock before us."""
-    params = {"now": now, "most": _AT_A_TIME, "pending": PENDING}
-    ids = [id for (id,) in fetch(connection, _ENDED, params)]
-    if ids:
-        fetch(connection, _DELIVER, {"now": now, "ids": array(ids)})
-    return len(ids)
