@@ -35,7 +35,10 @@ PROGRAM_GUARDS = {
     "branch": {"each program kept to the model"},
     "revival": {"each program kept to the model"},
 }
-UPGRADE_GUARDS = {"rate-memory": {"a rate that was half used gave out the other half alone"}}
+UPGRADE_GUARDS = {
+    "rate-memory": {"a rate that was half used gave out the other half alone"},
+    "batch-search": {"a batch called back in the stage in which its last member ran"},
+}
 ALL_GUARDS = GUARDS | PROGRAM_GUARDS | UPGRADE_GUARDS
 SHORT_PROGRAMS = "postgres --scenario programs --programs 150"
 SHORT = "--jobs 1500 --faults 6 --seconds 15"

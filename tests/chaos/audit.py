@@ -142,10 +142,10 @@ class Audit:
         found = Counter({k: len(each) for k, each in self.effects.items() if k.startswith("tick")})
         return [*(recorded - found), *(found - recorded)]
 
-    def _over_running(self):
+    def _over_running(self, kind="limited"):
         """Of attempts that committed, since those had their claim from start to end."""
         changes = defaultdict(list)
-        for tenant, began, ended in map(str.split, self._details("limited")):
+        for tenant, began, ended in map(str.split, self._details(kind)):
             changes[tenant] += [(float(began), 1), (float(ended), -1)]
         for tenant, steps in changes.items():
             running = 0
@@ -153,8 +153,8 @@ class Audit:
                 if (running := running + step) > tasks.RUNNING:
                     yield tenant, at
 
-    def _over_rate(self):
-        starts = sorted(map(float, self._details("rated")))
+    def _over_rate(self, kind="rated"):
+        starts = sorted(map(float, self._details(kind)))
         return [
             at for at, later in zip(starts, starts[tasks.RATE :], strict=False) if later - at < 1
         ]

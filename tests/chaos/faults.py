@@ -16,6 +16,7 @@ from tests.support.waiting import until
 
 from .load import persist
 from .reruns import CELERY, EVERYONE, Touches
+from .tasks import gate
 
 LEASE, POLL = 3, 0.25
 WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 3, "SIGTERM": 3, "cut": 4, "stall": 3, "database restart": 1}
@@ -33,56 +34,70 @@ logging.setLogRecordFactory(factory)
 logging.getLogger("django_zmsched").addFilter(lambda record: 1 / random.randrange(3))
 """
 
-#: Python that takes one guard out of a replica, to show that the audit would notice.
-SABOTAGE = {
-    "fence": """
+#: It refuses a name that is gone, where an assignment would leave the guard in place.
+_PATCH = """
+from unittest import mock
+patch = lambda owner, name, value: mock.patch.object(owner, name, value).start()
+"""
+_WEAKEN_FENCE = """
+from django_zmsched.store.engines import sql
+from django_zmsched.store.engines.postgres import workflows
+from django_zmsched.store.jobs import results
+# The statements of a checkpoint took their copies of the fence at import.
+for owner, name in [(workflows, "_ADD_STEP"), (sql, "ADVANCE"), (sql, "FENCE")]:
+    assert sql.FENCE in getattr(owner, name), name
+    patch(owner, name, getattr(owner, name).replace(sql.FENCE, {fence!r}))
+mark_done = results.mark_done
+patch(results, "mark_done", lambda *given, again: mark_done(*given, again=True))
+"""
+_SNIPPETS = {
+    "fence": _WEAKEN_FENCE.format(fence="id = %s AND 0 < %s AND 0 < %s::bigint")
+    + """
 from django_zmsched.execution.jobs import JobExecution
-from django_zmsched.store.engines import sql
-from django_zmsched.store.jobs import results
 # Its look at the signal would hide most of what the fence stops.
-JobExecution.guard_commit = lambda self: (self.result_json(), self.mark_done())
-sql.FENCE = "id = %s AND 0 < %s AND 0 < %s::bigint"
-mark_done = results.mark_done
-results.mark_done = lambda *given, again: mark_done(*given, again=True)
+patch(JobExecution, "guard_commit", lambda self: (self.result_json(), self.mark_done()))
 """,
-    "claim-id": """
-from django_zmsched.store.engines import sql
-from django_zmsched.store.jobs import results
-sql.FENCE = "id = %s AND token = %s AND 0 < %s::bigint"
-mark_done = results.mark_done
-results.mark_done = lambda *given, again: mark_done(*given, again=True)
-""",
+    "claim-id": _WEAKEN_FENCE.format(fence="id = %s AND token = %s AND 0 < %s::bigint"),
     "start-record": """
 from django_zmsched.store.jobs import claims
-claims.record_start = lambda claim, rerun: True
+patch(claims, "record_start", lambda claim, rerun: True)
 """,
     "containment": """
 from django_zmsched.runtime.worker import pipeline
 del pipeline.Dead
 """,
     "health": """
-from django_zmsched.runtime.service import Service
+from django_zmsched.runtime.worker.service import WorkerService
 from django_zmsched.runtime.worker.writer import Writer
-Writer.poll = lambda self: 1 / 0
-Service.problems = lambda self: iter(())
+patch(Writer, "poll", lambda self: 1 / 0)
+patch(WorkerService, "problems", lambda self: iter(()))
 """,
     "cursor": """
 from django_zmsched.store import db
 from django_zmsched.store.schedules import cursors
 rows = lambda seen: db.rows(cursors.Schedule).filter(pk__in=[each.id for each in seen])
-cursors.take = lambda seen, now, most: list(rows(seen))
+patch(cursors, "take", lambda seen, now, most: list(rows(seen)))
 """,
     "reaper": """
 from django_zmsched.store import replicas
-replicas.reap = lambda: False
+patch(replicas, "reap", lambda: False)
 """,
     "plain-step": """
 import random
 from django_zmsched.store.workflows import checkpoints
 save = checkpoints.save
 is_plain = lambda write: write.call.kind == "step" and write.point.finished and not write.atomic
-checkpoints.save = lambda write: None if is_plain(write) and random.random() < 0.2 else save(write)
+is_lost = lambda write: is_plain(write) and random.random() < 0.2
+patch(checkpoints, "save", lambda write: write.point if is_lost(write) else save(write))
 """,
+    "batch-search": """
+from django_zmsched.store import batches
+patch(batches, "notice_unlinked", lambda now, below: (0, None))
+""",
+}
+#: Python that takes one guard out of a replica, to show that the audit would notice.
+SABOTAGE = {
+    **{guard: _PATCH + snippet for guard, snippet in _SNIPPETS.items()},
     **{
         guard: f"from tests.model import guards; patches = guards.without({guard!r})"
         for guard in guards.GUARDS
@@ -179,6 +194,9 @@ class Faults(ExitStack):
             self._server.fail_over()
             self.forgotten.append((began, time.time()))
             persist(lambda: operations.resume_queue(queue))
+            # Once their tokens are given out again, only the claim's id stops the first runs.
+            until(lambda: persist(running.exists), timeout=120)
+            gate(queue).touch()
         self.injected["failover"] += 1
 
     def settle(self):

@@ -127,7 +127,7 @@ class Load:
         self.promises.damaged.add(damaged.dedupe_key)
 
     def enqueue_for_a_failover(self, queue):
-        jobs = [self._prepare(tasks.marking, 5, queue=queue) for _ in range(6)]
+        jobs = [self._prepare(tasks.marking, queue, queue=queue) for _ in range(6)]
         persist(lambda: enqueue_many(jobs))
         self.promises.accepted.update(each.dedupe_key for each in jobs)
 

@@ -12,6 +12,10 @@ PATIENT = {"attempts": 200, "backoff": Fixed(0.2)}
 RUNNING, RATE = 2, 20
 
 
+def gate(key):
+    return Path(os.environ["CHAOS_STARTS"], f"go {key}")
+
+
 @job(name="atomic", atomic=True, **PATIENT)
 def atomic(ctx, seconds=0):
     time.sleep(seconds)
@@ -25,10 +29,11 @@ def plain(ctx, seconds=0):
 
 
 @job(name="marking", **PATIENT)
-def marking(ctx, seconds):
-    """It has no connection while it sleeps, so it reaches its marker even through a failover."""
+def marking(ctx, queue):
+    """It has no connection while it waits, so it reaches its marker even through a failover."""
     connection.close()
-    time.sleep(seconds)
+    while not gate(queue).exists():
+        time.sleep(0.02)
     with transaction.atomic():
         note(ctx.dedupe_key)
         ctx.mark_done()

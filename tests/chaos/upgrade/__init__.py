@@ -1,1 +1,4 @@
-"""From release 1.0 to this tree and back. `tasks`, `rows` and `callers` run on both."""
+"""From the last release to this tree and back.
+
+`tasks`, `rows`, `spans` and `callers` run on both.
+"""

@@ -9,26 +9,28 @@ from .tasks import PER_HOUR
 
 
 class RolloutAudit(Audit):
-    def __init__(self, promises, starts, sides):
+    def __init__(self, promises, starts, sides, mistimed):
         super().__init__(promises, starts, forgotten=[], touches=Touches(margin=0))
-        self._sides = sides
+        self._sides, self._mistimed = sides, mistimed
 
     def checks(self):
         checks = super().checks()
-        del checks["each damaged job is dead, and says why"]
         # A rollout stops every replica, and its migration may hold any of them up.
         del checks["no plain job or step reran unless a fault touched its replica"]
         return checks | {
             "a rate that was half used gave out the other half alone": [*self._hourly_amiss()],
+            "a batch called back in the stage in which its last member ran": self._mistimed,
             "a coalesced job ran once": [
                 side for side in self._sides if len(self.effects[f"coalesced {side}"]) != 1
             ],
             "each instant of a stored schedule is accounted for, once": [*self._stored_amiss()],
         }
 
-    def _details(self, kind):
-        # On SQLite, release 1.0 by itself lets the atomic `rated` jobs exceed their rate.
-        return super()._details({"limited": ("limited", "narrow"), "rated": "paced"}[kind])
+    def _over_running(self):
+        return [*super()._over_running(), *super()._over_running("narrow")]
+
+    def _over_rate(self):
+        return [*super()._over_rate(), *super()._over_rate("paced")]
 
     def _out_of_order(self):
         """Callers that overlap have no order between them."""

@@ -33,9 +33,6 @@ def _until_stopped(pause):
 class _Caller(Load):
     """The load of the release that runs it."""
 
-    def _misbehave(self):
-        """Release 1.0 made no promise about damaged rows."""
-
     def call(self, number):
         self._made = number * KEYS_EACH
         backlog = Job.objects.filter(state="pending", stage="ready", queue="default")
@@ -44,7 +41,7 @@ class _Caller(Load):
                 self._round(0)
             self._keep_waiting(paced, 2 * tasks.RATE)
             self._keep_waiting(narrow, 5 * tasks.RUNNING)
-        while getattr(self, "_sent", None):
+        while self._sent:
             self._send_events()
 
     def _keep_waiting(self, task, count):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.replicas import ROOT, Fleet
 
-OLD_COMMIT = "d1bd445"
+OLD_RELEASE, OLD_COMMIT = "1.1", "1dbac3d"
 #: The environment has this tree installed, so a process proves which one it has imported.
 _ENTER = """
 import os, sys
@@ -20,7 +20,7 @@ assert os.path.samefile(django_zmsched.__path__[0], "django_zmsched"), django_zm
 
 
 def unpack_old(folder):
-    """Release 1.0 with its own chaos tasks and load. False if the history does not reach it."""
+    """The last release, with its own load. False if the history does not reach it."""
     if not shutil.which("git"):
         return False
     archive = subprocess.run(["git", "archive", OLD_COMMIT], cwd=ROOT, capture_output=True)
@@ -29,7 +29,9 @@ def unpack_old(folder):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
         files.extractall(folder)
-    shutil.copytree(Path(__file__).parent, folder / "tests/chaos/upgrade")
+    # Both get the same handlers, since a workflow passes from one release to the other.
+    shutil.copy(ROOT / "tests/chaos/tasks.py", folder / "tests/chaos")
+    shutil.copytree(Path(__file__).parent, folder / "tests/chaos/upgrade", dirs_exist_ok=True)
     return True
 
 

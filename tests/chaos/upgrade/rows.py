@@ -7,10 +7,10 @@ from django.core.management import call_command
 from django_zmsched import batch
 from django_zmsched.models import Job
 from tests.chaos.load import persist
-from tests.chaos.tasks import atomic, callback
+from tests.chaos.tasks import EVENTS, atomic, callback, flow, gate
 from tests.support.waiting import until
 
-from .tasks import PER_HOUR, gate, held, hourly, mended, noted
+from .tasks import PER_HOUR, held, hourly, mended, noted, parent
 
 HALF = PER_HOUR // 2
 FAR = datetime(2100, 1, 1, tzinfo=UTC)
@@ -22,6 +22,9 @@ KINDS = {
     "published": "published",
     "dated": "pending",
     "member": "pending",
+    "flow": "waiting",
+    "parent": "waiting",
+    "child": "pending",
 }
 
 
@@ -39,7 +42,12 @@ def _await(job):
 
 
 def _state(key):
-    return persist(lambda: Job.objects.get(dedupe_key=key).state)
+    job = persist(lambda: Job.objects.get(dedupe_key=key))
+    return "waiting" if job.state == "pending" and job.waits_for else job.state
+
+
+def _send(side, n):
+    persist(lambda: flow.send(f"flow {side}", "event", n, dedupe_key=str(n)))
 
 
 def leave(side):
@@ -51,6 +59,9 @@ def leave(side):
     _enqueue(held, f"running {side}")
     _enqueue(atomic, f"published {side}", queue="relayed", priority=1)
     _enqueue(atomic, f"dated {side}", due_at=FAR)
+    _enqueue(flow, f"flow {side}")
+    _send(side, 0)
+    _enqueue(parent, f"parent {side}", side)
     _coalesce(side)
     member = atomic.using(dedupe_key=f"member {side}", queue=side)
     persist(lambda: batch([member.prepare()], then=callback.prepare()))
@@ -70,6 +81,8 @@ def take_up(side):
     assert "not yet" in dead.error and persist(dead.replay)
     assert persist(lambda: Job.objects.get(dedupe_key=f"dated {side}")).due_at == FAR
     assert persist(lambda: atomic.move(f"dated {side}", due_at=datetime.now(UTC)))
+    for n in range(EVENTS):  # The first is a repeat.
+        _send(side, n)
     persist(lambda: call_command("zmsched", "resume", "--queue", side))
     for job in (coalesced, *rated[:HALF]):
         _await(job)

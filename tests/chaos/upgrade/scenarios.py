@@ -7,19 +7,19 @@ from tests.support.replicas import ROOT
 from tests.support.servers import Redis
 
 from . import rollout, stalls
-from .releases import OLD_COMMIT, Release, unpack_old
+from .releases import OLD_COMMIT, OLD_RELEASE, Release, unpack_old
 
 MISSING = f"""
 {"!" * 100}
-NOT RUN: this scenario needs release 1.0, and `git archive {OLD_COMMIT}` fails here.
+NOT RUN: this scenario needs release {OLD_RELEASE}, and `git archive {OLD_COMMIT}` fails here.
 Run it in a clone that has the whole history: git fetch --unshallow
 {"!" * 100}
 """
 
 
 def run(options, folder, database, apps, starts):
-    """The promises that were broken, or None if release 1.0 is not to be had."""
-    if not unpack_old(old_root := folder / "1.0"):
+    """The promises that were broken, or None if the last release is not to be had."""
+    if not unpack_old(old_root := folder / OLD_RELEASE):
         return print(MISSING)
     with ExitStack() as stack:
         settings = {**apps, "zmsched": {"LEASE": 30, "POLL_INTERVAL": 0.1}}

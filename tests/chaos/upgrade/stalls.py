@@ -1,12 +1,13 @@
-"""How long the migration of a large table keeps release 1.0 from enqueueing and claiming."""
+"""How long the migration of a large table keeps the last release from enqueueing and claiming."""
 
 import pickle
 import time
 import uuid
 
+from django.apps import apps
 from django.db import connection
 
-from django_zmsched.models import Job, Replica
+from django_zmsched.models import Batch, Job, Replica
 from tests.app.models import Effect
 from tests.chaos.load import persist
 from tests.chaos.storm import judge
@@ -28,11 +29,9 @@ _IDS = {
 
 
 def _fill(old, count):
-    """Copies of two rows that release 1.0 wrote: half are done, and half wait for a date."""
+    """Copies of two rows that the last release wrote: half are done, and half wait for a date."""
     succeed(old.call("callers", "leave_two_jobs"))
-    with connection.cursor() as cursor:
-        described = connection.introspection.get_table_description(cursor, TABLE)
-    columns = ", ".join(connection.ops.quote_name(c.name) for c in described if c.name != "id")
+    columns = ", ".join(connection.ops.quote_name(each) for each in _columns(TABLE) if each != "id")
     sql(f"CREATE TABLE pattern AS SELECT {columns} FROM {TABLE}")
     sql("CREATE TABLE numbers (k integer)")
     sql("INSERT INTO numbers VALUES " + ", ".join(f"({k})" for k in range(1000)))
@@ -46,23 +45,36 @@ def _fill(old, count):
         sql(f"ANALYZE {TABLE}"), sql("CHECKPOINT")
 
 
-def _lock_as_a_writer():
-    sql(f"UPDATE {TABLE} SET priority = 0 WHERE id = %s", uuid.uuid4().hex)
+def _held_by_a_writer(model):
+    table = model._meta.db_table
+    return uncommitted(lambda: sql(f"UPDATE {table} SET name = '' WHERE id = %s", uuid.uuid4().hex))
 
 
-def _migrate_behind_a_transaction(new):
-    with uncommitted(_lock_as_a_writer):
-        migration = new.manage("migrate")
-        until(lambda: "django_zmsched.0002" in migration.output, 50, lambda: migration.output)
-        time.sleep(HELD_FOR)
-        assert migration.alive, migration.output
-    return migration
+def _await_a_try(migration, model):
+    says = f"A transaction holds {model._meta.db_table}."
+    until(lambda: says in migration.output, 50, lambda: migration.output)
 
 
-def _interrupt_an_index(migration):
-    building = "SELECT 1 FROM pg_stat_progress_create_index WHERE relid = %s::regclass"
-    until(lambda: sql(building, TABLE), 60, lambda: migration.output)
-    migration.kill()
+def _interrupt_behind_transactions(new):
+    """The migration waits at its first table, and is killed while it waits at its last."""
+    with _held_by_a_writer(Batch):
+        with _held_by_a_writer(Job):
+            _await_a_try(migration := new.manage("migrate"), Job)
+            time.sleep(HELD_FOR)
+            assert migration.alive, migration.output
+        _await_a_try(migration, Batch)
+        migration.kill()
+
+
+def _missing_columns():
+    for model in apps.get_app_config("django_zmsched").get_models():
+        table, fields = model._meta.db_table, model._meta.concrete_fields
+        yield from {each.column for each in fields}.difference(_columns(table))
+
+
+def _columns(table):
+    with connection.cursor() as cursor:
+        return [c.name for c in connection.introspection.get_table_description(cursor, table)]
 
 
 def _await_probes(count):
@@ -82,14 +94,9 @@ def run(options, old, new, folder):
     _await_probes(150)
 
     began = time.time()
-    if connection.vendor == "sqlite":  # There a long transaction stops everybody by itself.
-        migration = new.manage("migrate")
-    else:
-        migration = _migrate_behind_a_transaction(new)
-    if connection.vendor == "postgresql":
-        _interrupt_an_index(migration)
-        migration = new.manage("migrate")
-    succeed(migration, 600)
+    if connection.vendor != "sqlite":  # There a long transaction stops everybody by itself.
+        _interrupt_behind_transactions(new)
+    succeed(new.manage("migrate"), 600)
     ended = time.time()
     _await_probes(50)
     assert caller.stop() == 0, caller.output
@@ -112,11 +119,13 @@ def run(options, old, new, folder):
         enqueue, start = longest(*span)
         print(f"{when:10} {enqueue:.2f} s at worst to enqueue, {start:.2f} s until the job ran")
     print(f"Enqueues:  {len(calls):,}, and {len(errors)} that failed {sorted(set(errors)) or ''}")
-    checks = {"the replicas lived through it": [each for each in statuses if each]}
+    checks = {
+        "the replicas lived through it": [each for each in statuses if each],
+        "each column is there": [*_missing_columns()],
+    }
     if connection.vendor == "postgresql":
         checks |= {
             "no enqueue failed": errors,
             f"no job took over {BOUND} s from its enqueue to its run": [start] * (start > BOUND),
-            "each index is valid": sql("SELECT indexrelid FROM pg_index WHERE NOT indisvalid"),
         }
     return judge(checks)

@@ -1,18 +1,13 @@
 import os
 import time
-from pathlib import Path
 
 from django.db import transaction
 
 from django_zmsched import GiveUp, Limit, job
 from tests.app.tasks import note, trace
-from tests.chaos.tasks import PATIENT, RATE, RUNNING
+from tests.chaos.tasks import PATIENT, RATE, RUNNING, atomic, gate
 
 PER_HOUR = 4
-
-
-def gate(key):
-    return Path(os.environ["CHAOS_STARTS"], f"go {key}")
 
 
 @job(name="held", **PATIENT)
@@ -33,6 +28,12 @@ def mended(ctx):
     if not gate(ctx.dedupe_key).exists():
         raise GiveUp("not yet")
     note(ctx.dedupe_key)
+
+
+@job(name="parent", **PATIENT)
+def parent(ctx, side):
+    ctx.call("child", atomic.using(dedupe_key=f"child {side}", queue=side).prepare())
+    ctx.step("last", lambda: note(ctx.dedupe_key), atomic=True)
 
 
 @job(name="hourly", atomic=True, limit=Limit("post", key="{side}", rate=f"{PER_HOUR}/h"), **PATIENT)
