@@ -183,19 +183,18 @@ class Faults(ExitStack):
     def fail_over(self, load):
         """To a standby that has missed the last seconds, and with them the claims of slow jobs."""
         queue = f"failover {len(self.forgotten)}"
-        running = Job.objects.filter(queue=queue, state="running")
         with self._server_free, load.paused, self.touches.touching(EVERYONE):
             persist(lambda: operations.pause_queue(queue))
             load.enqueue_for_a_failover(queue)
             began = time.time()
             self._server.take_backup()
             persist(lambda: operations.resume_queue(queue))
-            until(lambda: persist(running.exists), timeout=120)
+            _await_claims(queue)
             self._server.fail_over()
             self.forgotten.append((began, time.time()))
             persist(lambda: operations.resume_queue(queue))
             # Once their tokens are given out again, only the claim's id stops the first runs.
-            until(lambda: persist(running.exists), timeout=120)
+            _await_claims(queue)
             gate(queue).touch()
         self.injected["failover"] += 1
 
@@ -230,6 +229,14 @@ class Faults(ExitStack):
         time.sleep(LEASE + 1)
         # Resumed, a statement that was long given up on reaches the server after all.
         seat.proxy.cut() if ends_in_a_cut else seat.proxy.resume()
+
+
+def _await_claims(queue):
+    """Of one job at least. The rest get a lease, since other faults may keep them waiting."""
+    jobs = Job.objects.filter(queue=queue)
+    until(lambda: persist(jobs.filter(state="running").exists), timeout=120)
+    deadline = time.monotonic() + LEASE
+    until(lambda: not persist(jobs.filter(state="pending").exists) or time.monotonic() > deadline)
 
 
 def _restart(server):
