@@ -1,6 +1,6 @@
 import os
+from collections import Counter
 from datetime import UTC, datetime
-from zlib import crc32
 
 import pytest
 from django.db import connection
@@ -8,14 +8,17 @@ from django.db.models.signals import post_migrate
 
 from django_zmsched.declare import registry
 from django_zmsched.testing import FakeClock
+from tests import everyday
 from tests.support.replicas import Fleet, database_of
 
-_SHARES = {"sqlite": 0, "postgresql": 1, "mysql": 2}
+_LEFT = pytest.StashKey[Counter]()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*vendors): run on these databases alone")
     config.addinivalue_line("markers", "once: needs no particular database, so run with SQLite")
+    config.addinivalue_line("markers", "slow: left out of the everyday run")
+    config.stash[_LEFT] = Counter()
 
 
 def _vendors_of(item):
@@ -27,22 +30,31 @@ def _vendors_of(item):
     return ["sqlite"] if anywhere else ["sqlite", "postgresql", "mysql"]
 
 
+def _why_left(item):
+    """Say why a run that is spread over the databases does not have this test here."""
+    if not (installed := os.environ.get("TEST_SPREAD_OVER", "").split()):
+        return None
+    slow = bool(item.get_closest_marker("slow"))
+    if slow and not os.environ.get("TEST_SLOW"):
+        return "marked slow"
+    possible = [each for each in _vendors_of(item) if each in installed]
+    places = everyday.databases_for(item.nodeid.partition("::")[0], possible, slow=slow)
+    return None if connection.vendor in places else "run on another database"
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """Deselected and not skipped, so that a skip always means that something is not installed."""
+    left = {item: _why_left(item) for item in items if connection.vendor in _vendors_of(item)}
+    config.stash[_LEFT].update(filter(None, left.values()))
+    kept = {item for item, why in left.items() if not why}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
-    spread_over = os.environ.get("TEST_SPREAD_OVER", "").split()
 
-    def belongs(item):
-        vendors = _vendors_of(item)
-        if here := [each for each in vendors if each in spread_over]:
-            # One of them, and always the same. SQLite has its share in the tests that run `once`,
-            # and PostgreSQL much of its own in those that run nowhere else.
-            here = [each for each in here for _ in range(_SHARES[each])] or here
-            vendors = [here[crc32(item.nodeid.partition("[")[0].encode()) % len(here)]]
-        return connection.vendor in vendors
-
-    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
-    items[:] = filter(belongs, items)
+def pytest_terminal_summary(terminalreporter, config):
+    if counts := [f"{count} {why}" for why, count in sorted(config.stash[_LEFT].items())]:
+        terminalreporter.write_line(f"Left to CI on this database: {', '.join(counts)}.")
 
 
 @pytest.fixture(scope="session")

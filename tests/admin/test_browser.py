@@ -72,6 +72,7 @@ def says(page, text):
 
 
 @pytest.mark.only("sqlite")
+@pytest.mark.slow
 def test_every_page_is_accessible_in_light_and_in_dark_on_a_phone(page):
     scenes.replica(schedules={"nightly": "f"}, local={"cache": "every 8 s"})
     rows = [
@@ -124,6 +125,7 @@ def test_the_overview_refreshes_itself_and_says_when_it_cannot(page):
     expect(page.get_by_text("Cannot refresh")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_finding_and_moving_a_job_by_keyboard(page):
     job = scenes.later(dedupe_key="renewal:42")
     page.goto("./")
@@ -183,6 +185,7 @@ def test_actions_on_jobs_queues_and_batches(page):
     says(page, "1 job was cancelled")
 
 
+@pytest.mark.slow
 def test_actions_on_schedules_and_leases(page):
     page.goto("schedule/")
     page.get_by_role("link", name="Add a schedule").click()
@@ -214,6 +217,7 @@ def test_actions_on_schedules_and_leases(page):
     assert Lease.objects.get().released
 
 
+@pytest.mark.slow
 def test_enter_does_nothing_and_a_double_click_acts_once_on_a_relayed_job(page):
     sent = scenes.changed(scenes.later(), state="published", replica="web-1")
     posts = []
@@ -234,6 +238,7 @@ def test_enter_does_nothing_and_a_double_click_acts_once_on_a_relayed_job(page):
     assert [each["event"] for each in fresh(sent).history] == ["cancelled"]
 
 
+@pytest.mark.slow
 def test_a_page_that_is_not_current_says_so_and_a_schedules_page_refreshes(page):
     row = tasks.record.schedule("tenant", cron="@daily", payload={"key": "a"})
     page.clock.install()
@@ -274,6 +279,7 @@ def assert_nothing_is_cut_off(page, root=""):
 
 @pytest.mark.only("sqlite")
 @pytest.mark.parametrize("language", ["en", "he"])
+@pytest.mark.slow
 def test_lists_keep_every_column_in_sight(page, long_names, settings, language):
     settings.LANGUAGE_CODE = language
     assert_nothing_is_cut_off(page)
@@ -281,6 +287,7 @@ def test_lists_keep_every_column_in_sight(page, long_names, settings, language):
 
 
 @pytest.mark.only("sqlite")
+@pytest.mark.slow
 def test_the_pages_work_inside_unfold(page, long_names, fleet, settings):
     port = free_port()
     apps = ["unfold", *settings.INSTALLED_APPS]

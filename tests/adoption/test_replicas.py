@@ -44,6 +44,7 @@ def test_only_a_task_with_acks_late_runs_again_after_a_crash(app, fleet):
     ],
     ids=["apart", "flag", "capped"],
 )
+@pytest.mark.slow
 def test_tasks_and_other_jobs_each_keep_to_their_own_slots(
     app, fleet, tmp_path, flags, queues, tasks, jobs
 ):
@@ -63,6 +64,7 @@ def test_tasks_and_other_jobs_each_keep_to_their_own_slots(
 
 
 @pytest.mark.parametrize("name", ["held", "held late"])
+@pytest.mark.slow
 def test_a_task_that_is_revoked_while_its_child_starts_never_runs(app, fleet, tmp_path, name):
     (tmp_path / "hold").touch(), (tmp_path / "go").touch()
     env = {"SLOW_FOLDER": str(tmp_path), "SLOW_SECONDS": "0"}
@@ -75,6 +77,7 @@ def test_a_task_that_is_revoked_while_its_child_starts_never_runs(app, fleet, tm
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_task_that_always_kills_its_process_is_requeued_only_so_often(app, fleet):
     sent = app.send_task("fatal")
     fleet.start(zmsched=ADOPTED)
@@ -85,6 +88,7 @@ def test_a_task_that_always_kills_its_process_is_requeued_only_so_often(app, fle
 
 
 @pytest.mark.parametrize("serializer", ["json", "pickle"])
+@pytest.mark.slow
 def test_a_time_limit_is_reported_before_the_next_task_takes_the_slot(app, fleet, serializer):
     app.send_task(
         "sleeps", time_limit=0.2, link_error=app.signature("errback"), serializer=serializer

@@ -1,7 +1,4 @@
-"""Each scenario leaves the same trace on a real prefork worker over Redis, and adopted.
-
-`make test` runs the first session. With CI or EVERY_SESSION set, it runs them all.
-"""
+"""Each scenario leaves the same trace on a real prefork worker over Redis, and adopted."""
 
 import json
 import os
@@ -22,7 +19,7 @@ from .sessions import SESSIONS
 #: Those that read results in other ways run with a result backend too.
 RUNS = [(session, "bare") for session in SESSIONS]
 RUNS += [(session, "adopted") for session in ("tasks", "endings", "packed")]
-IN_FULL = os.environ.get("CI") or os.environ.get("EVERY_SESSION")
+RUNS[1:] = [pytest.param(*each, marks=pytest.mark.slow) for each in RUNS[1:]]
 
 
 def observe(session, side, folder, database):
@@ -51,7 +48,7 @@ def on_celery():
 
 
 @pytest.mark.only("postgresql")
-@pytest.mark.parametrize(("session", "side"), RUNS if IN_FULL else RUNS[:1])
+@pytest.mark.parametrize(("session", "side"), RUNS)
 def test_the_traces_are_equal(session, side, on_celery, transactional_db, tmp_path, require):
     require(Redis.installed(), "Redis")
     database = database_of(connection)

@@ -8,9 +8,10 @@ from . import guards, shrinking, trial
 from .generator import generate
 
 PROGRAMS, AT_A_TIME = 100, 20
+LATER = [pytest.param(n, marks=pytest.mark.slow) for n in range(AT_A_TIME, PROGRAMS, AT_A_TIME)]
 
 
-@pytest.mark.parametrize("first", range(0, PROGRAMS, AT_A_TIME))
+@pytest.mark.parametrize("first", [0, *LATER])
 def test_generated_programs_keep_to_the_model(transactional_db, first):
     for seed in range(first, first + AT_A_TIME):
         verdict = trial.run(program := generate(seed))

@@ -48,6 +48,7 @@ def whole(transactional_db):
     migrate()
 
 
+@pytest.mark.slow
 def test_it_can_be_interrupted_after_each_statement(whole):
     seen = set()
 

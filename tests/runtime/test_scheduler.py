@@ -222,6 +222,7 @@ def test_catch_up_all_runs_each_in_order(probe, clock, runs):
     assert (probe.fired, probe.skips) == ([at("11:00"), at("12:00"), at("13:00")], [])
 
 
+@pytest.mark.slow
 def test_catch_up_all_keeps_the_newest_thousand(probe, clock):
     step(clock, 1005, probe.replica("* * * * * *", catch_up="all", runs=REPLICA))
     assert probe.skips == [("missed", 5)]

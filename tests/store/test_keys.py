@@ -190,6 +190,7 @@ def test_large_enqueues_of_the_same_keys_in_opposite_orders(transactional_db, mo
 
 @pytest.mark.once
 @pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.slow
 def test_bulky_metadata_is_stored_in_flat_memory(db, keyed):
     def prepared(number):
         key = str(number) if keyed else None

@@ -243,6 +243,7 @@ def test_a_caller_who_holds_the_first_job_stalls_only_an_ordered_limit(
     assert drain() == 2
 
 
+@pytest.mark.slow
 def test_a_long_memory_of_starts_is_seldom_rewritten_and_is_exact(transactional_db, clock):
     call = job(name="call", limit=Limit("api", rate="450/d"))(lambda: None)
     enqueue_many(call.prepare() for _ in range(400))

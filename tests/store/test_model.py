@@ -249,7 +249,11 @@ class Jobs(RuleBasedStateMachine):
 
 
 @pytest.mark.django_db
-@pytest.mark.parametrize("task", [atomic, marking, plain], ids=lambda task: task.name)
+@pytest.mark.parametrize(
+    "task",
+    [atomic, *(pytest.param(each, marks=pytest.mark.slow) for each in (marking, plain))],
+    ids=lambda task: task.name,
+)
 def test_jobs_keep_to_the_model(task, monkeypatch):
     monkeypatch.setattr(Jobs, "task", task)
     quick = settings(derandomize=True, deadline=None, max_examples=12, stateful_step_count=50)

@@ -42,6 +42,7 @@ print("created", created)
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_eight_processes_enqueue_the_same_thousand_keys(fleet):
     producers = [
         fleet.manage("shell", "-v0", "-c", PRODUCER.format(in_bulk=each % 4 == 0))

@@ -89,6 +89,7 @@ def test_an_atomic_handler_that_outlasts_the_lease_makes_nobody_seem_dead(fleet,
     assert not any("No heartbeat" in each.output for each in replicas)
 
 
+@pytest.mark.slow
 def test_a_job_of_five_leases_runs_once_through_a_drain(fleet, tmp_path):
     patient = {"LEASE": 2, "GRACE": 60}
     sent = tasks.long.enqueue(str(tmp_path), 10)
@@ -104,6 +105,7 @@ def test_a_job_of_five_leases_runs_once_through_a_drain(fleet, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_process_alone_ends_dead(fleet, tmp_path):
     healthy = [tasks.gated.using(priority=1).enqueue(str(tmp_path))]
     poison = tasks.poison.enqueue()
@@ -139,6 +141,7 @@ def test_a_supervised_process_with_a_stuck_handler_is_replaced(fleet):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_a_supervised_process_that_cannot_even_report_is_killed(fleet):
     supervisor = fleet.start("--processes", "1", zmsched={"GRACE": 0.2, "LEASE": 2})
     [first] = until(pids)
@@ -164,6 +167,7 @@ def test_a_process_that_has_nowhere_to_report_is_left_alone(fleet, tmp_path):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_recycling_by_jobs_loses_nothing_and_waits_for_a_long_job(fleet, tmp_path):
     held = tasks.gated.using(priority=1).enqueue(str(tmp_path))
     enqueue_many(tasks.record.prepare(str(number)) for number in range(25))
@@ -176,6 +180,7 @@ def test_recycling_by_jobs_loses_nothing_and_waits_for_a_long_job(fleet, tmp_pat
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_without_a_supervisor_too_much_memory_ends_the_process_cleanly(fleet):
     sent = tasks.grow.enqueue(1100)
     process = fleet.start("--max-memory", "1000")
@@ -206,6 +211,7 @@ def test_a_sigterm_to_every_process_at_once_is_still_one_signal(fleet, tmp_path)
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_supervised_burst_ends(fleet):
     enqueue_many(tasks.record.prepare("a") for _ in range(20))
     assert fleet.start("--burst", "--processes", "2", "--max-jobs", "8").wait() == 0
@@ -213,6 +219,7 @@ def test_a_supervised_burst_ends(fleet):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_reload_picks_up_changed_code(fleet, tmp_path, settings):
     (tmp_path / "shop").mkdir()
     (tmp_path / "shop/__init__.py").touch()
@@ -229,6 +236,7 @@ def test_reload_picks_up_changed_code(fleet, tmp_path, settings):
 
 
 @pytest.mark.only("mysql")
+@pytest.mark.slow
 def test_eight_producers_and_eight_claimers(fleet):
     replicas = [fleet.start("--no-schedules", "--concurrency", "2") for _ in range(8)]
     until(lambda: len(pids()) == 8, timeout=90)

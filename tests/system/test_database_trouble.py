@@ -95,6 +95,7 @@ def test_idle_slots_give_their_connections_to_a_loop_that_has_none(fleet, role):
 @pytest.mark.parametrize(
     "prelude", ["", "import sys; sys.modules['psycopg'] = None"], ids=["3", "2"]
 )
+@pytest.mark.slow
 def test_a_locked_table_does_not_pile_up_connections(fleet, prelude):
     fleet.start(prelude=prelude)
     assert tasks.record.enqueue("a").wait(30).state == "done"
@@ -112,6 +113,7 @@ def test_a_locked_table_does_not_pile_up_connections(fleet, prelude):
 
 
 @pytest.mark.parametrize("fault", ["closed", "read-only"])
+@pytest.mark.slow
 def test_a_pool_of_bad_connections_costs_no_attempt(fleet, fault):
     """Jobs' connections go bad while they wait in the pool."""
     prelude = f"""
@@ -155,6 +157,7 @@ def test_listening_can_be_turned_off(fleet):
 
 
 @pytest.mark.parametrize("level", ["repeatable read", "serializable"])
+@pytest.mark.slow
 def test_a_strict_default_isolation_reaches_no_loop_and_spends_no_attempt(fleet, level):
     enqueue_many(once.prepare("a") for _ in range(300))
     check = f"""
@@ -200,6 +203,7 @@ def test_when_the_clock_steps_ahead_nobody_is_taken_for_dead(fleet, step, tmp_pa
     assert events(sent) == [] and "No heartbeat" not in slow.output + quick.output
 
 
+@pytest.mark.slow
 def test_when_it_steps_back_schedules_go_on_and_the_dead_are_found(fleet, step, tmp_path, capsys):
     sent = tasks.gated.enqueue(str(tmp_path))
     doomed = fleet.start("--no-schedules")

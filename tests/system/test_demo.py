@@ -25,6 +25,7 @@ def log_in(url, username, password):
         return page.read().decode()
 
 
+@pytest.mark.slow
 def test_three_replicas_and_the_admin_until_one_ctrl_c(tmp_path):
     log, database = tmp_path / "demo.log", tmp_path / "demo.sqlite3"
     with socket.create_server(("127.0.0.1", 0)) as taken, log.open("w") as output:

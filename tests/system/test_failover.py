@@ -27,6 +27,7 @@ def shell(fleet, code):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_a_failover_to_a_backup_from_before_the_claims_doubles_no_effect(fleet, require, tmp_path):
     require(Postgres.installed(), "PostgreSQL")
     with Postgres() as server:

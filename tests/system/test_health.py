@@ -69,6 +69,7 @@ def assert_stalled(served, admin_client, why):
     ],
     ids=["no claim", "no result", "a missing column"],
 )
+@pytest.mark.slow
 def test_a_database_that_answers_and_refuses(fleet, admin_client, cause, why):
     served = Served(fleet, zmsched=QUICK)
     served.answers("/readyz", 200)
@@ -97,6 +98,7 @@ def test_a_process_that_stands_still(fleet, admin_client, prelude, name, why):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_long_jobs_and_a_full_backlog_are_no_stall(fleet, tmp_path):
     enqueue_many(tasks.gated.prepare(str(tmp_path)) for _ in range(4))
     served = Served(fleet, "--concurrency=2", zmsched=QUICK)

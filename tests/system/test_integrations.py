@@ -48,6 +48,7 @@ def test_a_child_jobs_arguments_do_not_reach_sentry(fleet, tmp_path):
     assert "app_effect" in event and SECRET not in str(sent())
 
 
+@pytest.mark.slow
 def test_an_isolated_job_reports_to_sentry_once_from_its_own_process(fleet, tmp_path):
     middleware = ["django_zmsched.contrib.sentry.SentryMiddleware"]
     options = {"MIDDLEWARE": middleware, "JOB_DEFAULTS": {"isolated": True}}

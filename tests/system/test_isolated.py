@@ -106,6 +106,7 @@ def test_a_timeout_is_raised_wherever_the_handler_is_and_leaves_nothing(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_spin_in_c_is_killed_and_costs_nobody_a_lease(scene):
     scene.start(zmsched={"LEASE": 2})
     scene.neighbours()
@@ -116,6 +117,7 @@ def test_a_spin_in_c_is_killed_and_costs_nobody_a_lease(scene):
     scene.nobody_noticed()
 
 
+@pytest.mark.slow
 def test_a_query_ends_on_the_server_too(scene):
     scene.start()
     sent, folder = scene.running("query", timeout=1)
@@ -128,6 +130,7 @@ def test_a_query_ends_on_the_server_too(scene):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_the_cancel_of_its_queries_spares_those_in_finally(scene):
     scene.start()
     assert events(enqueue("tidies", timeout=1).wait(30)) == ["timed-out"]
@@ -135,6 +138,7 @@ def test_the_cancel_of_its_queries_spares_those_in_finally(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
     scene.start(zmsched={"LEASE": 2})
     scene.neighbours()
@@ -156,6 +160,7 @@ def test_a_cancel_stops_it_and_a_move_runs_it_afresh(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_an_async_handler_is_stopped_even_if_it_blocks_its_loop(scene):
     scene.start()
     sent = [scene.send("awaits", {"timeout": 1.5}, blocking=each)[0] for each in (False, True)]
@@ -164,6 +169,7 @@ def test_an_async_handler_is_stopped_even_if_it_blocks_its_loop(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_death_fails_one_attempt_and_says_how(scene):
     scene.start()
     scene.neighbours()
@@ -182,6 +188,7 @@ def test_a_death_fails_one_attempt_and_says_how(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_max_memory_counts_descendants_and_not_what_earlier_jobs_leaked(scene):
     scene.start("--concurrency=3")
     scene.neighbours()
@@ -216,6 +223,7 @@ def test_it_has_all_that_a_thread_has_and_a_main_thread(scene):
     "kinds",
     ["stdout stderr stdin", "replaced rewrapped ascii", "descriptors redirected", "umask mask"],
 )
+@pytest.mark.slow
 def test_what_a_job_spoils_does_not_reach_the_next(scene, kinds):
     replica = scene.start("--concurrency=1")
     for how in kinds.split():
@@ -226,6 +234,7 @@ def test_what_a_job_spoils_does_not_reach_the_next(scene, kinds):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_job_that_closes_its_streams_and_fails_has_its_own_error(scene):
     scene.start("--concurrency=1")
     for how in ("stdout", "both", "descriptors"):
@@ -257,6 +266,7 @@ def test_an_atomic_job_that_is_killed_has_no_effect(scene):
 
 
 @pytest.mark.only("postgresql", "mysql")
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_replica(scene):
     replica = scene.start()
     folders = [scene.running(what)[1] for what in ("c", "subprocess", "pool", "query")]
@@ -269,6 +279,7 @@ def test_nothing_outlives_a_killed_replica(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_at_a_shutdown_it_has_its_grace_and_then_its_kill_after(scene):
     replica = scene.start("--processes=1", zmsched={"GRACE": 1})
     quick, slow, deaf = (scene.running(what) for what in ("gate", "sleep", "c"))
@@ -287,6 +298,7 @@ def test_at_a_shutdown_it_has_its_grace_and_then_its_kill_after(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_second_signal_does_not_wait_for_kill_after(scene):
     patient = (
         "from tests.app import isolated as i; i.patient = i.isolated('patient', kill_after=600)"
@@ -301,6 +313,7 @@ def test_a_second_signal_does_not_wait_for_kill_after(scene):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_children_end_when_idle_and_with_a_burst(scene):
     idle = "from django_zmsched.execution.runners.isolated import pool; pool.IDLE_SECONDS = 0.1"
     replica = scene.start(zmsched={"LEASE": 1}, prelude=f"import django; django.setup(); {idle}")
@@ -316,6 +329,7 @@ SHOP = "from django_zmsched import job\nversion = job(name={!r}, isolated=True)(
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_deploy_may_break_change_or_remove_the_code_under_a_replica(fleet, tmp_path, settings):
     (tmp_path / "shop").mkdir()
     (tmp_path / "shop/__init__.py").touch()
@@ -340,6 +354,7 @@ def test_a_deploy_may_break_change_or_remove_the_code_under_a_replica(fleet, tmp
 
 
 @pytest.mark.parametrize("name", ["once", "once.isolated"])
+@pytest.mark.slow
 def test_a_job_that_must_not_be_rerun_is_dead_after_a_crash_unless_it_had_not_started(scene, name):
     (sent, folder), (waiting, elsewhere) = scene.send(name, {"priority": 1}), scene.send(name)
     first = scene.start("--concurrency=1", zmsched={"LEASE": 2})
@@ -354,6 +369,7 @@ def test_a_job_that_must_not_be_rerun_is_dead_after_a_crash_unless_it_had_not_st
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_it_is_dead_too_if_it_is_abandoned_or_killed_but_its_own_errors_are_retried(scene):
     replica = scene.start(zmsched={"GRACE": 0})
     failing, folder = scene.send("once", fails=True)
@@ -371,6 +387,7 @@ def test_it_is_dead_too_if_it_is_abandoned_or_killed_but_its_own_errors_are_retr
 
 @pytest.mark.once
 @pytest.mark.parametrize("flags", [[], ["--processes=1"]], ids=["alone", "supervised"])
+@pytest.mark.slow
 def test_a_shutdown_waits_for_it_past_the_grace(scene, flags):
     replica = scene.start(*flags, zmsched={"GRACE": 0, "MODULES": ["tasks", "isolated", "hasty"]})
     kept = [scene.send(name) for name in ("once", "once.isolated")]

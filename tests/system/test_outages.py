@@ -55,6 +55,7 @@ def test_a_result_is_written_after_an_outage_and_the_handler_not_run_again(fleet
 
 @postgres
 @pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
+@pytest.mark.slow
 def test_a_connection_cut_at_claim_renewal_finish_and_firing(fleet, proxy, tmp_path, after):
     fleet.start(zmsched=TICKING)
     (tmp_path / "go").touch()
@@ -75,6 +76,7 @@ def test_a_connection_cut_at_claim_renewal_finish_and_firing(fleet, proxy, tmp_p
 
 
 @servers
+@pytest.mark.slow
 def test_a_connection_that_goes_silent_is_replaced_before_the_lease_ends(fleet, proxy, tmp_path):
     sent = tasks.gated.enqueue(str(tmp_path))
     fleet.start(zmsched={"LEASE": 6})
@@ -100,6 +102,7 @@ def test_it_waits_for_a_database_that_is_not_up_yet(fleet, proxy):
 
 
 @postgres
+@pytest.mark.slow
 def test_a_connection_left_on_a_server_that_takes_no_writes_is_made_anew(fleet, tmp_path):
     """Connections opened before the flag is removed are read-only for as long as they live."""
     (flag := tmp_path / "standby").touch()
@@ -119,6 +122,7 @@ connection_created.connect(demote)
 
 
 @postgres
+@pytest.mark.slow
 def test_a_real_restart_of_the_server(fleet, require, tmp_path):
     require(Postgres.installed(), "PostgreSQL")
     with Postgres() as server:
@@ -163,6 +167,7 @@ def test_through_pgbouncer_in_transaction_mode(fleet, require):
     [{"pool": True}, {"server_side_binding": True}, {"isolation_level": 3}],
     ids=["pool", "server-side binding", "repeatable read"],
 )
+@pytest.mark.slow
 def test_with_database_options(fleet, options):
     exercise(fleet, database={**fleet.database, "OPTIONS": options, "ATOMIC_REQUESTS": True})
 
@@ -209,6 +214,7 @@ class Router:
         return "queue"
 
 
+@pytest.mark.slow
 def test_a_router_with_a_second_alias_and_a_lagging_copy(fleet, tmp_path):
     empty = from_url(f"sqlite://{tmp_path}/empty.sqlite3")
     routed = {

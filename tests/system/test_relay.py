@@ -84,6 +84,7 @@ def site(require, fleet, settings):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_an_isolated_job_can_die_alone_on_the_fleet_too(site):
     zmsched = {"MODULES": [*ZMSCHED["MODULES"], "isolated"], "LEASE": 6}
     site.relay(zmsched), site.worker(zmsched, pool="prefork")
@@ -93,6 +94,7 @@ def test_an_isolated_job_can_die_alone_on_the_fleet_too(site):
 
 @on_postgres
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+@pytest.mark.slow
 def test_a_job_on_the_fleet_is_a_job_like_any_other(site, tmp_path, pool):
     replica, worker = site.relay(), site.worker(pool=pool)
     gated = tasks.gated.using(queue="relayed")
@@ -122,6 +124,7 @@ def test_a_job_on_the_fleet_is_a_job_like_any_other(site, tmp_path, pool):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_relay_that_is_killed_before_or_after_it_publishes(site):
     site.worker()
     for publishes in (False, True):
@@ -137,6 +140,7 @@ def test_a_relay_that_is_killed_before_or_after_it_publishes(site):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_broker_that_stops_and_then_loses_its_messages(site):
     site.relay()
     first = reaches(record.enqueue("flushed"), "published")
@@ -180,6 +184,7 @@ def test_messages_that_are_doubled_cancelled_moved_or_expired(site):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_worker_that_is_killed_in_the_middle_of_a_job(site, tmp_path):
     site.relay()
     worker = site.worker()
@@ -195,6 +200,7 @@ def test_a_worker_that_is_killed_in_the_middle_of_a_job(site, tmp_path):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_job_that_kills_its_process_ends_as_crashed(site, tmp_path):
     site.relay()
     site.worker(zmsched={"LEASE": 1}, concurrency=4)
@@ -206,6 +212,7 @@ def test_a_job_that_kills_its_process_ends_as_crashed(site, tmp_path):
 
 
 @on_postgres
+@pytest.mark.slow
 def test_celerys_soft_limit_is_a_timeout_and_a_cold_shutdown_spends_nothing(site, tmp_path):
     site.relay()
     worker = site.worker(concurrency=1, CELERY_TASK_SOFT_TIME_LIMIT=1)
@@ -222,6 +229,7 @@ def test_celerys_soft_limit_is_a_timeout_and_a_cold_shutdown_spends_nothing(site
 
 
 @on_postgres
+@pytest.mark.slow
 def test_a_trace_crosses_the_broker_and_the_relay_is_measured(site, settings):
     middleware = ["django_zmsched.contrib.opentelemetry.OpenTelemetryMiddleware"]
     settings.ZMSCHED = {**settings.ZMSCHED, "MIDDLEWARE": middleware}

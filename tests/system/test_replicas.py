@@ -75,6 +75,7 @@ def test_each_instant_starts_once_while_three_replicas_come_and_go(fleet):
     assert Lease.objects.get().released and not Replica.objects.exists()
 
 
+@pytest.mark.slow
 def test_a_lagging_replica_starts_nothing_twice_though_history_is_pruned(fleet):
     replicas = [fleet.start(zmsched=TICKING, prelude=each) for each in ("", "", LAGGING)]
     until(lambda: Replica.objects.count() == 3)
@@ -85,6 +86,7 @@ def test_a_lagging_replica_starts_nothing_twice_though_history_is_pruned(fleet):
 
 
 @pytest.mark.parametrize("skew", [180, -180])
+@pytest.mark.slow
 def test_a_host_that_is_minutes_off_changes_nothing(fleet, tmp_path, skew):
     held = tasks.gated.enqueue(str(tmp_path))
     fleet.start(zmsched={"LEASE": 20})
@@ -121,6 +123,7 @@ def test_default_sqlite_is_never_locked_for_two_replicas_and_a_web_process(fleet
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_on_an_empty_database_check_and_migrate_work_and_runscheduler_says_to_migrate(
     fleet, tmp_path
 ):

@@ -62,6 +62,7 @@ def test_a_job_under_a_long_rate_runs_and_is_charged_once(start):
 
 
 @pytest.mark.parametrize("prelude", ["", REPLACED], ids=["kept", "replaced"])
+@pytest.mark.slow
 def test_a_rate_counts_from_the_handlers_start(start, prelude):
     sent = [enqueue("spaced", {"word": str(n)}, priority=-n) for n in range(3)]
     start("--concurrency=3", seconds=3.5, prelude=prelude)
@@ -72,6 +73,7 @@ def test_a_rate_counts_from_the_handlers_start(start, prelude):
 
 @pytest.mark.once
 @pytest.mark.parametrize("prelude", ["", REPLACED], ids=["kept", "replaced"])
+@pytest.mark.slow
 def test_priorities_hold(start, prelude):
     sent = [enqueue("free", {"word": str(n)}, priority=n) for n in (2, 9, 0, 5)]
     start("--concurrency=1", seconds=1.2, prelude=prelude)
@@ -80,6 +82,7 @@ def test_priorities_hold(start, prelude):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_an_order_holds_though_every_failure_costs_a_child(start):
     sent = [enqueue("ordered", {"word": str(n), "fails": n < 2}) for n in range(3)]
     start(seconds=1.2)

@@ -31,6 +31,7 @@ def test_forked_children_can_be_terminated_and_subprocesses_read_nothing(fleet):
         ("leaves.thread", "done"),
     ],
 )
+@pytest.mark.slow
 def test_what_a_handler_has_started_ends_with_the_replica(fleet, tmp_path, name, state):
     sent = enqueue(name, {"folder": str(tmp_path)})
     replica = fleet.start(zmsched=SPAWNING)
@@ -41,6 +42,7 @@ def test_what_a_handler_has_started_ends_with_the_replica(fleet, tmp_path, name,
     assert sent.state == state
 
 
+@pytest.mark.slow
 def test_under_gevent_sync_jobs_run_and_an_async_one_is_refused_at_the_start(fleet):
     refused = fleet.start(zmsched=SPAWNING, prelude=GEVENT)
     assert refused.wait() == 1 and "awaits.thread: an async handler cannot run" in refused.output

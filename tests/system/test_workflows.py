@@ -46,6 +46,7 @@ def test_nothing_waits_for_a_poll(fleet, isolated):
 
 
 @pytest.mark.only("postgresql")
+@pytest.mark.slow
 def test_through_the_relay(site):  # noqa: F811
     zmsched = {"MODULES": [*ZMSCHED["MODULES"], "flows"]}
     site.relay(zmsched), site.worker(zmsched, pool="threads")
@@ -53,6 +54,7 @@ def test_through_the_relay(site):  # noqa: F811
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_an_isolated_job_that_makes_progress_keeps_its_attempts(fleet):
     fleet.start(zmsched=FLOWS)
     assert enqueue("progresses").wait(60).result == [True] * 3
@@ -82,6 +84,7 @@ def test_nor_has_it_two_after_a_freeze_past_the_lease(fleet, tmp_path):
 
 
 @pytest.mark.only("postgresql", "mysql")
+@pytest.mark.slow
 def test_an_event_that_races_a_timeout_takes_one_branch_and_is_never_lost(fleet):
     for _ in range(2):
         fleet.start(zmsched=FLOWS)
@@ -102,6 +105,7 @@ def test_an_event_that_races_a_timeout_takes_one_branch_and_is_never_lost(fleet)
 
 
 @pytest.mark.parametrize("isolated", [False, True])
+@pytest.mark.slow
 def test_branches_of_many_jobs_share_one_loop(fleet, isolated):
     fleet.start("--concurrency=3", zmsched={**FLOWS, "JOB_DEFAULTS": {"isolated": isolated}})
     sent = [enqueue("decides") for _ in range(6)]
@@ -112,6 +116,7 @@ def test_branches_of_many_jobs_share_one_loop(fleet, isolated):
 
 
 @pytest.mark.parametrize("isolated", [False, True])
+@pytest.mark.slow
 def test_a_child_that_dies_after_its_marker_gives_its_parent_a_failure(fleet, isolated):
     zmsched = {**FLOWS, "JOB_DEFAULTS": {"isolated": isolated}}
     first, sent = fleet.start(zmsched=zmsched), enqueue("asks")
