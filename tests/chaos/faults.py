@@ -16,7 +16,7 @@ from tests.support.waiting import until
 
 from .load import persist
 from .reruns import CELERY, EVERYONE, Touches
-from .tasks import gate
+from .tasks import gate, once, starts_of
 
 LEASE, POLL = 3, 0.25
 WEIGHTS = {"SIGKILL": 4, "SIGSTOP": 3, "SIGTERM": 3, "cut": 4, "stall": 3, "database restart": 1}
@@ -145,13 +145,24 @@ class Faults(ExitStack):
 
     def calm_kill(self, turn):
         """Kill a replica that has work while nothing else is wrong, and let that play out."""
-        seat = self.seats[turn % len(self.seats)]
-        name = until(seat.name)
-        until(lambda: Job.objects.filter(state="running", replica=name).exists())
+        if turn:
+            seat = self.seats[turn % len(self.seats)]
+            name = until(seat.name)
+            until(lambda: Job.objects.filter(state="running", replica=name).exists())
+        else:
+            seat = self._await_a_run_of_once()
         with self.touches.touching(seat.process.pid):
             self._kill(seat, calm=True)
         self.injected["SIGKILL"] += 1
         time.sleep(LEASE + 4 * POLL)
+
+    def _await_a_run_of_once(self):
+        """The seat that has begun one. By chance alone, a short run may kill none."""
+        seats = {until(seat.name): seat for seat in self.seats}
+        running = Job.objects.filter(state="running", name=once.name, replica__in=seats)
+        holders = running.order_by("-pk").values_list("dedupe_key", "replica")
+        [name, *_] = until(lambda: [name for key, name in holders.all() if starts_of(key).exists()])
+        return seats[name]
 
     def inject(self):
         weights = WEIGHTS if self._server else dict.fromkeys(["SIGKILL", "SIGSTOP", "SIGTERM"], 1)

@@ -47,8 +47,12 @@ def isolated(ctx, dies):
     time.sleep(0.01 if connection.vendor == "sqlite" else 0.2)
 
 
+def starts_of(key):
+    return Path(os.environ["CHAOS_STARTS"], key)
+
+
 def _once(ctx):
-    with Path(os.environ["CHAOS_STARTS"], ctx.dedupe_key).open("a") as starts:
+    with starts_of(ctx.dedupe_key).open("a") as starts:
         print(time.time(), file=starts)
     time.sleep(0.3)
 
