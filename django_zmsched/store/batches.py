@@ -22,9 +22,10 @@ from ..declare.prepared import Prepared
 from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
 from ..models.jobs import UNFINISHED
-from . import clock_steps, db, engines, faults, wakeups
+from . import clock_steps, db, faults, wakeups
 from .jobs import inserts, results
 from .records import Call
+from .workflows import children
 
 _PAGE = 500
 _CLOSED_AT_A_TIME = 50
@@ -110,7 +111,7 @@ def _pending() -> QuerySet[Job]:
 
 def _link(batch: Batch, member: UUID, now: datetime) -> None:
     db.rows(Job).filter(pk=member).update(awaited_at=now)
-    engines.current().link(batch.id.hex, _WAIT, [(member.hex, False)])
+    children.link(batch.id.hex, _WAIT, [(member.hex, False)])
 
 
 def _lock_pending_member(batch: Batch) -> UUID | None:

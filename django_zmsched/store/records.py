@@ -1,7 +1,7 @@
 """Defines the records that pass between the tables and a worker. Models would be too slow."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -18,6 +18,14 @@ class Holder(NamedTuple):
     claim_id: int
     #: False for a relay, which publishes the jobs and does not run them.
     to_run: bool = True
+
+
+class Wanted(NamedTuple):
+    """Jobs of these names, from `only` these queues, or from all if that is None, `but` those."""
+
+    names: Collection[str]
+    only: Collection[str] | None
+    but: Collection[str]
 
 
 class Claim(NamedTuple):

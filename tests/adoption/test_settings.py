@@ -14,6 +14,13 @@ from tests.adoption.test_tasks import warnings
 
 NAMED = [*settings.NAMED, *settings.NAMED_BY_TASK]
 
+HONOURED_OPTIONS = str.split("""
+    name typing abstract backend trail throws serializer resultrepr_maxsize max_retries
+    default_retry_delay rate_limit priority expires time_limit soft_time_limit ignore_result
+    store_errors_even_if_ignored track_started acks_late reject_on_worker_lost store_eager_result
+""")
+MEANINGLESS_OPTIONS = ["send_events"]
+
 
 def another_value(default):
     return not default if isinstance(default, bool) else 1 if isinstance(default, int) else "other"
@@ -33,7 +40,7 @@ def test_every_task_option_has_one_class():
     ]
     options = {*options, *dict(Task.from_config)} - {"app", "request_stack", "from_config"}
     options = {name for name in options if not isinstance(vars(Task).get(name), classmethod)}
-    classed = settings.HONOURED_OPTIONS + settings.MEANINGLESS_OPTIONS + settings.NAMED_OPTIONS
+    classed = HONOURED_OPTIONS + MEANINGLESS_OPTIONS + settings.NAMED_OPTIONS
     assert len(options) > 20 and {name for name in options if classed.count(name) != 1} == set()
 
 

@@ -10,8 +10,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django_zmsched import Worker, job
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.execution.runners.isolated import platforms
+from django_zmsched.execution.runners.isolated.runner import _InChild
 from django_zmsched.testing import drain
 from tests.app import isolated
+from tests.support.scenes import fresh
 
 
 def test_the_jobs_word_comes_before_its_queues_and_that_before_the_default(settings):
@@ -74,3 +76,12 @@ def test_a_workers_child_has_its_database_settings_clock_and_observer(
 def test_drain_runs_it_in_the_tests_own_process(db):
     sent = isolated.where.enqueue()
     assert drain() == 1 and sent.wait(0).result == os.getpid()
+
+
+def test_an_error_of_ours_while_a_child_runs_is_not_taken_for_its_success(
+    transactional_db, monkeypatch
+):
+    monkeypatch.setattr(_InChild, "_await_end", lambda self: 1 / 0)
+    sent = isolated.raises.enqueue()
+    Worker([isolated], concurrency=1).run_once()
+    assert (fresh(sent).state, sent.error_type) == ("dead", "ZeroDivisionError")

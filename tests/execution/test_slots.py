@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from django.core.cache import caches
 from django.core.cache.backends.locmem import LocMemCache
-from django.db import connection
+from django.db import connection, transaction
 
-from django_zmsched import Worker, enqueue_many, job
+from django_zmsched import Scheduler, Worker, cron, enqueue_many, job
 from django_zmsched.execution.runners import slots
 from django_zmsched.execution.runners.resources import Resources
 from django_zmsched.execution.runners.slot_threads import SlotThreads
@@ -189,3 +189,17 @@ def test_a_cache_that_an_async_job_has_kept_works_anywhere(running):
 
     keep.enqueue(), running(Worker([keep])).run_once()
     assert kept[0].get("key") == 1 and isinstance(kept[0], LocMemCache)
+
+
+def test_a_run_that_was_once_refused_a_connection_is_cleaned_up_after(monkeypatch, clock, running):
+    @cron("@hourly", runs="once-per-replica")
+    def leaves_a_transaction_open():
+        transaction.atomic().__enter__()
+
+    answers, errors = iter([False]), []
+    monkeypatch.setattr(Resources, "before_handler", lambda *_, **__: next(answers, True))
+    scheduler = Scheduler(
+        [leaves_a_transaction_open], on_error=lambda *told: errors.append(told[2])
+    )
+    clock.advance(3600), running(scheduler).tick()
+    assert [type(each) for each in errors] == [transaction.TransactionManagementError]

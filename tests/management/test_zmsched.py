@@ -281,3 +281,8 @@ def test_prune(zmsched, clock):
     clock.advance(timedelta(days=8))
     assert zmsched("prune", "--json")["changed"] >= 1
     assert list(Job.objects.all()) == [kept]
+
+
+def test_schedules_are_searched_in_any_case(zmsched):
+    scenes.coded_schedule("Nightly"), scenes.coded_schedule("other")
+    assert [each["name"] for each in zmsched("schedules", " nIGHT ", "--json")] == ["Nightly"]

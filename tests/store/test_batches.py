@@ -2,7 +2,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.db import connection, transaction
+from django.db import transaction
 from django.utils import timezone
 
 from django_zmsched import GiveUp, InvalidOption, batch, job
@@ -215,7 +215,7 @@ def test_a_batch_that_began_while_the_clock_was_ahead_closes(db, clock, members)
     assert reports() == [["then", ["done"] * members]]
 
 
-@pytest.mark.skipif(connection.vendor != "postgresql", reason="The others lock a key's holder")
+@pytest.mark.only("postgresql")  # The others lock a key's holder.
 def test_an_uncommitted_batch_does_not_hold_up_a_member_that_it_found(transactional_db):
     keyed = member.using(dedupe_key="k")
     keyed.enqueue()

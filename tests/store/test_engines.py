@@ -13,7 +13,8 @@ from django_zmsched.models import AdmissionRequest, InboxItem, Job, LimitKey, St
 from django_zmsched.store import db, engines
 from django_zmsched.store.engines.portable import Engine
 from django_zmsched.store.jobs import new_rows, operations
-from django_zmsched.store.records import Call, Checkpoint, Holder, StepWrite
+from django_zmsched.store.records import Call, Checkpoint, Holder, StepWrite, Wanted
+from django_zmsched.store.workflows.children import link
 from tests.app.tasks import record
 from tests.support import attempts
 from tests.support.costs import in_a_loop
@@ -174,7 +175,9 @@ def test_arrivals_are_said_to_be_all_only_if_none_is_left(anywhere):
     stored("unknown"), stored(queue="apart"), stored(queue="unserved")
     for most in (1, 5):
         served = ["default", "q", "apart"]
-        claimed, were_all = anywhere.claim_arrivals(HOLDER, served, ["apart"], ["record"], most)
+        claimed, were_all = anywhere.claim_arrivals(
+            HOLDER, Wanted(["record"], served, ["apart"]), most
+        )
         assert set(ids(claimed)) <= wanted and len(claimed) <= most
         wanted -= set(ids(claimed))
         assert not (were_all and wanted)
@@ -185,21 +188,10 @@ def test_a_locked_job_is_passed_over_and_not_waited_for(engine):
     (running, claim), ready, later = claim_one(), stored(), stored(delay=HOUR)
     changed(stored(), state="done", finished_at=db.now(), awaited_at=db.now())
     with uncommitted(lambda: list(Job.objects.select_for_update())), db.write():
-        assert engine.claim(HOLDER, "default", ["record"], 1) == engine.lock([claim.id]) == []
+        assert engine.claim(HOLDER, "default", ["record"], 1) == []
         assert engine.promote(db.now() + 2 * HOUR, 1, None) == engine.deliver(db.now()) == 0
         assert engine.complete([done := attempts.done(claim, record)]) == [done]
     assert (fresh(running).state, fresh(ready).token, fresh(later).stage) == ("running", 0, "later")
-
-
-def test_a_locked_row_is_loaded_whole_but_for_its_payload(engine):
-    sent, claim = claim_one(history_json="[]")
-    with db.write():
-        [locked] = engine.lock([claim.id])
-    assert locked.get_deferred_fields() == {"payload_json"}
-    columns = [each.attname for each in Job._meta.fields]
-    assert [*map(locked.serializable_value, columns)] == [
-        *map(fresh(sent).serializable_value, columns)
-    ]
 
 
 def complete(engine, done):
@@ -311,8 +303,8 @@ def test_delivery_copies_each_end_to_every_link_with_one_notice_for_a_waiter(eng
     ]
     Job.objects.exclude(state="running").update(finished_at=now)
     one, other = stored(), stored()
-    engine.link(str(one.id), Call("c", 1, "gather"), [(each.id.hex, True) for each in children])
-    engine.link(other.id.hex, Call("c", 2, "call"), [(children[0].id.hex, False)])
+    link(str(one.id), Call("c", 1, "gather"), [(each.id.hex, True) for each in children])
+    link(other.id.hex, Call("c", 2, "call"), [(children[0].id.hex, False)])
     assert (anywhere.deliver(now), anywhere.deliver(now)) == (2, 0)
     columns = ("job_id", "use", "owned", "state", "value_json", "error_type")
     assert [*InboxItem.objects.order_by("id").values_list(*columns)] == [

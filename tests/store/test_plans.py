@@ -12,6 +12,7 @@ from django_zmsched.declare.prepared import Prepared
 from django_zmsched.models import Job
 from django_zmsched.store import batches, db, engines
 from django_zmsched.store.jobs import claims, promotion, results, sweeps
+from django_zmsched.store.records import Wanted
 from django_zmsched.store.transitions import DONE, Transition
 from django_zmsched.store.vendors import postgres_calls, postgres_prepared
 from django_zmsched.store.workflows import children
@@ -55,7 +56,7 @@ def work(note):
     note("by time", lambda: promotion._promote(db.now(), 1))
     note("lines", lambda: promotion._priorities_due(db.now()))
     note("by queue", lambda: promotion._promote(db.now(), 10, ("lone", 0)))
-    note("arrivals", lambda: claims.claim_arrivals("replica", ["lone"], [], ["lone"], 8))
+    note("arrivals", lambda: claims.claim_arrivals("replica", Wanted(["lone"], ["lone"], []), 8))
     for limit in LIMITS:
         note(
             "admitted",

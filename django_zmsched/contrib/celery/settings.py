@@ -58,12 +58,6 @@ NAMED = {
 #: These set the defaults of task options, so `check` names the affected tasks instead.
 NAMED_BY_TASK = ["task_acks_on_*", "task_retry_on_worker_lost"]
 
-HONOURED_OPTIONS = _words("""
-    name typing abstract backend trail throws serializer resultrepr_maxsize max_retries
-    default_retry_delay rate_limit priority expires time_limit soft_time_limit ignore_result
-    store_errors_even_if_ignored track_started acks_late reject_on_worker_lost store_eager_result
-""")
-MEANINGLESS_OPTIONS = ["send_events"]
 _ACKS = ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout")
 _CLASSES = ("Request", "Strategy")
 NAMED_OPTIONS = [*_ACKS, *_CLASSES, "retry_on_worker_lost"]

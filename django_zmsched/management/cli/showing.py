@@ -9,7 +9,7 @@ from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
 from ...reports import crons, groups, names, problems, queues, runs, words
-from ...reports.jobs import Filter, standing
+from ...reports.jobs import Filter, containing, standing
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, lease_state, rows, upcoming
 from ...store import db
@@ -101,7 +101,7 @@ def status(options: Namespace) -> Answer:
 
 def schedules(options: Namespace) -> Answer:
     cluster = Cluster.read()
-    matching = rows().filter(name__icontains=options.search.strip())
+    matching = rows().filter(containing("name", options.search.strip()))
     found, outcomes = [Summary(row, cluster) for row in matching], runs.last(matching)
     data = [
         {

@@ -13,7 +13,7 @@ from ...common.health import Problem, Severity, Streak
 from ...execution.jobs import JobExecution
 from ...execution.runners.slots import Slots
 from ...store.jobs import claims
-from ...store.records import Claim
+from ...store.records import Claim, Wanted
 from .crews import Crew
 from .pipeline import Pipeline
 from .publisher import Publisher
@@ -110,10 +110,8 @@ class Claimer:
     def _claim_arrivals(self, room: int) -> int:
         """Claim from all queues in one statement, for a crew that keeps up. Returns how many."""
         pipeline, crew = self._pipeline, self._crew
-        apart = [*crew.intake.caps, *self._publishers]
-        claimed, were_all = claims.claim_arrivals(
-            pipeline.replica, self._queues, apart, crew.jobs, room
-        )
+        wanted = Wanted(crew.jobs, self._queues, but=[*crew.intake.caps, *self._publishers])
+        claimed, were_all = claims.claim_arrivals(pipeline.replica, wanted, room)
         self._offer(self._accept(claimed))
         crew.intake.note_arrivals(time.monotonic(), were_all=were_all)
         return len(claimed)

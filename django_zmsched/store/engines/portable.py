@@ -5,7 +5,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ from django.db.models.functions import Coalesce, Length
 from ...models import InboxItem, Job, PausedQueue, Step
 from .. import db, lines, requests
 from ..lines import Line
-from ..records import Call, Checkpoint, Claim, Holder, Row, StepWrite
+from ..records import Checkpoint, Claim, Holder, Row, StepWrite, Wanted
 from ..transitions import Transition
 from . import sql
 
@@ -181,14 +181,7 @@ class Engine:
         claimed = {id: Claim(str(id), *rest) for id, *rest in chosen.values_list(*Claim._fields)}
         return [claimed[id] for id in ids]
 
-    def claim_arrivals(
-        self,
-        holder: Holder,
-        only: Collection[str] | None,
-        but: Collection[str],
-        names: Collection[str],
-        most: int,
-    ) -> tuple[list[Claim], bool]:
+    def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
         """Claim a few jobs from any queue, if that is quicker than asking which queues have work.
 
         Also returns whether it has certainly left no job that it could take.
@@ -196,10 +189,6 @@ class Engine:
         return [], False
 
     # Writing under a claim.
-
-    def lock(self, ids: Collection[str]) -> list[Job]:
-        """Lock these jobs, and return them without their payloads. It needs a transaction."""
-        return list(db.lock_available(db.rows(Job).defer("payload_json").filter(pk__in=ids)))
 
     @db.transactional
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
@@ -270,13 +259,6 @@ class Engine:
         )
 
     # Waiting for other jobs.
-
-    def link(self, waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-        """Give a call an inbox item for each child, in order. A child's flag says it is owned."""
-        shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
-        db.rows(InboxItem).bulk_create(
-            InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
-        )
 
     def deliver(self, now: datetime) -> int:
         """Copy some awaited jobs' ends to the inboxes that wait for them. Returns how many.

@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from ...models import Job, PausedQueue
 from .. import db, engines, faults, lines
 from ..engines import sql
-from ..records import Claim, ClaimKey, Holder, new_claim_id
+from ..records import Claim, ClaimKey, Holder, Wanted, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
 #: After meeting a bad row, a claim goes on one job at a time, for at most this many jobs.
@@ -50,17 +50,11 @@ def claim(
     return _claim_singly(holder, queue, names, min(most, _MOST_SINGLY))
 
 
-def claim_arrivals(
-    replica: str,
-    only: Collection[str] | None,
-    but: Collection[str],
-    names: Collection[str],
-    most: int,
-) -> tuple[list[Claim], bool]:
+def claim_arrivals(replica: str, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
     """Claim a few jobs from any queue. Also returns whether those were certainly all."""
     holder = Holder(replica, new_claim_id())
     with faults.suppress_unless_outage():
-        return engines.current().claim_arrivals(holder, only, but, names, most)
+        return engines.current().claim_arrivals(holder, wanted, most)
     _undo(holder)
     return [], False
 
@@ -120,7 +114,8 @@ def record_running_alone(claim: Claim) -> bool:
 def change(keys: Collection[ClaimKey], how: Callable[[Job, datetime], object]) -> set[ClaimKey]:
     """Change the jobs whose claim stands. Returns the claims whose rows somebody has locked."""
     # One uncommitted cancel must not stall the rest of the batch.
-    locked, now = engines.current().lock({id for id, *_ in keys}), db.now()
+    locked = list(db.lock_available(changes.jobs().filter(pk__in={id for id, *_ in keys})))
+    now = db.now()
     held = [job for job in locked if key_of(job) in keys]
     for job in held:
         how(job, now)

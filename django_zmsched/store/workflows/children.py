@@ -42,7 +42,15 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
         _await_existing([each.id for each in placed if not each.created], now)
         children = [(each.id, each.created or each.taken_over) for each in placed]
-        engines.current().link(claim.id, call, children)
+        link(claim.id, call, children)
+
+
+def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
+    """Give a call an inbox item for each child, in order. A child's flag says it is owned."""
+    shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
+    db.rows(InboxItem).bulk_create(
+        InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
+    )
 
 
 def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:

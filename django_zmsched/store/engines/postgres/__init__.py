@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +13,7 @@ from ....declare.results import PENDING
 from ....models import Job
 from ... import db, faults, wakeups
 from ...lines import Line
-from ...records import Call, Checkpoint, Claim, Holder, Row, StepWrite
+from ...records import Checkpoint, Claim, Holder, Row, StepWrite, Wanted
 from ...transitions import Transition
 from ...vendors import postgres_calls
 from ...vendors.postgres_calls import array, fetch
@@ -22,9 +22,6 @@ from ..portable import Engine
 from . import claims, inserts, results, stages, workflows
 
 _MOST_DELIVERED = 5000
-_LOADED = dict.fromkeys(each.attname for each in Job._meta.fields if each.name != "payload_json")
-_LOCK = f"""SELECT {", ".join(_LOADED)} FROM {sql.JOB}
-    WHERE id = ANY(%(ids)s::uuid[]) FOR UPDATE SKIP LOCKED"""
 
 
 class PostgresEngine(Engine):
@@ -75,23 +72,12 @@ class PostgresEngine(Engine):
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
         return _claim(holder, *claims.from_queue(db.connection(), queue, names, most))
 
-    def claim_arrivals(
-        self,
-        holder: Holder,
-        only: Collection[str] | None,
-        but: Collection[str],
-        names: Collection[str],
-        most: int,
-    ) -> tuple[list[Claim], bool]:
+    def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
         most = min(most, claims.FEW)
-        claimed = _claim(holder, *claims.from_any_queue(only, but, names, most))
+        claimed = _claim(holder, *claims.from_any_queue(wanted, most))
         # The claim may have stopped at its limit of bytes, and a character takes up to four.
         size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
         return claimed, len(claimed) < most and size < db.BATCH_BYTES
-
-    def lock(self, ids: Collection[str]) -> list[Job]:
-        rows = fetch(db.connection(), _LOCK, {"ids": array([*ids])})
-        return [Job.from_db(db.alias(), _LOADED, row) for row in rows]
 
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
         by_order = defaultdict(list)
@@ -111,10 +97,6 @@ class PostgresEngine(Engine):
         if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
             return super().save_step(write)
         return point if workflows.add_step(connection, write) else None
-
-    def link(self, waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-        columns = map(array, zip(*children, strict=True))
-        db.execute(workflows.LINK, [waiter, call.name, call.use, *columns])
 
     def deliver(self, now: datetime) -> int:
         params = {"now": now, "most": _MOST_DELIVERED, "pending": PENDING}

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ....models import PausedQueue
-from ...records import Claim
+from ...records import Claim, Wanted
 from ...vendors import postgres_prepared
 from ..sql import JOB
 from .fragments import IN_LINE, NOW, first_of_each, pending, still
@@ -112,9 +112,8 @@ def from_queue(connection: Any, queue: str, names: Sequence[str], most: int) -> 
     return _merging(lanes), {"queue": queue, "most": most, **each}
 
 
-def from_any_queue(
-    only: Collection[str] | None, but: Collection[str], names: Collection[str], most: int
-) -> Statement:
+def from_any_queue(wanted: Wanted, most: int) -> Statement:
+    names, only, but = wanted
     queues = {"only": None if only is None else _texts(only), "but": _texts(but)}
     return _FROM_ANY, {**queues, "names": _texts(names), "most": most}
 

@@ -21,12 +21,6 @@ _ADD_STEP = f"""WITH marked AS ({ADVANCE} RETURNING id
     FROM marked, given
 )"""
 
-LINK = f"""
-INSERT INTO {_INBOX} (job_id, name, use, state, child_id, owned)
-SELECT %s::uuid, %s::text, %s::int, 'awaited', id, owned
-FROM unnest(%s::uuid[], %s::bool[]) WITH ORDINALITY AS child (id, owned, place) ORDER BY place
-"""
-
 # Copies children's ends to the inboxes that await them, with one notice for each inbox.
 DELIVER = f"""
 WITH delivered AS (
