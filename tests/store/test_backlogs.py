@@ -15,6 +15,7 @@ from django_zmsched.runtime.worker.pipeline import Pipeline
 from django_zmsched.store import batches, db
 from django_zmsched.store.jobs import claims, promotion
 from django_zmsched.store.limits import admission
+from django_zmsched.store.records import Wanted
 from tests.app.tasks import record
 from tests.support.costs import in_a_loop, statements
 from tests.support.threads import uncommitted
@@ -60,7 +61,7 @@ def test_arrivals_are_claimed_from_our_own_queues_and_names_alone(transactional_
     queues = ("ours", "capped", "theirs")
     enqueue_many(Prepared(name, "{}", queue=q) for q in queues for name in [*NAMES[-4:], "other"])
     taken, were_all = in_a_loop(
-        lambda: claims.claim_arrivals("replica", queues[:2], ["capped"], NAMES, 8)
+        lambda: claims.claim_arrivals("replica", Wanted(NAMES, queues[:2], ["capped"]), 8)
     )
     assert [(each.queue, each.name) for each in taken] == [("ours", name) for name in NAMES[-4:]]
     assert were_all
