@@ -103,9 +103,9 @@ def test_queues_get_equal_shares_whatever_their_backlogs(seconds):
 
 
 def test_a_queue_that_was_held_up_for_long_does_not_then_take_all_turns():
-    crew = Crew(2, 1, held=50, other=200)
+    crew = Crew(1, 1, held=50, other=200)
     crew.locked.add("held"), crew.run(until=50), crew.locked.clear(), crew.started.clear()
-    assert 4 <= crew.run(until=55).started[:10].count("other") <= 5
+    assert 4 <= crew.run(until=65).started[:10].count("other") <= 5
 
 
 def test_a_slot_serves_more_queues_than_there_are_slots_in_turn():

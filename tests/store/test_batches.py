@@ -111,6 +111,15 @@ def test_a_batch_never_writes_to_the_row_of_a_running_member(db):
     assert Batch.objects.get().state == "done"
 
 
+def test_a_batch_waits_for_a_pending_member_and_not_for_a_running_one(db):
+    start([member.prepare()] * 4)
+    first, *_ = claims.claim("r", "default", [member.name], 3)
+    assert Job.objects.exclude(awaited_at=None).get().state == "running"
+    attempts.store(attempts.done(first, member))
+    children.deliver(now := timezone.now()), batches.follow_notices(now)
+    assert Job.objects.exclude(awaited_at=None).get().state == "pending"
+
+
 @pytest.mark.parametrize("lost", ["its link", "its notice", "its member"])
 def test_a_batch_that_waits_for_nothing_is_found(db, clock, lost):
     """Release 1.1 makes no link, and drops a batch's notice."""

@@ -61,6 +61,14 @@ def test_a_token_that_is_given_out_again_makes_another_claim(second_holder):
     assert results.mark_done(attempts.done(new, record), 60)
 
 
+def test_a_success_whose_row_was_locked_only_for_the_engine_is_tried_again(monkeypatch):
+    sent, done = record.enqueue("a"), attempts.done(claim(), record)
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "complete", list)
+        assert attempts.store(done).locked == {done.claim.key} and fresh(sent).state == "running"
+    assert not attempts.store(done).locked and fresh(sent).state == "done"
+
+
 def test_a_marker_matches_a_finished_job_only_for_the_run_that_knows_it_is_its_own():
     record.enqueue("a")
     success = attempts.done(claim(), record)

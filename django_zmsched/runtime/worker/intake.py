@@ -36,8 +36,10 @@ class Intake:
         #: How many claims in a row got nothing, because the ready rows were locked.
         self._misses = 0
         self._ahead = self._low_water = 0
-        #: Whether jobs may be waiting for room, and whether each job's end should wake the claimer.
-        self._has_work_left = self._needs_every_end = True
+        #: Whether ready jobs may be waiting in the table for the crew to have room.
+        self._has_work_left = True
+        #: False until `room` is first asked. A relay's receiver never asks, and hears of every end.
+        self._is_pacing = False
         #: Whether a queue filled its share in this turn, and when to look again if none did.
         self._has_more, self._pause = False, math.inf
         #: How many quick jobs end in `AHEAD` seconds, as a moving average.
@@ -54,7 +56,7 @@ class Intake:
 
     def wants_turn(self, held: int) -> bool:
         """Whether the claimer should wake, now that the crew has only `held` unfinished jobs."""
-        return self._needs_every_end or (self._has_work_left and held <= self._low_water)
+        return not self._is_pacing or (self._has_work_left and held <= self._low_water)
 
     def note_offer(self, count: int, held: int, now: float) -> None:
         """Note that the crew gets `count` more jobs, beside the `held` ones that it still has."""
@@ -77,7 +79,7 @@ class Intake:
         full = self._slots - resting + self._ahead
         # The marks are set before jobs are counted, so that one ending meanwhile wakes the claimer.
         self._low_water = full - 1 - self._ahead // 2
-        self._has_work_left, self._needs_every_end = True, False
+        self._has_work_left = self._is_pacing = True
         self._has_more, self._pause = False, math.inf
         count = held()
         room = max(0, full - count) if self.is_caught_up or count <= self._low_water else 0
@@ -120,7 +122,6 @@ class Intake:
         and the most jobs to take from it, and returns how many it took.
         """
         self._has_work_left = bool(ready)
-        self._needs_every_end = not self.caps.keys().isdisjoint(ready)
         behind = {q: self._behind.get(q, 0) for q in (*self._behind, *ready) if q in ready}
         line = sorted(behind, key=behind.__getitem__, reverse=True)
         least = math.ceil(self._ahead * min(_LEAST_SHARE, _LONGEST_ROUND / max(len(line), 1)))
