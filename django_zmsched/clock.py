@@ -1,4 +1,4 @@
-"""Tells the time in this process, or in tests a fake one. The database's is `store.db.now()`."""
+"""Tells this process's time, which tests can fake. For the database's, use `store.db.now()`."""
 
 import time
 from contextvars import ContextVar
@@ -24,7 +24,7 @@ class SystemClock:
 
 
 class Stopped(SystemClock):
-    """A clock that stands still. An isolated job gets one if its replica was given a clock."""
+    """A fixed time, used in an isolated job's process when its replica has a custom clock."""
 
     def __init__(self, now: datetime) -> None:
         self._now = now
@@ -35,9 +35,9 @@ class Stopped(SystemClock):
 
 SYSTEM = SystemClock()
 
-#: The clock given to the Scheduler or Worker that this code runs under.
+#: The clock that was passed to the Scheduler or Worker running this code, or the system clock.
 given: ContextVar[Clock] = ContextVar("zmsched_clock", default=SYSTEM)
-#: These are the FakeClocks whose `with` blocks are open. Every thread follows the last.
+#: The FakeClocks whose `with` blocks are open. The one entered last gives the time in all threads.
 entered: list[Clock] = []
 
 
@@ -47,7 +47,7 @@ def current() -> Clock:
 
 
 def elapsed(clock: Clock | None = None) -> float:
-    """Return seconds from an arbitrary start. Setting the host's clock does not disturb them."""
+    """Return a reading in seconds for measuring durations, as `time.monotonic()` does."""
     clock = clock or current()
     return time.monotonic() if clock is SYSTEM else clock.now().timestamp()
 

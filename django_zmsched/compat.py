@@ -1,6 +1,6 @@
 """Holds every use of a private name of Django or asgiref, or of a connection's inner state.
 
-A test pins each use. Only `store.vendors` also looks inside a connection, to reach its driver.
+Each use has a test, to catch upgrades. Elsewhere, only `store.vendors` looks inside a connection.
 """
 
 import gettext
@@ -45,7 +45,6 @@ def discard(connection: Any) -> None:
 
 
 def around_connect(connection: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
-    """Have `wrapper(connect)` called whenever this connection opens."""
     connection.connect = partial(wrapper, connection.connect)
 
 
@@ -69,7 +68,7 @@ class _UnpatchedDebugCursor(CursorDebugWrapper, _UnpatchedCursor):
 
 
 def hide_from_tracers(connection: Any) -> None:
-    """Bypass Sentry's patch of Django's cursor, which would trace each statement of a poll."""
+    """Bypass Sentry's patch of Django's cursor, or Sentry would trace all our polling queries."""
     connection.make_cursor = partial(_UnpatchedCursor, db=connection)
     connection.make_debug_cursor = partial(_UnpatchedDebugCursor, db=connection)
 
@@ -93,7 +92,7 @@ def stand_in(current: Callable[[], Any]) -> Any:
 
 
 def forget_queries(connection: Any) -> None:
-    """Clear the query log, in which a connection keeps its last 9,000 queries under DEBUG."""
+    """Clear the query log, which under DEBUG would hold the last 9,000 queries in memory."""
     connection.queries_log.clear()
 
 
@@ -115,7 +114,7 @@ def in_atomic_block(connection: Any) -> bool:
 
 
 def commits_at_once(connection: Any) -> bool:
-    """Whether each statement is a transaction of its own. Asking never connects."""
+    """Whether each statement commits immediately. This check does not open the connection."""
     return bool(connection.autocommit and not connection.in_atomic_block)
 
 
@@ -124,7 +123,6 @@ def has_usual_autocommit(connection: Any) -> bool:
 
 
 def driver(connection: Any) -> Any:
-    """Return the driver's own connection, or None if there is none at present."""
     return connection.connection
 
 
@@ -140,12 +138,11 @@ def drop_from_pool(connection: Any) -> None:
 
 
 def in_own_transaction(connection: Any) -> bool:
-    """Whether an `atomic()` block is open that is not a TestCase's."""
+    """Whether an `atomic()` block is open, not counting those that Django's TestCase opens."""
     return not all(block._from_testcase for block in connection.atomic_blocks)
 
 
 def testcase_blocks(connection: Any) -> int:
-    """Count the open `atomic()` blocks that belong to a TestCase."""
     return sum(block._from_testcase for block in connection.atomic_blocks)
 
 
@@ -167,7 +164,7 @@ class _TransactionEnd:
 
 
 def after_transaction(connection: Any, callback: Callable[[], object]) -> None:
-    """Call `callback` when the transaction commits or rolls back. A TestCase's does not count."""
+    """Call `callback` after the transaction commits or rolls back, ignoring TestCase's blocks."""
     method = "savepoint_commit" if testcase_blocks(connection) else "set_autocommit"
     if not isinstance(getattr(connection, method), _TransactionEnd):
         setattr(connection, method, _TransactionEnd(connection, method))
@@ -179,12 +176,11 @@ def open_blocks(connection: Any) -> int:
 
 
 def commits_on_exit(connection: Any) -> bool:
-    """Whether the innermost `atomic()` block is the whole transaction."""
+    """Whether leaving the current `atomic()` block will commit the transaction."""
     return len(connection.atomic_blocks) == 1 and bool(connection.commit_on_exit)
 
 
 def awaits_commit(connection: Any, hook: Callable[[], object]) -> bool:
-    """Whether `hook` was given to `on_commit()` in a block that has not been rolled back."""
     return hook in commit_hooks(connection)
 
 
@@ -212,7 +208,7 @@ class SyncCalls:
 
 @contextmanager
 def untranslated() -> Iterator[None]:
-    """Turn translation off. Unlike `override(None)`, this keeps the language prefix of URLs."""
+    """Turn translation off. Unlike Django's `override(None)`, keep URLs' language prefix."""
     language, nothing = translation.get_language(), gettext.NullTranslations()
     vars(nothing)["to_language"] = lambda: language
     with translation.override(language):
@@ -251,12 +247,11 @@ def owns_process(command: object) -> bool:
 
 
 def commit_hooks(connection: Any) -> list[Callable[[], object]]:
-    """Return the `on_commit()` hooks that will run if the open transaction commits."""
     return [hook for _, hook, _ in connection.run_on_commit]
 
 
 def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """Return a signature without failing, from Python 3.14 on, on an unresolvable annotation."""
+    """Like `inspect.signature`, but on Python 3.14+ an undefined name in a hint is no error."""
     return inspect.signature(
         function, follow_wrapped=follow_wrapped, **_lenient("annotation_format")
     )

@@ -111,7 +111,7 @@ _caches: list[Any] = []
 
 
 def cached(function: Callable[[], T]) -> Callable[[], T]:
-    """Remember a value until the settings that it may depend on change."""
+    """Cache a function's result until one of the Django settings that we depend on changes."""
     remembered = cache(function)
     _caches.append(remembered)
     return remembered
@@ -130,7 +130,7 @@ def _on_change(setting: str, **kwargs: object) -> None:
 
 @cached
 def read() -> tuple[Settings, list[str]]:
-    """Return the valid settings, and a list of what is wrong with the others."""
+    """Return the settings, with defaults for invalid ones, and a message for each invalid one."""
     given = getattr(django_settings, "ZMSCHED", {})
     if not isinstance(given, Mapping):
         return Settings(), [str(values.refuse("ZMSCHED", "a dict", given))]
@@ -145,7 +145,7 @@ def settings() -> Settings:
 
 
 def route(name: str) -> str | None:
-    """Return the queue that ROUTES gives the job of this name, or None."""
+    """Return the queue that the ROUTES setting assigns to this job name, or None."""
     return next((q for pattern, q in settings().routes.items() if fnmatchcase(name, pattern)), None)
 
 

@@ -23,18 +23,18 @@ class Aborted(Exception):
 
 
 class LeaseLost(Aborted):
-    """The run no longer owns its lease or its claim."""
+    """The run has lost its lease, or its hold on the job, so another replica may take over."""
 
     def __init__(self, message: str = "the run no longer holds its lease") -> None:
         super().__init__("lease-lost", message)
 
 
 class Retry(Exception):
-    """Spend this attempt and try again, `after` a duration or else by the job's backoff."""
+    """Raise this to use up an attempt and retry, `after` a delay or else the job's backoff."""
 
     def __init__(self, *args: object, after: timedelta | float | None = None) -> None:
         super().__init__(*args)
-        # Retry(60) means a delay, as Snooze(60) does. Anything else is a message.
+        # A number or timedelta as first argument, as in Retry(60), is the delay, not a message.
         delays = (each for each in args[:1] if isinstance(each, timedelta | int | float))
         self.after = next(delays, None) if after is None else after
 
@@ -52,7 +52,7 @@ class GiveUp(Exception):
 
 
 class Failed(GiveUp):
-    """A workflow's step raised one of its `throws`, or its child `job` is dead or cancelled."""
+    """A workflow step raised an error listed in `throws`, or a child job is dead or cancelled."""
 
     def __init__(self, error_type: str, error_message: str, job: Any = None) -> None:
         super().__init__(error_type, error_message)
@@ -63,7 +63,7 @@ class Failed(GiveUp):
 
 
 class Waiting(BaseException):
-    """Unwinds a handler whose job has to wait. A handler must not swallow it."""
+    """Raised to exit a handler while its job sleeps or waits. Handlers must not swallow it."""
 
 
 class ProcessDied(Exception):

@@ -23,7 +23,8 @@ from .common.values import UNSTORABLE
 from .exceptions import InvalidPayload
 
 MAX_BYTES = 1024 * 1024
-#: Notes do not count towards `MAX_BYTES`, but a row has to fit a database's packet.
+#: The type information stored beside a payload (see `Noted`) does not count towards `MAX_BYTES`.
+#: This caps the two together, because a row must fit in one database packet.
 MAX_BYTES_WITH_NOTES = 8 * MAX_BYTES
 MAX_DEPTH = 64
 TAG = "$zmsched"
@@ -32,10 +33,10 @@ _TAGGED = {datetime, date, time, timedelta, Decimal, UUID}
 
 
 class Noted(dict[str, Any]):
-    """A stored dict, with a note on how to rebuild its typed values (see `declare/notes.py`).
+    """A stored dict with a `note`: extra data from which its values' types can be restored.
 
-    Release 1.1 reads it as a plain dict. If the values would be wrong without the note, it is
-    `needed`: then 1.1 cannot read the dict at all, and leaves the job to a newer replica.
+    Our release 1.1 ignores notes. If that would give wrong values, `needed` is set, and the dict is
+    stored in a form that 1.1 cannot read, so that it leaves the job to a newer replica.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class Noted(dict[str, Any]):
 
 
 class Misfit(Exception):
-    """Says why a value cannot be stored or loaded. `why` reaches logs, so it quotes no value."""
+    """A value cannot be stored or loaded. `why` is logged, so it must never quote the value."""
 
     def __init__(self, why: str, path: tuple[str | int, ...] = ()) -> None:
         self.why, self.path = why, path
@@ -62,7 +63,7 @@ class _Flattener:
 
     def __init__(self, room: float, *, with_notes: bool = True) -> None:
         self.room, self.with_notes = room, with_notes
-        #: These are the subclasses that were stored as their plain base types.
+        #: The subclasses of dict, str and so on that were met. JSON keeps only their base type.
         self.subclasses: dict[type, None] = {}
 
     def _noted(self, value: Noted, depth: int) -> Any:
@@ -70,7 +71,7 @@ class _Flattener:
         if not (value.note and self.with_notes):
             return flat
         try:
-            # A note nests deeper than the value that it describes, so it gets twice the depth.
+            # The note (type information) nests deeper than its value, so allow twice the depth.
             note = _Flattener(math.inf).flatten(value.note, -MAX_DEPTH)
         except Misfit:
             raise Misfit("has a note that cannot be stored") from None
@@ -95,7 +96,7 @@ class _Flattener:
             if UNSTORABLE.search(value):
                 raise Misfit("contains NUL or a lone surrogate")
         elif isinstance(value, int):
-            if value.bit_length() > 14_000:  # Python refuses to print or parse more.
+            if value.bit_length() > 14_000:  # Python cannot convert much longer ints to text.
                 raise Misfit("is an integer of over 4,000 digits")
         elif isinstance(value, float):
             if not math.isfinite(value):
@@ -107,7 +108,7 @@ class _Flattener:
         return value
 
     def _with_every_value(self, value: "MultiValueDict[Any, Any]", depth: int) -> Any:
-        # The stored format has each key's last value under the tag, and all values beside it.
+        # A MultiValueDict is stored as a dict of each key's last value, plus the full lists.
         lists = self._container(dict(value.lists()), depth)
         last = [[key, self.flatten(each, depth + 1)] for key, each in value.items()]
         kind = "QueryDict" if isinstance(value, QueryDict) else "MultiValueDict"
@@ -136,7 +137,7 @@ class _Flattener:
 
 
 def _is_simple(value: object) -> bool:
-    """Whether this is a small dict of integers and short texts, which needs no flattening."""
+    """Whether this is a small dict of ints and short strings, which can go straight to JSON."""
     if type(value) is not dict or len(value) > 20:
         return False
     for name, item in value.items():
@@ -206,7 +207,7 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "dict": dict,
-    # "typed" only ever wraps a whole result, and "missing" replaces one.
+    # "typed" wraps a result that needs its annotation to load. "missing" stands for a lost result.
     "typed": lambda plain, note=None: plain,
     "missing": _missing,
 }
@@ -229,12 +230,12 @@ def _revive(found: dict[str, Any]) -> Any:
 
 
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-# `raw_decode` is twice as fast as `decode` on a small payload, as it looks for no blanks.
+# `raw_decode` does not skip whitespace, which makes it twice as fast as `decode` on small texts.
 _parse = json.JSONDecoder(object_hook=_revive).raw_decode
 
 
 def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
-    """Raise `InvalidPayload`, naming the fault's place but never its value, as it is logged."""
+    """Raise `InvalidPayload`, saying where the bad value is. It gets logged, so omit the value."""
     steps = [repr(step[:40] if isinstance(step, str) else step) for step in path[:6]]
     where = "".join(f"[{step}]" if at else f" {step}" for at, step in enumerate(steps))
     raise InvalidPayload(f"{what}{where} {why}") from None
@@ -251,7 +252,7 @@ def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
 
 
 def encode_exactly(value: object, what: str) -> tuple[str, bool]:
-    """Return the JSON, and whether the value has no subclasses. The caller must check any."""
+    """Return the JSON, and False if a subclass lost its type, which the caller must then check."""
     if _is_simple(value):
         return _dumps(value), True
     flat = _flat(flattener := _Flattener(MAX_BYTES), value, what)
@@ -277,7 +278,7 @@ def _text(value: object, flat: Any, what: str, limit: float) -> str:
 
 
 def _largest(flat: Any) -> list[str]:
-    """Return the path to the largest entry of a dict. For any other value it is empty."""
+    """Return a list of the key of a dict's largest entry, to blame in an error, or else []."""
     named = flat if isinstance(flat, dict) and TAG not in flat else {}
     return sorted(named, key=lambda name: len(_dumps(named[name])))[-1:]
 
@@ -297,7 +298,6 @@ def decode(text: str) -> Any:
 
 
 def same(first: str, second: str) -> bool:
-    """Whether two encoded payloads differ at most in the order of their keys."""
     return len({json.dumps(json.loads(text), sort_keys=True) for text in (first, second)}) == 1
 
 

@@ -8,5 +8,6 @@ job_finished = Signal()
 #: Sent with `name`, `scheduled_for`, `job_id` and `error` when a run or an attempt fails.
 task_failed = Signal()
 
-#: Sent with `skipped`, and with its `name`, `scheduled_for`, `reason` and `count`.
+#: Sent when a schedule skips runs, with a `Skipped` object as `skipped`, and with that object's
+#: `name`, `scheduled_for`, `reason` and `count`.
 task_skipped = Signal()

@@ -29,7 +29,7 @@ class FakeClock:
         self._now += values.span(duration, "duration")
 
     def wait(self, seconds: float, wake: threading.Event) -> None:
-        wake.wait(0.002)  # Whoever waits reads the clock again, and so sees an advance.
+        wake.wait(0.002)  # Return soon, so that the caller notices any `advance()`.
 
     def __enter__(self) -> Self:
         clock.entered.append(self)
@@ -45,7 +45,7 @@ def drain(*, on_error: OnError | None = None) -> int:
 
 
 def enqueued(job: Any = None) -> list[Job]:
-    """Return the stored jobs of any state, oldest first: all, or those of a job, task or name."""
+    """Return stored jobs in any state, oldest first. `job` narrows it to a job, task or name."""
     job = djangotasks.job_of(job) if djangotasks.function_of(job) else job
     jobs = db.rows(Job).order_by("id")
     if job is not None:

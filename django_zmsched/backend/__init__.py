@@ -1,4 +1,4 @@
-"""A backend for `django.tasks`. It imports models late, since importing a task builds it."""
+"""A backend for `django.tasks`. It may be built before models load, so it imports them late."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class ZmschedBackend(BaseTaskBackend):
         job = djangotasks.job_of(_as_declared(task))
         assert isinstance(job, TaskJob)
         registry.expect(job)
-        # The task's own queue is not passed as an option, so that ROUTES can override it.
+        # Pass a queue only if the caller changed it, so that ROUTES applies otherwise.
         queue = None if task.queue_name == job.task.queue_name else task.queue_name
         options = {"queue": queue, "priority": int(task.priority), "due_at": task.run_after}
         payload, spec = results.payload(args, kwargs), jobspec.spec_of(job)
@@ -79,7 +79,7 @@ class ZmschedBackend(BaseTaskBackend):
         return {"attempts": 1, **values.read_all(self.options, _OPTIONS, problems)}
 
     def declare_job(self, task: Task[Any, Any]) -> TaskJob:
-        """Return a task's job, for the registry. All tasks made of one function share one job."""
+        """Return the job that runs this task. All tasks made from one function share one job."""
         if task.func not in (jobs := _jobs_by_function()):
             task = _as_declared(task)
             jobs.setdefault(task.func, TaskJob(task, self._job_options([]), type(self)))

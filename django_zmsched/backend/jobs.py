@@ -72,7 +72,7 @@ class TaskJob(DeclaredJob):
 
     @contextmanager
     def _signalled(self, ctx: JobContext) -> Iterator[None]:
-        """Send signals outside the task's transaction, which receivers must not join or break."""
+        """Send the task's signals outside its transaction, so that receivers cannot affect it."""
         _running.set(result := self._start(ctx))
         try:
             yield
@@ -101,7 +101,7 @@ class TaskJob(DeclaredJob):
         try:
             job = changes.jobs().get(pk=ctx.job_id)
         except (OperationalError, InterfaceError):
-            # The task has not begun, so a failure of our own query must not spend its only attempt.
+            # Our own query failed before the task began, so try later without using up an attempt.
             raise Snooze(after=1) from None
         result = results.of(job, results.as_enqueued(self.task, job), payload)
         task_started.send_robust(self._sender, task_result=result)
@@ -110,7 +110,7 @@ class TaskJob(DeclaredJob):
     def _finish(
         self, ctx: JobContext, result: TaskResult[Any, Any], error: BaseException | None
     ) -> None:
-        """Send `task_finished`, unless another attempt follows: django.tasks takes it as final."""
+        """Send `task_finished`, unless the job will be retried: receivers take it as final."""
         from ..execution import attempt
 
         if (outcome := attempt.final_outcome(execution_of(ctx), error)) is None:
@@ -119,7 +119,7 @@ class TaskJob(DeclaredJob):
         fault = None
         if failure := outcome.failure:
             fault = TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
-        # An error after `mark_done()` is no failure of the job, but it leaves no result.
+        # An error after `ctx.mark_done()` does not fail the job, but leaves it without a result.
         elif why := (why_missing(outcome.result_json) if error else _why_unstorable(result)):
             fault = results.lack_of_result(why)
         if fault:
@@ -134,7 +134,7 @@ def _call(result: TaskResult[Any, Any]) -> Any:
 
 
 def _why_unstorable(result: TaskResult[Any, Any]) -> str | None:
-    """Say why the return value cannot be stored, if so. The worker finds out after the signal."""
+    """Return why the result cannot be stored, or None, so that `task_finished` can report it."""
     try:
         payloads.encode(result.return_value, "the result")
     except InvalidPayload as error:

@@ -17,7 +17,7 @@ from .framework import Task, TaskError, TaskException, TaskResult, TaskResultSta
 if TYPE_CHECKING:
     from ..models import Job
 
-#: A payload is the keyword arguments, with any positional ones under this key.
+#: A payload is a dict of the keyword arguments. Positional arguments are a list under this key.
 ARGS = "*"
 
 _OF_A_FAILURE = {"class_path", "traceback", "replica", "started_at"}
@@ -32,7 +32,7 @@ _STATUSES = {
 
 
 def as_json(value: object) -> Any:
-    """Return the value as `django.tasks` accepts it and JSON returns it: key 1 becomes "1"."""
+    """Return the value as it would be after a JSON round trip: the dict key 1 becomes "1"."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
@@ -46,8 +46,8 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
-    # Each option is tried alone, since the task may refuse one: a queue may have left the settings,
-    # or the job may have been enqueued by name.
+    # Reapply the job's options to the task one by one, skipping any that it refuses: the queue may
+    # have been removed from the settings, or the job enqueued by name with other options.
     changed: dict[str, Any] = {
         "backend": job.options.others.get("backend"),
         "queue_name": None if job.queue == task.queue_name else job.queue,
@@ -62,12 +62,13 @@ def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
 
 def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult[Any, Any]:
     status = _STATUSES[job.state]
-    if job.state == "running" and job.started_at is None:  # A relay has yet to publish it.
+    # It is claimed for sending to a broker, and no worker has started it yet.
+    if job.state == "running" and job.started_at is None:
         status = TaskResultStatus.READY
     if job.result_json == PENDING:
         status = TaskResultStatus.RUNNING
     failures = [each for each in job.history if each.keys() >= _OF_A_FAILURE]
-    # Only failures since the last replay count. A long history may have lost the earliest.
+    # Keep only the failures since the job was last replayed. Old history may have been trimmed.
     failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
     errors = [
         TaskError(exception_class_path=each["class_path"], traceback=each["traceback"])
@@ -80,7 +81,7 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
         status = TaskResultStatus.FAILED
         errors.append(lack_of_result(lacking))
     tries = [(each["replica"], each["started_at"]) for each in failures]
-    # A timed-out attempt is among the failures already, even if it is still running.
+    # A timed-out attempt that is still running is already in `failures`. Do not count it twice.
     running = status == TaskResultStatus.RUNNING and not job.finished
     running = running and job.timed_out_token != job.token
     if running or job.state == "done":
@@ -112,5 +113,5 @@ def lack_of_result(why: str) -> TaskError:
 
 def update(result: TaskResult[Any, Any], **fields: object) -> TaskResult[Any, Any]:
     for name, value in fields.items():
-        object.__setattr__(result, name, value)  # It is frozen. django.tasks does this too.
+        object.__setattr__(result, name, value)  # `TaskResult` is frozen. Django does the same.
     return result

@@ -1,4 +1,4 @@
-"""Tracks the handler, the correlation id and the actor that the running code works for."""
+"""Tracks the running handler, the current correlation id, and who is making changes to jobs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,6 @@ class HandlerContext(Protocol):
     def correlation_id(self) -> str: ...
 
 
-#: The context of the handler that is running.
 context: ContextVar[HandlerContext | None] = ContextVar("zmsched_context", default=None)
 #: The correlation id that `contrib.correlation.correlate()` has set.
 correlation: ContextVar[str | None] = ContextVar("zmsched_correlation", default=None)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 
 class Severity(IntEnum):
-    #: The cause is outside, such as a broker that is down, so only the admin and `status` show it.
+    #: The cause is external, such as a broker outage. Only the admin and `zmsched status` show it.
     OUTSIDE = 1
-    #: Some work has made no progress for a lease's length. At this level and above, /livez fails.
+    #: Some work has been failing for LEASE seconds. From this level up, the /livez probe fails.
     STALLED = 2
     #: One of our threads is blocked. At this level and above, a supervisor replaces the process.
     HUNG = 3
@@ -23,12 +23,12 @@ class Problem(NamedTuple):
 
 
 def hang_limit(lease: float) -> float:
-    """Return how many seconds one step of our own may take before it counts as hung."""
+    """Return how many seconds one of our threads may spend on a step before it counts as hung."""
     return max(lease, 5)
 
 
 class Streak:
-    """Tracks consecutive failures of some work. One thread reports them, and any thread may ask."""
+    """Tracks consecutive failures of some work. One thread writes to it, and any may read it."""
 
     def __init__(self, lease: float) -> None:
         self._lease = lease
@@ -43,7 +43,7 @@ class Streak:
         self._failures = earlier[0] if earlier else now, now, why
 
     def lasting(self, not_before: float = -math.inf) -> str | None:
-        """Return the last error if the work has failed for a lease after `not_before`."""
+        """Return the last error if failures have lasted a lease, counted from `not_before`."""
         if failures := self._recent():
             since, _, why = failures
             if time.monotonic() - max(since, not_before) > self._lease:
@@ -51,7 +51,7 @@ class Streak:
         return None
 
     def _recent(self) -> tuple[float, float, str] | None:
-        """Return the failures, unless the last is so old that the work is no longer tried."""
+        """Return the recorded failures, or None if they are so old that retrying has stopped."""
         failures = self._failures
         if failures and time.monotonic() - failures[1] < 2 * hang_limit(self._lease):
             return failures

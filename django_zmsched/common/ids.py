@@ -7,10 +7,10 @@ _last = 0
 
 
 def new() -> str:
-    """Return a version 7 UUID in hex. They ascend within a process, so tied jobs run in order."""
+    """Return a UUIDv7 in hex. Ids ascend within a process, so jobs due together keep order."""
     global _last
     with _lock:
-        # A tick is milliseconds, followed by twelve bits that count within the millisecond.
+        # `tick` is the time in milliseconds, plus 12 low bits that order ids within a millisecond.
         _last = tick = max(_last + 1, (time.time_ns() << 12) // 1_000_000)
     digits = tick.to_bytes(8).hex()
     # The 7 is the UUID's version, and the 8 its variant.

@@ -9,7 +9,7 @@ _FIELDS = "zmsched_fields"
 
 
 def interrupts_main_thread(error: BaseException) -> bool:
-    """Whether this is Ctrl-C in the main thread, the one error in users' code that we pass on."""
+    """Whether this is Ctrl-C in the main thread, which must be re-raised instead of swallowed."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     return in_main_thread and isinstance(error, KeyboardInterrupt)
 
@@ -34,13 +34,13 @@ class _Logger(logging.LoggerAdapter[logging.Logger]):
 
 
 def _unpack_fields(record: logging.LogRecord) -> bool:
-    """Copy our fields onto the record. As `extra`, they would raise if a factory set them too."""
+    """Copy our fields onto a log record. Passing them as `extra` would raise on a name clash."""
     vars(record).update(vars(record).pop(_FIELDS, None) or ())
     return True
 
 
 class LoggedJob(Protocol):
-    """The fields that `log_job` needs, which both a job's row and its claim have."""
+    """The fields that `log_job` reads. Both a `Job` and a worker's claim on a job have them."""
 
     @property
     def id(self) -> object: ...

@@ -22,7 +22,7 @@ def _release_signals() -> None:
 
 
 def _restore_handlers() -> None:
-    """Give a forked child the earlier handlers, since ours would make `terminate()` do nothing."""
+    """Restore the original signal handlers in a forked child, or it would ignore `terminate()`."""
     while _before_ours:
         signal.signal(*_before_ours.popitem())
     _release_signals()
@@ -49,7 +49,7 @@ def handling(numbers: Iterable[signal.Signals], handler: Callable[..., object]) 
 def take_stdin() -> int:
     """Return a private copy of stdin, and put /dev/null in its place.
 
-    Otherwise a handler's subprocess could block on stdin, and swallow the orders sent to us there.
+    Otherwise a handler's subprocess could block on stdin, or read commands from our parent process.
     """
     taken = os.dup(0)
     with open(os.devnull, "rb") as nothing:

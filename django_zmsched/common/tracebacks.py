@@ -1,4 +1,4 @@
-"""Formats tracebacks as Python does, but caches the frames, since many jobs may fail alike."""
+"""Formats tracebacks as Python does, with a cache, since many jobs may fail in the same place."""
 
 import traceback
 from types import TracebackType
@@ -8,8 +8,6 @@ _MOST_KEPT = 256
 
 
 class _Frames(traceback.StackSummary):
-    """A stack summary whose lines are already formatted."""
-
     def format(self, **options: Any) -> list[Any]:
         return list(self)
 

@@ -14,7 +14,7 @@ Errors = type[BaseException] | tuple[type[BaseException], ...]
 Reader = Callable[[Any, str], Any]
 
 LONGEST = timedelta(days=36_525)
-# No database stores NUL or a lone surrogate in text.
+# Matches NUL and lone surrogates, which we refuse in text because databases cannot store them.
 UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 

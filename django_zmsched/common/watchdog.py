@@ -1,4 +1,4 @@
-"""Enforces deadlines from one thread, which never uses the database and so is never held up."""
+"""Enforces deadlines from one thread, which never uses the database and so cannot hang on it."""
 
 import math
 import threading
@@ -41,14 +41,14 @@ class Alarm:
             _alarms.discard(self)
 
     def ring_if_due(self) -> None:
-        """Ring if overdue. A thread calls this so as not to outrun the watchdog after a freeze."""
+        """Ring if overdue. Other threads call this too, as after a freeze they may wake first."""
         with _lock:
             if self in _alarms and clocks.elapsed(self._clock) >= self._deadline:
                 _alarms.discard(self)
                 self._ring()
 
     def _left(self) -> float:
-        """Return the real seconds until the next look. An injected clock may jump, so poll it."""
+        """Return seconds until the alarm needs checking. A custom clock may jump, so poll it."""
         return self._deadline - time.monotonic() if self._clock is clocks.SYSTEM else 0.005
 
 

@@ -14,7 +14,7 @@ from ..common import current, values
 
 __all__ = ["CorrelationIdFilter", "RequestIdMiddleware", "correlate"]
 
-#: Only such ids are taken from the header, since a client chooses it and it goes into logs.
+#: The request ids that we accept. A client chooses the header and it is logged, so be strict.
 _SAFE = re.compile(r"[\w.:=@/+-]{1,200}", re.ASCII)
 
 

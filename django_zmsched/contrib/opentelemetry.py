@@ -15,7 +15,7 @@ with extras.required("opentelemetry", "OpenTelemetryMiddleware"):
 
 __all__ = ["OpenTelemetryMiddleware"]
 
-#: A job's metadata holds the propagator's headers under this key.
+#: The key in a job's metadata for the trace headers that link its run to its enqueue.
 _CARRIER = "opentelemetry"
 
 

@@ -1,4 +1,4 @@
-"""Reports errors to Sentry with the job's name and id, and checks cluster schedules in."""
+"""Reports errors to Sentry with the job's name and id, and schedule runs to its cron monitors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ with extras.required("sentry", "SentryMiddleware"):
 
 __all__ = ["SentryMiddleware"]
 
-#: A job's metadata holds the trace's headers under this key.
+#: The key in a job's metadata for the trace headers that link its run to its enqueue.
 _CARRIER = "sentry"
 _REPORTED = "_zmsched_reported"
 
@@ -30,7 +30,7 @@ class SentryMiddleware:
         _install()
 
     def on_enqueue(self, prepared: Prepared) -> None:
-        # A schedule's job must not join whatever trace the scheduler's thread has inherited.
+        # Pass the current trace on, except to a scheduled job, to which that trace is unrelated.
         if not prepared.options.scheduled_for and (parent := sentry_sdk.get_traceparent()):
             baggage = sentry_sdk.get_baggage() or ""
             prepared.metadata[_CARRIER] = {"sentry-trace": parent, "baggage": baggage}
@@ -46,7 +46,7 @@ class SentryMiddleware:
                 try:
                     yield
                 except BaseException as error:
-                    # Report here, where the breadcrumbs are. A timeout has been reported already.
+                    # Report here, where the breadcrumbs are. Timeouts were reported already.
                     if is_failure(ctx, error) and not ctx.signal.aborted:
                         _report(error)
                     raise
@@ -64,7 +64,7 @@ def _report(error: BaseException, **signal: object) -> None:
 
 
 def _process(event: Any, hint: dict[str, Any]) -> Any:
-    """Scrub and tag an event. It is global, since our logs also make events outside `around`."""
+    """Scrub and tag a Sentry event. It is installed globally, as we also log outside handlers."""
     # Drop our own queries from every event, since their parameters hold arguments and results.
     if crumbs := _values(event, "breadcrumbs"):
         event["breadcrumbs"]["values"] = [each for each in crumbs if not _is_our_query(each)]

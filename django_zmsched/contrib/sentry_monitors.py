@@ -1,4 +1,4 @@
-"""Checks cluster schedules in with Sentry's cron monitors, in Sentry's terms and limits."""
+"""Reports the runs of once-per-cluster schedules to Sentry's cron monitors, as check-ins."""
 
 import hashlib
 import math
@@ -20,7 +20,8 @@ from ..execution.expecting import expects
 from ..triggers import dialect
 
 _LONGEST_SLUG = 50
-#: Sentry refuses a longer run time or margin. Given no run time, it would allow 30 minutes.
+#: The cap on a monitor's run time and margin, as Sentry refuses more. It is also sent for a run
+#: without a timeout, since Sentry's default would be only 30 minutes.
 _MOST_MINUTES = 7 * 24 * 60
 #: Maps each interval schedule's name to the minute in which this process last ran it.
 _last_minute: dict[str, float] = {}
@@ -35,7 +36,7 @@ def checked_in(ctx: Context) -> Iterator[None]:
         return
     slug, config, began, status = slug_of(name), monitor(spec, instant), time.monotonic(), "error"
     id = None
-    # Every replica may check in an interval of under a minute, so only its end is sent.
+    # Every replica may report a sub-minute interval, so send only its end, to limit check-ins.
     if not _is_quick(spec):
         id = capture_checkin(slug, status="in_progress", monitor_config=config)
     try:
@@ -54,7 +55,7 @@ def _is_quick(spec: ScheduleSpec) -> bool:
 
 
 def _is_first_in_its_minute(spec: ScheduleSpec, instant: datetime) -> bool:
-    """Whether to check this instant in. Sentry drops a monitor's check-ins beyond six a minute."""
+    """Whether to report this run. Send one a minute, since Sentry drops any beyond six a minute."""
     if spec.definition.cron:
         return instant.second not in dialect.parse(spec.definition.cron).seconds[1:]
     minute = instant.timestamp() // 60
@@ -66,7 +67,7 @@ def slug_of(name: str) -> str:
     slug = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")
     if len(slug) <= _LONGEST_SLUG and name.isascii() and re.search("[a-z]", slug):
         return slug
-    # The end of a dotted path says most, and the digest keeps apart what was cut off.
+    # Keep the end of the name, which says most, and add a hash so that slugs stay unique.
     digest = hashlib.sha256(name.encode()).hexdigest()[:8]
     return f"{slug[9 - _LONGEST_SLUG :].lstrip('-') or 'schedule'}-{digest}"
 
@@ -79,11 +80,12 @@ def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
     if definition.every:
         every = math.ceil(definition.every.total_seconds() / 60)
         schedule = {"type": "interval", "value": every, "unit": "minute"}
-        margin += timeout or 0  # Our interval starts when a run ends.
+        margin += timeout or 0  # An interval counts from the end of a run, so allow for its length.
     else:
         expression = dialect.parse(definition.cron)
         if expression.says_both and expression.restricts_both_days:
-            return None  # Sentry would expect a run on either day.
+            # We need day of month and day of week to both match, which Sentry cannot express.
+            return None
         schedule = {"type": "crontab", "value": _crontab(expression)}
         margin += _moved_by_gap(spec, instant)
     return {
@@ -97,8 +99,8 @@ def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
 def _crontab(expression: dialect.Expression) -> str:
     """Rewrite a cron expression in Sentry's dialect, which has no seconds."""
     _, minute, hour, day, month, weekday = expression.fields
-    # When clocks go back, Sentry repeats an hour if the minute or hour field starts with a star. We
-    # repeat it only if the hour field covers the whole day.
+    # When clocks go back, Sentry expects the repeated hour if the minute or hour starts with `*`.
+    # We repeat it only for schedules that cover all 24 hours, so use `*` for just those.
     if len(expression.hours) == 24:
         hour = "*"
     else:
@@ -106,17 +108,17 @@ def _crontab(expression: dialect.Expression) -> str:
             minute = ",".join(map(str, expression.minutes))
         if hour.startswith("*"):
             hour = ",".join(map(str, expression.hours))
-    if "#" in weekday or weekday.endswith("l"):  # Sentry takes these forms in numbers only.
+    if "#" in weekday or weekday.endswith("l"):  # Sentry needs FRI#3 and FRIL as 5#3 and 5L.
         weekday = expression.plain_fields()[5]
-    # Sentry does not take SUN or 0 as the end of a range.
+    # Sentry does not accept SUN or 0 as the end of a range, so write Sunday as 7 there.
     weekday = re.sub(r"(?<!sun)(?<!0)-(sun|0)\b", "-7", weekday)
     return " ".join([minute, hour, day, month, weekday])
 
 
 def _moved_by_gap(spec: ScheduleSpec, instant: datetime) -> float:
-    """Return the extra margin, in seconds, that the next instant needs if clocks go forward.
+    """Return the extra seconds of lateness to allow the next run if clocks go forward before it.
 
-    Sentry expects a skipped 02:30 as the gap ends, at 03:00. We fire it up to a gap later.
+    If 02:00 jumps to 03:00, Sentry expects a 02:30 run at 03:00, but we fire it at 03:30.
     """
     following = spec.timing.after(instant).astimezone(UTC)
     before, after = (spec.timing.local(following - timedelta(hours=n)).utcoffset() for n in (2, 0))

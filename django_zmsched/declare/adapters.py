@@ -1,4 +1,4 @@
-"""Defines all that another library's tasks may change about jobs. The core has no other hook.
+"""Defines the only hooks by which another library's tasks, such as Celery's, run as our jobs.
 
 An `Adapter` has the rules of one task. A `Library` finds its tasks, and is told when a worker
 starts and stops. `contrib.celery` has both, and the backend for `django.tasks` has an adapter.
@@ -24,13 +24,13 @@ class Revision(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerPool:
-    """Describes another library's worker, such as Celery's, for its tasks' jobs to imitate.
+    """The settings of another library's worker, such as Celery's, which we imitate for its tasks.
 
-    They get their own slots. A child process survives a task's failure, and exits on an abort.
+    They run apart from our own jobs. A child process is reused after a failure, but not an abort.
     """
 
     size: int
-    #: A child is replaced once it has run so many jobs, or uses more kilobytes than this.
+    #: A child process is replaced after this many jobs, or when its memory exceeds this size.
     jobs_per_child: int | None = None
     kilobytes_per_child: int | None = None
     #: The start-up banner shows the library's name, and the queues its worker serves by default.
@@ -41,10 +41,10 @@ class WorkerPool:
 class Adapter:
     """Holds the rules for one task of another library. The defaults are an ordinary job's.
 
-    An adapter may also keep options in `StoredOptions.others`, and give a job a `task_id`.
+    An adapter may also store its own options in `StoredOptions.others`, and set `Prepared.task_id`.
     """
 
-    #: The task keeps to this worker's size and to its rules for child processes.
+    #: If set, the task runs with this worker's concurrency and rules for replacing processes.
     pool: WorkerPool | None = None
     #: Whether a job whose process dies is run again without spending an attempt.
     outlives_process = False
@@ -52,7 +52,7 @@ class Adapter:
     overlaps = False
     #: Whether the task's schedules may have intervals above `LONGEST_INTERVAL`.
     takes_any_interval = False
-    #: This wraps the handler's call, like a middleware's `around` and inside all of those.
+    #: Returns a context manager to run the handler in. It is entered after every middleware's.
     around: Callable[[Any], AbstractContextManager[object]] | None = None
 
     def decode(self, payload_json: str) -> Any:
@@ -62,15 +62,15 @@ class Adapter:
         """Raise `InvalidPayload` if the task cannot take these arguments."""
 
     def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return the options of an enqueue that follow from its arguments."""
+        """Return enqueue options, such as the queue, that the task derives from `arguments`."""
         return {}
 
     def revision(self, asked: BaseException) -> Revision | None:
-        """Return what the task's `Retry` or `Snooze` changes for the next run, if anything."""
+        """Return any new arguments and options carried by `asked`, a `Retry` or `Snooze`."""
         return None
 
     def starts_paused(self, schedule: str) -> bool:
-        """Whether another scheduler had turned this schedule off. Asked when its row is created."""
+        """Whether to create this schedule paused, because the old scheduler had it disabled."""
         return False
 
 
@@ -79,9 +79,9 @@ UNADAPTED = Adapter()
 
 class Library(Protocol):
     def declarations(self, warnings: list[str], *, thorough: bool) -> Iterable[object]:
-        """Return the library's jobs, and add to `warnings` what cannot be honoured.
+        """Return the library's tasks as jobs, and add each unsupported feature to `warnings`.
 
-        If `thorough`, import all that the library's own worker would. A web process need not.
+        With `thorough`, first import all that the library's worker would. Web processes skip that.
         """
 
     def worker_initializes(self, *, isolated: bool) -> None:

@@ -44,7 +44,8 @@ class Fixed:
 def read(value: object, what: str) -> Backoff:
     if not callable(value) or isinstance(value, type):
         raise values.refuse(what, "Exponential(), Fixed(...) or a function of the attempt", value)
-    # A trial call checks the delays, so that `check` reports a bad one and no import fails.
+    # Call the backoff once to validate its delays. Its constructor does not, so that a bad delay is
+    # reported by `manage.py check` instead of breaking an import.
     if isinstance(value, Exponential):
         value(1)
     elif isinstance(value, Fixed):

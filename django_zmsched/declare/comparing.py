@@ -20,13 +20,13 @@ from .hints import STORABLE, base_of, is_a, is_dataclass, is_model, real
 
 Place = str | int
 _State = dict[str, Any]
-#: A waiver says whether an instance of a subclass may come back as the plain value that it equals.
+#: Tells whether a value may lose its subclass in storage, such as a Counter that becomes a dict.
 Waiver = Callable[[Any], bool]
 _ABSENT = object()
 _SCALARS = frozenset({str, int, float, bool})
-#: A subclass of these may always come back plain, since numpy and pendulum hand out subclasses.
+#: Subclasses of these may always load as the base type, as numpy and pendulum return such values.
 _QUANTITIES = (float, Decimal, UUID, date, time, timedelta)
-#: This type flag marks a class written in C, which may have state beyond its attributes.
+#: This bit of `type.__flags__` marks a class written in C, whose state may not be in attributes.
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -34,7 +34,7 @@ class Allow(IntEnum):
     """Says how much a value may change by being stored. Each level includes the lower ones."""
 
     NOTHING = 0
-    #: A tuple may come back as a list, and a few subclasses as the plain values that they equal.
+    #: A tuple may be read back as a list, and certain subclasses as their base type.
     PLAINER = 1
     #: A plain value may come back as the object that it describes, such as a dict as a dataclass.
     CONVERTED = 2
@@ -43,7 +43,7 @@ class Allow(IntEnum):
 @dataclass(frozen=True)
 class Difference:
     path: tuple[Place, ...]
-    #: This text names types and never a value, since it reaches logs.
+    #: What differs. It gets logged, so it may name types but must never quote a value.
     why: str
 
 
@@ -62,7 +62,7 @@ def difference(sent: Any, back: Any, allow: Allow, waiver: Waiver = nothing) -> 
 class _Comparison:
     def __init__(self, waiver: Waiver) -> None:
         self._waiver = waiver
-        #: The pairs being compared are tracked, since an attribute may refer back to its owner.
+        #: The pairs now being compared, so that a circular reference cannot loop forever.
         self._open: set[tuple[int, int]] = set()
 
     def of(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
@@ -70,7 +70,7 @@ class _Comparison:
             return None
         sent = compat.evaluated(sent)
         if type(sent) is Noted and allow >= Allow.CONVERTED:
-            return None  # A stored payload's note already says what this value becomes.
+            return None  # It was read from a stored payload, so its types are already recorded.
         if (pair := (id(sent), id(back))) in self._open:
             return None
         self._open.add(pair)
@@ -92,12 +92,12 @@ class _Comparison:
                 return self._of_contents(sent, back, allow)
         if allow >= Allow.CONVERTED and _is_plain(was):
             if was in (list, tuple) and is_a(now, tuple):
-                # A named tuple may be longer than what was sent, by its default fields.
+                # Loading a named tuple may append default fields, so compare only the items sent.
                 return self._of_items(sent, back[: len(sent)], allow)
             if was in (list, tuple) and now in (set, frozenset):
                 return None
             if is_dataclass(now) and isinstance(sent, dict):
-                # The constructor may change any field's value, so only the loss of a type counts.
+                # A constructor may change values, so check only that equal ones keep their type.
                 pairs = ((name, each, getattr(back, name, _ABSENT)) for name, each in sent.items())
                 equal = (p for p in pairs if not difference(p[1], p[2], allow, anything))
                 return self._first(equal, allow)
@@ -178,7 +178,7 @@ class _Comparison:
         if len(sent) != len(back):
             return _RESIZED
         left = {each: each for each in back}
-        # Items with an equal in `back` go first, so that no other item takes their match.
+        # Match items that have an equal in `back` first, so that no other item takes their partner.
         for each in sorted(sent, key=lambda each: each not in left):
             found: Difference | None = _CHANGED
             for other in [left[each]] if each in left else list(left):
@@ -205,7 +205,7 @@ def _kind(value: Any) -> Any:
 
 
 def _is_ordinary_dict(kind: type) -> bool:
-    """Whether a plain dict can replace this class, which it cannot if missing keys get filled."""
+    """Whether this is a dict class that, unlike `defaultdict`, does not fill in missing keys."""
     return issubclass(kind, dict) and not hasattr(kind, "__missing__")
 
 
@@ -217,7 +217,7 @@ def _is_plain(kind: type) -> bool:
 
 def _are_equal(sent: Any, back: Any) -> bool:
     if isinstance(sent, datetime | time):
-        # `==` ignores the zone, so its key is compared too. A zone without one has only its offset.
+        # `==` ignores time zones, so compare the local time, the UTC offset and the zone's name.
         readings = {(e.isoformat(), e.fold, getattr(e.tzinfo, "key", None)) for e in (sent, back)}
         return len(readings) == 1
     if isinstance(sent, Decimal):

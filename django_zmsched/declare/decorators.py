@@ -44,7 +44,8 @@ def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:
         raise TypeError(f"{decorator} needs arguments: when to run, and runs=...")
 
     def record(target: T) -> T:
-        holder = djangotasks.function_of(target) or target  # A django.tasks task is frozen.
+        # A django.tasks Task is frozen, so record the schedule on its function instead.
+        holder = djangotasks.function_of(target) or target
         name = declaration.options.get("name") or getattr(holder, "__qualname__", holder)
         origin = origins.note("schedule", f"{name} ({declaration.trigger})", holder)
         setattr(holder, MARK, (declaration._replace(origin=origin), *vars(holder).get(MARK, ())))

@@ -20,7 +20,7 @@ def function_of(found: Any) -> Callable[..., Any] | None:
 
 
 def job_of(task: Any) -> DeclaredJob | None:
-    """Return a task's job, even if its backend is another: `using()` can still send it to ours."""
+    """Return a task's job, even if it has another backend, as `using()` can switch to ours."""
     backends = _framework(task).task_backends
     for alias in (task.backend, *backends):
         if declare := getattr(backends[alias], "declare_job", None):

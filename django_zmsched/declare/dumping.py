@@ -1,4 +1,4 @@
-"""Turns a value into a plain form that JSON can hold, and a note. `loading` reverses this."""
+"""Turns a value into JSON-ready data, plus a "note" of what else `loading` needs to restore it."""
 
 from collections import abc, defaultdict
 from collections.abc import Callable
@@ -19,9 +19,10 @@ from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
 from .notes import NONE, Note
 
 Dumped = tuple[Any, Note]
-#: A pydantic field is dumped as its plain form, a note about it, and whether nothing was lost.
+#: A dumped pydantic field: its JSON-ready data, how to restore it, and whether nothing was lost.
 _Field = tuple[Any, Note, bool]
-#: `_choose` tries a union's members with each of these (exact, allow) pairs, strictest first.
+#: The passes in which `_choose` looks for a union member that fits a value, strictest first. Each
+#: says whether types must match exactly, and how much the value may change in storage.
 _PASSES = (
     (True, Allow.NOTHING),
     (True, Allow.PLAINER),
@@ -31,25 +32,25 @@ _PASSES = (
 
 
 class Dumper:
-    """Dumps the values of one payload. `roundtrip` then checks that they come back the same.
+    """Makes one payload's values JSON-ready. `roundtrip` then checks that they load unchanged.
 
     A value that does not match its annotation is left as it is, for `payloads` to take or refuse.
     """
 
     def __init__(self, waiver: Waiver, *, careful: bool, converts: bool = True) -> None:
         self.waiver = waiver
-        #: Whether to test each dataclass against its constructor, which is slow and rarely needed.
+        #: Whether to test-build every dataclass to see that it survives. Slow, and rarely needed.
         self._careful = careful
         #: Whether a plain value, such as a dict, may come back as its annotated class.
         self._converts = converts
-        #: This becomes true if a reader that ignores the notes would get wrong values.
+        #: Set when the JSON alone would load wrong values, without the extra type data (notes).
         self.needs_notes = False
 
     def dump(self, value: Any, hint: Any) -> Dumped:
         if not need(hint):
             return value, NONE
         if type(value := compat.evaluated(value)) is Noted and self._converts:
-            # A `Noted` comes from a stored payload, so it has been dumped already.
+            # A `Noted` dict was read from a stored payload, so it is JSON-ready already.
             if not is_plain(value):
                 raise Misfit("is part of a stored payload, so only plain values can be put in it")
             return value, NONE
@@ -71,7 +72,7 @@ class Dumper:
         if not self._converts and _would_convert(value, kind) and is_plain(value, anything):
             return value, {notes.AS_IS: True}
         if hints.is_model(kind) and is_a(own, dict) and not is_plain(value):
-            # The dict holds objects, and only the model's validation can say what they become.
+            # A dict holding objects was given for a pydantic model, so build and dump the model.
             try:
                 model = kind.model_validate(notes.copied(value))
             except Exception:
@@ -98,7 +99,7 @@ class Dumper:
         if is_set or (takes_items and is_a(own, list | tuple)):
             of_items = hints.items_of(base, args, len(value))
             items = list(map(self._part, value, of_items, range(len(value))))
-            if is_set:  # A set is sorted, so that `replace` sees equal sets as equal arguments.
+            if is_set:  # Sort a set, so that `replace=True` does not see an equal set as a change.
                 items.sort(key=lambda each: (repr(each[0]), repr(each[1])))
             note = notes.gathered((at, each[1]) for at, each in enumerate(items))
             if is_set and (own is frozenset) != (base is frozenset) and own in (set, frozenset):
@@ -154,7 +155,7 @@ class Dumper:
         return plain, {**note, **check, notes.MEMBER: hints.label(member)}
 
     def _choose(self, value: Any, members: list[Any]) -> tuple[Any, Dumped]:
-        """Return the union's member that restores the value best, or None, and the dumped value."""
+        """Return the union member that best restores the value (or None), and the dumped value."""
         members = sorted(loading.in_order(members), key=lambda m: parts(m)[0] is not type(value))
         dumped: dict[int, Dumped] = {}
         refusals: dict[int, Misfit] = {}
@@ -172,7 +173,7 @@ class Dumper:
                     return member, dumped[at]
         if refusals:
             raise refusals[min(refusals)]
-        # No member fits. The value's own class lets `roundtrip` give the clearest refusal.
+        # No member fits. Prefer the value's own class, which gives the clearest error later.
         if parts(members[0])[0] is type(value) and not isinstance(value, list | dict):
             return members[0], dumped[0]
         return None, (value, NONE)
@@ -195,7 +196,8 @@ class Dumper:
         has_code = hints.has_own_constructor(type(value))
         if not (has_code or self._careful):
             return plain, note
-        # A constructor may scale a price or read the clock, which must not happen again on loading.
+        # A constructor may change fields (say, read the clock), which loading must not repeat. So
+        # try overwriting the fields after it has run (`kept`), or not calling it (`bare`).
         kept = plain, {**note, notes.KEPT: list(fields)}
         bare = plain, {**note, notes.BARE: True}
         try:
@@ -242,17 +244,17 @@ class Dumper:
         *,
         in_place: bool,
     ) -> Dumped:
-        """Return a model's JSON and a note that together restore it. The JSON alone gives `back`.
+        """Return a model's JSON, and the extra data (note) that loading needs to restore the model.
 
-        With `in_place`, a field that the JSON would change is replaced there, not copied to the
-        note, so that someone who edits the payload edits its only copy. The validators may refuse
-        that.
+        `back` is what the JSON alone loads as. With `in_place`, a field that loads wrongly is
+        corrected in the JSON instead of being copied to the note, so that someone who edits the
+        payload edits its only copy. The model's validators may refuse the corrected JSON.
         """
         kind: Any = type(model)
         read = pydantics.values_of(back)
         note = pydantics.note_set_fields(model, back)
         for name, each in pydantics.values_of(model).items():
-            # An excluded field is skipped, since the user may not want it stored at all.
+            # Skip a field with `exclude=True`, since the user may not want it stored at all.
             if pydantics.is_excluded(kind, name):
                 continue
             differs = name not in read or difference(each, read[name], Allow.PLAINER, self.waiver)
@@ -281,7 +283,7 @@ class Dumper:
         return plain, note
 
     def _field(self, value: Any, hint: Any) -> _Field | None:
-        """Dump a model's field by its annotation. Return None if that does not bring it back."""
+        """Dump a pydantic field by its annotation, or return None if it would load differently."""
         with suppress(Misfit):
             plain, note = _stored(self._carefully(value, hint))
             about: dict[str, Any] = {notes.INNER: note} if note else {}
@@ -304,13 +306,12 @@ def is_plain(value: Any, waiver: Waiver = nothing) -> bool:
 
 
 def _would_convert(value: Any, kind: Any) -> bool:
-    """Whether loading would turn this value into a `kind`, which it is not yet."""
+    """Whether the value is not a `kind` now, but would be converted to one when loaded."""
     is_made = is_a(kind, Enum | tuple) or hints.is_model(kind) or hints.is_dataclass(kind)
     return kind is Literal or ((is_made or kind in SETS) and not isinstance(value, kind))
 
 
 def _stored(dumped: Dumped) -> Dumped:
-    """Return a dumped value as it is after being encoded as JSON and decoded again."""
     try:
         text = payloads.encode_exactly(Noted({"": dumped[0]}, dumped[1]), "")[0]
         whole, note = notes.detached(payloads.decode(text), NONE)
@@ -320,7 +321,6 @@ def _stored(dumped: Dumped) -> Dumped:
 
 
 def _back(dumped: Dumped, hint: Any, *, exact: bool = False) -> Any:
-    """Return the value that a worker would load from this dumped one."""
     plain, note = _stored(dumped)
     return loading.load(plain, hint, note, exact=exact)
 

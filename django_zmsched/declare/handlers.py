@@ -1,4 +1,4 @@
-"""Describes a user's function, and fits to it the arguments that are stored by name."""
+"""Inspects a job's or schedule's function, and checks and encodes the arguments for it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ class Handler:
     takes_context: bool
     positional: tuple[str, ...]
     required: frozenset[str]
-    #: The names that the handler accepts, or None if it takes **kwargs.
+    #: The argument names that the handler accepts, or None if it takes **kwargs.
     accepted: frozenset[str] | None
     defaults: Mapping[str, Any]
     #: The signature of a decorator around the function, which may read, add or drop arguments.
@@ -80,7 +80,7 @@ class Handler:
     def _behind(self, wrapper: inspect.Signature, unbound: bool) -> "Handler":
         """Return this handler as seen through a decorator that has the signature `wrapper`.
 
-        The decorator says what is required. The function inside names what goes into `*args`.
+        The decorator decides which arguments are required. The inner function names any `*args`.
         """
         parameters = list(wrapper.parameters.values())
 
@@ -131,22 +131,20 @@ class Handler:
 
     @cached_property
     def annotations(self) -> dict[str, Any]:
-        """The parameters' annotations, read late since they may name classes defined later."""
+        """The parameters' annotations, read lazily since they may name classes defined later."""
         return hints.of_parameters(self.function)
 
     @cached_property
     def shapes(self) -> dict[str, Any]:
-        """The annotations to convert arguments by, or an empty dict if plain JSON serves all."""
+        """The parameters' annotations, or {} if no argument needs converting from plain JSON."""
         return self.annotations if any(map(hints.need, self.annotations.values())) else {}
 
     @cached_property
     def returns(self) -> Any:
-        """The function's return annotation."""
         return hints.of_result(self.function)
 
     @property
     def returns_nothing(self) -> bool:
-        """Whether the function is annotated `-> None`."""
         return self.returns is NoneType
 
     @property
@@ -155,7 +153,7 @@ class Handler:
         return self.adapter is not UNADAPTED
 
     def encode(self, job: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Return the arguments as JSON, and whether they have `shapes` and all fit them."""
+        """Return the arguments as JSON, and whether they need converting and fit their hints."""
         if self.is_adapted:
             return payloads.encode(arguments, "argument"), False
         if not self.shapes:
@@ -199,8 +197,8 @@ def _outermost_decorator(function: Any) -> inspect.Signature | None:
     """Return the signature of the outermost decorator that may change a call, or None."""
     while hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
         code = getattr(function, "__code__", None)
-        # These two pass a call on as it is: contextlib's wrappers, such as `transaction.atomic`,
-        # and those without code, such as `functools.cache`.
+        # Skip wrappers known to pass arguments on unchanged: contextlib's, such as
+        # `transaction.atomic`, and those written in C, such as `functools.cache`.
         if code is not None and code.co_filename != _CONTEXTLIB:
             return compat.signature(function, follow_wrapped=False)
         function = function.__wrapped__

@@ -1,4 +1,4 @@
-"""Reads annotations, for `dumping` and `loading` to follow."""
+"""Reads type annotations, which decide how arguments and results are stored and loaded."""
 
 import dataclasses
 import inspect
@@ -35,9 +35,9 @@ STORABLE = (
     *(bool, int, float, str, Decimal, UUID, datetime, date, time, timedelta),
     *(list, tuple, set, frozenset, dict),
 )
-#: This key holds the annotation of `**kwargs`, among those of the named parameters.
+#: In a dict of annotations by parameter name, this is the key for that of `**kwargs`.
 OTHERS = "**"
-#: `need` stops after so many types, since a generic alias can nest itself without end.
+#: The most types to visit in one annotation, since a generic alias can nest itself without end.
 _MOST_VISITED = 2000
 
 
@@ -45,14 +45,13 @@ class Need(IntEnum):
     """Says how much conversion an annotation needs after JSON is decoded."""
 
     NOTHING = 0
-    #: The data needs another form: a tuple, keys that are not text, or a subclass.
+    #: The data must be reshaped: into a tuple, a dict with non-string keys, or a subclass.
     FORM = 1
     #: An object has to be built: an enum, a dataclass, a pydantic model or a set.
     OBJECTS = 2
 
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    """Return the annotations of a function's parameters, by name and without `ctx`."""
     names = _names_seen_by(function)
     return {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
@@ -62,7 +61,6 @@ def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def of_result(function: Callable[..., Any]) -> Any:
-    """Return a function's return annotation, or Any if it has none that can be read."""
     return _resolved(compat.signature(function).return_annotation, _names_seen_by(function))
 
 
@@ -78,9 +76,9 @@ def _names_around(defined: Any) -> dict[str, Any]:
 
 
 def _names_inside(kind: type) -> dict[str, Any]:
-    """Return the names that a class's annotations can refer to.
+    """Return the namespace in which to evaluate a class's string annotations.
 
-    Of its attributes only types count, since a default may hide a type, as in `date: date = None`.
+    Class attributes are included only if they are types, or `date: date = None` would hide `date`.
     """
     types = {
         name: each
@@ -92,11 +90,11 @@ def _names_inside(kind: type) -> dict[str, Any]:
 
 
 def _resolved(hint: Any, names: dict[str, Any]) -> Any:
-    """Evaluate one annotation. If that fails, as for a TYPE_CHECKING import, it alone is Any."""
+    """Evaluate one annotation, or return Any if that fails, as for a TYPE_CHECKING import."""
     if hint is inspect.Signature.empty:
         return Any
     try:
-        # Separate locals keep `typing` from reusing what a name meant in another module.
+        # Pass separate locals, or `typing` may reuse a cached lookup of the name in another module.
         return get_type_hints(SimpleNamespace(__annotations__={"it": hint}), names, {})["it"]
     except Exception:
         return Any
@@ -130,12 +128,11 @@ def real(kind: Any) -> Any:
 def _meaning(alias: Any) -> Any:
     try:
         return _resolved(alias.__value__, _names_around(alias))
-    except Exception:  # A `type` statement is evaluated only now, and may fail.
+    except Exception:  # The value of `type X = ...` is evaluated lazily, so it can fail here.
         return Any
 
 
 def _filled(hint: Any, variables: Mapping[Any, Any]) -> Any:
-    """Return the annotation with its type variables replaced by their values in `variables`."""
     if isinstance(hint, TypeVar):
         return variables.get(hint, hint)
     if variables and get_origin(hint) and (own := getattr(hint, "__parameters__", ())):
@@ -147,7 +144,7 @@ def _filled(hint: Any, variables: Mapping[Any, Any]) -> Any:
 
 
 def members(hint: Any) -> list[Any]:
-    """Return the members of a union, flattened. Any other annotation gives a list of itself."""
+    """Return the members of a union, flattened, or `[hint]` if it is not a union."""
     kind, args = parts(hint)
     return [each for arg in args for each in members(arg)] if kind is Union else [hint]
 
@@ -165,10 +162,9 @@ def label(hint: Any, levels: int = 4) -> str:
 
 
 def fields_of(kind: Any, args: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """Return the annotations of a dataclass, a named tuple or a TypedDict, by name."""
     try:
         return _fields_of(kind, args)
-    except TypeError:  # `Annotated` may hold something that has no hash.
+    except TypeError:  # The cache needs hashable arguments, and `Annotated` may not be.
         return _fields_of.__wrapped__(kind, args)
 
 
@@ -237,7 +233,7 @@ def base_of(kind: Any) -> Any:
 def need(hint: Any) -> Need:
     try:
         return _need(hint)
-    except TypeError:  # `Annotated` may hold something that has no hash.
+    except TypeError:  # The cache needs a hashable argument, and `Annotated` may not be.
         return _need.__wrapped__(hint)
 
 
@@ -246,7 +242,7 @@ def _need(hint: Any) -> Need:
     found, waiting = Need.NOTHING, [hint]
     seen: list[Any] = []
     while waiting and len(seen) < _MOST_VISITED:
-        if (each := waiting.pop(0)) in seen:  # An alias or a TypedDict may contain itself.
+        if (each := waiting.pop(0)) in seen:  # Skip repeats: a type may be recursive.
             continue
         seen.append(each)
         kind, args = parts(each)
@@ -279,7 +275,7 @@ def items_of(kind: Any, args: tuple[Any, ...], count: int) -> list[Any]:
 
 
 def entries_of(kind: Any, args: tuple[Any, ...]) -> tuple[Any, Callable[[Any], Any]]:
-    """Return the annotation of a dict's keys, and a function from a key to its value's."""
+    """Return the annotation of a dict's keys, and a function giving a key's value annotation."""
     if is_typed_dict(kind):
         fields = fields_of(kind, args)
         return str, lambda key: fields.get(key, Any)

@@ -21,7 +21,7 @@ from .limits import LimitSpec
 from .origins import Origin
 
 DEDUPE_FOR = timedelta(days=90)
-#: A `max_memory` this large, ten terabytes, was surely meant as bytes and not as megabytes.
+#: A `max_memory` is in megabytes. From this value up it was surely meant as bytes, and is refused.
 _BYTES_MEANT = 10_000_000
 
 
@@ -61,7 +61,7 @@ class JobSpec:
         return (self.name, *self.aliases)
 
     def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
-        """Return the key under which the job's limit counts it, given its stored arguments."""
+        """Return the key, such as "api:tenant7", of the jobs that share this job's `Limit`."""
         if self.limit is None:
             return None
         handler = self.handler
@@ -70,7 +70,7 @@ class JobSpec:
         except InvalidPayload:
             if not handler.shapes:
                 raise
-        # A key such as "{order.id}" needs the object, and not its JSON.
+        # A key template such as "{order.id}" fails on raw JSON, so retry with loaded objects.
         return self.limit.key_for({**handler.defaults, **handler.loaded(arguments)})
 
 
@@ -80,9 +80,9 @@ def dotted_path(target: Any) -> str:
 
 
 class DeclaredJob:
-    """A function with the options of its `@job`, which are not read until they are needed.
+    """A function with the options of its `@job`, which are not checked until they are needed.
 
-    Users see its attributes, so only `name` is public. Our code uses the functions below.
+    Users hold this object, so only `name` is public. We reach the rest through module functions.
     """
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -110,7 +110,7 @@ def function_of(job: DeclaredJob) -> Callable[..., Any]:
 
 
 def read(job: DeclaredJob) -> tuple[JobSpec | None, list[str]]:
-    """Return the job's spec, or None, and a list of what is wrong with its declaration."""
+    """Return the job's checked options (None if any is invalid), and the error messages."""
     if job._read_under is not (settings := conf.settings()):
         problems: list[str] = []
         spec = _read(job, problems)
@@ -167,7 +167,7 @@ _READERS = DEFAULTABLE | {
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop a queue or priority of None, which means the default, as from an unset setting."""
+    """Drop a `queue` or `priority` of None, such as from an unset setting, to get the default."""
     return {k: v for k, v in options.items() if v is not None or k not in ("queue", "priority")}
 
 

@@ -37,8 +37,6 @@ class Rate(NamedTuple):
 
 @dataclass(frozen=True)
 class LimitSpec:
-    """A `Limit` whose options have been read and checked."""
-
     name: str
     key: str | None
     #: The job's arguments that the format string `key` refers to.
@@ -57,7 +55,7 @@ class LimitSpec:
                 f"the arguments do not fit the key {self.key!r} of limit {self.name!r} "
                 f"({type(error).__name__})"
             ) from None
-        # A hash stands in where the column is too short, or MySQL would ignore a trailing blank.
+        # Hash a key that is too long for its column, or ends in a space, which MySQL would ignore.
         if len(key) > 160 or key.endswith(" "):
             return f"{key[:160]}#{hashlib.sha256(key.encode()).hexdigest()[:32]}"
         return key

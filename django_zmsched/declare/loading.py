@@ -1,4 +1,4 @@
-"""Turns a plain form back into the value that its annotation and its note describe.
+"""Rebuilds a value from decoded JSON, by its annotation and any stored type data (its "note").
 
 The class always comes from the annotation, so a stored row can never cause an import.
 """
@@ -20,13 +20,13 @@ from .comparing import Allow, anything, difference
 from .hints import DICTS, LISTS, SETS, Need, is_a, need, parts
 from .notes import Note
 
-#: Keys of these types are read from their text alone, so that a payload in JSON can give them.
+#: Parsers for dict keys of these types, so that hand-written JSON can give such keys as strings.
 _KEY_READERS: dict[Any, Callable[[str], Any]] = {int: int, UUID: UUID, date: date.fromisoformat}
 _UNION_ORDER = (Need.OBJECTS, Need.NOTHING, Need.FORM)
 
 
 def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
-    """Rebuild a value, or raise `Misfit`. With `exact`, a plain value must match its hint too."""
+    """Rebuild a value of type `hint`, or raise `Misfit`. `exact` type-checks plain values too."""
     if not exact and not need(hint):
         return value
     value, note = notes.detached(value, note)
@@ -56,7 +56,7 @@ def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
 
 
 def _factory(name: str, args: tuple[Any, ...]) -> Any:
-    """Return a `defaultdict`'s factory: the class of its values, or one that needs no import."""
+    """Find a `defaultdict` factory by name: the annotated value class, or a well-known type."""
     annotated = parts(args[-1])[0] if args else None
     return annotated if getattr(annotated, "__name__", None) == name else notes.FACTORIES.get(name)
 
@@ -159,7 +159,7 @@ def _may_be(value: Any, kind: Any) -> bool:
 
 
 def in_order(members: list[Any]) -> list[Any]:
-    """Sort a union's members into the order in which they are tried when no note names one."""
+    """Sort a union's members into the order to try them in, if the stored data names none."""
     return sorted(members, key=lambda each: _UNION_ORDER.index(need(each)))
 
 
@@ -176,7 +176,7 @@ def _one_of(value: Any, members: list[Any], note: Note, exact: bool) -> Any:
     if value is None and others != members:
         return None
     if len(others) == 1:
-        # One try is enough. Two, as below, would double the work at each level of a linked list.
+        # With one candidate, load once. Two passes would double the work at each nesting level.
         return load(value, others[0], note, exact=exact and need(others[0]) is not Need.OBJECTS)
     misfits = []
     for is_exact in (True, False):
@@ -203,7 +203,7 @@ def _listed(value: Any, listed: tuple[Any, ...], exact: bool) -> Any:
 
 def _member(value: Any, kind: Any, exact: bool) -> Any:
     if exact and isinstance(value, bool) and not any(each.value is value for each in kind):
-        raise Misfit(f"is no member of {kind.__name__}")  # True == 1 would pass below.
+        raise Misfit(f"is no member of {kind.__name__}")  # Or True would load as the member 1.
     is_tuple = isinstance(value, list) and any(isinstance(each.value, tuple) for each in kind)
     try:
         return kind(tuple(value) if is_tuple else value)
@@ -214,7 +214,7 @@ def _member(value: Any, kind: Any, exact: bool) -> Any:
 
 
 def _model(value: Any, kind: Any, note: Note) -> Any:
-    """Build a pydantic model, and restore from the note what its JSON or validators changed."""
+    """Build a pydantic model, then restore the fields that its JSON or validators changed."""
     model = pydantics.validated(kind, value)
     if not note:
         return model
@@ -231,7 +231,7 @@ def _model(value: Any, kind: Any, note: Note) -> Any:
             continue
         stored = about.get(notes.COPY, pydantics.entry_of(kind, value, name))
         hint, inner = pydantics.annotation_of(kind, name), about.get(notes.INNER, notes.NONE)
-        with suppress(Misfit):  # An edited field may be text that only pydantic can read.
+        with suppress(Misfit):  # If only pydantic can read an edited field, keep its value.
             kept = load(stored, hint, inner, exact=notes.LOOSE not in about)
             if name not in read or difference(kept, read[name], Allow.NOTHING):
                 pydantics.put(model, name, kept)
@@ -250,7 +250,7 @@ def _dataclass(value: Any, kind: Any, args: tuple[Any, ...], note: Note, exact: 
         kept = [name for name in note.get(notes.KEPT, ()) if name in given and name not in later]
         passed = given | {name: notes.copied(given[name]) for name in kept}
         made = kind(**{name: each for name, each in passed.items() if name not in later})
-        # Undo the constructor's changes to kept fields, but let it turn a list into a tuple, say.
+        # Restore stored values that the constructor changed, unless only in form (list to tuple).
         later |= {
             name: given[name]
             for name in kept

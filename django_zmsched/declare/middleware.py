@@ -39,7 +39,7 @@ def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
 
 
 def each_outgoing(jobs: Iterable[Prepared], what: str = "each job") -> Iterator[Prepared]:
-    """Apply `outgoing` to jobs that a user gave, and refuse whatever is not a prepared job."""
+    """Yield each job through `outgoing`, and raise for anything that `prepare()` did not make."""
     for prepared in jobs:
         if not isinstance(prepared, Prepared):
             raise values.refuse(what, "the result of a job's prepare()", prepared)
@@ -47,7 +47,7 @@ def each_outgoing(jobs: Iterable[Prepared], what: str = "each job") -> Iterator[
 
 
 def outgoing(prepared: Prepared) -> Prepared:
-    """Return the job ready to store: with an id, any inherited correlation id, and hooks run."""
+    """Give the job an id and any current correlation id, and run the `on_enqueue` middleware."""
     prepared = for_one_job(prepared)
     on_enqueue, inherited = hooks()[0], current.correlation_id()
     if not on_enqueue and inherited is None:

@@ -1,14 +1,13 @@
-"""Defines notes, which keep what a stored value's JSON and its annotation cannot tell.
+"""Defines notes: extra data stored beside a value, when JSON and annotation cannot restore it.
 
-A note is a dict. Under ".name" or ".3" it has the note about that part of the value, and under the
-keys below what it says about the value itself. Most values need none.
+A note is a dict, and most values need none. The constants below are its keys for facts about the
+value itself. A key such as ".name" or ".3" holds the note about that field or item.
 
-The note about a dict is stored with that dict, as a `Noted`, so that it follows when the dict is
-moved or enqueued again. The note about any other value is part of the note about its container.
+A dict carries its own note, as a `Noted`, so that the note follows when the dict is moved or
+enqueued again. The note about any other value is part of the note about its container.
 
-A payload can be edited. So a note that would undo an edit has a `CHECK`, and lapses after one.
-
-A note can choose among the classes that the annotation names, but can never cause an import.
+People can edit a payload, so a note that would undo an edit has a checksum and is ignored once the
+value changes. A note can choose among the annotated classes, but can never cause an import.
 """
 
 import json
@@ -24,32 +23,32 @@ from ..payloads import Noted
 Note = Mapping[str, Any]
 NONE: Note = {}
 
-#: Names the member of a union that the value had, if its plain form fits several.
+#: This key, stored beside a value, says which member of a union it was, if its JSON fits several.
 MEMBER = "member"
-#: True for a dataclass that is rebuilt without its constructor, since that would change its fields.
+#: This key, stored beside a dataclass, says to skip its constructor, which would change its fields.
 BARE = "bare"
-#: True if the value is of the annotated subclass of a plain type, such as `Counter`.
+#: This key, stored beside a value, says to load it as its annotated subclass, such as `Counter`.
 SUBCLASS = "subclass"
-#: Whether a set is frozen. It is noted only if the annotation names the other kind of set.
+#: This key, stored beside a set, says whether it is frozen, if its annotation says the opposite.
 FROZEN = "frozen"
-#: The name of a `defaultdict`'s factory, which is one of `FACTORIES`.
+#: This key, stored beside a `defaultdict`, holds the name of its factory, such as "list".
 FACTORY = "factory"
-#: Maps a dict key's text to its plain form and note, if the text alone cannot restore the key.
+#: This key, stored beside a dict, holds what restores those of its keys that text alone cannot.
 KEYS = "keys"
-#: True for a plain part of a result that must stay plain, although its annotation would convert it.
+#: This key, stored beside part of a result, says to leave it as JSON and ignore its annotation.
 AS_IS = "as-is"
-#: Lists the fields whose stored values override what a constructor or validator makes of them.
+#: This key, stored beside an object, lists fields whose stored values override its constructor's.
 KEPT = "kept"
-#: The `checksum` of the stored value that the note was written for.
+#: This key, stored beside a value, holds its checksum, which shows if someone has edited it since.
 CHECK = "check"
 
-#: Whether a pydantic field was set, if reading the model's JSON would say otherwise.
+#: This key, stored beside a pydantic field, says whether the field counts as explicitly set.
 SET = "set"
-#: The plain form of a `KEPT` pydantic field, if the model's JSON has to hold a different one.
+#: This key, stored beside a pydantic field, holds its true value if the model's JSON has another.
 COPY = "copy"
-#: The note about the value of a `KEPT` pydantic field.
+#: This key, stored beside a pydantic field, holds the type data for the parts of the field's value.
 INNER = "inner"
-#: True for a `KEPT` pydantic field whose value does not exactly match its annotation.
+#: This key, stored beside a pydantic field, says its value need not match its annotation exactly.
 LOOSE = "loose"
 
 FACTORIES = {
@@ -59,22 +58,22 @@ FACTORIES = {
 
 
 def about(note: Note, place: str | int) -> Note:
-    """Return the note about one part of a value."""
+    """Return the part of a value's type information (`note`) that is about one field or item."""
     return note.get(f".{place}", NONE) if note else NONE
 
 
 def gathered(parts: Iterable[tuple[str | int, Note]]) -> dict[str, Any]:
-    """Return the note about a value, given those about its parts."""
+    """Combine the type information (notes) of a value's fields or items into one dict."""
     return {f".{place}": note for place, note in parts if note}
 
 
 def detached(plain: Any, note: Note) -> tuple[Any, Note]:
-    """Take the note off a `Noted` dict. Return the bare value, and both notes merged."""
+    """Split a `Noted` dict into a plain dict and its type information, merged into `note`."""
     return (dict(plain), {**note, **plain.note}) if type(plain) is Noted else (plain, note)
 
 
 def copied(value: Any) -> Any:
-    """Copy a value's lists, sets and dicts, without notes, for code that may modify them."""
+    """Copy nested lists, sets and dicts as plain ones, to give to code that may modify them."""
     if type(value) in (dict, Noted):
         return {key: copied(each) for key, each in value.items()}
     if type(value) is list:
@@ -83,7 +82,7 @@ def copied(value: Any) -> Any:
 
 
 def spelt(plain: Any) -> str:
-    """Return a plain form as canonical text, which ignores notes and the order of keys."""
+    """Return JSON text with sorted keys, so that equal data compares and checksums alike."""
     return json.dumps(plain, sort_keys=True, default=lambda each: [str(each)])
 
 
@@ -92,5 +91,5 @@ def checksum(plain: Any) -> int:
 
 
 def is_stale(note: Note, plain: Any) -> bool:
-    """Whether the value has been edited since the note was written."""
+    """Whether the stored value was edited after its type information (`note`) was written."""
     return CHECK in note and note[CHECK] != checksum(plain)

@@ -17,7 +17,6 @@ from .. import conf
 class Origin:
     """Records one use of `@job`, `@cron` or `@interval`."""
 
-    #: The kind is "job" or "schedule".
     kind: str
     name: str
     module_name: str
@@ -26,10 +25,10 @@ class Origin:
     declared_in: str
 
 
-#: Origins go into `_early` while Django is being set up, and into `_later` afterwards.
+#: Declarations are recorded in `_early` while Django is being set up, and in `_later` afterwards.
 _early: list[Origin] = []
 _later: list[Origin] = []
-#: Origins in other modules that discovery imported are forgotten when the settings change.
+#: Declarations made outside the apps while we search for jobs. A change of settings clears them.
 _during_discovery: Callable[[], list[Origin]] = conf.cached(list)
 _discovering: ContextVar[bool] = ContextVar("zmsched_discovering", default=False)
 
@@ -44,7 +43,7 @@ def note(kind: str, name: str, target: object) -> Origin:
         _later.append(origin)
     elif _discovering.get():
         _during_discovery().append(origin)
-    # Any other declaration belongs to a test or a script, which runs a scheduler of its own.
+    # Otherwise a test or script declared it, for its own scheduler, so it is not recorded.
     return origin
 
 
@@ -71,7 +70,7 @@ def is_project_code(module_name: str) -> bool:
 
 
 def noted() -> list[Origin]:
-    """Return the recorded origins, except those of unloaded modules and removed apps."""
+    """Return the recorded declarations, except those of unloaded modules and removed apps."""
     later = [each for each in _later if is_project_code(each.module_name)]
     every = [*_early, *later, *_during_discovery()]
     return [each for each in every if sys.modules.get(each.module_name) is each.module]

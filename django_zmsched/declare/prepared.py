@@ -63,7 +63,8 @@ class Prepared(Generic[Result]):
     aliases: tuple[str, ...] = ()
     limit_key: str | None = None
     options: StoredOptions = NO_OPTIONS
-    #: An adapter finds the job by this id. It is stored as a dedupe key, but blocks no other job.
+    #: The id that a library such as Celery finds the job by. It is stored in the dedupe key's
+    #: column, but does not prevent duplicates.
     task_id: str | None = None
     hex_id: str | None = field(default=None, repr=False, compare=False)
     submitted: bool = field(default=False, repr=False, compare=False)
@@ -115,7 +116,7 @@ _READERS: dict[str, values.Reader] = {
 
 
 def read_options(given: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """Check the options of an enqueue. None stands for an option that is not given."""
+    """Check enqueue options and merge them over `earlier`. A value of None unsets an option."""
     options = {**earlier, **values.read_all(given, _READERS)}
     options = {option: value for option, value in options.items() if value is not None}
     for one, other in (("dedupe_key", "coalesce_key"), ("due_at", "delay")):
@@ -140,7 +141,7 @@ def dedupe_seconds(dedupe_for: timedelta) -> int:
 def prepare(
     name: str, spec: JobSpec | None, arguments: dict[str, Any], options: Mapping[str, Any]
 ) -> Prepared:
-    """Encode a job, with `options` from `read_options`. Without a `spec`, use the defaults."""
+    """Build a `Prepared` job. `spec` is its `@job` options, or None to use the defaults."""
     try:
         prepared = _for_spec(name, spec, arguments) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
@@ -180,10 +181,11 @@ def _for_name(name: str, arguments: dict[str, Any]) -> Prepared:
 
 
 def prepare_on_failure(follower: DeclaredJob, job_id: UUID, correlation_id: str | None) -> Prepared:
-    """Prepare `follower` as the `on_failure` job of the failed job `job_id`."""
+    """Prepare the job `follower`, which is to run because the job `job_id` has failed."""
     spec, arguments = jobspec.spec_of(follower), {"job_id": job_id}
     options = {"correlation_id": correlation_id or str(job_id), "queue": spec.queue}
     try:
         return prepare(spec.name, spec, arguments, options)
-    except InvalidPayload:  # Its limit's key does not fit. The job will report that when it runs.
+    # Its `Limit` key cannot be built. Enqueue it anyway: it will report that when it runs.
+    except InvalidPayload:
         return prepare(spec.name, None, arguments, options)

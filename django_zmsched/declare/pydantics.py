@@ -13,13 +13,13 @@ from . import notes
 from .hints import is_dataclass, is_model
 from .notes import Note
 
-#: These keys of a pydantic schema do not affect how a stored value is validated.
+#: `has_validators` skips these keys of a pydantic schema, since they do not affect validation.
 _IDLE = ("metadata", "serialization", "default")
 
 
 def plain_forms(model: Any) -> Iterator[Any]:
     """Yield the JSON forms in which a model might be stored, the likeliest to work first."""
-    # A default may be invalid, as in `age: int = None`, so the last forms leave unset fields out.
+    # A default may fail validation, as in `age: int = None`, so also try omitting unset fields.
     for whole, by_alias in product((True, False), repeat=2):
         try:
             text = (model if whole else _with_factories_set(model)).model_dump_json(
@@ -32,14 +32,14 @@ def plain_forms(model: Any) -> Iterator[Any]:
 
 
 def validated(kind: Any, plain: Any) -> Any:
-    """Validate `plain` as a `kind`. A Decimal or a date in it becomes text only if it must."""
+    """Build a model of class `kind`. Decimals and dates are passed as text only if need be."""
     try:
         text = json.dumps(plain)
     except TypeError:
         with suppress(Exception):
             return kind.model_validate(notes.copied(plain))
         model = kind.model_validate_json(json.dumps(plain, default=str))
-        # The JSON is valid, so a strict model may have refused only a list in place of a tuple.
+        # It is valid as text. Retry with the real objects, laxly, so a list can be a tuple.
         with suppress(Exception):
             return kind.model_validate(notes.copied(plain), strict=False)
         return model
@@ -66,7 +66,6 @@ def is_root(kind: Any) -> bool:
 
 
 def key_of(kind: Any, plain: Any, name: str) -> str | None:
-    """Return the key under which a model's JSON has this field, or None."""
     alias = getattr(kind.model_fields.get(name), "serialization_alias", None)
     keys = plain if isinstance(plain, dict) and not is_root(kind) else ()
     return next((each for each in (alias, name) if each in keys), None)
@@ -78,7 +77,6 @@ def entry_of(kind: Any, plain: Any, name: str) -> Any:
 
 
 def values_of(model: Any) -> dict[str, Any]:
-    """Return a model's fields and extra values, by name."""
     own = vars(model)
     fields = {name: own[name] for name in type(model).model_fields if name in own}
     return {**(model.model_extra or {}), **fields}
@@ -93,7 +91,7 @@ def annotation_of(kind: Any, name: str) -> Any:
 
 
 def put(model: Any, name: str, value: Any) -> None:
-    """Set a model's field or extra without validation. Ignore a name that it no longer takes."""
+    """Set a field or extra without validation, unless the model no longer accepts that name."""
     if name in type(model).model_fields:
         vars(model)[name] = value
     elif model.model_extra is not None:
@@ -101,7 +99,7 @@ def put(model: Any, name: str, value: Any) -> None:
 
 
 def note_set_fields(sent: Any, back: Any) -> dict[str, Any]:
-    """Return a note of the fields, at any depth, that are set in only one of `sent` and `back`."""
+    """Record where two models, at any depth, differ in which fields count as explicitly set."""
     others = _parts(back)
     note = notes.gathered(
         (place, note_set_fields(each, others[place]))
@@ -137,7 +135,7 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _with_factories_set(model: Any) -> Any:
-    """Copy a model, marking fields with a default factory as set: a factory's value may vary."""
+    """Copy a model, marking `default_factory` fields as set so that their values get stored."""
     waiting = [copy := model.model_copy(deep=True)]
     while waiting:
         waiting += _parts(each := waiting.pop()).values()
@@ -158,7 +156,7 @@ def _with_sets_sorted(dumped: Any, value: Any) -> Any:
     elif is_dataclass(type(value)):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     elif isinstance(value, dict) and isinstance(dumped, dict):
-        value = dict(zip(dumped, value.values(), strict=False))  # Dumping may respell keys.
+        value = dict(zip(dumped, value.values(), strict=False))  # Use the keys as dumped.
     if isinstance(dumped, dict) and isinstance(value, dict):
         return {key: _with_sets_sorted(each, value.get(key)) for key, each in dumped.items()}
     is_listed = isinstance(dumped, list) and isinstance(value, list | tuple | abc.Set)

@@ -37,7 +37,7 @@ class Registry:
         self.problems: list[str] = []
         #: Each warning names a feature of another library, such as Celery, that is not honoured.
         self.warnings: list[str] = []
-        #: `undiscovered` compares these two sets with all declarations, to find the missed ones.
+        #: The declarations and modules found. `undiscovered` uses them to warn of any we missed.
         self.origins: set[Origin | None] = set()
         self.modules: set[str] = set()
         self._seen: dict[int, object] = {}
@@ -68,7 +68,7 @@ class Registry:
     def _read_module(self, module: ModuleType) -> None:
         self.modules.add(module.__name__)
         for found in list(vars(module).values()):
-            # isinstance() would evaluate lazy objects, which might query, so type() is used.
+            # Use type(), since isinstance() would evaluate a lazy object, which might run a query.
             if issubclass(type(found), type):
                 if not inspect.isabstract(found) and not found.__name__.startswith("_"):
                     self._add(found)
@@ -128,10 +128,10 @@ class Registry:
         cls = task if inspect.isclass(task) else type(task)
         path = dotted_path(cls)
         declared = _declared_on(cls)
-        # A base's schedules count as found even if the class overrides them, which is no mistake.
+        # Mark the base classes' schedules as found, so that overriding one causes no warning.
         for base in cls.__mro__:
             self.origins.update(each.origin for _, own in _declared_in(base) for each in own)
-        # Find @job on methods. A job that is defined elsewhere and only assigned here is fine.
+        # @job on a method is an error. A job defined elsewhere and only assigned here is allowed.
         jobs = [
             name
             for name, each in vars(cls).items()
@@ -205,12 +205,12 @@ def _own(target: object) -> list[Declaration]:
 
 
 def _wraps_schedule(found: object) -> bool:
-    """Whether this is a wrapper with schedules that is no function, as `functools.cache` makes."""
+    """Whether this object, such as a `functools.cache` wrapper, has schedules declared on it."""
     return inspect.getattr_static(found, MARK, None) is not None and MARK in vars(found)
 
 
 def _declared_on(cls: type) -> dict[str, list[Declaration]]:
-    """Return a class's schedules by method name, or "" for its own. Subclasses override bases."""
+    """Map method names ("" for the class itself) to schedules. Subclasses override bases."""
     declared = {}
     for base in reversed(cls.__mro__):
         for attribute, declarations in _declared_in(base):
@@ -230,7 +230,7 @@ def _declared_in(cls: type) -> Iterator[tuple[str, list[Declaration]]]:
 
 
 def module_paths(entry: str) -> list[str]:
-    """Expand an entry of MODULES: to that module in each app that has it, or else a full path."""
+    """Expand a MODULES entry, such as "tasks", to its path in each app, or keep a dotted path."""
     within = [a.name for a in apps.get_app_configs() if module_has_submodule(a.module, entry)]
     return [f"{app}.{entry}" for app in within] or ([entry] if "." in entry else [])
 
@@ -264,14 +264,14 @@ def discover(also: Iterable[object] = (), *, thorough: bool = True) -> Registry:
     return found
 
 
-#: This cached registry serves to look jobs up by name. A scheduler discovers one of its own.
+#: The project's cached registry, for looking jobs up by name. A scheduler builds its own.
 project = conf.cached(partial(discover, thorough=False))
-#: These are the jobs, by name, that this process has enqueued and that discovery does not find.
+#: Jobs that this process has enqueued but that no module in the MODULES setting declares, by name.
 outsiders: dict[str, DeclaredJob] = {}
 
 
 def expect(job: DeclaredJob) -> None:
-    """Warn, once, about a job that no replica would find."""
+    """Warn once if the job is not in a module that replicas search, as it would never run."""
     if job in project() or outsiders.get(job.name) is job:
         return
     outsiders[job.name] = job

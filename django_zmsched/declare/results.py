@@ -25,7 +25,7 @@ def dump(handler: Handler, value: object) -> str:
 
 
 def load(handler: Handler | None, text: str | None) -> Any:
-    """Read a stored result. Without a handler, one that needs its annotation stays plain."""
+    """Decode a stored result, converting it by the handler's return annotation if one is given."""
     if text is None:
         return None
     if handler is None or not is_typed(text):
@@ -40,23 +40,23 @@ def missing(why: str) -> str:
 
 
 def unstorable(cause: str) -> str:
-    """Return the reason to give `missing` when a handler's return value cannot be stored."""
     return f"{_WHAT} could not be stored: {cause}"
 
 
 def is_typed(text: str | None) -> bool:
-    """Return whether `load` needs the handler for this text."""
+    """Whether this stored result must be converted by its handler's return annotation."""
     return text is not None and text.startswith(_TYPED)
 
 
 def why_missing(text: str | None) -> str | None:
-    """Return the reason that `missing` put into this text, or None if it is a real result."""
+    """Return why no result was stored, if the text is such a placeholder, or else None."""
     if text is None or not text.startswith(_MISSING):
         return None
     why: str = json.loads(text)[payloads.TAG][1]
     return why
 
 
-#: These replace the result of a job that called `mark_done()`. Rows hold both texts: never reword.
+#: Placeholders for the result of a job that called `ctx.mark_done()` before returning. Stored rows
+#: are compared with these texts, so never reword them.
 PENDING = missing("the job is marked done, and its handler has yet to return")
 NEVER_RETURNED = missing("its run ended after mark_done(), before the handler returned")

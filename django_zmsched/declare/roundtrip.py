@@ -43,12 +43,12 @@ def _waiver(hints: Mapping[str, Any], arguments: Mapping[str, Any]) -> Waiver:
 def encode_arguments(
     job: str, hints: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> tuple[str, bool]:
-    """Return the text of the arguments, and whether all of them fit their annotations.
+    """Return the arguments as JSON, and whether all of them fit their annotations.
 
     An argument that does not fit is refused, unless it comes from a schedule's stored payload.
     """
     if isinstance(arguments, payloads.Noted) and not arguments.note:
-        # These arguments come from a schedule's stored payload, so they are dumped already.
+        # These arguments come from a schedule's stored payload, so they are JSON-ready already.
         text = payloads.encode(arguments, _ARGUMENT)
         misfits = _load_each(hints, payloads.decode(text))[1]
     else:
@@ -67,7 +67,7 @@ def encode_arguments(
 def load_arguments(
     hints: Mapping[str, Any], stored: Mapping[str, Any], *, strict: bool
 ) -> dict[str, Any]:
-    """Convert stored arguments by their annotations. Unless `strict`, a misfit stays as stored."""
+    """Convert stored arguments by annotation. One that fails raises if `strict`, or is kept."""
     loaded, misfits = _load_each(hints, stored)
     for name, misfit in misfits.items() if strict else ():
         payloads.refuse(_ARGUMENT, (name, *misfit.path), misfit.why)
@@ -79,7 +79,7 @@ def _encode_checked(
 ) -> tuple[str, dict[str, Misfit]]:
     dumped, earlier = {}, {}
     if isinstance(arguments, payloads.Noted):
-        # An argument of a stored payload keeps its note, unless an object has taken its place.
+        # These came from a stored payload. Reuse its type data for each value that is still plain.
         dumper.needs_notes = arguments.needed
         earlier = {
             name: (value, about)
@@ -124,15 +124,16 @@ def _load(plain: Any, hint: Any, note: Note) -> Any:
         return loading.load(plain, hint, note)
     except RecursionError:
         raise Misfit("is nested too deep") from None
-    except (AttributeError, LookupError, TypeError, ValueError):  # An edit may damage a note.
+    # An edit may have broken its type data.
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise Misfit("has a note that cannot be read") from None
 
 
 def encode_one(value: Any, hint: Any, what: str) -> tuple[str, bool]:
-    """Return the text of a result, and whether reading it needs its annotation.
+    """Return a result as JSON, and whether reading it needs its annotation.
 
-    If so, the text is a list of the plain form and any note. The handler has had its effect by now,
-    so a result that could only come back as an equal plain value is stored as that, not refused.
+    If so, the JSON is a list of the value and any extra type data. The handler has already run, so
+    a result whose exact type cannot be restored is stored as an equal plain value, not refused.
     """
     try:
         text = payloads.encode_exactly(value, what)[0]
@@ -149,7 +150,7 @@ def encode_one(value: Any, hint: Any, what: str) -> tuple[str, bool]:
 def _typed(
     value: Any, hint: Any, what: str, allow: Allow, careful: bool = False
 ) -> tuple[str, Any]:
-    """Return the text of a result with its note, and what a reader will make of it."""
+    """Return a result and its type data as JSON, and the value that loading this JSON gives."""
     try:
         with _blaming(what):
             plain, note = Dumper(anything, careful=careful, converts=False).dump(value, hint)
@@ -165,7 +166,7 @@ def _typed(
 
 
 def load_one(text: str, hint: Any, what: str) -> Any:
-    """Read a result that `encode_one` has said needs its annotation."""
+    """Decode a result that `encode_one` stored with type data, and convert it to type `hint`."""
     plain, *note = payloads.decode(text)
     with _blaming(what):
         return _load(plain, hint, note[0] if note else notes.NONE)

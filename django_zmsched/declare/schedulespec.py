@@ -18,7 +18,7 @@ from .origins import Origin
 
 CLUSTER, REPLICA = "once-per-cluster", "once-per-replica"
 LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
-#: The attribute in which a function, a class or a job keeps its declarations.
+#: The name of the attribute in which `@cron` and `@interval` record schedules on their target.
 MARK = "_zmsched_schedules"
 
 
@@ -41,7 +41,7 @@ class Definition:
     jitter: timedelta = timedelta()
     enabled: bool = True
     job_name: str = ""
-    #: The job's queue and priority are copied, for a replica that fires without the job's code.
+    #: Copied from the job, so that a replica without the job's code can still enqueue it.
     queue: str = "default"
     priority: int = 0
     payload_json: str = "{}"
@@ -67,7 +67,7 @@ class ScheduleSpec:
     runs: str
     definition: Definition
     aliases: tuple[str, ...] = ()
-    #: A schedule over @job has a job to enqueue. Any other has a handler to call.
+    #: A schedule declared on a @job has `job`, which it enqueues. Otherwise it calls `handler`.
     job: JobSpec | None = None
     handler: Handler | None = None
     #: If the handler is a method, this returns it bound to the registry's instance of the class.
@@ -92,7 +92,7 @@ class ScheduleSpec:
 
 def _cron(value: object, what: str) -> str:
     dialect.parse(value)
-    # The spelling is normalised, or a change of case or blanks would count as a new schedule.
+    # Normalise case and spaces, so that changing only those does not redefine the schedule.
     text = " ".join(str(value).split())
     return text.lower() if text.startswith("@") else text.upper()
 
@@ -115,7 +115,7 @@ def _every(value: object, what: str) -> timedelta:
 
 
 def read_payload(value: object, what: str) -> dict[str, Any]:
-    """Read a payload as a dict. A `Noted` one is not copied, since it would lose its note."""
+    """Read a payload as a dict. A `Noted` dict is not copied, as that would drop its type data."""
     return value if isinstance(value, payloads.Noted) else values.mapping(value, what)
 
 
@@ -191,9 +191,9 @@ def read(
     bind: Callable[[], Callable[..., Any]] | None,
     problems: list[str],
 ) -> ScheduleSpec | None:
-    """Return a declaration's spec, or None after adding its faults to `problems`.
+    """Return the checked schedule, or None after adding its errors to `problems`.
 
-    A `target` of None means a faulty job or handler. The options are checked all the same.
+    `target` is None if the job or handler is itself invalid. The options are checked all the same.
     """
     given = {**declared.options, declared.kind: declared.trigger}
     if given.get("time_zone", "") is None:

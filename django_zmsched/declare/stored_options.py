@@ -11,33 +11,33 @@ from ..common import values
 
 
 class StoredOptions(NamedTuple):
-    """A job's rare options. Those that are set are stored by field name, so never rename one."""
+    """A job's rarely used options. They are stored by field name, so never rename a field."""
 
     #: These four override the options of `@job`. An infinite timeout is stored as null.
     attempts: int | None = None
     timeout: float | None = None
     isolated: bool | None = None
     kill_after: float | None = None
-    #: This is an instant, or a span after the due date. Moving the job recomputes `expires_at`.
+    #: When the job expires: a datetime, or a duration that counts from its current due date.
     expires: datetime | timedelta | None = None
     #: Whether the arguments fitted the handler's annotations when they were stored.
     typed: bool = False
-    #: How many arguments were given by position. A decorator on the handler gets them that way.
+    #: How many arguments were given by position, so that a handler's decorator gets them that way.
     positional: int = 0
     #: How often `replace=True` has changed the arguments. It is part of the idempotency key.
     revision: int = 0
-    #: If a schedule enqueued the job, these are its instant and, if it is in the code, its name.
+    #: For a job that a schedule enqueued: the time it fired for, and its name if declared in code.
     scheduled_for: datetime | None = None
     schedule: str | None = None
-    #: A batch's callback has the batch's id here, and how many of its members existed already.
+    #: For a job that runs when a batch ends: the batch's id, and how many of the batch's jobs
+    #: already existed instead of being created by it.
     batch: UUID | None = None
     batch_joined: int | None = None
-    #: Options that an adapter or a newer release has stored are kept here unchanged.
+    #: Options unknown to this class, stored by an adapter or a newer release, are kept unchanged.
     others: Mapping[str, Any] = {}
 
     @classmethod
     def decode(cls, text: str | None) -> Self:
-        """Read the column. Raises `ValueError` if it is damaged."""
         return cls.from_dict(values.mapping(payloads.decode(text), "options")) if text else cls()
 
     @classmethod

@@ -1,7 +1,7 @@
-"""Finds the values that may come back as a plain type, since their annotation asks no more.
+"""Finds the values that may lose their subclass in storage, as their annotation allows it.
 
-A `Counter` under `dict[str, int]` may arrive as a dict, since that is all the handler counts on.
-Under `Any` it may not.
+A `Counter` passed for `dict[str, int]` may arrive as a dict, since the handler expects no more.
+Passed for `Any`, it may not.
 """
 
 from collections.abc import Iterable, Iterator, Set
@@ -17,7 +17,7 @@ _Annotated = tuple[Any, Any]
 
 
 def of(annotated: Iterable[_Annotated]) -> Waiver:
-    """Return the waiver for pairs of a value and its annotation. They are searched on first use."""
+    """Given (value, annotation) pairs, return a test of whether a value may lose its subclass."""
 
     @cache
     def waived() -> set[int]:

@@ -33,9 +33,9 @@ def run_if_eager(job: Job) -> bool:
 
 
 def _run_eagerly(names: Collection[str]) -> None:
-    """Under EAGER, run the due jobs here. `names` are those that the caller has just made due."""
+    """With the EAGER setting, run due jobs now. `names` are the jobs the caller just made due."""
     if conf.settings().eager:
-        from ..runtime import draining  # Imported late: few processes need a worker's code.
+        from ..runtime import draining  # Imported late, since most processes run no jobs.
 
         draining.run_eagerly(names)
 
@@ -95,7 +95,7 @@ def batch(
 
 
 def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
-    """Yield the jobs, and collect their names for EAGER to run."""
+    """Yield the jobs while adding their names to `names`, so that EAGER mode can run them."""
     for prepared in jobs:
         names.add(prepared.name)
         yield prepared

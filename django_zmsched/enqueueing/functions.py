@@ -62,7 +62,7 @@ class JobOptions(TypedDict, total=False):
 
 
 class Enqueuer(Generic[P, Result]):
-    """A job together with options for enqueueing it. `Result` is what its function returns."""
+    """A job plus the options from `using()`. `Result` is the return type of the job's function."""
 
     def __init__(self, job: DeclaredJob, options: Mapping[str, Any]) -> None:
         self._job = job
@@ -106,7 +106,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
     if TYPE_CHECKING:
         __call__: F
     else:
-        # A user's annotation may leave `Result` out, which Generic's subscript would refuse.
+        # Let users write `JobFunction[P, F]` without `Result`, which `Generic` would refuse.
         __class_getitem__ = classmethod(GenericAlias)
 
         def __call__(self, /, *args, **kwargs):
@@ -129,14 +129,14 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         return operations.find(spec_of(self).names, values.key(dedupe_key, "dedupe_key"))
 
     def move(self, dedupe_key: str, *, due_at: datetime) -> bool:
-        """Give the job with this key a new date. False if there is none, or it has finished."""
+        """Reschedule the job with this dedupe key. Returns False if it is missing or finished."""
         from ..store.jobs import keys, operations
 
         key, due_at = values.key(dedupe_key, "dedupe_key"), values.instant(due_at, "due_at")
         return bool(operations.move(keys.holder(spec_of(self).names, key), due_at))
 
     def cancel(self, dedupe_key: str) -> bool:
-        """Cancel the job with this key. False if there is none, or it has finished."""
+        """Cancel the job with this dedupe key. Returns False if it is missing or finished."""
         from ..store.jobs import keys, operations
 
         key = values.key(dedupe_key, "dedupe_key")
@@ -145,7 +145,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
     def send(
         self, key: str, name: str, value: object = None, dedupe_key: str | None = None
     ) -> bool:
-        """Send an event to the job whose dedupe key is `key`. False if none is unfinished."""
+        """Send an event to the job with dedupe key `key`. False if it is missing or finished."""
         from ..store.jobs import keys
         from . import api
 
@@ -165,7 +165,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         every: Duration | None = None,
         **options: Unpack[TimingOptions],
     ) -> Schedule:
-        """Create or update a schedule of this job that lives in the database."""
+        """Create or update a schedule for this job that is stored in the database, not in code."""
         from ..store.schedules import definitions
 
         name = values.name(name, "name")

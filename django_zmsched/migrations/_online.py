@@ -1,7 +1,7 @@
 """Migration operations that keep replicas working, and can run again after an interruption.
 
-They are for a migration that is not atomic. Each locks one table, so none can deadlock with a
-replica, and none waits long for its lock, since everybody else would queue behind it.
+Use them in a non-atomic migration. Each locks only one table, so it cannot deadlock with a replica.
+It waits only briefly for that lock and then retries, since other queries queue behind it.
 """
 
 import time
@@ -15,14 +15,14 @@ from django.db.migrations.operations.base import Operation
 from ..common.logs import logger
 
 _POSTGRES_WAIT = "250ms"
-#: How long MySQL waits for a table's lock. It takes only whole seconds.
+#: Seconds that MySQL may wait for a table lock. It accepts only whole seconds, so 1 is the least.
 _MYSQL_WAIT = 1
-#: The seconds between tries, in which the statements that queued behind ours catch up.
+#: Seconds between tries for a lock, so that the queries that queued behind ours can catch up.
 _PAUSE = 1
 
 
 class AddColumns(Operation):
-    """Adds nullable columns, which needs no row to be rewritten."""
+    """Adds nullable columns, which the database can do without rewriting the table's rows."""
 
     def __init__(self, model_name: str, fields: dict[str, Any]) -> None:
         self.model_name, self.fields = model_name, fields
@@ -68,7 +68,7 @@ class CreateTable(migrations.CreateModel):
                             editor.execute(statement, None)
                 finally:
                     editor.deferred_sql = earlier
-            else:  # MySQL may have been interrupted between the table and its indexes.
+            else:  # On MySQL, an interrupted migration may have made the table but no indexes.
                 for index in model._meta.indexes:
                     _add_index(editor, model, index)
 
@@ -90,7 +90,7 @@ def _add_index(editor: Any, model: type[models.Model], index: models.Index) -> N
     if not editor.collect_sql and _has_index(editor, model._meta.db_table, index.name):
         return
     if connection.vendor == "postgresql" and not connection.in_atomic_block:
-        # A build that was cut short leaves an index which is never used. This drops it.
+        # An interrupted build leaves an invalid index behind, so drop that before building.
         editor.remove_index(model, index, concurrently=True)
         editor.add_index(model, index, concurrently=True)
     else:
@@ -105,7 +105,7 @@ def _columns(editor: Any, table: str) -> set[str]:
 
 
 def _is_being_built(editor: Any, name: str) -> bool:
-    """Whether the server is still building the index, as it does after its client was killed."""
+    """Whether PostgreSQL is still building the index for an earlier, killed `migrate`."""
     if editor.collect_sql or editor.connection.in_atomic_block:
         return False
     with editor.connection.cursor() as cursor:
@@ -140,7 +140,7 @@ def _locking_briefly(editor: Any, table: str) -> Iterator[None]:
     vendor = editor.connection.vendor
     with _transaction(editor):
         if vendor == "postgresql" and not editor.collect_sql:
-            # Replicas do not queue behind this lock, and its wait makes autovacuum give way.
+            # Take a weak lock first: it blocks no replica, and makes autovacuum release the table.
             editor.execute(f"LOCK TABLE {editor.quote_name(table)} IN SHARE UPDATE EXCLUSIVE MODE")
             editor.execute(f"SET LOCAL lock_timeout = '{_POSTGRES_WAIT}'")
         elif vendor == "mysql":
@@ -168,7 +168,6 @@ def _persist(editor: Any, table: str, change: Callable[[], None]) -> None:
 
 
 def _is_about_a_lock(error: OperationalError) -> bool:
-    """Whether the error is a lock timeout or a deadlock."""
     cause = error.__cause__
     return (
         (getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)) in ("55P03", "40P01")

@@ -17,7 +17,7 @@ from ..exceptions import InvalidSchedule
 from .dialect import Expression, parse
 
 DAY = timedelta(days=1)
-#: A stretch is some instants, given as a Unix time and ascending offsets from it in seconds.
+#: Some firing times, given as a base Unix time and ascending offsets from it in seconds.
 Stretch = tuple[int, Sequence[int]]
 _ABBREVIATED = {
     abbreviation: places
@@ -69,7 +69,7 @@ class Calendar:
         return datetime.fromtimestamp(base + offsets[first], UTC)
 
     def between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        """Count the instants in (after, until], a day at a time, and list the newest `keep`."""
+        """Count the firing times in (after, until], and also return the newest `keep` of them."""
         count = 0
         newest: deque[int] = deque(maxlen=keep)
         for base, offsets, first in self._after(after):
@@ -81,9 +81,9 @@ class Calendar:
         return count, [datetime.fromtimestamp(each, UTC) for each in newest]
 
     def _after(self, instant: datetime) -> Iterator[tuple[int, Sequence[int], int]]:
-        """Yield the coming stretches, each with the index of its first instant after `instant`."""
+        """Yield each day's (base Unix time, firing offsets, index of the first after `instant`)."""
         after = _unix(instant)
-        # Start early, since a time that a clock change skips can move to the day after its date.
+        # Start some days early, since a clock change can push a firing time into the next day.
         day = instant.astimezone(self.zone).date() - 3 * DAY
         while True:
             day = _next_date(self._parsed.dates, day)
@@ -114,7 +114,7 @@ def zone(name: object) -> tzinfo:
 
 
 def _zone_hint(typed: str) -> str:
-    """Suggest a zone. An abbreviation or offset gets advice, as its nearest spelling misleads."""
+    """Suggest a zone for an error. Abbreviations and offsets get advice, not a near spelling."""
     spelled = typed.strip().upper()
     if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?(\d\d))?", spelled):
         fixed = f"Etc/GMT{'-' if offset[1] == '+' else '+'}{int(offset[2])}"
@@ -178,7 +178,7 @@ def _instants_around_transition(parsed: Expression, zone: tzinfo, day: date) -> 
     minutes: set[int] = set()
     for hour in parsed.hours:
         for minute in parsed.minutes:
-            # fold=0 picks the earlier of a repeated time, and moves a skipped time past the gap.
+            # fold=0 is the earlier of a repeated time, and moves a skipped time past the DST gap.
             first, second = (
                 _unix(datetime.combine(day, time(hour, minute, fold=fold), zone)) for fold in (0, 1)
             )

@@ -96,9 +96,9 @@ class Expression:
     seconds: tuple[int, ...]
     minutes: tuple[int, ...]
     hours: tuple[int, ...]
-    #: Each is (day of month, month, day of week) as croniter spells them. A date must match one.
+    #: Patterns of (day of month, month, day of week) for croniter. A date must match at least one.
     dates: tuple[tuple[str, str, str], ...]
-    #: Whether the day of the week had a `+` before it, which asks for both day fields to match.
+    #: True for a weekday like `+FRI`: the day of the month and of the week must then both match.
     says_both: bool = False
 
     @property
@@ -111,7 +111,7 @@ class Expression:
             for item in text.split(","):
                 if step := field.step_of(item):
                     span = field.expand([item.partition("/")[0]])
-                    # Steps over days get no warning for being uneven, since people expect that.
+                    # Do not warn that */2 divides a month or week unevenly: people expect that.
                     uneven = item[0] == "*" and len(span) % step and field not in (DAY, WEEKDAY)
                     if uneven or step > len(span):
                         chosen = ", ".join(map(str, field.expand([item])))
@@ -187,7 +187,8 @@ def _dates(day: str, month: str, weekday: str, both: bool) -> tuple[tuple[str, s
     weekdays = _listed(sorted({each % 7 for each in WEEKDAY.expand(weekday.split(","))}))
     longest = max(_LONGEST_MONTH[each - 1] for each in months)
     by_day = [_listed([each for each in days if each <= longest]), "L" if "l" in items else ""]
-    # As in Vixie cron, either day field may match, unless one of them starts with a star.
+    # As in crontab, a date must match the day of the month or the day of the week. It must match
+    # both if one of those fields starts with `*`, or the weekday was written with `+`.
     if both or day.startswith("*") or weekday.startswith("*"):
         dates = [(each, _listed(months), weekdays) for each in by_day if each]
     else:

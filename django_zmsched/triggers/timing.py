@@ -17,7 +17,7 @@ class Busy(NamedTuple):
 
     since: datetime
     until: datetime | None
-    #: Whether somebody asked for the run. Such a run does not move an interval's next instant.
+    #: Whether the run was started by hand. Such a run does not delay an interval's next run.
     manual: bool = False
 
 
@@ -35,7 +35,7 @@ class Plan:
     next_at: datetime
     fire: datetime | None = None
     skips: list[Skip] = field(default_factory=list)
-    #: The instants still to be run from before a pause or a redefinition, or None if unchanged.
+    #: Times that came due before a pause or redefinition and must still run. None means no change.
     owed: list[datetime] | None = None
 
 
@@ -44,7 +44,7 @@ class Timing:
     trigger: Calendar | timedelta
     tolerance: timedelta = timedelta(seconds=60)
     catch_up: str = "none"
-    #: How long after each nominal instant the run starts.
+    #: The schedule's jitter: a fixed delay between each scheduled time and the start of its run.
     offset: timedelta = timedelta()
 
     def __str__(self) -> str:
@@ -66,7 +66,7 @@ class Timing:
         if isinstance(self.trigger, timedelta):
             return self._plan_interval(self.trigger, next_at, now, busy)
         if busy and next_at + self.offset > busy.since:
-            # Instants that came during the run are skipped, even if the run has ended by now.
+            # Skip the times that came due while the previous run was going, even if it has ended.
             end = now if busy.until is None else min(now, busy.until - _TICK)
             overlap = self.skip("still-running", next_at, end)
             if busy.until is None:
@@ -74,16 +74,17 @@ class Timing:
             rest = self._plan_cron(self.trigger, overlap.next_at, now)
             return replace(rest, skips=overlap.skips + rest.skips)
         if busy and busy.until is None:
-            # The due instants predate the unfinished run. Only catch_up="all" lets them wait.
+            # These times came due before the current run began. Only catch_up="all" keeps them.
             if self.catch_up == "all":
                 return Plan(next_at)
             return self.skip("missed", next_at, now, "overtaken")
         return self._plan_cron(self.trigger, next_at, now)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
-        """Plan to move `next_at` past all that is due, listing as `owed` what would have fired."""
+        """Move `next_at` past all due times, and return those that still have to run as `owed`."""
         plan = self.plan(next_at, now, busy)
-        if plan.fire is None and plan.next_at + self.offset <= now:  # Some wait for a run to end.
+        # Due times are waiting for the current run to end, so plan as if it had ended.
+        if plan.fire is None and plan.next_at + self.offset <= now:
             plan = self.plan(plan.next_at, now, None)
         if plan.fire is None:
             return replace(plan, owed=[])
@@ -96,7 +97,7 @@ class Timing:
     def plan_owed(
         self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
     ) -> Plan:
-        """Fire or skip the `owed` instants, which precede `next_at`, by the `catch_up` rule."""
+        """Fire or skip, per `catch_up`, the times left `owed` by a pause or a redefinition."""
         if busy and busy.until is None:
             return Plan(next_at)
         kept = owed[-(MAX_CATCH_UP if self.catch_up == "all" else 1) :]
@@ -144,14 +145,14 @@ class Timing:
             if busy.until is None:
                 return Plan(next_at)
             busy = None
-        # Until the run's end is known, `now + every` is the earliest that the next can be due.
-        # An end that lies well ahead was recorded by a clock that has since been set back.
+        # An interval counts from the end of the last run, or from now if that run is still going.
+        # An end that lies well in the future is ignored: the clock has since been set back.
         if busy and (busy.until or now) <= now + _CLOCK_SLACK:
             next_at = max(next_at, (busy.until or now) + every)
         return Plan(now + every, next_at) if next_at + self.offset <= now else Plan(next_at)
 
 
 def offset(name: str, jitter: timedelta) -> timedelta:
-    """Return a schedule's delay, below `jitter`. Unlike `hash()`, SHA-256 is alike everywhere."""
+    """Return a delay below `jitter`, from a hash of the name that is the same on every replica."""
     fraction = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4]) / 2**32
     return timedelta(milliseconds=int(jitter.total_seconds() * 1000 * fraction))

@@ -1,4 +1,4 @@
-"""Runs Celery's tasks as jobs, and jobs on Celery's workers. It imports before Django is set up."""
+"""Runs Celery tasks as jobs, and jobs on Celery workers. Safe to import before Django's set-up."""
 
 from ...common import extras
 

@@ -14,7 +14,7 @@ from ...signals import job_finished
 from . import internals, relay, takeover
 from .worker_signals import WorkerHooks
 
-#: The names of Celery's own tasks, which canvas needs, begin with this.
+#: The name prefix of Celery's built-in tasks, which chords, groups and the like rely on.
 BUILT_IN = "celery."
 
 
@@ -58,7 +58,7 @@ def adopt(
 ) -> None:
     """Store the app's messages as jobs, for `runscheduler` to run.
 
-    `tasks` and `immediate` are globs over task names. Immediate tasks survive a caller's rollback.
+    `tasks` are globs of the task names to adopt. Those matching `immediate` survive a rollback.
     """
     if not isinstance(app, Celery):
         raise values.refuse("app", "a Celery app", app)
@@ -85,7 +85,7 @@ def _note_end(state: str, **job: Any) -> None:
 
 
 def _keep_beat_off(sender: Any, **signal: object) -> None:
-    """Keep a Celery beat that still runs from firing the entries that we have taken over."""
+    """If Celery beat is still running, stop it from firing the entries that we now fire."""
     if (adoption := adoptions.get(sender.app)) and adoption.beat:
         from . import beat
 
@@ -103,9 +103,9 @@ class _Library:
         return discovery.jobs(list(adoptions.values()), warnings)
 
     def worker_initializes(self, *, isolated: bool) -> None:
-        for app in list(adoptions)[-1:]:  # Use one app, since receivers expect each signal once.
+        for app in list(adoptions)[-1:]:  # Only the newest app, so that each signal is sent once.
             self._initialize(app, is_child=isolated)
-            adoptions[app].jobs.clear()  # A receiver may have changed the app's settings.
+            adoptions[app].jobs.clear()  # Rebuild the jobs, in case settings changed.
             conf.forget()
 
     def worker_starts(self) -> None:

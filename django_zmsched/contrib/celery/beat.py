@@ -18,7 +18,7 @@ CLEANUP = "celery.backend_cleanup"
 
 class BeatEntry(NamedTuple):
     task: str
-    #: The options of a stored schedule: `cron` or `every`, `payload`, and so on.
+    #: Our schedule options for the entry: `cron` or `every`, `payload`, and so on.
     options: dict[str, Any]
     #: The entry as it is written in `beat_schedule`.
     given: Mapping[str, Any]
@@ -27,7 +27,8 @@ class BeatEntry(NamedTuple):
 def entries(adoption: Adoption, warnings: list[str]) -> dict[str, BeatEntry]:
     app, found = adoption.app, {}
     given = dict(app.conf.beat_schedule or {})
-    if app.conf.result_expires and not app.backend.supports_autoexpire:  # Beat does this too.
+    # Add the daily task that deletes expired results, as Celery beat does.
+    if app.conf.result_expires and not app.backend.supports_autoexpire:
         daily = {"schedule": schedules.crontab(0, 4), "options": {"expires": 12 * 3600}}
         given.setdefault(CLEANUP, {"task": CLEANUP, **daily})
     for name, entry in given.items():
@@ -52,7 +53,7 @@ def _payload(app: Celery, entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown_name(name: str, entry: BeatEntry) -> str:
-    """Return a schedule's name. Celery puts arguments in an unnamed entry's, so hash that."""
+    """Return the schedule's name, hashing one that Celery made from the entry's arguments."""
     if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
         name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"
     return options.shortened(name.strip(), 200)
@@ -67,7 +68,7 @@ def timing_of(app: Celery, given: Any, *, relative: bool = False) -> dict[str, A
         every = given if isinstance(given, timedelta) else timedelta(seconds=given)
         return {"every": every}
     if type(given) is schedules.crontab:
-        # A `nowfun` is how people give one entry a zone of its own.
+        # Use the time zone of the entry's `nowfun`, if it has one, instead of the app's.
         return of_crontab(app, given, given.nowfun().tzinfo if given.nowfun else app.timezone)
     raise InvalidSchedule(f"{type(given).__name__} schedules are not supported")
 
@@ -76,7 +77,8 @@ def of_crontab(app: Celery, given: Any, zone: tzinfo | str | None) -> dict[str, 
     minute, hour = _field(given.minute, 0, 59), _field(given.hour, 0, 23)
     day, month = _field(given.day_of_month, 1, 31), _field(given.month_of_year, 1, 12)
     weekday = _field(given.day_of_week, 0, 6)
-    both = "+" * ("*" not in (day, weekday))  # Celery wants both day fields to match.
+    # Celery needs day of month and day of week to both match, which our cron writes as `+`.
+    both = "+" * ("*" not in (day, weekday))
     dialect.parse(expression := f"{minute} {hour} {day} {month} {both}{weekday}")
     timing = {"cron": expression, "time_zone": str(cron.zone(str(zone)))}
     if deadline := app.conf.beat_cron_starting_deadline:

@@ -27,8 +27,9 @@ from .tasks import CeleryAdapter
 
 class Move(NamedTuple):
     name: str
-    #: A row that has moved is now a `schedule` or a `job`, or a schedule in the code has `covered`
-    #: it or is `paused` for it. Any other row is `left`, `stuck`, or disabled and yet `firing`.
+    #: What became of the row. If moved: "schedule", "job", "covered" (the code declares it) or
+    #: "paused" (likewise, but disabled). If not: "left", "stuck" (error) or "firing" (disabled, yet
+    #: it fires).
     outcome: str
     text: str
 
@@ -51,7 +52,7 @@ def move_all(*, dry_run: bool) -> Iterator[Move]:
     rows = model.objects.using(db.alias())
     for pk, name in list(rows.order_by("name").values_list("pk", "name")):
         try:
-            # Lock the row, so that of two imports at once the second finds it disabled.
+            # Lock the row, so that a concurrent `import-beat` waits and then finds it disabled.
             with db.write():
                 [row] = rows.filter(pk=pk).select_for_update()
                 if name in in_code:  # Beat has copied this row from `beat_schedule`.
@@ -68,7 +69,7 @@ def move_all(*, dry_run: bool) -> Iterator[Move]:
 
 
 def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
-    """Leave the row's entry to the schedule that the code declares, paused if the row is off."""
+    """Let the schedule declared in code replace this row, and pause it if the row is disabled."""
     if disabled_rows.MARK in row.description:
         return Move(row.name, "left", "its schedule in the code has taken over")
     row.description = f"{row.description}\n{disabled_rows.MARK}".lstrip()
@@ -78,7 +79,7 @@ def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
     fired = db.rows(Run).filter(name=spec.name, outcome="enqueued", manual=False)
     is_on = db.rows(Schedule).filter(name=spec.name, paused=False).exists()
     if is_on and fired.filter(scheduled_for__gt=row.date_changed).exists():
-        # Release 1.1's import disabled rows without marking them, and this may be such a row.
+        # Release 1.1's `import-beat`, not a person, may have disabled the row, so do not pause.
         remedy = f"if that is wrong, run: manage.py zmsched pause {shlex.quote(spec.name)}"
         text = f"it is disabled, but its schedule has fired since; {remedy}"
         return Move(row.name, "firing", text)
@@ -155,7 +156,7 @@ class _Row:
         return beat.of_crontab(self._app, row.crontab.schedule, zone)
 
     def _first_instant(self, definition: schedulespec.Definition) -> datetime:
-        """Count on from the row's last run, so that no instant is skipped or repeated."""
+        """Return the first firing time, counted from the last run so none is lost or repeated."""
         row, timing = self._row, definition.timing("")
         start: datetime | None = row.start_time
         if start and start > self._now:

@@ -1,4 +1,4 @@
-"""Runs the app's own worker bootsteps, where they need no more of a worker than its timer."""
+"""Runs the app's custom Celery bootsteps, if the timer is the only worker part that they need."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -42,11 +42,11 @@ class Steps:
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        #: This keeps the steps alive, since signals hold a step's receivers only weakly.
+        #: Keep references to the steps, since signals hold a step's receivers only weakly.
         self._made: list[Any] = []
 
     def make(self) -> None:
-        """Construct each step. A child process does only this much, as if it had been forked."""
+        """Construct each step. Child processes do only this, since the parent starts the steps."""
         worker = self._worker
         wanted = filter(can_run, worker.app.steps["worker"])
         for step in dict.fromkeys(_after_what_they_require(wanted)):

@@ -10,7 +10,7 @@ from . import current, internals, messages, task_states
 
 
 def add(chord_id: str, result: Any) -> None:
-    """Add a member to a chord. Each adding task has its own row, so that writers never clash."""
+    """Add a member to a chord. Each calling task writes its own row, so writers never clash."""
     if (run := current.run.get()) is None:
         raise NotImplementedError("add_to_chord() works only in a task that is adopted")
     key = _key(run.task_id)
@@ -37,7 +37,7 @@ def last_task_id(app: Celery, found: Sequence[Any]) -> str | None:
 
 
 def root_of(task_id: str | None) -> str | None:
-    """Return a member's root, which the body would inherit if the last member sent it."""
+    """Return the `root_id` of a chord member's task, for the chord's callback to inherit."""
     if not (job := task_id and task_states.newest_job(task_id)):
         return None
     return messages.of_job(job).headers.get("root_id")

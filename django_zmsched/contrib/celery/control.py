@@ -1,4 +1,4 @@
-"""Answers `app.control` from the tables. Modules that need models wait until Django is set up."""
+"""Implements Celery's `app.control` on our tables. Models are imported late, after set-up."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from ...common.logs import logger
 from . import internals, takeover
 from .adoption import Adoption
 
-#: These commands reach only a broker's workers, and so have no effect on adopted tasks.
+#: These commands reach only real Celery workers, so we warn that adopted tasks are unaffected.
 _ABOUT_TASKS = ("rate_limit", "time_limit", "revoke_by_stamped_headers")
 
 
@@ -31,7 +31,7 @@ class JobControl(Control):  # type: ignore[misc]
         *others: Any,
         **options: Any,
     ) -> Any:
-        """Answer for the replicas, and ask the broker's workers too if there still are any."""
+        """Answer a control command for our replicas, and pass it on to any real Celery workers."""
         takeover.set_django_up()
         from . import inspecting
 
@@ -70,7 +70,6 @@ class JobControl(Control):  # type: ignore[misc]
     discard_all = purge
 
     def purge_queue(self, queue: str) -> int:
-        """Empty one queue, as the `celery purge` command does for each in turn."""
         on_broker = internals.purge_on_broker(self.app, queue) if self._adoption.has_broker else 0
         return on_broker + self._cancel_waiting(queue)
 

@@ -1,4 +1,4 @@
-"""Tracks the task that runs in this context, and lets async callers reach the database."""
+"""Tracks the Celery task that is running, and lets async callers reach the database."""
 
 import asyncio
 import contextvars
@@ -24,11 +24,11 @@ class TaskRun:
     task_id: str
     #: Celery's count of retries, or -1 until the job has a message.
     retries: int = -1
-    #: A message that the task sent to itself, its first or a retry. It makes no new job.
+    #: The task's message to itself, to start or retry. It is run by this job, not a new one.
     held: TaskMessage | None = None
-    #: The last state that the task has given the backend.
+    #: The latest state, such as STARTED, that the task reported to the result backend.
     meta: dict[str, Any] | None = None
-    #: In the job that waits for a chord, this is the member that the body gets as its parent.
+    #: In the job that waits for a chord: the id of the member to name as the callback's parent.
     stands_for: str | None = None
 
 
@@ -40,7 +40,7 @@ def run_of(task_id: str) -> TaskRun | None:
 
 
 def outside_event_loop(function: Callable[P, T]) -> Callable[P, T]:
-    """Run a function in another thread if an event loop runs here, where Django refuses queries."""
+    """Run the function in another thread when called from async code, where Django bans queries."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

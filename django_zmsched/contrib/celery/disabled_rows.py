@@ -1,6 +1,6 @@
-"""Reads which of the code's beat entries somebody has turned off in django-celery-beat.
+"""Finds which `beat_schedule` entries somebody has disabled in django-celery-beat.
 
-Beat copies each entry into a row, and of that row it keeps only `enabled` through a restart.
+That app copies each entry into a row, and a restart overwrites all of the row except `enabled`.
 """
 
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from django.apps import apps
 from django.db import connections, router
 
-#: `import-beat` adds this to the description of an entry's row, whose `enabled` is then ignored.
+#: `zmsched import-beat` adds this to a row's description. We then ignore the row's `enabled` flag.
 MARK = "django-zmsched fires this entry now."
 
 

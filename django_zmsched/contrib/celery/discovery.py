@@ -20,8 +20,8 @@ from . import beat, bootsteps, endings, internals, settings
 from .adoption import BUILT_IN, Adoption
 from .tasks import CeleryJob, job_of
 
-#: Only Celery's own worker sends these signals. `setup_logging` needs no warning, since it is
-#: mostly used to keep Celery from changing the logging, and we change none.
+#: We never send these Celery signals, so we warn if they have receivers. `setup_logging` is left
+#: out: it is mostly used to stop Celery from changing the logging, which we never change.
 NEVER_SENT = (
     *("after_setup_logger", "after_setup_task_logger"),
     *("heartbeat_sent", "worker_before_create_process"),
@@ -32,7 +32,7 @@ NEVER_SENT = (
 def import_what_checks_do() -> list[str]:
     """Run Django's checks, as Celery's worker does, and return a warning for each that raised.
 
-    They import the URLconf, the template tags and more, and with those their tasks and receivers.
+    The point is their side effect: they import the URLconf and other modules that may define tasks.
     """
     warnings = []
     for check in () if os.environ.get("CELERY_SKIP_CHECKS") else checks.get_checks():
@@ -48,7 +48,7 @@ def import_what_checks_do() -> list[str]:
 
 
 def jobs(adoptions: Sequence[Adoption], warnings: list[str]) -> list[DeclaredJob]:
-    """Declare a job for each task, with its schedules. The app adopted last runs a shared task."""
+    """Make a job for each task, with its schedules. If apps share a task, the last adopted wins."""
     found: dict[str, CeleryJob] = {}
     entries: dict[str, beat.BeatEntry] = {}
     for adoption in adoptions:

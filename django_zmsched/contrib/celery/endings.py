@@ -1,4 +1,4 @@
-"""Tells Celery of a cancel, an expiry or a crash, which its tracer cannot see."""
+"""Tells Celery when a job is cancelled, expires or crashes, which happens outside its task code."""
 
 import signal
 from typing import Any
@@ -19,10 +19,10 @@ from . import failures, internals, messages, pools, task_states
 from .adoption import Adoption, adoptions
 from .worker_signals import HOSTNAME
 
-#: A job ends for these reasons when its task raises, which Celery's tracer has already seen.
+#: With these reasons the task itself raised, so Celery already knows and need not be told.
 _SEEN = ("gave-up", "rejected")
 REPORT = "django_zmsched.report_celery_end"
-#: This priority is above any of Celery's, so that a report does not wait behind a backlog.
+#: The priority of the job that tells Celery. It is above all of Celery's, so it skips any backlog.
 _FIRST = 1000
 
 
@@ -32,14 +32,14 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
         return
     if (task := _task(name)) is None and name in registry.project().jobs:
         return
-    if state == "dead":  # Forget any revocation, so that a replay starts afresh.
+    if state == "dead":  # Forget any `revoke()`, so that the job can run if it is replayed.
         task_states.delete(failures.revocation_key(job_id))
     if reason in _SEEN:
         return
     job = db.rows(Job).get(pk=job_id)
     if task is None and f'"{messages.SENT}"' not in job.payload_json:
         return
-    # Hooks and errbacks need the task's surroundings, such as its tenant.
+    # If middleware must restore context for the hooks, such as a tenant, report from a new job.
     needs_surroundings = job.metadata and middleware.hooks()[1]
     if task is None or needs_surroundings or messages.PACKED in job.options.others:
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")
@@ -77,7 +77,7 @@ def _report(job_id: str) -> None:
 def _task(name: str) -> Any:
     takers = [each for each in adoptions.values() if each.takes(name)]
     if takers and not any(name in each.app.tasks for each in takers):
-        registry.project()  # A web process has not imported the tasks that it never sends.
+        registry.project()  # Import all tasks, since a web process may not have this one yet.
     return next((each.app.tasks[name] for each in takers[::-1] if name in each.app.tasks), None)
 
 

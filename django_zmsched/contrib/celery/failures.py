@@ -14,18 +14,18 @@ from .worker_signals import HOSTNAME
 
 
 def records_start(name: str) -> bool:
-    """Whether jobs of this name record that their handler was called, and not only their claim."""
+    """Whether jobs of this name store that their handler has started (those with `rerun=False`)."""
     spec = registry.project().jobs.get(name)
     return spec is not None and not spec.rerun
 
 
 def may_have_begun(job: Job) -> bool:
-    """Whether the handler may have been called, for a job that is claimed or was when it ended."""
+    """Whether the handler may have started, given a job that a replica has, or had at its end."""
     return job.crashes >= lifecycle.MAY_HAVE_RUN or not records_start(job.name)
 
 
 def revocation_key(job_id: object) -> str:
-    """Return the key of the `TaskState` that marks a claimed job as revoked without `terminate`."""
+    """Return the `TaskState` key that records `revoke()` without `terminate` on a claimed job."""
     return f"revoked:{job_id}"
 
 

@@ -1,4 +1,4 @@
-"""Sends the task of a job that has no message yet, as its caller or as beat would have."""
+"""Makes the Celery message for a job that has none, because a schedule or `enqueue()` made it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,9 +18,9 @@ from . import internals, messages
 def send(
     app: Celery, ctx: JobContext, payload: Mapping[str, Any], entry: Mapping[str, Any] | None
 ) -> None:
-    """Send the task through `apply_async`, which base classes and publish signals expect to see.
+    """Send the task through `apply_async`, so that overrides of it and publish signals still run.
 
-    `entry` is the one in `beat_schedule` that has fired the job, if any.
+    `entry` is the entry of `beat_schedule` that fired the job, if any.
     """
     args, kwargs = messages.arguments(payload)
     given = {**payload.get(messages.OPTIONS, {}), "task_id": str(ctx.job_id)}
@@ -44,7 +44,7 @@ def _entry_of_row(app: Celery, ctx: JobContext, given: Mapping[str, Any]) -> dic
     row = db.rows(Schedule).filter(name=definitions.stored_name(ctx.name, name)).first()
     schedule = schedules.schedule(row.every, app=app) if row and row.every else None
     if row and row.cron:
-        # Somebody may have changed the cron expression to one that Celery cannot read.
+        # If the cron expression was edited into one Celery cannot parse, leave `schedule` unset.
         with suppress(ValueError, schedules.ParseException):
             minute, hour, day, month, weekday = row.cron.lower().replace("+", "").split()
             schedule = schedules.crontab(minute, hour, weekday, day, month, app=app)

@@ -16,7 +16,8 @@ from .adoption import Adoption
 from .messages import TaskMessage
 from .options import UNLOCK
 
-#: These packages take a lock in `apply_async` that only the task's run releases.
+#: These packages take a lock in `apply_async` that only the task's run releases. Their tasks must
+#: therefore survive a rollback, or the lock would stay held.
 _LOCKING = ("celery_once", "celery_singleton")
 
 
@@ -34,7 +35,7 @@ def applies(adoption: Adoption, message: TaskMessage) -> bool:
 
 
 def _bodies(message: TaskMessage) -> Iterator[str]:
-    """Yield the task names of the chord bodies that could not run without this message."""
+    """Yield the task names of the chord callbacks that wait for this message's task."""
     last_of_chain = (message.canvas.get("chain") or [{}])[0]
     body = message.canvas.get("chord") or last_of_chain.get("options", {}).get("chord")
     body = message.args[1] if message.headers["task"] == UNLOCK else body
@@ -45,7 +46,8 @@ def _bodies(message: TaskMessage) -> Iterator[str]:
 
 def store(prepared: Prepared, insert: Callable[[], object]) -> None:
     callers = db.connection()
-    # Another connection would wait for the caller's lock on SQLite, and would outlive a test.
+    # A second connection would block on SQLite, and its write would outlive a TestCase. There,
+    # insert in the caller's transaction, and insert again afterwards if that rolled back.
     if db.vendor().has_one_writer or compat.testcase_blocks(callers):
         compat.after_transaction(callers, partial(_store_if_missing, prepared, insert))
         with suppress(Error), db.savepoint_if_needed():  # The transaction may have failed already.

@@ -16,15 +16,15 @@ from . import current, endings, failures, messages, options, task_states
 from .adoption import BUILT_IN, Adoption
 from .worker_signals import NODE
 
-#: This is the node's name in a reply that no replica had a part in.
+#: The worker name in a reply that comes from the database alone, not on behalf of a replica.
 TABLES = "zmsched"
-#: `reserved` lists at most this many waiting jobs, as a worker reserves only a queue's head.
+#: `inspect().reserved()` lists at most this many waiting jobs, since the queue may be huge.
 MOST_RESERVED = 1000
 
 
 def _tasks(adoption: Adoption) -> Q:
-    """Match the app's jobs: a schedule's by name, and any that holds a message."""
-    registry.project()  # A web process has not imported the tasks that it never sends.
+    """Match the app's jobs: those named after its tasks, and any holding a Celery message."""
+    registry.project()  # Import all tasks, since a web process may not have them yet.
     names = [*filter(adoption.takes, adoption.app.tasks)]
     return Q(name__in=names) | Q(payload_json__contains=f'"{messages.SENT}": {{"headers"')
 
@@ -48,7 +48,7 @@ def _is_active(job: Job) -> bool:
 
 
 class _Node:
-    """Answers for the replicas of one host, as the one node that Celery would have there."""
+    """Answers `inspect` for all replicas on one host, as if they were one Celery worker."""
 
     def __init__(
         self, adoption: Adoption, name: str, own: Sequence[Replica], earlier: Sequence[Replica]
@@ -56,7 +56,7 @@ class _Node:
         self._app, self._replicas, self.name = adoption.app, own, name
         jobs = db.rows(Job).filter(_tasks(adoption)).defer("history_json")
         self._claimed = jobs.filter(state="running", replica__in=[each.name for each in own])
-        # No replica holds a waiting job. It is listed once, by the oldest node that could run it.
+        # Waiting jobs belong to no host. To list each once, give it to the first that could run it.
         self._waiting = jobs.filter(_served(own), state="pending").exclude(_served(earlier))
 
     def ping(self, **ignored: Any) -> Any:
@@ -158,7 +158,7 @@ def replies(
 
 @current.outside_event_loop
 def purge(adoption: Adoption, queue: str) -> int:
-    """Cancel the tasks that wait in a queue. As on a broker, a live worker keeps the dated ones."""
+    """Cancel a queue's waiting tasks. As in Celery, future ones stay if a worker serves them."""
     which = _tasks(adoption) & Q(state="pending", queue=options.our_queue(adoption.app, queue))
     which &= ~(_served(_workers(adoption)) & Q(next_attempt_at__gt=db.now()))
     return sum(operations.in_batches(operations.cancel, which))

@@ -1,4 +1,4 @@
-"""Holds every use of a name that Celery does not document. A test pins each."""
+"""Holds every use of Celery's undocumented names. Each has a test, to catch upgrades."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -22,14 +22,14 @@ from celery.worker.request import Request
 
 #: The route that the app's router last chose in this context.
 _route: ContextVar[Mapping[str, Any]] = ContextVar("zmsched_route", default=MappingProxyType({}))
-#: Whether `get()` would block a worker. None outside our jobs, where Celery's own global holds.
+#: Whether a result's `get()` is forbidden here. None outside our jobs: Celery's own flag decides.
 _join_blocks: ContextVar[bool | None] = ContextVar("zmsched_join_blocks", default=None)
 
 
 def wrap_sender(app: Celery, wrapper: Callable[..., Any]) -> None:
     """Pass each routed message to `wrapper(send, producer, name, message, **options)`."""
     amqp = app.amqp
-    # Celery's own sender is made at the first message, since making it reads the settings.
+    # Create Celery's own sender lazily, since that reads settings which may not be loaded yet.
     sender = cache(amqp._create_task_sender)
     amqp.send_task_message = lambda *args, **options: wrapper(sender(), *args, **options)
 
@@ -54,7 +54,7 @@ def note_routes(app: Celery) -> None:
 
 
 def real_route(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Undo the detour through RabbitMQ's delay exchanges that a date takes with quorum queues."""
+    """Return the task's real route, if Celery diverted it to a RabbitMQ delay exchange."""
     exchange = getattr(options.get("exchange"), "name", "")
     return _route.get() if exchange.startswith("celery_delayed_") else options
 
@@ -64,12 +64,11 @@ def default_settings() -> Mapping[str, Any]:
 
 
 def purged_queues(app: Celery) -> list[str]:
-    """Return the queues that Celery's own `control.purge()` would empty."""
     return list(app.amqp.queues.consume_from)
 
 
 def wrap_purge_command(app: Celery, purge: Callable[[str], int]) -> None:
-    """Send the `celery purge` command to `purge`. It bypasses `app.control` for a raw channel."""
+    """Make the `celery purge` command call `purge`, by faking the broker channel that it opens."""
     connect = app.connection_for_write
 
     def connection(*args: Any, **options: Any) -> Any:
@@ -106,9 +105,9 @@ def is_heard(signal: Any) -> bool:
 
 
 def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
-    """List a signal's receivers.
+    """List the receivers of a Celery signal.
 
-    Celery's own for Django are left out: they would run the checks and close our connections.
+    Celery's Django fixups are left out, since they would run the checks and close our connections.
     """
     return [
         each
@@ -119,18 +118,19 @@ def receivers(signal: Any, sender: object) -> list[Callable[..., Any]]:
 
 def run(app: Celery, task: Any, request: dict[str, Any], args: Any, kwargs: Any) -> tuple[str, Any]:
     """Run a task as a worker does, and return its state with its result or its exception."""
-    trace._install_stack_protection()  # It keeps a custom `__call__` from hiding the request.
-    # Build the tracer each time: Sentry replaces `build_tracer`, and tests mock a task's `run`.
+    # Without this Celery patch, a task with a custom `__call__` would lose its `self.request`.
+    trace._install_stack_protection()
+    # Do not cache Celery's task runner: Sentry patches `build_tracer`, and tests mock `task.run`.
     tracer = trace.build_tracer(task.name, task, app=app, hostname=request["hostname"])
     try:
         value, ending, *_ = tracer(request["id"], args, kwargs, request)
-    except Reject as rejection:  # A hook such as `on_success` has raised it.
+    except Reject as rejection:  # Raised by a hook such as `on_success`, outside the task.
         return "REJECTED", rejection
     return (ending.state, ending.retval) if ending else ("SUCCESS", value)
 
 
 def forbid_waiting(forbidden: bool) -> None:
-    """Have `get()` raise in this context alone. Celery's own switch is for the whole process."""
+    """Set whether a result's `get()` raises, for this context only. Celery's flag is global."""
     _make_switch_local()
     _join_blocks.set(forbidden)
 
@@ -149,7 +149,7 @@ def _make_switch_local() -> None:
 
 
 def ignores_result(task: Any, request: Any) -> bool:
-    """Whether the tracer drops the result. In older Celery, a message cannot overrule the task."""
+    """Whether Celery discards the result. Older versions let no message override the task's say."""
     if decide := getattr(trace, "get_actual_ignore_result", None):
         return bool(decide(task, request))
     return bool(task.ignore_result or request.ignore_result)
@@ -160,7 +160,7 @@ def stores_errors(task: Any, request: Any) -> bool:
 
 
 def info_of(error: BaseException) -> Any:
-    """Return the `einfo` that hooks and receivers get with an error."""
+    """Return the `ExceptionInfo` that Celery passes to hooks and receivers as `einfo`."""
     try:
         raise error
     except BaseException:
@@ -168,13 +168,12 @@ def info_of(error: BaseException) -> Any:
 
 
 def instant(given: datetime | str) -> datetime:
-    """Read an `eta` or an `expires` as a worker does, which takes a naive one for UTC."""
+    """Parse an `eta` or `expires` value as a Celery worker does, taking a naive time as UTC."""
     aware: datetime = maybe_make_aware(maybe_iso8601(given))
     return aware
 
 
 def context(request: dict[str, Any]) -> Any:
-    """Wrap a request in the `Context` that backends and signal receivers expect."""
     return Context(request)
 
 
@@ -191,7 +190,6 @@ def received(task: Any, request: dict[str, Any], canvas: dict[str, Any]) -> Any:
 
 
 def result_of(app: Celery, stored: Any) -> Any:
-    """Rebuild a result from what its `as_tuple()` returned."""
     return result_from_tuple(stored, app)
 
 
@@ -213,12 +211,12 @@ def without_event(message: Any) -> Any:
 
 
 def describes_failure(record: Any) -> bool:
-    """Whether a log record is the tracer's line about a task's exception."""
+    """Whether this log record is the line that Celery writes when a task raises."""
     return "description" in getattr(record, "data", ())
 
 
 def apply_in_beat(app: Celery, **entry: Any) -> None:
-    """Send an entry through beat's scheduler, which Sentry patches. Unlike beat, raise errors."""
+    """Send an entry through beat's scheduler, so that Sentry sees it, and raise any error."""
     from celery import beat
 
     errors: list[BaseException] = []
@@ -249,5 +247,4 @@ def skip_in_beat(service: Any, is_ours: Callable[[str], bool]) -> None:
 
 
 def result_meta(backend: Any, result: Any, state: str, traceback: Any, request: Any) -> Any:
-    """Return what Celery's own backends would store about a task's state."""
     return backend._get_result_meta(result, state, traceback, request)

@@ -19,14 +19,14 @@ from . import internals, packing
 
 celery_json: Any = import_module("kombu.utils.json")  # The module has no type annotations.
 
-#: A payload holds a task's keyword arguments, and under these keys its positional arguments, the
-#: rest of its message, and the options for `apply_async`. The keys are a stored format.
+#: A payload is a dict of the task's keyword arguments. These extra keys hold its positional ones,
+#: the rest of its message, and `apply_async` options. They are stored, so never change them.
 ARGS, SENT, OPTIONS = "*", "$celery", "$options"
-#: This key marks a payload whose arguments JSON cannot hold. They are read from the beat entry.
+#: This key marks a payload whose arguments do not fit JSON, and are read from `beat_schedule`.
 ENTRY = "$entry"
 RESERVED = frozenset({ARGS, SENT, OPTIONS, ENTRY})
-#: This stored option marks a job whose message has a `body`. Somebody who can only write a payload,
-#: in the admin or by `enqueue()`, cannot set it, and so cannot have a worker unpickle anything.
+#: This job option allows a non-JSON message to be decoded. It is kept outside the payload, so that
+#: someone who can only write payloads (admin, `enqueue()`) cannot make a worker unpickle data.
 PACKED = "packed"
 
 
@@ -37,7 +37,7 @@ class TaskMessage:
     headers: dict[str, Any]
     #: What canvas adds: callbacks, errbacks, the rest of a chain, a chord's body.
     canvas: dict[str, Any]
-    #: The queue and the priority are in Celery's terms, not ours.
+    #: The queue and the priority are as Celery gave them, before conversion to ours.
     queue: str
     priority: int | None
     #: The AMQP properties, such as `app_id`, that the sender gave.
@@ -47,7 +47,7 @@ class TaskMessage:
 
     @classmethod
     def of(cls, payload: Mapping[str, Any]) -> "TaskMessage":
-        """Read a payload. With a `body`, the arguments and canvas stay empty until `unpack`."""
+        """Build a message from a payload. If it is not JSON, call `unpack` to get its arguments."""
         return cls(*arguments(payload), **payload[SENT])
 
     def unpack(self, app: Celery, job_options: StoredOptions) -> None:
@@ -64,7 +64,7 @@ class TaskMessage:
         return internals.instant(text) if (text := self.headers.get(header)) else None
 
     def payload_json(self) -> str:
-        """Encode the message in Celery's JSON, so that a task gets the types a broker gave it."""
+        """Encode with Celery's JSON, so that the task gets the same types as through a broker."""
         sent = {each: getattr(self, each) for each in ("headers", "canvas", "queue", "priority")}
         if self.properties:
             sent["properties"] = self.properties
@@ -80,7 +80,7 @@ class TaskMessage:
         return text
 
     def request(self, hostname: str, *, redelivered: bool = False) -> dict[str, Any]:
-        """Build the request as a worker does. Its `delivery_info` keeps a retry in its queue."""
+        """Build the task's `self.request`. Celery reads `delivery_info` to route a retry."""
         delivery = {"exchange": "", "routing_key": self.queue, "priority": self.priority}
         return {
             **self.headers,
@@ -100,7 +100,7 @@ def of_job(job: Job) -> TaskMessage:
 
 
 def stand_in(job: Job, payload: Mapping[str, Any]) -> TaskMessage:
-    """Return enough of a message to tell Celery of a job that has none."""
+    """Build a minimal message for a job that has none, so that Celery can be told about it."""
     errbacks = payload.get(OPTIONS, {}).get("link_error")
     canvas = {"errbacks": [errbacks] if isinstance(errbacks, dict) else errbacks}
     return TaskMessage(*arguments(payload), {"task": job.name, "id": str(job.id)}, canvas, "", None)
@@ -122,7 +122,7 @@ def decode(payload_json: str) -> Any:
         with suppress(TypeError):
             if SENT in (payload := loads(payload_json)):
                 return payload
-        # The payload has no message, so a person or `enqueue()` wrote it, in our own JSON.
+        # No Celery message is in it, so a person or `enqueue()` wrote it. Decode it as our JSON.
         return revived(payloads.decode(payload_json))
     except Exception as error:
         raise InvalidPayload(f"the JSON cannot be read ({type(error).__name__})") from None

@@ -22,7 +22,7 @@ def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
     """Return a task's job options. All are spelled out, so that JOB_DEFAULTS cannot change them."""
     options = {"name": name, "attempts": 1, "retry_on": (), "atomic": False, "timeout": None}
     options |= {"queue": "default", "priority": 0, "rerun": False, "dedupe_for": 0}
-    if task is None:  # The job only hands a schedule's message to the broker.
+    if task is None:  # The task is not adopted. Its job only sends it to the broker on schedule.
         return options
     options |= {
         "queue": our_queue(app, routed(app, task, {}) or app.conf.task_default_queue),
@@ -31,7 +31,7 @@ def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
         "throws": tuple(task.throws or ()),
         "limit": limit_of(app, task),
     }
-    if name == UNLOCK:  # A crash must neither lose a chord's body nor send it twice.
+    if name == UNLOCK:  # This task sends a chord's callback, which a crash must not lose or repeat.
         return options | {"atomic": True, "rerun": True, "attempts": 10, "isolated": False}
     return options | of_time_limits(*time_limits(app, task))
 
@@ -50,7 +50,7 @@ def time_limits(app: Celery, task: Any, given: Any = None) -> tuple[float | None
 
 
 def of_time_limits(hard: float | None, soft: float | None) -> dict[str, Any]:
-    """Return job options for time limits. A task may survive the soft one, so it is no timeout."""
+    """Convert Celery's time limits to job options. Only the hard limit becomes a timeout."""
     if hard:
         return {"isolated": True, "timeout": float(hard), "kill_after": 0}
     return {"isolated": True} if soft else {}
@@ -63,18 +63,18 @@ def routed(
         each: options.get(each) or getattr(task, each, None)
         for each in ("queue", "exchange", "routing_key")
     }
-    with suppress(Exception):  # A router may need arguments. A real message will have them.
+    with suppress(Exception):  # A custom router may fail without the real arguments.
         route = app.amqp.router.route(given, task.name, args, kwargs or {}, task)
         return destination(app, route)
     return None
 
 
 def destination(app: Celery, route: Mapping[str, Any]) -> str:
-    """Return the queue that a broker would choose. An exchange and a key can overrule `queue`."""
+    """Return the queue that a broker would choose. Exchange and routing key can beat `queue`."""
     given = route.get("queue") or app.conf.task_default_queue
     usual, routing_key = str(getattr(given, "name", given)), route.get("routing_key")
     exchange = route.get("exchange") or getattr(given, "exchange", None)
-    # Celery ignores a key that comes without an exchange, if the queue's own is direct.
+    # Celery ignores a routing key given without an exchange, if the queue's exchange is direct.
     ignores_key = not route.get("exchange") and getattr(exchange, "type", "direct") == "direct"
     if not routing_key or ignores_key:
         return usual
@@ -97,7 +97,7 @@ def _binds(binding: Any, key: str) -> bool:
 
 
 def queue_of(app: Celery, name: str, task: Any, queue: str) -> str:
-    """Choose a job's queue. ROUTES overrules a task's usual queue, but not one the caller names."""
+    """Choose the job's queue. Our ROUTES setting wins, unless the caller chose another queue."""
     ours = conf.route(name)
     if ours and queue == (routed(app, task, {}) or app.conf.task_default_queue):
         return ours

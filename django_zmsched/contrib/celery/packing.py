@@ -6,7 +6,7 @@ from typing import Any
 
 from kombu import serialization
 
-#: A stored format: `content_type`, `content_encoding`, and the `data` in base64.
+#: Has the keys `content_type`, `content_encoding` and `data` (base64). It is stored: keep them.
 Packed = dict[str, str]
 
 

@@ -8,12 +8,12 @@ from celery import Celery
 from ...declare.adapters import WorkerPool
 from . import options
 
-#: A pool's name, or the module of its class, begins with one of these words.
+#: The kinds of Celery worker pool. We recognise one by the start of its name or module name.
 _KINDS = ("prefork", "processes", "solo", "thread", "gevent", "eventlet")
 
 
 def kind(app: Celery) -> str | None:
-    """Return one of `_KINDS`, or None for a pool of the project's own."""
+    """Return the kind of worker pool that the app is set to use, or None for a custom one."""
     pool = app.conf.worker_pool or "prefork"
     path = (pool if isinstance(pool, str) else pool.__module__).strip().lower()
     name = path.removeprefix("celery.concurrency.")
@@ -29,7 +29,7 @@ def may_wait_for_results(app: Celery) -> bool:
 
 
 def count(value: Any) -> int | None:
-    """Read a number as Celery does, which also takes the text of an environment variable."""
+    """Read a positive int from a setting, which may be a string. Return None if there is none."""
     try:
         return max(int(value), 0) or None
     except (TypeError, ValueError):
@@ -50,5 +50,5 @@ def of_app(app: Celery) -> WorkerPool:
 
 
 def isolation(app: Celery) -> dict[str, bool]:
-    """Isolate the jobs if Celery would use processes. With threads, our own settings decide."""
+    """Return `isolated=True` if Celery would use processes. Otherwise our own settings decide."""
     return {"isolated": True} if uses_processes(app) else {}

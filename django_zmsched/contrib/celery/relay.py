@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 TASK = "django_zmsched.run"
 _PATIENCE = 10
-#: The app may override these. Without them, a client waits for a silent broker for ever.
+#: Default broker options, which the app may override. Without them a dead broker hangs us for ever.
 _TRANSPORT_OPTIONS = {
     "max_retries": 0,
     "confirm_publish": True,
@@ -31,7 +31,7 @@ def register(app: Celery) -> None:
     """Let this app's workers run relayed jobs, and `CeleryTransport` publish to its broker."""
     global _app
     _app = app
-    # Acknowledge early: our table knows what is unfinished, and needs no redelivery.
+    # Acknowledge on receipt: our table tracks unfinished jobs, so the broker need not redeliver.
     app.task(name=TASK, shared=False, ignore_result=True, acks_late=False)(_run)
     signals.worker_process_shutdown.connect(_leave)
     signals.worker_shutdown.connect(_leave)
@@ -49,7 +49,7 @@ def _leave(**signal: object) -> None:
 
 
 class CeleryTransport:
-    """Publishes to the Celery queue of the same name, and "default" to Celery's default queue."""
+    """Publishes a job to the Celery queue named like its own. "default" means Celery's default."""
 
     def __init__(self) -> None:
         if _app is None:

@@ -28,7 +28,7 @@ from . import (
 from .adoption import Adoption
 from .run_states import PENDING, VALUES, WRITTEN
 
-#: Maps a job's state to the Celery states, written by its run, that are still true in it.
+#: Maps a job's state to the stored Celery states that agree with it. Any other one is out of date.
 _STILL_TRUE = {
     "done": {states.SUCCESS},
     "dead": {states.FAILURE},
@@ -58,7 +58,8 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         run, chord = current.run_of(task_id), getattr(request, "chord", None) and request.group
         is_plain = not (chord or self._in_full or getattr(request, "children", True))
         if run and is_plain and state == states.SUCCESS and result is None:
-            run.meta = {"status": state, "result": None}  # The job's row will say the rest.
+            # The task returned None, so nothing needs storing beyond the job's own row.
+            run.meta = {"status": state, "result": None}
             return result
         meta = internals.result_meta(self, result, state, traceback, request)
         if state not in states.READY_STATES and state != states.RETRY:
@@ -70,7 +71,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return result
 
     def _stays_on_broker(self, request: Any) -> bool:
-        """Whether the task is not adopted, and so goes on keeping no results, as before."""
+        """Whether the task is not adopted. It had no result backend before, so store nothing."""
         name = getattr(request, "task", None)
         return bool(name and self.adoption and not self.adoption.takes(name))
 
@@ -96,12 +97,13 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return key in VALUES and self.serializer != "json" and packing.is_packed(value)
 
     def is_cached(self, task_id: str) -> bool:
-        """Claim only the last failed task. Celery asks so that a chord's error can name it."""
+        """True only for the failed task read last, so that Celery names it in a chord's error."""
         return task_id == self._last_failed
 
     @current.outside_event_loop
     def _read(self, task_id: str) -> dict[str, Any]:
-        # Read the job first: a task's state is written before its job ends, so none is missed.
+        # Read the job before the task's state. They are written in the opposite order, so a
+        # finished job is never seen without its state.
         job, kept = task_states.newest_job(task_id), task_states.read(task_id)
         said = _if_still_true(kept, job) if kept else None
         if job is None:
@@ -131,7 +133,8 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         chords.add(chord_id, result)
 
     def on_chord_part_return(self, request: Any, *ending: Any, **more: Any) -> None:
-        with suppress(Error):  # The chord's job also polls, so a lost wake-up only delays it.
+        # Wake the job that waits for the chord. It also polls, so a failure here only delays it.
+        with suppress(Error):
             task_states.wake(str(request.group))
 
     def _forget(self, task_id: str) -> None:
@@ -157,7 +160,7 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
     meta: dict[str, Any] = messages.loads(kept.text)
     if job is None:
         return meta
-    if kept.job_id != job.id:  # The task id has been sent again, as a newer job.
+    if kept.job_id != job.id:  # The state is an older job's, whose task id has been reused.
         return None
     holds = kept.stands or job.state == "running" or meta["status"] in _STILL_TRUE[job.state]
     return meta if holds or (WRITTEN in meta and not job.finished) else None
@@ -165,10 +168,10 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
 
 @current.outside_event_loop
 def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
-    """Store a task's state on behalf of anybody but its own run, which uses `run_states.keep`."""
+    """Store a task's state from outside the task. The task itself uses `run_states.keep`."""
     job = task_states.newest_job(task_id := str(task_id))
-    # The state stands for good only if no later run can outdate it: the job is missing or done, or
-    # it still runs but a canvas that replaced it has ended. A dead job may be replayed.
+    # `stands` makes the state final. That is safe if the job is missing or done, or is running but
+    # the tasks it was replaced with have ended. A dead job may be replayed, so it is not final.
     ended = meta.get("status") in states.READY_STATES
     stands = job is None or job.state == "done" or (ended and job.state == "running")
     task_states.write(

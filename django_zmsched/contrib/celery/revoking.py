@@ -12,12 +12,12 @@ from ...runtime.worker.backlog import OVERDUE
 from ...store.jobs import lifecycle, operations
 from . import current, failures, messages, results, task_states
 
-#: A gap of more seconds than this between two starts means that claimed jobs have had to wait.
+#: If task starts are more than this many seconds apart, jobs claimed in advance may have waited.
 _PAUSE = 0.05
 
 
 class _Pace:
-    """Tells whether tasks follow one another so fast that none has waited since it was claimed."""
+    """Tracks whether tasks start so fast that checking each for a late `revoke()` is needless."""
 
     def __init__(self) -> None:
         self._last_start = self._last_pause = -math.inf
@@ -28,7 +28,7 @@ class _Pace:
         if now - self._last_start > _PAUSE:
             self._last_pause = now
         self._last_start = now
-        return now - self._last_pause < OVERDUE  # A job that waits longer is handed back.
+        return now - self._last_pause < OVERDUE  # Claimed jobs wait at most OVERDUE seconds.
 
 
 _pace = _Pace()
@@ -47,7 +47,7 @@ def revoke(app: Celery, task_id: str, *, terminate: bool) -> bool:
     if (job := task_states.newest_job(task_id)) and not job.finished:
         task_states.write(failures.revocation_key(job.id), "{}", job.id, stands=True)
     elif not (job or cancelled or task_states.read(task_id)):
-        # A later part of a canvas has its id, and can be revoked, long before it is sent.
+        # It may be a later task of a chain, not yet sent. Record the revocation for when it is.
         error = app.backend.prepare_exception(TaskRevokedError("revoked"), "json")
         results.write(task_id, {"status": states.REVOKED, "result": error})
     return bool(job or cancelled)
@@ -61,8 +61,8 @@ def was_revoked_unsent(task_id: str) -> bool:
 def cancel_if_revoked(ctx: JobContext) -> bool:
     """Cancel a job that is about to run, if it was revoked while a replica had it."""
     execution, may_have_waited = execution_of(ctx), _pace.note_start()
-    # In a first claim, only a job that has waited and does not record its start needs the query.
-    # `revoke` has cancelled a job that does record it.
+    # Skip the query on a job's first claim, unless it has waited and may be rerun (`acks_late`).
+    # Jobs that may not be rerun store when they start, so `revoke` could cancel them directly.
     if execution.claim.token == 1 and not (may_have_waited and execution.rerun):
         return False
     if not task_states.read(failures.revocation_key(ctx.job_id)):

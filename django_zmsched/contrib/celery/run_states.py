@@ -1,7 +1,7 @@
 """Stores the states that a running task reports, for an app that has no result backend.
 
-A plain success is the job's result, and an interim state, such as STARTED, is its progress: neither
-costs a statement. Whatever else Celery wants to keep is a `TaskState`.
+A plain success is stored as the job's result, and an interim state such as STARTED as its progress,
+so neither costs an extra query. Every other state is written to the `TaskState` table.
 """
 
 import logging
@@ -20,17 +20,17 @@ from .adoption import Adoption
 from .current import TaskRun
 
 PENDING = {"status": states.PENDING, "result": None}
-#: An interim state has its time under this key, to choose between the task's and a caller's.
+#: The key for when a state such as STARTED was written, so that the newer of two states can win.
 WRITTEN = "written_at"
-#: The parts of a state that hold users' values, and so are in the app's `result_serializer`.
+#: The keys of a task's state that hold user values, which the app's `result_serializer` encodes.
 VALUES = ("result", "args", "kwargs")
 
 
 def later(own: dict[str, Any], others: dict[str, Any] | None) -> dict[str, Any]:
-    """Choose between a running task's state and one that somebody else has given it."""
+    """Return the newer of the state a task reported itself and the one that other code set."""
     if others is None or WRITTEN not in others or WRITTEN not in own:
         return own
-    # ABORTED always wins, or a task that reports before it checks would never see an abort.
+    # ABORTED always wins, or a task could overwrite it with progress before `is_aborted()` saw it.
     return others if others["status"] == "ABORTED" or others[WRITTEN] >= own[WRITTEN] else own
 
 
@@ -52,7 +52,7 @@ def packed(app: Any, meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def unstorable(backend: Any, error: EncodeError) -> dict[str, Any]:
-    """Return the state of a task whose result cannot be kept. On a worker it is a failure too."""
+    """Return a FAILURE state for a task whose result cannot be encoded, as Celery would."""
     return {"status": states.FAILURE, "result": backend.prepare_exception(error, "json")}
 
 
@@ -60,7 +60,7 @@ def keep(
     backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None, *, in_full: bool
 ) -> None:
     state, info = meta["status"], meta["result"]
-    with suppress(EncodeError):  # Such a value is no JSON either, and fails again below.
+    with suppress(EncodeError):  # If this fails, so does the JSON encoding below.
         meta = packed(backend.app, meta)
     run.meta = meta
     try:
@@ -68,7 +68,7 @@ def keep(
             payloads.encode(messages.plain(meta["result"]), "the result")
             return
         if WRITTEN in meta:
-            # Use progress, since nobody would see a row while the task is in a transaction.
+            # Use job progress: a row written inside the task's transaction would be invisible.
             _report(run, info, messages.plain(meta))
             return
     except (InvalidPayload, EncodeError):
@@ -77,7 +77,7 @@ def keep(
 
 
 def _report(run: TaskRun, info: Any, meta: dict[str, Any]) -> None:
-    """Report a state as the job's progress. Most projects call the counts current and total."""
+    """Store a task's state as job progress, with counts from the usual "current" and "total"."""
     done, total = map(info.get, ("current", "total")) if isinstance(info, dict) else (0, None)
     counts = all(isinstance(each, int | float) and 0 <= each < 2**63 for each in (done, total))
     detail = {"state": meta["status"], "meta": meta["result"], "at": meta[WRITTEN]}
@@ -92,12 +92,13 @@ def _text(meta: dict[str, Any]) -> str:
 
 
 def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) -> None:
-    """Write a `TaskState`, but never raise: a task that had no backend could not fail this way."""
+    """Write a `TaskState` row. Never raise, since storing a state must not fail the task."""
     stands = False
     if meta["status"] == states.SUCCESS:
         try:
             messages.dumps(meta["result"])
-        except EncodeError as error:  # The job will be done, so this failure has to outrank that.
+        # The job will still end as done, so mark this failure as final (`stands`) to override that.
+        except EncodeError as error:
             meta = run.meta = meta | unstorable(backend, error)
             stands = True
     try:
@@ -113,10 +114,10 @@ def leave_as_it_is(adoption: Adoption, run: TaskRun) -> None:
 
 
 def for_job(adoption: Adoption, result: object) -> Any:
-    """Return the result for the job's row. With a real backend it is only shown, so prefer JSON."""
+    """Encode a result for the job's row. If the app has its own backend, prefer readable JSON."""
     if not adoption.keeps_results:
         with suppress(EncodeError):
             return messages.plain(result)
     with suppress(EncodeError):
         return messages.plain(packed(adoption.app, {"result": result})["result"])
-    return result  # If the job cannot store it, the job records why, and is done anyway.
+    return result  # It cannot be encoded. The job will still end as done, and record why.

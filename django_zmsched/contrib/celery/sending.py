@@ -35,7 +35,7 @@ class _Producer:
         args, kwargs, canvas = body
         priority = properties.get("priority")
         if priority is None and options.is_on_redis(self._adoption.app):
-            priority = 0  # A task that came through Redis would have seen 0.
+            priority = 0  # Celery on Redis reports a missing priority as 0, so do the same.
         message = TaskMessage([*args], kwargs, headers, canvas, self._queue, priority)
         message.properties = {each: properties[each] for each in _PROPERTIES if each in properties}
         if serializer != "json" or not messages.RESERVED.isdisjoint(kwargs):
@@ -71,7 +71,7 @@ def _accept(adoption: Adoption, message: TaskMessage) -> None:
 
 
 def _is_next(run: current.TaskRun, message: TaskMessage) -> bool:
-    """Whether a message is the running job's first, or its retry. A `replace()` is neither."""
+    """Whether the message is this job's own first message or retry, and not a `replace()`."""
     return (
         not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
     )
@@ -85,7 +85,7 @@ def prepare(adoption: Adoption, message: TaskMessage) -> Prepared:
         message.payload_json(),
         values.queue(options.queue_of(app, name, task, message.queue), "queue"),
         values.integer(options.our_priority(app, message.priority), "priority"),
-        # The job that waits for a chord is keyed by the chord's id, so that members can wake it.
+        # The job that waits for a chord takes the chord's id, so that members can find and wake it.
         task_id=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
         limit_key=limit.name if (limit := options.limit_of(app, task)) else None,
     )
@@ -111,7 +111,7 @@ def _store(adoption: Adoption, prepared: Prepared, message: TaskMessage) -> None
 
 
 def _insert(prepared: Prepared, message: TaskMessage) -> Job:
-    # A terminated task's thread cannot be killed, so cancel the rest of its chain instead.
+    # A terminated task may run on in its thread and send more tasks, so store those as cancelled.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():

@@ -25,7 +25,7 @@ HONOURED = _words("""
     worker_deduplicate_successful_tasks worker_pool worker_concurrency
     worker_max_tasks_per_child worker_max_memory_per_child
 """)
-#: These need no warning: they tune a broker, beat's own loop, or how a worker feeds its pool.
+#: These have no effect here but need no warning: they tune a broker or Celery's own processes.
 MEANINGLESS = _words("""
     broker_* control_* event_* beat_max_loop_interval beat_schedule_filename beat_sync_every
     beat_*remote_control* task_compression task_default_delivery_mode task_default_queue_type
@@ -40,7 +40,7 @@ _NO_EVENTS = "there are no events, and so no Flower; use the admin"
 _OWN_LOGGING = "logging is set up by Django's LOGGING alone"
 _OWN_WORKER = "only Celery's worker uses that class"
 _SHUTDOWN = "a shutdown waits for a task without acks_late, and for GRACE for any other"
-#: `manage.py check` warns, with this reason, of each of these that is not at its default.
+#: Unsupported settings. `manage.py check` warns, with the reason given, if one has been changed.
 NAMED = {
     "task_protocol": "it must be 2, or sending an adopted task raises",
     "task_send_sent_event": _NO_EVENTS,
@@ -55,7 +55,7 @@ NAMED = {
     "worker_*soft_shutdown*": _SHUTDOWN,
     "beat_scheduler": "no replica fires the entries that this scheduler keeps itself",
 }
-#: These set the defaults of task options, so `check` names the affected tasks instead.
+#: Unsupported settings that are defaults for task options. `check` warns per affected task instead.
 NAMED_BY_TASK = ["task_acks_on_*", "task_retry_on_worker_lost"]
 
 _ACKS = ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout")
@@ -71,7 +71,7 @@ def matches(name: str, patterns: Any) -> list[str]:
 
 
 def unhonoured(app: Celery, *, keeps_results: bool) -> Iterator[str]:
-    """Name each setting that the app has changed to no effect, with the reason."""
+    """Yield a warning for each Celery setting that the app has changed but that we ignore."""
     conf = app.conf
     for name, default in internals.default_settings().items():
         if conf[name] == default or matches(name, [*HONOURED, *MEANINGLESS, *NAMED_BY_TASK]):
@@ -95,7 +95,7 @@ def _ignored(name: str, why: str) -> str:
 
 
 def unhonoured_options(task: Any) -> Iterator[str]:
-    """Yield the rest of a sentence about the task, for each option that has no effect."""
+    """Yield a warning, to follow the task's name, for each of its options that we cannot honour."""
     accepted = task.app.conf.accept_content
     if task.serializer != "json" and not packing.is_accepted(task.serializer, accepted):
         yield f"has the serializer {task.serializer!r}, and cannot run: accept_content lacks it"

@@ -13,7 +13,7 @@ from ...common.watchdog import Alarm
 
 @contextmanager
 def enforced(seconds: float | None) -> Iterator[None]:
-    """Enforce a soft limit. It needs the main thread, which an isolated task has unless drained."""
+    """Enforce a soft time limit. It uses a signal, so it works only in a process's main thread."""
     if not seconds or threading.current_thread() is not threading.main_thread() or os.name == "nt":
         yield
         return
@@ -34,6 +34,6 @@ def enforced(seconds: float | None) -> Iterator[None]:
         yield
     finally:
         armed = False
-        with ringing:  # No signal may come once its handler is gone.
+        with ringing:  # Take the lock, so that no signal is sent after its handler is removed.
             alarm.cancel()
         signal.signal(signal.SIGUSR1, earlier)

@@ -37,7 +37,7 @@ def install(adoption: Adoption) -> None:
 
 
 def set_django_up() -> None:
-    """Set Django up if need be: `celery call` and scripts needed no Django to reach a broker."""
+    """Set Django up if needed: `celery call` and scripts may send tasks without having done so."""
     if not (apps.ready or apps.loading):
         django.setup()
 
@@ -69,7 +69,7 @@ def _now(app: Celery, real: Callable[[], datetime]) -> datetime:
 
 
 def _producer(app: Celery, real: Callable[..., Any], producer: Any = None) -> Any:
-    """Bypass the producer pool under EAGER, where tasks run inside their senders and drain it."""
+    """Bypass Celery's producer pool under EAGER, where nested task calls would exhaust it."""
     is_eager = producer is None and settings.configured and conf.settings().eager
     return _unpooled_producer(app) if is_eager else real(producer)
 

@@ -1,4 +1,4 @@
-"""Finds jobs by Celery's task ids, and stores the task states that a job's row cannot tell."""
+"""Finds jobs by Celery task id, and stores the Celery states that do not fit in a job's row."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from ...store.jobs import keys, lifecycle, operations
 
 
 def jobs_of(task_id: str) -> Q:
-    """Match a task's jobs by key, or by id, since a schedule's job gives its id to its task."""
+    """Match jobs stored under this task id, or whose own id it is, as for a scheduled task."""
     which = Q(key_digest=keys.digest(task_id), key_scope=None)
     with suppress(ValueError):
         which |= Q(pk=UUID(task_id))
@@ -21,12 +21,12 @@ def jobs_of(task_id: str) -> Q:
 
 def newest_job(task_id: str) -> Job | None:
     jobs = db.rows(Job).filter(jobs_of(task_id)).defer("payload_json", "history_json")
-    # Sort in Python, or the planner may walk the whole table in the order of its ids.
+    # Pick the newest in Python. With ORDER BY, the database might scan the whole table by id.
     return max(jobs, key=lambda job: (job.enqueued_at, job.id), default=None)
 
 
 def wake(task_id: str) -> None:
-    """Make a snoozing job due at once, without an entry in its history."""
+    """Make the task's job due now if it is sleeping, without adding to the job's history."""
     snoozing = jobs_of(task_id) & Q(state="pending", stage="later")
     if db.rows(Job).filter(snoozing).exists():
         operations.change_matching(snoozing, lifecycle.wake)
@@ -37,7 +37,6 @@ def read(task_id: str) -> TaskState | None:
 
 
 def read_many(task_ids: Sequence[str]) -> list[TaskState]:
-    """Return the stored states of these tasks in the order given, skipping tasks that have none."""
     digests = [keys.digest(each) for each in task_ids]
     found = db.rows(TaskState).in_bulk(digests)
     return [found[each] for each in digests if each in found]

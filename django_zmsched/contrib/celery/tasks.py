@@ -1,4 +1,4 @@
-"""Wraps a Celery task as a job, whose handler has Celery's own tracer run the task."""
+"""Wraps a Celery task as a job, whose handler runs it through Celery's own task runner."""
 
 import logging
 from collections.abc import Mapping
@@ -33,12 +33,12 @@ from .current import TaskRun
 from .messages import TaskMessage
 from .worker_signals import HOSTNAME, WorkerStandIn
 
-#: This stored option marks a job whose task has raised `Reject(requeue=True)`.
+#: This job option records a `Reject(requeue=True)`, so that the next run counts as redelivered.
 _REQUEUED = "requeued"
 #: The attribute in which a `Retry` or a `Snooze` carries the job's next message.
 _REVISION = "revision"
 
-# Drop the tracer's log line about a failure, since we raise the error again and log it ourselves.
+# Drop Celery's log line about a task's failure, since we re-raise the error and log it ourselves.
 logging.getLogger("celery.app.trace").addFilter(
     lambda record: not (current.run.get() and internals.describes_failure(record))
 )
@@ -64,7 +64,7 @@ class CeleryAdapter(Adapter):
         return entry is not None and disabled_rows.is_turned_off(entry["name"])
 
     def options_for(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Predict the options that `apply_async` will give a job that has no message yet."""
+        """Predict the job options, such as the queue, that `apply_async` will choose later."""
         app, task = self.job.adoption.app, self.job.task
         given = arguments.get(messages.OPTIONS, {})
         args = arguments.get(messages.ARGS, [])
@@ -85,7 +85,7 @@ class CeleryAdapter(Adapter):
 
 class CeleryJob(DeclaredJob):
     def __init__(self, adoption: Adoption, name: str) -> None:
-        #: This is None for a task that stays on the broker, where a schedule only sends it.
+        #: The Celery task, or None if it is not adopted and the job only sends it to the broker.
         self.task = adoption.app.tasks.get(name) if adoption.takes(name) else None
         self.adoption, self._may_wait = adoption, pools.may_wait_for_results(adoption.app)
         #: Maps schedule names to the beat entries that fire this job. Discovery fills it in.
@@ -167,8 +167,8 @@ class CeleryJob(DeclaredJob):
             with soft_limits.enforced(soft):
                 return internals.run(app, self.task, request, message.args, message.kwargs)
         except BaseException as error:
-            # These would kill a Celery worker's process, so they are reported as a lost worker. Any
-            # other error comes from an errback, after the failure has been reported.
+            # MemoryError and SystemExit would kill a Celery worker, so report a lost worker. An
+            # ordinary error here comes from an error callback, after the failure was reported.
             is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
             adapter = execution_of(run.ctx).handler.adapter
             runs_again = adapter.outlives_process and isinstance(error, SystemExit)
@@ -202,7 +202,7 @@ class CeleryJob(DeclaredJob):
         delay = max(timedelta(), (message.instant("eta") or now) - now)
         if self.name == options.UNLOCK and message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(now, ctx.enqueued_at) if self.adoption.keeps_results else delay)
-        # Store the count as of the first attempt, so that a replay counts from there again.
+        # Subtract the attempts used: each run adds them back, and a replay then restarts the count.
         message.headers["retries"] -= ctx.attempt
         new, execution = sending.prepare(self.adoption, message), execution_of(ctx)
         old = execution.options._replace(expires=None)

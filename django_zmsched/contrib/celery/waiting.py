@@ -1,4 +1,4 @@
-"""Waits for a result, and refuses a wait that its own transaction would make endless."""
+"""Waits for a Celery result, and raises if the caller's open transaction makes the wait endless."""
 
 import time
 from collections.abc import Callable
@@ -17,11 +17,11 @@ _INTERVAL = 0.05
 def wait(
     read: Callable[[str], Any], task_id: str, timeout: float | None, on_interval: Any = None
 ) -> Any:
-    """Poll until a task is ready. Celery's own loop counts only its sleeps, and would overrun."""
+    """Poll until a task is ready. Celery's own loop ignores query time and overruns the timeout."""
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         meta = read(task_id)
-        # Call it even when ready: it raises a parent's error, which comes before the task's own.
+        # Call it even if the task is ready: it raises a parent task's error, which takes priority.
         if on_interval:
             on_interval()
         if meta["status"] in states.READY_STATES:
@@ -38,7 +38,7 @@ def wait(
 
 
 class _Sent(set[str]):
-    """The task ids that a transaction has sent. It poses as a commit hook, to last just as long."""
+    """Task ids sent in this transaction, kept as a no-op commit hook so that it ends with it."""
 
     def __call__(self) -> None:
         pass
@@ -57,6 +57,6 @@ def _sent() -> _Sent | None:
 
 
 def _is_uncommitted(task_id: str) -> bool:
-    """Whether a task awaits our commit. An id without a job counts, as a later part of a canvas."""
+    """Whether the task cannot start until we commit. One with no job may be later in our chain."""
     sent = _sent()
     return sent is not None and (task_id in sent or task_states.newest_job(task_id) is None)

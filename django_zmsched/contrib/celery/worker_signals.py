@@ -1,4 +1,4 @@
-"""Sends the signals, and calls the hooks, with which projects set a worker up and take it down."""
+"""Sends Celery's worker start-up and shutdown signals, and calls the matching hooks."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ HOSTNAME = NODE.format(host=socket.gethostname()[:60])
 class WorkerStandIn:
     """Stands in for Celery's worker, as the sender of signals and the parent of bootsteps."""
 
-    # Celery's own bootstep for the timer reads the first three of these, and sets `timer`.
+    # Celery's Timer bootstep reads these three attributes from its worker, and then sets `timer`.
     use_eventloop, timer_cls, timer_precision = False, "celery.utils.timer2:Timer", 1.0
     timer: Any = None
 
@@ -29,7 +29,7 @@ class WorkerStandIn:
 
 
 class WorkerHooks:
-    """Sets a replica up as Celery's main process, or its child as a process of the pool."""
+    """Runs Celery's worker hooks: the main process's in a replica, a pool process's in a child."""
 
     def __init__(self, app: Celery, *, is_child: bool) -> None:
         self._app, self._is_child, self._worker = app, is_child, WorkerStandIn(app)
@@ -38,7 +38,7 @@ class WorkerHooks:
         self._runs_tasks = is_child or not in_children
 
     def initialize(self) -> None:
-        """Send a worker's first signals. A child process is no fork, so it needs them too."""
+        """Send Celery's start-up signals. Our children are not forked, so they need them too."""
         app, worker = self._app, self._worker
         _call(app.loader.on_worker_init)
         _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
