@@ -1,1 +1,1 @@
-"""One call of a handler, and what follows from it. Start at `attempt`."""
+"""Calls a handler, and decides what becomes of its job. Start reading at `attempt.py`."""

@@ -1,4 +1,4 @@
-"""One attempt of a job, from its start to the transition that the store applies."""
+"""Runs one attempt of a job, and returns a `Transition`: the change to write to the job's row."""
 
 import logging
 from datetime import timedelta
@@ -17,7 +17,7 @@ from .outcome import Outcome
 def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Transition:
     """Make one attempt, and return what is to be stored, whatever users' code raises.
 
-    `runner` is None if the handler is not to be called here, as after its run on the event loop.
+    `runner` is None to skip calling the handler, as when it has already run on the event loop.
     """
     if runner:
         if runner.start(job):
@@ -32,19 +32,19 @@ def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Trans
 
 
 def overdue(job: JobExecution) -> Transition:
-    """Return the transition that spends the attempt of a handler which runs past its timeout."""
+    """Return the row change that uses up an attempt while a timed-out handler is still running."""
     return _transition(job, classify(job, None), to.Overdue())
 
 
 def abandoned(job: JobExecution) -> Transition:
-    """Return the transition for a handler that a shutdown has aborted, and that still runs."""
+    """Return the row change for a job whose handler still runs after a shutdown aborted it."""
     outcome = classify(job, job.error)
     fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
     return _transition(job, outcome, fate)
 
 
 def final_outcome(job: JobExecution, error: BaseException | None) -> Outcome | None:
-    """Tell a handler's middleware the outcome, if that will make the job done or dead."""
+    """Return the outcome if it will make the job done or dead, or else None. For middleware."""
     outcome = classify(job, error)
     fate = decide(outcome, timedelta, is_last=job.is_last_attempt, rerun=job.rerun)
     is_final = isinstance(fate, to.Done | to.Marked | to.Dead) and outcome.kind != "fenced-out"

@@ -1,4 +1,4 @@
-"""One call of a handler, a job's or a schedule's alike: its signal, its timeout and its end."""
+"""What jobs and schedules share when a handler is called: abort signal, timeout and result."""
 
 import asyncio
 import threading
@@ -20,28 +20,27 @@ class Execution(ABC):
     name: str
     handler: Handler
     signal: AbortSignal
-    #: Is called in a new thread at a timeout or a lost lease, while the handler may still run.
+    #: Reports a timeout or a lost lease. It runs in a new thread, as the handler may still be busy.
     report_interruption: Callable[[Any], object]
     atomic = False
-    #: Whether the handler may be called again after it was cut short.
+    #: Whether the handler may be run again after a crash, a timeout or a shutdown interrupted it.
     rerun = True
     timeout: float | None = None
-    #: Whether `record_start` has a statement to send.
+    #: Whether `record_start()` must write to the database before the handler is called.
     records_start = False
-    #: Whether the handler runs in a child process, and the seconds from an abort to its kill.
+    #: Whether the handler runs in its own process, and how long after an abort that is killed.
     isolated, kill_after = False, 0.0
-    #: The runner that borrows a child process. Only an isolated job has one.
+    #: Calls the handler in a separate process. It is set only for jobs with `isolated=True`.
     process_runner: "Runner"
     #: Whether the handler was not called, because the database had no connection for it.
     lacks_connection = False
-    #: A runner may set these: how many `atomic()` blocks were open before the handler was called,
-    #: and a function to call after each checkpoint.
+    #: How many `atomic()` blocks were open before the handler began (as in a TestCase), and a
+    #: function to call after each workflow checkpoint. The code that runs the handler sets both.
     callers_blocks = 0
     after_checkpoint: Callable[[], object] | None = None
-    #: The thread that calls the handler, and its task if it is async.
     thread_id = 0
     task: "asyncio.Task[Any] | None" = None
-    #: Is awaited with an async handler's error, or None, when the handler ends. It may raise.
+    #: Cleanup to await when an async handler ends. It gets the error or None, and may raise.
     wind_up: Callable[[BaseException | None], Awaitable[None]] | None = None
 
     #: The monotonic times at which the handler began, ended and timed out.
@@ -50,7 +49,7 @@ class Execution(ABC):
     timed_out_at: float | None = None
     result: Any = None
     error: BaseException | None = None
-    #: The error of a timeout or a lost lease. It counts, whatever the handler goes on to do.
+    #: Set at a timeout or a lost lease. The run fails with it, even if the handler later returns.
     interruption: Exception | None = None
     _alarm: Alarm | None = None
     _reporter: threading.Thread | None = None
@@ -67,7 +66,7 @@ class Execution(ABC):
         """Run last in an atomic handler's transaction, and raise if that must roll back."""
 
     def record_start(self) -> bool:
-        """Store what has to precede the handler's call. Returns whether it may be called."""
+        """Record the start in the database, if needed. Returns whether the handler may run."""
         return True
 
     def begin(self) -> Context:
@@ -93,7 +92,7 @@ class Execution(ABC):
                 raise self._timeout_error()
 
     def accept_return(self) -> None:
-        """Raise if a handler that has returned has failed all the same, as by its timeout."""
+        """Raise if the handler, though it returned, counts as failed, as after a timeout."""
         self.raise_if_timed_out()
 
     def time_out(self) -> None:
@@ -117,13 +116,13 @@ class Execution(ABC):
         task.cancel()
 
     def await_report(self) -> None:
-        """Wait until an interruption has been reported, so that the end is reported later."""
+        """Wait for the thread that reports a timeout or lost lease, to keep reports in order."""
         if self._reporter:
             self._reporter.join()
 
 
 class Runner(Protocol):
-    """A place where a handler can be called: a slot, a child process, or the caller's thread."""
+    """Calls handlers somewhere: in a worker thread, a child process, or the caller's thread."""
 
     def start(self, execution: Any) -> bool:
         """Get what the handler needs, and record its start. Returns whether it may be called."""

@@ -55,7 +55,7 @@ async def call_async(execution: Execution) -> None:
 
 
 def _from_handler_on(error: BaseException) -> BaseException:
-    """Cut our frames off the traceback. They tell a user nothing, and are slow to format."""
+    """Cut this package's frames off the traceback: they help no user, and are slow to format."""
     first = error.__traceback__
     while first and first.tb_frame.f_globals.get("__package__") == __package__:
         first = first.tb_next
@@ -65,7 +65,7 @@ def _from_handler_on(error: BaseException) -> BaseException:
 def _call(execution: Execution, ctx: Context) -> None:
     if execution.atomic:
         with db.write():
-            # The timeout starts here, since on SQLite the transaction may have waited for its turn.
+            # Start the timeout only now, since on SQLite we may have waited for the write lock.
             execution.start_timer()
             _keep(execution, execution.call(ctx))
             execution.guard_commit()
@@ -94,7 +94,7 @@ def _keep(execution: Execution, result: Any) -> None:
 
 
 def _refuse_unrun_body(execution: Execution, result: Any) -> None:
-    """Raise if the call only made a coroutine or a generator, which a decorator can hide."""
+    """Raise if the handler's body never ran, as the call only made a coroutine or a generator."""
     if inspect.iscoroutine(result):
         result.close()
         raise TypeError(
@@ -104,7 +104,7 @@ def _refuse_unrun_body(execution: Execution, result: Any) -> None:
     lazy = GeneratorType, AsyncGeneratorType, ContextDecorator, AsyncContextDecorator
     if isinstance(result, lazy):
         function = execution.handler.function
-        # A decorator that omits `wraps` still has the decorated function in its closure.
+        # Look in the closure too, to find a generator behind a decorator that omits `wraps`.
         cells = getattr(function, "__closure__", None) or ()
         inner = [inspect.unwrap(function), *(cell.cell_contents for cell in cells)]
         if any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in inner):

@@ -1,4 +1,4 @@
-"""Sums up how a handler has ended as an `Outcome`."""
+"""Turns what a handler returned or raised into an `Outcome`."""
 
 from dataclasses import replace
 
@@ -22,12 +22,12 @@ _CHANGED_ITSELF = (
 
 def classify(job: JobExecution, error: BaseException | None) -> Outcome:
     """Return the outcome of a handler that has returned, raised `error`, or been aborted."""
-    # A child's report counts, unless a timeout has spent the attempt and no marker has committed.
+    # Use what an isolated job's process reported, unless it timed out without marking itself done.
     if job.reported and (job.reported.kind == "marked" or not job.interruption):
         return job.reported
     try:
         return _classify(job, error)
-    except BaseException as unreadable:  # Reading users' errors and results can itself raise.
+    except BaseException as unreadable:  # Inspecting a user's error or result can itself raise.
         job.error = unreadable
         return Outcome("raised", failure=failure_of(unreadable))
 
@@ -40,7 +40,7 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     if job.marker_sent and job.marker_stands():
         result_json = _result_after_marker(job, error)
         has_more = result_json or progress or not job.handler.returns_nothing
-        # A job with checkpoints always goes to the store, which checks that no failover lost any.
+        # A workflow always gets a final write, which checks that no failover lost a checkpoint.
         is_stored = (job.atomic or not has_more) and not job.claim.checkpoints
         return Outcome("marked", result_json, progress, job.detail_json, seconds, is_stored)
     if job.interruption:
@@ -54,13 +54,13 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     elif error is not None:
         outcome = _setback(job, error) or _raised(job, error)
     elif job.marker_sent:
-        # If the marker committed after all, the row is done and this failure is not written.
+        # `mark_done()` seems rolled back. If it did commit, this failure is never written.
         lost = TransactionManagementError("the transaction of mark_done() was rolled back")
         outcome = Outcome("raised", failure=failure_of(lost))
     else:
         return Outcome("returned", result_json, progress, job.detail_json, seconds)
     if not job.rerun and job.marker_sent and isinstance(error, Error):
-        # The handler has had its effect and only its marker has failed, so it must not run again.
+        # Only marking the job done failed. Its work has happened, so `rerun=False` forbids a retry.
         outcome = replace(outcome, fatal_reason="crashed")
     return replace(
         outcome,
@@ -80,12 +80,12 @@ def _result_after_marker(job: JobExecution, error: BaseException | None) -> str 
 
 
 def _setback(job: JobExecution, raised: BaseException) -> Outcome | None:
-    """Return the outcome if the error spends no attempt, as when a write of ours has failed."""
+    """Return an outcome that costs no attempt if the handler is not to blame, or else None."""
     if job.handler.adapter.outlives_process and isinstance(raised, SystemExit):
         return Outcome("setback", cause=failure_of(raised))
     if not isinstance(error := expecting.gravest(job, raised), Error):
         return None
-    # Under SERIALIZABLE, neighbours' markers conflict though their handlers do not.
+    # Under SERIALIZABLE, even unrelated jobs can conflict over the UPDATEs that mark them done.
     contended = db.vendor().classify(error) == "contention"
     of_checkpoint = job.workflow and error in job.workflow.unrecorded
     if not (of_checkpoint or (contended and job.is_about_marker(error))):
@@ -114,10 +114,10 @@ def _raised(job: JobExecution, raised: BaseException) -> Outcome:
     if expecting.is_thrown(job, raised):
         return Outcome("rejected", failure=failure._replace(traceback=""), failed_call=call)
     outcome = Outcome("raised", failure=failure, delay=delay, revision=revision, failed_call=call)
-    # A wait's timeout is stored, so a retry would repeat it.
+    # A workflow wait's timeout is stored, so every retry would raise it again. Give up instead.
     if call and isinstance(error, TimeoutError):
         return replace(outcome, fatal_reason="gave-up")
-    if job.payload_unfit:  # The job is retried, since a replica with newer code may accept it.
+    if job.payload_unfit:  # Bad arguments are retried: a replica with newer code may accept them.
         return replace(outcome, exhausted_reason="invalid-payload")
     group_is_named = raised is not error and isinstance(raised, job.spec.retry_on)
     retried = expecting.is_retried(job, error) or (group_is_named and not isinstance(error, GiveUp))

@@ -1,4 +1,4 @@
-"""What a handler can see of its run."""
+"""The `ctx` object that the handler of a job or a schedule receives, and its abort signal."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ MAX_DETAIL = 64 * 1024
 
 
 class AbortSignal:
-    """Tells a handler to stop: `timeout`, `lease-lost`, `shutdown` or `cancelled`."""
+    """Tells a handler to stop. `reason` is timeout, lease-lost, shutdown or cancelled."""
 
     # These defaults are on the class, since each job makes a signal and few ever touch it.
     reason: str | None = None
@@ -46,10 +46,10 @@ class AbortSignal:
 
 
 def abort(signal: AbortSignal, reason: str) -> None:
-    # setdefault is atomic, so of two racing reasons the first stands.
+    # setdefault is atomic, so if two threads abort at once, the first reason is kept.
     signal.__dict__.setdefault("reason", reason)
     try:
-        # Listeners go first, or an isolated handler would wake and be interrupted in `finally`.
+        # Wake `wait()` last, or an isolated job's listener would interrupt the handler's cleanup.
         for listener in signal._listeners:
             listener()
     finally:
@@ -74,7 +74,7 @@ class ScheduleContext:
         return firing_id(self.name, self.scheduled_for)
 
     def fence(self) -> None:
-        """Raise `LeaseLost` if this run is superseded, or else keep it current until the commit."""
+        """Raise `LeaseLost` if this run was taken over, or else block takeover until commit."""
         self._fence()
 
 
@@ -123,7 +123,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The instant of the schedule that enqueued this job, in that schedule's zone."""
+        """The time for which a schedule fired this job, in the schedule's time zone, or None."""
         return self._execution.options.scheduled_for
 
     @property
@@ -138,7 +138,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def correlation_id(self) -> str:
-        """The id given at enqueueing, or else the job's id. Jobs that it enqueues inherit it."""
+        """The id given when enqueued, or else the job id. Jobs enqueued from here inherit it."""
         return self._execution.claim.correlation_id or self._execution.claim.id
 
     @property
@@ -153,7 +153,7 @@ class JobContext(WorkflowCalls):
 
     @property
     def batch(self) -> Batch | None:
-        """The batch whose callback this job is, or None."""
+        """If this job is the callback of a batch of jobs, that batch. Otherwise None."""
         return self._execution.batch()
 
     def mark_done(self) -> None:
@@ -166,7 +166,7 @@ class JobContext(WorkflowCalls):
         total: float | None = None,
         detail: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(done, Mapping):  # A mapping alone is the detail, like Celery's `meta`.
+        if isinstance(done, Mapping):  # `progress({...})` sets the detail, like Celery's `meta`.
             return self.progress(None, total, {**done, **(detail or {})})
         if done is None:
             done, earlier_total = self._execution.progress or (0, None)

@@ -1,4 +1,4 @@
-"""Decides a job's fate. These functions read no clock and no database."""
+"""Decides what becomes of a job (done, retried, dead...), without reading a clock or database."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,17 +8,17 @@ from ..store.jobs import lifecycle
 from ..store.records import LASTING, LOST_COMMIT, PASSING, Claim
 from .outcome import Outcome
 
-#: After these outcomes, nobody knows how much of its effect a handler has had.
+#: These outcomes mean that the handler was interrupted, and may have done only part of its work.
 _CUT_SHORT = ("setback", "revoked", "fenced-out", "timed-out", "died")
 
 
 def refusal(claim: Claim, allowed: int) -> to.Fate | None:
-    """Return the fate of a claimed job that must not be started, or None if it may be."""
+    """Return `Expired` or `Dead` if a claimed job must not be started, or None if it may be."""
     if claim.expires_at and claim.started_at and claim.expires_at <= claim.started_at:
         return to.Expired()
     if claim.crashes >= lifecycle.CRASHED:
         return to.Dead("crashed")
-    # No attempt is left if the last one timed out, and its process died before the handler ended.
+    # This happens if the final attempt timed out, and its replica died before the handler ended.
     if claim.attempts and claim.attempts >= allowed:
         return to.Dead("attempts-exhausted")
     return None
@@ -27,7 +27,7 @@ def refusal(claim: Claim, allowed: int) -> to.Fate | None:
 def decide(
     outcome: Outcome, backoff: Callable[[], timedelta], *, is_last: bool, rerun: bool = True
 ) -> to.Fate:
-    """Return the fate that follows from an outcome. `is_last` says that no attempt is left."""
+    """Return what becomes of the job after this outcome. `is_last` means no attempt is left."""
     if not rerun and outcome.kind in _CUT_SHORT:
         spent = outcome.kind == "timed-out" and is_last
         return to.Dead(outcome.exhausted_reason if spent else "crashed")
@@ -38,7 +38,7 @@ def decide(
             return to.Marked(outcome.is_stored)
         case "unstarted":
             return to.HandedBack(outcome.cause)
-        # For a revoked claim, this fate applies only if a failover has undone the revocation.
+        # A revoked job is no longer ours, so this is stored only if a failover gave it back to us.
         case "setback" | "revoked":
             patience = LASTING if outcome.is_lasting else PASSING
             return to.SetBack(outcome.cause or LOST_COMMIT, patience)

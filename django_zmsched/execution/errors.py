@@ -1,4 +1,4 @@
-"""Reads a handler's error alike, whether it comes alone or in a group, as from a `TaskGroup`."""
+"""Inspects a handler's error, which may be one exception or a group, as from a `TaskGroup`."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,7 +8,7 @@ _OURS = (GiveUp, InvalidOption, InvalidPayload)
 
 
 def is_listed(error: BaseException, throws: tuple[type[BaseException], ...]) -> bool:
-    """Whether `throws` covers the error. Ours must be named: `ValueError` does not cover them."""
+    """Whether `throws` lists the error. For one in `_OURS`, a base like ValueError won't do."""
     if isinstance(error, _OURS):
         throws = tuple(kind for kind in throws if issubclass(kind, _OURS))
     return isinstance(error, throws)
@@ -27,7 +27,7 @@ def gravest(
     is_retried: Callable[[BaseException], bool] = lambda error: True,
     throws: tuple[type[BaseException], ...] = (),
 ) -> BaseException:
-    """Return the member of an error group that decides the job's fate, or a lone error itself."""
+    """Return the most serious error in a group, or `error` itself if it is not a group."""
 
     def gravity(member: BaseException) -> int:
         if isinstance(member, Waiting):
@@ -42,5 +42,5 @@ def gravest(
 
 
 def asks_to_run_again(error: BaseException) -> bool:
-    """Whether the error is only a `Retry`, a `Snooze` or a wait, and so no failure to report."""
+    """Whether the error is no failure: only a `Retry`, a `Snooze` or a workflow's `Waiting`."""
     return isinstance(gravest(error), Retry | Snooze | Waiting)

@@ -21,7 +21,7 @@ def gravest(job: JobExecution, raised: BaseException) -> BaseException:
 
 
 def is_thrown(job: JobExecution, raised: BaseException) -> bool:
-    """Whether the job's `throws` covers this error. It never covers one that we have caused."""
+    """Whether the job's `throws` lists this error. Errors that this library caused never count."""
     if not job.spec.throws or job.payload_unfit or job.signal.aborted:
         return False
     error = gravest(job, raised)
@@ -32,7 +32,7 @@ def is_thrown(job: JobExecution, raised: BaseException) -> bool:
 
 
 def _broke_under_us(job: JobExecution, error: BaseException) -> bool:
-    """Whether a connection broke in a job that we write for, which is not the handler's fault."""
+    """Whether this is a connection error that may come from our own writes, not the handler's."""
     in_ours = job.atomic or job.marker_sent or job.workflow
     return bool(in_ours) and isinstance(error, OperationalError | InterfaceError)
 
@@ -42,7 +42,7 @@ def is_retried(job: JobExecution, error: BaseException) -> bool:
         return False
     if _broke_under_us(job, error):
         return True
-    # With no abort, CancelledError comes from a task that the handler awaited. It is a plain error.
+    # A CancelledError here came from a task that the handler awaited, so treat it as an Exception.
     kind = Exception if isinstance(error, asyncio.CancelledError) else type(error)
     retry_on = job.spec.retry_on
     return issubclass(kind, (Retry, Snooze, *retry_on)) or isinstance(error, retry_on)

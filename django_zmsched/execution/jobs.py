@@ -1,4 +1,4 @@
-"""One call of a job's handler, with its options, its arguments and its completion marker."""
+"""One call of a job's handler: its options, its arguments, and marking the job done."""
 
 import logging
 import math
@@ -32,24 +32,23 @@ class JobExecution(Execution):
     options = NO_OPTIONS
     progress: tuple[float, float | None] | None = None
     detail_json: str | None = None
-    #: How the attempt has ended, once it has.
     outcome = UNSTARTED
-    #: The outcome that an isolated job's child process sent, or that the child's death amounts to.
+    #: For an isolated job: the outcome that its process sent, or the one we made if it died.
     reported: Outcome | None = None
-    #: Whether the job's child process ignored an abort, and was killed.
+    #: Whether we killed an isolated job's process because it did not stop when told to.
     killed = False
     logs_abort = True
-    #: The monotonic time at which the job was offered to the slots.
+    #: The monotonic time at which the claimed job began to wait for a free worker slot.
     offered_at = 0.0
-    #: Whether the completion marker is known to have committed.
+    #: Whether the transaction in which `mark_done()` made the job done is known to have committed.
     committed = False
-    #: The state of the handler's steps and waits. Each is made when it is first needed.
+    #: These track a workflow's steps and waits. Each stays None until the handler needs it.
     workflow: Workflow | None = None
     branches: Branches | None = None
     marker_sent = fenced_out = payload_unfit = False
     _result_json: str | None = None
     _marker_error: Error | None = None
-    #: Whether an atomic handler has returned, so that only our marker and the commit are left.
+    #: Whether an atomic handler has returned, so that only `mark_done()` and the commit are left.
     _committing = False
 
     def __init__(
@@ -97,7 +96,7 @@ class JobExecution(Execution):
         self.payload_unfit = True
         handler = self.handler
         arguments = handler.decode(self.claim.payload_json)
-        # Arguments that fitted their annotations when they were stored must still fit.
+        # If the arguments matched their type hints when enqueued, a mismatch now is an error.
         if handler.shapes and not as_stored:
             arguments = handler.loaded(arguments, strict=self.options.typed)
         self.payload_unfit = False
@@ -113,7 +112,7 @@ class JobExecution(Execution):
             return claims.record_start(self.claim, rerun=self.spec.rerun)
         except Error as error:
             if faults.is_outage(error):
-                self.lacks_connection = True  # This makes the job's slot rest for a while.
+                self.lacks_connection = True  # The worker slot then pauses before its next job.
                 why = f"could not record its start, and waits: {faults.summary(error)}"
                 observers.log(logging.WARNING, self.context(), why)
             else:
@@ -121,7 +120,7 @@ class JobExecution(Execution):
             return False
 
     def call(self, ctx: Context) -> Any:
-        if self.atomic:  # Our hook goes ahead of the handler's own, one of which may raise.
+        if self.atomic:  # Register our hook first, since Django skips those after one that raises.
             db.connection().on_commit(self._note_commit)
         handler, arguments = self.handler, self.arguments()
         args: list[Any] = [ctx] if handler.takes_context else []
@@ -136,13 +135,13 @@ class JobExecution(Execution):
             self.workflow.raise_if_stopped()
 
     def note_checkpoint(self, claim: Claim) -> None:
-        """Take over the claim as a new checkpoint has left it, and tell the runner."""
+        """Keep the claim, which now counts one more checkpoint, and call the runner's hook."""
         self.claim = claim
         if self.after_checkpoint:
             self.after_checkpoint()
 
     def guard_commit(self) -> None:
-        if not self.marker_sent:  # A handler that saw an abort may have returned early.
+        if not self.marker_sent:  # An aborted handler may return with half its work, so roll back.
             self.signal.raise_if_aborted()
         self.result_json()
         self._committing = True
@@ -156,10 +155,11 @@ class JobExecution(Execution):
             self.raise_if_timed_out()
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
-        # An earlier marker whose COMMIT went unanswered is not known to stand, so the row decides.
+        # A second call may match a row that is already done, but only if the first is known to
+        # hold. If the first one's COMMIT got no reply, the job must still be running.
         again = self.marker_sent and self.marker_stands()
         self.marker_sent = True
-        # An atomic job's last marker has the result, and commits with any earlier one.
+        # Store PENDING if the result comes after the commit. An atomic job's is in the commit.
         comes_later = not (self.atomic or self.handler.returns_nothing)
         result_json = PENDING if comes_later else self._result_json
         written = result_json, self.progress_json(), self.detail_json
@@ -180,11 +180,11 @@ class JobExecution(Execution):
         abort(self.signal, "lease-lost")
 
     def marker_stands(self) -> bool:
-        """Whether the marker has committed, or waits in an open transaction, as a TestCase's."""
+        """Whether `mark_done()` has committed, or waits in an open transaction, as in a test."""
         return self.committed or compat.awaits_commit(db.connection(), self._note_commit)
 
     def is_about_marker(self, error: Error) -> bool:
-        """Whether the error came from the marker, or from the commit that follows it."""
+        """Whether the error came from `mark_done()`, or from the commit that follows it."""
         after_marker = self.marker_sent and self._marker_error is None
         return self._committing or after_marker or error is self._marker_error
 
@@ -198,7 +198,7 @@ class JobExecution(Execution):
         return self.progress and payloads.encode(self.progress, "progress")
 
     def result_json(self) -> str | None:
-        """Encode what the handler has returned, once, and let go of the value."""
+        """Return the handler's result as JSON. It is encoded once, and the object is dropped."""
         if self.result is None:
             return self._result_json
         try:

@@ -1,4 +1,4 @@
-"""Reports failures and skips. If an observer raises, the default report is made instead."""
+"""Reports failures and skips to `on_error` and `on_skipped`, or else by log and Django signal."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from .context import Context, JobContext
 
 @dataclass(frozen=True)
 class Skipped:
-    """Says that `count` instants did not run here. `scheduled_for` is the first of them."""
+    """Says that this replica skipped `count` runs of a schedule, starting at `scheduled_for`."""
 
     name: str
     scheduled_for: datetime
@@ -65,7 +65,7 @@ class Observers:
     def failed(self, ctx: Context, error: BaseException, sequel: str = "") -> None:
         instant = (ctx.scheduled_for or ctx.due_at) if isinstance(ctx, JobContext) else None
         instant = instant or ctx.scheduled_for
-        previous = current.context.set(ctx)  # An observer may call `current_context()`.
+        previous = current.context.set(ctx)  # `on_error` may call `current_context()`.
         if not _call_observer(self.on_error, ctx.name, instant, error):
             log(logging.ERROR, ctx, f"failed{sequel}", error)
             job_id = ctx.job_id if isinstance(ctx, JobContext) else None

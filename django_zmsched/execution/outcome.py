@@ -16,7 +16,7 @@ MAX_TRACEBACK = 8000
 class Outcome:
     kind: Literal[
         "returned",
-        # The job's completion marker has committed, whatever happened afterwards.
+        # `mark_done()` has committed, so the job is done whatever the handler did afterwards.
         "marked",
         "raised",
         # The handler raised an error that the job lists in `throws`.
@@ -26,9 +26,9 @@ class Outcome:
         "timed-out",
         # The job was isolated, and its process ended in the middle of it.
         "died",
-        # The job's own marker or checkpoint found that its claim was gone.
+        # Writing a checkpoint or marking the job done failed, as this replica no longer holds it.
         "fenced-out",
-        # The heartbeat saw that the job's claim had been taken away.
+        # The replica's periodic check found that the job was cancelled or taken from this replica.
         "revoked",
         # Something else, such as a shutdown, cut the handler short through no fault of its own.
         "setback",
@@ -37,24 +37,23 @@ class Outcome:
     result_json: str | None = None
     progress_json: str | None = None
     detail_json: str | None = None
-    #: How long the handler took, if it has ended.
     seconds: float | None = None
-    #: Whether the completion marker has stored everything, so that nothing is left to write.
+    #: Whether `mark_done()` has already stored everything, so that nothing is left to write.
     is_stored: bool = False
-    #: The error that spends an attempt.
+    #: The error of a failed run, which uses up one of the job's attempts.
     failure: Failure | None = None
-    #: What kept the handler from starting or from finishing, where no attempt is spent.
+    #: Why the handler could not start or finish, when that does not use up an attempt.
     cause: Failure | None = None
     #: Whether `cause` is likely to last, unlike a shutdown or a conflict over a lock.
     is_lasting: bool = False
-    #: A `fatal_reason` makes the job dead at once, and `exhausted_reason` after its last attempt.
+    #: Why the job dies: at once if `fatal_reason` is set, or else when it runs out of attempts.
     fatal_reason: str = ""
     exhausted_reason: str = "attempts-exhausted"
     #: What `Retry` or `Snooze` asked for.
     delay: timedelta | None = None
     revision: Revision | None = None
     wait: Wait | None = None
-    #: The workflow call whose stored failure the handler did not catch.
+    #: The workflow step or wait whose stored failure the handler did not catch.
     failed_call: Call | None = None
 
 
@@ -62,7 +61,7 @@ UNSTARTED = Outcome("unstarted")
 
 
 def failure_of(error: BaseException, member: BaseException | None = None) -> Failure:
-    """Turn any error into text that can be stored. A group is named after its `member`."""
+    """Turn an error into storable text. For a group, `member` supplies the type and message."""
     named = type(error if member is None else member)
     kind = named.__qualname__
     try:

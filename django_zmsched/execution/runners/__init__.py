@@ -1,1 +1,1 @@
-"""The places where a handler can run."""
+"""The ways to run a handler: in a thread, on the event loop, inline, or in a child process."""

@@ -1,8 +1,8 @@
 """Runs async handlers on the process's one event loop.
 
-A handler holds no thread until it first needs one, for `sync_to_async` or for a connection. Its
-slot then borrows one until the handler ends. So async ORM calls run side by side, and none of them
-reconnects.
+A handler holds no thread until it needs one, for `sync_to_async` or for a connection. It then
+borrows one, with its open connections, until it ends. So the ORM calls of different handlers run
+side by side, and none of them has to reconnect.
 """
 
 import asyncio
@@ -35,12 +35,12 @@ from .slot_threads import SlotThread
 if TYPE_CHECKING:
     from .slots import Slot
 
-#: A task that starts at once saves two turns of the event loop.
+#: From Python 3.12, start tasks eagerly, which saves two iterations of the event loop for each.
 _EAGER: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 
 
 class SharedLoop:
-    #: Loops are kept by pid, since a forked child has none of its parent's threads.
+    #: One loop per process id, since a forked process has none of its parent's threads.
     _instances: dict[int, "SharedLoop"] = {}
     _lock = threading.Lock()
 
@@ -58,7 +58,7 @@ class SharedLoop:
 
     def _run(self) -> None:
         while True:
-            # These errors stop an event loop, and a task that a handler left behind may raise them.
+            # A task that a handler left running may raise these and stop the loop, so restart it.
             with suppress(SystemExit, KeyboardInterrupt):
                 self.loop.run_forever()
 
@@ -73,11 +73,11 @@ class SharedLoop:
 class EventLoopRunner:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        #: The context that each `_Stay` gets a copy of. It has to be made on the event loop.
+        #: The contextvars that handlers start with. It is built lazily, on the event loop's thread.
         self._clean: contextvars.Context | None = None
 
     def run(self, slots: Sequence["Slot"]) -> None:
-        """Move these slots to the event loop together, since waking it for each would be slow."""
+        """Start these worker slots' handlers in one go, since each wake-up of the loop is slow."""
         SharedLoop.get().loop.call_soon_threadsafe(self._start, slots)
 
     def _start(self, slots: Sequence["Slot"]) -> None:
@@ -93,7 +93,7 @@ class EventLoopRunner:
     def _furnish(self) -> None:
         clocks.given.set(self._clock)
         compat.SyncCalls(_ThroughStay()).adopt_task()
-        # What a handler or its middleware sets on `connection` must hold for its queries.
+        # Use proxies to the borrowed thread's connections, so what a handler sets affects queries.
         for alias in connections:
             connections[alias] = compat.stand_in(partial(_connection, alias))
         for alias in caches:
@@ -106,16 +106,16 @@ _stay: "contextvars.ContextVar[_Stay]" = contextvars.ContextVar("zmsched_stay")
 
 
 class _Stay:
-    """A slot's time on the event loop."""
+    """Runs one worker slot's async handlers on the event loop, until the slot needs a thread."""
 
     _lock = threading.RLock()
 
     def __init__(self, slot: "Slot") -> None:
-        #: This is None once the stay is over, though a task that a handler left may still call us.
+        #: None once the slot has left the loop. A handler's leftover task may still call us then.
         self._slot: Slot | None = slot
 
     async def run(self) -> None:
-        """Await one handler after another. A return to a thread would cost more than a no-op."""
+        """Await handler after handler, since going back to a thread between them is slow."""
         slot, loop = self._slot, asyncio.get_running_loop()
         assert slot is not None
         _stay.set(self)
@@ -124,11 +124,11 @@ class _Stay:
             assert execution is not None
             slot.called += 1
             await asyncio.Task(call_async(execution), loop=loop, **_EAGER)
-            # Tidying connections and telling observers may block, and so belong to a thread.
+            # Leave the loop to clean up connections or report a failure, since both may block.
             if slot.thread or execution.error is not None or execution.signal.aborted:
                 return
             slot.see_through(None)
-            # Handlers that never wait must not keep the loop to themselves.
+            # Yield now and then, or handlers that never await would starve the loop's other tasks.
             if turn % 32 == 0:
                 await asyncio.sleep(0)
             if not slot.take() or slot.needs_thread():
@@ -167,7 +167,7 @@ class _Stay:
 
 
 def _connection(alias: str) -> Any:
-    if (stay := _stay.get(None)) is None:  # Code outside any handler was given the stand-in.
+    if (stay := _stay.get(None)) is None:  # The proxy is used outside any handler.
         return connections[alias]
     if resources := stay.resources():
         return resources.sessions[alias].connection
@@ -183,7 +183,7 @@ def _cache(alias: str) -> Any:
 
 
 class _ThroughStay(Executor):
-    """Runs a handler's `sync_to_async` calls in the thread that its slot borrows."""
+    """Runs an async handler's `sync_to_async` calls in the one thread borrowed for that handler."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -200,7 +200,7 @@ class _ThroughStay(Executor):
 
 
 def require_real_threads(handlers: Mapping[str, Handler | None]) -> None:
-    """Refuse async handlers under gevent or eventlet, where Django would then refuse to query."""
+    """Refuse async handlers under gevent or eventlet: Django would then reject sync queries."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     patched = (gevent and gevent.is_module_patched("threading")) or (
         eventlet and eventlet.is_monkey_patched("thread")

@@ -14,12 +14,12 @@ from ..calls import call_async, call_sync
 
 
 def is_required() -> bool:
-    """Whether handlers must run in this thread, to see its transaction or its in-memory SQLite."""
+    """Whether handlers must run in this thread, to see its open transaction or in-memory SQLite."""
     return db.in_transaction() or db.vendor().is_private(db.connection())
 
 
 class Inline:
-    """The runner for `drain()`, for EAGER, and for a `tick()` inside a transaction."""
+    """The runner for EAGER, and for the test helpers `drain()` and (in a transaction) `tick()`."""
 
     def start(self, execution: Execution) -> bool:
         return not execution.records_start or execution.record_start()
@@ -42,7 +42,7 @@ class Inline:
             own.run(call_sync, execution)
         if not savepoint:
             return
-        # A failed query must not spoil the caller's transaction, in which the failure is recorded.
+        # After a failed query, roll back to the savepoint, so the caller's transaction is usable.
         if compat.clear_rollback_flag(connection) or isinstance(execution.error, DatabaseError):
             execution.error = execution.error or TransactionManagementError(
                 "the handler caught a failed query inside the caller's transaction, so all its "

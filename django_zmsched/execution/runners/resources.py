@@ -1,4 +1,4 @@
-"""What a slot's thread keeps from one handler to the next: its database and cache connections."""
+"""The database and cache connections that a worker thread keeps from one handler to the next."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from ..base import Execution
 
 
 class Resources:
-    #: Until this monotonic time, every slot of the process treats database connections as scarce.
+    #: Until this monotonic time, connect before each handler, as the database lately refused one.
     _scarce_until = -math.inf
 
     def __init__(self, role: Role, lease: float) -> None:
@@ -32,10 +32,10 @@ class Resources:
             else Session(connections.create_connection(alias), is_ours=False)
             for alias in connections
         }
-        # Django keeps caches by context, so each handler would otherwise connect to them anew.
+        # Django keeps cache connections per context, so each handler would otherwise reconnect.
         self.caches: dict[str, Any] = {}
         for alias in caches:
-            # If a cache is broken, the handler that uses it gets the error.
+            # Skip a broken cache here. A handler that uses it will get the error itself.
             with suppress(Exception):
                 self.caches[alias] = caches.create_connection(alias)
 
@@ -58,7 +58,7 @@ class Resources:
         return not execution.records_start or execution.record_start()
 
     def before_handler(self, *, needs_database: bool) -> bool:
-        """Connect if the handler needs that, or if connections are scarce. False if that fails."""
+        """Connect now if the handler needs it or the database lately refused. False on failure."""
         self.make_usable()
         if not (needs_database or self.are_scarce()):
             return True
@@ -79,7 +79,7 @@ class Resources:
         return time.monotonic() < Resources._scarce_until
 
     def after_handler(self, error: BaseException | None) -> BaseException | None:
-        """Restore the connections. Returns the handler's error, or ours for an open transaction."""
+        """Reset the connections. Returns `error`, or a new one if a transaction was left open."""
         suspect = error is not None and any(
             isinstance(each, OperationalError | InternalError | InterfaceError)
             for each in errors.members(error)
@@ -90,7 +90,7 @@ class Resources:
                     f"the handler left a transaction open on {session.connection.alias!r}; "
                     "it was rolled back"
                 )
-        # The handler was refused a connection, so the next ones must get one before their call.
+        # The database refused this handler a connection, so for a while connect before each one.
         if self._own.refused_at:
             Resources._scarce_until, self._own.refused_at = self._own.refused_at + self._lease, None
         return error

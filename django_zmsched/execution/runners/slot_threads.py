@@ -1,4 +1,4 @@
-"""The threads that slots borrow. Each keeps its connections from one handler to the next."""
+"""The pool of threads that run handlers. Each keeps its connections between handlers."""
 
 import contextvars
 import threading
@@ -22,7 +22,7 @@ class SlotThread:
         self._clock, self.resources = clock, resources
         #: How many times in a row the thread could get no database connection for a job.
         self.refusals = 0
-        # Calls and wake-ups have separate queues, so a thread that dies as it wakes loses no call.
+        # Work is queued apart from wake-ups, so a thread that fails just as it wakes loses no work.
         self._calls: deque[Callable[[], object]] = deque()
         self._stays: SimpleQueue[bool] = SimpleQueue()
         threads.keep_running("slot", self._serve)
@@ -47,7 +47,7 @@ class SlotThread:
 
 
 class SlotThreads:
-    """A pool of threads. The last one back goes out first, so a light load uses few of them."""
+    """A thread pool. The most recently used thread is lent first, so a light load uses few."""
 
     _all: WeakSet["SlotThreads"] = WeakSet()
 
@@ -68,7 +68,7 @@ class SlotThreads:
         with self._lock:
             if not self._keeps_idle:
                 thread.end()
-            elif thread.refusals:  # A thread that was refused a connection goes out last.
+            elif thread.refusals:  # Its last try to connect failed, so lend the others first.
                 self._idle.insert(0, thread)
             else:
                 self._idle.append(thread)
@@ -82,7 +82,7 @@ class SlotThreads:
 
     @classmethod
     def free_connections(cls) -> None:
-        """Close idle threads' connections, which a loop that cannot connect may be needing."""
+        """Close idle threads' connections, to make room when a background thread cannot connect."""
         for each in list(cls._all):
             with each._lock:
                 for thread in each._idle:

@@ -1,4 +1,4 @@
-"""A slot sees one execution at a time through. It borrows a thread for as long as it needs one."""
+"""Worker slots. Each runs one handler at a time, and borrows a thread only when it needs one."""
 
 import random
 import time
@@ -17,30 +17,29 @@ from .event_loop import EventLoopRunner, SharedLoop
 from .resources import Resources
 from .slot_threads import SlotThread, SlotThreads
 
-#: Sees one execution through with a runner, or without one if its handler has been called already.
+#: Runs a job or schedule and records how it ended. With no runner, it skips calling the handler.
 Work = Callable[[Any, Runner | None], object]
 
 
 class Source(Protocol):
-    """The executions that wait for a slot. Whoever adds one then calls `Slots.fill()`."""
+    """A queue of handler runs that wait for a free slot. After adding one, call `Slots.fill()`."""
 
     def has_waiting(self) -> bool: ...
     def take(self) -> Execution | None: ...
 
 
 class Slot:
-    """A place for one handler at a time. It is free, in a thread, or on the event loop.
+    """Capacity to run one handler at a time. It is free, in a thread, or on the event loop.
 
-    Only the thread that has the slot changes it. In a thread, the slot is its execution's `Runner`.
+    It needs no lock, as one thread owns it at a time. It implements `Runner` for that thread.
     """
 
     def __init__(self, slots: "Slots") -> None:
         self._slots, self._source, self._work = slots, slots.source, slots.work
-        #: The execution that the slot has taken, until `see_through` is done with it.
+        #: The job or schedule run that the slot is working on, or None between them.
         self.current: Execution | None = None
         self.taken_at = 0.0
         self.thread: SlotThread | None = None
-        #: How many handlers the slot has called.
         self.called = 0
 
     def take(self) -> Execution | None:
@@ -49,7 +48,7 @@ class Slot:
         return execution
 
     def see_through(self, runner: Runner | None) -> bool:
-        """Pass the current execution to `work`, and let go of it. Returns whether it failed."""
+        """Run and record the current job or schedule, then drop it. Returns whether it failed."""
         execution = self.current
         assert execution is not None
         self._work(execution, runner)
@@ -58,7 +57,7 @@ class Slot:
         return failed
 
     def start(self, execution: Execution) -> bool:
-        if execution.isolated:  # The child prepares an isolated job, so we need no connection.
+        if execution.isolated:  # It runs in a child process, which makes its own connection.
             return execution.process_runner.start(execution)
         assert self.thread is not None
         return self.thread.resources.prepare(execution)
@@ -75,9 +74,10 @@ class Slot:
     def clean_up(self, execution: Execution) -> None:
         assert self.thread is not None
         if execution.lacks_connection:
-            # A schedule's execution is used for its next try too.
+            # Clear the flag, since a schedule retries with this same object and may then connect.
             execution.lacks_connection = False
-            self._slots.resting.add(self)  # The claimer must see this before the job comes back.
+            # Mark the slot as pausing before its job is requeued, so no job is claimed for it.
+            self._slots.resting.add(self)
         else:
             execution.error = self.thread.resources.after_handler(execution.error)
 
@@ -97,13 +97,13 @@ class Slot:
             self._slots.threads.give_back(thread)
 
     def go_on(self) -> bool:
-        """Go on in a thread, or free the slot if it holds nothing. False if no thread starts."""
+        """Continue in a thread, or free the slot if it is idle. False if no thread can start."""
         if self.current is None and self.thread is None:
             self._slots.release(self)
             return True
         try:
             self.borrow_thread().submit(self._serve)
-        except Exception as error:  # The process may have all the threads that it can get.
+        except Exception as error:  # The process may have reached its limit of threads.
             logger.exception("A slot could not get a thread")
             self._give_up_current(error)
             self._slots.release(self, fill=False)
@@ -123,13 +123,13 @@ class Slot:
         self._slots.release(self)
 
     def _run_in_a_row(self, thread: SlotThread) -> bool:
-        """Work until the source has no more. False if the slot has gone to the event loop."""
+        """Run handlers until none is waiting. False if the slot moved to the event loop first."""
         while execution := self.current or self.take():
             refusals, thread.refusals = thread.refusals, 0
             if not _is_awaited(execution):
                 failed = self.see_through(self)
             elif execution.began is None and self.start(execution):
-                if not Resources.are_scarce():  # While they are scarce, keep the connected thread.
+                if not Resources.are_scarce():  # If connections are scarce, keep this thread's.
                     self._give_back_thread()
                 self._slots.on_event_loop.run([self])
                 return False
@@ -139,18 +139,18 @@ class Slot:
             if self in self._slots.resting:
                 thread.refusals = refusals + 1
                 self._rest(thread.refusals)
-            elif failed:  # The observers of a failure may have queried too.
+            elif failed:  # `on_error` or a signal receiver may have queried, so reset connections.
                 thread.resources.after_handler(None)
         return True
 
     def _rest(self, refusals: int) -> None:
-        """Sleep for a while, to leave the work to the slots that have a connection."""
+        """Back off after a refused connection, leaving the work to slots that have one."""
         longest = min(0.1 * 2 ** min(refusals, 8), self._slots.lease / 6, 5)
         time.sleep(longest * random.uniform(0.5, 1))
         self._slots.resting.discard(self)
 
     def _give_up_current(self, error: BaseException) -> None:
-        """End the current execution after our own code has raised, so that it is not left open."""
+        """Record the current run as ended after our own code raised, so that it does not hang."""
         self._slots.resting.discard(self)
         execution, self.current = self.current, None
         if execution is None:
@@ -160,7 +160,7 @@ class Slot:
         try:
             self._work(execution, None)
         finally:
-            abort(execution.signal, "shutdown")  # An async handler may still be on the event loop.
+            abort(execution.signal, "shutdown")  # Stop an async handler that may still be running.
 
 
 def _is_awaited(execution: Execution) -> bool:
@@ -169,7 +169,7 @@ def _is_awaited(execution: Execution) -> bool:
 
 
 class Slots:
-    """The slots of a crew or a scheduler. They take executions from `source` and `work` on them."""
+    """A pool of worker slots. Each takes handler runs from `source`, and passes them to `work`."""
 
     def __init__(self, source: Source, work: Work, clock: Clock, lease: float, role: Role) -> None:
         self.source, self.work, self.lease = source, work, lease
@@ -187,9 +187,9 @@ class Slots:
         self._free += new
 
     def fill(self) -> None:
-        """Give the waiting executions to the free slots. Any thread may call it.
+        """Give the waiting handler runs to the free slots. Any thread may call this.
 
-        It needs no lock: whoever adds work, or frees a slot, looks for the other afterwards.
+        No lock is needed: adding work and freeing a slot both end in this call, so none is missed.
         """
         threadless = []
         try:
@@ -220,17 +220,17 @@ class Slots:
         return sum(map(attrgetter("called"), self._slots))
 
     def problems(self) -> Iterator[Problem]:
-        """Yield the slots that hang before or after a handler, which itself may take any time."""
+        """Report slots stuck before or after a handler. The handler itself may take any time."""
         now, limit, awaiting = time.monotonic(), hang_limit(self.lease), 0
         for slot in self._slots:
             if (execution := slot.current) is None:
                 continue
             awaiting += _is_awaited(execution)
-            # An isolated job is left out, since its child's start-up has a limit of its own.
+            # Skip isolated jobs, since the start of their process has a timeout of its own.
             if execution.began is None and not execution.isolated and now - slot.taken_at > limit:
                 yield Problem(Severity.HUNG, f"a slot hangs before the start of {execution.name}")
             elif execution.ended and now - execution.ended > limit:
                 yield Problem(Severity.HUNG, f"a slot hangs after the end of {execution.name}")
-        # One handler that blocks the loop is only slow. It does harm once another waits for it.
+        # A blocked event loop is a problem only if a second async handler is waiting on it.
         if awaiting > 1 and SharedLoop.get().blocked_for() > limit:
             yield Problem(Severity.HUNG, "an async handler blocks the event loop")

@@ -1,7 +1,7 @@
-"""Steps and waits.
+"""Workflows: the steps and waits (`ctx.step()`, `ctx.sleep()`...), here known as "calls".
 
-`api` reads a call's arguments, and `calling` makes it: `history` finds what earlier runs have
-recorded for it, `steps` or `waits` carries it out, and `run` writes the checkpoints. While an async
-handler has several `tasks`, `branches` decides when each call begins and when it is answered, and
-`bystanders` tells it whether those that are in no call may yet make one.
+`api` checks a call's arguments and passes it to `calling`. `history` finds what earlier runs stored
+for it, `steps` or `waits` carries it out, and `run` writes the checkpoints. If an async handler has
+several asyncio tasks, `tasks` tracks them, `branches` orders their calls, and `bystanders` watches
+the tasks that are in no call.
 """

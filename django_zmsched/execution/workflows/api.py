@@ -31,7 +31,7 @@ class WorkflowCalls:
     def step(
         self, name: str, function: Callable[[], T], *, atomic: bool = False, throws: Errors = ()
     ) -> T:
-        """Call `function`, unless an earlier run has. If `atomic`, its writes happen once."""
+        """Call `function`, or return its stored result. `atomic` makes its writes happen once."""
         result: T = self._make("step", name, _step(function, atomic, throws))
         return result
 
@@ -41,7 +41,7 @@ class WorkflowCalls:
         self._make("sleep", name, _sleep(duration, until))
 
     def call(self, name: str, job: Prepared[T]) -> T:
-        """Enqueue a child, wait for it, and return its result."""
+        """Enqueue a child job, wait for it, and return its result."""
         result: T = self._make("call", name, _call(job))
         return result
 
@@ -56,7 +56,7 @@ class WorkflowCalls:
     def gather(
         self, name: str, jobs: Iterable[Prepared], *, return_exceptions: bool = False
     ) -> Any:
-        """Enqueue children, wait for them all, and return their results in order."""
+        """Enqueue child jobs, wait for them all, and return their results in order."""
         return self._make("gather", name, _gather(jobs, return_exceptions))
 
     def receive(self, name: str, timeout: Duration | None = None) -> Any:
@@ -79,9 +79,9 @@ class WorkflowCalls:
     async def astep(
         self, name: str, function: Callable[[], Any], *, atomic: bool = False, throws: Errors = ()
     ) -> Any:
-        """Await `function`, unless an earlier run has.
+        """Await `function`, or return the result that an earlier run of this job stored.
 
-        A plain function is called in a thread. Unless `atomic`, what it returns is awaited.
+        A sync function runs in a thread. Unless `atomic`, an awaitable that it returns is awaited.
         """
         return await self._amake(name, _step(function, atomic, throws, awaits=not atomic))
 
@@ -125,7 +125,7 @@ class WorkflowCalls:
 
 @cache
 def _later() -> SimpleNamespace:
-    """Import the modules that need models, which `JobContext` cannot before Django is set up."""
+    """Import these modules late: they need models, and this file loads before Django is set up."""
     from . import calling, steps, waits
 
     return SimpleNamespace(calling=calling, steps=steps, waits=waits)
@@ -170,7 +170,7 @@ def _receive(name: object, timeout: object) -> Action:
 
 
 def _receive_any(given: tuple[object, ...], timeout: object) -> tuple[str, Action]:
-    """Return the call's name and its action. The name is stored, and ignores the order given."""
+    """Return the checkpoint's name and the wait. Names are sorted, so their order is irrelevant."""
     names = sorted({values.name(each, "each name") for each in given})
     if not 0 < len(names) <= MOST_NAMES:
         raise InvalidOption(f"receive_any() takes 1 to {MOST_NAMES} names, and got {len(names)}")

@@ -1,9 +1,9 @@
-"""Conducts the calls of an async handler that has several tasks, so that every run goes alike.
+"""Orders the steps and waits of an async handler with several tasks, so that all runs go alike.
 
-Answers are given one at a time, in the order in which they were recorded, and all tasks react to
-one before the next. Nothing new begins while recorded answers are still to be given. So a race has
+One background task, the "conductor", hands out results one at a time in their stored order, and
+lets all tasks react to each. Nothing new begins until the stored results are used up. So a race has
 the same winner in every run, and its loser is cancelled before it could run again or take an event.
-The job waits only when no branch can go on, and then for the first of their waits.
+The job is suspended only when no task can go on, and resumes when any of their waits ends.
 """
 
 import asyncio
@@ -29,9 +29,9 @@ from .steps import StepAction
 from .tasks import Branch, Family, Task
 from .waits import Children, WaitAction, at_the_database
 
-#: This many turns of the event loop let a task's end pass through nested gathers and shields.
+#: Event loop iterations that are enough for a task's end to pass up through nested `gather()`s.
 _TURNS = 8
-#: A task that can still run after this many rounds of `_TURNS` is spinning, and counts as busy.
+#: We wait at most this many times `_TURNS` iterations for tasks to block, as one may never do so.
 _MOST_ROUNDS = 100
 _BUSY = (
     "{0!r} has to wait, and another task has been busy outside any step for {1:g} s; put that work "
@@ -49,7 +49,7 @@ _OTHER_FACTORY = (
 
 @dataclass(eq=False)
 class _Ask:
-    """A call that a task is awaiting."""
+    """A step or a wait that one of the handler's asyncio tasks is awaiting."""
 
     name: str
     action: StepAction | WaitAction
@@ -57,7 +57,7 @@ class _Ask:
     branch: Branch
     future: "asyncio.Future[Any]"
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    #: The call's `use` is 0 until the history can tell which use of its name this is.
+    #: `call.use` says which use of this name it is (1, 2...), and is 0 until that is known.
     call: Call = field(init=False)
     has_begun = is_under_timeout = False
 
@@ -68,26 +68,28 @@ class _Ask:
 class Branches:
     def __init__(self, run: Workflow, family: Family) -> None:
         self._run, self._family, self._loop = run, family, asyncio.get_running_loop()
-        #: An ask moves down through these four collections. A cancelled one may be left in any.
+        #: Each step or wait passes through these four in order. A cancelled one may remain in any.
         self._unidentified: list[_Ask] = []
         self._unbegun: list[_Ask] = []
         self._begun: dict[Call, _Ask] = {}
         self._answered: list[tuple[tuple[int, int], _Ask]] = []
         self._asking: dict[Task, _Ask] = {}
         self._steps: dict[_Ask, Task] = {}
-        #: The waits that were over at the last look, earliest first, and when to look again.
+        #: The waits that the last database check found over, earliest first, and when to recheck.
         self._over: deque[_Ask] = deque()
         self._look_at = 0.0
         self._conductor: Task | None = None
         self._changed = asyncio.Event()
         self._bystanders = bystanders.Bystanders(family, self._asking)
-        #: Whether the tasks are reacting to an answer, and whether to the failure of a sibling.
+        #: Whether the tasks are still reacting to a step's or wait's result; whether one has
+        #: failed.
         self._reacting = self._failing = False
-        #: Whether the handler has raced tasks, and whether we are waiting for a busy task.
+        #: Whether the handler has used `wait()` or `as_completed()`; whether a busy task delays us.
         self._races = self._is_held_up = False
-        #: The error for the next call to raise, because a later run might not reach that call.
+        #: An error for the next step or wait to raise, set when an asyncio timeout has cancelled
+        #: one. A later run might not time out, and would then take another path.
         self._doom: Exception | None = None
-        #: The error with which the handler is being unwound.
+        #: The error, such as `Waiting`, for which `_unwind` is cancelling the handler's tasks.
         self._unwinding: BaseException | None = None
         self._has_ended = False
         family.on_end, run.execution.wind_up = self._note_end, self._wind_up
@@ -96,7 +98,7 @@ class Branches:
     def is_idle(self) -> bool:
         return not (self._steps or self._conductor or self._doom)
 
-    # The following methods run in the handler's tasks.
+    # The following methods run in the handler's own asyncio tasks.
 
     async def ask(
         self, name: str, action: StepAction | WaitAction, task: Task, branch: Branch
@@ -111,7 +113,7 @@ class Branches:
         self._asking[task] = ask
         self._unidentified.append(ask)
         self._note_change()
-        # The conductor is made directly, since create_task() would make it a branch.
+        # Bypass create_task(), which would track our background task as one of the handler's.
         self._conductor = self._conductor or asyncio.Task(self._conduct())
         try:
             return await ask.future
@@ -123,7 +125,7 @@ class Branches:
             self._note_change()
 
     def _withdraw(self, ask: _Ask) -> None:
-        """Stop a cancelled call that lost a race. One that a sibling's failure cancels goes on."""
+        """Stop a step or wait whose task was cancelled, unless another task's failure did that."""
         if self._has_ended or self._unwinding or self._failing or not ask.has_begun:
             return
         if step := self._steps.get(ask):
@@ -143,7 +145,7 @@ class Branches:
         self._changed.set()
 
     async def _wind_up(self, error: BaseException | None) -> None:
-        """Let the steps that have begun finish, and drop the other calls."""
+        """When the handler ends, let running steps finish, and cancel other steps and waits."""
         self._has_ended = True
         self._changed.set()
         for ask in self._asking.values():
@@ -154,7 +156,7 @@ class Branches:
             if not self._run.execution.signal.aborted:
                 while left := [*self._steps.values(), *filter(None, [self._conductor])]:
                     await asyncio.wait(left)
-                # A cancelled step may still have the thread, and this empty call queues behind it.
+                # A cancelled step may still run in the thread. Queue a no-op there to wait for it.
                 await sync_to_async(int)()
         finally:
             for task in filter(None, [*self._steps.values(), self._conductor]):
@@ -163,7 +165,7 @@ class Branches:
             self._family.main.uncancel()
             raise self._unwinding from self._unwinding.__cause__
 
-    # The following methods run in the conductor's task.
+    # The following methods run in the background task that orders the steps and waits.
 
     async def _conduct(self) -> None:
         try:
@@ -171,7 +173,7 @@ class Branches:
                 if self._reacting or not await self._advance():
                     await self._pause()
         except BaseException as error:
-            # A CancelledError may also come from a step that awaited something cancelled.
+            # Re-raise if we were cancelled ourselves. A step's CancelledError fails the handler.
             is_from_a_step = self._run.stop and self._run.stop[0] is error
             if isinstance(error, asyncio.CancelledError) and not is_from_a_step:
                 raise
@@ -180,7 +182,7 @@ class Branches:
             self._conductor = None
 
     async def _let_tasks_react(self) -> bool:
-        """Wait until no task can run. Returns False if the handler has ended."""
+        """Yield until all the handler's tasks are blocked. Returns False if it has ended."""
         for _ in range(_MOST_ROUNDS):
             self._changed.clear()
             for _ in range(_TURNS):
@@ -188,13 +190,13 @@ class Branches:
             are_blocked = all(map(internals.awaited_future, self._bystanders.all()))
             if are_blocked and not self._changed.is_set():
                 break
-        # In a race, no answer is given while the last one's task is busy, or it could be overtaken.
+        # If tasks race, hold the next result while the last one's task is busy, to keep the order.
         in_a_race = self._reacting and self._races and not self._run.stop
         self._reacting, self._failing = in_a_race and self._bystanders.are_reacting(), False
         return not self._has_ended
 
     async def _advance(self) -> bool:
-        """Do the one thing that comes next. False if nothing can be done for now."""
+        """Hand out a result, or begin or finish a step or wait. False if nothing can be done."""
         run, self._is_held_up = self._run, False
         if run.stop:
             if self._steps:
@@ -207,7 +209,8 @@ class Branches:
         self._collect_answers()
         expected = run.history.next_turn()
         if not (expected and self._answered and self._answered[0][0] < expected):
-            # A busy task may yet ask for the answer that is next, or for a name that is in doubt.
+            # Hold back while a busy task may still ask for the next stored result. Likewise, match
+            # steps and waits with an ambiguous name to their records only once no task is busy.
             if expected and self._expects_more():
                 return False
             if self._unidentified and not self._expects_more() and self._identify(settled=True):
@@ -229,14 +232,14 @@ class Branches:
         return self._is_held_up
 
     async def _pause(self) -> None:
-        """Wait for a change. A busy task gives no sign when it stops, so we then look often."""
+        """Wait for a task to change state. Poll often if one is busy, as it gives no signal."""
         seconds = 0.01 if self._reacting or self._is_held_up else conf.settings().poll_interval
         alarm = self._loop.call_later(seconds, self._changed.set)
         await self._changed.wait()
         alarm.cancel()
 
     def _identify(self, *, settled: bool) -> bool:
-        """Look the new calls up in the history. Returns whether any of them was identified."""
+        """Match new steps and waits to stored records. Returns whether any was identified."""
         asks, self._unidentified = _wanted(self._unidentified), []
         for ask in asks:
             try:
@@ -291,7 +294,7 @@ class Branches:
                 self._steps[ask] = asyncio.Task(self._step(ask, ask.action), context=ask.context)
                 self._steps[ask].add_done_callback(partial(self._note_step_end, ask))
             elif self._run.find(ask.call) is None:
-                # Use the asking task's context, from which children take their tenant and trace.
+                # Use the waiting task's contextvars, so child jobs inherit its tenant and trace.
                 begin = sync_to_async(self._begin_wait)(ask.action, ask.call)
                 await asyncio.Task(begin, context=ask.context)
         if waits:
@@ -318,7 +321,7 @@ class Branches:
         return [(ask, ask.action) for ask in asks if isinstance(ask.action, WaitAction)]
 
     async def _finish_a_wait(self) -> bool:
-        """Finish the wait that was over first. False if none is."""
+        """Check for waits that are over, or finish the earliest. False if there is no work."""
         if not self._over and time.monotonic() >= self._look_at and (waits := self._waits()):
             self._over = deque(await sync_to_async(self._look)(waits))
             self._look_at = time.monotonic() + conf.settings().poll_interval
@@ -329,7 +332,7 @@ class Branches:
         return False
 
     def _give_way(self) -> None:
-        """Unwind the handler once no branch can go on: to wait, or to fail if it cannot wait."""
+        """Suspend the job now that no task can go on, or fail it if suspending is not safe."""
         run, waits = self._run, self._waits()
         if self._unidentified:
             ask = self._unidentified[0]
@@ -343,7 +346,7 @@ class Branches:
         run.unwind([(ask.call, wait.events) for ask, wait in waits])
 
     def _unwind(self, error: BaseException) -> None:
-        """Unwind the handler by cancelling its tasks. An error would pass for a task's own end."""
+        """Stop the handler by cancelling its tasks: an error in one could be taken as a result."""
         self._run.stop = self._run.stop or (error, Call("", 0, ""))
         if self._has_ended:
             return
@@ -367,7 +370,7 @@ class Branches:
         ask = self._over[0]
         assert isinstance(ask.action, WaitAction)
         with at_the_database(self._run, ask.call) as now:
-            # A step that has just finished goes first. It may be the winner that cancels this wait.
+            # Let a just-finished step deliver first, since it may win a race and cancel this wait.
             if not self._run.finished:
                 self._over.popleft()
                 if not ask.future.done():

@@ -1,7 +1,7 @@
-"""Tells whether the tasks that are in no call are busy, or only wait for their siblings.
+"""Tells whether a handler's asyncio tasks that are in no step or wait are busy or just blocked.
 
-A job may wait only if no task can go on by itself. A task that is blocked on a lock, an event or a
-queue can, unless it is a sibling that would let it through.
+A job may be suspended only if none of its tasks can go on by itself. A task blocked on an asyncio
+lock, event or queue counts as busy, unless another task of the same handler would release it.
 """
 
 import asyncio
@@ -16,12 +16,12 @@ from ...common import current
 from . import internals, tasks
 from .tasks import Family, Task
 
-#: Seconds for which a busy task may hold the others up.
+#: Seconds for which a handler's other asyncio tasks wait for one that is busy outside any step.
 PATIENCE = 10.0
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
-#: We follow this many references from a variable: a closure's cell, an object, its dict, a list.
+#: How many references deep we search a task's variables for a lock: cell, object, dict, list.
 _DEPTH = 4
-#: Objects of these types lead to everything, so the search for a task's own stops at them.
+#: The search of a task's variables stops at these types, since they refer to almost everything.
 _SHARED = (type, ModuleType, FunctionType, FrameType, asyncio.Future, asyncio.AbstractEventLoop)
 _CALLS = {"astep", "asleep", "acall", "agather", "areceive", "areceive_any"}
 
@@ -30,9 +30,9 @@ class Bystanders:
     def __init__(self, family: Family, asking: Collection[Task]) -> None:
         self._family, self._asking = family, asking
         self._changed_at = time.monotonic()
-        #: The tasks that stayed busy so long after an answer that no later answer waits for them.
+        #: Tasks that were busy for over `PATIENCE` after a step or wait. We stop waiting for them.
         self._given_up_on: set[Task] = set()
-        #: What each task was blocked on when the last answer had been dealt with.
+        #: What each task awaited when all were last idle. A difference shows that it has woken.
         self._at_rest: dict[Task, object] = {}
 
     def all(self) -> list[Task]:
@@ -48,7 +48,7 @@ class Bystanders:
         return self._is_patient() and bool(self._busy(self.all()))
 
     def are_reacting(self) -> bool:
-        """Whether a task that has had an answer, or one that it has woken, is still busy."""
+        """Whether a task woken by the latest step or wait result, even indirectly, is busy."""
         now = {task: internals.awaited_future(task) for task in self.all()}
         woken = {task for task, on in now.items() if not on or on is not self._at_rest.get(task)}
         callers = [task for task in woken - self._given_up_on if self._family.live[task].has_called]
@@ -60,7 +60,7 @@ class Bystanders:
         return False
 
     def _with_helpers(self, callers: list[Task]) -> list[Task]:
-        """Return the callers, and the tasks that they await and that have made no call."""
+        """Return `callers`, plus the tasks they await that have never begun a step or a wait."""
         live, found = self._family.live, list(callers)
         helpers = {task for task in self.all() if not live[task].has_called} - self._given_up_on
         for task in found:
@@ -71,7 +71,7 @@ class Bystanders:
         return found
 
     def would_be_cut_off(self) -> bool:
-        """Whether suspending the job would lose a busy task's work, other than a mere helper's."""
+        """Whether suspending the job would cancel a busy task that is more than a helper."""
         return any(
             self._family.main not in self._asking
             or self._family.live[task].has_called
@@ -88,16 +88,16 @@ class Bystanders:
         return [task for task, each in blockers.items() if each is not None and each not in ours]
 
     def _blocker(self, task: Task) -> object:
-        """Return the task's lock, event or queue; None if it awaits siblings; or else the task."""
+        """Return the lock, event or queue blocking `task`; None if sibling tasks do; or `task`."""
         awaited = internals.blocker(task)
         if not isinstance(awaited, list):
             return awaited or task
         return None if all(each.done() or each in self._family.live for each in awaited) else task
 
     def _opened_by_siblings(self, gates: set[object], must_hold: bool) -> set[object]:
-        """Return the gates (locks, events, queues) that a sibling task has in its variables.
+        """Return the `gates` (locks, events, queues) that the handler's other tasks refer to.
 
-        With `must_hold`, a lock counts only if the sibling holds it, since other jobs may share it.
+        With `must_hold`, a lock counts only if such a task holds it, since other jobs may share it.
         """
         if (ours := _gates_of(self._asking, gates, must_hold)) == gates:
             return ours
@@ -131,7 +131,10 @@ def _gates_of(owners: Iterable[Task], gates: set[object], must_hold: bool) -> se
 
 
 def _may_call(task: Task) -> bool:
-    """Guess from its code whether a task may make a call, or uses `ctx` for more than progress."""
+    """Guess if a task may yet begin a step or wait: its code names one, or it holds `ctx`.
+
+    Holding `ctx` does not count if the task's code mentions progress.
+    """
     frames = [frame for _, frame in internals.coroutines(task)]
     names, ctx = {name for each in frames for name in each.f_code.co_names}, current.context.get()
     has_ctx = any(value is ctx for each in frames for value in each.f_locals.values())

@@ -1,4 +1,4 @@
-"""Makes a workflow call: directly if the handler has one task, and else through `branches`."""
+"""Runs a workflow's step or wait: directly, or through `branches` if there are several tasks."""
 
 import asyncio
 import threading
@@ -35,12 +35,12 @@ def _run_of(execution: "JobExecution") -> Workflow:
 
 
 def _is_in_context(execution: "JobExecution") -> bool:
-    """Whether this code has the handler's context, as asgiref's threads do and a pool's do not."""
+    """Whether this code sees the handler's contextvars, as `sync_to_async` threads do."""
     return getattr(current.context.get(), "_execution", None) is execution
 
 
 def _is_alone(execution: "JobExecution") -> bool:
-    """Whether an async handler has no task but its own, and no step under way in another."""
+    """Whether an async handler has only its main task, and no step is running in the background."""
     root, branches = tasks.branch_of(execution.task), execution.branches
     return root is not None and len(root.family.live) == 1 and (not branches or branches.is_idle)
 
@@ -67,7 +67,7 @@ def _make(run: Workflow, call: Call, action: Action) -> Any:
 
 
 async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
-    if execution.ended:  # The caller is a task that the handler has left behind.
+    if execution.ended:  # The handler has ended, so cancel the asyncio task that it left behind.
         raise asyncio.CancelledError
     run, task = _run_of(execution), asyncio.current_task()
     root, branch = tasks.branch_of(execution.task), tasks.branch_of(task)
@@ -78,7 +78,7 @@ async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
         run.admit(action.kind, name)
     else:
         run.admit(action.kind, name)
-        # A sync handler may run a loop of its own, whose tasks nobody follows.
+        # Refuse untracked tasks, except the only task of an event loop that a sync handler runs.
         if root or not _is_in_context(execution) or len(asyncio.all_tasks()) > 1:
             run.refuse(action.kind, name, _ELSEWHERE.format(name))
     if not run.is_loaded:

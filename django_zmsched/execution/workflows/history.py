@@ -1,8 +1,8 @@
-"""Tells which of the recorded calls a call is, and in which order they were answered.
+"""Matches each step or wait (a "call") of a workflow to the record that an earlier run stored.
 
-A call is found by its name. The uses of one name are told apart by their branch, and within a
-branch by their order. A name that one branch alone has used may move to another, as when a deploy
-starts the tasks in another order.
+A call is found by its name. Calls with the same name are told apart by the asyncio task (the
+"branch") that makes them, and then by their order. A name that only one task has used may move to
+another task, as when a deploy starts the tasks in another order.
 """
 
 import math
@@ -16,31 +16,31 @@ from .tasks import Branch
 
 
 class Ambiguous(Exception):
-    """A recorded call may or may not be the one that is being made."""
+    """We cannot tell whether a step or wait is a new one, or one that an earlier run stored."""
 
 
 class History:
     def __init__(self, records: Iterable[Record] = ()) -> None:
         self.records = {record[:2]: record for record in sorted(records, key=attrgetter("use"))}
-        #: The records that no call of this run has taken yet, by name and then by branch.
+        #: The stored steps and waits that this run has not reached yet, by name and by task id.
         self._left: dict[str, dict[str | None, deque[Record]]] = defaultdict(dict)
         for record in self.records.values():
             self._left[record.name].setdefault(record.branch, deque()).append(record)
         self._taken: set[tuple[str, int]] = set()
         self._last_use: Counter[str] = Counter()
-        #: For each name, the branches that have recorded it, and those that call it in this run.
+        #: For each step or wait name, the tasks that used it in earlier runs, and in this run.
         self._recorders = {name: left.keys() - {None} for name, left in self._left.items()}
         self._callers: dict[str, set[str]] = defaultdict(set)
-        #: Maps a name and its new caller to the branch that had it, under which it stays recorded.
+        #: For steps and waits that moved to another task: (name, new task id) to the stored id.
         self._moved: dict[tuple[str, str], str] = {}
         self._given_away: set[tuple[str, str]] = set()
-        #: The branches that have asked for a call that they had not recorded.
+        #: The ids of tasks that began a step or wait for which they had no stored record.
         self._diverged: set[str] = set()
-        #: For each branch, the latest turn among its calls in this run.
+        #: For each task, how far it has come in the order in which steps and waits once finished.
         self._latest: dict[str, tuple[float, int]] = defaultdict(lambda: (0, 0))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Return the call with the number of its use. If `settled`, no branch will ask first."""
+        """Tell which use of `name` this is. `settled` means no other task may still use it."""
         caller = branch.id if branch else ""
         if (name, caller) in self._given_away:
             raise Ambiguous
@@ -76,7 +76,7 @@ class History:
         return use
 
     def _former_owner(self, name: str, branch: Branch | None, settled: bool) -> str | None:
-        """Return the branch under which this call was recorded, or None if the call is new."""
+        """Return the id of the task that stored this step or wait, or None if it is a new one."""
         labels = [label or "" for label in self._left[name]]
         owners = [branch.family.find(label) if branch else None for label in labels]
         records = next(iter(self._left[name].values()))
@@ -88,10 +88,10 @@ class History:
         raise Ambiguous
 
     def _has_moved(self, record: Record, owner: Branch | None, caller: Branch | None) -> bool:
-        """Whether a recorded call now belongs to `caller`, rather than to an owner that is late."""
+        """Whether a stored step or wait moved to the task `caller`, or `owner` is just late."""
         if owner is None or caller is None or owner.has_returned or caller.descends_from(owner):
             return True
-        # A caller that is past the record's turn makes a new call, unless a deploy reordered them.
+        # If `caller` already got a result stored after this one, assume a new step, not a move.
         if self._latest[caller.id] > record.turn:
             return False
         return owner.id in self._diverged or any(caller.id in left for left in self._left.values())
@@ -102,12 +102,12 @@ class History:
         return deque(sorted(finished, key=attrgetter("turn")))
 
     def next_turn(self) -> tuple[int, int] | None:
-        """Return the turn of the earliest answer that no call of this run has asked for."""
+        """Return the position of the earliest stored result that this run has not asked for."""
         while self._answers and self._answers[0][:2] in self._taken:
             self._answers.popleft()
         return self._answers[0].turn if self._answers else None
 
     def skip_to(self, turn: tuple[int, int]) -> None:
-        """Stop expecting calls for the answers before `turn`. A deploy may have dropped them."""
+        """Stop expecting results stored before position `turn`. Newer code may never ask."""
         while self._answers and self._answers[0].turn < turn:
             self._answers.popleft()

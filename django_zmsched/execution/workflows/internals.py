@@ -1,4 +1,4 @@
-"""Every use of a name or a layout that asyncio does not document. A test pins each."""
+"""All our uses of asyncio's undocumented internals. Each has a test, to catch Python's changes."""
 
 import asyncio
 import gc
@@ -22,7 +22,7 @@ _AWAITABLES: dict[type, tuple[str, str]] = {
     GeneratorType: ("gi_frame", "gi_yieldfrom"),
 }
 
-#: The modules and functions in which a task waits for tasks that it has started.
+#: The (module, function) pairs in which a task waits for tasks that it has started itself.
 _AWAIT_OWN_TASKS = {
     ("asyncio.taskgroups", "__aexit__"),
     ("asyncio.tasks", "_wait_for_one"),
@@ -37,7 +37,7 @@ def awaited_future(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
 
 
 def has_returned(task: "asyncio.Task[Any]") -> bool:
-    """Whether a done task has returned. Unlike `exception()`, this marks no error as seen."""
+    """Whether a finished task succeeded. `exception()` would silence "never retrieved" logs."""
     return not task.cancelled() and getattr(task, "_exception", None) is None
 
 
@@ -49,15 +49,15 @@ def coroutines(task: "asyncio.Task[Any]") -> Iterator[tuple[object, FrameType]]:
             if frame := getattr(awaited, names[0]):
                 yield awaited, frame
             awaited = getattr(awaited, names[1])
-        else:  # What `anext()` and `__await__()` return has no attribute for what it wraps.
+        else:  # Wrappers from `anext()` and `__await__()` hide their coroutine, so ask the gc.
             wrapped = (each for each in gc.get_referents(awaited) if type(each) in _AWAITABLES)
             awaited = next(wrapped, None)
 
 
 def blocker(task: "asyncio.Task[Any]") -> object:
-    """Return the lock, event or queue that a task waits at, or a list of the futures it awaits.
+    """Return the lock, event or queue that blocks a task, or a list of the futures it awaits.
 
-    The list is empty for those of a task group or `as_completed`. None if the task can run.
+    The list is empty if it waits in a task group or `as_completed`. None means the task can run.
     """
     if (future := awaited_future(task)) is None:
         return None
@@ -84,7 +84,7 @@ def entered(coroutine: object) -> Iterator[object]:
     stack = gc.get_referents(coroutine) if type(coroutine) in _AWAITABLES else []
     for each, following in pairwise([*stack, None]):
         if isinstance(each, MethodType | FunctionType) and each.__name__ == "__aexit__":
-            # From Python 3.14 the method is not bound, and its object comes next.
+            # From Python 3.14, `__aexit__` is unbound, and its object is the next one on the stack.
             yield getattr(each, "__self__", following)
 
 
@@ -96,9 +96,9 @@ def is_raced(task: "asyncio.Task[Any]") -> bool:
 
 
 def timeouts(loop: asyncio.AbstractEventLoop) -> Iterator[tuple[Context, object]]:
-    """Yield each `timeout()`, `wait_for()` or `wait(timeout=)` that is running.
+    """Yield each running `asyncio.timeout()`, `wait_for()` or `wait(timeout=)`.
 
-    Each is its context, and the task or the future that it would interrupt, where that is known.
+    Each item pairs its contextvars context with the task or future it would interrupt, if known.
     """
     for timer in getattr(loop, "_scheduled", ()):
         name = getattr(timer._callback, "__name__", "")
@@ -108,7 +108,7 @@ def timeouts(loop: asyncio.AbstractEventLoop) -> Iterator[tuple[Context, object]
 
 
 def given_to_as_completed(caller: FrameType | None) -> object:
-    """Return the argument of `asyncio.as_completed`, if that is starting a task. Else None."""
+    """If `asyncio.as_completed` is the caller, return the awaitables it was given, or else None."""
     while caller and caller.f_globals.get("__name__", "").startswith("asyncio."):
         if caller.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
             return caller.f_locals.get("fs") or caller.f_locals.get("aws")

@@ -1,4 +1,4 @@
-"""One run of a handler that keeps checkpoints."""
+"""The state of one run of a workflow's handler: its checkpoints, and what has stopped it."""
 
 import asyncio
 import threading
@@ -46,33 +46,31 @@ UNDER_TIMEOUT = (
 class Workflow:
     def __init__(self, execution: "JobExecution") -> None:
         self.execution, self.history = execution, History()
-        #: The job's checkpoints by name and use, including those that this run has written.
+        #: All the job's checkpoints so far, by name and by which use of that name it is (1, 2...).
         self._points: dict[tuple[str, int], Checkpoint] = {}
         self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
         self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
-        #: Writes take turns at this lock, since each needs the claim as the last one left it.
+        #: Checkpoints are written one at a time, since each must match the count left by the last.
         self.writing = threading.RLock()
-        #: Steps wait here for the slot's thread. Queued at the thread, they would delay writes.
+        #: Steps wait here for the job's one thread. In its own queue they would delay checkpoints.
         self.thread = asyncio.Lock()
-        #: The calls that this run has finished, each with its turn, for `branches` to take.
+        #: The steps and waits that this run has finished, in order, for `Branches` to hand out.
         self.finished: deque[tuple[Call, int]] = deque()
-        #: What has stopped this run, and in which call. Every later call raises it again.
+        #: The error that stopped this run, and its step or wait. Every later one raises it again.
         self.stop: tuple[BaseException, Call] | None = None
-        #: The error in `stop`, if we raised it and not a step's function.
+        #: The error in `stop`, if this library raised it rather than the user's step function.
         self.halted_with: BaseException | None = None
         self.wait: Wait | None = None
-        #: Whether the present call is under one of asyncio's timeouts, and so must not wait.
+        #: Whether an asyncio timeout is running. Suspending the job would lose it, so is refused.
         self.is_under_timeout = False
-        #: The outages that made checkpoints fail. They spend no attempt.
+        #: Database outages met while reading or writing checkpoints. They cost the job no attempt.
         self.unrecorded: list[BaseException] = []
-        #: The stored failures that were raised, by `id()`. Keeping each error keeps its id unique.
+        #: Maps `id(error)` to its step or wait. Holding the error keeps its id from being reused.
         self._raised: dict[int, tuple[BaseException, Call]] = {}
 
-    # The following methods find a call's checkpoint.
-
     def admit(self, kind: str, name: str) -> None:
-        """Raise if the handler may make no call now."""
+        """Raise if no step or wait may begin: the run is stopped, aborted, or inside a step."""
         self.raise_if_stopped()
         self.execution.signal.raise_if_aborted()
         if outer := self.present_step():
@@ -80,7 +78,7 @@ class Workflow:
             self.halt(outer, RuntimeError(why))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Return the call with the number of its name's use, or raise `Ambiguous`."""
+        """Tell which use of `name` this step or wait is, or raise `Ambiguous` if unsure."""
         call = self.history.identify(kind, name, branch, settled=settled)
         if (record := self.history.records.get(call[:2])) is None:
             if len(self._points) >= MOST_CALLS:
@@ -92,7 +90,7 @@ class Workflow:
         return call
 
     def identify_alone(self, kind: str, name: str, branch: Branch | None = None) -> Call:
-        """Do as `identify` for a call that no other task can overtake, and give up if in doubt."""
+        """Like `identify`, when no other task can use the name first. Ambiguity fails the job."""
         try:
             return self.identify(kind, name, branch, settled=True)
         except Ambiguous:
@@ -127,12 +125,10 @@ class Workflow:
         return error
 
     def call_behind(self, error: BaseException) -> Call | None:
-        """Return the call whose stored failure is this error, or caused it."""
+        """Return the step or wait whose stored failure is this error, or caused it."""
         behind = error.__cause__ or (error.__context__ if isinstance(error, GiveUp) else None)
         found = self._raised.get(id(error)) or self._raised.get(id(behind))
         return found[1] if found else None
-
-    # The following methods stop the run.
 
     def raise_if_stopped(self) -> None:
         if self.stop:
@@ -148,7 +144,7 @@ class Workflow:
         raise error
 
     def refuse(self, kind: str, name: str, why: str) -> NoReturn:
-        """Give the job up, for a call that could not get the same answer in every run."""
+        """Fail the job for good, since a step or wait could not get one result in every run."""
         self.halt(Call(name, 0, kind), GiveUp(why))
 
     def has_stopped_in(self, call: Call) -> bool:
@@ -163,7 +159,7 @@ class Workflow:
             raise
 
     def unwind(self, waits: Sequence[tuple[Call, Sequence[str]]]) -> NoReturn:
-        """Stop the run until one of these calls can go on. Each comes with its events' names."""
+        """Suspend the job until one of `waits` ends. Each is paired with the events it awaits."""
         first = waits[0][0]
         if self.execution.marker_sent:
             self.halt(first, RuntimeError(f"{first.name!r} cannot wait after mark_done()"))
@@ -183,8 +179,6 @@ class Workflow:
             )
             self.halt(call, TransactionManagementError(why))
 
-    # The following methods write checkpoints.
-
     @contextmanager
     def noting_outages(self) -> Iterator[None]:
         try:
@@ -195,7 +189,7 @@ class Workflow:
             raise
 
     def save(self, call: Call, point: Checkpoint, **how: Any) -> Checkpoint:
-        """Store a checkpoint under the claim's fence. `how` has further fields of `StepWrite`."""
+        """Store a checkpoint, or raise `LeaseLost` if the job is not ours any more."""
         execution = self.execution
         execution.signal.raise_if_aborted()
         write = StepWrite(execution.claim, call, point, execution.lease, not self.find(call), **how)
@@ -219,9 +213,9 @@ class Workflow:
         now: datetime,
         first: Callable[[Claim], Checkpoint | None] | None = None,
     ) -> None:
-        """Store a call's start or a wait's end. `first` runs in the same transaction.
+        """Store that a step or wait has begun, or that a wait has ended.
 
-        If `first` returns a checkpoint, that is stored instead of `point`.
+        `first` runs before, in the same transaction. A checkpoint that it returns replaces `point`.
         """
         with self.writing:
             self.note_written(call, self.save(call, point, now=now, first=first))

@@ -1,4 +1,4 @@
-"""Calls a step's function, and keeps how it ended."""
+"""Calls the function of a workflow step, and stores its result or expected error."""
 
 import inspect
 import time
@@ -21,18 +21,18 @@ from .tasks import inside
 T = TypeVar("T")
 Listed = tuple[type[BaseException], ...]
 
-#: These errors steer the job, so they are never stored as a step's outcome, whatever it `throws`.
+#: These errors control the job, so a step never stores them, even if its `throws` lists them.
 _NEVER_THROWN = (Aborted, GiveUp, Retry, Snooze)
 
 
 @dataclass(slots=True)
 class _Left:
-    """An awaitable that a step's plain function has returned, and that is still to be awaited."""
+    """An awaitable that a step's sync function returned in a thread, for the loop to await."""
 
     awaitable: Awaitable[Any]
 
     def __del__(self) -> None:
-        if inspect.iscoroutine(self.awaitable):  # A step that lost a race never awaits it.
+        if inspect.iscoroutine(self.awaitable):  # Avoid a "never awaited" warning if cancelled.
             self.awaitable.close()
 
 
@@ -48,7 +48,7 @@ class StepAction:
         return inspect.iscoroutinefunction(self.function) and not self.atomic
 
     def answer(self, run: Workflow, call: Call) -> Any:
-        """Return the step's result as it was stored, so that every run gets the same value."""
+        """Return the step's result from its checkpoint, so that every run gets the same value."""
         point = run.find(call)
         assert point is not None
         if point.error_type is not None:
@@ -91,10 +91,10 @@ class StepAction:
         await sync_to_async(_add_step)(run, call, point, began)
 
     def _begin(self, run: Workflow, call: Call, has_siblings: bool) -> _Left | None:
-        """Begin the step in the thread. A plain function is also run and stored before the next."""
+        """Do the part of `astep()` that needs a thread. A sync step is run and stored here too."""
         run.execution.signal.raise_if_aborted()
         if has_siblings and run.find(call) is None:
-            # Record whose call this is, so that no sibling gets its idempotency key in a retry.
+            # Store which task owns this step, so no other task gets its idempotency key in a retry.
             with run.noting_outages():
                 run.write(call, Checkpoint(finished=False), db.now())
         return None if self.is_async else self.carry_out(run, call, may_await=True)
@@ -109,7 +109,7 @@ def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:
 
 
 def _accept_end(run: Workflow, call: Call) -> None:
-    """Raise if an ended step must not be stored. It is stored even if a sibling stopped the run."""
+    """Raise if the job timed out or this step stopped the run, so that its result is not stored."""
     run.execution.raise_if_timed_out()
     if run.has_stopped_in(call):
         run.raise_if_stopped()
@@ -153,7 +153,7 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         except Error as error:
             if error not in run.unrecorded or db.in_transaction():
                 raise
-            compat.discard(db.connection())  # The connection may only have been idle too long.
+            compat.discard(db.connection())  # It may have died while idle, so try a new one.
             _record(run, call, point, began)
         run.note_written(call, point)
 

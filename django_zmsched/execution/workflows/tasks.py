@@ -18,32 +18,32 @@ from . import internals
 Task = asyncio.Task[Any]
 Loop = asyncio.AbstractEventLoop
 
-#: The run and the call of the step that this code is inside. Tasks in a step are not followed.
+#: The workflow step that this code is inside, if any. Tasks started in a step are not tracked.
 inside: ContextVar[tuple[Any, Any] | None] = ContextVar("zmsched_step", default=None)
-#: At most this many branches are remembered, since a job may start tasks all day.
+#: A handler's ended tasks are remembered only up to this many, since it may start tasks all day.
 _MOST_REMEMBERED = 100_000
 
 
 class Branch:
-    """A handler's task, known by its parent, its function, and how many like it came before."""
+    """Identifies a handler's asyncio task in every run: by its parent, function and ordinal."""
 
-    #: Whether the task or a descendant has made a call, and whether it has ended without an error.
+    #: Whether the task or a descendant has begun a step or wait, and whether the task succeeded.
     has_called = has_returned = False
 
     def __init__(
         self, family: "Family", parent: "Branch | None", place: str, *, is_shuffled: bool = False
     ) -> None:
         self.family, self.parent, self._place = family, parent, place
-        #: Whether the task, or an ancestor, starts at another place among its siblings in each run.
+        #: Whether this task or an ancestor starts in random order, so its id differs in each run.
         self.is_shuffled: bool = is_shuffled or bool(parent and parent.is_shuffled)
         self.digest: int = crc32(place.encode(), parent.digest if parent else 0)
         self.started: Counter[str] = Counter()
-        #: The tasks that were started before `as_completed` asked for them, by their coroutines.
+        #: Maps coroutines to the tasks we started for them before `as_completed` asked for them.
         self.ahead: dict[object, Task] = {}
 
     @cached_property
     def id(self) -> str:
-        """The branch's name in checkpoints. It is stored, so its formula must not change."""
+        """The task's id in checkpoints. It is stored, so its formula must not change."""
         if self.parent is None:
             return ""
         return hashlib.sha256(f"{self.parent.id}/{self._place}".encode()).hexdigest()[:16]
@@ -66,10 +66,10 @@ class Branch:
 
 
 class Family:
-    """A handler's own task, and those that descend from it."""
+    """An async handler's main asyncio task, and all the tasks started from it."""
 
     def __init__(self, main: Task) -> None:
-        # The job's id keeps the hashes of its tasks apart from those of other jobs.
+        # Task hashes derive from the job's id, so that tasks of different jobs do not collide.
         job_id = getattr(current.context.get(), "job_id", "")
         self.main, self.root = main, Branch(self, None, str(job_id))
         self.root.note_call()
@@ -96,7 +96,6 @@ class Family:
         self.on_end(task)
 
     def find(self, id: str) -> Branch | None:
-        """Return the branch with this id, if this run has started it."""
         while self._unindexed:
             branch = self._unindexed.popleft()
             self._by_id[branch.id] = branch
@@ -108,7 +107,7 @@ class _BranchTask(Task):
 
     def __init__(self, coroutine: Any, branch: Branch, **options: Any) -> None:
         self._digest = branch.digest
-        branch.family.enter(self, branch)  # An eager task runs before it is returned.
+        branch.family.enter(self, branch)  # Register first: an eager task runs in `__init__`.
         try:
             super().__init__(coroutine, **options)
         except BaseException:
@@ -119,14 +118,14 @@ class _BranchTask(Task):
         return self._digest
 
 
-#: The branch of each task of every running handler. A handler's own task gets one on demand.
+#: Maps every running handler's tasks to their identities. A main task has None until it needs one.
 _branches: dict[Task, Branch | None] = {}
-#: For each event loop, the branch whose task the loop's factory is about to make.
+#: Passes a new task's identity from `_start` to the loop's task factory, `_make`.
 _to_make: WeakKeyDictionary[Loop, Branch | None] = WeakKeyDictionary()
 
 
 def watch(loop: Loop, main: Task) -> None:
-    """Follow the tasks that `main` starts. Call it before the handler, which may start some."""
+    """Track the asyncio tasks that `main` starts. Call this before the handler runs."""
     _branches[main] = None
     if loop not in _to_make:
         _to_make[loop] = None
@@ -140,7 +139,7 @@ def keeps_its_order(task: Task) -> bool:
 
 
 def unwatch(main: Task) -> None:
-    """Forget a handler's task, and the tasks that it has left behind, which may live for good."""
+    """Stop tracking a handler's main task and any tasks it left running, which may never end."""
     if root := _branches.pop(main):
         for task in root.family.live:
             _branches.pop(task, None)
@@ -154,7 +153,7 @@ def branch_of(task: Task | None) -> Branch | None:
 
 
 def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
-    """Make a task, as the loop's factory. A later factory, such as Sentry's, calls this one."""
+    """The event loop's task factory. One installed later, such as Sentry's, calls this one."""
     branch, _to_make[loop] = _to_make[loop], None
     if branch:
         return _BranchTask(coroutine, branch, loop=loop, **options)
@@ -162,7 +161,7 @@ def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
 
 
 def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **options: Any) -> Task:
-    """Replace the loop's own `create_task`, and give each task of a handler a branch."""
+    """Stands in for `loop.create_task`, to give each task that a handler starts a stable id."""
     parent = None if inside.get() else branch_of(asyncio.current_task(loop))
     if parent is None:
         return create_task(coroutine, **options)
@@ -183,7 +182,7 @@ def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **optio
 
     if (given := internals.given_to_as_completed(sys._getframe(1))) is None:
         return start(coroutine)
-    # `as_completed` asks in an order that differs in each run, so we start all in the given one.
+    # `as_completed` starts its tasks in random order, so at the first we start all in list order.
     if coroutine not in parent.ahead:
         if not isinstance(given, Reversible) or coroutine not in [*given]:
             return start(coroutine, is_shuffled=True)
@@ -192,7 +191,7 @@ def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **optio
 
 
 def _timeouts() -> list[object]:
-    """Return what asyncio's timeouts would interrupt in this handler, outside its steps."""
+    """Return the tasks and futures under an asyncio timeout in this handler, outside its steps."""
     ctx = current.context.get()
     return [
         target
@@ -208,7 +207,7 @@ def under_a_timeout(among: Iterable[Task]) -> set[Task]:
 
 
 def is_under_timeout(family: Family | None = None) -> bool:
-    """Whether a timeout is running, other than in a task that has nothing to do with any call."""
+    """Whether an asyncio timeout is running, ignoring tasks that never began a step or a wait."""
     live = family.live if family else {}
     helpers = [task for task, branch in live.items() if not branch.has_called]
     own = {*helpers, *filter(None, map(internals.awaited_future, helpers))}

@@ -1,4 +1,4 @@
-"""The calls that may unwind the handler: for a time, an event or children."""
+"""The `ctx` methods that may suspend a job: sleeping, and waiting for an event or child jobs."""
 
 import json
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
 from .run import Workflow
 
-#: When a wait was over, and the id of the event that ended it. It orders the waits of a race.
+#: When a wait ended, and the id of the event that ended it or 0. Of racing waits, the lowest wins.
 Over = tuple[datetime, int]
 
 
@@ -37,7 +37,7 @@ class WaitAction(ABC):
     events: Sequence[str] = ()
 
     def carry_out(self, run: Workflow, call: Call) -> None:
-        """Finish the wait if it is over, or else unwind the handler."""
+        """Finish the wait if it is over, or else raise `Waiting` to suspend the job."""
         with at_the_database(run, call) as now:
             self.finish_if_over(run, call, now)
             if run.find(call) is None:
@@ -65,7 +65,7 @@ class WaitAction(ABC):
 
     @abstractmethod
     def answer(self, run: Workflow, call: Call) -> Any:
-        """Return what the finished call returns, or raise what it raises."""
+        """Return the finished wait's result to the handler, or raise its stored failure."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Sleep(WaitAction):
 
 
 class Receive(WaitAction):
-    """A wait for an event. For `receive_any`, the answer has the event's name as well."""
+    """A wait for an event. It returns the event's value, or (name, value) for `receive_any`."""
 
     def __init__(self, kind: str, events: Sequence[str], timeout: timedelta | None) -> None:
         self.kind, self.events, self._timeout = kind, events, timeout
@@ -120,13 +120,13 @@ class Receive(WaitAction):
 
 
 class Children(WaitAction):
-    """A wait for child jobs. For `call`, the answer is the one child's result and not a list."""
+    """A wait for child jobs. `ctx.gather()` gets a list of results, and `ctx.call()` just one."""
 
     def __init__(self, kind: str, jobs: Iterable[Prepared], return_exceptions: bool) -> None:
         self.kind, self._jobs, self._return_exceptions = kind, jobs, return_exceptions
 
     def begin(self, run: Workflow, call: Call, now: datetime) -> None:
-        """Enqueue the children. With none, the call has finished."""
+        """Enqueue the child jobs. If there are none, the wait is stored as already finished."""
         jobs = list(islice(middleware.each_outgoing(self._jobs), children.MOST + 1))
         claim, limit = run.execution.claim, run.execution.spec.limit
         if len(jobs) + children.of(claim.id).count() > children.MOST:

@@ -1,7 +1,7 @@
-"""Runs a job in a process of its own.
+"""Runs a job in a child process, under a small "keeper" process that can always kill it.
 
     replica --- keeper --- child --- whatever the handler starts
 
-`runner`, `pool`, `child` and `memory` are the replica's side, and `serving`, `execution` and
-`interrupts` the child's. `program` says how a child is started, and `messages` what the two say.
+`runner`, `pool`, `child` and `memory` run in the replica; `serving`, `execution` and `interrupts`
+run in the child. `program` starts a child, and `messages` defines what the two send each other.
 """

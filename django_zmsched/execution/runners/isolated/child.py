@@ -14,7 +14,7 @@ from ...outcome import MAX_TRACEBACK
 from . import keeper, memory
 from .program import DESCRIPTORS, Program
 
-#: Seconds for a child's exit hooks, in which Sentry and OpenTelemetry send what they still have.
+#: Seconds that a child process gets to exit, so that Sentry and the like can send buffered data.
 EXIT_HOOKS = 2.0
 
 
@@ -24,12 +24,12 @@ class Gone(Exception):
 
 class Child:
     def __init__(self, program: Program) -> None:
-        #: The names of the jobs that the child's code declares. They are known once it is ready.
+        #: The jobs that the child process can run. It sends their names once it has started.
         self.names: frozenset[str] = frozenset()
         self.idle_since = 0.0
-        #: The memory that the child used before its last job that had a `max_memory`.
+        #: The process's memory before its latest job with a `max_memory`, to measure its growth.
         self.megabytes_before: float | None = None
-        #: The tail of the child's standard error while it starts, and later of any crash report.
+        #: The end of the process's stderr during startup, or of a later crash dump, for errors.
         self.last_words = b""
         self.status: int | None = None
         with ExitStack() as theirs, ExitStack() as ours:
@@ -50,7 +50,7 @@ class Child:
                 pass_fds=passed,
                 cwd=program.directory,
                 env={**program.environment, DESCRIPTORS: " ".join(map(str, passed))},
-                start_new_session=True,  # Ctrl-C and a kill of our group then miss the keeper.
+                start_new_session=True,  # So Ctrl-C or a kill of our process group misses it.
             )
             ours.pop_all()
         self._channel = Connection(channel.detach())
@@ -60,7 +60,7 @@ class Child:
             self._poll.register(source.fileno(), select.POLLIN)
 
     def send(self, message: object) -> None:
-        """Send the child a message. If the child has ended, the next `receive` raises."""
+        """Send the child process a message. If it has ended, the next `receive` raises."""
         with suppress(OSError):
             if isinstance(message, bytes):
                 self._channel.send_bytes(message)
@@ -68,7 +68,7 @@ class Child:
                 self._channel.send(message)
 
     def receive(self, seconds: float) -> object | None:
-        """Return the next message or None. Raises `Gone` once an ended child has no more."""
+        """Return the next message, or None after `seconds`. Raises `Gone` if the process ended."""
         ready = dict(self._poll.poll(max(0, seconds) * 1000))
         if self._channel.fileno() in ready:
             try:
@@ -91,7 +91,7 @@ class Child:
         self.last_words = b""
 
     def is_silent(self) -> bool:
-        """Whether there is nothing to `receive`. Between jobs, a child speaks only to end."""
+        """Whether there is nothing to `receive`. An idle process sends only when it is exiting."""
         self._read_words()
         return not self._poll.poll(0)
 
@@ -117,7 +117,7 @@ class Child:
                 self.receive(left)
         self.kill()
         self.status = self._keeper.wait()
-        with suppress(OSError, ValueError):  # A keeper that was killed has sent no status.
+        with suppress(OSError, ValueError):  # If the watcher process was killed, it sent no status.
             self.status = int(self._lifeline.recv(16))
         self._read_words()
         for each in (self._channel, self._lifeline, self._words):

@@ -12,12 +12,12 @@ from ...jobs import JobExecution
 from . import messages
 from .interrupts import Interrupts
 
-#: The child sends progress to the replica at most once in this many seconds.
+#: The child process sends progress to the replica at most once in this many seconds.
 _SPACING = 0.1
 
 
 class ChildExecution(JobExecution):
-    #: The replica orders an abort, so it is the one that logs it.
+    #: The replica logs aborts, so this process does not log them a second time.
     logs_abort = False
     _told_at = 0.0
     _to_tell: Alarm | None = None
@@ -31,7 +31,7 @@ class ChildExecution(JobExecution):
         tell: Callable[[object], None],
     ) -> None:
         super().__init__(start.claim, spec, lease, lambda _: None)
-        # The replica's attempts and timeout apply, since a deploy may have given us newer code.
+        # Use the replica's attempts and timeout, since after a deploy our code may differ from its.
         self.attempts_allowed, self.timeout = start.attempts, start.timeout
         self._interrupts, self._tell = interrupts, tell
         interrupts.exits = spec.handler.adapter.pool is not None

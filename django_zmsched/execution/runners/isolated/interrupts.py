@@ -1,4 +1,4 @@
-"""Raises `Aborted` in a child's handler, wherever that is, at most once in the child's life."""
+"""Interrupts an isolated job's handler by raising `Aborted` in it, at most once per process."""
 
 import asyncio
 import os
@@ -17,20 +17,20 @@ from ....common import threads
 from ....store import vendors
 from ...context import AbortSignal
 
-#: Few programs use this signal, and one that gets it by mistake ignores it.
+#: The signal that interrupts the handler. Few programs use it, and by default it is ignored.
 SIGNAL = signal.SIGURG
-#: Seconds between tries to interrupt. An event loop has this long to cancel the handler itself.
+#: Seconds between tries to interrupt. An async handler first gets this long to be cancelled.
 _AGAIN = 0.2
-#: For this many tries, a running query is only cancelled, so that `finally` can use its connection.
+#: For this many tries we cancel a running query but do not raise in it, to keep its connection.
 _GENTLE_TRIES = 5
 
 
 class Interrupts:
     def __init__(self) -> None:
         self._connections: WeakSet[Any] = WeakSet()
-        #: This is held while queries are cancelled, so that no late cancel hits one in `finally`.
+        #: Held while cancelling queries, so a late cancel cannot hit the handler's cleanup queries.
         self._cancelling = threading.Lock()
-        #: This is set after an abort's first cancel of queries. Queries in `finally` wait for it.
+        #: Set once an abort has first cancelled queries. The handler's cleanup queries wait for it.
         self._cancelled_once = threading.Event()
         self._main = threading.current_thread()
         #: The handler's abort signal, while the main thread is inside the handler.
@@ -57,7 +57,7 @@ class Interrupts:
 
     def request(self) -> None:
         if threading.current_thread() is self._main:
-            # The handler's own marker has failed and is about to raise, so no interrupt is needed.
+            # The handler's own write found the job lost and will raise, so no interrupt is needed.
             self._wanted = self._delivered = True
             self._cancelled_once.set()
         elif not self._wanted:
@@ -67,13 +67,13 @@ class Interrupts:
             threads.run_once("interrupt", self._insist)
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
-        """Cancel the task only once, though both the child and its replica see a timeout."""
+        """Cancel the task only once, though both this process and the replica report a timeout."""
         if not self._delivered:
             self._delivered = True
             task.cancel()
 
     def _insist(self) -> None:
-        """Cancel queries until the handler is interrupted. A cancel misses one not yet sent."""
+        """Cancel queries and signal until the handler stops, as one try can miss a new query."""
         while True:
             with self._cancelling:
                 if self._tries and (self._delivered or not self.inside):
@@ -123,5 +123,5 @@ class Interrupts:
             raise
         finally:
             self._in_statement = False
-        self._raise_if_wanted()  # MySQL's SLEEP() returns as usual when it is cancelled.
+        self._raise_if_wanted()  # Check again: MySQL's SLEEP() raises nothing when cancelled.
         return result

@@ -1,7 +1,7 @@
-"""The keeper is a child's parent. It outlives child and replica, and kills whatever is left.
+"""The "keeper": a small process that starts an isolated job's process and kills what is left.
 
-A handler can keep every thread of the child from running, and the replica can be killed, so neither
-could promise that. This runs as a script, and imports nothing of Django's or ours.
+Neither the job's process (the child) nor the replica can do that reliably: a handler can block all
+threads, and a replica can be killed. This runs as a script, and imports neither Django nor us.
 
 Its standard input is a socket to the replica. What arrives there goes on to the child's standard
 input. When the socket closes, the keeper kills everything and sends the child's exit status.
@@ -14,7 +14,7 @@ import sys
 import time
 from contextlib import suppress
 
-#: Seconds for a doomed child to cancel its queries, which the server would otherwise finish.
+#: Seconds that the child gets before SIGKILL to cancel its queries, which would otherwise run on.
 LAST_CALL = 0.3
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -42,14 +42,14 @@ def _wake_on_signals() -> int:
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    # A service manager may send SIGTERM to every process. The replica decides when we end.
+    # Ignore SIGTERM and the like, which systemd may send to all. The replica decides when we end.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     return woken
 
 
 def _reap(child: int) -> int | None:
-    """Return the child's exit status if it has ended. Orphans are reaped on the way."""
+    """Return the child's exit status if it has ended. Adopted processes are reaped too."""
     while (ended := os.waitpid(-1, os.WNOHANG))[0]:
         if ended[0] == child:
             return os.waitstatus_to_exitcode(ended[1])
@@ -57,7 +57,7 @@ def _reap(child: int) -> int | None:
 
 
 def _orders(replica: int, readable: list[int]) -> bytes | None:
-    # A process that the replica has forked may keep the socket open after its death.
+    # Check for the replica's death by pid, since a fork of it may keep the socket open.
     if os.getppid() != replica:
         return b""
     try:

@@ -1,4 +1,4 @@
-"""Measures the memory of a child and all its descendants, as Linux reports it."""
+"""Measures the memory of an isolated job's process and its descendants, as Linux reports it."""
 
 import mmap
 from contextlib import suppress
@@ -8,9 +8,9 @@ from .keeper import children_of
 
 
 def megabytes_below(keeper: int, exact_above: float) -> float:
-    """Add up the memory of the keeper's descendants.
+    """Add up the memory of all descendants of the process whose pid is `keeper`.
 
-    Above `exact_above`, it is measured again in a slower way, which counts shared pages once.
+    A total over `exact_above` is measured again in a slower way that counts shared pages once.
     """
     pids = children_of(keeper)
     for pid in pids:

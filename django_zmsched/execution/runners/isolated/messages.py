@@ -1,4 +1,4 @@
-"""The messages between a replica and its child. Only an abort goes through the keeper instead."""
+"""The messages between a replica and an isolated job's process. Aborts use another socket."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -7,15 +7,16 @@ from typing import NamedTuple
 from ....store.records import Claim
 from ...outcome import Outcome
 
-#: A deploy may give a child newer code than its replica. Raise the number if any message changes.
+#: Raise the number if a message changes. A replica refuses a child process of another version,
+#: which it may get after a deploy.
 VERSION = 3, Claim._fields, Outcome.__match_args__
 
 
 class Setup(NamedTuple):
-    #: Maps each job that discovery does not find to the module that declares it.
+    #: Maps each job that autodiscovery does not find to the module that the process must import.
     modules: Mapping[str, str]
     lease: float
-    #: Whether the replica has an `on_error`, so that the child must not report failures itself.
+    #: Whether to send errors to the replica, for its `on_error`, instead of reporting them here.
     passes_errors: bool
 
 
@@ -26,11 +27,11 @@ class Ready(NamedTuple):
 
 class Start(NamedTuple):
     claim: Claim
-    #: The job's declared name. The claim may have one of its aliases instead.
+    #: The job's declared name. Its row, and so `claim`, may have an alias of that name instead.
     name: str
     attempts: int
     timeout: float | None
-    #: The time on the replica's clock, if that is not the system's.
+    #: The replica's current time if it uses a fake clock, as in tests. Otherwise None.
     now: datetime | None
 
 
@@ -52,12 +53,12 @@ class Announced(NamedTuple):
 
 
 class Terminated(NamedTuple):
-    """The child was sent SIGTERM during a job."""
+    """Tells the replica that the child process received SIGTERM while running a job."""
 
 
 class Ended(NamedTuple):
     outcome: Outcome
-    #: Whether the child will take another job.
+    #: Whether the child process stays alive to take another job.
     stays: bool = True
     lacks_connection: bool = False
     timed_out: bool = False

@@ -1,4 +1,4 @@
-"""A replica's children. They start on demand, and the last one back goes out first."""
+"""The pool of processes for isolated jobs. They start on demand; the last used is lent first."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ from .program import Program
 
 IDLE_SECONDS = 300.0
 START_UP = 120.0
-#: This key stands for every job among the pauses, which are otherwise kept by a job's name.
+#: The key in `Pool._pauses` that applies to all jobs. Its other keys are job names.
 _ANY = ""
 
 
@@ -44,16 +44,15 @@ class Pool:
         self._idle: list[Child] = []
         self._lent: set[Child] = set()
         self._leaving: set[threading.Thread] = set()
-        #: Whether the replica is stopping.
         self.closing = False
-        #: Maps a job's name, or `_ANY`, to a pause in starting children: its end, length and cause.
+        #: After a failed process start we back off: job name or `_ANY` to (until, seconds, error).
         self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
         self._streak: dict[str, Streak] = {}
 
-    # The slots call the following methods.
+    # The following methods are called by the worker threads that run isolated jobs.
 
     def borrow_idle(self, spec: JobSpec) -> Child | None:
-        """Lend a child that is ready for this job, if there is one."""
+        """Lend an idle child process that can run this job, if there is one."""
         while child := self._take_idle():
             if child.is_silent() and spec.name in child.names and _has_room(child, spec):
                 return child
@@ -61,7 +60,7 @@ class Pool:
         return None
 
     def borrow_new(self, spec: JobSpec, unwanted: Callable[[], bool]) -> Child | None:
-        """Start a child for this job, and lend it. None if the job became `unwanted` meanwhile."""
+        """Start and lend a child process. Returns None if `unwanted()` turns true meanwhile."""
         if why := self.refusal(spec.name):
             raise why
         try:
@@ -136,7 +135,7 @@ class Pool:
             self._lent.discard(child)
 
     def _pause(self, name: str, why: CannotStart) -> None:
-        if not self.refusal(name):  # Slots that fail side by side count once.
+        if not self.refusal(name):  # Failures during a pause do not lengthen it.
             earlier = self._pauses[name][1] if name in self._pauses else 0.25
             seconds = min(2 * earlier, self.lease / 2)
             self._pauses[name] = time.monotonic() + seconds, seconds, why
@@ -151,14 +150,14 @@ class Pool:
     # Any thread may call the following methods.
 
     def refusal(self, name: str) -> CannotStart | None:
-        """Return why no child can be started for this job for now, if that is so."""
+        """Return the error that has paused the starting of processes for this job, if any."""
         for each in (name, *([] if self._idle else [_ANY])):
             if (pause := self._pauses.get(each)) and time.monotonic() < pause[0]:
                 return CannotStart(str(pause[2]), pause[2].output.encode())
         return None
 
     def paused_for(self) -> float:
-        """Return the seconds until the next pause is over, or infinity if there is none."""
+        """Return the seconds until a pause in starting processes ends, or infinity if none."""
         now, pauses = time.monotonic(), list(self._pauses.values())
         return min((until - now for until, _, _ in pauses if until > now), default=math.inf)
 
@@ -172,7 +171,7 @@ class Pool:
                 yield Problem(Severity.STALLED, text)
 
     def end_idle(self, seconds: float | None = None) -> None:
-        """End the children that have been idle for `seconds`, without waiting for them."""
+        """End the child processes that have been idle for `seconds`, without waiting for them."""
         since = time.monotonic() - (IDLE_SECONDS if seconds is None else seconds)
         with self._lock:
             self._leaving = {each for each in self._leaving if each.is_alive()}
@@ -184,7 +183,7 @@ class Pool:
         self.end_idle(0)
 
     def close(self) -> None:
-        """End all children. Call it before giving up claims, or a job could run twice at once."""
+        """End all child processes. Do so before releasing their jobs, or one could run twice."""
         self.keep_none()
         deadline = time.monotonic() + EXIT_HOOKS + 1
         for child in list(self._lent):
@@ -196,7 +195,7 @@ class Pool:
 
 
 def _has_room(child: Child, spec: JobSpec) -> bool:
-    """Whether the child could grow as it last did, so that no job dies of earlier jobs' leaks."""
+    """Whether the process, with any leaks so far, can grow as it last did within `max_memory`."""
     if spec.max_memory is None:
         return True
     before, child.megabytes_before = child.megabytes_before, child.megabytes(spec.max_memory / 2)
@@ -205,7 +204,7 @@ def _has_room(child: Child, spec: JobSpec) -> bool:
 
 
 def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
-    """Return the modules of isolated jobs that discovery misses. Raises if they have none."""
+    """Map isolated jobs that autodiscovery misses to their modules. Raises if not importable."""
     modules = {}
     for spec in jobs.values():
         is_ours = spec.may_be_isolated and not spec.handler.adapter.pool

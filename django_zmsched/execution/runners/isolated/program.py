@@ -1,4 +1,4 @@
-"""How a child is started: as a new program, and never by a fork.
+"""Starts an isolated job's process as a new Python program, and never by a fork.
 
 A project's imports may start threads and open sockets, which a fork would break or share.
 """
@@ -19,17 +19,17 @@ from .... import compat
 from ....declare.jobspec import JobSpec
 from . import platforms
 
-#: This variable gives a child the descriptors of its channel and of the replica's standard error.
+#: This environment variable gives a child process two descriptors: its socket, and our stderr.
 DESCRIPTORS = "ZMSCHED_CHILD"
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import boot; boot()"
 
 
 class Program(NamedTuple):
     command: list[str]
-    #: These two are from the replica's start, whatever a handler has changed since.
+    #: The directory and environment as at the replica's start, since a handler may change them.
     directory: str
     environment: Mapping[str, str]
-    #: What the child needs before it can set Django up.
+    #: The pickled settings that the child process needs to set Django up, unless it runs manage.py.
     prologue: bytes | None = None
 
     @classmethod
@@ -39,11 +39,11 @@ class Program(NamedTuple):
         wanted = any(spec.may_be_isolated or spec.handler.adapter.pool for spec in jobs.values())
         if not (wanted and platforms.has_process_groups()):
             return None
-        if same_as_ours:  # Under `runscheduler`, all that `manage.py` does must hold in a child.
+        if same_as_ours:  # Rerun our own command, so the child gets all of manage.py's setup.
             return cls([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
-        # Any other program, such as a test run, must not start again. The child gets its settings.
+        # Rerunning another program, such as a test run, is unsafe, so pass on only its settings.
         module, changed = compat.changed_settings()
-        # A test runner renames databases in place. Without the names, a child would use real ones.
+        # Pass on the database names too, or under a test runner the child would use the real ones.
         names = {alias: connections[alias].settings_dict["NAME"] for alias in connections}
         prologue = module, dict(map(_pickled, changed.items())), names
         command = [sys.executable, "-c", _BOOT, *map(os.fspath, sys.path)]
@@ -61,7 +61,7 @@ def _pickled(setting: tuple[str, Any]) -> tuple[str, bytes]:
 
 
 def inherited() -> tuple[Connection, int]:
-    """Take over a child's descriptors, and hide them from the processes that a handler starts."""
+    """Open the child's socket to the replica, and hide it from the handler's subprocesses."""
     channel, stderr = map(int, os.environ.pop(DESCRIPTORS).split())
     os.set_inheritable(channel, False)
     return Connection(channel), stderr

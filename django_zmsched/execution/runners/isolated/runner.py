@@ -1,4 +1,4 @@
-"""Runs a job in a child process, and follows it from the thread of the job's slot."""
+"""The replica's side of an isolated job: it sends the job to a child process, and watches it."""
 
 import logging
 import math
@@ -25,14 +25,14 @@ from . import messages
 from .child import EXIT_HOOKS, Child, Gone
 from .pool import CannotStart, Pool
 
-#: Seconds between looks at a running child.
+#: Seconds between checks of a running job's timeout and memory.
 _LOOK = 0.05
-#: A child's SIGTERM was meant for it alone, unless the replica gets one within this many seconds.
+#: If a job's process gets SIGTERM, we kill it unless the replica also stops within these seconds.
 _SAME_SIGNAL = 2.0
 
 
 class IsolatedExecution(JobExecution):
-    """An isolated job as the replica sees it. The child's own execution calls the handler."""
+    """An isolated job as the replica sees it. `ChildExecution` calls the handler in the child."""
 
     isolated = True
 
@@ -44,7 +44,7 @@ class IsolatedExecution(JobExecution):
 
 
 class ProcessRunner:
-    """The runner of one isolated job. `start` borrows a child, and `call` runs the job in it."""
+    """Runs one isolated job. `start` borrows a child process, and `call` runs the job in it."""
 
     _child: Child
 
@@ -66,12 +66,12 @@ class ProcessRunner:
         _InChild(execution, self._child, self._pool).see_through()
 
     def clean_up(self, execution: IsolatedExecution) -> None:
-        """Do nothing, since the child cleans up after the handler itself."""
+        """Do nothing, since the child process cleans up after the handler itself."""
 
     def _child_for(self, execution: IsolatedExecution) -> Child | None:
-        """Return a child that is ready, or None if the job must not begin any more.
+        """Return a child process that is ready, or None if the job must not begin any more.
 
-        The slot keeps its job while a child starts, so that the job keeps its place in line.
+        We hold on to the job while a process starts, so that the job keeps its place in the queue.
         """
         pool, spec = self._pool, execution.spec
         rate = spec.limit.rate if spec.limit else None
@@ -79,7 +79,8 @@ class ProcessRunner:
         if child and time.monotonic() - execution.offered_at < START_WITHIN:
             return child
         if child is None and rate:
-            # The job's rate must not count a start yet. If this write fails, `_confirm` mends it.
+            # Starting a process is slow, so the rate limit must not count the job as started yet.
+            # An error here is ignored, since `_confirm` records the real start.
             with suppress(Error), connections.brief(pool.lease):
                 starts.postpone([execution.claim], rate)
         if not (child := child or pool.borrow_new(spec, lambda: execution.signal.aborted)):
@@ -96,7 +97,7 @@ class ProcessRunner:
     def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
         """Record that the job starts now, and return whether it may.
 
-        If the database cannot say, the job is handed back, and next time finds the child ready.
+        A database error gives False: the job is requeued, and the process is kept for its next try.
         """
         with suppress(Error), connections.brief(self._pool.lease):
             if now := starts.confirm(execution.claim, rate):
@@ -106,7 +107,7 @@ class ProcessRunner:
 
 
 class _InChild:
-    """Follows one call of a handler in a child, and enforces its limits."""
+    """Watches one job in a child process, and enforces its timeout and memory limit."""
 
     def __init__(self, execution: IsolatedExecution, child: Child, pool: Pool) -> None:
         self._execution, self._child, self._pool = execution, child, pool
@@ -138,7 +139,7 @@ class _InChild:
             self._die(death)
         finally:
             on_abort(execution.signal, None)
-            # An abort may be on its way, and would strike the child's next job.
+            # Do not reuse the process after an abort, which could arrive late and hit its next job.
             if stays and not execution.signal.aborted:
                 self._pool.give_back(child)
             else:
@@ -148,7 +149,7 @@ class _InChild:
         execution.ended = execution.began and time.monotonic()
 
     def _abort(self) -> None:
-        """Pass an abort on to the child, and schedule its kill. Any thread may call this."""
+        """Tell the child process to abort, and schedule its kill. Any thread may call this."""
         if self._kill is None:
             self._kill = Alarm(self._execution.kill_after, self._kill_at_last)
             self._child.abort(str(self._execution.signal.reason))
@@ -183,7 +184,7 @@ class _InChild:
         execution, most = self._execution, self._execution.spec.max_memory
         now = self._measured_at = time.monotonic()
         overdue = self._times_out_at and clock.elapsed(self._clock) >= self._times_out_at
-        # Unread messages come first: if we were held up, the child may have ended in time.
+        # Time out only with no message unread, since one may say that the job ended in time.
         if overdue and self._child.is_silent():
             self._times_out_at = None
             execution.time_out()
@@ -203,7 +204,7 @@ class _InChild:
             execution.began = None
         if ended.error and (failure := ended.outcome.failure):
             execution.error = RuntimeError(failure.kind)
-            with suppress(Exception):  # Many exceptions cannot be unpickled.
+            with suppress(Exception):  # If it cannot be unpickled, the RuntimeError stays.
                 execution.error = pickle.loads(ended.error)
             BaseException.add_note(execution.error, f"In its own process:\n{failure.traceback}")
 

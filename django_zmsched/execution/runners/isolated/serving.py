@@ -1,4 +1,4 @@
-"""A child's main thread: it takes one job at a time from its replica, and calls the handler."""
+"""The main loop of a child process: it runs isolated jobs from its replica, one by one."""
 
 import asyncio
 import contextvars
@@ -50,7 +50,7 @@ def serve(channel: Connection, stderr: int) -> None:
 
 
 class _Server:
-    """Serves the replica's requests in a child, and is the `Runner` of the jobs that they name."""
+    """Receives jobs from the replica, and acts as their `Runner` in this child process."""
 
     def __init__(self, channel: Connection) -> None:
         self._channel, self._pid = channel, os.getpid()
@@ -70,7 +70,7 @@ class _Server:
         #: The lock is reentrant, since a signal handler sends messages too.
         self._sending = threading.RLock()
         self._current: ChildExecution | None = None
-        #: Why the replica has aborted our job. It may say so before we have read that job.
+        #: Why the replica aborted our job. It is kept here, as it may arrive before the job does.
         self._reason: str | None = None
         self._waiting = self._terminated = self._is_spoilt = False
         self._jobs_run = 0
@@ -92,7 +92,7 @@ class _Server:
                     if not ended.stays:
                         self._interrupts.cancel_queries()
                         break
-            except _Terminated:  # A job may be on its way to us, and must not lose an attempt.
+            except _Terminated:  # Report any job already sent as unstarted, to save its attempt.
                 self._channel.send(messages.Ended(UNSTARTED, stays=False))
             except (EOFError, ConnectionError):
                 self._perish()
@@ -109,7 +109,7 @@ class _Server:
         return run
 
     def _on_sigterm(self, *_: object) -> None:
-        """Exit if idle, or else tell the replica. A SIGTERM to all must leave the job its grace."""
+        """Exit if idle. In a job only tell the replica, since a shutdown gives jobs time to end."""
         self._terminated = True
         if self._waiting:
             self._waiting = False
@@ -152,7 +152,7 @@ class _Server:
         self._jobs_run += execution.began is not None
         if self._is_spoilt or self._is_used_up(execution, ended):
             ended = ended._replace(stays=False)
-        if execution.error is not None:  # The observers of a failure may have queried too.
+        if execution.error is not None:  # Reporting the failure may have queried, so reset again.
             self._resources.after_handler(None)
         with self._sending:
             self._current = None
@@ -161,7 +161,7 @@ class _Server:
     def _is_used_up(self, execution: ChildExecution, ended: messages.Ended) -> bool:
         error, pool = execution.error, execution.handler.adapter.pool
         if pool is None:
-            # A failure retires the child, since it may have left damage or been caused by some.
+            # Exit after a failed job, since it may have damaged this process or met earlier damage.
             on_purpose = error is not None and errors.asks_to_run_again(error)
             return ended.outcome.kind == "raised" and not on_purpose
         jobs, kilobytes = pool.jobs_per_child, pool.kilobytes_per_child
@@ -179,14 +179,14 @@ class _Server:
         if execution.handler.is_async:
             task = self._loop.create_task(self._call_async(execution), context=self._context)
             while not task.done():
-                # A task that a handler left may raise these, and the handler may cancel our task.
+                # Keep going: a leftover task may raise these, or the handler may cancel our task.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     self._loop.run_until_complete(task)
         else:
             self._context.run(call_sync, execution)
 
     def clean_up(self, execution: ChildExecution) -> None:
-        if os.getpid() != self._pid:  # The handler has forked, and both have returned.
+        if os.getpid() != self._pid:  # We are a fork that the handler made, and must not report.
             os._exit(0)
         self._is_spoilt = streams.state() != self._streams
         self._restore()
@@ -224,11 +224,11 @@ class _Server:
         keeping = Observers(lambda name, at, error: failures.append(error))
         observers = keeping if self._setup.passes_errors else Observers()
         fate = attempt.run(execution, self, observers).fate
-        # The replica gets the backoff that we chose, so that it stores the delay that we logged.
+        # Send the retry delay that we chose, so that the replica stores the one that we logged.
         delay = fate.delay if isinstance(fate, Retried) else execution.outcome.delay
         return messages.Ended(
             replace(execution.outcome, delay=delay),
-            # `Aborted` may have struck anywhere, so nothing in this process can be trusted.
+            # Exit after an abort: `Aborted` can be raised at any line, and may corrupt any state.
             stays=not (execution.signal.aborted or self._terminated),
             lacks_connection=execution.lacks_connection,
             timed_out=execution.interruption is not None,
@@ -244,9 +244,9 @@ def _pickled(error: BaseException) -> bytes:
 
 
 def _hand_over_stderr(replicas: int) -> None:
-    """Switch to the replica's standard error. Ours, which it reads, now gets only crash reports."""
+    """Write stderr to the replica's own from now on. The startup socket gets only crash dumps."""
     sys.stderr.flush()
-    # The C stack would push the handler's own lines out of the little that is kept.
+    # Omit the C stack: only the end of a crash dump is kept, and the Python frames matter more.
     python_only = {"c_stack": False} if sys.version_info >= (3, 14) else {}
     faulthandler.enable(os.dup(2), all_threads=False, **python_only)
     os.dup2(replicas, 2)

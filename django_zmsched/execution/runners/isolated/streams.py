@@ -1,6 +1,6 @@
-"""Tells whether a job has closed, replaced or redirected its child's standard streams.
+"""Detects that an isolated job has closed, replaced or redirected stdin, stdout or stderr.
 
-They cannot be put back, since log handlers and libraries keep the objects that they first saw.
+Its process is then retired: log handlers keep the old objects, so restoring them would not help.
 """
 
 import fcntl
