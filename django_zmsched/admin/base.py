@@ -1,4 +1,4 @@
-"""The base of our admin pages, which use Django's frame, permissions and log, but not its forms."""
+"""The base of our admin pages. They use Django's layout, permissions and log, but not its forms."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
@@ -45,7 +45,7 @@ def page_number(request: HttpRequest) -> int:
 
 
 def paged(request: HttpRequest, rows: QuerySet[Any] | Sequence[Any]) -> tuple[list[Any], Pager]:
-    """Return the requested page. One extra row is read to see whether more follow, not a count."""
+    """Return the requested page. To avoid a COUNT, read one extra row to see if more follow."""
     number = page_number(request)
     found = list(rows[(number - 1) * PAGE_SIZE : number * PAGE_SIZE + 1])
     return found[:PAGE_SIZE], Pager(number, len(found) > PAGE_SIZE)
@@ -94,7 +94,7 @@ class Pages(ModelAdmin):
                 answer = partial(view, request, **kwargs)
                 return once.carry_out(request, answer, self._origin(request))
 
-        # Even under ATOMIC_REQUESTS, an action on many jobs must commit batch by batch.
+        # Opt out of ATOMIC_REQUESTS, since an action on many jobs must commit batch by batch.
         unwrapped = transaction.non_atomic_requests(router.db_for_write(self.model))(guarded)
         name = f"django_zmsched_{self.opts.model_name}_{name}"
         return path(pattern, self.admin_site.admin_view(unwrapped), name=name)
@@ -164,9 +164,9 @@ class Pages(ModelAdmin):
         seen: Mapping[str, str] | None = None,
         **context: Any,
     ) -> HttpResponse:
-        """Render a question whose button repeats this POST, with `post=yes` and a `form`'s fields.
+        """Render a confirmation page, whose button repeats this POST with `post=yes` added.
 
-        `seen` adds hidden fields that record what the user was asked about.
+        A `form` in `context` adds its fields. `seen` adds hidden ones, to record what was shown.
         """
         form, seen = context.get("form"), seen or {}
         own = {"csrfmiddlewaretoken", "post", "once", *seen, *(form.fields if form else ())}

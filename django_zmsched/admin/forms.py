@@ -52,7 +52,7 @@ class EventForm(forms.Form):
 
 
 def key_of(row: Schedule) -> str:
-    """Return the name that was given to `schedule()`, without the job's name before it."""
+    """Return a stored schedule's own name. Its row has that name prefixed with the job's name."""
     return str(row.name.removeprefix(definitions.stored_name(row.job_name, "")))
 
 
@@ -117,7 +117,7 @@ class ScheduleForm(forms.Form):
         given = self.cleaned_data
         options = {each: given[each] for each in self._OPTIONS if given.get(each) not in ("", None)}
         if "every" in options and options.get("time_zone", "").upper() == "UTC":
-            del options["time_zone"]  # Every interval's row says UTC, so that is no error.
+            del options["time_zone"]  # The form shows UTC for every interval, so accept it.
         self._check_together(options)
         for option in options.keys() - self.errors.keys():
             with self._errors_under(option):

@@ -1,4 +1,4 @@
-"""The Run now, Move, Replay and Cancel actions. A confirmed one changes only the jobs it showed."""
+"""The admin's Run now, Move, Replay and Cancel. Confirming changes only the jobs asked about."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -85,7 +85,7 @@ class Action:
         return None
 
     def _has_started_since(self) -> bool:
-        """Whether a job has started since the user confirmed an action that would abort none."""
+        """Whether the confirmation page said no job would be aborted, but one has started since."""
         post = self.request.POST
         asked = (memos.read(post.get("asked", "")) or "") if post.get("aborts") == "0" else ""
         return bool(asked and self._aborts(asked.split()))
@@ -116,7 +116,7 @@ class Action:
         return db.rows(Job).filter(filter_of(self.request).which(db.now()), self._applies)
 
     def _ids(self) -> list[str]:
-        """Return the ids of the jobs to act on, or tell the user why not and return no ids."""
+        """Return the ids of the jobs to act on. If that fails, warn the user and return []."""
         if key := self.request.POST.get("asked"):
             if not (kept := memos.read(key)):
                 self.pages.warn(self.request, _("The question is too old. Nothing was changed."))

@@ -30,7 +30,7 @@ class LeaseAdmin(Pages):
     def _release(self, request: HttpRequest) -> HttpResponse | None:
         if not (lease := self.selected(request).first()):
             return self.gone(request)
-        # Release the holder and run that the operator saw, not whichever has the lease by now.
+        # Release only the holder and run that the user confirmed: the lease may have changed hands.
         holder = request.POST.get("holder", lease.holder)
         run = request.POST.get("run", runs.holding([lease])[lease.key])
         facts = {"name": lease.key, "holder": holder}

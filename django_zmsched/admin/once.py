@@ -11,7 +11,7 @@ from django.utils.translation import gettext as _
 
 from ..store import memos
 
-#: The second request waits this many seconds for the first one's answer.
+#: A duplicate request waits up to this many seconds for the original request's response.
 PATIENCE = 20.0
 
 
@@ -21,7 +21,10 @@ def say(request: HttpRequest, level: int, text: str) -> None:
 
 
 def carry_out(request: HttpRequest, view: Callable[[], HttpResponse], back: str) -> HttpResponse:
-    """Call the view once per form. A repeat gets the same answer, since the browser shows that."""
+    """Call the view once per form, even if the form is submitted twice.
+
+    The duplicate gets a copy of the first response, since the browser shows only the later one.
+    """
     if "once" not in request.POST:
         return view()
     sent = repr([request.user.pk, request.get_full_path(), sorted(request.POST.lists())])
@@ -41,7 +44,7 @@ def carry_out(request: HttpRequest, view: Callable[[], HttpResponse], back: str)
     try:
         return (response := view())
     finally:
-        # Only a redirect means that the work is done. A question or an error may be given again.
+        # Remember only a redirect, which means success. After any other page, allow a resubmit.
         if isinstance(response, HttpResponseRedirect):
             memos.fill(key, json.dumps([response.url, vars(request).get("zmsched_said", [])]))
         else:

@@ -11,7 +11,8 @@ from typing import Any
 from ..common import tracebacks
 
 _MOST_UNWRITTEN = 1000
-#: A thread writes others' lines for at most this many seconds, since it may be the heartbeat.
+#: A thread writes other threads' log lines for at most this many seconds, so that logging cannot
+#: delay the heartbeat.
 _LONGEST_TURN = 0.05
 
 
@@ -21,13 +22,13 @@ class _Formatter(logging.Formatter):
 
 
 class _Handler(logging.Handler):
-    """Has the thread that is writing write other threads' lines too, so that they need not wait."""
+    """A log handler in which one thread writes the lines of others, so that they need not wait."""
 
     def __init__(self) -> None:
         super().__init__()
         self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
-        #: While this is set, the thread that is writing will look at `_unwritten` once more.
+        #: True while a writing thread will check `_unwritten` again, so others need not flush.
         self._takes_along = False
 
     def handle(self, record: logging.LogRecord) -> bool:

@@ -40,7 +40,7 @@ class DatabaseCheck:
 
     def __init__(self) -> None:
         self.passed = False
-        #: Maps the fingerprint of each schedule in the code to its stored next instant.
+        #: Maps the hash of each schedule defined in code to its next instant in the database.
         self.next_instants: dict[str, datetime] = {}
         self._failure: Exception | None = None
         self._tried = threading.Event()

@@ -11,7 +11,7 @@ from .traffic import Point
 
 WIDTH, HEIGHT = 600, 100
 PERCENTILES = (50, 95, 99)
-#: The middle and the top, in seconds, of each scale that the lag chart may take.
+#: The (midpoint, maximum) in seconds of each y-axis that the lag chart can choose from.
 _SCALES = [(0.01, 0.1), (0.1, 10), (1, 300), (20, 86400)]
 
 
@@ -20,7 +20,7 @@ def _time(point: Point) -> str:
 
 
 def _frame(points: Sequence[Point], axis: list[str], notes: list[str]) -> dict[str, Any]:
-    # Coordinates are text, because a template would give a float a decimal comma in some languages.
+    # Format coordinates here, since templates write floats with a decimal comma in some languages.
     step = WIDTH / len(points)
     return {
         "axis": axis,
@@ -50,7 +50,7 @@ def bars(points: Sequence[Point], counts: Sequence[int]) -> dict[str, Any]:
 
 
 def lags(points: Sequence[Point]) -> dict[str, Any]:
-    """Draw the lags on a logarithmic scale, since they run from milliseconds to hours."""
+    """Chart how late jobs started, on a log scale, since that ranges from milliseconds to hours."""
     highest = max(point.lag(99) or 0.1 for point in points)
     middle, top = next(scale for scale in _SCALES if scale[1] >= highest)
     step, paths = WIDTH / len(points), {}
@@ -59,7 +59,7 @@ def lags(points: Sequence[Point]) -> dict[str, Any]:
         for n, point in enumerate(points):
             if lag := point.lag(percentile):
                 y = HEIGHT / 2 * math.log(top / lag, top / middle)
-                # The empty stroke makes a dot of a point that has no neighbours.
+                # `h0` is a zero-length line, which makes an isolated point show as a dot.
                 path += f"{pen}{(n + 0.5) * step:.1f} {y:.1f}h0"
             pen = "L" if lag else "M"
         paths[f"p{percentile}"] = path

@@ -1,5 +1,3 @@
-"""Puts cron expressions into plain words."""
-
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,13 +20,14 @@ def describe(expression: str) -> str:
     except ImportError:
         return ""
     parsed = dialect.parse(expression)
-    # Give the library plain fields: it misreads `*/90`, and does not know all of our spellings.
+    # Normalise the fields first: the library misreads `*/90`, and lacks some of our syntax.
     second, minute, hour, day, month, weekday = parsed.plain_fields()
     days = [(day, weekday)]
     if not parsed.says_both and not any(parsed.fields[each].startswith("*") for each in (3, 5)):
-        # Either day field may match, but some versions of the library say that both must.
+        # Cron fires if the day of the month or the weekday matches, but some versions of the
+        # library say that both must. So describe the two separately.
         days = [(day, "*"), ("*", weekday)]
-    if "," in day and "L" in day:  # The library understands L, the last day, only by itself.
+    if "," in day and "L" in day:  # The library cannot read L (the last day) inside a list.
         others = ",".join(each for each in day.split(",") if each != "L")
         days = [(others, days[0][1]), ("L", days[0][1]), *days[1:]]
     locale = _nearest_locale(Path(cron_descriptor.__file__).with_name("locale"))
@@ -41,7 +40,7 @@ def describe(expression: str) -> str:
             for of_month, of_week in days
         ]
     except Exception:
-        return ""  # The expression is valid, and is shown anyway; the words are a courtesy.
+        return ""  # The description is optional, and the expression is shown anyway.
     return _("; or: ").join(described)
 
 

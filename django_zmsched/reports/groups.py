@@ -1,5 +1,3 @@
-"""Counts jobs that belong together: those of a batch, and those under one key of a limit."""
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +20,7 @@ from .jobs import containing, uuid_in
 @dataclass
 class Headcount:
     batch: Batch
-    #: Counts the members by state, leaving out those that are done or have been pruned.
+    #: Counts the batch's jobs by state, leaving out those that are done or have been pruned.
     states: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -31,7 +29,7 @@ class Headcount:
 
     @property
     def failed(self) -> int:
-        """Count the dead and cancelled members at the batch's end or, failing that, now."""
+        """Count the dead and cancelled jobs, as recorded when the batch ended or else as of now."""
         if self.batch.dead is None or self.batch.cancelled is None:
             return self.states["dead"] + self.states["cancelled"]
         return self.batch.dead + self.batch.cancelled
@@ -84,7 +82,7 @@ def callback_name(callback: str | None) -> str:
 
 
 def batches(text: str = "", state: str = "") -> QuerySet[Any]:
-    """Find batches, newest first. Release 1.0 stored no name, so `job_name` may be a member's."""
+    """Find batches, newest first. If a batch has no name, `job_name` is that of one of its jobs."""
     member = db.rows(Job).filter(batch_id=OuterRef("pk")).order_by("state").values("name")[:1]
     found = db.rows(Batch).annotate(job_name=Coalesce("name", Subquery(member))).order_by("-id")
     if text:
@@ -93,7 +91,7 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
 
 
 def progress(batches: Sequence[Batch]) -> list[Headcount]:
-    """Count each batch's members by state. Done ones are skipped, since they are the majority."""
+    """Count each batch's jobs by state. Done jobs, usually most of them, are skipped for speed."""
     found = {batch.id: Headcount(batch) for batch in batches}
     not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
     members = db.rows(Job).filter(not_done, batch_id__in=found)

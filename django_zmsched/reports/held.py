@@ -1,4 +1,4 @@
-"""Explains why a limit holds a job back."""
+"""Explains why a concurrency, rate or ordering limit keeps a job from starting."""
 
 import re
 from collections.abc import Iterator

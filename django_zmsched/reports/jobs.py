@@ -1,4 +1,4 @@
-"""Finds jobs. The table's indexes are partial, so each query spells out an index's condition."""
+"""Finds jobs. Queries repeat the conditions of the table's partial indexes, so as to use them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +28,8 @@ LIST_CAP = 1000
 DEAD_CAP = 100_000
 STAGES = ("due", "held", "later")
 KINDS_OF_LATER = ("retrying", "waiting")
-#: A list can be filtered by these. `later` includes its kinds, and `running` includes `claimed`.
+#: The states that a job list can be filtered by. `later` also matches `retrying` and `waiting`
+#: jobs, and `running` also matches `claimed` ones.
 STATES = (*Job.State.values, *STAGES, *KINDS_OF_LATER, "claimed", "unfinished")
 _HELD = Q(state="pending", stage="held", limit_key__isnull=False)
 _HEAVY = ("payload_json", "metadata_json", "result_json", "detail_json", "history_json", "error")
@@ -46,7 +47,7 @@ def in_state(state: str) -> Q:
 def waiting(stage: str, now: datetime) -> list[Q]:
     later = Q(state="pending", stage="later")
     return {
-        # With no replica to promote them, jobs whose time has come are still marked `later`.
+        # A due job stays `later` until a replica marks it `ready`, so look in both stages.
         "due": [Q(state="pending", stage="ready"), later & Q(next_attempt_at__lte=now)],
         "held": [_HELD],
         "later": [later & Q(next_attempt_at__gt=now)],
@@ -69,14 +70,17 @@ def standing(job: Job, now: datetime) -> str:
 
 
 def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
-    """Yield a newest-first queryset per `dedupe_seconds`, since the index sorts within each."""
+    """Yield the jobs in this final state, newest first, as one queryset per `dedupe_seconds`.
+
+    The index is on (state, dedupe_seconds, finished_at), so it can only sort within each value.
+    """
     finished = db.rows(Job).filter(in_state(state))
     for seconds in db.distinct(finished, "dedupe_seconds"):
         yield finished.filter(dedupe_seconds=seconds).order_by("-finished_at")
 
 
 def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
-    """Return querysets of about `most` newest jobs each, and whether older ones are left out."""
+    """Return this state's newest jobs as querysets of about `most`, and whether any were cut."""
     parts, capped = [], False
     for part in newest_finished(state):
         for too_old in part.values_list("finished_at", flat=True)[most : most + 1]:
@@ -86,7 +90,7 @@ def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
 
 
 def containing(column: str, text: str) -> Q:
-    """Match the text in any case. `icontains` would follow the column's collation on MySQL."""
+    """Match the text ignoring case. On MySQL, `icontains` would depend on the collation."""
     return Q(Contains(Lower(column), Lower(Value(text))))
 
 
@@ -111,7 +115,7 @@ def searched(text: str) -> Q:
 
 @dataclass
 class Filter:
-    """A user's choice of jobs. Making one raises `ValueError` for a value that no job can have."""
+    """The filters for a job list. Creating one raises `ValueError` for a value no job can have."""
 
     q: str = ""
     state: str = ""
@@ -128,7 +132,7 @@ class Filter:
         self._partly = partly
         for field, value in self.given.items():
             values.key(value, "the search" if field == "q" else field)
-            if field not in ("q", "limit_key"):  # A key is not stripped, since its blanks count.
+            if field not in ("q", "limit_key"):  # In keys, leading and trailing spaces matter.
                 setattr(self, field, values.name(value, field))
         if self.state:
             self.state = values.choice(*STATES)(self.state, "state")
@@ -155,7 +159,7 @@ class Filter:
         if self.name:
             which &= Q(name__in=self._names)
         if self.error:
-            # `iexact` would follow the column's collation on MySQL.
+            # Lower both sides, since on MySQL `iexact` would depend on the column's collation.
             which &= Q(Exact(Lower("error_type"), Lower(Value(self.error.strip("-")))))
         if self.q:
             which &= self._search()
@@ -169,13 +173,13 @@ class Filter:
             return [self.name]
         if db.rows(Job).filter(name=self.name).exists():
             return [self.name]
-        # Listing the names is much quicker than having the database lower the case of every row.
+        # Match the distinct names in Python, which is much quicker than LOWER() on every row.
         stored = db.rows(Job).order_by().values_list("name", flat=True).distinct()
         return [name for name in stored if self.name.lower() in name.lower()]
 
     def _search(self) -> Q:
         exact = searched(self.q)
-        # Names have no index, so search by name only if the text is part of a declared one.
+        # Searching by name is slow (no index), so do it only if a job in the code matches the text.
         names = [name for name in registry.project().jobs if self.q.strip().lower() in name.lower()]
         return Q(name__in=names) if names and not db.rows(Job).filter(exact).exists() else exact
 

@@ -1,5 +1,3 @@
-"""Sums up the jobs of each name, to show which are failing and which are slow."""
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -76,7 +74,7 @@ def find(cluster: Cluster, search: str = "", order: str = "failing") -> list[Nam
 
 
 def _known(cluster: Cluster) -> Iterator[tuple[str, str | None]]:
-    """Yield each job name in the code, the replicas and the tables, with its queue or None."""
+    """Yield (job name, queue or None) for each job known to the code, a replica or the database."""
     yield from ((spec.name, spec.queue) for spec in registry.project().jobs.values())
     aliases = {name for name, spec in registry.project().jobs.items() if name != spec.name}
     for replica in cluster.working:

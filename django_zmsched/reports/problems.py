@@ -1,4 +1,4 @@
-"""Finds what is wrong with the cluster and puts it in words, the gravest first."""
+"""Describes the cluster's problems for the admin and `zmsched status`, errors before warnings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -60,7 +60,7 @@ def _replicas(cluster: Cluster) -> Iterator[Finding]:
 
 def _queues(cluster: Cluster, census: Census) -> Iterator[Finding]:
     for queue in census.queues:
-        # Jobs that no replica handles are reported below, since more slots would not help them.
+        # Count only jobs that a live replica can run. The others get their own message below.
         oldest = queue.oldest_handled if cluster.working else queue.oldest_due
         waited = cluster.now - (oldest or cluster.now)
         facts = {"queue": queue.name, "age": words.span(waited), "due": queue.counts["due"]}
@@ -71,7 +71,7 @@ def _queues(cluster: Cluster, census: Census) -> Iterator[Finding]:
         elif waited > LATE:
             text = _("Queue %(queue)s is behind: its oldest due job has waited %(age)s.")
             yield Finding("error", text % facts, "job", due)
-    # With no replica at all every name is unhandled, which `_replicas` has already reported.
+    # Skip this if no replica is running, since `_replicas` already reports that.
     for (name, queue_name), count in census.unhandled.most_common(_MOST if cluster.working else 0):
         text = _("No live replica handles %(name)s on queue %(queue)s, with %(due)s due.")
         text %= {"name": name, "queue": queue_name, "due": words.count(count)}

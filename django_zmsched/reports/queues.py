@@ -1,5 +1,3 @@
-"""Counts jobs by queue and state."""
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,7 +14,7 @@ from . import jobs
 from .replicas import Cluster
 from .words import Tally
 
-#: Future and finished jobs pile up without being a problem, so they are counted only this far.
+#: Future and finished jobs can pile up harmlessly, so counting them stops at this number.
 CAP = 100_000
 COLUMNS = ("due", "held", "later", "running", "published", *FINISHED)
 
@@ -80,7 +78,7 @@ def census(cluster: Cluster) -> Census:
         counts["later"][queue] = min(later, CAP)
         if later > CAP:
             capped["later"].add(queue)
-    # Finished jobs are capped by state, not by queue: an index by queue would slow every job.
+    # Apply `CAP` per state, not per queue, which would need an index that slows every job.
     for state in FINISHED:
         parts, has_older = jobs.newest_counted(state, CAP)
         for part in parts:

@@ -1,5 +1,3 @@
-"""Parses dates and JSON values as people type them."""
-
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -17,7 +15,7 @@ def read_instant(text: str) -> datetime:
     """Parse an ISO 8601 date with a zone. A blank may replace the T, and seconds are optional."""
     typed = " ".join(text.upper().split()).replace("UTC", "Z").replace("GMT", "Z")
     typed = _padded(typed)
-    for fold in (0, 1):  # Accept what `stamp` prints: local time and a zone such as CEST.
+    for fold in (0, 1):  # Accept our own output: local time with a zone name such as CEST.
         wall, _blank, abbreviation = typed.rpartition(" ")
         with suppress(ValueError):
             local = timezone.make_aware(datetime.fromisoformat(wall)).replace(fold=fold)
@@ -44,7 +42,7 @@ def _padded(typed: str) -> str:
 
 
 def read_value(typed: str) -> Any:
-    """Parse an event's value as JSON. A bare word is refused, since the text "no" would be true."""
+    """Parse an event's value as JSON. Refuse bare words, since `no` would be a truthy string."""
     try:
         return payloads.decode(typed.strip() or "null")
     except InvalidPayload as error:

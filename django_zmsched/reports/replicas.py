@@ -1,5 +1,3 @@
-"""Reads which replicas are running, and which jobs, queues and schedules they serve."""
-
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -74,7 +72,7 @@ class Cluster:
             fires = any("schedules" in each.serves for each in self.working)
             if not fires or not self.declared.issuperset(other.serves["schedules"]):
                 return False
-        # "" stands for every queue: it names none, so only a replica that serves all handles it.
+        # No list means all queues. Test that with "", which only a replica serving all will match.
         queues = other.serves.get("queues") or [""]
         return all(self.handles(n, queue) for n in other.serves.get("jobs", ()) for queue in queues)
 

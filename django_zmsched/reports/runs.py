@@ -1,5 +1,3 @@
-"""Finds the runs of schedules, and says what became of each."""
-
 from typing import Any
 
 from django.db.models import Case, CharField, OuterRef, Q, QuerySet, Subquery, Value, When
@@ -11,7 +9,7 @@ from ..store import db
 from . import jobs, words
 
 _RETRYING = Q(state="pending", attempts__gt=0)
-#: A run that has enqueued a job can also end in these ways. Each filter matches such jobs.
+#: Extra outcomes for a schedule's run that enqueued a job, each with the filter for such jobs.
 OF_JOBS = {
     "retrying": _RETRYING,
     "dead": jobs.in_state("dead"),
@@ -44,14 +42,14 @@ def search(name: str, ending: str) -> QuerySet[Any]:
 
 
 def last(schedules: QuerySet[Schedule]) -> dict[str, tuple[str | None, str | None]]:
-    """Map each schedule's name to its last run's outcome and ending, in one query for them all."""
+    """Map each schedule's name to its last run's `outcome` and `ending`, in a single query."""
     own = history().filter(name=OuterRef("name")).order_by("-scheduled_for")
     columns = [Subquery(own.values(each)[:1]) for each in ("outcome", "ending")]
     return {name: (outcome, end) for name, outcome, end in schedules.values_list("name", *columns)}
 
 
 def why(run: Any) -> str:
-    """Explain a run's ending in a sentence, or return "" where the ending says it all."""
+    """Explain in a sentence how a run ended, or return "" if it needs no explanation."""
     text = {
         "failed": _("The handler raised an error."),
         "timed-out": _("The handler outlasted its timeout."),

@@ -1,5 +1,3 @@
-"""Describes schedules and their leases."""
-
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -29,7 +27,7 @@ _NOT_RUN = ("missed", "still-running", "paused")
 
 
 def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
-    """Return the next start times, jitter included. An interval counts on from each start."""
+    """Return the next start times with jitter, which for an interval adds up from run to run."""
     instants = [first]
     drift = timing.offset if isinstance(timing.trigger, timedelta) else timedelta()
     while len(instants) < count:
@@ -38,7 +36,7 @@ def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
 
 
 def rows() -> QuerySet[Schedule]:
-    """Return all schedules by name. A payload is fetched only if short, as `short_payload`."""
+    """Return all schedules, sorted by name. Only short payloads are fetched, as `short_payload`."""
     short = Case(When(LessThan(Length("payload_json"), 2000), then="payload_json"))
     return db.rows(Schedule).defer("payload_json").annotate(short_payload=short).order_by("name")
 
@@ -52,7 +50,7 @@ class Summary:
     def _timing(self) -> Timing | None:
         row = self.row
         try:
-            # `row.definition` would cost a query, to fetch the deferred payload.
+            # Build the definition by hand: `row.definition` would query for the deferred payload.
             plain = Definition(row.cron, row.every, row.time_zone, jitter=row.jitter)
             return plain.timing(row.name)
         except (ValueError, OverflowError):
@@ -60,7 +58,7 @@ class Summary:
 
     @cached_property
     def _misfit(self) -> str:
-        """Say why a stored schedule no longer fits its job in the code, or return "" if it does."""
+        """Say why a stored schedule's job is missing or refuses its payload, or return ""."""
         row = self.row
         if not row.stored:
             return ""
@@ -81,13 +79,13 @@ class Summary:
             return "broken"
         if not row.enabled:
             return "disabled"
-        # Ask this process's registry too, since there may be no replica running to declare it.
+        # Check this process's code too, since no replica may be running to list the schedule.
         declared = row.name in self.cluster.declared or row.name in registry.project().schedules
         if not row.stored and not declared:
             return "inert"
         if row.paused:
             return "paused"
-        # A request to run now brings `fire_at` forward, but must not make the schedule overdue.
+        # Do not use `fire_at` alone: "run now" moves it earlier, which must not count as overdue.
         due_at = min([row.next_at + self._timing.offset, *row.owed_instants])
         due_at = max(due_at, row.fire_at or due_at)
         return "overdue" if self.cluster.now - due_at > LATE else "active"
@@ -119,7 +117,7 @@ class Summary:
 
     @property
     def request(self) -> str:
-        """Describe a request to run the schedule now that is still waiting, or return ""."""
+        """Describe the schedule's pending "run now" request, or return "" if there is none."""
         if not (self.row.run_requested and self.runnable):
             return ""
         age = words.span(self.cluster.now - (self.row.run_requested_at or self.cluster.now))
@@ -158,7 +156,7 @@ class Summary:
 
     @cached_property
     def _last_end(self) -> datetime | None:
-        """Return when the last run or job ended: None if it goes on, long ago if there is none."""
+        """Return when the last run or job ended: None if still going, 1970 if there was none."""
         row = self.row
         model, id = (Job, row.last_job_id) if row.job_name else (Run, row.last_run_id)
         last: QuerySet[Any] = db.rows(model).filter(pk__in=[id] if id else [])
@@ -174,13 +172,13 @@ class Summary:
 
     @property
     def cautions(self) -> list[str]:
-        """List the ways in which the cron expression does not fire as it seems to say."""
+        """List warnings about uneven cron steps, such as `*/7`, which restarts every hour."""
         is_cron = self._timing and not self.row.every
         return list(dialect.parse(self.row.cron).uneven_steps()) if is_cron else []
 
     @cached_property
     def _cursor(self) -> datetime:
-        """Return the next instant. For an interval the row may be stale, so use the last run."""
+        """Return the next instant. An interval's row may be stale, so count from its last run."""
         row = self.row
         ran = [run for run in self.runs if run.outcome not in _NOT_RUN] if row.every else []
         if not row.every or (ran and (ran[0].manual or ran[0].outcome == "lost")):
@@ -205,7 +203,6 @@ class Summary:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """Return the schedule's last 15 runs, newest first."""
         return list(runs.history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
 
 

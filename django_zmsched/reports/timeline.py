@@ -1,4 +1,4 @@
-"""Tells one job's story: where it stands and why, and how it got there."""
+"""Explains a job's current state in words, and lists the events in its history."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
-    """Say where a job stands and why. An error's message is optional: it may hold private data."""
+    """Explain the job's state. `with_message=False` omits the error text, which may be private."""
     now, error = cluster.now, last_error(job) if with_message else job.error_type
     error = error.removesuffix(".")  # Our sentence has its own full stop.
     facts = {
@@ -57,7 +57,7 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             return held.explain(job, cluster)
         case "waiting":
             return workflows.explain_wait(job, now)
-        # Once handed-back runs begin to spend attempts, "why" is absent and the next case applies.
+        # Runs that were cut short cost no attempt at first. Only those have a "why" in the history.
         case "later" | "retrying" if job.setbacks and (why := last.get("why")):
             facts |= {"why": why, "times": job.setbacks}
             text = _("Its last %(times)s runs came to nothing: %(why)s. The next is %(next)s.")
@@ -147,7 +147,7 @@ def _follows(noted: Entry, entry: Entry) -> bool:
 
 
 def _present(job: Job) -> Iterator[Entry]:
-    """Yield entries for the last attempt and the end, which are in the row and not its history."""
+    """Yield entries for the job's current attempt and its end, which its history does not hold."""
     if job.started_at and job.state in ("running", "done"):
         yield _started(job.started_at, job.replica, job.started_at - job.next_attempt_at)
     if job.finished_at and job.state == "done":

@@ -1,4 +1,4 @@
-"""Sums the replicas' samples into throughput, failures and lag over time."""
+"""Sums the counts that replicas record each minute, for the throughput, failure and lag charts."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from ..models import Sample
 from ..store import db
 from . import words
 
-#: Each period is drawn as this many points, each of this length.
+#: For each period that a chart can show, its number of points and the time that each covers.
 PERIODS = {"hour": (60, timedelta(minutes=1)), "day": (72, timedelta(minutes=20))}
 
 

@@ -1,5 +1,3 @@
-"""Formats times and counts for people to read."""
-
 import json
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
@@ -32,7 +30,7 @@ def has_translation() -> bool:
 
 
 def in_one_language() -> AbstractContextManager[None]:
-    """Turn translation off unless ours exists, or Django would translate a few stray words."""
+    """Turn translation off unless our texts are translated, to avoid a page in two languages."""
     return nullcontext() if has_translation() else compat.untranslated()
 
 
@@ -56,7 +54,7 @@ def span(duration: timedelta | float) -> str:
 
 
 def percentile(buckets: Counter[str], percent: int) -> float | None:
-    """Return the upper bound, in seconds, of the bucket that has the percentile; at most a day."""
+    """Estimate a histogram's percentile as its bucket's upper bound in seconds, a day at most."""
     left = buckets.total() * percent / 100
     for bound in sorted(buckets, key=float):
         if (left := left - buckets[bound]) <= 0:

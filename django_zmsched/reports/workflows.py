@@ -1,5 +1,3 @@
-"""Reads a job's steps, what it waits for, its children and its parents."""
-
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -25,7 +23,7 @@ _RECEIVES = ("receive", "any")
 class Flow:
     steps: list[tuple[Step, str]] = field(default_factory=list)
     earlier_steps: int = 0
-    #: The children that are not done come first.
+    #: The workflow's child jobs, with those that are not done listed first.
     children: list[Job] = field(default_factory=list)
     other_children: int = 0
     parents: list[Job] = field(default_factory=list)

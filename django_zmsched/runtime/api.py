@@ -1,4 +1,4 @@
-"""`Scheduler`, `Worker` and `Runtime`: the public faces of the services."""
+"""The public `Scheduler`, `Worker` and `Runtime`, which wrap the internal services."""
 
 from collections.abc import Iterable
 
@@ -17,16 +17,18 @@ class _Startable:
     _service: Service
 
     def start(self) -> None:
-        """Start the threads, and return."""
         self._service.start()
 
     def shutdown(self, grace: Duration | None = None) -> None:
-        """Take no more work, wait for what runs, abort the rest and release what is held."""
+        """Stop taking work, wait up to `grace` for handlers, abort the rest and free their work."""
         self._service.shutdown(grace)
 
 
 class Scheduler(_Startable):
-    """Fires the schedules of `tasks`, or of every installed app; with `leases`, stored ones too."""
+    """Fires the schedules in `tasks` (default: those of every installed app).
+
+    Given `leases`, a lease store, it also fires the schedules that are stored in the database.
+    """
 
     _service: SchedulerService
 
@@ -83,7 +85,7 @@ class Worker(_Startable):
 
 
 class Runtime:
-    """Workers and schedulers as one replica, with one heartbeat and one grace budget."""
+    """Runs workers and schedulers as one replica, with one heartbeat and one shutdown deadline."""
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class Runtime:
         grace: Duration | None = None,
     ) -> None:
         workers, schedulers = list(workers), list(schedulers)
-        # Workers start first, so that what a schedule enqueues finds one. They stop last.
+        # Workers start first and stop last, so that a job which a schedule enqueues has a worker.
         self._to_start: list[_Startable] = [*workers, *schedulers]
         self._to_stop: list[Service] = [each._service for each in [*schedulers, *workers]]
         longest = max((each.grace for each in self._to_stop), default=0)

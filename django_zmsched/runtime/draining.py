@@ -1,4 +1,4 @@
-"""Runs due jobs in the calling thread, for `drain()` and for EAGER."""
+"""Runs due jobs in the calling thread, for the test helper `drain()` and the EAGER setting."""
 
 import threading
 from collections.abc import Collection
@@ -12,7 +12,8 @@ from ..models.jobs import UNFINISHED
 from ..store import db
 from .worker.service import WorkerService
 
-#: Eager jobs that enqueue each other nest up to this depth. Deeper ones run one after another.
+#: Under EAGER, a job that another job enqueues runs nested inside it, up to this depth. Deeper ones
+#: run one after another.
 _DEEPEST = 8
 _nesting = threading.local()
 
@@ -21,7 +22,7 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
     ran, served = 0, None
     while served is None or _waiting_outsiders() - served:
         served = _waiting_outsiders()
-        # Discover again, since a mock may have stood in for a job when the project was first read.
+        # Discover the jobs again, since a test may have mocked one during the first discovery.
         tasks = registry.load(registry.discover([*registry.project(), *served]))
         if only is not None:
             wanted = {tasks.jobs.get(name) for name in only}
@@ -31,14 +32,17 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
 
 
 def _waiting_outsiders() -> set[DeclaredJob]:
-    """Return the undiscovered jobs that have rows. Earlier tests' jobs might clash with them."""
+    """Return the jobs that this process has enqueued, and that discovery does not find.
+
+    Only those with unfinished rows count, since jobs from earlier tests might clash with them.
+    """
     names = registry.outsiders.keys() - registry.project().jobs.keys()
     waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
     return {registry.outsiders[name] for name in waiting.values_list("name", flat=True).distinct()}
 
 
 def run_eagerly(names: Collection[str]) -> None:
-    """Run due jobs now. In a handler only `names` run, so others stay out of its transaction."""
+    """Run due jobs now. In a handler, run only `names`, to keep others out of its transaction."""
     if (depth := _nesting.__dict__.get("depth", 0)) < _DEEPEST:
         _nesting.depth = depth + 1
         try:

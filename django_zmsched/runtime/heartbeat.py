@@ -1,4 +1,4 @@
-"""A replica's identity, and the loop that keeps its claims and leases alive."""
+"""Keeps a replica's row fresh, so others do not take its jobs, and renews its leases."""
 
 import math
 import os
@@ -27,7 +27,7 @@ from .pruner import Pruner
 
 
 class Member(Protocol):
-    """A scheduler, a worker or a relay's receiver, as its heartbeat sees it."""
+    """What the heartbeat needs from each service in its replica, such as a scheduler or worker."""
 
     role: str
 
@@ -36,7 +36,7 @@ class Member(Protocol):
         """Return how many slots are busy, and the progress of the running jobs."""
 
     def keep_hold(self) -> float:
-        """Renew leases, and abort work that was taken away. Returns the delay until next time."""
+        """Renew leases, and abort work that is no longer ours. Returns seconds to the next call."""
 
     def problems(self) -> Iterator[Problem]: ...
     def wake(self) -> None: ...
@@ -48,14 +48,14 @@ class Heartbeat:
         # The name has a random part, since a container comes back with the same host name and pid.
         self.name = f"{socket.gethostname()[:60]}:{os.getpid()}:{secrets.token_hex(4)}"
         self.outage, self.meter, self.pruner = Outage(), Meter(), Pruner()
-        #: The replicas that were alive at the last beat.
+        #: The names of the replicas that were alive at the last heartbeat.
         self.peers: frozenset[str] = frozenset()
         self.loop: Loop | None = None
         self.pruning_loop: Loop | None = None
-        #: Each duty holds this lock, since `tick()` and a shutdown do duties in other threads.
+        #: Held during each heartbeat step, since `tick()` and a shutdown run them in other threads.
         self.lock = threading.RLock()
         self._members: list[Member] = []
-        #: The members that our row in the replicas' table has announced so far.
+        #: The services that have been written to this replica's row in the database so far.
         self._declared: list[Member] = []
         self._row = Replica(name=self.name)
         self._sampled: dict[str, samples.Tally] = defaultdict(Counter)
@@ -69,7 +69,8 @@ class Heartbeat:
 
     def join(self, member: Member) -> None:
         if not self.loop:
-            self._beat_at = time.monotonic()  # Time between two ticks is no missed beat.
+            # With no thread yet, we beat only when called, so the time since is not a missed beat.
+            self._beat_at = time.monotonic()
         if member not in self._members:
             self._set_members([*self._members, member])
         self._next_beat = -math.inf
@@ -81,7 +82,7 @@ class Heartbeat:
         self.loop.wake.set()
 
     def leave(self, member: Member) -> None:
-        """Remove a member that has released its work. The last one deletes the replica's row."""
+        """Remove a service that has stopped. If it was the last, delete the replica's row."""
         self._set_members([each for each in self._members if each is not member])
         if self._members:
             return
@@ -96,19 +97,19 @@ class Heartbeat:
                 self._row = Replica(name=self.name)
 
     def vouches_for(self, member: object) -> bool:
-        """Whether other replicas take this one for alive, so that the member may take on work."""
+        """Whether our row lists this service and has not expired, so the service may take work."""
         return member in self._declared and time.monotonic() - self._beat_at < self.lease
 
     @property
     def recovering(self) -> bool:
-        """Whether no peer may count as dead yet, since what stopped our beats may stop theirs."""
+        """Whether it is too soon to declare replicas dead: our outage may have hit them too."""
         blocked = time.monotonic() - self._beat_at > self.lease / 2
-        # A step of the database's clock makes every row and lease seem to have run out.
+        # A jump of the database's clock can make every live replica and lease look expired.
         stepped = time.monotonic() - clock_steps.seen_at < self.lease
         return blocked or stepped or clocks.elapsed() < self._recovering_until
 
     def poll(self) -> None:
-        """Do one turn in the calling thread. Each duty is done, even if an earlier one raises."""
+        """Run each heartbeat step once in the calling thread, even if an earlier one raises."""
         with ExitStack() as afterwards:
             for duty in reversed(self._duties()):
                 afterwards.callback(duty.poll)
@@ -119,7 +120,10 @@ class Heartbeat:
             loop.duties = self._duties()
 
     def _duties(self) -> list[Duty]:
-        """Return separate duties, so that a lease store is renewed while the database is down."""
+        """Return the heartbeat's steps, which fail and are retried independently.
+
+        So leases that are kept outside the database are still renewed while the database is down.
+        """
         steps = {
             "the heartbeat": self._beat,
             **{f"holding the {each.role}'s work": each.keep_hold for each in self._members},
@@ -148,7 +152,7 @@ class Heartbeat:
             self._next_beat, self._sample_due = began + interval, True
             if not self._reap_pause:
                 self._next_look = -math.inf
-        # Come back twice in each poll interval, so that a revoked claim is noticed within one.
+        # Run twice per poll interval, to notice within one interval that a job was taken from us.
         half_poll = conf.settings().poll_interval / 2
         return min(half_poll, self.lease / 6, self._next_beat - clocks.elapsed())
 
@@ -162,7 +166,8 @@ class Heartbeat:
             self.outage.reachable_since = math.inf
             raise
         self.outage.reachable_since = min(self.outage.reachable_since, time.monotonic())
-        # A failover that has lost our beat has lost the others' too, however short it was.
+        # If our heartbeat was late, or a database failover lost it, the same may have happened to
+        # the other replicas. Give them one lease period before declaring any of them dead.
         if forgotten or time.monotonic() - self._beat_at > self.lease / 2:
             self._recovering_until = clocks.elapsed() + self.lease
         self._beat_at, self._declared = sent_at, members
@@ -170,11 +175,11 @@ class Heartbeat:
             self._wake_members()
 
     def _look_at_peers(self) -> float:
-        """Take back dead replicas' work, after each beat and when a peer's row expires."""
+        """Take back dead replicas' work. Runs after each beat, and when a replica's row expires."""
         began = clocks.elapsed()
         if began < self._next_look or not self._declared:
             return self._next_look - began if self._declared else math.inf
-        # Just after a beat, its time serves as the present, which saves an idle replica a query.
+        # Right after a heartbeat, reuse its timestamp as the current time, to save a query.
         now = self._row.beat_at if self._next_look == -math.inf else db.now()
         expiries = replicas.expiries()
         furthest = now + timedelta(seconds=self.lease) + clock_steps.SMALLEST
@@ -192,7 +197,7 @@ class Heartbeat:
                 names = ", ".join(sorted(dead))
                 logger.warning("No heartbeat from %s; taking back the work", names)
                 replicas.delete_expired(now)
-            # If work is left, try again with growing pauses, since a row may stay locked for long.
+            # If some work could not be taken back, retry with growing pauses: it may stay locked.
             left = replicas.reap()
             self._reap_pause = min(self._reap_pause * 1.2 or 0.1, self.lease / 12) if left else 0
             delay = self._reap_pause or delay

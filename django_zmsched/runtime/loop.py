@@ -1,4 +1,4 @@
-"""A loop is a thread with a connection of its own, which does its duties turn by turn."""
+"""A loop is a thread with its own database connection, which calls some functions repeatedly."""
 
 import math
 import random
@@ -25,7 +25,7 @@ class Outage:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._affected: set[str] = set()
-        #: Since when the heartbeat has reached the database. Only the heartbeat sets this.
+        #: When the heartbeat's current run of successful writes began. Only the heartbeat sets it.
         self.reachable_since = -math.inf
 
     def hit(self, duty: str, error: BaseException) -> None:
@@ -45,14 +45,14 @@ class Outage:
 
 
 class Duty:
-    """One kind of work. `poll()` does some, and returns the seconds until it is next wanted.
+    """A function that a loop calls repeatedly. `poll()` returns the seconds until its next call.
 
     If it raises, it is tried again after a pause, and the loop's other duties go on meanwhile.
     """
 
     def __init__(self, name: str, poll: Callable[[], float]) -> None:
         self.name, self.poll = name, poll
-        #: The duty's last error, for as long as it keeps failing.
+        #: The error from the last call of `poll`, or None if that call succeeded.
         self.error: BaseException | None = None
         self.in_outage = False
         self.failures = 0
@@ -74,12 +74,12 @@ class Loop:
         alias: str | None = None,
         spacing: float = 0,
     ) -> None:
-        """Start the thread. Even when it is woken, turns begin `spacing` seconds apart or more."""
+        """Start the thread. Even when woken, it starts its passes at least `spacing` s apart."""
         self.name, self.duties = name, duties
         self.wake = wake or threading.Event()
         self._clock, self._lease, self._outage = clock, lease, outage
         self._database, self._alias, self._spacing = database, alias, spacing
-        #: The monotonic time by which the loop's thread is expected to show a sign of life.
+        #: The monotonic time when the thread should next be active. Long after it, the loop hangs.
         self._expected_at = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threads.keep_running(name, self._run)
@@ -100,7 +100,7 @@ class Loop:
         if (late or not self._thread.is_alive()) and not self._stopping.is_set():
             yield Problem(Severity.HUNG, f"the {self.name} loop hangs")
         for duty in self.duties:
-            # An outage is not this replica's fault, unless its heartbeat gets through all the same.
+            # An outage counts against this replica only while its heartbeat reaches the database.
             excused_until = self._outage.reachable_since if duty.in_outage else -math.inf
             if (streak := duty.streak) and (why := streak.lasting(excused_until)):
                 yield Problem(Severity.STALLED, f"{duty.name} keeps failing ({why})")
@@ -137,10 +137,10 @@ class Loop:
                 delay = duty.poll()
         except BaseException as error:
             if connection:
-                # Reconnect even if the server answers: after a failover, it may take no writes.
+                # Drop the connection: after a failover, its server may answer but be read-only.
                 compat.discard(connection)
             pause = self._note_failure(duty, error)
-            # The duty keeps the error, and a cursor in its frames would keep SQLite's lock.
+            # We keep the error, so clear its frames: a cursor in them would keep SQLite locked.
             traceback.clear_frames(error.__traceback__)
             return pause
         if duty.failures:
@@ -153,7 +153,7 @@ class Loop:
         was_logged = duty.error is not None and not duty.in_outage
         duty.failures, duty.in_outage = duty.failures + 1, faults.is_outage(error)
         if duty.in_outage and duty.failures == 1:
-            return 0  # A connection that died while idle is no outage, unless a new one fails too.
+            return 0  # Retry at once, since the connection may only have died while idle.
         if duty.in_outage:
             self._outage.hit(duty.name, error)
             SlotThreads.free_connections()
@@ -172,5 +172,5 @@ class Loop:
         if clock is clocks.SYSTEM:
             clock.wait(delay, self.wake)
         else:
-            # Count from the turn's start, or an advance of the clock during it would be missed.
+            # Count from the start of this pass, in case a test advanced the clock during it.
             clocks.sleep(clock, began, delay, self.wake)

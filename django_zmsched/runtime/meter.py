@@ -18,7 +18,7 @@ _EVERY_BOUND = (*BOUNDS, math.inf)
 
 
 class Meter:
-    """Counters and histograms. Each series is named by a metric and by labels from the code."""
+    """Counters and histograms, each identified by a tuple of a metric's name and its labels."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -35,7 +35,7 @@ class Meter:
             self._counts[series] += by
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
-        """Add values to a histogram. It works by bucket, since a step for each value is slow."""
+        """Add values to a histogram. For speed, it sorts them and loops over buckets instead."""
         ordered, start = sorted(seconds), 0
         with self._lock:
             buckets = self._histograms[series]
@@ -62,7 +62,7 @@ class Meter:
                 own[:] = map(sum, zip(own, buckets, strict=True))
 
     def tallies(self) -> dict[str, Tally]:
-        """Return what the charts show of each job's name, counted from the replica's start."""
+        """Return the counts for the admin's charts, by job name, since the replica started."""
         tallies: dict[str, Tally] = defaultdict(Counter)
         with self._lock:
             for (metric, *labels), count in self._counts.items():

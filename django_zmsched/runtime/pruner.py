@@ -1,4 +1,4 @@
-"""Deletes old rows, one batch a turn. It has a loop of its own, so it delays nothing else."""
+"""Deletes old rows, one batch at a time. It has its own thread, so it delays nothing else."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from datetime import datetime
 from .. import clock, conf
 from ..store import db, pruning
 
-#: Seconds between passes. A short retention makes them more frequent, so that each stays small.
+#: The longest and shortest pause between pruning passes, in seconds. A short retention shortens the
+#: pause, so that each pass stays small.
 EVERY, _SOONEST = 300, 5
 
 
@@ -20,7 +21,7 @@ class Pruner:
 
     def poll(self) -> float:
         elapsed = clock.elapsed()
-        # A generator that has raised is spent, so it is put back only after a step that worked.
+        # A generator that has raised cannot go on, so `_pass` is restored only if the step works.
         steps, self._pass = self._pass, None
         if steps is None:
             if elapsed < self._due:

@@ -1,4 +1,4 @@
-"""How a scheduler, a worker and a relay's receiver start, stop and report their problems."""
+"""The base of the scheduler, worker and relay receiver: starting, stopping and health."""
 
 import math
 import threading
@@ -21,12 +21,12 @@ from ..store import connections
 from .heartbeat import Heartbeat
 from .loop import Loop
 
-#: Seconds for aborted handlers to unwind, and then for the last writes.
+#: At shutdown, the seconds allowed for aborted handlers to exit, and then for the final writes.
 LINGER, LAST_WRITES = 0.5, 5.0
 
 
 class Grace:
-    """A deadline that can only be brought forward. It ends by the given clock or by real time."""
+    """A shutdown deadline that can only move earlier. The given clock or real time can end it."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clocks.current() if clock is clocks.SYSTEM else clock
@@ -51,14 +51,13 @@ class Service(ABC):
         self.grace = shortened(math.inf, settings.grace if grace is None else grace)
         self.heartbeat = Heartbeat(self.clock, self.lease)
         self.loops: list[Loop] = []
-        #: Whether there is anything to shut down.
+        #: Whether the service has been started or used, and so needs a shutdown.
         self.is_open = False
         self.stopping: Grace | None = None
         self.aborted_at_shutdown = False
         self._opening_or_closing = threading.RLock()
 
     def start(self) -> None:
-        """Start the threads, and return."""
         with self._opening_or_closing:
             if not self.loops:
                 self.is_open = True
@@ -72,7 +71,7 @@ class Service(ABC):
 
     @abstractmethod
     def running(self) -> Sequence[Execution]:
-        """Return the executions that the service has taken on, and that have not ended."""
+        """Return the jobs or schedule runs that the service has taken on and not yet finished."""
 
     @abstractmethod
     def busy(self) -> bool:
@@ -94,7 +93,7 @@ class Service(ABC):
             loop.wake.set()
 
     def has_unrepeatable_run(self) -> bool:
-        """Whether a job is running that an abort would leave half done for good."""
+        """Whether a job with `rerun=False` is running, which an abort would leave half done."""
         return any(not (each.rerun or each.signal.aborted) for each in self.running())
 
     def problems(self) -> Iterator[Problem]:
@@ -137,7 +136,7 @@ class Service(ABC):
             with self.in_callers_thread():
                 self._release()
         else:
-            # The writes get a thread, so that a silent database cannot keep the process alive.
+            # Write from another thread, so that a hung database cannot keep the process alive.
             last_writes = threads.run_once("release", self._keep_releasing, deadline)
             last_writes.join(max(0.1, deadline - time.monotonic()))
 
@@ -173,10 +172,10 @@ def share_heartbeat(worker: Service, scheduler: Service) -> None:
 def stop(
     services: Sequence[Service], seconds: float, *, patient: bool = False, hurry: bool = False
 ) -> None:
-    """Take no more work, wait for what runs, abort the rest and release what is held.
+    """Stop taking work, wait `seconds` for handlers, abort the rest, and free jobs and leases.
 
     If `patient`, the wait for jobs that must not be rerun has no limit; another call can end it.
-    An isolated job that is aborted has its `kill_after` to unwind, unless we `hurry`.
+    An aborted isolated job gets its `kill_after` seconds to clean up, unless `hurry` is set.
     """
     services = [each for each in services if each.is_open]
     if not services:
@@ -185,7 +184,7 @@ def stop(
     grace.at_most(seconds)
     for service in services:
         service.stop_taking_work(grace)
-    # The heartbeat goes on meanwhile, so nothing is taken for lost during the wait.
+    # The heartbeat continues during this wait, so other replicas do not take over our work.
     grace.wait_while(lambda: any(each.busy() for each in services))
     if patient:
         _abort(services, lambda execution: execution.rerun)

@@ -83,7 +83,7 @@ def zm_link(
 
 @register.simple_tag
 def zm_once() -> str:
-    """Add a random hidden field, which tells one form sent twice from two forms that are alike."""
+    """Add a random hidden field, so that a double submit can be told from two identical forms."""
     return format_html('<input type="hidden" name="once" value="{}">', secrets.token_hex(16))
 
 
@@ -107,7 +107,7 @@ def zm_frame(parser: template.base.Parser, token: template.base.Token) -> templa
 
 @register.simple_tag(takes_context=True)
 def zm_overview(context: template.RequestContext) -> dict[str, Any] | None:
-    """Fetch the overview's data. Django's own view serves that page, so the template has to ask."""
+    """Fetch the overview's data. This is a tag because Django's own view renders that page."""
     request: Any = context.request
     may_change = request.user.has_perm("django_zmsched.change_job")
     if not (may_change or request.user.has_perm("django_zmsched.view_job")):

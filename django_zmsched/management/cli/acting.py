@@ -1,5 +1,3 @@
-"""The subcommands that change something."""
-
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +26,7 @@ def _changed(count: int, text: str, *, ok: bool = True) -> Answer:
 
 
 def enqueue(options: Namespace) -> Answer:
-    # The API takes any name, but at a prompt an unknown one is far more likely to be a slip.
+    # Refuse a name that the code lacks. The API allows one, but here it is probably a typo.
     name = registry.project().job_named(options.name).name
     try:
         payload = payloads.decode(options.payload)
@@ -90,7 +88,7 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
     chosen = filter_of(options)
     which = chosen.which(db.now())
     if options.all:
-        # Without a filter it would reach even the jobs that are months away, and cannot be undone.
+        # A bare --all would change even jobs due months from now, and cannot be undone.
         if not chosen.given and options.subcommand != "replay":
             raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
         which &= operations.APPLIES[options.subcommand]
@@ -115,7 +113,7 @@ def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
 
 def _one_job(target: str, which: Q) -> Job | None:
     matching = db.rows(Job).filter(jobs.identified(target), which).defer("payload_json")
-    # Prefer the job that holds the key now, since older jobs that gave it up may still show it.
+    # Prefer the job that holds this dedupe key now, since older jobs may still show the same key.
     found = list(matching.filter(key_scope__isnull=False)[:5]) or list(matching[:5])
     if len(found) > 1:
         listed = ", ".join(map(str, found))

@@ -1,5 +1,3 @@
-"""Declares each subcommand's arguments, and the function that carries it out."""
-
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from datetime import datetime

@@ -1,5 +1,3 @@
-"""The `zmsched explain` subcommand, which prints a job's state, history and steps."""
-
 from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any

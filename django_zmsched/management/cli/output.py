@@ -1,5 +1,3 @@
-"""Holds a subcommand's answer, and draws it as JSON, tables or a progress bar."""
-
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +26,7 @@ def as_json(value: object) -> object:
 
 
 def printable(line: str) -> str:
-    """Escape control characters, so that users' keys and errors cannot steer the terminal."""
+    """Escape control characters, so that text from a job cannot send commands to the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
@@ -47,7 +45,7 @@ def table(headings: Sequence[str], rows: Iterable[Iterable[object]], empty: str 
 
 
 def with_progress(counts: Iterable[int], total: int | None, to: OutputWrapper) -> Iterator[int]:
-    """Yield the counts, drawing a progress bar if on a terminal. With no total, the bar sweeps."""
+    """Yield the counts, and draw a progress bar on a terminal. With no total, the bar loops."""
     if not to.isatty():
         yield from counts
         return

@@ -1,5 +1,3 @@
-"""The subcommands that change nothing."""
-
 from argparse import Namespace
 from typing import Any
 
@@ -37,7 +35,7 @@ def filter_of(options: Namespace, q: str = "", *, partly: bool = False) -> Filte
 
 
 def misspelt(chosen: Filter) -> str:
-    """Return a note, after a blank, if the filter names a job or queue that the code lacks."""
+    """Return a hint, with a leading space, if the filter's job or queue is not in the code."""
     for what, typed, known in (
         ("job", chosen.name, registry.project().jobs.keys()),
         ("queue", chosen.queue, queues.known()),

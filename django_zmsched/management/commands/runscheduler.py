@@ -53,7 +53,7 @@ class Command(BaseCommand):
             return super().execute(*args, **options)
         from ...execution.runners.isolated.serving import serve  # Windows cannot import it.
 
-        # A replica has started this process to run its isolated jobs.
+        # This process was started by a replica to run its isolated jobs, so do only that.
         with console.logging_here(options["verbosity"]):
             return serve(*program.inherited())
 
@@ -63,7 +63,7 @@ class Command(BaseCommand):
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
         requests = StopRequests()
-        # Unset it, or a handler that ran this command would think that it is supervised.
+        # Unset it, or a `runscheduler` started by a handler would think that it is supervised.
         report_to = os.environ.pop(parent.REPORT_TO, None)
         try:
             with (
@@ -123,7 +123,7 @@ class Command(BaseCommand):
         )
         self._probes.status = process.status
         if compat.owns_process(self):
-            gc.freeze()  # This keeps each full collection from walking the project's modules.
+            gc.freeze()  # Spare the garbage collector from rescanning the loaded modules.
         process.run()
         self._exit(process, parent.RECYCLED if report_to and process.recycled else 0)
 
@@ -147,7 +147,7 @@ class Command(BaseCommand):
         if compat.owns_process(self):
             if process.abandons_handlers():
                 exiting.at_once(status)
-            # A handler that was aborted may have left its work to a thread or a process.
+            # An aborted handler may have left a thread or process running, so wait less for those.
             exiting.within(LINGER if process.aborted_handlers() else conf.settings().grace, status)
         if status:
             sys.exit(status)

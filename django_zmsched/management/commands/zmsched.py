@@ -15,7 +15,7 @@ from ..startup import require_tables
 
 class Command(BaseCommand):
     help = "Look at jobs, schedules and replicas, and act on them."
-    # No checks run: probes call `health`, and a failing check must not lock an operator out.
+    # Skip Django's system checks: a failing one must not break health probes or lock operators out.
     requires_system_checks: list[str] = []
 
     def add_arguments(self, parser: CommandParser) -> None:
@@ -41,7 +41,7 @@ class Command(BaseCommand):
             raise CommandError(error) from error
         except Error as error:
             try:
-                require_tables()  # Missing tables are the usual cause, so say that if so.
+                require_tables()  # If migrations are missing, this raises a clearer error.
             except Error:
                 raise CommandError(f"the database cannot be reached: {error}") from error
             raise CommandError(f"the database refused: {error}") from error

@@ -1,1 +1,0 @@
-"""The probes and metrics of `runscheduler --http`."""

@@ -1,5 +1,3 @@
-"""Serves /livez, /readyz and /metrics."""
-
 import socket
 import socketserver
 import sys
@@ -69,7 +67,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     request_queue_size = 64
-    # On Windows, two servers could then share a port.
+    # Not on Windows, where this option would let two servers share a port.
     allow_reuse_address = sys.platform != "win32"
 
     def __init__(self, host: str, port: int, probes: Probes) -> None:

@@ -56,7 +56,7 @@ _QUEUE_GAUGES = {
 
 
 class _Reader:
-    """Reads the gauges in one thread at a time, so a silent database makes no scrapes pile up."""
+    """Reads the gauges. Concurrent scrapes share one read, so none pile up on a hung database."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -107,7 +107,7 @@ class _Scrape:
         found = _reader.read()
         text = "Whether the database answered this scrape."
         yield GaugeMetricFamily("zmsched_database_up", text, found is not None)
-        # Unknown gauges are left out, since a zero would read as good news.
+        # If the database did not answer, omit its gauges, since a zero would look like good news.
         for name, text in _GAUGES.items() if found else ():
             yield GaugeMetricFamily(f"zmsched_{name}", text, getattr(found, name))
         for name, text in _QUEUE_GAUGES.items() if found else ():

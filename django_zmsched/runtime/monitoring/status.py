@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from ..meter import Meter
 
-#: While a process has this among its `Status.unready`, its supervisor does not kill it.
+#: A process lists this in `Status.unready` to ask its supervisor not to kill it during a shutdown.
 FINISHING = "it is finishing a job that must not be rerun"
 
 
 @dataclass(frozen=True)
 class Status:
-    #: Each way in which the process's work makes no progress.
+    #: A message for each thing that is stuck in the process. Any of them makes /livez fail.
     stalls: list[str] = field(default_factory=list)
     #: The reasons for which the process is not taking work, if any.
     unready: list[str] = field(default_factory=list)

@@ -1,1 +1,1 @@
-"""The receiving end of a relay. The sending end is a part of the worker: `worker.publisher`."""
+"""Runs relayed jobs, whose ids come through a broker. `worker.publisher` sends those ids."""

@@ -1,4 +1,4 @@
-"""A replica inside another system's worker (the host), which claims the jobs that messages name."""
+"""Runs inside another system's worker, such as Celery's, and claims the jobs that messages name."""
 
 import contextvars
 import math
@@ -26,17 +26,17 @@ _LOCKED_PAUSE = 0.02
 
 @dataclass(eq=False)
 class Delivery:
-    """A message, for as long as a thread of the host waits for its job."""
+    """A broker message that names a job, kept while the thread that received it waits."""
 
     job_id: str
     token: int
     claim: ClaimKey | None = None
-    #: Is set when there is nothing to run, or when the job's result has been written.
+    #: Set once the job's result has been stored, or when there turns out to be nothing to run.
     over: threading.Event = field(default_factory=threading.Event)
 
 
 class Receiver(PipelineService):
-    """Runs delivered jobs in slots of ours, since the host may close its threads' connections."""
+    """Runs relayed jobs in our own threads, since Celery may close its threads' connections."""
 
     role = "receiver"
 
@@ -49,18 +49,18 @@ class Receiver(PipelineService):
         self.pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
 
     def run(self, job_id: str, token: int, name: str) -> None:
-        """Run a message's job, and wait until its result is stored, as the host may then exit."""
-        # A garbled message must fail here, since our loop would retry it for ever.
+        """Run a message's job. Wait until its result is stored, since the caller may then exit."""
+        # Parse the message here: if it is garbled, our background loop would retry it for ever.
         delivery = Delivery(str(UUID(job_id)), int(token))
         if name not in self.jobs:
             logger.warning("Job %s %s is not in this worker's code, and will wait", name, job_id)
-        # Start in an empty context, or our threads would keep this trace and Sentry scope.
+        # Use an empty context, or our threads would inherit this message's trace and Sentry scope.
         contextvars.Context().run(self.start)
         self.deliveries.add(delivery)
         self.wake()
         try:
             self._wait(delivery)
-        except Exception:  # The host's soft time limit raises here, from a signal handler.
+        except Exception:  # Celery's soft time limit raises here, from a signal handler.
             execution = self._execution_of(delivery)
             if execution and execution.began and not execution.timed_out_at:
                 execution.timeout = round(time.monotonic() - execution.began, 1)
@@ -74,7 +74,7 @@ class Receiver(PipelineService):
 
     def _wait(self, delivery: Delivery) -> None:
         while not delivery.over.wait(self.lease) and self.is_open:
-            # The database is gone. The job will be sent again, or its result written later.
+            # Stop waiting if the database is down. The job is resent, or its result stored later.
             if not self._execution_of(delivery) and not self.heartbeat.vouches_for(self):
                 return
 
@@ -87,7 +87,7 @@ class Receiver(PipelineService):
             Duty("returning stray claims", pipeline.return_strays_if_due),
             Duty("picking jobs up", self._serve_deliveries),
         ]
-        # Claims and results share one loop, since each of the host's many processes has to connect.
+        # Claim and store in one thread, so each of Celery's many processes needs fewer connections.
         self.loops = [self.heartbeat.new_loop("receiver", duties, wake=pipeline.wants_more)]
         self.heartbeat.join(self)
         self.heartbeat.start()
@@ -125,7 +125,8 @@ class Receiver(PipelineService):
         [crew] = pipeline.crews
         if len(crew.slots) <= len(crew.backlog.unfinished):
             crew.slots.add()
-        # The sender has applied the job's limit. Refiling by other code could bounce it for ever.
+        # The sender has applied the job's limit, so do not recompute its limit key. If our code
+        # gave another key, the job could go back and forth between us and the sender for ever.
         crew.offer(pipeline.accept(crew, [claim], refile=False))
         return math.inf
 
@@ -156,6 +157,6 @@ def of_this_process() -> Receiver:
 
 
 def leave() -> None:
-    """Stop this process's receiver with no grace, since the host has done the waiting."""
+    """Stop this process's receiver at once, since Celery has already waited for its tasks."""
     if receiver := _receivers.get(os.getpid()):
         stop([receiver], 0, hurry=True)

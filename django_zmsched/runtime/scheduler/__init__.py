@@ -1,1 +1,0 @@
-"""Fires schedules, runs them and records what became of each instant."""

@@ -1,4 +1,4 @@
-"""A replica's cluster runs, each from its firing until its end is written and its lease freed."""
+"""Tracks once-per-cluster runs on this replica, until each is recorded and its lease released."""
 
 import math
 import threading
@@ -15,14 +15,14 @@ from .firing import release
 
 
 class ActiveRuns:
-    """The runs that the scheduler's loop has started. The heartbeat only renews their leases."""
+    """The schedule runs in progress. The heartbeat thread only renews their leases."""
 
     def __init__(self, leases: LeaseStore) -> None:
         self._leases = leases
         self._runs: dict[str, ClusterExecution] = {}
-        #: The outcome that each run's row has been given.
+        #: The outcome last written to each run's row, by schedule name, so it is not written twice.
         self._written: dict[str, str] = {}
-        #: For each schedule whose lease was lost, until when it is left to the other replicas.
+        #: Maps each schedule whose lease we lost to the time until which we must not fire it.
         self._suspended: dict[str, float] = {}
         #: This lock keeps the heartbeat from renewing a lease that has just been released.
         self._releasing = threading.Lock()
@@ -41,14 +41,14 @@ class ActiveRuns:
         return {*self._suspended, *(name for name, run in self._runs.items() if run.lost)}
 
     def record(self, replica: str, meter: Meter) -> bool:
-        """Write the runs' interruptions and ends. Returns whether all could be written."""
+        """Store the runs that ended or were interrupted. Returns False if a row was locked."""
         locked: list[ClusterExecution] = []
 
         def record_each(some: Collection[ClusterExecution]) -> None:
             locked.extend(run for run in some if not self._record(run, replica, meter))
 
         for _, error in faults.isolate(list(self._runs.values()), record_each):
-            raise error  # The first error is raised only after every run has had its turn.
+            raise error  # `isolate` has tried every run by now, so one failure blocks no other.
         return not locked
 
     def _record(self, run: ClusterExecution, replica: str, meter: Meter) -> bool:
@@ -71,7 +71,7 @@ class ActiveRuns:
         return True
 
     def close_unknown(self, replica: str) -> None:
-        """End the runs that the table says are ours, and that we know nothing of."""
+        """Mark as lost the runs that the database assigns to us but that are not running here."""
         known = [run.id for run in self._runs.values()]
         if (unknown := runs.active().filter(replica=replica).exclude(pk__in=known)).exists():
             why = "the connection failed as it was starting, or the database has lost its end"
@@ -79,7 +79,7 @@ class ActiveRuns:
                 runs.lose(unknown, why, db.now())
 
     def abandon(self) -> None:
-        """End the runs that a shutdown leaves. Once that is recorded, their fences fail."""
+        """End the runs left at shutdown. Once that is stored, their `ctx.fence()` calls raise."""
         for run in self._runs.values():
             if run.final is None:
                 if run.ended is None:
@@ -87,7 +87,7 @@ class ActiveRuns:
                 run.final = run.last_standing()
 
     def renew(self) -> float:
-        """Renew the leases and abort superseded runs. Returns the delay until the next call."""
+        """Renew leases, and abort runs ended by others. Returns the seconds until the next call."""
         delays, failure = [math.inf], None
         for run in list(self._runs.values()):
             try:

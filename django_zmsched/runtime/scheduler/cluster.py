@@ -1,4 +1,4 @@
-"""A scheduler's part in the cluster: which definitions hold, and which schedules are due."""
+"""Stores the code's once-per-cluster schedules in the database, and fires those that are due."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from .pool import RunPool
 
 
 class ClusterSchedules:
-    """Finds and fires the due cluster schedules. Only the scheduler's loop or a tick uses it."""
+    """Finds and fires due cluster schedules. Only the scheduler's thread and `tick()` use it."""
 
     def __init__(self, registry: Registry, leases: LeaseStore, pool: RunPool, lease: float) -> None:
         self.specs = {name: s for name, s in registry.schedules.items() if s.runs == CLUSTER}
@@ -33,15 +33,16 @@ class ClusterSchedules:
         self.lease_store_streak = Streak(lease)
         self._registry, self._leases, self._pool = registry, leases, pool
         self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
-        #: The time is noted now, since a test's clock may be advanced before the first sync.
+        #: New schedules count from this time. It is read here, since a test may advance its clock
+        #: before the schedules are first stored.
         self._first_seen = db.injected_now()
-        #: The fingerprints of due schedules that another version of the code has defined.
+        #: Hashes of due schedules that another version of the code defined. We do not fire those.
         self._foreign: set[str] = set()
-        #: The next instant of each cron. If it passes with no run here, another replica had it.
+        #: The next instant of each cron. If it passes with no run here, another replica took it.
         self._expected: dict[str, datetime] = {}
-        #: The last instant of each schedule that was reported as `lease-not-held`.
+        #: The last instant of each schedule reported as `lease-not-held`, to avoid repeating it.
         self._not_held: dict[str, datetime] = {}
-        #: The peers at the last sync. When they change, another definition may hold.
+        #: The live replicas when we last stored our schedules. If they change, we store them again.
         self.synced_among: frozenset[str] | None = None
         self._next_sync = self._step_seen = -math.inf
 
@@ -60,25 +61,26 @@ class ClusterSchedules:
             if self.specs[name].definition.cron and self.specs[name].definition.enabled
         }
         self.active.close_unknown(heartbeat.name)
-        # While other code's definition holds, sync often, to take over soon after its replica goes.
+        # While another code version's definition wins, retry often, to take over once it is gone.
         settled = len(in_force) == len(specs)
         self._next_sync = elapsed + (heartbeat.lease if settled else conf.settings().poll_interval)
         self.synced_among, self._first_seen = peers, None
         self._foreign.clear()
 
     def poll(self, heartbeat: Heartbeat) -> float:
-        """Fire a batch of what is due, and start its runs. Returns when to look again."""
+        """Fire a batch of due schedules and start their runs. Returns the seconds to sleep."""
         pause = conf.settings().poll_interval
         now, look = cursors.next_look(self._ignored(), None)
         is_due = look and look <= now
         try:
             if is_due and self._fire(now, heartbeat):
-                # With no thread to spare, let the other replicas have the first go at the rest.
+                # If all our threads are busy, pause, so that other replicas can fire the rest.
                 return 0.1 if self._pool.full else 0
         finally:
             self._pool.start_waiting()
         self._report_fired_elsewhere(now)
-        if is_due:  # Another replica has the row. Look again soon, to learn the next instant.
+        # It was due and we did not fire it, so another replica has it. Look again soon.
+        if is_due:
             pause, (now, look) = min(pause, 0.25), cursors.next_look(self._ignored(), now)
         return min(pause, (look - now).total_seconds()) if look else pause
 
@@ -92,7 +94,7 @@ class ClusterSchedules:
         return self._foreign | {self.specs[name].fingerprint for name in self.active.suspended()}
 
     def _fire(self, by: datetime, heartbeat: Heartbeat) -> bool:
-        """Fire a batch. Returns whether a cursor has moved, so that more may be due at once."""
+        """Fire a batch of due schedules. Returns whether any progressed, so more may be due."""
         due = cursors.due(by, self._ignored())
         foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
         self._foreign |= foreign
@@ -100,7 +102,7 @@ class ClusterSchedules:
             self._next_sync = min(self._next_sync, clock.elapsed() + 1)
         due = [each for each in due if each.fingerprint not in foreign]
         advanced = bool(foreign)
-        # Schedules that wait for a lease or a run must not hide the due ones behind them.
+        # If a batch only has blocked schedules, go on to the next, so that they hold up no others.
         while due and not advanced:
             seen: set[str] = set()
             for fired in self._fire_despite_bad_rows(due, by, heartbeat):
@@ -130,9 +132,10 @@ class ClusterSchedules:
                 else:
                     failure = error
         except Exception as outage:
-            # If the answer to a commit was lost, a sync must end the runs that it left behind.
+            # The commit may have succeeded despite the error, leaving runs that nobody starts. Make
+            # `sync_if_due` run next, since it marks those as lost.
             self._next_sync, failure = -math.inf, outage
-        yield from committed  # These firings have committed, so their runs must start.
+        yield from committed  # Even after a failure, start the runs that did commit.
         if failure:
             raise failure
 
@@ -170,7 +173,7 @@ class ClusterSchedules:
         return not known
 
     def _report_fired_elsewhere(self, now: datetime) -> None:
-        """Report the instants that have come, and that another replica has taken."""
+        """Report as skipped here each instant that has passed and that another replica fired."""
         suspended = self.active.suspended()
         for name, expected in self._expected.items():
             if expected > now or name in self.active.names:

@@ -1,5 +1,3 @@
-"""One run of a schedule's handler."""
-
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -17,7 +15,7 @@ from .held_lease import HeldLease
 
 
 class Standing(NamedTuple):
-    """A run's state so far, as the columns of its `Run` row would have it."""
+    """A run's outcome so far, in the form in which its `Run` row stores it."""
 
     outcome: str = "running"
     error: str = ""
@@ -25,9 +23,9 @@ class Standing(NamedTuple):
 
 
 class ScheduleExecution(Execution):
-    """A per-replica run, which nothing can supersede."""
+    """One run of a once-per-replica schedule. It has no lease, so no replica can take it over."""
 
-    #: The run's last standing, which is set when the run is over.
+    #: How the run ended, or None while it is still going.
     final: Standing | None = None
     #: The monotonic time from which the run has waited for a slot.
     queued_at = 0.0
@@ -82,13 +80,16 @@ class ScheduleExecution(Execution):
             outcome, error = "failed", failure_of(self.error).traceback
         else:
             outcome, error = "done", ""
-        # The end is worked out from the time taken, since the database may be told much later.
+        # Compute the end as start plus duration, since the row may be written much later.
         took = clocks.elapsed(self._clock) - self._elapsed_at_start
         return Standing(outcome, error, self.started_at + timedelta(seconds=took))
 
 
 class ClusterExecution(ScheduleExecution):
-    """A run under a lease. Its `Run` row, whose id is never given out twice, is its fence."""
+    """One run of a once-per-cluster schedule, under a lease.
+
+    `fence()` checks that its `Run` row, whose id is never reused, has not been ended by others.
+    """
 
     id: UUID
     lease: HeldLease

@@ -1,4 +1,4 @@
-"""Fires cluster schedules: those of the code, durable ones and stored ones, in one transaction."""
+"""Fires due cluster schedules in one transaction, by starting their runs or enqueueing jobs."""
 
 import time
 from collections.abc import Collection
@@ -27,9 +27,9 @@ from ...triggers.timing import Busy, Plan, Timing
 
 @dataclass
 class Fired:
-    """What a firing has done, and what is left to do once it has committed."""
+    """The result of one `fire()` transaction, including what to do after it has committed."""
 
-    #: The rows that the firing writes: those of runs and skips, and the jobs that it enqueues.
+    #: The rows to insert: a `Run` for each instant that runs or is skipped, and the new jobs.
     records: list[Run] = field(default_factory=list)
     jobs: list[tuple[Schedule, Run, Prepared]] = field(default_factory=list)
     #: The runs to start in this process, whose leases it now holds.
@@ -39,7 +39,7 @@ class Fired:
     cursors: dict[str, datetime] = field(default_factory=dict)
     store_errors: dict[str, BaseException] = field(default_factory=dict)
     advanced: bool = False
-    #: A monotonic time from before the leases were asked for.
+    #: A monotonic time from before the leases were requested. Their expiry is counted from it.
     asked_at: float = field(default_factory=time.monotonic)
 
 
@@ -57,7 +57,7 @@ def _place(name: str, of: JobSpec | Schedule) -> dict[str, Any]:
 
 
 class Firer(NamedTuple):
-    """The replica that fires, as it stands at that moment."""
+    """A snapshot of the replica that is firing the schedules."""
 
     registry: Registry
     leases: LeaseStore
@@ -70,25 +70,25 @@ class Firer(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """One locked schedule in a firing."""
+    """A schedule whose row is locked, with what is needed to decide whether it fires now."""
 
     row: Schedule
     timing: Timing
     now: datetime
-    #: The record of instants that a step of the clock has skipped, if the turn is for those.
+    #: A record of instants marked as missed while the clock was ahead, to be fired after all.
     gap: Run | None
 
     @property
     def first(self) -> datetime:
-        """The first instant that is not yet accounted for."""
+        """The earliest instant that has been neither run nor recorded as skipped."""
         return self.gap.scheduled_for if self.gap else self.row.next_at
 
 
 class _Choice(NamedTuple):
-    """What a schedule does in its turn."""
+    """The decision for one due schedule: which instant to run, if any, and which to skip."""
 
     plan: Plan
-    #: The instant to run, which is the present time if somebody has asked for a run.
+    #: The instant to run, if any. For a manual "run now" request, it is the current time.
     instant: datetime | None
     #: Whether the schedule's last run or job is unfinished.
     occupied: bool
@@ -96,9 +96,9 @@ class _Choice(NamedTuple):
 
 @db.transactional
 def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
-    """Lock the schedules that are still due, start or enqueue their runs, and move them on."""
+    """Lock the due schedules, record runs or enqueue jobs, and set each one's next instant."""
     fired = Fired()
-    # Schedules that run here are taken a few at a time, so that many spread over the replicas.
+    # Take only a few if some run in this process, so that such runs spread over the replicas.
     most = db.BATCH // 2 if all(each.job_name for each in due) else 25
     rows, now = cursors.take(due, by, most), db.now()
     last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
@@ -135,7 +135,8 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     elif row.owed:
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
-        # The schedule was waiting out a longer offset, and is late only from the end of that.
+        # The row was set to start later, as under an earlier, longer jitter. Widen the tolerance by
+        # the difference, so that the wait does not count as being late.
         patient = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
         plan = patient.plan(turn.first, now, busy)
     else:
@@ -148,7 +149,7 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
 def _enqueue(
     firer: Firer, turn: _Turn, busy: Busy | None, last: Run | None, fired: Fired
 ) -> _Choice:
-    """Take the turn of a schedule over a job."""
+    """Decide what a due schedule over a job does now, and prepare its job if it fires."""
     row = turn.row
     if (spec := firer.registry.jobs.get(row.job_name)) and spec.handler.adapter.overlaps:
         busy = None
@@ -166,7 +167,7 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     arguments = payloads.decode(row.payload_json)
     if not isinstance(arguments, dict):
         raise ValueError("the payload must be a dict of arguments by name")
-    if not isinstance(arguments, payloads.Noted):  # `Noted` keeps them from being dumped twice.
+    if not isinstance(arguments, payloads.Noted):  # `Noted` avoids encoding the arguments twice.
         arguments = payloads.Noted(arguments, {})
     options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
     given: dict[str, Any] = {option: value for option, value in options.items() if value}
@@ -175,9 +176,9 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     try:
         prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
     except InvalidPayload:
-        # Newer code may accept the arguments. If none does, the job ends as invalid-payload.
+        # Enqueue it unchecked, as newer code may accept it. If not, it dies as invalid-payload.
         prepared = prepare(row.job_name, None, arguments, given | _place(row.job_name, spec or row))
-    # Add in UTC: in a zone, Python adds to the wall time, and confuses an hour that repeats.
+    # Add in UTC: in a time zone, Python adds wall time, which is wrong when the clocks go back.
     start = instant.astimezone(UTC) + turn.timing.offset
     prepared.due_at = min(turn.now, start)
     schedule = None if row.stored else row.name
@@ -186,13 +187,14 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
 
 
 def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _Choice | None:
-    """Take the turn of a schedule with a handler. None if the schedule has to stay where it is."""
+    """Decide what a due schedule with its own handler does now. None means to try again later."""
     row, timing, now, _ = turn
     here, held = row.name in firer.running, False
     if last and last.finished_at is None and not here:
         if firer.recovering:
-            return None  # The run's replica may have died in the outage, so no overlap is certain.
-        # Whoever gets the lease knows that the last run lost it, and ends that if no fence holds.
+            # After an outage we cannot yet tell whether the last run is still going, so wait.
+            return None
+        # If we get the lease, the last run has lost it. End that run, unless its row is locked.
         held, old = _acquire(firer, row.name, fired), runs.active().filter(pk=last.pk)
         if held and runs.lose(old, "its lease was taken over", now):
             last.outcome, last.finished_at = "lost", now
@@ -211,7 +213,7 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
         fired.starts.append(run)
         row.last_run_id = run.id
     else:
-        # The cursor stays, so the instant runs if the lease comes free within the tolerance.
+        # Leave the instant due, so that it still runs if the lease is freed before it is too late.
         fired.skipped.append(Skipped(row.name, timing.local(choice.instant), "lease-not-held"))
         return None
     return choice
@@ -237,7 +239,7 @@ def _acquire(firer: Firer, name: str, fired: Fired) -> bool:
 
 
 def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
-    """Move the cursor, or shorten the turn's `gap`, and set when to look at the schedule next."""
+    """Move the schedule past the instants just handled, and set when to look at it next."""
     row, timing, now, gap = turn
     reached = choice.plan.next_at if choice else turn.first
     if choice:
@@ -249,12 +251,13 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
         cursors.aim(row, timing, reached)
         waits = row.job_name or (choice.occupied and row.every)
         if waits and row.fire_at and row.fire_at <= now:
-            # The next instant waits for a run or a job to end, so it must not look overdue.
+            # The schedule awaits its last run or job. Set a recheck, so it does not look overdue.
             row.fire_at = now + timedelta(seconds=0.1 if choice.instant else 1)
     elif gap:
         row.fire_at = reached + timing.offset
     if gap and not rewinding.shorten(gap, timing, reached):
-        row.fire_at = now  # Look again at once, to find another gap or wait for the cursor.
+        # The wrongly missed instants are all handled. Look again at once, in case there are more.
+        row.fire_at = now
 
 
 def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
@@ -269,7 +272,7 @@ def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
 
 
 def _break(row: Schedule, error: Exception) -> None:
-    """Mark an unusable stored schedule as broken until it is saved again. For others, raise."""
+    """Mark an unusable stored schedule as broken until it is saved again. Raise for one in code."""
     if not row.stored:
         raise error
     row.error, row.fire_at, row.run_requested = str(error)[:1000], None, False

@@ -1,4 +1,4 @@
-"""A schedule's lease, as its holder sees it: trusted only until the holder's own deadline."""
+"""Renews a schedule's lease, and treats it as lost if a renewal does not succeed in time."""
 
 import math
 import threading
@@ -22,12 +22,12 @@ class HeldLease:
         asked_at: float,
         on_loss: Callable[[str], object],
     ) -> None:
-        """Start watching the lease. `asked_at` is a monotonic time from before it was asked for."""
+        """Start watching the lease. `asked_at` is the monotonic time just before we asked."""
         self._store, self._key, self._holder, self.seconds = store, key, holder, seconds
         self._on_loss, self._clock = on_loss, clocks.current()
-        #: The last renewal, by the scheduler's clock (which may stand still) and by the host's.
+        #: When it was last renewed, by the scheduler's clock (a test may stop it) and in real time.
         self._renewed_at = clocks.elapsed(self._clock), asked_at
-        #: The first to find the lease lost takes this: the watchdog, the heartbeat or a fence.
+        #: A flag that is acquired once and never released, so only one thread reports the loss.
         self._lost = threading.Lock()
         self._deadline: Alarm | None = None
         # SQLite needs no deadline: a writer that blocks our renewal blocks a takeover too.

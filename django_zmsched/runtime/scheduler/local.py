@@ -17,13 +17,13 @@ class LocalSchedules:
     def __init__(self, specs: Iterable[ScheduleSpec], now: datetime, pool: RunPool) -> None:
         self._next_at = {spec: spec.timing.after(now) for spec in specs}
         self._last: dict[ScheduleSpec, ScheduleExecution] = {}
-        #: The instants that fired last, so that a clock which is set back does not repeat them.
+        #: The instants fired most recently, so that setting the clock back does not repeat them.
         self._fired = {spec: deque[datetime](maxlen=1000) for spec in self._next_at}
         self._pool, self._last_look = pool, now
 
     def fire(self, now: datetime, due_by: datetime) -> None:
-        """Give the pool the runs that are due, and the instants that get none."""
-        # After a large step back, start over, or nothing would fire until the clock caught up.
+        """Queue a run for each schedule that is due, and report the instants that are skipped."""
+        # If the clock was set far back, recompute the instants, or none would fire for that long.
         if now < self._last_look - _SET_BACK:
             self._next_at = {spec: spec.timing.after(now) for spec in self._next_at}
         self._last_look = now
@@ -44,6 +44,6 @@ class LocalSchedules:
                 self._pool.add(run)
 
     def next_look(self, after: datetime) -> datetime | None:
-        """Return the next future instant. An overdue one waits for a run's end to wake us."""
+        """Return the next future instant. Overdue ones are left out: a run's end wakes us then."""
         looks = (next_at + spec.timing.offset for spec, next_at in self._next_at.items())
         return min((look for look in looks if look > after), default=None)

@@ -1,4 +1,4 @@
-"""Gives runs threads of their own, so that no job can delay them, and reports how they end."""
+"""Runs schedules' handlers in their own threads, so that jobs cannot delay them."""
 
 import logging
 import threading
@@ -17,25 +17,25 @@ from ...execution.runners.slots import Slots
 from ..meter import Meter
 from .executions import ScheduleExecution
 
-#: At most this many runs go at once, unless CONCURRENCY is higher. Each may hold a connection.
+#: At most this many schedules run at once, or CONCURRENCY if higher. Each may use a connection.
 AT_A_TIME = 16
 
 
 class RunPool:
-    """The slots for schedules' runs. Their threads end, and disconnect, when no run waits."""
+    """A thread pool for schedules. Its threads exit and disconnect when no run is waiting."""
 
     def __init__(
         self, clock: Clock, lease: float, observers: Observers, meter: Meter, named: Collection[str]
     ) -> None:
-        """Make the slots. `named` has the code's schedules, which alone the metrics may name."""
+        """`named` lists the schedules in the code. Metrics label all others as "(stored)"."""
         self._observers, self._lease, self.meter, self._named = observers, lease, meter, named
         self._size = max(AT_A_TIME, conf.settings().concurrency)
         self._slots = Slots(self, self._work, clock, lease, "schedule")
         self._slots.add(self._size)
         self._slots.threads.keep_none()
-        #: Is set when a run has been interrupted or has ended.
+        #: Set when a run is interrupted or ends, to wake the scheduler's thread.
         self.changed = threading.Event()
-        #: How many runs the pool has been given.
+        #: How many runs have been added in total. `tick()` repeats until this stops growing.
         self.added = 0
         self._lock = threading.Lock()
         self._unfinished: set[ScheduleExecution] = set()
@@ -56,7 +56,7 @@ class RunPool:
             self._work(run, Inline())
 
     def skip(self, skipped: Skipped) -> None:
-        """Report instants that get no run."""
+        """Count skipped instants in the metrics, and pass them to the `on_skipped` callback."""
         label = skipped.name if skipped.name in self._named else "(stored)"
         self.meter.count("skips", label, skipped.reason, by=skipped.count)
         self._observers.skipped(skipped)
@@ -75,7 +75,8 @@ class RunPool:
             runner.clean_up(run)
         run.await_report()
         if run.began is None and not (run.signal.aborted or run.final):
-            with self._lock:  # The slot had no connection. Queue the run again, as it has no retry.
+            # The thread could not connect, so the run never began. Requeue it: nothing retries it.
+            with self._lock:
                 self._waiting.appendleft(run)
             return
         standing = run.final or run.last_standing()

@@ -1,4 +1,4 @@
-"""A scheduler: one loop for per-replica schedules, and one for those of the cluster."""
+"""A scheduler: one thread fires once-per-replica schedules, and another once-per-cluster ones."""
 
 import math
 import threading
@@ -50,12 +50,12 @@ class SchedulerService(Service):
         specs = [each for each in registry.schedules.values() if each.definition.enabled]
         _check(specs, leases)
         self._local_specs = [each for each in specs if each.runs != CLUSTER]
-        # There are two pools, so that runs which wait for the database delay no per-replica run.
+        # Use two pools, so that cluster runs waiting for the database delay no per-replica run.
         self._local_pool, self._cluster_pool = self._pools = [
             RunPool(self.clock, self.lease, observers, self.heartbeat.meter, registry.schedules)
             for _ in range(2)
         ]
-        #: Each loop holds its lock during a turn, and so does `tick()` in another thread.
+        #: These locks keep each firing thread from working at the same time as a `tick()` call.
         self._local_turn, self._cluster_turn = threading.Lock(), threading.Lock()
         with self.in_callers_thread():
             self._local = LocalSchedules(self._local_specs, _now(), self._local_pool)
@@ -115,10 +115,9 @@ class SchedulerService(Service):
         return conf.settings().poll_interval
 
     def tick(self) -> None:
-        """Fire what is due now, and wait for the runs that this starts."""
         with self.in_callers_thread():
             local_by, cluster_by, added = _now(), None, None
-            # Repeat for as long as runs start, since a schedule may be catching up.
+            # Repeat while new runs start, since a schedule may be catching up on missed instants.
             while self.stopping is None and added != (added := [p.added for p in self._pools]):
                 earlier = set(self.running())
                 try:
@@ -139,7 +138,7 @@ class SchedulerService(Service):
         return by
 
     def _see_through(self, started: Sequence[ScheduleExecution]) -> None:
-        """Start these runs and wait for them, doing meanwhile what the loops would."""
+        """Start these runs and wait. With no background threads, also heartbeat and record them."""
         for pool in self._pools if started else ():
             if inline.is_required():
                 pool.run_waiting_inline()
@@ -187,7 +186,7 @@ class SchedulerService(Service):
     def serves(self) -> dict[str, Any]:
         specs = self.cluster.specs.values() if self.cluster else ()
         return {
-            # Aliases are listed too, so that older code stops defining a schedule by its old name.
+            # List former names too, so that older replicas stop defining a renamed schedule.
             "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
             "local": {spec.name: str(spec.timing) for spec in self._local_specs},
         }

@@ -15,7 +15,7 @@ from ...common.logs import logger
 
 
 def at_once(code: int) -> NoReturn:
-    """Exit now, since handlers still run whose jobs were handed back, and must not go on."""
+    """Exit now. Handlers that still run must not go on, since their jobs are back in the queue."""
     for child in multiprocessing.active_children():
         child.kill()
     with suppress(Exception):
@@ -25,9 +25,9 @@ def at_once(code: int) -> NoReturn:
 
 
 def within(seconds: float, code: int) -> None:
-    """Let Python exit as usual, with its exit hooks, but force it if it waits past `seconds`."""
+    """Let Python exit normally, with its exit hooks, but force the exit after `seconds`."""
 
-    # Exit hooks run after the threads have been joined, and the last one registered runs first.
+    # Python joins threads and then runs this hook first, so the event shows that all have ended.
     atexit.register((threads_joined := threading.Event()).set)
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""Keeps N replicas running as child processes. They are started anew, never forked."""
+"""The supervisor: keeps N replicas running as child processes, each started afresh, not forked."""
 
 import os
 import subprocess
@@ -49,12 +49,12 @@ class Supervised:
                 self._written, self._heard = written, time.monotonic()
 
     def silent(self) -> bool:
-        """Whether the child has stopped reporting, as when a handler is stuck in C with the GIL."""
+        """Whether the child has stopped reporting, as when a handler's C code holds the GIL."""
         limit = max(conf.settings().lease, 2) + conf.settings().grace
         return time.monotonic() - self._heard > (limit if self._written else _START_UP)
 
     def reporting_error(self) -> OSError | None:
-        """Try to write a report, and return any error. After one, silence proves nothing."""
+        """Try to write a status file. On an error, return it and forgive the child's silence."""
         try:
             Status().write(self._report.with_name("probe.json"))
         except OSError as error:
@@ -80,13 +80,13 @@ class Supervisor:
         burst: bool,
         kill_after: float,
     ) -> None:
-        """Prepare `size` children. `kill_after` is the longest that an isolated job may unwind."""
+        """`size` is the number of children. `kill_after` is an isolated job's time to stop."""
         self._kill_after = kill_after
         self._command, self._size, self._requests, self._burst = command, size, requests, burst
         self._children: list[Supervised] = []
-        #: The counts of the children that have ended, which are kept so that no counter goes back.
+        #: The metrics of children that have exited, kept so that the total counters never decrease.
         self._departed = Meter()
-        #: This lock keeps a scrape from seeing an ended child's counts twice, or not at all.
+        #: Held while a child's metrics move to `_departed`, so /metrics counts them exactly once.
         self._departing = threading.Lock()
         self._spawned = self._failures = 0
         self._not_before = 0.0
@@ -102,7 +102,7 @@ class Supervisor:
                 self._stop()
 
     def _start_children(self, folder: Path) -> None:
-        # A child that is retiring takes no work, so its replacement need not wait for it.
+        # A child that is stopping to be replaced takes no work, so start its replacement now.
         working = sum(not child.status.retiring for child in self._children)
         if time.monotonic() >= self._not_before:
             for _ in range(min(self._size - working, 2 * self._size - len(self._children))):
@@ -158,7 +158,7 @@ class Supervisor:
             self._check_children()
 
     def status(self) -> Status:
-        """Sum up the children. A probe fails only if it would for all, since that restarts all."""
+        """Merge the children's statuses. Fail a probe only if all do, since that restarts all."""
         with self._departing:
             children = [child.status for child in list(self._children)]
             meter, departed = Meter(), self._departed.snapshot()

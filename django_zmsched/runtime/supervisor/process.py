@@ -35,7 +35,6 @@ class Process:
     report_to: Path | None = None
 
     def __post_init__(self) -> None:
-        #: The services, in the order in which they stop.
         self._services: list[Service] = [each for each in (self.scheduler, self.worker) if each]
         self._grace = self._services[0].grace
         if self.worker and self.scheduler:
@@ -91,7 +90,8 @@ class Process:
             self._report()
             self.requests.wait(0.25)
             thread.join(0.01)
-            # A process that retires may wait for its jobs without limit, until a signal or a hang.
+            # A process that stops to be replaced may wait for its jobs without limit. Shorten the
+            # wait if a stop signal arrives or a thread hangs.
             pressed = self.requests.stop or self._hang()
             shorter = 0 if self.requests.hurry else self._grace if pressed else grace
             if shorter < grace or self.requests.hurry > hurried:
@@ -120,11 +120,11 @@ class Process:
         self._code_changed = True
 
     def _hang(self) -> str | None:
-        """Say what blocks a thread for good, as far as that can be told."""
+        """Return a description of what has a thread stuck for good, or None if nothing seems to."""
         severity, text = max(self._problems(), default=(Severity.OUTSIDE, None))
         if severity == Severity.STUCK:
             return "a handler is stuck past its timeout"
-        # On SQLite our threads all wait while an atomic handler runs, and that is fine.
+        # On SQLite, our threads all block while an atomic handler runs, so that is not a hang.
         return text if severity == Severity.HUNG and not db.vendor().has_one_writer else None
 
     def _problems(self) -> list[Problem]:
@@ -138,7 +138,7 @@ class Process:
             return hang, self._grace
         if self.worker and self.worker.exhausted():
             return f"it has started {self.worker.max_jobs:,} jobs", math.inf
-        # Memory counts only after the first job, or too low a limit would restart us for ever.
+        # Check memory only after the first job, or too low a limit would restart us for ever.
         worked = not self.worker or self.worker.started()
         if self.max_memory and worked and (used := peak_megabytes()) > self.max_memory:
             return f"it has used {used:,.0f} MB", math.inf

@@ -1,5 +1,3 @@
-"""Tells a process's main thread when to stop, and when to stop waiting."""
-
 import os
 import signal
 import threading
@@ -10,12 +8,12 @@ from ...common import processes, threads
 
 
 class StopRequests:
-    """Holds what was requested: `stop` is a graceful end, and `hurry` one without the wait."""
+    """Requests to shut down: `stop` waits for running handlers, and `hurry` does not."""
 
     def __init__(self) -> None:
         self.stop = self.hurry = False
         self._signalled = False
-        # A SimpleQueue is the one way to wake a thread that is safe in a signal handler.
+        # Wake the main thread with a SimpleQueue: unlike an Event, it is safe in a signal handler.
         self._wake: SimpleQueue[None] = SimpleQueue()
 
     def wait(self, seconds: float) -> None:
@@ -34,7 +32,7 @@ class StopRequests:
         self.wake()
 
     def from_supervisor(self) -> None:
-        """Listen for the supervisor's requests on a pipe, whose end also reveals its death.
+        """Read the supervisor's stop requests from a pipe. If it dies, the pipe closes and we stop.
 
         Unlike a signal, a pipe works on Windows, and is never mistaken for a second SIGTERM.
         """

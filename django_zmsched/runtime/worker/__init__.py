@@ -1,1 +1,0 @@
-"""Claims jobs, runs them and stores their results."""

@@ -1,4 +1,4 @@
-"""Claims jobs for one crew, as many as its `Intake` asks for, and offers them to its slots."""
+"""Claims jobs from the database for one group of slots. `Intake` decides how many to claim."""
 
 import math
 import threading
@@ -20,7 +20,7 @@ from .publisher import Publisher
 
 
 class Claimer:
-    """Claims jobs in the claiming thread. Other threads only call `announce`, and read."""
+    """Claims jobs, always in one thread. Other threads may only call `announce` and read fields."""
 
     def __init__(
         self,
@@ -35,14 +35,14 @@ class Claimer:
         self._queues, self._publishers, self._max_jobs = queues, publishers, max_jobs
         #: How many jobs have been claimed, whatever became of them.
         self.claimed = 0
-        #: The start of the last turn in which the worker held no job and found none to claim.
+        #: When the latest `poll` began that had no jobs in progress and found none to claim.
         self.idle_at = -math.inf
         self.watch = StartWatch(crew.slots, pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
 
     def announce(self, only_ready: bool) -> None:
-        """Wake the claimer for new work, and housekeeping too unless all of that work is ready."""
+        """Wake the claimer for new jobs. Unless all are ready to run, wake housekeeping too."""
         self._announced = True
         self._pipeline.wants_more.set()
         if not only_ready:
@@ -74,13 +74,13 @@ class Claimer:
         return not any(each.unsent for each in self._publishers.values()) and self._pipeline.idle
 
     def _claim(self, *, announced: bool) -> Iterator[float]:
-        """Claim what there is room for. Yields the delays after which to come back."""
+        """Claim as many jobs as the slots can take. Yields delays; `poll` returns the shortest."""
         intake, paused_for = self._crew.intake, self._pipeline.children.paused_for()
         yield paused_for
         if self._crew.slots.resting:
-            yield 0.25  # Nothing wakes us when a slot that lacked a connection resumes.
+            yield 0.25  # A slot is pausing for lack of a connection, and will not wake us.
         room = self._room()
-        # The quick claim cannot leave out isolated jobs, as it must while no child can be started.
+        # This shortcut cannot exclude isolated jobs, so skip it while their processes cannot start.
         if announced and room and intake.is_caught_up and paused_for == math.inf:
             room -= self._claim_arrivals(room)
             if intake.is_caught_up and not (intake.caps or self._publishers):
@@ -102,13 +102,13 @@ class Claimer:
         """Return how many more jobs the slots may get before `max_jobs` could be passed."""
         if self._max_jobs == math.inf:
             return math.inf
-        # Waiting jobs are counted first, so one that starts meanwhile counts twice, which is safe.
+        # Count waiting jobs first: one that starts meanwhile is counted twice, rather than missed.
         waiting = sum(not each.began for each in self._pipeline.unfinished())
         waiting += len(self._pipeline.quarantine.suspects)
         return max(0, self._max_jobs - waiting - self._pipeline.started())
 
     def _claim_arrivals(self, room: int) -> int:
-        """Claim from all queues in one statement, for a crew that keeps up. Returns how many."""
+        """Claim from all queues in one statement, when no backlog exists. Returns how many."""
         pipeline, crew = self._pipeline, self._crew
         wanted = Wanted(crew.jobs, self._queues, but=[*crew.intake.caps, *self._publishers])
         claimed, were_all = claims.claim_arrivals(pipeline.replica, wanted, room)
@@ -180,7 +180,7 @@ class StartWatch:
 
     def __init__(self, slots: Slots, lease: float) -> None:
         self._slots, self._streak, self._started = slots, Streak(lease), 0
-        #: The jobs that cannot be claimed, and those of them that later claims have got past.
+        #: Jobs whose rows made a claim fail, and those among them after which a claim still worked.
         self._blocking: set[UUID] = set()
         self._passed: set[UUID] = set()
 
@@ -199,7 +199,7 @@ class StartWatch:
             self._streak.ended()
 
     def note_offer(self) -> None:
-        """Count an offer as a failure until a job starts, whatever it is that stops the slots."""
+        """Note that jobs went to the slots. It counts as a failure until one of them starts."""
         self._look_at_slots()
         self._streak.failed("the slots do not start them")
 

@@ -1,4 +1,4 @@
-"""Divides a worker's jobs among crews of slots. Celery's tasks get as many as its worker had."""
+"""Divides a worker's slots into groups ("crews"), so Celery tasks keep their own concurrency."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from .writer import Writer
 
 
 class Share(NamedTuple):
-    """Some jobs by name, and how many of them may run at a time."""
+    """The jobs, by name, that one group of slots runs, and how many may run at a time."""
 
     jobs: Mapping[str, JobSpec]
     size: int
@@ -30,7 +30,7 @@ class Share(NamedTuple):
 
 
 def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
-    """Divide the jobs into shares, ordinary ones first. With a `concurrency`, all are one share."""
+    """Group the jobs: ordinary ones first, then Celery's. With `concurrency`, make one group."""
     if concurrency or not jobs:
         return [Share(jobs, concurrency or conf.settings().concurrency)]
     by_pool: dict[WorkerPool | None, dict[str, JobSpec]] = defaultdict(dict, {None: {}})
@@ -44,7 +44,7 @@ def shares(jobs: Mapping[str, JobSpec], concurrency: int | None) -> list[Share]:
 
 
 class Crew:
-    """The slots of one share, and the claimed jobs that wait for them."""
+    """A group of slots, each running one job at a time, and the claimed jobs that wait for them."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Crew:
         self.backlog.pass_on(job, attempt.run(job, runner, self._observers))
 
     def report_timeout(self, job: JobExecution) -> None:
-        """Spend the attempt at once, though the handler keeps its claim until it ends."""
+        """Count a timeout as a failed attempt now. The job stays claimed until its handler ends."""
         assert job.interruption is not None
         if not job.committed:
             self._writer.submit(attempt.overdue(job))

@@ -1,4 +1,4 @@
-"""What a worker does for the queue besides running jobs. It has a loop apart from the claiming."""
+"""A worker's background upkeep, such as making due jobs ready. It runs in a thread of its own."""
 
 import math
 import threading
@@ -18,11 +18,11 @@ from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
 from .pipeline import Pipeline
 
-#: The least number of seconds between turns, however often the loop is woken.
+#: The minimum seconds between housekeeping passes, however often the thread is woken.
 SPACING = 0.01
-#: A task that has found nothing rests this many times as long as it took.
+#: A housekeeping task that found no work pauses for this many times as long as it took.
 _REST = 5
-#: The most seconds that a limit with many keys waits for its admitted jobs to be claimed.
+#: A limit with very many keys pauses up to this many seconds for its released jobs to be claimed.
 _CROWDED_REST = 0.5
 _ADMITTING = "admitting limited jobs"
 
@@ -34,16 +34,16 @@ class _Task(NamedTuple):
 
 
 class Housekeeping:
-    """Does the tasks that are due, one bounded batch of each a turn, so none holds up another."""
+    """Runs each due upkeep task on one bounded batch per pass, so none holds up the others."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
         self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
         self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
-        #: The start of the last turn that left nothing to do.
+        #: When the latest pass began that left no work to do. `run_once` waits for this.
         self.idle_at = -math.inf
-        #: Whether every task has had a first turn, successful or not.
+        #: Whether every task has been tried once. The worker claims no job before that.
         self.has_begun = False
         self._tasks = {
             "reviewing limits": _Task(self._review_at, self._review_limits),
@@ -60,7 +60,7 @@ class Housekeeping:
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
-        #: Maps each limit that has more keys than one turn can check to when that was last seen.
+        #: Limits with more keys than one pass can check, each with the time we last saw that.
         self._crowded: dict[str, float] = {}
         self._looked_at = self._next_review = self._next_page = -math.inf
         self._page_below: UUID | None = None
@@ -74,7 +74,7 @@ class Housekeeping:
         ]
 
     def do_all(self) -> bool:
-        """Do one turn in the calling thread. Returns whether it changed anything."""
+        """Run each due task once in the calling thread. Returns whether anything changed."""
         self._read_agenda()
         changed = [self._tasks[name].do(now) for name, now in self._due.items()]
         return any(changed) or bool(self._crowded)
@@ -87,7 +87,7 @@ class Housekeeping:
         self._looked_at = began
         if _ADMITTING not in self._due:
             self._crowded.clear()
-        # While a batch is open, any result may close it.
+        # Any finished job may complete an open batch, so have each stored result wake us.
         listeners = self._pipeline.writer.listeners
         if agenda.open_batch:
             listeners.add(self.wake)
@@ -123,19 +123,22 @@ class Housekeeping:
     def _review_limits(self, now: datetime) -> int:
         released = redeploys.review(self._limit_of)
         self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
-        return 1  # The review may have asked for admissions, so have the agenda read again.
+        return 1  # Report a change, so the next pass sees any jobs that the review has unblocked.
 
     def _next_page_at(self, agenda: sweeps.Agenda) -> datetime | None:
         return agenda.now if agenda.open_batch and clock.elapsed() >= self._next_page else None
 
     def _notice_batches(self, now: datetime) -> int:
-        """Look for stuck batches, one page each poll, or page after page while some are found."""
+        """Check a page of open batches for stuck ones. If there are any, do the next at once."""
         found, self._page_below = batches.notice_unlinked(now, self._page_below)
         self._next_page = clock.elapsed() + (0 if found else conf.settings().poll_interval)
         return found
 
     def _admit(self, now: datetime) -> int:
-        """Admit limited jobs. A limit with many keys waits for claims, so as not to hog them."""
+        """Make ready the jobs that their limits now allow.
+
+        A limit with very many keys pauses until its jobs are claimed, so it crowds out no others.
+        """
         since = max(self._pipeline.crews[0].intake.caught_up_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
         checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)

@@ -1,4 +1,4 @@
-"""Decides how many jobs a crew claims, from which queues, and when.
+"""Decides how many jobs to claim for one group of slots, from which queues, and when.
 
 It starts no thread, and reads neither the database nor a clock: callers tell it the time.
 """
@@ -6,45 +6,45 @@ It starts no thread, and reads neither the database nor a clock: callers tell it
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-#: A crew claims `AHEAD` seconds of work in advance at its measured pace, up to `MOST_AHEAD` jobs.
+#: We claim in advance the jobs that the slots should finish in `AHEAD` seconds, up to `MOST_AHEAD`.
 AHEAD, MOST_AHEAD = 0.1, 3000
-#: From one claim to the next, the pace grows by this factor at most.
+#: From one claim to the next, the estimate of the slots' speed grows by this factor at most.
 _QUICKEST_GROWTH = 8
-#: With many queues, each one served gets at least this part of the jobs claimed ahead, and the rest
-#: wait for a later turn. A statement for every few jobs would cost more than the jobs do.
+#: With many queues, a claim takes at least this fraction of the prefetched jobs from one queue, and
+#: other queues wait. A statement for every few jobs would cost more than the jobs do.
 _LEAST_SHARE = 0.3
-#: Every queue gets a turn before the crew has run this many times the jobs that it claims ahead.
+#: Every queue is served before the slots have run this many times the number of prefetched jobs.
 _LONGEST_ROUND = 6
-#: Room for this many jobs is claimed in two halves, as they are as quick to run as to claim.
+#: From this many jobs up, claim in two halves, so that the first runs while the second is claimed.
 _HALVED_FROM = 1000
 
 
 class Intake:
-    """Paces one crew's claims. The slots call only `note_end` and `wants_turn`, without a lock."""
+    """Sizes claims by how fast jobs end. Slots call only `note_end` and `wants_turn`, lock-free."""
 
     def __init__(
         self, slots: int, caps: Mapping[str, int], now: float, *, claims_ahead: bool = True
     ) -> None:
-        """Start with no pace. `caps` maps each queue that has its own `concurrency` to that."""
+        """`caps` maps each queue that has a `concurrency` setting to that number."""
         self.caps, self._slots, self._most_ahead = caps, slots, MOST_AHEAD * claims_ahead
-        #: Whether the last claim left no job that the crew could take.
+        #: Whether the last claim took every ready job that these slots can run.
         self.is_caught_up = False
         #: The last time at which `is_caught_up` was true.
         self.caught_up_at = -math.inf
-        #: For each queue that has work, how many jobs fewer it has had than the one with the most.
+        #: For each queue with work, how many fewer jobs it has been given than the most served one.
         self._behind: dict[str, int] = {}
         #: How many claims in a row got nothing, because the ready rows were locked.
         self._misses = 0
         self._ahead = self._low_water = 0
-        #: Whether ready jobs may be waiting in the table for the crew to have room.
+        #: Whether the database may have more ready jobs, to be claimed when slots come free.
         self._has_work_left = True
-        #: False until `room` is first asked. A relay's receiver never asks, and hears of every end.
+        #: Set by `room()`. A relay's receiver never calls that, so it is woken after every job.
         self._is_pacing = False
-        #: Whether a queue filled its share in this turn, and when to look again if none did.
+        #: Whether a queue gave all the jobs we asked for, and the seconds to sleep if none did.
         self._has_more, self._pause = False, math.inf
-        #: How many quick jobs end in `AHEAD` seconds, as a moving average.
+        #: A moving average of how many jobs end per `AHEAD` seconds, ignoring any that take longer.
         self._pace, self._paced_at = 0.0, now
-        #: Slots count quick jobs here with no lock. A lost count only makes a claim smaller.
+        #: Counts jobs quicker than `AHEAD`, with no lock: a lost update only makes a claim smaller.
         self._quick = self._quick_seen = 0
         self._last_end = self._offered_at = -math.inf
         self._offered = 0
@@ -59,25 +59,25 @@ class Intake:
         return not self._is_pacing or (self._has_work_left and held <= self._low_water)
 
     def note_offer(self, count: int, held: int, now: float) -> None:
-        """Note that the crew gets `count` more jobs, beside the `held` ones that it still has."""
-        # Slots that ran dry were waiting for a claim, so judge their pace by the last offer alone.
+        """Note that the slots get `count` more jobs, on top of `held` unfinished ones."""
+        # If the slots ran out of jobs, the average understates their speed, so use the last batch.
         if not held and self._last_end > self._offered_at:
             fits = self._offered * AHEAD / (self._last_end - self._offered_at)
             self._pace = max(self._pace, min(fits / 2, _QUICKEST_GROWTH * self._offered))
         self._offered, self._offered_at = count, now
 
     def note_overdue(self) -> None:
-        """Forget the pace, since jobs have waited too long for a slot."""
+        """Reset the speed estimate, since claimed jobs have waited too long for a slot."""
         self._pace = self._offered = 0
 
     def room(self, held: Callable[[], int], now: float, resting: int = 0) -> int:
-        """Return how many jobs to claim. Under load it waits until half of those ahead are gone.
+        """Return how many jobs to claim. Under load, 0 until half the prefetched jobs are gone.
 
-        `held` counts the crew's unfinished jobs, and `resting` its slots that take no work.
+        `held` counts our unfinished jobs, and `resting` the slots that are taking no work.
         """
         self._ahead = min(self._pace_at(now), self._most_ahead)
         full = self._slots - resting + self._ahead
-        # The marks are set before jobs are counted, so that one ending meanwhile wakes the claimer.
+        # Set the wake-up threshold before counting, so a job that ends meanwhile wakes the claimer.
         self._low_water = full - 1 - self._ahead // 2
         self._has_work_left = self._is_pacing = True
         self._has_more, self._pause = False, math.inf
@@ -94,13 +94,13 @@ class Intake:
         return int(self._pace)
 
     def note_arrivals(self, now: float, *, were_all: bool) -> None:
-        """Note a claim of new jobs from all queues at once. `were_all` says that it left none."""
+        """Note a claim from all queues at once. `were_all` says that it took every ready job."""
         self._note_caught_up(were_all, now)
         self._has_work_left = not were_all
         self._pause = 0.05  # Look again soon, since that claim may have skipped a locked job.
 
     def portions(self, room: int) -> Iterator[int]:
-        """Yield the parts of the room, each to be shared out and offered before the next.
+        """Split `room`, the number of jobs to claim, into one claim or, if it is large, two.
 
         With two halves, the database finds the second while the slots run the first.
         """
@@ -116,10 +116,10 @@ class Intake:
         claim: Callable[[str, int], int],
         now: float,
     ) -> None:
-        """Let the ready queues take turns at the room.
+        """Claim up to `room` jobs, divided fairly among the queues that have ready jobs.
 
-        `held` counts the unfinished jobs of the queues that have a cap. `claim` is given a queue
-        and the most jobs to take from it, and returns how many it took.
+        `held` counts the unfinished jobs of each queue with a concurrency cap. `claim` is given a
+        queue and the most jobs to take from it, and returns how many it took.
         """
         self._has_work_left = bool(ready)
         behind = {q: self._behind.get(q, 0) for q in (*self._behind, *ready) if q in ready}
@@ -132,10 +132,10 @@ class Intake:
                 share = min(share, self.caps[queue] - held.get(queue, 0))
             if share > 0:
                 taken = claim(queue, share)
-                behind[queue] = behind.pop(queue) - taken  # The queue now goes last among equals.
+                behind[queue] = behind.pop(queue) - taken  # Reinsert it, so it sorts last in a tie.
                 left, self._has_more = left - taken, self._has_more or taken == share
                 self._misses = 0 if taken else self._misses + 1
-        # A queue that had little to take may not save up for more than one full claim.
+        # Cap how far a queue can fall behind, so that a quiet one cannot later take every claim.
         foremost, most = min(behind.values(), default=0), self._slots + self._ahead
         self._behind = {queue: min(lag - foremost, most) for queue, lag in behind.items()}
         self._note_caught_up(room > 0 and not self._has_more, now)
@@ -143,7 +143,7 @@ class Intake:
             self._pause = 0.01 * 2 ** min(self._misses, 8) if self._misses else 0.25
 
     def pause(self, held: int) -> float:
-        """Return how long the claimer may sleep after its turn, unless something wakes it."""
+        """Return how many seconds the claimer may sleep, unless something wakes it."""
         return 0 if self._has_more and held <= self._low_water else self._pause
 
     def _note_caught_up(self, is_caught_up: bool, now: float) -> None:

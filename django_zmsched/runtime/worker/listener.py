@@ -11,8 +11,8 @@ from ...store import db, wakeups
 from ...store.vendors import postgres_calls
 from ...store.vendors.state import state_of
 
-#: The rest after a notification grows to `_LONGEST_REST`, so that one claim takes several jobs,
-#: while notifications come less than `_BUSY` seconds apart on average.
+#: While notifications come less than `_BUSY` seconds apart on average, we sleep `_LONGEST_REST`
+#: seconds after each, so that one claim picks up several jobs.
 _LONGEST_REST, _BUSY = 0.02, 0.015
 
 
@@ -24,7 +24,7 @@ class Listener:
         self._behind_pooler = False
         self._heard: set[bool] = set()
         self._rest = wakeups.QUIET
-        #: Each notification moves this time on by `_BUSY`. Far ahead of now, it shows a busy queue.
+        #: Each notification adds `_BUSY` to this time. When it is far ahead, the queue is busy.
         self._busy_until = -math.inf
 
     def poll(self) -> float:
@@ -33,7 +33,7 @@ class Listener:
             return math.inf
         connection.ensure_connection()
         if state_of(connection).behind_pooler:
-            # A LISTEN would stay on a server connection that other clients share.
+            # Do not LISTEN through a pooler: it would stay on a connection shared with others.
             logger.info(
                 "The database is behind a pooler, so new jobs are found by polling. "
                 "To hear of them at once, set ZMSCHED['LISTEN'] to an alias that connects directly."
@@ -47,7 +47,8 @@ class Listener:
             self._listening_on = compat.driver(connection)
             self._renew_at = time.monotonic() + self._lease / 2
             self._announce(False)  # A job may have come while nobody listened.
-        # A sender announces nothing for `QUIET` seconds after a notification, so look again then.
+        # After a notification, senders send no more for `QUIET` seconds. Wait that out and wake the
+        # worker again, for the jobs enqueued meanwhile.
         if earlier := self._heard:
             time.sleep(self._rest)
         payloads = postgres_calls.notifications(connection, 0 if earlier else 0.5)

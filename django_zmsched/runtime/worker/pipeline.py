@@ -1,13 +1,13 @@
-"""The way of a claimed job to its stored transition, in a worker, a relay's receiver and `drain()`.
+"""Takes each claimed job through to its stored result, in a worker, a relay receiver or `drain()`.
 
     claims -> accept -> backlog -> slot -> writer
-                 |         ^
-                 +-> quarantine
+                |         ^
+                +-> quarantine
 
-Each crew has a backlog and slots of its own.
+Each group of slots (a `Crew`) has its own backlog. The quarantine runs crash-prone jobs alone.
 
-Each stage passes a job on before it lets go of it. So a claim that no stage has, looking from
-the first to the last, has been dropped, whatever the cause; `return_strays` hands it back.
+A stage forgets a job only after the next stage has it. So a claimed job that is in no stage,
+checked from first to last, was dropped somehow, and `return_strays` puts it back in the queue.
 """
 
 import math
@@ -38,7 +38,7 @@ from .crews import Crew, Share
 from .quarantine import Quarantine
 from .writer import Writer
 
-#: Up to this many running jobs, looking each one up costs less than listing all our claims.
+#: With up to this many jobs running, checking each one's claim is cheaper than listing all claims.
 _MOST_LOOKED_UP = 100
 
 
@@ -51,11 +51,14 @@ class Pipeline:
         program: Program | None = None,
         shares: Sequence[Share] = (),
     ) -> None:
-        """With no `program`, no job is isolated. With no `shares`, one crew runs all the jobs."""
+        """`program` starts isolated jobs' processes, and `shares` splits the slots into groups.
+
+        Without the first, no job is isolated. Without the second, one group runs every job.
+        """
         self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
         self._observers = observers
-        #: Wakes the claiming thread.
+        #: Setting this wakes the thread that claims jobs.
         self.wants_more = threading.Event()
         self.writer = Writer(heartbeat.meter, self.lease)
         self.children = Pool(jobs, self.lease, program, passes_errors=bool(observers.on_error))
@@ -66,12 +69,12 @@ class Pipeline:
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
-    # The claiming thread calls the following methods.
+    # The thread that claims jobs calls the following methods.
 
     def accept(
         self, crew: Crew, claimed: Iterable[Claim], *, refile: bool = True
     ) -> list[JobExecution]:
-        """Return the claimed jobs that may start. The others go to the writer or quarantine."""
+        """Return the claimed jobs that may start now. Settle the rest, or set them to run alone."""
         fit, report = [], crew.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
@@ -93,7 +96,10 @@ class Pipeline:
         return fit
 
     def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
-        """Refile a job whose enqueuer missed its limit or used another key. Fail a bad payload."""
+        """Return None if the job may run under the limit key that it was stored with.
+
+        Otherwise return what to store: a bad payload's failure or, if `refile`, the correct key.
+        """
         try:
             key = execution.spec.limit_key(execution.arguments(as_stored=True))
         except InvalidPayload as error:
@@ -109,7 +115,7 @@ class Pipeline:
         return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
     def suspect_strays(self) -> None:
-        """Look for strays at the next turn, since a claim that raised may have committed anyway."""
+        """Check soon for jobs that we hold unawares: a claim that raised may have committed."""
         self._strays_due = -math.inf
 
     def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:
@@ -153,7 +159,7 @@ class Pipeline:
         return [each for each in in_slots if isinstance(each, JobExecution) and not each.ended]
 
     def release(self) -> None:
-        """Write what is left at shutdown, and give up the claims of handlers that still run."""
+        """At shutdown, store the remaining results, and give up the jobs that are still running."""
         self.hand_back_unstarted()
         for execution in self.running():
             abort(execution.signal, "shutdown")
@@ -167,7 +173,7 @@ class Pipeline:
 
 
 class PipelineService(Service):
-    """A worker or a relay's receiver. Both tell the heartbeat about their pipeline's jobs."""
+    """The base of the worker and the relay receiver. It reports running jobs to the heartbeat."""
 
     pipeline: Pipeline
 

@@ -17,17 +17,17 @@ from ...store.transitions import Fate, NotPublished, Published, Transition
 from ..meter import Meter
 from .writer import Writer
 
-#: At most this many messages of a queue wait at the broker. Other jobs wait in the table.
+#: At most this many of a queue's messages wait at the broker. Further jobs wait in the database.
 MOST_OUTSTANDING = 1000
 _AT_A_TIME = 100
-#: While the broker fails, only one job is sent to it in this many seconds.
+#: While the broker is failing, we try it with just one job every this many seconds.
 _PROBE_SECONDS = 1.0
 _PUBLISHED = Published()
 
 
 @dataclass(frozen=True)
 class Message:
-    """What is published for a job. Its arguments stay in the table."""
+    """What is sent to the broker for a job. The job's arguments stay in the database."""
 
     job_id: str
     token: int
@@ -48,7 +48,7 @@ class Publisher:
         self, queue: str, transport: Transport, writer: Writer, meter: Meter, lease: float
     ) -> None:
         self._queue, self._transport, self._writer, self._meter = queue, transport, writer, meter
-        #: The claiming thread fills this list when it is empty, and our thread empties it.
+        #: Claimed jobs to send. The claimer refills the list once our thread has emptied it.
         self.unsent: list[JobExecution] = []
         self._filled: SimpleQueue[None] = SimpleQueue()
         self._streak, self._lease = Streak(lease), lease
@@ -59,7 +59,7 @@ class Publisher:
     def room(self) -> int:
         if self.unsent or time.monotonic() < self._probe_at:
             return 0
-        # The time is read before the claim, since a failure after it would strand the claimed jobs.
+        # Read the database's time before claiming: a failure after that would strand claimed jobs.
         self._clock_reading = db.now(), time.monotonic()
         most = 1 if self._failing else _AT_A_TIME
         return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
@@ -70,7 +70,7 @@ class Publisher:
         self._filled.put(None)
 
     def close(self) -> None:
-        """Stop the thread. Jobs that are still unsent are handed back later, as strays."""
+        """Stop the thread. The worker's shutdown later puts any unsent jobs back in the queue."""
         self._closed = True
         self._filled.put(None)
 
@@ -85,7 +85,7 @@ class Publisher:
             fate: Fate = _PUBLISHED
             while self.unsent and not self._closed:
                 job = self.unsent[0]
-                # After one failure the rest are not tried, since each might wait for a timeout.
+                # After one failure, requeue the rest untried, since each might wait for a timeout.
                 if fate is _PUBLISHED:
                     fate = self._publish(job)
                 self._writer.submit(Transition(job.claim, job.spec, fate))

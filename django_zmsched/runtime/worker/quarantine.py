@@ -1,4 +1,4 @@
-"""Runs jobs that were lost in two crashes one by one, so that a third can be blamed on one."""
+"""Runs a job alone after it was caught in two crashes, so that a third can be blamed on it."""
 
 import logging
 import math
@@ -20,25 +20,25 @@ _ALONE = "was lost in two crashes, so this process starts no other job until it 
 
 
 class Quarantine:
-    """Holds the suspects until each can run alone. Only the claiming thread uses it."""
+    """Holds jobs suspected of causing crashes until each can run alone. Used by one thread only."""
 
     def __init__(self, crews: Sequence[Crew], writer: Writer, lease: float) -> None:
         self._crews, self._writer, self._lease = crews, writer, lease
         self.suspects: deque[JobExecution] = deque()
-        #: New suspects, whose rate limits have not yet been told that they have not started.
+        #: Newly added jobs. `advance` must tell their rate limits that they have not started yet.
         self._arrivals: deque[JobExecution] = deque()
         self._one_is_running = False
         self._waiting_since = 0.0
-        #: Seconds that suspects wait for other jobs to end. It doubles, so their turn does come.
+        #: How long a job may wait for the process to go idle. It doubles whenever it runs out.
         self._patience = lease
-        #: When the quarantine last began to hold up other claims.
+        #: When the quarantine last began to keep other jobs from being claimed.
         self._active_since = 0.0
-        #: The start and the latest end of a pause, in which other jobs have their turn.
+        #: The start and deadline of a break in the quarantine, during which ordinary jobs run.
         self._pause: tuple[float, float] | None = None
 
     @property
     def active(self) -> bool:
-        """Whether a suspect runs or is about to, so that no other job may be claimed."""
+        """Whether a quarantined job runs or is about to, so that no other job may be claimed."""
         return self._one_is_running or bool(self.suspects and not self._pause)
 
     def add(self, suspect: JobExecution) -> None:
@@ -48,10 +48,10 @@ class Quarantine:
         self._arrivals.append(suspect)
 
     def advance(self, caught_up_at: float = math.inf) -> None:
-        """Start the next suspect, if every other job has ended and its result is written.
+        """Start the next quarantined job, if every other job has ended and its result is stored.
 
-        Slow suspects in a row would starve the queues. So once they have kept the process for a
-        lease, other jobs get it for as long, or until no more are ready.
+        Several slow ones in a row would starve the queues. So once they have occupied the process
+        for over a lease period, ordinary jobs get equal time, or until no more are ready.
         """
         while self._arrivals:
             if rate := _rate_of(arrival := self._arrivals.popleft()):
@@ -73,13 +73,13 @@ class Quarantine:
         if self.suspects and others_are_over:
             self._start(self.suspects.popleft())
         elif self.suspects and now - self._waiting_since > self._patience:
-            # Defer the suspects. A long job must not keep the other slots idle, and it may itself
-            # be waiting for one of them.
+            # Requeue the quarantined jobs for later. Waiting on for a long job would keep the other
+            # slots idle, and that job may itself be waiting for one of them.
             self._patience *= 2
             self.hand_back(Deferred(timedelta(seconds=self._patience)))
 
     def _start(self, suspect: JobExecution) -> None:
-        """Start a suspect, or hand it back. If this raises, the job is later found as a stray."""
+        """Start a quarantined job, or requeue it. If this raises, `return_strays` requeues it."""
         self._patience = self._lease
         rate = _rate_of(suspect)
         has_room = not rate or starts.confirm(suspect.claim, rate)

@@ -1,5 +1,3 @@
-"""A worker: its pipeline, and the loops that feed it and empty it."""
-
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -64,7 +62,7 @@ class WorkerService(PipelineService):
         self._assemble(self._shares, threaded=False)
 
     def _assemble(self, shares: Sequence[crews.Share], *, threaded: bool) -> None:
-        """Build the worker's parts anew, since an abandoned handler may still hold the old ones."""
+        """Build the worker's parts anew: a handler that outlived a shutdown may use old ones."""
         jobs, is_ours = self._jobs, self._owns_process
         program = Program.needed_by(jobs, same_as_ours=is_ours) if threaded else None
         self.pipeline = pipeline = Pipeline(jobs, self.heartbeat, self._observers, program, shares)
@@ -114,12 +112,12 @@ class WorkerService(PipelineService):
     def _claim(self) -> float:
         self._claiming = True  # This is set before `stopping` is read, so a shutdown waits for us.
         try:
-            # No claim precedes housekeeping's first turn, which may promote a more urgent job.
+            # Claim only after housekeeping's first pass, which may make a more urgent job ready.
             may_claim = self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
             if self.stopping or not may_claim:
                 self.pipeline.hand_back_waiting()
                 return conf.settings().poll_interval
-            # The claimers take turns at going first, since they share each queue's cap.
+            # Rotate which claimer goes first, since they compete for each queue's concurrency cap.
             self.claimers = [*self.claimers[1:], self.claimers[0]]
             return min([claimer.poll() for claimer in self.claimers])
         finally:
@@ -128,7 +126,6 @@ class WorkerService(PipelineService):
             self._claiming = False
 
     def run_once(self) -> int:
-        """Run jobs until none is due, and return how many were started."""
         if inline.is_required() and not self.loops:
             return self.run_inline()
         temporary, before = not self.loops, self.started() if self.loops else 0
@@ -159,7 +156,7 @@ class WorkerService(PipelineService):
             return math.inf if self.heartbeat.pruner.idle() else -math.inf
 
     def _await_turn(self, idle_at: Callable[[], float], wake: Callable[[], None]) -> bool:
-        """Wait for a new turn of a loop that finds no work. False if the worker ends first."""
+        """Wait until `idle_at()` shows a new pass with no work. False if the worker stops first."""
         began = time.monotonic()
         while self.is_open and not self.stopping and not self.exhausted():
             if idle_at() > began:
@@ -173,7 +170,7 @@ class WorkerService(PipelineService):
         return False
 
     def run_inline(self) -> int:
-        """Do as `run_once`, but one job at a time in the calling thread, and with no transports."""
+        """Like `run_once`, but run one job at a time in the calling thread, and relay none."""
         self._assemble([crews.Share(self._jobs, 1, claims_ahead=False)], threaded=False)
         with self.in_callers_thread():
             self.heartbeat.join(self)
@@ -250,6 +247,6 @@ class WorkerService(PipelineService):
     def serves(self) -> dict[str, Any]:
         queues = None if self._queues is None else sorted(self._queues)
         served = {"jobs": sorted(self._jobs), "queues": queues}
-        # Ordinary jobs have the first share, so the last is that of Celery's tasks, if any.
+        # Ordinary jobs' slots come first, so the last size is that for Celery's tasks, if any.
         sizes = [share.size for share in self._shares]
         return {**served, "slots": sum(sizes), "pool_slots": sizes[-1]}

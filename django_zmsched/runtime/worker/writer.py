@@ -1,4 +1,4 @@
-"""Keeps transitions until they are stored, through any outage, and then counts them."""
+"""Stores the results of jobs in batches, retrying through any outage, and updates the metrics."""
 
 import logging
 import math
@@ -21,9 +21,9 @@ _MOST_AT_A_TIME = 5000
 #: Writes are at least this many seconds apart, since a statement for every few jobs would cost more
 #: than the jobs do.
 SPACING = 0.02
-#: With this many results unwritten, or refused, no more jobs are claimed.
+#: No more jobs are claimed while this many results wait to be stored, or are refused by their rows.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
-#: What the metrics call each fate that they count.
+#: The metrics' label for each way in which an attempt can end. Other ways are not counted.
 _LABELS: dict[type, str] = {
     to.Done: "done",
     to.Marked: "done",
@@ -40,19 +40,19 @@ _LABELS: dict[type, str] = {
 class Writer:
     def __init__(self, meter: Meter, lease: float) -> None:
         self._meter, self._lease = meter, lease
-        #: Any thread appends to this list. Only `poll` removes, what it has stored or put back.
+        #: Results to store. Any thread may append to the list, but only `poll` removes from it.
         self._unwritten: list[Transition] = []
         self.wake = threading.Event()
-        #: Setting this makes the next write skip its `SPACING`.
+        #: Setting this makes the next write happen at once, without waiting `SPACING` seconds.
         self.hurry = threading.Event()
         self._began_at = -math.inf
         #: These events are set after each write. Whoever waits for stored results adds one.
         self.listeners: set[threading.Event] = set()
         self._streak = Streak(lease)
         self._refused: set[ClaimKey] = set()
-        #: Whether a result has been refused since the last one that was stored.
+        #: Whether the database has refused a new result and stored none since.
         self._blocked = False
-        #: This lock keeps a shutdown's writes, from another thread, apart from those of the loop.
+        #: Keeps a shutdown, which writes from another thread, from overlapping the writer's thread.
         self._turn = threading.Lock()
 
     def submit(self, transition: Transition) -> None:
@@ -65,7 +65,7 @@ class Writer:
 
     @property
     def idle(self) -> bool:
-        """Whether all transitions are written, apart from those that their rows refuse."""
+        """Whether every result is stored, apart from those that the database refuses to write."""
         return len(self._unwritten) <= len(self._refused)
 
     @property
@@ -106,7 +106,7 @@ class Writer:
             pass
 
     def _note_refusals(self, receipt: applying.Receipt, *, any_written: bool) -> None:
-        """Note the rows that refuse writes. They are a stall only while nothing else is stored."""
+        """Track results that the database refused. We report a problem only if none gets stored."""
         newly_refused = bool(receipt.refused.keys() - self._refused)
         only_refusals = bool(receipt.refused) and not any_written
         self._blocked = (self._blocked or newly_refused) and only_refusals
@@ -131,7 +131,7 @@ class Writer:
                 self._time(name, some, done=label == "done")
 
     def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
-        """Note a transition's error, if any. Returns its label for the metrics, or "" for none."""
+        """Remember the attempt's error, if any. Returns the metrics' label, or "" for none."""
         claim, fate, failure = transition.claim, transition.fate, transition.failure
         if failure and not isinstance(fate, to.Rejected):
             kind = values.ascii_only(failure.kind)[:200]
@@ -140,7 +140,8 @@ class Writer:
             return _LABELS[type(instead)]
         if transition.lost_claim and claim.key not in receipt.not_lost:
             return "revoked"
-        if transition.lost_claim and failure:  # The handler changed its own job, and rolled back.
+        # The handler only seemed to lose its job: it changed the row itself, and that rolled back.
+        if transition.lost_claim and failure:
             log_job(logging.ERROR, claim, f"failed: {failure.traceback.strip()}")
         return _LABELS.get(type(fate), "")
 
@@ -154,7 +155,7 @@ class Writer:
             runs.append(took)
             if logs_each:
                 log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")
-            # Neither a retry's backoff nor a workflow's wait is a sign that the queue is behind.
+            # Measure lag without workflows' waits or retries' backoff, which show no queue delay.
             if not claim.checkpoints:
                 lag = (claim.started_at - claim.due_at).total_seconds()
                 send_lags.append(lag + took)
