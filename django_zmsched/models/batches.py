@@ -11,9 +11,10 @@ class Batch(models.Model):
     #: It is `open` until the members have finished, and then `done` or `failed`.
     state = ExactCharField(_("state"), max_length=10, default="open")
     total = models.IntegerField(_("jobs"), default=0)
-    #: How many members existed already under their keys. If any did, the inbox lists all members.
+    #: How many members were existing jobs, found by their dedupe or coalesce keys. If any were,
+    #: every member is listed in `InboxItem`.
     joined = models.IntegerField(null=True)
-    #: The first member's name. It and the next two counts remain when the members are pruned.
+    #: The first member's name. It, `dead` and `cancelled` still describe the batch after pruning.
     name = ExactCharField(_("name"), max_length=200, null=True)
     dead = models.IntegerField(null=True)
     cancelled = models.IntegerField(null=True)

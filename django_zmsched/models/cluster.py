@@ -20,7 +20,7 @@ class Lease(models.Model):
 
 
 class Replica(models.Model):
-    """A running process. Its claims live as long as it beats; ids ascend in order of start."""
+    """A worker process. It keeps its jobs while it sends heartbeats. Newer ones have higher ids."""
 
     name = ExactCharField(_("name"), max_length=100)
     started_at = models.DateTimeField(_("started at"))
@@ -29,8 +29,8 @@ class Replica(models.Model):
     #: What it serves: its schedules' fingerprints, its job names, its queues and its slots.
     serves = models.JSONField(default=dict)
     busy = models.IntegerField(_("busy slots"), default=0)
-    #: Its running jobs' progress, by job id. Writing that to a job's own row would break
-    #: `mark_done()` under REPEATABLE READ.
+    #: Its running jobs' progress, by job id. Writing that to a job's own row would make
+    #: `mark_done()` fail under REPEATABLE READ, as a concurrent update.
     progress = models.JSONField(default=dict)
     trouble = UnicodeTextField(_("trouble"), default="")
 
@@ -51,7 +51,7 @@ class Sample(models.Model):
     replica = ExactCharField(max_length=100)
     done = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
-    #: How many jobs fell in each bucket of due lag, by the bucket's upper bound in seconds.
+    #: A histogram of how long due jobs waited to start: counts by upper bound in seconds.
     lags = models.JSONField(default=dict)
 
     class Meta:
@@ -65,14 +65,14 @@ class Sample(models.Model):
 
 
 class NameSample(models.Model):
-    """Counts how the jobs of one name fared on all replicas, in the `seconds` from `start`."""
+    """Counts one job name's successes and failures on all replicas, for `seconds` from `start`."""
 
     seconds = models.IntegerField()
     start = models.DateTimeField()
     name = ExactCharField(max_length=200)
     done = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
-    #: How many attempts fell in each bucket of run time, by its upper bound in seconds.
+    #: A histogram of how long attempts ran: counts by upper bound in seconds.
     run_times = models.JSONField(default=dict)
     error_type = ExactCharField(max_length=200, default="")
     error_at = models.DateTimeField(null=True)

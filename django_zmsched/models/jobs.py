@@ -54,23 +54,23 @@ class Job(models.Model):
     priority = models.IntegerField(_("priority"), default=0)
     state = ExactCharField(_("state"), max_length=10, choices=State, default="pending")
     reason = models.CharField(_("reason"), max_length=20, default="")
-    #: Where a pending job waits: `later` for its time, `held` for a limit, `ready` for a slot.
+    #: What a pending job waits for: its time (`later`), a limit (`held`) or a worker (`ready`).
     stage = ExactCharField(max_length=5, default="ready")
-    #: It goes up whenever a claim is given or taken away. The holder's writes must match it.
+    #: Goes up whenever a replica claims or loses the job, so a former owner's writes match no row.
     token = models.IntegerField(default=0)
-    #: A random id that writes must match too, since after a failover a token may be given out
-    #: twice.
+    #: A random id for the present claim. A worker's writes must match it as well as `token`, since
+    #: a database failover can give out the same token twice.
     claim_id = models.BigIntegerField(null=True)
-    #: The last claim that a cancel or a move took away, so that its holder can tell why it is gone.
+    #: The last `claim_id` that a cancel or a move ended. It tells that worker why it lost the job.
     revoked_claim_id = models.BigIntegerField(null=True)
-    #: The tokens under which the job last ran alone in its process, and last ran past its timeout.
+    #: The `token` when the job last had its process to itself, and when it last timed out.
     alone_token = models.IntegerField(null=True)
     timed_out_token = models.IntegerField(null=True)
-    #: The token that the job got when it was cancelled with its parent, and not for its own sake.
+    #: The `token` when the job was cancelled only because its parent was. It can then be revived.
     orphaned_token = models.IntegerField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     crashes = models.SmallIntegerField(default=0)
-    #: How many runs in a row were handed back after the handler had been called.
+    #: How many runs in a row were cut short through no fault of the handler, as by a shutdown.
     setbacks = models.IntegerField(null=True)
     replica = ExactCharField(_("replica"), max_length=100, null=True)
 
@@ -82,28 +82,27 @@ class Job(models.Model):
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
 
-    #: When a published job was due. Its `next_attempt_at` then says when to send it again.
+    #: The due time of a job that is with a broker, when `next_attempt_at` is the time to resend.
     published_for = models.DateTimeField(null=True)
     lost_messages = models.IntegerField(null=True)
     failed_publishes = models.IntegerField(null=True)
 
-    #: How often its steps have been written. A holder's next write must match this too, so that
-    #: no run goes on from a step that the database has forgotten.
+    #: Counts the writes of the job's steps. A worker's next write must match it, so that a handler
+    #: cannot go on from a step that the database lost in a failover.
     checkpoints = models.IntegerField(null=True)
-    #: What the job waits for, such as `sleep:trial`. With several calls it is `any:` and the first
-    #: name.
+    #: What the job waits for, such as `sleep:trial`. Several waits at once give `any:<first name>`.
     waits_for = ExactCharField(max_length=210, null=True)
-    #: The calls of the job's last wait, as a JSON list of `Awaited`.
+    #: The sleeps and waits in which the job was last suspended, as a JSON list of `Awaited`.
     waits_json = UnicodeTextField(null=True)
-    #: Set while a parent or a batch has yet to hear of the job's end, which it may from this time
-    #: on.
+    #: Set while a parent or a batch waits to be told that this job has finished. It is the earliest
+    #: time at which to tell them.
     awaited_at = models.DateTimeField(null=True)
 
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
-    #: A hash of the dedupe or coalesce key. Keys are too long to index, and no collation may apply.
+    #: A hash of the dedupe or coalesce key, which is itself too long to index and compare exactly.
     key_digest = ExactCharField(max_length=40, null=True)
-    #: The key's kind and the job's name, for as long as the key is held.
+    #: `dedupe:<name>` or `coalesce:<name>`. It becomes NULL when another job may use the same key.
     key_scope = ExactCharField(max_length=210, null=True)
     dedupe_seconds = models.BigIntegerField(default=0)
 
@@ -111,7 +110,7 @@ class Job(models.Model):
     limit_key = ExactCharField(_("limit"), max_length=200, null=True)
     batch_id = models.UUIDField(_("batch"), null=True)
 
-    # Text, because PostgreSQL's JSON type reorders keys and respells numbers.
+    # These are text columns, because PostgreSQL's JSON type reorders keys and reformats numbers.
     payload_json = UnicodeTextField(default="{}")
     metadata_json = UnicodeTextField(null=True)
     options_json = UnicodeTextField(null=True)
@@ -124,9 +123,9 @@ class Job(models.Model):
     error_text = UnicodeTextField(null=True)
     error = UnicodeTextField(_("traceback"), default="")
 
-    #: Whether the enqueue that returned this instance made the job.
+    #: True if the enqueue that returned this instance made a new job, and did not find one.
     created = False
-    #: Whether `lifecycle.end` was called on this instance.
+    #: Set by `lifecycle.end`, so that saving this instance sends the `job_finished` signal.
     just_ended = False
 
     class Meta:
@@ -134,7 +133,7 @@ class Job(models.Model):
         verbose_name_plural = _("jobs")
         default_permissions = ["view", "change"]
         permissions = [("view_job_data", "Can view payloads, results and tracebacks")]
-        # All are partial, so that a job pays only for the indexes of its state and its features.
+        # All are partial, so a job's row is only in the indexes that its state and options need.
         indexes = [
             PartialIndex(
                 name="zmsched_job_ready",
@@ -223,7 +222,7 @@ class Job(models.Model):
 
     @property
     def result(self) -> Any:
-        """What the handler returned. Raises `InvalidPayload` if that could not be kept."""
+        """What the handler returned. Raises `InvalidPayload` if that could not be stored."""
         return registry.read_result(self.name, self.result_json)
 
     @property
@@ -260,7 +259,7 @@ class Job(models.Model):
             return ""
         if self.error_text is not None:
             return str(self.error_text)
-        # Release 1.0 kept the traceback alone.
+        # Release 1.0 stored no `error_text`, so take the message from the end of the traceback.
         last_line = rf"^(?:\S+\.)?{re.escape(self.error_type)}(?:: |$)"
         _, *messages = re.split(last_line, self.error, flags=re.MULTILINE)
         return messages[-1].removesuffix("\n") if messages else ""
@@ -273,7 +272,7 @@ class Job(models.Model):
 
     def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
         """Send the job an event, in the caller's transaction. False if it has finished."""
-        from ..enqueueing import api  # Only these methods import from a higher layer.
+        from ..enqueueing import api  # Imported late, since `enqueueing` imports the models.
 
         return api.send(models.Q(pk=self.pk), name, value, dedupe_key)
 

@@ -5,18 +5,20 @@ from .schema import ExactCharField
 
 
 class LimitKey(models.Model):
-    """One key of a limit, with its recent starts. Its jobs are let through under its lock."""
+    """A group of jobs that share a limit, such as one tenant's."""
+
+    # This row is locked while waiting jobs of the group are let through.
 
     key = ExactCharField(_("key"), max_length=200, primary_key=True)
     #: The limit that was last applied, so that a deploy which changes it is noticed.
     policy = models.CharField(_("limit"), max_length=200, default="")
     shape = models.CharField(max_length=16, default="")
-    #: The ids of admitted jobs that may not have started, and the times of the newest starts.
+    #: Under a rate: ids of jobs let through but maybe not started, and times not yet in `starts`.
     admitted = models.JSONField(default=list)
-    #: The Unix times of the starts in the rate's window. Each may be late, and none is early.
+    #: The Unix times of the starts that count against the rate. None is earlier than the real one.
     starts = models.JSONField(default=list)
     idle_at = models.DateTimeField()
-    #: Under an ordered limit, the last workflow to begin. It stays first in line until it ends.
+    #: Under an ordered limit, the workflow that began last. No other job may start until it ends.
     holder_id = models.UUIDField(null=True)
 
     class Meta:
@@ -29,7 +31,9 @@ class LimitKey(models.Model):
 
 
 class AdmissionRequest(models.Model):
-    """Asks that a key be checked for room. Rows are never updated, so callers share no lock."""
+    """Asks housekeeping to see whether a limit lets more of the jobs with this `limit_key` run."""
+
+    # Rows are only inserted and deleted, so the callers that make requests share no lock.
 
     limit_key = ExactCharField(max_length=200)
     limit_name = ExactCharField(max_length=100)

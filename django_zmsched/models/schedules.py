@@ -10,12 +10,12 @@ from .schema import ExactCharField, PartialIndex, UnicodeTextField
 
 
 class Schedule(models.Model):
-    """The state of a cluster schedule, with a copy of the definition that is in force."""
+    """The state of a once-per-cluster schedule, with a copy of its current definition."""
 
     name = ExactCharField(_("name"), max_length=401)
-    #: A hash of the definition in the code. A stored schedule has none: its row is its definition.
+    #: A hash of the definition in the code. It is empty if the schedule exists only as this row.
     fingerprint = ExactCharField(max_length=20, default="")
-    #: The schedule's other names, by which older code still finds this row and its cursor.
+    #: The schedule's former names, so that replicas with older code still find this row.
     aliases = models.JSONField(default=list)
 
     cron = models.CharField(_("cron expression"), max_length=1000, default="", blank=True)
@@ -31,15 +31,15 @@ class Schedule(models.Model):
     payload_json = UnicodeTextField(default="{}")
     expires = models.DurationField(_("expires"), null=True, blank=True)
 
-    #: The cursor: every instant before this one is accounted for.
+    #: The next instant to fire. Each earlier one was fired, recorded as skipped or put in `owed`.
     next_at = models.DateTimeField(_("next instant"))
     #: When the scheduler looks at the row next. It is NULL if the schedule is disabled or broken.
     fire_at = models.DateTimeField(null=True)
     paused = models.BooleanField(_("paused"), default=False)
     run_requested = models.BooleanField(default=False)
     run_requested_at = models.DateTimeField(null=True)
-    #: Unix times of instants that had come, and not yet run, when a pause or a new definition
-    #: moved the cursor past them. They run before the cursor's.
+    #: Unix times of instants that were due but had not run when the schedule was paused or
+    #: redefined. They still run, ahead of `next_at`.
     owed = models.JSONField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)
@@ -77,7 +77,7 @@ class Schedule(models.Model):
 
 
 class Run(models.Model):
-    """What became of one instant of a cluster schedule, or of `count` instants in a row."""
+    """The outcome of one instant of a schedule, or of `count` consecutive skipped instants."""
 
     class Outcome(models.TextChoices):
         RUNNING = "running", _("running")
@@ -95,15 +95,15 @@ class Run(models.Model):
     scheduled_for = models.DateTimeField(_("scheduled for"))
     outcome = models.CharField(_("outcome"), max_length=16, choices=Outcome)
     count = models.BigIntegerField(_("instants"), default=1)
-    #: The last of the instants, when there are several.
+    #: If `count` is above 1, the last instant covered. `scheduled_for` is the first.
     through = models.DateTimeField(_("through"), null=True)
-    #: It is `late` for a run that began late. For missed instants it is `overtaken` or `redefined`,
-    #: or empty if they were past the tolerance.
+    #: `late` marks a run that began late. A missed instant is `overtaken` by a newer one, dropped
+    #: as its schedule was `redefined`, or has no remark if it was simply too late to run.
     remark = models.CharField(max_length=16, null=True)
     manual = models.BooleanField(_("run by hand"), default=False)
     replica = ExactCharField(_("replica"), max_length=100, default="")
     started_at = models.DateTimeField(_("started at"), null=True)
-    #: It is NULL for as long as the run is the active one, even past its timeout.
+    #: It is NULL until the run has ended, even if the run is past its timeout.
     finished_at = models.DateTimeField(_("finished at"), null=True)
     job_id = models.UUIDField(_("job"), null=True)
     error = UnicodeTextField(_("error"), default="")

@@ -16,7 +16,7 @@ else:
 
 
 class ExactCharField(CharField):
-    """A string that is compared byte by byte. MySQL's default takes `a`, `A` and `á` for equal."""
+    """A string that is compared byte by byte. By default MySQL treats `a`, `A` and `á` as equal."""
 
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = {"mysql": "utf8mb4_bin", "postgresql": "C"}.get(connection.vendor)
@@ -32,7 +32,7 @@ class UnicodeTextField(TextField):
 
 
 class PartialIndex(models.Index):
-    """Indexes the rows that match `where`. On MySQL, which cannot, those columns lead the index."""
+    """Indexes only rows that match `where`. MySQL cannot, so there those columns come first."""
 
     def __init__(
         self, *, fields: list[str], name: str, where: dict[str, Any], unique: bool = False

@@ -1,4 +1,4 @@
-"""A job's checkpoints and its inbox. They have no foreign keys, which would slow every delete."""
+"""A workflow's steps, and what is sent to it. Foreign keys are left out: they slow deletes."""
 
 from typing import Any
 
@@ -13,24 +13,24 @@ class Step(models.Model):
 
     job_id = models.UUIDField()
     name = ExactCharField(max_length=200)
-    #: Counts the job's calls of this name, from 1.
+    #: Tells apart a job's steps of the same name: 1 for the first, 2 for the second, and so on.
     use = models.IntegerField()
-    #: It is `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. An asyncio
-    #: task's step is `begun` until it ends, since release 1.1 takes any `step` for finished.
+    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. An unfinished step
+    #: of an asyncio task is `begun`, since release 1.1 would read `step` as finished.
     kind = ExactCharField(max_length=10)
-    #: The asyncio task that made the call, or "" for the handler's own. Release 1.1 records none.
+    #: The asyncio task that ran this step: "" for the handler itself, NULL if release 1.1 wrote it.
     branch = ExactCharField(max_length=16, null=True)
-    #: The order in which the calls got their answers.
+    #: The order in which the job's steps and waits finished, so that a later run can repeat it.
     turn = models.IntegerField(null=True)
     started_at = models.DateTimeField()
     #: The end of a sleep or of a timeout.
     until = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     result_json = UnicodeTextField(null=True)
-    #: The error that the call ended with, if any: one that `throws` lists, or a timeout.
+    #: The error that the step or wait ended with, if any: one that `throws` lists, or a timeout.
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)
-    #: Set if that error ended the job, so that a replay makes the call again.
+    #: Set if the error in `error_type` ended the job, so that a replay runs this step again.
     fatal = models.BooleanField(null=True)
 
     class Meta:
@@ -49,7 +49,7 @@ class Step(models.Model):
 
     @property
     def result(self) -> Any:
-        """The call's result. For children this is a query, and one that is not done gives None."""
+        """The step's result. Child jobs' results take a query, and are None unless done."""
         if self.kind not in ("call", "gather") or self.finished_at is None:
             return payloads.decode(self.result_json or "null")
         results = [child.value for child in self.children]
@@ -57,23 +57,23 @@ class Step(models.Model):
 
 
 class InboxItem(models.Model):
-    """An event that was sent to a job, the place where a child's end will arrive, or a note.
+    """A row addressed to a job or a batch: an event, a child job's outcome, or bookkeeping.
 
     Its state says which:
     - An event is `sent`, and then `received`.
-    - A child is `awaited`, and then as it has ended.
-    - `joined` says that the caller in `name` has asked for this job too.
+    - A child is `awaited`, and then takes the state in which that job finished.
+    - `joined` says that the caller in `name` has enqueued this job too, by its key.
     - `check` asks housekeeping whether this job is in a deadlock.
     - `member` lists a job under the batch in `job_id`.
-    - `batch` asks housekeeping to look at that batch, which otherwise awaits a member as a child.
+    - `batch` asks housekeeping to see whether the batch in `job_id` can close.
     """
 
     job_id = models.UUIDField()
-    #: The name of the event, or of the call that waits for the child.
+    #: The name of the event, or of the `ctx.call` or `ctx.gather` that waits for the child.
     name = ExactCharField(max_length=200)
     state = ExactCharField(max_length=10)
     value_json = UnicodeTextField(null=True)
-    #: From this time on, housekeeping has to check whether the item has ended the job's wait.
+    #: When housekeeping should check whether this row ends the job's wait. NULL once checked.
     notice_at = models.DateTimeField(null=True)
 
     sent_at = models.DateTimeField(null=True)
@@ -81,9 +81,9 @@ class InboxItem(models.Model):
 
     use = models.IntegerField(null=True)
     child_id = models.UUIDField(null=True)
-    #: Whether the call made the child, and did not find it under its key.
+    #: Whether the parent created this child, and did not find an existing job by its dedupe key.
     owned = models.BooleanField(null=True)
-    #: Sorts a batch's members in the order given. It is the id that each got, or would have if new.
+    #: Sorts a batch's members in the order given: a time-ordered id, made as each was enqueued.
     place = models.UUIDField(null=True)
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)

@@ -1,8 +1,8 @@
 """Starts batches, and closes them when their members have finished.
 
-A batch waits as a workflow does: its inbox has a link to a job, whose end is delivered there with a
-notice. But it keeps no result, so it links to one unfinished member at a time, and the others
-finish as cheaply as any job.
+A batch watches one unfinished member at a time, through an `InboxItem` row, as a workflow watches a
+child job. When that member ends, the row's `notice_at` is set, and housekeeping has the batch watch
+another member or closes it. The unwatched members finish as cheaply as any job.
 """
 
 import math
@@ -29,14 +29,15 @@ from .workflows import children
 
 _PAGE = 500
 _CLOSED_AT_A_TIME = 50
-#: A batch waits under this call. Its empty name tells a batch's inbox items from a job's.
+#: A batch waits for a member as a workflow waits for a child job, and this stands in for the
+#: workflow's step. No real step has an empty name, so the name marks a batch's `InboxItem` rows.
 _WAIT = Call("", 0, "batch")
-#: The fields of a callback that its batch stores. These names are a stored format.
+#: The fields of a callback job that its batch stores. Old rows use these names, so keep them.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
     *("correlation_id", "limit_key"),
 )
-#: Lists the members that a batch has made, beside those that it has found under their keys.
+#: Adds an `InboxItem` row in the state `member` for each job that the batch itself created.
 _LIST_OWN = f"""INSERT INTO {InboxItem._meta.db_table} (job_id, name, state, child_id, place)
     SELECT batch_id, '', 'member', id, id FROM {Job._meta.db_table} WHERE batch_id = %s"""
 
@@ -57,8 +58,9 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
-        # Its own members need no lock before the commit. A job that it found is left for
-        # housekeeping to link, since a lock would keep that job from starting until then.
+        # Watch a member that we have just created, which needs no lock. If there is none, let
+        # housekeeping pick one: locking an existing job would keep it from starting until we
+        # commit.
         if own := _pending().filter(batch_id=batch.id).values_list("pk", flat=True)[:1]:
             _link(batch, own[0], batch.created_at)
         else:
@@ -68,12 +70,12 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
 
 
 def listed() -> QuerySet[InboxItem]:
-    """Return the inbox items that list members. Only batches that found existing jobs have any."""
+    """Return the rows that list batches' members. A batch of only new jobs has none."""
     return db.rows(InboxItem).filter(state="member")
 
 
 def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
-    """List existing jobs as members in the batch's inbox, since a job has only one `batch_id`."""
+    """Record as members the jobs that already existed, whose one `batch_id` cannot be reused."""
     members = [
         InboxItem(
             job_id=batch.id,
@@ -85,7 +87,7 @@ def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
         for each in found
         if each.batch_id != batch.id
     ]
-    db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # A job may come twice.
+    db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # A job may be given twice.
     batch.joined = batch.joined or len(members) or None
 
 
@@ -94,7 +96,7 @@ def _serialized(callback: Prepared | None) -> str | None:
         return None
     kept = {field: getattr(callback, field) for field in _KEPT}
     kept["options"] = callback.options.as_dict()
-    # The metadata is kept as text, so that closing the batch need not decode users' values.
+    # The metadata stays JSON text, so that closing the batch need not decode users' values.
     metadata = payloads.encode(callback.metadata, "metadata", math.inf)
     return payloads.encode(
         {**kept, "id": callback.hex_id, "metadata_json": metadata}, "callback", math.inf
@@ -115,9 +117,9 @@ def _link(batch: Batch, member: UUID, now: datetime) -> None:
 
 
 def _lock_pending_member(batch: Batch) -> UUID | None:
-    """Lock a member for the batch to wait for, which keeps `deliver` away until the link commits.
+    """Lock a pending member for the batch to watch, so its end is not reported before we commit.
 
-    A running member will not do, since under REPEATABLE READ a write would fail its marker.
+    It skips running ones: under REPEATABLE READ, our write would make their `mark_done()` fail.
     """
     free = db.lock_available(_pending()).values_list("pk", flat=True)
     member = next(iter(free.filter(batch_id=batch.id)[:1]), None)
@@ -133,19 +135,19 @@ def _leave_notices(ids: Iterable[UUID], now: datetime) -> None:
 
 
 def follow_notices(now: datetime) -> int:
-    """Close the batches that have a notice, or link them to another member. Returns how many.
+    """Close each batch that is due for a check, or have it watch another member. Returns how many.
 
-    A batch whose unfinished members all run keeps its notice, and is looked at again.
+    A batch whose unfinished members are all running stays due, and is checked again.
     """
     notices = _waits().filter(notice_at__lte=now)
     is_open = Exists(db.rows(Batch).filter(pk=OuterRef("job_id"), state="open"))
     if outdated := list(notices.exclude(is_open).values_list("pk", flat=True)[: db.BATCH]):
         db.retried(db.rows(InboxItem).filter(pk__in=outdated).delete)()
     noticed = db.rows(Batch).filter(pk__in=notices.values("job_id"), state="open")
-    # A batch can close if no member is unfinished, and can be linked if one is pending.
+    # A batch can close if no member is unfinished, and can watch a member if one is pending.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
-    # Batches that keep their notices are not counted, or they would hold up all the older ones.
+    # Count only the batches that moved on, or those that cannot would hold up all the older ones.
     followed = filter(_follow_or_fail, ids[:_PAGE])
     return len(list(islice(followed, _CLOSED_AT_A_TIME)))
 
@@ -153,7 +155,7 @@ def follow_notices(now: datetime) -> int:
 def _first_unfinished_state() -> Coalesce:
     """Select the state of an unfinished member of each batch, `pending` first. NULL if none."""
     unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
-    # Finished states sort first. Without this bound, PostgreSQL would read through them all.
+    # The finished states sort before these. This bound saves PostgreSQL from reading those rows.
     unfinished = unfinished.filter(state__gte=min(UNFINISHED))
     # This is not an Exists, which the planner may turn into a join over every unfinished job.
     own = Subquery(unfinished.order_by("state").values("state")[:1])
@@ -164,11 +166,11 @@ def _first_unfinished_state() -> Coalesce:
 
 
 def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None]:
-    """Give a notice to each open batch of one page that has no link, as when 1.1 started it.
+    """Request a check of open batches that watch no member, such as those release 1.1 started.
 
-    Returns how many those were, and `below` for the next page, or None after the last.
+    It reads one page. Returns how many it found, and the next page's `below` (None at the end).
     """
-    # A wait that is dated later than this was written before the clock went back.
+    # Rows dated after `soon` were written before the clock was set back, so they are ignored.
     soon = now + clock_steps.SMALLEST
     is_awaited = Exists(db.rows(Job).filter(pk=OuterRef("child_id"), awaited_at__lte=soon))
     live = Q(notice_at__lte=soon) | Q(is_awaited, state="awaited")
@@ -180,7 +182,7 @@ def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None
 
 
 def _follow_or_fail(id: UUID) -> bool:
-    """Follow a batch's notice. A damaged batch is marked as failed, and holds up no other."""
+    """Call `_follow`. If the batch's data is damaged, mark it failed so that it blocks no other."""
     try:
         return _follow(id)
     except Exception as error:
@@ -194,8 +196,8 @@ def _follow_or_fail(id: UUID) -> bool:
 
 @db.transactional
 def _follow(id: UUID) -> bool:
-    """Link a batch to its next member, or else close it. False if it keeps its notice."""
-    # Of two replicas that saw the last members end, one gets the lock and finds the batch open.
+    """Have the batch watch a pending member, or close it. False if neither is possible yet."""
+    # The lock makes sure that only one replica closes the batch and enqueues its callback.
     batch = db.lock_available(db.rows(Batch).filter(pk=id, state="open")).first()
     if batch is None:
         return False
@@ -207,7 +209,7 @@ def _follow(id: UUID) -> bool:
         except Exception as error:
             if not faults.is_bad_row(error):
                 raise
-            # The member is damaged, and the batch is not. It closes once that job has ended.
+            # The member's row is damaged. Leave the batch open: it closes once that job has ended.
             db.connection().set_rollback(True)
             return False
         waits.delete()
@@ -216,8 +218,8 @@ def _follow(id: UUID) -> bool:
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
         return False
-    # A member that is marked done may still owe its result. This is read after the count, so that
-    # it includes any member that was marked just before.
+    # Do not close while a member has called `mark_done()` but not yet returned its result. This is
+    # read after the states, so that it includes a member that became done just before.
     pending = list(results.pending().values_list("pk", flat=True))
     if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
         return False
@@ -234,7 +236,7 @@ def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
     options = StoredOptions.from_dict(kept["options"])
-    # The callback carries `joined`, so that `ctx.batch.jobs` can be built without a query.
+    # Pass on `batch.joined`, so that the callback can build `ctx.batch.jobs` without a query.
     callback.options = options._replace(batch=batch.id, batch_joined=batch.joined)
     callback.hex_id = kept.get("id")
     batch.callback_id = inserts.insert(callback).id

@@ -1,12 +1,12 @@
-"""Notices when the database's clock is set, by comparing its readings with our monotonic time."""
+"""Detects jumps of the database's clock, by comparing its readings with our monotonic time."""
 
 import math
 from datetime import datetime, timedelta
 
-#: The smallest jump that counts as a step. Less may be drift, or the time between two readings.
+#: The smallest change that counts as a jump. Less may be drift, or the delay of a query.
 SMALLEST = timedelta(seconds=2)
 
-#: The bounds, at the last reading, of the database's time minus our monotonic time.
+#: The least and the most that the database's clock was ahead of `time.monotonic()` when last read.
 _offset = -math.inf, math.inf
 #: The monotonic time at which the clock was last seen to jump.
 seen_at = -math.inf

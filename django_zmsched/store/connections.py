@@ -1,4 +1,4 @@
-"""The connections of our threads: how they are set up, and how long they are waited for."""
+"""Sets up our threads' database connections, and breaks off statements that get no answer."""
 
 import math
 import socket
@@ -23,14 +23,14 @@ def patience(lease: float) -> float:
 
 
 def install(role: Role, lease: float, alias: str | None = None) -> Any:
-    """Give this thread its connection to the write alias, made with the settings of `alias`."""
+    """Replace this thread's connection to our database with one that uses `alias`'s settings."""
     connection = connections[db.alias()] = configured(role, lease, alias)
     return connection
 
 
 @contextmanager
 def brief(lease: float) -> Iterator[None]:
-    """Give this thread a fresh connection, set up like a loop's, for the length of the block."""
+    """Give this thread a fresh connection with short timeouts, until the block ends."""
     threads_own = connections[db.alias()]
     connection = install("loop", lease)
     try:
@@ -46,7 +46,7 @@ def configured(role: Role, lease: float, alias: str | None = None) -> Any:
     state = state_of(connection)
     state.role, state.lease = role, lease
     if role != "job":
-        # No heartbeat or schedule may wait for a pool slot, and no LISTEN may reach a borrower.
+        # Bypass the pool: heartbeats and schedules must not wait for it, nor leave a LISTEN in it.
         connection.settings_dict["OPTIONS"].pop("pool", None)
     if role == "loop":
         compat.hide_from_tracers(connection)
@@ -58,7 +58,7 @@ def configured(role: Role, lease: float, alias: str | None = None) -> Any:
 
 @contextmanager
 def guarded(connection: Any) -> Iterator[None]:
-    """Break off a statement of ours to which the server gives no answer."""
+    """Within the block, break off any statement that the server leaves unanswered for too long."""
     vendor = vendors.of(connection)
     if not vendor.needs_watchdog:
         yield

@@ -1,5 +1,3 @@
-"""Gives access to the database that holds our tables: its connection, clock and transactions."""
-
 import functools
 import random
 import time
@@ -27,7 +25,7 @@ M = TypeVar("M", bound=models.Model)
 
 #: How many rows a statement handles. It leaves a margin under SQLite's oldest parameter limit.
 BATCH = 900
-#: How many bytes of payloads a statement handles. The row that exceeds this is the last one in.
+#: A statement takes no more rows once their payloads add up to this many bytes.
 BATCH_BYTES = 4_000_000
 _turnstile = Turnstile()
 
@@ -64,18 +62,17 @@ def vendor() -> vendors.base.Vendor:
 
 
 def rows(model: type[M]) -> models.QuerySet[M]:
-    """Return a model's rows on the write alias, since a lagging copy must not decide anything."""
+    """Return a model's rows on the primary database, since a read replica may be out of date."""
     return model._default_manager.using(alias())
 
 
 def slices(items: Sequence[T], size: int | None = None) -> Iterator[Sequence[T]]:
-    """Split `items` into slices of `size`, by default `BATCH`."""
     size = size or BATCH
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def lock_available(queryset: models.QuerySet[M]) -> models.QuerySet[M]:
-    """Lock the rows that nobody else has locked. Our loops come back for the others."""
+    """Lock the rows that nobody else has locked, and skip the others without waiting."""
     return queryset.select_for_update(skip_locked=True)
 
 
@@ -113,7 +110,7 @@ def _aware(value: datetime | str | None, zone: tzinfo | None) -> datetime | None
 
 @contextmanager
 def write(*, savepoint: bool = True) -> Iterator[None]:
-    """Open a transaction on the write alias, or join the caller's."""
+    """Open a write transaction on our tables' database, or join the caller's."""
     own: Any = connection()
     its_vendor = vendors.of(own)
     role = None if compat.in_atomic_block(own) else state_of(own).role
@@ -143,7 +140,7 @@ def in_transaction() -> bool:
 
 
 def in_loop() -> bool:
-    """Whether this thread has the private connection of one of our loops."""
+    """Whether this thread is one of our background loops, which have private connections."""
     return state_of(connection()).role == "loop"
 
 
@@ -161,12 +158,11 @@ def execute(sql: str, params: Sequence[Any] = ()) -> int:
 
 
 def stored_instant(instant: datetime) -> Any:
-    """Convert an instant to a parameter for raw SQL."""
     return connection().ops.adapt_datetimefield_value(instant)
 
 
 def retried(function: Callable[P, T]) -> Callable[P, T]:
-    """Repeat a function after a deadlock or a busy file, unless it is in a caller's transaction."""
+    """Retry a function after a deadlock or a busy SQLite file, unless inside a transaction."""
 
     @functools.wraps(function)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -189,7 +185,7 @@ def transactional(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None:
-    """Save some fields of locked rows. `bulk_update` spends a millisecond a row on its CASEs."""
+    """Save these fields of locked rows. Django's `bulk_update` is too slow, at 1 ms a row."""
     if instances:
         vendor().update_each(connection(), instances, [*map(instances[0]._meta.get_field, names)])
 

@@ -34,15 +34,15 @@ def is_bad_row(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """Describe an error in one ASCII line. PostgreSQL's further lines would quote the whole row."""
+    """Describe an error in one ASCII line, since PostgreSQL's later lines quote the whole row."""
     line = str(error).strip().partition("\n")[0].partition(" with text ")[0]
     return values.ascii_only(f"{type(error).__name__}: {line[:300]}")
 
 
 def isolate(items: Sequence[T], act: Callable[[Sequence[T]], object]) -> list[tuple[T, Exception]]:
-    """Act on all of `items`, halving them as long as that fails. Returns those that fail alone.
+    """Call `act` on `items`, and if it fails, on each half in turn. Returns those that fail alone.
 
-    `act` must be all or nothing, or safe to repeat. An outage is raised.
+    `act` must be all or nothing, or safe to repeat. A database outage is raised.
     """
     if not items:
         return []

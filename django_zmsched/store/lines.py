@@ -1,4 +1,4 @@
-"""The lines in which jobs wait: for their time, for room under a limit, and for a slot."""
+"""Queries for pending jobs, which wait for their time, for a limit or for a worker."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -12,9 +12,9 @@ from ..declare.results import PENDING
 from ..models import Job, LimitKey
 from . import db
 
-#: A line is a queue's name and a priority.
+#: A queue's name and a priority, which together select a group of waiting jobs.
 Line = tuple[str, int]
-#: The order in which jobs get a slot.
+#: The order in which ready jobs are claimed.
 IN_LINE = ("-priority", "next_attempt_at", "id")
 
 
@@ -27,7 +27,7 @@ def later() -> QuerySet[Job]:
 
 
 def come_due(now: datetime, line: Line | None = None) -> QuerySet[Job]:
-    """Return the jobs whose time has come and that are still to be promoted, earliest first."""
+    """Return the jobs whose time has come but whose stage is still `later`, earliest first."""
     due = later().filter(next_attempt_at__lte=now)
     if line is None:
         return due.order_by("next_attempt_at")
@@ -35,20 +35,20 @@ def come_due(now: datetime, line: Line | None = None) -> QuerySet[Job]:
 
 
 def ended_and_awaited(now: datetime) -> QuerySet[Job]:
-    """Return the jobs whose end has yet to be delivered to a parent or a batch."""
+    """Return the finished jobs whose waiting parent or batch has not been told yet."""
     ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
     return ended.exclude(result_json=PENDING)
 
 
 def _line(key: str | OuterRef, ordered: bool) -> QuerySet[Job]:
     pending = db.rows(Job).filter(limit_key=key, state="pending")
-    if ordered:  # The first job may be waiting to retry, and then no other passes it.
+    if ordered:  # Include jobs that wait to retry, since no later job may overtake them.
         return pending.order_by("due_at", "id")
     return pending.filter(stage="held").order_by(*IN_LINE)
 
 
 def _first(keys: Collection[str], ordered: bool, column: str) -> dict[str, Any]:
-    """Return a column of the job that is next under each key, or None where there is no job."""
+    """Return `column` of the next job under each limit key, or None where there is no job."""
     first: Any = Subquery(_line(OuterRef("pk"), ordered).values(column)[:1])
     if ordered:
         begun = db.rows(Job).filter(pk=OuterRef("holder_id"), checkpoints__isnull=False)
@@ -60,12 +60,13 @@ def _first(keys: Collection[str], ordered: bool, column: str) -> dict[str, Any]:
 
 
 def first_in_order(key: str) -> Any:
-    """Return the id of the pending job that is next under an ordered key, or None."""
+    """Return the id of the pending job that is next under this key of an ordered limit, or None."""
     return _first([key], True, "id").get(key)
 
 
 def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
-    """Lock a key's next held jobs. A locked job is passed over, unless the limit is ordered."""
+    """Lock and return the ids of the next `most` jobs that a limit key holds back."""
+    # A job that somebody else has locked is skipped. Under an ordered limit, none may overtake it.
     line = _line(key, ordered)
     if ordered:
         line = db.rows(Job).filter(pk=first_in_order(key), state="pending", stage="held")
@@ -73,5 +74,5 @@ def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
 
 
 def holding(keys: Collection[str], ordered: bool) -> list[str]:
-    """Return the keys whose next job waits for nothing but room."""
+    """Return the limit keys whose next job is due, and waits only for the limit."""
     return [key for key, stage in _first(keys, ordered, "stage").items() if stage == "held"]

@@ -1,5 +1,3 @@
-"""Stores what the admin needs in a later request, whichever process serves that."""
-
 import secrets
 
 from ..models import Memo
@@ -7,7 +5,6 @@ from . import db
 
 
 def keep(text: str) -> str:
-    """Store a text, and return the key to read it by."""
     db.retried(db.rows(Memo).create)(key=(key := secrets.token_hex(16)), at=db.now(), text=text)
     return key
 
@@ -15,10 +12,10 @@ def keep(text: str) -> str:
 @db.transactional
 def reserve(key: str) -> bool:
     """Reserve a key. Returns True for the first caller, who must then `fill` or `drop` it."""
-    # PostgreSQL would log an insert that fails, so a mark tells us whether the row is ours.
+    # Insert a random value to learn whether the row is ours. PostgreSQL would log a failed insert.
     mark, memo = secrets.token_hex(16), db.rows(Memo).filter(pk=key)
     db.rows(Memo).bulk_create([Memo(key=key, at=db.now(), text=mark)], ignore_conflicts=True)
-    # It reads first, since on MySQL two callers that came too late would deadlock over the update.
+    # Read before updating: on MySQL, two callers that lost the race would deadlock in the UPDATE.
     return memo.filter(text=mark).exists() and bool(memo.update(text=None))
 
 

@@ -1,5 +1,3 @@
-"""Deletes what has outlived its retention, a batch at a time."""
-
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -67,7 +65,7 @@ def _delete(expired: QuerySet[Any]) -> int:
 
 def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     retention = conf.settings().retention
-    # A dead callback may be replayed, and would then sum up a batch with no members.
+    # Keep a batch whose callback is unfinished or dead, since a replay needs the batch's members.
     callback = db.rows(Job).filter(pk=OuterRef("callback_id"), state__in=[*UNFINISHED, "dead"])
     needed = db.rows(Batch).filter(Q(state="open") | Exists(callback)).values("pk")
     # A parent that is not done may run again, so its children are kept.
@@ -77,7 +75,7 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
-        # Each length of dedupe is one range of the index, so jobs that hold keys are not read.
+        # One query for each `dedupe_seconds` is one index range, and skips jobs that still dedupe.
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)

@@ -1,27 +1,27 @@
-"""Defines the records that pass between the tables and a worker. Models would be too slow."""
+"""Light records that pass between the tables and a worker. Model instances would be too slow."""
 
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-#: A job's id, its token and its claim id. Every write of a claim's holder must match all three.
+#: A job's id, token and claim id. A worker's write must match all three, or it has lost the job.
 ClaimKey = tuple[str, int, int]
 #: A new job's values by column. Absent columns are NULL, or the same for every new job.
 Row = dict[str, Any]
 
 
 class Holder(NamedTuple):
-    """The replica that a claim gives its jobs to, and that claim's id."""
+    """The replica that is claiming jobs, and the random id that it writes to each of them."""
 
     replica: str
     claim_id: int
-    #: False for a relay, which publishes the jobs and does not run them.
+    #: False if the jobs are claimed to be sent to a Celery broker, and not to be run here.
     to_run: bool = True
 
 
 class Wanted(NamedTuple):
-    """Jobs of these names, from `only` these queues, or from all if that is None, `but` those."""
+    """Which jobs to claim: these `names`, in the queues `only` (None for all), except `but`."""
 
     names: Collection[str]
     only: Collection[str] | None
@@ -41,7 +41,7 @@ class Claim(NamedTuple):
     crashes: int
     enqueued_at: datetime
     due_at: datetime
-    #: None for a relay's claim, which publishes the job and does not run it.
+    #: None if the job was claimed to be sent to a Celery broker, and not to be run here.
     started_at: datetime | None
     expires_at: datetime | None
     dedupe_key: str | None
@@ -58,7 +58,7 @@ class Claim(NamedTuple):
         return self[:3]
 
     def advanced(self) -> "Claim":
-        """Return the claim after one more checkpoint. Progress gives a job its attempts back."""
+        """Return the claim after one more checkpoint, which also resets the job's attempts."""
         return self._replace(checkpoints=(self.checkpoints or 0) + 1, attempts=0)
 
 
@@ -80,23 +80,23 @@ LOST_COMMIT = aborted("the database lost a commit")
 class Patience(NamedTuple):
     """Says how often and how soon a job runs again when its runs keep being cut short."""
 
-    #: How many setbacks in a row spend no attempt.
+    #: How many runs in a row may be cut short before they count as failed attempts.
     free: int
     #: The seconds to wait before the third run. The delay then doubles, up to a minute.
     first_delay: float
 
 
-#: `PASSING` suits a cause that goes away, such as a deploy. `LASTING` suits one that may stay.
+#: Retry `PASSING` causes, such as a deploy, sooner and more often than `LASTING` ones.
 PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
 
 
 class Call(NamedTuple):
-    """A step or a wait of a handler. A later run finds it again by its `name` and `use`."""
+    """Identifies a step, sleep or wait of a workflow: the `use`-th one with this `name`."""
 
     name: str
     use: int
     kind: str
-    #: The asyncio task that makes the call, or "" for the handler's own.
+    #: The asyncio task that runs the step, or "" for the handler itself.
     branch: str = ""
 
 
@@ -113,13 +113,13 @@ class StepWrite(NamedTuple):
     call: Call
     point: Checkpoint
     lease: float
-    #: Whether the call has no row yet.
+    #: Whether the step has no `Step` row yet, so that one must be inserted.
     is_new: bool
     #: Whether this is the last write in the transaction of an atomic step.
     atomic: bool = False
     seconds: float = 0
     now: datetime | None = None
-    #: It is called before the write, under the fence, and may return another checkpoint to store.
+    #: Called in the same transaction before the write. It may return a checkpoint to store instead.
     first: Callable[[Claim], Checkpoint | None] | None = None
 
 
@@ -129,20 +129,22 @@ class Record(NamedTuple):
     name: str
     use: int
     kind: str
-    #: The asyncio task that made the call. It is None if release 1.1 wrote the row.
+    #: The asyncio task that ran the step. It is None if release 1.1 wrote the row.
     branch: str | None
-    #: Sorts calls in the order of their answers. The row's id breaks ties, since 1.1 stored no
-    #: turn.
+    #: Sorts steps in the order in which they finished. It is (`Step.turn`, row id), since release
+    #: 1.1 stored no `turn`.
     turn: tuple[int, int]
     point: Checkpoint
 
 
 class Awaited(NamedTuple):
-    """A call that a job waits in. The order of these fields is a stored format."""
+    """One thing that a suspended job waits for: a sleep, an event or child jobs."""
+
+    # It is stored as a JSON list, so the fields must keep their order.
 
     kind: str
     name: str
-    #: Which call of that name it is, from 1. It is None if release 1.1 began the wait.
+    #: 1 for the job's first wait of this name, 2 for its second. None if release 1.1 began it.
     use: int | None = None
     #: The names of the events that end the wait.
     events: Sequence[str] = ()
@@ -153,12 +155,12 @@ class Awaited(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """What a suspended job waits for. The wait ends at `until`, or when any call can go on."""
+    """What a suspended job waits for. It wakes at `until`, or when any of `calls` is over."""
 
     calls: Sequence[Awaited]
     until: datetime | None
 
 
 def new_claim_id() -> int:
-    """Return a random id. A project may seed `random`, and a database may forget a counter."""
+    """Return a random id. `random` may be seeded, and a counter may repeat after a failover."""
     return secrets.randbits(62)

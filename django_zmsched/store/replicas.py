@@ -15,7 +15,7 @@ W = TypeVar("W", Job, Run)
 
 @db.retried
 def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
-    """Write the replica's row. Returns whether the database had forgotten the last beat.
+    """Write the replica's heartbeat. Returns whether the database had lost the previous one.
 
     The `serves` column is written only in that case, or with `declare`.
     """
@@ -25,9 +25,9 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
     columns |= {"beat_at": now, "expires_at": expires_at}
     declared = {"serves": replica.serves} if declare else {}
     own = db.rows(Replica).filter(name=replica.name)
-    # The row may have a later beat than we know of, if the answer to that beat was lost.
+    # `gte`, because a heartbeat may have been stored even though its reply never reached us.
     kept = last_beat and own.filter(beat_at__gte=last_beat).update(**columns, **declared)
-    # A row that lacks the last beat is from before a failover, and may lack the declaration too.
+    # No match means that a failover lost our last heartbeat. `serves` may be lost too, so write it.
     found = kept or own.update(**columns, serves=replica.serves)
     replica.beat_at, replica.expires_at = now, expires_at
     if not found:
@@ -37,8 +37,8 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
 
 def _insert(replica: Replica) -> None:
     replica.started_at = replica.started_at or replica.beat_at
-    # A replica that was taken for dead returns under its old id, so that its definitions do not
-    # count as newer. But a database that has forgotten the id may have given it to another.
+    # A replica that was taken for dead returns under its old id, since a higher id would make its
+    # schedules count as the newest code. But after a failover, another replica may have that id.
     if replica.pk and db.rows(Replica).filter(pk=replica.pk).exists():
         replica.pk = None
     replica.save(using=db.alias(), force_insert=True)
@@ -56,7 +56,7 @@ def expiries() -> dict[str, datetime]:
 
 @db.retried
 def rewind() -> None:
-    """Pull back beats that are ahead of the clock, or a dead replica would seem alive for long."""
+    """Reset heartbeats dated in the future, or a dead replica would seem alive for too long."""
     now = db.now()
     ahead = db.rows(Replica).filter(beat_at__gt=now + clock_steps.SMALLEST)
     for name, beat_at, expires_at in ahead.values_list("name", "beat_at", "expires_at"):
@@ -67,13 +67,13 @@ def rewind() -> None:
 
 @db.retried
 def delete_expired(now: datetime) -> None:
-    # The condition is in the statement: a replica that beats at the last moment stays.
+    # One DELETE tests the expiry itself, so a replica whose heartbeat has just arrived stays.
     db.rows(Replica).filter(expires_at__lte=now).delete()
 
 
 @db.retried
 def reap() -> bool:
-    """Return the work of replicas that have no row. True if some is left for another look."""
+    """Requeue dead replicas' jobs and mark their runs lost. True if some are left for next time."""
     running = db.rows(Job).filter(state="running")
     owners = _orphaned(running).union(_orphaned(runs.active()))
     if not (dead := list(owners)):

@@ -1,5 +1,3 @@
-"""Writes the charts' data: a row for each job name and period, and one for the replica's minute."""
-
 from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -16,13 +14,13 @@ from . import db
 SLOTS = {timedelta(hours=1): 300, timedelta(days=1): 3600}
 #: The type of a name's last error, and the id of the job that raised it.
 LastError = tuple[str, str]
-#: Counts by metric and bucket. The metric `jobs` has the buckets `done` and `failed`. Those of
-#: `run` and `due_lag` are upper bounds in seconds.
+#: Counts by (metric, bucket). The metric `jobs` has the buckets `done` and `failed`. The metrics
+#: `run` and `due_lag` are histograms, whose buckets are upper bounds in seconds.
 Tally = Counter[tuple[str, str]]
 
 
 def add(replica: str, tallies: Mapping[str, Tally], errors: Mapping[str, LastError]) -> set[str]:
-    """Add the tallies of some job names, and return those names.
+    """Add each job name's counts to the charts' rows, and return the names that were stored.
 
     It skips a name whose rows another replica has locked.
     """

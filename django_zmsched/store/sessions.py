@@ -1,4 +1,4 @@
-"""Keeps a slot's database connection from job to job, and has it as good as new for each."""
+"""Reuses a worker thread's database connection from job to job, and cleans it up in between."""
 
 import re
 import time
@@ -13,10 +13,10 @@ from .connections import guarded
 
 #: A connection that has been idle this long is tested before a handler gets it.
 TRUSTED_SECONDS = 1.0
-#: A connection that has answered this recently skips the check of its socket, a system call.
+#: A connection that answered within this many seconds is spared the check of its socket.
 _JUST_NOW = 0.002
-#: Matches statements whose effect outlasts their transaction. It leaves out the forms of SET that
-#: end with the transaction, and those that the store itself sends and undoes.
+#: Matches SQL that changes session state, after which a connection cannot be reused. It leaves out
+#: the forms of SET that end with the transaction, and those that we send and undo ourselves.
 _STARTS_SESSION_STATE = re.compile(
     r"(?:^|;)(?:\s|/\*.*?\*/|--[^\n]*\n)*(?:"
     r"set\s+(?!local\b|transaction\b|constraints\b|session (?:idle_transaction|wait)_timeout)"
@@ -44,14 +44,14 @@ def _is_manual(connection: Any) -> bool:
 
 
 class Session:
-    """Watches one connection. It reads a handler's statements to see what that has changed."""
+    """Watches one connection's statements, to see whether a handler changed session state."""
 
     def __init__(self, connection: Any, *, is_ours: bool) -> None:
-        """Pass `is_ours` for the write alias. A project's other databases may be of any kind."""
+        """`is_ours` says that this database has our tables. Any other may be of any vendor."""
         self.connection, self._is_ours = connection, is_ours
         self._vendor = vendors.if_supported(connection)
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
-        #: django-tenants keeps a schema on the connection object, and sets it for each cursor.
+        #: Under django-tenants, the tenant to switch back to after each handler.
         self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None
         self._tested_at = self._answered_at = 0.0
         self._changed = self._has_connected = False
@@ -74,7 +74,7 @@ class Session:
         self._has_connected = True
         try:
             connect()
-            # After a failover, each connection that waits in the pool is a bad one.
+            # After a failover every pooled connection is broken, so drop them until one works.
             for _ in range(compat.pool_size(self.connection) if self._pooled else 0):
                 if not self._looks_unfit():
                     break
@@ -83,7 +83,7 @@ class Session:
         except Exception:
             self.refused_at = time.monotonic()
             raise
-        self._changed = False  # What sets up a new connection is meant to stay.
+        self._changed = False  # Settings made while connecting are not a handler's changes.
 
     def _looks_unfit(self) -> bool:
         return bool(self._vendor and self._vendor.looks_unfit(self.connection, self._is_ours))
@@ -109,7 +109,7 @@ class Session:
             return bool(self.connection.is_usable())
 
     def restore(self, *, suspect: bool) -> bool:
-        """Clean up after a handler. Returns whether a transaction was open, and is rolled back."""
+        """Clean up after a handler. Returns True if it left a transaction open, now rolled back."""
         connection, vendor = self.connection, self._vendor
         if self._first_tenant is not None and connection.tenant is not self._first_tenant:
             connection.set_tenant(self._first_tenant)
@@ -126,14 +126,14 @@ class Session:
             left_open
             or closed
             or self._changed
-            # Any error discards it, since after a failover the old server may still answer.
+            # Discard it after any error: after a failover it may still reach the old server.
             or suspect
             or compat.had_errors(connection)
             or not compat.has_usual_autocommit(connection)
         ):
             compat.discard(connection)
         elif self._pooled:
-            connection.close()  # There may be fewer connections in the pool than slots.
+            connection.close()  # Return it to the pool, which other threads may be waiting for.
         elif vendor:
             try:
                 vendor.allow_idling(connection)

@@ -1,4 +1,4 @@
-"""What a worker tells the store about a claimed job. `jobs.applying` writes it to the row."""
+"""The outcomes that a worker reports for a claimed job. `jobs.applying` writes them."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,14 +16,14 @@ class Done:
 
 @dataclass(frozen=True)
 class Marked:
-    """The job was made done inside its handler's transaction. A result may remain to be added."""
+    """`mark_done()` or `atomic=True` has made the job done. Its result may be yet to store."""
 
     is_complete: bool
 
 
 @dataclass(frozen=True)
 class Overdue:
-    """The handler is past its timeout and still runs, so the job keeps its claim for now."""
+    """The handler is past its timeout and still runs, so the worker keeps the job for now."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class SetBack:
 
 @dataclass(frozen=True)
 class HandedBack:
-    """The handler was never called, and the job keeps its place in line."""
+    """The handler was never called, so the job is requeued and keeps its place."""
 
     #: If the reason is that no child process could be started for the job, this is the error.
     no_process: Failure | None = None
@@ -82,7 +82,7 @@ class HandedBack:
 
 @dataclass(frozen=True)
 class Deferred:
-    """The job has to run alone, and this replica is too busy for that."""
+    """The job needs a process to itself after crashes, and this replica is too busy for that."""
 
     delay: timedelta
 
@@ -104,7 +104,7 @@ class NotPublished:
     error_type: str
 
 
-#: Where a job goes next.
+#: Every outcome that a worker can report for a claimed job.
 Fate = (
     Done
     | Marked
@@ -127,7 +127,7 @@ DONE, HANDED_BACK = Done(), HandedBack()
 
 @dataclass(slots=True)  # A frozen dataclass would be slower to make.
 class Transition:
-    """All that is to be stored about one attempt. It applies only while the claim stands."""
+    """All that is to be stored about one attempt. It is ignored if the worker has lost the job."""
 
     claim: Claim
     spec: JobSpec
@@ -140,9 +140,9 @@ class Transition:
     #: The error that spends an attempt. `timed_out` says whether that error is the job's timeout.
     failure: Failure | None = None
     timed_out: bool = False
-    #: Whether the handler ignored its abort, so that its process was killed.
+    #: Whether the handler's process was killed, because it did not stop when told to.
     killed: bool = False
-    #: Whether the handler was told that its claim was gone.
+    #: Whether the handler was told to stop because this worker seemed to have lost the job.
     lost_claim: bool = False
 
     @property

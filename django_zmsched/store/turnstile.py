@@ -1,4 +1,4 @@
-"""Leaves gaps between our SQLite transactions. Other writers only poll, and would starve."""
+"""Pauses between our SQLite transactions, so that other processes get the write lock too."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 class Turnstile:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        #: The seconds of pause that we owe: half as long as our transactions have held the lock.
+        #: How many seconds we still have to pause: half the time that we have held the write lock.
         self._owed = 0.0
         self._left_at = 0.0
 
@@ -18,7 +18,7 @@ class Turnstile:
         with self._lock:
             self._owed = max(0.0, self._owed - (time.monotonic() - self._left_at))
             if self._owed > 0.02:
-                # A waiting SQLite connection tries again at least every 100 ms.
+                # A waiting SQLite connection retries at least every 100 ms, so 110 ms is enough.
                 time.sleep(min(self._owed, 0.11))
                 self._owed = 0
             self._entered_at = time.monotonic()

@@ -14,19 +14,19 @@ from . import db
 
 CHANNEL = "django_zmsched"
 #: A process sends at most one NOTIFY of a kind in this many seconds. To make up for those that are
-#: dropped, a worker looks a second time after each.
+#: dropped, a worker checks for jobs a second time after each one that it receives.
 QUIET = 0.005
 
-#: A callback for each worker in this process, which needs no NOTIFY. It is passed `only_ready`.
+#: Callbacks that wake this process's own workers without a NOTIFY. Each is passed `only_ready`.
 local: set[Callable[[bool], object]] = set()
 _sent_at = {False: 0.0, True: 0.0}
 _RANDOM = secrets.token_hex(8)
 
 
 def announce(*, only_ready: bool = False) -> None:
-    """Wake the workers after the commit. A NOTIFY in a transaction serialises all such commits.
+    """Wake the workers after the commit, since a NOTIFY before it would serialize commits.
 
-    With `only_ready` there are jobs to claim, and there is nothing new for housekeeping.
+    Pass `only_ready` if there are jobs to claim, but nothing new for housekeeping.
     """
     connection, send = db.connection(), _SEND[only_ready]
     if compat.in_atomic_block(connection):
@@ -37,7 +37,7 @@ def announce(*, only_ready: bool = False) -> None:
 
 
 def read(payloads: Iterable[str]) -> set[bool]:
-    """Return the `only_ready` of each notification that another process has sent."""
+    """Return the `only_ready` flags in these NOTIFY payloads, ignoring this process's own."""
     return {each.startswith("ready ") for each in payloads if not each.endswith(_sender())}
 
 

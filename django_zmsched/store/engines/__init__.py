@@ -1,11 +1,11 @@
-"""Chooses the engine, which has the statements on jobs that run most often."""
+"""Chooses the engine: the object that sends the most frequent SQL statements on jobs."""
 
 from .. import db
 from ..vendors.postgres import PostgreSQL
 from .portable import Engine
 from .postgres import PostgresEngine
 
-#: This engine works on every database. It also singles out a row that a quicker one failed on.
+#: This engine works on every database. It is also used to find the bad row when PostgreSQL's fails.
 PORTABLE = Engine()
 POSTGRES: Engine = PostgresEngine()
 

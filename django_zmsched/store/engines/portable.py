@@ -1,6 +1,6 @@
-"""The engine's interface, written so that it works on every database.
+"""The most frequent SQL statements on jobs, written so that they work on every database.
 
-`tests/store/test_engines.py` holds both engines to these docstrings.
+`tests/store/test_engines.py` checks these docstrings here and on PostgreSQL's subclass.
 """
 
 import heapq
@@ -21,29 +21,29 @@ from ..records import Checkpoint, Claim, Holder, Row, StepWrite, Wanted
 from ..transitions import Transition
 from . import sql
 
-#: A claimed or ended job gives up its coalesce key, so the next enqueue makes another job.
+#: The new `key_scope` of a job that is claimed or ended. It is NULL for a job with a coalesce key,
+#: so that the next enqueue with that key makes a new job.
 _SCOPE_UNLESS_COALESCING = Case(When(coalesce_key=None, then="key_scope"))
-#: For each column of the inbox, the column of an ended child that is copied to it.
+#: Maps each `InboxItem` column to the column of a finished child job that is copied into it.
 _DELIVERED = {"value_json": "result_json"} | {
     each: each for each in ("state", "error_type", "error_text")
 }
 
 
 class Engine:
-    """Sends the statements on jobs. Only `lock_coalescing` waits for another's lock on a job.
+    """Sends the SQL statements on jobs. Only `lock_coalescing` waits for a locked job.
 
-    A method that meets a bad row raises, and has changed nothing.
+    A method that meets a row it cannot read or write raises, and has changed nothing.
     """
 
-    #: Whether an enqueue has to look for its coalesce key before it tries to insert.
+    #: Whether an enqueue must look for a job with its coalesce key before it tries to insert.
     looks_before_coalescing = False
     #: How many jobs `complete` takes at a time. None stands for `db.BATCH`.
     most_completed: int | None = None
 
-    # Accepting jobs.
-
     def insert(self, rows: list[Row]) -> set[str]:
-        """Insert the rows whose key is free, and return their ids. All rows have keys, or none."""
+        """Insert jobs, except those whose dedupe or coalesce key is taken. Returns the new ids."""
+        # Either all the rows have such a key, or none has.
         vendor, keyed = db.vendor(), "key_scope" in rows[0]
         columns = sorted(set().union(*rows))
         adapt = db.connection().ops.adapt_datetimefield_value
@@ -73,18 +73,16 @@ class Engine:
         }
 
     def insert_due_now(self, row: Row) -> Row:
-        """Insert a row that has no key, dated by the database's clock. Returns it as stored."""
+        """Insert a job with no dedupe or coalesce key, due now. Returns the row as stored."""
         self.insert([row := row | dict.fromkeys(sql.INSTANTS, db.now())])
         return row
 
     def lock_coalescing(self, holders: QuerySet[Job]) -> Job | None:
-        """Return the job that holds a coalesce key. It cannot start before the caller commits."""
+        """Lock and return the job with a coalesce key, so it cannot start before we commit."""
         return next(iter(holders.select_for_update()), None)
 
-    # Moving waiting jobs on.
-
     def due_lines(self, now: datetime, most: int) -> list[Line]:
-        """Return the queues and priorities that have jobs to promote. It looks at `most` pairs."""
+        """Return the (queue, priority) pairs with jobs that have come due, checking only `most`."""
         every = (
             (queue, priority)
             for queue in db.distinct(lines.later(), "queue")
@@ -93,7 +91,7 @@ class Engine:
         return [line for line in islice(every, most) if lines.come_due(now, line).exists()]
 
     def promote(self, now: datetime, most: int, line: Line | None) -> int:
-        """Make the earliest due jobs ready, or held if they have a limit. Returns how many."""
+        """Make due `later` jobs `ready`, or `held` if they have a limit. Returns how many."""
         return self.promote_among(lines.come_due(now, line), now, most)
 
     @db.transactional
@@ -106,9 +104,9 @@ class Engine:
         return len(limit_keys)
 
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
-        """Make up to `wanted[key]` held jobs of each key ready. Returns their hex ids, by key.
+        """For each limit key, make up to `wanted[key]` of the jobs that it holds back ready.
 
-        It needs a transaction.
+        Returns their hex ids, by limit key. It needs a transaction.
         """
         keys = lines.holding(wanted, ordered)
         found = {key: lines.lock_first(key, ordered, wanted[key]) for key in keys}
@@ -118,8 +116,6 @@ class Engine:
 
     def make_ready(self, locked: Sequence[UUID]) -> None:
         db.rows(Job).filter(pk__in=locked).update(stage="ready")
-
-    # Claiming.
 
     def ready_names(self) -> dict[str, list[str]]:
         """Return the names that have ready jobs, by queue, without the queues that are paused."""
@@ -133,7 +129,7 @@ class Engine:
         }
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
-        """Yield queues, names and due times. For each name in a queue, one is its oldest job's."""
+        """Yield (queue, name, due time) rows that include the oldest ready job of each name."""
         for queue in db.distinct(lines.ready(), "queue"):
             for name in db.distinct(lines.ready().filter(queue=queue), "name"):
                 lane = lines.ready().filter(queue=queue, name=name).order_by(*lines.IN_LINE)
@@ -155,7 +151,7 @@ class Engine:
         places = line.values_list(-F("priority"), "next_attempt_at", "id", size)
 
         def lane(name: str) -> Iterator[Any]:
-            """Yield one name's jobs in order. It reads twice an even share, and more on demand."""
+            """Yield one name's ready jobs in order. It locks a few, and more only if needed."""
             share = min(most, 2 * most // len(names) + 2)
             yield from (first := list(places.filter(name=name)[:share]))
             if len(seen := set(first)) == share:
@@ -182,20 +178,18 @@ class Engine:
         return [claimed[id] for id in ids]
 
     def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
-        """Claim a few jobs from any queue, if that is quicker than asking which queues have work.
+        """Claim a few jobs from any queue, on databases where one statement can do that quickly.
 
-        Also returns whether it has certainly left no job that it could take.
+        Returns the claims, and whether no claimable job is left. This default claims nothing.
         """
         return [], False
 
-    # Writing under a claim.
-
     @db.transactional
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
-        """Make jobs done, and free their room under limits. Returns those that it did not write.
+        """Make jobs done, and free their places under limits. Returns those that it did not write.
 
-        It leaves a job that is locked, no longer running under that claim, or at another
-        checkpoint than its handler was.
+        It skips a job that is locked, that this worker has lost, or whose count of checkpoints
+        differs from the handler's.
         """
         rows = db.lock_available(db.rows(Job).filter(pk__in=[each.claim.id for each in done]))
         columns = ("id", "token", "claim_id", "checkpoints", "state")
@@ -214,15 +208,15 @@ class Engine:
         return left
 
     def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
-        """Make the job done inside its handler's transaction. False if the claim is gone.
+        """Make the job done inside its handler's transaction. False if this worker has lost it.
 
-        It matches a job that is done already only if `again` is set.
+        A job that is done already counts as lost, unless `again` is set.
         """
-        # The time is read first: in SQL it would be in UTC, and the column may be in another zone.
+        # Pass the time as a parameter: SQL's own is in UTC, and the column may be in another zone.
         return sql.send_fenced(*sql.marker(done, db.now(), lease, again=again), lease)
 
     def save_step(self, write: StepWrite) -> Checkpoint | None:
-        """Store a checkpoint under its claim's fence, and return it. None if the claim is gone."""
+        """Store a workflow's checkpoint and return it, or None if this worker has lost the job."""
         claim, call = write.claim, write.call
         with db.write(savepoint=not write.atomic):
             if not sql.send_fenced(sql.ADVANCE, sql.advance_params(claim), write.lease):
@@ -246,7 +240,7 @@ class Engine:
         return point
 
     def mark_damaged(self, locked: Sequence[UUID], error_type: str, why: str) -> None:
-        """End jobs as dead. It touches as few columns as will do, since any may be the damage."""
+        """Mark jobs as dead. It touches few columns, since any of them may be the damaged one."""
         db.rows(Job).filter(pk__in=locked).update(
             state="dead",
             reason="damaged",
@@ -258,12 +252,11 @@ class Engine:
             error=why,
         )
 
-    # Waiting for other jobs.
-
     def deliver(self, now: datetime) -> int:
-        """Copy some awaited jobs' ends to the inboxes that wait for them. Returns how many.
+        """Copy finished jobs' outcomes to the `InboxItem` rows that wait for them. Returns how
+        many.
 
-        Each inbox gets one notice.
+        It sets `notice_at` on one row of each parent or batch, so that housekeeping checks it.
         """
         return self.deliver_among(lines.ended_and_awaited(now), now)
 

@@ -1,5 +1,3 @@
-"""The pieces of SQL that both engines use."""
-
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
@@ -23,9 +21,9 @@ FRESH: dict[str, str | int] = {
 }
 #: The columns that get the present time when a job is due at once.
 INSTANTS = ("enqueued_at", "due_at", "next_attempt_at")
-#: Matches a job for as long as a claim stands. `fence_params` gives its parameters.
+#: Matches a job only while this worker's claim on it is valid. `fence_params` gives the parameters.
 FENCE = "id = %s AND token = %s AND claim_id = %s"
-#: Counts one more checkpoint under the fence. `advance_params` gives its parameters.
+#: Counts a new checkpoint, unless this worker has lost the job. `advance_params` fills it in.
 ADVANCE = f"""UPDATE {JOB} SET checkpoints = %s, attempts = %s, setbacks = NULL
     WHERE {FENCE} AND coalesce(checkpoints, 0) = %s"""
 
@@ -64,11 +62,12 @@ def done_params(done: Transition) -> tuple[str | None, str | None, str | None, i
 def marker(
     done: Transition, now: datetime | None, lease: float, *, again: bool
 ) -> tuple[str, list[Any]]:
-    """Return the marker's UPDATE and its parameters. Without `now`, it reads the server's clock."""
+    """Return the UPDATE and parameters that make a job done in its handler's transaction."""
+    # If `now` is None, the statement takes the finish time from the server's clock.
     claim = done.claim
     changes = set_done("%s", "%s" if now else db.vendor().now)
     params = [claim.attempts + 1, *([db.stored_instant(now)] if now else []), *done_params(done)]
-    # The handler may never return, so housekeeping looks at the job after a lease.
+    # The handler may never return its result, so have housekeeping check in `lease` seconds.
     if done.result_json == PENDING:
         look_at = (now or db.now()) + timedelta(seconds=lease)
         changes, params = f"{changes}, awaited_at = %s", [*params, db.stored_instant(look_at)]
@@ -80,5 +79,5 @@ def marker(
 
 
 def send_fenced(update: str, params: Sequence[Any], lease: float) -> bool:
-    """Send a fenced UPDATE, and return whether it matched. The row then stays locked."""
+    """Run an UPDATE of a claimed job, and return whether it matched. The row then stays locked."""
     return bool(db.vendor().update_and_limit_idling(db.connection(), update, params, lease))

@@ -1,4 +1,4 @@
-"""Writes transitions to their jobs' rows, in sets. A row that cannot be written stops no other."""
+"""Writes the outcomes of attempts to the jobs' rows. A row that fails does not stop the others."""
 
 import logging
 from collections import defaultdict
@@ -23,25 +23,27 @@ from ..transitions import DONE, Fate, Transition
 from ..workflows import checkpoints, children, inbox
 from . import cascade, claims, damage, inserts, lifecycle, results
 
-#: The fates that no worker can decide on, because only the row reveals them.
+#: Two outcomes that no worker reports, since only the store can detect them: the database has lost
+#: a commit, so the job runs again; or the row cannot be written, so the job is dead.
 FORGOTTEN, DAMAGED = to.SetBack(LOST_COMMIT, PASSING), to.Dead("damaged")
 
 
 @dataclass
 class Receipt:
-    """Lists the claims whose transitions were not simply stored as the worker asked."""
+    """Tells the worker which jobs' outcomes were not stored as it had asked."""
 
-    #: The worker has to try these again: their rows are `locked`, or have `refused` every write.
+    #: The worker must send these again: their rows were `locked`, or `refused` every write.
     locked: set[ClaimKey] = field(default_factory=set)
     refused: dict[ClaimKey, Exception] = field(default_factory=dict)
-    #: These claims got `FORGOTTEN` or `DAMAGED` in place of the fate that was asked for.
+    #: Jobs whose stored outcome is not the one sent, but `FORGOTTEN` (rerun) or `DAMAGED` (dead).
     instead: dict[ClaimKey, Fate] = field(default_factory=dict)
-    #: These claims still stood, though their handlers had been told that they were gone.
+    #: Jobs that this worker still owned, though their handlers had been told that it had lost them.
     not_lost: set[ClaimKey] = field(default_factory=set)
 
 
 def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
-    """Store the transitions whose claims stand. Only an outage raises, and a repeat is safe."""
+    """Store the outcomes of jobs that the worker still owns. Only a database outage raises."""
+    # Calling it again with the same outcomes is safe.
     receipt = Receipt()
     store = partial(_store, lease=lease, receipt=receipt)
 
@@ -64,7 +66,7 @@ def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
 
 
 def _without_refused_text(transition: Transition, error: Exception) -> Transition:
-    """Leave out the text that a handler chose, which the database may be unable to hold."""
+    """Drop the result and reduce the error to ASCII, in case the database refused their text."""
     if failure := transition.failure:
         failure = Failure(*map(values.ascii_only, failure))
         failure = failure._replace(kind=failure.kind[:200])
@@ -76,7 +78,7 @@ def _store(transitions: Sequence[Transition], lease: float, receipt: Receipt) ->
     done = [each for each in transitions if each.fate is DONE]
     others = [each for each in transitions if each.fate is not DONE and _has_news(each)]
     _keep_turns(others)
-    # A claim may have two transitions: its timeout, and the end that follows.
+    # One run may report twice: when it times out, and again when its handler ends.
     by_claim: dict[ClaimKey, list[Transition]] = defaultdict(list)
     for each in (*others, *results.complete(done)):
         by_claim[each.claim.key].append(each)
@@ -95,19 +97,19 @@ def _has_news(transition: Transition) -> bool:
 
 
 def _keep_turns(transitions: Sequence[Transition]) -> None:
-    """Tell rate limits which jobs never started, so that those keep their room when handed back."""
+    """Tell rate limits which claimed jobs never started, so that those do not count as starts."""
     unstarted: dict[tuple[str | None, Rate], list[Claim]] = defaultdict(list)
     for each in transitions:
         if (limit := each.spec.limit) and limit.rate and isinstance(each.fate, to.HandedBack):
             unstarted[each.claim.limit_key, limit.rate].append(each.claim)
     for (_, rate), held in unstarted.items():
         for some in db.slices(held):
-            with faults.suppress_unless_outage():  # Admission repairs a damaged key.
+            with faults.suppress_unless_outage():  # `limits.admission` repairs a bad `LimitKey`.
                 starts.postpone(some, rate)
 
 
 def _apply(job: Job, now: datetime, transition: Transition, lease: float, receipt: Receipt) -> None:
-    """Change one job, whose row is locked and whose claim stands."""
+    """Apply an outcome to one job, whose row is locked and which the worker still owns."""
     key = transition.claim.key
     if job.state == "done":
         _add_to_marked(job, now, transition)
@@ -115,7 +117,7 @@ def _apply(job: Job, now: datetime, transition: Transition, lease: float, receip
         if _is_forgotten(job, transition):
             receipt.instead[key] = FORGOTTEN
             transition = Transition(transition.claim, transition.spec, FORGOTTEN)
-        elif transition.fate is DONE:  # The engine found the row locked, so it will try again.
+        elif transition.fate is DONE:  # The bulk UPDATE found the row locked. Have it retried.
             receipt.locked.add(key)
         elif transition.lost_claim:
             receipt.not_lost.add(key)
@@ -124,14 +126,14 @@ def _apply(job: Job, now: datetime, transition: Transition, lease: float, receip
 
 
 def _is_forgotten(job: Job, transition: Transition) -> bool:
-    """Whether the row and the run disagree about a commit, as after a failover or a lost answer."""
-    if isinstance(transition.fate, to.Overdue):  # Its handler may be writing a checkpoint now.
+    """Whether the row and the worker disagree on what was committed, as after a failover."""
+    if isinstance(transition.fate, to.Overdue):  # Its handler still runs, and may be saving a step.
         return False
     return isinstance(transition.fate, to.Marked) or job.checkpoints != transition.claim.checkpoints
 
 
 def _add_to_marked(job: Job, now: datetime, transition: Transition) -> None:
-    """Store what a handler returned after its marker had committed, or that it never returned."""
+    """Add the handler's result, or the lack of one, to a job that `mark_done()` has made done."""
     _record_progress(job, transition)
     if isinstance(transition.fate, to.Done | to.Overdue):
         return
@@ -184,12 +186,12 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
         case to.HandedBack() if fate.no_process:
             lifecycle.lack_process(job, now, fate.no_process)
         case to.HandedBack():
-            job.crashes = transition.claim.crashes  # This undoes a start that was recorded anyway.
+            job.crashes = transition.claim.crashes  # Undo `record_start`: no handler ran.
             lifecycle.hand_back(job, now)
         case to.Deferred():
             lifecycle.defer(job, now, fate.delay)
         case to.Refiled():
-            requests.admission([job.limit_key], now)  # The old key has its room back.
+            requests.admission([job.limit_key], now)  # A place is now free under the old limit.
             lifecycle.refile(job, now, fate.limit_key)
             if job.awaited_at:
                 requests.deadlock_check_of_parents([job.id], now)
@@ -208,15 +210,15 @@ def _revise(job: Job, revision: Revision | None) -> None:
 
 
 def _blame(job: Job, call: Call | None) -> None:
-    """Mark the call whose failure has ended the job, so that a replay makes it again."""
+    """Flag the workflow step whose failure ended the job, so that a replay runs it again."""
     if call:
         checkpoints.of(job.id, call).update(fatal=True)
 
 
 def _replay_for_revived_child(job: Job, now: datetime, call: Call) -> bool:
-    """Replay a job that is about to die of a failed child, if that child has been replayed.
+    """Replay a job that is about to die of a failed child, if that child has been replayed since.
 
-    Such a replay came too late for the call, and too early to find this job dead.
+    Replaying a child also replays its dead parents, but this parent was not yet dead then.
     """
     if revived := bool(children.revived(job.id, call)):
         cascade.forget_failure(job)

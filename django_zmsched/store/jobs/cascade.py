@@ -32,13 +32,13 @@ def _locked(ids: Sequence[UUID], states: Sequence[str]) -> Iterator[list[Job]]:
 
 
 def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool = False) -> None:
-    """Cancel the unfinished descendants that nobody else has asked for."""
+    """Cancel the jobs' unfinished descendants, except those that another caller also enqueued."""
     parents = _workflows(jobs)
     seen = set(parents)
     for parent in parents:
         owned = _ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True))
         for locked in _locked(owned, [*UNFINISHED, "dead"]):
-            # This is asked under the locks, which wait for any caller who is joining a child.
+            # Ask only after locking, so as to see a caller who was just enqueueing the same child.
             shared = joins.shared([child.id for child in locked], parent.id)
             own = [child for child in locked if child.id not in shared and child not in seen]
             unfinished = [child for child in own if not child.finished]
@@ -53,7 +53,7 @@ def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool 
 
 
 def start_over(job: Job, now: datetime) -> None:
-    # The job gives up its dead children, so they become orphans that their keys can revive.
+    # Dead children are released too, so that a workflow that enqueues them again revives them.
     cancel_children([job], now, frees_the_dead=True)
     db.rows(Step).filter(job_id=job.id).delete()
     db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
@@ -66,7 +66,7 @@ def forget(ids: Sequence[UUID]) -> None:
 
 
 def revive(jobs: Sequence[Job], now: datetime) -> None:
-    """Carry the replay of these jobs down to their children, and up to their parents."""
+    """After these jobs were replayed, replay the children and parents that failed with them."""
     revived, parents = [job.id for job in jobs], _workflows(jobs)
     for parent in parents:
         for replayed in _replay_children(parent, now):
@@ -81,23 +81,23 @@ def revive(jobs: Sequence[Job], now: datetime) -> None:
 
 
 def forget_failure(job: Job) -> None:
-    """Forget the failure that ended the job, so that its next run makes that call again."""
+    """Clear the failed step that ended the job, so that its next run tries that step again."""
     fatal = db.rows(Step).filter(job_id=job.id, fatal=True)
     reopened = {"fatal": None, "finished_at": None, "error_type": None, "error_text": None}
     fatal.filter(kind__in=["call", "gather"]).update(**reopened)
-    # A step of an asyncio task keeps its row, or another task could get its idempotency key.
+    # An asyncio task's step is reset, not deleted, or another task could get its idempotency key.
     fatal.filter(kind="step", branch__gt="").update(kind="begun", **reopened)
     fatal.delete()
 
 
 def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
-    """Replay a parent's own children that it died of, and those that were cancelled with it."""
+    """Replay the children whose failure ended this parent, and those cancelled along with it."""
     calls = db.rows(Step).filter(Q(fatal=True) | Q(finished_at=None), job_id=parent.id)
     owned = set(_ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True)))
     for call in calls.filter(kind__in=["call", "gather"]):
         links = call.children.exclude(state="done")
-        # An unfinished call may have lost a race, so only its orphans return. But release 1.1,
-        # which stores no turn, marked no orphans.
+        # If this wait did not end the parent, it may be unneeded, so revive only children that were
+        # cancelled with the parent. Release 1.1 (no `turn`) did not mark those, so revive all.
         wanted = owned if call.fatal or call.turn is None else ()
         for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
             shared, replayed = joins.shared([child.id for child in locked], parent.id), []
@@ -115,15 +115,15 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
 
 
 def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
-    """Have parents wait for these jobs again. Replay and return the parents that died of them."""
+    """Have parents wait for these jobs again. Replay and return those that their failure killed."""
     links = db.rows(InboxItem).filter(child_id__in=ids).exclude(state="member")
     if not (linked := _ids(links)):
         return []
     db.rows(Job).filter(pk__in=linked).update(awaited_at=now)
     call = db.rows(Step).filter(**{each: OuterRef(each) for each in ("job_id", "name", "use")})
     failed, replayed = links.filter(state__in=_FAILED), []
-    # A parent may be about to die of such a child. With its lock, either we see it dead, or its
-    # writer sees that the child is back.
+    # A parent may be about to die of a child's failure. Lock it, so that either we see it dead and
+    # replay it, or its worker sees that the child has been replayed.
     answered = _ids(failed.filter(Exists(call.exclude(finished_at=None))), "job_id")
     for locked in _locked(answered, [*UNFINISHED, "dead"]):
         of_these = set(_ids(failed.filter(Exists(call.filter(fatal=True))), "job_id"))

@@ -1,5 +1,3 @@
-"""Loads jobs for `lifecycle` to change, and writes them back."""
-
 from collections.abc import Sequence
 from datetime import datetime
 
@@ -24,7 +22,7 @@ def jobs() -> QuerySet[Job]:
 
 def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> None:
     db.update_each(changed, [*_CHANGING, *also])
-    # Whatever the change was, it may have freed room under the job's limit.
+    # Any change may have freed a place under the job's limit, so have the limit checked.
     requests.admission((job.limit_key for job in changed), now)
     if any(job.state == "pending" or job.batch_id or job.awaited_at for job in changed):
         wakeups.announce()

@@ -1,4 +1,4 @@
-"""Gives jobs to a replica. Each of its later writes to them must match the claim's key."""
+"""Claims jobs for a replica. Its later writes to a job must match that claim's token and id."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
@@ -13,12 +13,12 @@ from ..engines import sql
 from ..records import Claim, ClaimKey, Holder, Wanted, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
-#: After meeting a bad row, a claim goes on one job at a time, for at most this many jobs.
+#: After a bad row fails a claim, jobs are claimed one at a time, up to this many.
 _MOST_SINGLY = 100
 
 
 class Blocked(Exception):
-    """Nothing was claimed, because these jobs can neither be claimed nor set aside."""
+    """Nothing was claimed, because these jobs' rows can be neither claimed nor marked dead."""
 
     def __init__(self, ids: Collection[UUID], error: Exception) -> None:
         super().__init__(f"job {min(ids)} cannot be claimed: {faults.summary(error)}")
@@ -35,14 +35,15 @@ def matching(key: ClaimKey) -> QuerySet[Job]:
 
 
 def ready_names() -> dict[str, list[str]]:
-    """Return the names that have ready jobs, by queue. Each costs a seek, whatever the backlog."""
+    """Return the names that have ready jobs, by queue. It costs one index lookup for each name."""
     return engines.current().ready_names()
 
 
 def claim(
     replica: str, queue: str, names: Sequence[str], most: int, *, to_run: bool = True
 ) -> list[Claim]:
-    """Claim a queue's first jobs, by priority and then by time. A relay passes `to_run=False`."""
+    """Claim a queue's first jobs of these names, by priority and then by time."""
+    # `to_run` is False if the jobs are to be sent to a Celery broker, and not run here.
     holder = Holder(replica, new_claim_id(), to_run)
     with faults.suppress_unless_outage():
         return engines.current().claim(holder, queue, names, most)
@@ -51,7 +52,7 @@ def claim(
 
 
 def claim_arrivals(replica: str, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
-    """Claim a few jobs from any queue. Also returns whether those were certainly all."""
+    """Claim a few jobs from any queue. Also returns True if no claimable job is left."""
     holder = Holder(replica, new_claim_id())
     with faults.suppress_unless_outage():
         return engines.current().claim_arrivals(holder, wanted, most)
@@ -60,7 +61,7 @@ def claim_arrivals(replica: str, wanted: Wanted, most: int) -> tuple[list[Claim]
 
 
 def _undo(holder: Holder) -> None:
-    """Hand back the jobs of a failed claim, which may have committed with an unreadable answer."""
+    """Release any jobs that a failed claim took: it may have committed before the error came."""
     _hand_back(Q(replica=holder.replica, claim_id=holder.claim_id))
 
 
@@ -94,9 +95,9 @@ def _claim_singly(holder: Holder, queue: str, names: Sequence[str], most: int) -
 
 @db.retried
 def record_start(claim: Claim, *, rerun: bool = True) -> bool:
-    """Clear the job's expiry just before its handler is called. False if the claim is gone.
+    """Clear the job's expiry just before its handler runs. False if this worker has lost the job.
 
-    After a crash nothing else could tell this job from one that was only claimed ahead.
+    After a crash, only this tells a job that had started from one that was claimed and waiting.
     """
     update = f"UPDATE {sql.JOB} SET expires_at = NULL, crashes = %s WHERE {sql.FENCE}"
     crashes = claim.crashes if rerun else lifecycle.MAY_HAVE_RUN
@@ -105,15 +106,15 @@ def record_start(claim: Claim, *, rerun: bool = True) -> bool:
 
 
 def record_running_alone(claim: Claim) -> bool:
-    """Record that the job runs alone. False if the claim is gone or the row is locked."""
+    """Record that the job has its process to itself. False if the job is lost or is locked."""
     job = matching(claim.key).defer("payload_json")
     return bool(sweeps.sweep(job, "started alone", lifecycle.run_alone)) and job.exists()
 
 
 @db.transactional
 def change(keys: Collection[ClaimKey], how: Callable[[Job, datetime], object]) -> set[ClaimKey]:
-    """Change the jobs whose claim stands. Returns the claims whose rows somebody has locked."""
-    # One uncommitted cancel must not stall the rest of the batch.
+    """Apply `how` to the jobs still held under these claims. Returns those skipped as locked."""
+    # Skip locked rows, so that one uncommitted cancel does not stall all the other jobs.
     locked = list(db.lock_available(changes.jobs().filter(pk__in={id for id, *_ in keys})))
     now = db.now()
     held = [job for job in locked if key_of(job) in keys]
@@ -144,10 +145,9 @@ def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:
 
 
 def return_strays(replica: str, known: Iterable[ClaimKey]) -> int:
-    """Hand back the jobs that the table gives to this replica, and that it knows nothing of.
+    """Release the jobs that the table shows as running on this replica, but that it does not know.
 
-    That happens if the answer to a claim never arrived, or if the database has forgotten
-    the job's result.
+    That happens if the reply to a claim never arrived, or if a failover lost the job's result.
     """
     strays = [id for id, *_ in held_by(replica).difference(known)][: db.BATCH]
     return _hand_back(Q(replica=replica, pk__in=strays)) if strays else 0

@@ -21,11 +21,11 @@ _reported: set[Any] = set()
 def set_aside(
     job: QuerySet[Job], id: UUID | str, step: str, error: Exception, again: Callable[[], object]
 ) -> Literal["passed", "dead", "stuck"]:
-    """Mark the job dead as `damaged`, if `job` still matches it and its row is to blame.
+    """Mark the job dead as `damaged`, if `job` still matches it and its row caused the error.
 
-    `step` completes "it could not be ...", and `again` repeats it. A table that refused every
-    write may have stopped just now, so the row is blamed only if the step fails once more after
-    the table is seen to take the mark.
+    `step` completes "it could not be ...", and `again` retries that action. The error may have come
+    from a passing fault of the whole table, so the row is blamed only if a trial write succeeds and
+    the retry still fails.
     """
     why, job = f"it could not be {step}: {faults.summary(error)}", job.filter(pk=id)
     if faults.is_bad_row(error):
@@ -46,7 +46,7 @@ def set_aside(
 
 
 def _write_mark(job: QuerySet[Job], error_type: str, why: str) -> list[tuple[UUID, str, Any]]:
-    """Mark the job dead, and return its id, name and limit key. Other columns may be unreadable."""
+    """Mark the job dead. It reads only the id, name and limit key, as the rest may be damaged."""
     found = list(db.lock_available(job).values_list("pk", "name", "limit_key"))
     engines.PORTABLE.mark_damaged([id for id, *_ in found], error_type, why)
     return found
@@ -61,7 +61,7 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
         endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
-            with suppress(Exception), db.write():  # This very insert may be what failed.
+            with suppress(Exception), db.write():  # Inserting this job may be what failed before.
                 inherited = _read(id, "correlation_id"), _read(id, "metadata_json")
                 inserts.insert_on_failure(spec.on_failure, id, *inherited)
     return bool(found)
@@ -74,9 +74,9 @@ def _read(id: UUID, column: str) -> Any:
 
 
 def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int]) -> int:
-    """Act on the candidates. If that fails, act on all but the bad rows, and set those aside.
+    """Call `act` on the candidates. If that fails, mark the bad rows dead and act on the rest.
 
-    `act` is one transaction, and returns how many jobs it changed. So does this.
+    `act` is one transaction that returns how many jobs it changed. This returns the total.
     """
     with faults.suppress_unless_outage():
         return act(candidates)
@@ -86,7 +86,7 @@ def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]],
 def sift(
     candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
 ) -> int:
-    """After a statement over the candidates has failed, act on the sound and set the bad aside."""
+    """After `act` has failed on all candidates, apply it to the good rows and mark the bad dead."""
     changed = 0
 
     def act_on(ids: Sequence[UUID]) -> None:

@@ -1,4 +1,4 @@
-"""Sends `job_finished`, once the transaction that stores an end has committed."""
+"""Sends the `job_finished` signal, once the transaction that finished the job has committed."""
 
 from collections.abc import Iterable
 from uuid import UUID
@@ -32,7 +32,7 @@ def announce(endings: Iterable[Ending]) -> None:
 
 
 def announce_uncommitted(since: int) -> None:
-    """Send the signals without a commit, for `drain()` in a test. It skips `since` older hooks."""
+    """Send the signals without a commit, for tests. The first `since` commit hooks are skipped."""
     for hook in compat.commit_hooks(db.connection())[since:]:
         if isinstance(hook, _Announcement):
             hook()

@@ -1,4 +1,4 @@
-"""Measures whether work is flowing. Index seeks and capped counts keep it cheap under a backlog."""
+"""Measures the backlog for monitoring. Counts are capped, so a large backlog stays cheap."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ class Gauges(NamedTuple):
     stale_claims: int
     unpublished_claims: int
     published_jobs: int
-    #: The due jobs of each queue. A paused queue has none, since more replicas would not help it.
+    #: How many jobs are due in each queue. A paused queue reports 0, so that no autoscaler reacts.
     queue_due_jobs: Mapping[str, int]
     queue_oldest_due_seconds: Mapping[str, float]
 
@@ -56,9 +56,9 @@ def stale_claims(now: datetime) -> int:
 
 
 def unpublished_claims() -> int:
-    """Count the jobs that a relay has claimed and not yet published.
+    """Count the jobs that were claimed for sending to a Celery broker, and are not yet sent.
 
-    A job under a rate also has no `started_at` while it waits for its process, and is left out.
+    A rate-limited job that waits for a process has no `started_at` either, and is filtered out.
     """
     relayed = [name for name, queue in conf.settings().queues.items() if queue.transport]
     unstarted = db.rows(Job).filter(state="running", started_at=None)
@@ -66,7 +66,7 @@ def unpublished_claims() -> int:
 
 
 def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
-    """Return since when the oldest due job has waited, by queue and name. A held job is not due."""
+    """Return the earliest due time by queue and name, ignoring jobs that a limit holds back."""
     by_name = lines.come_due(now).order_by().values_list("queue", "name")
     come_due = by_name.annotate(Min("next_attempt_at"))
     oldest: dict[tuple[str, str], datetime] = {}

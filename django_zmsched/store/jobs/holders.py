@@ -1,4 +1,4 @@
-"""Finds the job that holds the key of an enqueue, and joins, replaces or revives it."""
+"""Finds the job that has an enqueue's dedupe or coalesce key, and reuses or replaces it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -34,26 +34,26 @@ def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
 
 
 def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
-    """Return the new job, or the one that holds its key. `created` tells which."""
+    """Return the new job, or the existing one with the same key. Its `created` tells which."""
     look_first = prepared.coalesce_key and engines.current().looks_before_coalescing
     names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
     while True:
         existing = _holder(prepared, names) if names else None
         if existing is None:
-            # This waits for a caller who has inserted the key and not yet committed.
+            # The insert blocks if another caller has inserted the same key and not yet committed.
             if new_rows.store([row]):
                 return new_rows.as_job(row)
             existing = _holder(prepared, [prepared.name])
         if existing is None:
-            continue  # The key was released between the two statements.
+            continue  # The other job gave up the key just after our insert, so try again.
         if keys.lapsed(existing.finished_at, existing.dedupe_seconds, now):
-            # If the job was replayed in the meantime, its token has moved, and it keeps its key.
+            # Free the expired key. Matching `token` spares a job that was replayed meanwhile.
             db.rows(Job).filter(pk=existing.pk, token=existing.token).update(key_scope=None)
             continue
         if prepared.replace and existing.state != "done":
             _replace(existing, prepared, row, now)
         elif prepared.coalesce_key and not _extend_expiry(existing, row.get("expires_at")):
-            # Make a separate job, since callers who waited for each other here could deadlock.
+            # Another caller is updating that job, and waiting could deadlock. Make a separate job.
             row["key_scope"] = None
             new_rows.store([row])
             return new_rows.as_job(row)
@@ -77,21 +77,21 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     holders = db.rows(Job).filter(keys.holder(names, key, coalescing=coalescing))
     if coalescing:
         return engines.current().lock_coalescing(holders)
-    # MySQL's plain read would, under REPEATABLE READ, miss the row that the insert just met.
+    # Under REPEATABLE READ, MySQL sees the row that blocked our insert only with a locking read.
     if prepared.replace or db.vendor().reads_miss_conflicts:
         holders = holders.select_for_update()
     return next(iter(holders), None)
 
 
 def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
-    """Let a coalesced job wait until `expires_at`. False if another caller is doing the same."""
+    """Put off the job's expiry to `expires_at`. False if another caller is changing the job."""
     if job.expires_at is None or (expires_at and expires_at <= job.expires_at):
         return True
     own = db.rows(Job).filter(pk=job.pk, expires_at=job.expires_at)
     no_key = db.connection().features.has_select_for_no_key_update
     if not own.select_for_update(skip_locked=True, no_key=no_key).values_list("pk"):
         return False
-    # The option changes too, since a move computes the expiry from it.
+    # Update the `expires` option too, since moving the job recomputes the expiry from it.
     options = job.options._replace(expires=expires_at - job.due_at if expires_at else None)
     job.expires_at, job.options_json = expires_at, options.encode()
     own.update(expires_at=job.expires_at, options_json=job.options_json)
@@ -99,7 +99,7 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
-    # Different arguments make a different effect, so the job gets a new idempotency key.
+    # New arguments mean new work, so raise the revision, which changes the idempotency key.
     differs = not payloads.same(job.payload_json, prepared.payload_json)
     revision = job.options.revision + differs
     if differs:

@@ -1,4 +1,4 @@
-"""Accepts jobs, in the caller's transaction."""
+"""Inserts new jobs, in the caller's transaction."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,9 +27,9 @@ CHUNK = 2000
 
 
 class Placed(NamedTuple):
-    """The job that an enqueue has made, or has found under its key."""
+    """The job that an enqueue created, or the existing one with its dedupe or coalesce key."""
 
-    #: `offered` is the hex id that a new job gets. `id` is that of the job that was made or found.
+    #: `offered` is the hex id generated for a new job. `id` differs if an existing job was found.
     offered: str
     id: str
     #: The batch that the job was made for, if any.
@@ -59,9 +59,9 @@ def _insert_alone(prepared: Prepared) -> Row:
 
 
 def unattended(prepared: Prepared) -> Prepared:
-    """Pass a job that one of our loops enqueues through the middleware. It never raises.
+    """Run the enqueue middleware on a job that the scheduler itself enqueues, and log any error.
 
-    There is no caller to tell, and a hook that expects a request must not cost the job.
+    There is no caller to raise to, and a hook that expects a request must not lose us the job.
     """
     try:
         # Hooks get a savepoint, since on PostgreSQL a failed query would end the transaction.
@@ -77,7 +77,7 @@ def unattended(prepared: Prepared) -> Prepared:
 def insert_on_failure(
     follower: DeclaredJob, failed: UUID, correlation_id: str | None, metadata_json: str | None
 ) -> None:
-    """Enqueue a failed job's `on_failure`, which belongs to that job's trace and tenant."""
+    """Enqueue a failed job's `on_failure` job, with the same correlation id and metadata."""
     prepared = unattended(prepare_on_failure(follower, failed, correlation_id))
     with suppress(ValueError, TypeError):
         prepared.metadata |= payloads.decode(metadata_json or "{}")
@@ -102,8 +102,8 @@ def insert_many(
             rows = [new_rows.of(each, now, batch_id) for each in chunk]
             created += len(new_rows.store(plain := [row for row in rows if "key_scope" not in row]))
             _announce(plain, now)
-            # Jobs with keys wait until all are known. Callers that take the same keys in the same
-            # order wait for each other, and in any other order they could deadlock.
+            # Jobs with a dedupe or coalesce key are inserted last, sorted by that key. Two callers
+            # that inserted the same keys in different orders could deadlock.
             keyed.add(
                 (_key_order((each, row)), (replace(each, metadata={}), row))
                 for each, row in zip(chunk, rows, strict=True)
@@ -193,6 +193,6 @@ def _insert_in_transaction(prepared: Prepared) -> Job:
             job = new_rows.as_job(row)
         if job.created and job.stage == "held":
             requests.admission([job.limit_key], now)
-        # Announce a joined job too, since a worker that met our lock has to come back for it.
+        # Wake workers even for an existing job: one may have skipped it while we had it locked.
         wakeups.announce(only_ready=new_rows.is_ready(row))
     return job

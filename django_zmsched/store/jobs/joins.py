@@ -1,6 +1,7 @@
-"""Remembers who else has asked for a child or a batch's member, so that no cancel takes it away.
+"""Records other callers who enqueued an existing child job or batch member by its key.
 
-Each such note is a row of its own, so a caller's open transaction locks nothing that a loop needs.
+Such a job survives when its parent or batch is cancelled. Each record is a separate row, so a
+caller's open transaction does not lock the job.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ from ...models import Batch, InboxItem, Job
 from ...models.jobs import UNFINISHED
 from .. import db
 
-#: The columns that `note` reads.
+#: The columns of a job that must be loaded before it is passed to `note()`.
 COLUMNS = ("finished_at", "awaited_at", "batch_id")
 
 
@@ -21,9 +22,9 @@ def _notes() -> QuerySet[InboxItem]:
 
 
 def note(found: Iterable[Job], asker: str) -> None:
-    """Record that `asker` wants these jobs too. It is a workflow's or a batch's hex id, or "".
+    """Record that `asker` also enqueued these jobs, if they are unfinished children or members.
 
-    Only unfinished children and members of batches get such a note.
+    `asker` is the hex id of a workflow or a batch, or "" for a plain enqueue.
     """
     ids = [job.id for job in found if not job.finished_at and (job.awaited_at or job.batch_id)]
     for some in db.slices(ids):
@@ -34,7 +35,7 @@ def note(found: Iterable[Job], asker: str) -> None:
 
 
 def note_waiting(ids: Sequence[UUID]) -> None:
-    """Record that these revived jobs are shared by whoever found them finished and still waits."""
+    """Record which other workflows and open batches still wait for these replayed jobs."""
     parent = db.rows(Job).filter(pk=OuterRef("job_id"), state__in=UNFINISHED)
     batch = db.rows(Batch).filter(pk=OuterRef("job_id"), state="open")
     waits = Q(Exists(parent), state="awaited", owned=False) | Q(Exists(batch), state="member")
@@ -51,10 +52,10 @@ def by_others(owner: UUID) -> QuerySet[InboxItem]:
 
 
 def shared(ids: Sequence[UUID], owner: UUID) -> set[UUID]:
-    """Return those of the jobs that somebody other than their owner has asked for."""
+    """Return those of the jobs that a caller other than `owner` has also enqueued."""
     return set(by_others(owner).filter(job_id__in=ids).values_list("job_id", flat=True))
 
 
 def forget(id: UUID) -> None:
-    """Forget who asked for an orphan that is being taken over. They have all been cancelled."""
+    """Forget who else enqueued a cancelled child that is being revived. They were cancelled too."""
     _notes().filter(job_id=id).delete()

@@ -1,4 +1,4 @@
-"""Computes the digest and the scope by which a unique index holds a dedupe or coalesce key."""
+"""Computes the two columns by which a unique index enforces dedupe and coalesce keys."""
 
 import hashlib
 from collections.abc import Iterable

@@ -5,11 +5,11 @@
                   +--- retry, snooze, hand back, ----+  +---> dead
                        wait, lose, move, replace, replay
 
-A relayed job passes through `published` and is claimed a second time. Any unfinished job can be
-`cancelled`. The changes that are too frequent for model instances are statements of the engines:
-promoting, admitting, claiming and becoming done. So is the end of a row that cannot be loaded.
+A job that is sent to a Celery broker passes through `published` and is claimed a second time. Any
+unfinished job can be `cancelled`. The most frequent changes (becoming ready, running or done) are
+bulk SQL in `store.engines` instead. So is marking a job dead when its row cannot be loaded.
 
-The history is for people. Whatever a later step depends on has a column.
+A job's history is only for people to read. Whatever the code depends on has a column.
 """
 
 import json
@@ -28,15 +28,15 @@ from ...models import Job
 from ..records import Awaited, Failure, Patience, Wait, new_claim_id
 
 MAX_EVENTS = 50
-#: Repeats of these events are folded into one, so that a job which snoozes all day does not push
-#: its failures out of its history.
+#: Consecutive repeats of these events are stored as one, so that a job which snoozes all day does
+#: not push its failures out of its history.
 _FOLDED = ("snoozed", "handed-back", "no-process", "not-published", "cancel-too-late")
-#: After two crashes a job runs alone in its process. After two more while alone, it is dead.
+#: After two crashes a job gets a process to itself. After two more there, it is marked dead.
 RUNS_ALONE, CRASHED = 2, 4
-#: A job with `rerun=False` is given this many crashes from its start until its end is stored. If it
-#: gets back in line in any other way, every release then takes it for `CRASHED`.
+#: A job with `rerun=False` has `crashes` set to this while it runs. If it becomes pending again
+#: without a stored outcome, the count is past `CRASHED`, so no version of this code reruns it.
 MAY_HAVE_RUN = 100
-#: A claimed job starts within this many seconds, or is handed back.
+#: A claimed job must start within this many seconds, or the worker puts it back in the queue.
 START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
@@ -54,7 +54,7 @@ def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime |
 
 
 def expires_of(job: Job) -> datetime | timedelta | None:
-    """Return the expiry that applies to a move. A job with steps has started, and has none."""
+    """Return the expiry to use when the job is moved. A workflow that has started has none."""
     return None if job.checkpoints else job.options.expires
 
 
@@ -67,7 +67,7 @@ def note(job: Job, now: datetime, event: str, **details: Any) -> None:
 
 
 def _line_up(job: Job, now: datetime, until: datetime) -> None:
-    # A new token takes the claim from whoever holds one: their writes now match nothing.
+    # Raising the token ends any worker's claim on the job: its later writes match no row.
     job.token, job.claim_id = job.token + 1, None
     job.state, job.reason = "pending", ""
     job.stage = stage_for(until, now, job.limit_key)
@@ -89,7 +89,7 @@ def _started(job: Job) -> None:
 
 
 def time_out(job: Job, now: datetime, failure: Failure) -> None:
-    """Spend one attempt for a timeout. The claim stays, since the handler may still run."""
+    """Count a timeout as a failed attempt. The worker keeps the job, as the handler may run on."""
     if job.timed_out_token != job.token:
         job.timed_out_token = job.token
         spend_attempt(job, now, failure, "timed-out")
@@ -110,7 +110,7 @@ def retry(job: Job, now: datetime, delay: timedelta) -> None:
 
 
 def revise(job: Job, revision: Revision) -> None:
-    """Apply a handler's changes for its retry. The caller saves what `changes.save` does not."""
+    """Apply a retry's new payload, queue and options. The caller must save those columns itself."""
     job.payload_json, job.queue, job.priority, options = revision
     job.options_json = options._replace(attempts=job.attempts + 1).encode()
     job.expires_at = expiry(options.expires, job.next_attempt_at)
@@ -123,7 +123,7 @@ def snooze(job: Job, now: datetime, delay: timedelta) -> None:
 
 
 def wait(job: Job, now: datetime, wait: Wait) -> None:
-    """Suspend the job until the wait's own end, or until `wake` is called."""
+    """Suspend the job until `wait.until`, or until `wake` is called."""
     _started(job)
     job.crashes, job.setbacks = 0, None
     _line_up(job, now, wait.until or NEVER)
@@ -143,12 +143,12 @@ def last_awaited(job: Job) -> list[Awaited]:
 
 
 def awaited(job: Job) -> list[Awaited]:
-    """Return the calls that the job waits in, if any."""
+    """Return the sleeps and waits in which the job is now suspended, if any."""
     if not job.waits_for:
         return []
     if (calls := last_awaited(job)) and _summary(calls) == job.waits_for:
         return calls
-    kind, _, name = job.waits_for.partition(":")  # Release 1.1 stores only this.
+    kind, _, name = job.waits_for.partition(":")  # Release 1.1 stores no `waits_json`.
     return [Awaited(kind, name, events=[name] if kind == "receive" else [])]
 
 
@@ -157,21 +157,21 @@ def wake(job: Job, now: datetime) -> None:
 
 
 def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
-    """Return a claim that was not used up. It spends nothing and keeps its place in line."""
+    """Make a claimed job pending again, with no attempt spent and its place in the queue kept."""
     if started:
         note(job, now, "handed-back", replica=job.replica)
     held_for = (now - (job.started_at or now)).total_seconds()
     _line_up(job, now, min(now, job.next_attempt_at))
-    # The job keeps the room that its limit gave it, unless a rate may have counted it as started.
+    # Skip the limit, which the job has passed, unless a rate may have counted it as started.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
 
 
 def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> bool:
-    """Put back a job whose run was cut short. Returns whether that has spent an attempt.
+    """Requeue a job whose run was cut short. Returns whether that has spent an attempt.
 
-    The first time it keeps its place in line. If the cause stays, it waits longer each time, and
-    at last spends its attempts, so that it does not repeat its effects for ever.
+    The first time it keeps its place in the queue. After that it waits longer each time, and in the
+    end spends attempts, so that it does not repeat its effects for ever.
     """
     job.setbacks = count = (job.setbacks or 0) + 1
     if spent := count > patience.free:
@@ -185,42 +185,42 @@ def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> b
 
 
 def lack_process(job: Job, now: datetime, failure: Failure) -> None:
-    """Hand back an isolated job for which its replica could start no child process."""
+    """Requeue an isolated job for which its replica could start no child process."""
     note(job, now, "no-process", replica=job.replica, why=failure.kind, traceback=failure.traceback)
     hand_back(job, now)
 
 
 def defer(job: Job, now: datetime, delay: timedelta) -> None:
-    """Put off a job that has to run alone, because the replica that claimed it stays busy."""
+    """Postpone a job that needs a process to itself, because its replica is busy with others."""
     note(job, now, "handed-back", replica=job.replica)
     _line_up(job, now, now + delay)
 
 
 def refile(job: Job, now: datetime, limit_key: str) -> None:
-    """Put a job under a limit that its enqueuer did not know of."""
+    """Requeue a job under `limit_key`, when the code has a limit that its enqueuer did not know."""
     job.limit_key = limit_key
     _line_up(job, now, min(now, job.next_attempt_at))
 
 
 def unlimit(job: Job, now: datetime) -> None:
-    """Take a pending job from under a limit that the code no longer gives it."""
+    """Remove a pending job's limit, because the code no longer declares that limit for it."""
     job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
 
 
 def run_alone(job: Job, now: datetime) -> None:
-    """Record, before it starts, that the job runs alone. A crash is then certainly its own."""
+    """Record that the job has its process to itself, so that a crash can be blamed on it."""
     job.alone_token = job.token
     note(job, now, "running-alone")
 
 
 def lose(job: Job, now: datetime) -> None:
     """Put back a job whose replica died. It spends no attempt, as another job may be to blame."""
-    # Neither a relay's claim, which runs no handler, nor a job that timed out is a suspect: after a
-    # timeout, the process is replaced on purpose.
+    # The job is not blamed for the crash if it was only being sent to a broker (no `started_at`),
+    # or if it had timed out, since the process is then replaced on purpose.
     suspect = job.started_at is not None and job.timed_out_token != job.token
     if job.alone_token == job.token or (suspect and job.crashes < RUNS_ALONE):
         job.crashes += 1
-    # A row that release 1.0 left running has no claim id, and does not say whether it started.
+    # Release 1.0 recorded no claim id and no start, so assume that the job has started.
     if job.claim_id is None and job.started_at:
         job.expires_at = None
     note(job, now, "lost", replica=job.replica)
@@ -228,16 +228,16 @@ def lose(job: Job, now: datetime) -> None:
 
 
 def publish(job: Job, now: datetime, lease: float) -> None:
-    """Mark a relayed job as sent. `next_attempt_at` then says when to give up on the message."""
+    """Mark a job as sent to the broker. `next_attempt_at` becomes the time to send it again."""
     note(job, now, "published", replica=job.replica, due_at=job.next_attempt_at)
-    # The wait doubles, so that workers which are only slow are not sent the job over and over.
+    # The wait doubles with each lost message, so that slow workers are not flooded with copies.
     patience = timedelta(seconds=lease * 2 ** min((job.lost_messages or 0) + 1, 20))
     job.state, job.published_for = "published", job.next_attempt_at
     job.next_attempt_at = now + min(patience, LONGEST_WAIT_FOR_PICK_UP)
 
 
 def _place_in_line(job: Job) -> datetime:
-    """Return when the job's attempt was due, also while the job is published."""
+    """Return when the job's attempt was due. A published job keeps that in `published_for`."""
     return (job.published_for or job.due_at) if job.state == "published" else job.next_attempt_at
 
 
@@ -255,14 +255,14 @@ def fail_to_publish(job: Job, now: datetime, lease: float, error: str) -> None:
 
 
 def recall(job: Job, now: datetime) -> None:
-    """Give up on a message that nobody picked up. It spends nothing and keeps its place in line."""
+    """Requeue a job whose broker message no worker picked up, with no attempt spent."""
     note(job, now, "not-picked-up")
     job.lost_messages = (job.lost_messages or 0) + 1
     _line_up(job, now, min(now, _place_in_line(job)))
 
 
 def note_request(job: Job, now: datetime, event: str, **details: Any) -> None:
-    """Add a request to the history, with who made it and with any run that it cuts short."""
+    """Log a cancel, move or the like in the history, with who asked and any run it cuts short."""
     if job.state == "running" and job.started_at:
         lag = job.started_at - job.next_attempt_at
         details["run"] = {"started_at": job.started_at, "replica": job.replica, "lag": lag}
@@ -285,7 +285,8 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    # A limited workflow keeps its `due_at`. If 1.1 began it, that alone holds its ordered line.
+    # A workflow under a limit keeps its `due_at`, since an ordered limit sorts by it. For one that
+    # release 1.1 began, nothing else keeps it first.
     if job.finished or not (job.checkpoints and job.limit_key):
         job.due_at = due_at
     job.expires_at = expiry(expires_of(job), due_at)
@@ -316,9 +317,9 @@ def is_orphan(job: Job) -> bool:
 
 
 def replay(job: Job, now: datetime) -> None:
-    """Put a failed job back in line, with its attempts reset.
+    """Make a failed job pending again, with its attempts reset.
 
-    A cancelled child keeps its expiry, and also its date unless it was in a wait.
+    A cancelled child keeps its expiry, and also its due time unless it was in a sleep or wait.
     """
     note_request(job, now, "replayed", reason=job.reason)
     was_cancelled = job.reason == "requested"

@@ -1,4 +1,4 @@
-"""Counts a relay's messages, and claims the job that a message names."""
+"""For jobs relayed through a Celery broker: counts messages, and claims the job one names."""
 
 from collections.abc import Collection
 
@@ -11,13 +11,13 @@ from . import changes, damage, lifecycle
 
 
 class Locked(Exception):
-    """Somebody is changing the row, so it is too early to tell what the message is worth."""
+    """The job's row is locked, so it is too early to tell whether its message is stale."""
 
 
 def outstanding(queue: str) -> int:
-    """Count the queue's messages that no worker has picked up, with those that are being sent.
+    """Count the queue's broker messages that are being sent, or that no worker has picked up.
 
-    The latter are counted first, so that a job which is marked meanwhile is not missed.
+    Those being sent are counted first, so that one which is published meanwhile is not missed.
     """
     jobs = db.rows(Job).filter(queue=queue)
     unmarked = jobs.filter(state="running", started_at=None).count()
@@ -26,8 +26,8 @@ def outstanding(queue: str) -> int:
 
 def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim | None:
     """Claim a relayed job for the worker that got its message. None if the message is stale."""
-    # A message may arrive before the relay has marked its job as published. Once it has, even an
-    # older message will do, so that workers which are slower than the resending get on.
+    # A message may arrive while its job is still `running` on the sender; then its token must
+    # match. For a `published` job any message will do, so that slow workers still make progress.
     waiting = Q(state="published") | Q(state="running", token=token, started_at=None)
     candidate = db.rows(Job).filter(waiting, pk=id)
     claim: Claim | None = None
@@ -50,7 +50,7 @@ def _pick_up(candidate: QuerySet[Job], replica: str, names: Collection[str]) -> 
     job = next(iter(db.lock_available(candidate)), None)
     if job is None and candidate.exists():
         raise Locked
-    # A job that this code lacks stays published, and is sent again when nobody has picked it up.
+    # A job that this worker's code does not define stays published, and is sent again later.
     if job is None or job.name not in names:
         return None
     lifecycle.pick_up(job, now := db.now(), replica)

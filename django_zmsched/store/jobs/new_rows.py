@@ -1,5 +1,3 @@
-"""Builds the row of a new job, and stores such rows."""
-
 import math
 from datetime import datetime
 from uuid import UUID
@@ -37,7 +35,7 @@ def of(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         row["coalesce_key" if coalescing else "dedupe_key"] = key
         row["key_digest"] = keys.digest(key)
         row["key_scope"] = keys.scope(prepared.name, coalescing=coalescing)
-    elif prepared.task_id:  # A key with no scope can be looked up, and blocks no other job.
+    elif prepared.task_id:  # With no `key_scope`, the id is searchable but not unique.
         row["dedupe_key"], row["key_digest"] = prepared.task_id, keys.digest(prepared.task_id)
     if options_json := prepared.options.encode():
         row["options_json"] = options_json
@@ -65,5 +63,5 @@ def as_job(row: Row) -> Job:
 
 
 def store(rows: list[Row]) -> set[str]:
-    """Insert the rows whose key is free, and return their ids. Either all have a key, or none."""
+    """Insert jobs, and return the new ids. All rows must have a `key_scope`, or none."""
     return engines.current().insert(rows) if rows else set()

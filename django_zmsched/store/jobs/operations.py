@@ -1,4 +1,4 @@
-"""Moves, cancels and replays jobs on request. These wait for locks, in the caller's transaction."""
+"""Moves, cancels and replays jobs, in the caller's transaction, waiting for any locks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -17,12 +17,12 @@ from .. import db, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
-#: Matches jobs in a sleep, alone or among other waits, but not in an event that is named "sleep".
+#: Matches jobs that are in `ctx.sleep`, even among other waits. An event named "sleep" is no match.
 _SLEEPS = Q(waits_for__startswith="sleep:") | Q(
     Q(waits_json__startswith='[["sleep", ') | Q(waits_json__contains='], ["sleep", '),
     waits_for__startswith="any:",
 )
-#: The jobs that each of an operator's actions changes.
+#: For each action that an operator can take, the jobs to which it applies.
 APPLIES = {
     "run": Q(Q(waits_for=None) | _SLEEPS, state="pending", stage="later") | Q(state="published"),
     "move": Q(state__in=UNFINISHED),
@@ -39,9 +39,9 @@ def find(names: Iterable[str], dedupe_key: str) -> Job | None:
 
 
 def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
-    """Give the matching jobs a new date, and return how many moved.
+    """Give the matching jobs a new due time, and return how many moved.
 
-    A job that would expire before that date raises, or is added to `expiring` if that is given.
+    If a job would expire before then, it raises, or adds the job to `expiring` if that is given.
     """
 
     def change(job: Job, now: datetime) -> None:
@@ -73,7 +73,7 @@ def cancel(which: Q) -> int:
 
 
 def cancellable_members(batch_id: UUID) -> Q:
-    """Match the unfinished jobs that a batch has made, and that nobody else has asked for."""
+    """Match the batch's unfinished jobs, except those that another caller also enqueued."""
     shared = joins.by_others(batch_id).filter(job_id=OuterRef("pk"))
     return Q(~Exists(shared), batch_id=batch_id) & APPLIES["cancel"]
 
@@ -120,7 +120,7 @@ def change_matching(
     then: Callable[[list[Job], datetime], None] | None = None,
 ) -> list[Job]:
     """Lock the matching jobs, `change` and save each, and call `then` in the same transaction."""
-    # The lock settles the race with the completion marker: one of the two sees the other's result.
+    # A handler's `mark_done()` locks the row too, so one of us waits and sees the other's change.
     locked = list(changes.jobs().filter(which).select_for_update().order_by("pk"))
     now = db.now()
     for job in locked:

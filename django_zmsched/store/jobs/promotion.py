@@ -1,4 +1,4 @@
-"""Brings due jobs into the claim's index. Future ones stay out, so that they cost nothing."""
+"""Makes jobs claimable when they come due. Until then they stay out of the index for claims."""
 
 from collections import defaultdict
 from datetime import datetime
@@ -8,13 +8,14 @@ from .. import db, engines, faults, lines, wakeups
 from ..lines import Line
 from . import damage
 
-#: A turn promotes the earliest `BY_TIME` jobs. If more are due, the queues share `BY_QUEUE` more.
+#: A pass takes the earliest `BY_TIME` due jobs. If more are due, the queues share `BY_QUEUE` more.
 BY_TIME, BY_QUEUE = 500, 2000
 _LEAST_SHARE, _MOST_LINES = 100, 2000
 
 
 def promote(now: datetime) -> int:
-    """Promote due jobs and return how many. A flood delays no other queue or higher priority."""
+    """Make due jobs claimable and return how many."""
+    # The extra passes keep a flood of due jobs from delaying other queues or higher priorities.
     promoted = _promote(now, BY_TIME)
     if promoted == BY_TIME:
         due = _priorities_due(now)

@@ -1,4 +1,4 @@
-"""Makes jobs done: many at a time for the writer, or one inside its handler's transaction."""
+"""Makes jobs done: many at a time after they return, or one inside its handler's transaction."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
@@ -42,9 +42,9 @@ def _ended(done: Sequence[Transition], missed: Sequence[Transition]) -> Iterator
 
 
 def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
-    """Make the job done inside its handler's transaction. Returns False if the claim is gone.
+    """Make the job done inside its handler's transaction. False if this worker has lost the job.
 
-    Pass `again` if this run has marked the job done before, and that write stands.
+    Pass `again` if this run has marked the job done before, and that was not rolled back.
     """
     claim = done.claim
     if claim.awaited_at:
@@ -66,7 +66,7 @@ def pending() -> QuerySet[Job]:
 
 
 def give_up_pending(now: datetime, replica: str, held: Callable[[], Collection[ClaimKey]]) -> int:
-    """Give up on the results of jobs that are marked done, and whose handlers cannot return.
+    """Stop waiting for the results of jobs that called `mark_done()` and can no longer return.
 
     Either their replica has died, or it is this one and no longer has them among `held()`.
     """

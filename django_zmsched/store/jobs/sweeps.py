@@ -20,7 +20,7 @@ class Agenda(NamedTuple):
     expire: datetime | None
     recall: datetime | None
     admit: datetime | None
-    #: When any one of the open batches was started. It is None if no batch is open.
+    #: The creation time of an arbitrary open batch, or None. It only shows whether any is open.
     open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
@@ -31,7 +31,7 @@ def _earliest(column: str, source: str) -> str:
 
 
 def agenda() -> Agenda:
-    """Read the agenda in one query, so that idling costs the same whatever features are in use."""
+    """Return when each housekeeping task is next due, in one query so that idling stays cheap."""
     instants = (
         _earliest("next_attempt_at", f"{JOB} WHERE state = 'pending' AND stage = 'later'"),
         _earliest("expires_at", f"{JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
@@ -46,7 +46,7 @@ def agenda() -> Agenda:
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
-        # One of the dates cannot be read. Each task finds out for itself whether it has work.
+        # One of the dates cannot be read, so report every task as due. Each checks for itself.
         return Agenda(*[db.now()] * len(Agenda._fields))
 
 
@@ -66,12 +66,12 @@ def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime]
 
 
 def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime], object]) -> int:
-    """End the expired jobs of these `names`. Others are left to replicas that know `on_failure`."""
+    """End expired jobs, but only of `names`: for others this replica cannot know `on_failure`."""
     late = changes.jobs().filter(state="pending", expires_at__lte=now, name__in=names)
     return sweep(late, "marked as expired", end)
 
 
 def recall(now: datetime) -> int:
-    """Take back the messages that no worker picked up."""
+    """Requeue the jobs whose broker message no worker picked up in time."""
     overdue = changes.jobs().filter(state="published", next_attempt_at__lte=now)
     return sweep(overdue, "taken back from the broker", lifecycle.recall)

@@ -10,7 +10,7 @@ from . import lifecycle
 
 
 def _present(job: Job) -> list[tuple[Awaited, Step]]:
-    """Return the calls that the job waits in, or has been woken from and has yet to finish."""
+    """Return the job's unfinished sleeps and waits, each with its `Step` row."""
     newest_first = db.rows(Step).filter(job_id=job.id).order_by("-id")
     unfinished = newest_first.filter(finished_at=None).exclude(kind="begun")
     steps = {(step.name, step.use): step for step in unfinished}
@@ -18,7 +18,7 @@ def _present(job: Job) -> list[tuple[Awaited, Step]]:
     if calls and all((call.name, call.use) in steps for call in calls):
         return [(call, steps[call.name, call.use or 0]) for call in calls]
     name = (job.waits_for or "").partition(":")[2]
-    # An unfinished step may be a wait that a deploy has removed, so the name is tried first.
+    # Prefer the step named in `waits_for`: another may be left from code that a deploy removed.
     step = unfinished.filter(name=name).first() or newest_first.first()
     if step is None or step.finished_at or step.kind in ("begun", "any"):
         return []
@@ -40,7 +40,7 @@ def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sle
     moved = [pk for place, (until, pk) in enumerate(ends) if place == 0 or until < at]
     db.rows(Step).filter(pk__in=moved).update(until=at)
     lifecycle.set_awaited(job, [call for call, _ in present])
-    # Its event or child may have come already. A new notice makes housekeeping look again.
+    # An awaited event or child may have arrived already, so have housekeeping check the job again.
     names = [name for call, _ in present for name in call.events or [call.name]]
     arrived = db.rows(InboxItem).filter(job_id=job.id, name__in=names).order_by("-id")
     newest = list(arrived.values_list("pk", flat=True)[:1])

@@ -1,8 +1,8 @@
-"""Lets held jobs through their limits.
+"""Makes jobs that a limit holds back claimable, as far as the limit allows.
 
-A limited job is claimable only after it has been admitted, under the row lock of its limit's key.
-The room in use is counted from the jobs themselves, so no counter can drift. On PostgreSQL a job
-that is done may also pass its room straight on; see `engines.postgres.results`.
+Jobs that share a limit key, such as one tenant's, are let through under the lock of its `LimitKey`
+row. The places in use are counted from the jobs themselves, so no counter can drift. On PostgreSQL
+a finished job may also pass its place straight on; see `engines.postgres.results`.
 """
 
 import hashlib
@@ -20,9 +20,9 @@ from .. import db, engines, faults, lines, requests, wakeups
 from ..jobs import damage
 from . import rates
 
-#: How many keys of one limit are checked in a turn.
+#: How many of a limit's keys (groups of jobs, such as tenants) are checked in one pass.
 KEYS = 500
-#: How many jobs of one limit are let through in a turn, shared evenly among its keys.
+#: How many jobs of one limit are let through in one pass, shared evenly among its keys.
 _JOBS = 5000
 _IDLE = timedelta(hours=1)
 
@@ -35,7 +35,8 @@ def by_name(limit_of: Limits) -> dict[str, LimitSpec]:
 
 
 def shape(limit: LimitSpec, limit_of: Limits) -> str:
-    """Return digests of what decides which jobs have which key: the key's format, and the jobs."""
+    """Hash the limit's `key` option and the names of the jobs that use the limit."""
+    # `redeploys` compares this with the stored hash, to notice that a deploy has changed either.
     members = sorted(name for name, own in limit_of.items() if own == limit)
     return "".join(hashlib.sha256(repr(p).encode()).hexdigest()[:8] for p in (limit.key, members))
 
@@ -49,7 +50,7 @@ def describe(limit: LimitSpec) -> str:
 def admit(
     now: datetime, limit_of: Limits, resting: Collection[str] = (), atomic: Collection[str] = ()
 ) -> dict[str, int]:
-    """Check keys for which admission was requested, some of each limit that is not `resting`.
+    """Let jobs through for limit keys that have an `AdmissionRequest`, skipping `resting` limits.
 
     `atomic` has the names of the atomic jobs. Returns how many keys were checked, by limit.
     """
@@ -63,7 +64,7 @@ def admit(
 def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
     asked = list(due.order_by("at")[:KEYS])
-    if len(asked) == KEYS:  # Read each limit apart, so that none waits behind another's many keys.
+    if len(asked) == KEYS:  # There may be more. Read by limit, so that a busy one starves no other.
         asked = [
             request
             for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
@@ -102,7 +103,7 @@ def _admit_or_repair(
 def _repair(
     key: str, limit: LimitSpec, atomic: Collection[str], error: Exception, now: datetime
 ) -> None:
-    """Repair a key whose admission failed: set a damaged job aside, or else reset the key."""
+    """After an error under a limit key, mark a damaged job dead, or else reset the `LimitKey`."""
     held = db.rows(Job).filter(limit_key=key, state="pending", stage="held")
 
     def rehearse(ids: Sequence[UUID]) -> None:
@@ -117,23 +118,23 @@ def _repair(
     ]
     if not damaged:
         if not faults.isolate([key], partial(_admit, limit=limit, atomic=atomic)):
-            return  # Nothing is damaged: the admission has worked this time.
+            return  # Nothing is damaged: a second try has worked.
         logger.error("A key of limit %s is reset: %s", limit.name, faults.summary(error))
-        # The starts that the key forgets may have used up the rate, so its window starts full.
+        # The lost start times may have used up the rate, so assume that they did.
         starts = [now.timestamp()] * limit.rate.starts if limit.rate else []
         db.rows(LimitKey).filter(pk=key).update(admitted=[], starts=starts, idle_at=now + _IDLE)
-    if "dead" not in ends:  # The next try is a second later, since it may well fail again.
+    if "dead" not in ends:  # No bad job was removed, so it may fail again. Retry in a second.
         _consume_requests([key])
         _look_again({key: 1}, now)
 
 
 @db.transactional
 def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> int:
-    """Let jobs through under these keys, in a few statements. Returns how many keys it locked."""
+    """Let waiting jobs through under these limit keys. Returns how many keys it could lock."""
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
         return 0
-    # Requests are deleted first, so the reads below see every change that made one of them.
+    # Delete the requests first: a change that our reads miss then leaves a request for next time.
     _consume_requests(rows)
     active, now = _active(rows, atomic), db.now()
     most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
@@ -149,8 +150,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
     if any(admitted.values()):
         wakeups.announce(only_ready=True)
 
-    # A job that ends requests its own admission. Another look is needed only if a rate gains room
-    # with time, or if this turn has left jobs behind.
+    # A job that ends asks for a new check itself. So schedule one only where jobs were left behind
+    # in this pass, or where a rate will allow more as time passes.
     again = {}
     for key in rows:
         count, window = len(admitted.get(key, ())), windows.get(key)
@@ -171,11 +172,11 @@ def _consume_requests(keys: Collection[str]) -> None:
 
 
 def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rates.Active]:
-    # On SQLite no atomic handler runs while we hold the write lock, however old its claim is.
+    # On SQLite we hold the only write lock, so no claimed atomic job can be running now.
     unstarted = atomic if db.vendor().has_one_writer else ()
     active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
-    # A union reads one snapshot, so a job that is being claimed shows once. An OR would also read
-    # the held jobs.
+    # One UNION reads one snapshot, so a job that is being claimed is counted once. An OR would do
+    # that too, but would scan all the jobs that the limit holds back.
     columns = ("limit_key", "id", "name", "started_at")
     own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
     claimed = [own.filter(state=state) for state in ("running", "published")]
@@ -201,7 +202,7 @@ def _remember(
         if limit.rate or row.policy != policy or row.admitted or row.idle_at < now + _IDLE / 2
     ]
     if limit.ordered and (keys := [row.key for row in changed if row.policy != policy]):
-        # A deploy has made the limit ordered, so waiting workflows may now block their descendants.
+        # The limit has just become ordered, so check whether workflows now block their children.
         waiting = db.rows(Job).filter(limit_key__in=keys, state="pending", waits_for__isnull=False)
         requests.deadlock_check(waiting.values_list("pk", flat=True), now)
     for row in changed:

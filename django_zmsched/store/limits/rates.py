@@ -1,6 +1,6 @@
-"""Keeps the recent starts of a limit's key, and works out how much room its rate has left.
+"""Keeps the recent starts under a rate limit, and works out how many more jobs may start.
 
-A job takes room in the window from being let through until a window after its start.
+A job counts against the rate from when it is let through until one period after its start.
 """
 
 import math
@@ -12,16 +12,16 @@ from ...declare.limits import Rate
 from ...models import LimitKey
 from ..jobs.lifecycle import START_WITHIN
 
-#: Maps the id of each ready or claimed job to when it was claimed, or None if it has not begun.
+#: For each ready or claimed job under a limit, its id and `started_at` (None if it has not begun).
 Active = Mapping[str, datetime | None]
 #: Times are compared with this margin, since a JSON column may lose a Unix time's last digit.
 _ROUNDING = 1e-5
 
 
 class Window:
-    """A key's room under its rate at the Unix time `now`. Making one updates `row` in memory.
+    """Works out `room`: how many more jobs the rate allows at `now`. It updates `row` in memory.
 
-    A long `starts` is too costly to write for each start, so new ones gather in `admitted` first.
+    Rewriting a long `row.starts` is costly, so new start times collect in `row.admitted` first.
     """
 
     def __init__(self, row: LimitKey, rate: Rate, active: Active, now: float) -> None:
@@ -52,7 +52,7 @@ class Window:
 
 
 def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[str]:
-    """Undo the starts that `row` has counted for jobs that never began. Returns those with room."""
+    """Uncount the starts of jobs that never began. Returns the ids of those that may yet start."""
     undecided = [each for each in row.admitted if isinstance(each, str)]
     starts = [*row.starts, *(each for each in row.admitted if not isinstance(each, str))]
     starts = sorted(start for start in starts if start + rate.seconds > now)
@@ -63,7 +63,7 @@ def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[s
         if place < len(starts) and starts[place] <= counted + _ROUNDING:
             del starts[place]
             kept.append(id)
-        # Once that start has left the window, another job may have been given its room.
+        # No start is on record for it, so it keeps its place only if the rate has one to spare.
         elif len(starts) + len(undecided) + len(kept) < rate.starts:
             kept.append(id)
     row.starts, row.admitted = starts, undecided + kept

@@ -1,4 +1,4 @@
-"""Sees to it that changing or removing a limit strands none of the jobs that it held."""
+"""Makes sure that no job stays held back by a limit that a deploy has changed or removed."""
 
 from datetime import timedelta
 
@@ -12,7 +12,7 @@ from . import admission
 
 
 def review(limit_of: admission.Limits) -> int:
-    """Free the jobs of changed limits, and return how many. Their next claim files them anew.
+    """Release the jobs of changed limits, and return how many. A claim gives each its new limit.
 
     It makes a few queries for each limit, however many keys that has.
     """
@@ -47,7 +47,7 @@ def review(limit_of: admission.Limits) -> int:
 
 
 def _under(name: str, column: str) -> Q:
-    """Match the keys of a limit. It is a range, since SQLite's LIKE ignores case and indexes."""
+    """Match the keys `name` and `name:...`. SQLite's LIKE would ignore case and skip the index."""
     return Q(**{column: name}) | Q(**{f"{column}__gte": f"{name}:", f"{column}__lt": f"{name};"})
 
 

@@ -1,6 +1,6 @@
-"""Lets a claimed job start late, without losing its turn under a rate or exceeding that rate.
+"""Lets a claimed job start late, without losing its place under a rate limit or exceeding it.
 
-A rate counts a job's start at `started_at` plus `START_WITHIN`. Without `started_at`, it waits.
+A rate assumes that a job starts `START_WITHIN` after `started_at`, and not yet if that is NULL.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from . import rates
 
 @db.transactional
 def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
-    """Record that these jobs of one key have not started, so that they keep their room."""
+    """Record that these jobs, which share a limit key, have not started and keep their places."""
     jobs = [job for job in _lock(unstarted) if job.started_at]
     if jobs and (kept := _keep_room(jobs, rate)):
         db.rows(Job).filter(pk__in=[job.id for job in kept]).update(started_at=None)
@@ -26,8 +26,8 @@ def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
 def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
     """Record that the job starts now, and return that time.
 
-    None if it must not start: its claim is gone, somebody is changing its row, it has expired,
-    or its room under the rate has gone to another job.
+    None if it must not start: this worker has lost it, its row is locked, it has expired, or its
+    place under the rate limit has gone to another job.
     """
     jobs = _lock([claim])
     if not jobs or (rate and not _keep_room(jobs, rate)):
@@ -43,7 +43,7 @@ def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
 def hold_line(claim: Claim) -> None:
     """Keep a workflow first under its ordered limit, even if a job with an earlier date arrives."""
     key = db.rows(LimitKey).filter(pk=claim.limit_key).exclude(holder_id=claim.id)
-    # It takes separate statements, since on MySQL a single one would lock the job too.
+    # Check the job in a separate query, since on MySQL a joined UPDATE would lock its row too.
     if key.exists() and claims.matching(claim.key).exists():
         key.update(holder_id=claim.id)
 
@@ -56,8 +56,8 @@ def _lock(held: Sequence[Claim]) -> list[Job]:
 
 
 def _keep_room(jobs: list[Job], rate: Rate) -> list[Job]:
-    """Have the rate count these jobs as not yet started, and return those that still have room."""
-    # Admission never waits for a job while it holds a key, so this wait is short.
+    """Have the rate count these jobs as not yet started, and return those that may still start."""
+    # This wait is short: whoever locks a `LimitKey` row to let jobs through waits for no job.
     row = db.rows(LimitKey).filter(pk=jobs[0].limit_key).select_for_update().first()
     if row is None:
         return jobs

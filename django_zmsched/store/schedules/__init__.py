@@ -1,1 +1,1 @@
-"""Stores schedules' definitions, cursors, runs and leases."""
+"""Stores schedules' definitions, next instants, runs and leases."""

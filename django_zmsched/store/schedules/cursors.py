@@ -1,4 +1,4 @@
-"""Finds due schedules, moves their cursors, and pauses or runs them for an operator."""
+"""Finds due schedules, advances their `next_at`, and pauses or runs them for an operator."""
 
 from collections.abc import Callable, Collection, Iterable
 from datetime import datetime
@@ -23,7 +23,7 @@ class Due(NamedTuple):
 
 
 def next_look(ignored: Collection[str], after: datetime | None) -> tuple[datetime, datetime | None]:
-    """Return the database's time, and when the next schedule is due, bar `ignored` fingerprints."""
+    """Return the database's time, and the earliest `fire_at` of schedules not in `ignored`."""
     where, params = "fire_at IS NOT NULL", []
     if after:
         where, params = "fire_at > %s", [db.stored_instant(after)]
@@ -36,15 +36,15 @@ def next_look(ignored: Collection[str], after: datetime | None) -> tuple[datetim
 
 def due(now: datetime, ignored: Collection[str]) -> list[Due]:
     rows = db.rows(Schedule).filter(fire_at__lte=now).exclude(fingerprint__in=ignored)
-    # It reads two batches, so that two replicas can each take one.
+    # Read twice what one replica takes at a time, so that a second replica has work too.
     return list(map(Due._make, rows.order_by("fire_at").values_list(*Due._fields)[: 2 * db.BATCH]))
 
 
 def take(candidates: Collection[Due], now: datetime, most: int) -> list[Schedule]:
-    """Lock the schedules that are still due, in the transaction in which `save` moves them on.
+    """Lock the schedules that are still due. `save` must advance them in the same transaction.
 
     This is why no instant starts twice. A slower replica that saw the same row as due finds it
-    either locked or, with the cursor moved, no longer due.
+    either locked or no longer due.
     """
     seen = {each.id: each.fingerprint for each in candidates}
     still_due = db.lock_available(db.rows(Schedule).filter(pk__in=seen, fire_at__lte=now))
@@ -57,10 +57,10 @@ def save(rows: list[Schedule]) -> None:
 
 @db.retried
 def set_aside(due: Due, why: str) -> None:
-    """Take a schedule that cannot be fired out of use. A stored one stays so until it is saved."""
+    """Stop firing a broken schedule, until the code or a user writes its definition again."""
     row = db.rows(Schedule).filter(pk=due.id, fingerprint=due.fingerprint)
     if due.fingerprint:
-        # No code has this fingerprint, so the next sync writes the definition anew.
+        # No code has this fingerprint, so `definitions.sync` will rewrite the row from the code.
         row.update(fingerprint="damaged")
     else:
         row.update(error=why, fire_at=None, run_requested=False)
@@ -78,7 +78,7 @@ def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
 
 
 def last_busy(row: Schedule) -> Busy | None:
-    """Return when the last run or job began and ended, for a caller that does not hold the lease.
+    """Return when the schedule's last run or job began and ended, without taking its lease.
 
     It is None for a dead replica's run, since nobody knows when that ended.
     """
@@ -94,14 +94,14 @@ def last_busy(row: Schedule) -> Busy | None:
 
 
 def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
-    """Set `fire_at` to when the schedule next has work. `next_at` stands in for its cursor."""
+    """Set `fire_at` to when the schedule next has work. `next_at` overrides `row.next_at`."""
     owed = [] if row.paused else row.owed_instants
     asked = [row.run_requested_at or db.now()] if row.run_requested else []
     row.fire_at = min([(next_at or row.next_at) + timing.offset, *owed, *asked])
 
 
 def account(row: Schedule, plan_by: Callable[[Timing], Plan], now: datetime) -> None:
-    """Move the cursor without running anything. The row is locked, and the caller saves it."""
+    """Advance `next_at` and record the skipped instants. The caller locks and saves the row."""
     if row.fire_at is None:
         return
     try:
@@ -134,7 +134,7 @@ def set_paused(name: str, paused: bool) -> bool:
 
 @db.transactional
 def request_run(name: str) -> bool:
-    """Have a replica run the schedule once, under its usual lease, without moving the cursor."""
+    """Have a replica run the schedule once now, without affecting its regular instants."""
     row = db.rows(Schedule).select_for_update().filter(name=name).defer("payload_json").first()
     if row is None or row.fire_at is None:
         return False

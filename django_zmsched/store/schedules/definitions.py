@@ -1,4 +1,4 @@
-"""Writes definitions into schedules' rows: those of the code, and stored ones."""
+"""Writes schedules' definitions to their rows, whether from the code or created at run time."""
 
 from collections import ChainMap
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ class _Deploy:
 
     def __init__(self) -> None:
         live = db.rows(Replica).filter(expires_at__gt=db.now()).order_by("id")
-        #: For each replica, oldest first, its schedules' fingerprints by name or alias.
+        #: For each live replica, oldest first: the hash of each schedule's definition, by name.
         self._declared: list[dict[str, str]] = [
             serves.get("schedules", {}) for serves in live.values_list("serves", flat=True)
         ]
@@ -35,7 +35,7 @@ class _Deploy:
         self._renamed = [row for row in self.rows.values() if row.aliases]
 
     def holds(self, spec: ScheduleSpec) -> bool:
-        """Whether, for each of the spec's names, the newest replica to declare it agrees."""
+        """Whether the newest replica to declare each of the spec's names has this definition."""
         return all(self._holding.get(name) == spec.fingerprint for name in spec.names)
 
     def written(self, spec: ScheduleSpec) -> bool:
@@ -47,21 +47,22 @@ class _Deploy:
         return not set(spec.aliases) <= set(self.rows[spec.name].aliases)
 
     def rows_of(self, spec: ScheduleSpec) -> set[str]:
-        """Return the names of the spec's rows, or else of a row that newer code has renamed.
+        """Return the names of this schedule's rows, including one that newer code has renamed.
 
-        A second row beside the renamed one would fire each instant again.
+        If the renamed row were missed, a second row would be made and each instant would fire
+        twice.
         """
         renamed = (row.name for row in self._renamed if spec.name in row.aliases)
         own = self.rows.keys() & spec.names
         return own or {name for name in renamed if not self._apart(name, spec.name)}
 
     def _apart(self, name: str, alias: str) -> bool:
-        """Whether some code has let go of the alias, which is then free for another schedule."""
+        """Whether a live replica declares `name` without `alias`, which frees the alias."""
         return any(name in each and each.get(alias) != each[name] for each in self._declared)
 
 
 def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, datetime]:
-    """Write the definitions on which the newest replicas agree. Returns their next instants."""
+    """Store each spec that the newest replicas also declare. Returns the next instants by name."""
     deploy = _Deploy()
     changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
     for some in db.slices(changed, 200):
@@ -81,7 +82,7 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
         names = deploy.rows_of(spec) | (rows.keys() & {spec.name})
         if not deploy.holds(spec) or names - rows.keys():
             continue
-        # A run under another name holds the lease of that name; wait for it, or the two overlap.
+        # A run under the old name holds that name's lease. Rename later, or runs could overlap.
         if runs.active().filter(name__in=names - {spec.name}).exists():
             continue
         if found := [rows.pop(name) for name in names]:
@@ -99,13 +100,13 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
 
 
 def create(spec: ScheduleSpec) -> None:
-    """Give a schedule of the code its row ahead of the first replica, unless it has one."""
+    """Create the row of a schedule in the code, if it has none, before any replica has started."""
     row = _new(spec.name, spec.definition, spec.fingerprint, db.now())
     db.rows(Schedule).bulk_create([row], ignore_conflicts=True)
 
 
 def _merged(rows: list[Schedule], name: str) -> Schedule:
-    """Merge rows into one under `name`, with the cursor that is furthest on and all the history."""
+    """Merge a renamed schedule's rows into one, keeping the latest `next_at` and all their runs."""
     kept = max(rows, key=lambda row: row.next_at)
     if old := [row.name for row in rows if row.name != name]:
         db.rows(Schedule).filter(pk__in=[row.pk for row in rows if row is not kept]).delete()
@@ -132,7 +133,7 @@ def _aim(row: Schedule) -> None:
 
 
 def _last_plan(row: Schedule, new: Definition, now: datetime, timing: Timing) -> Plan:
-    """Plan what becomes of the old definition's instants that have come, whatever their jitter."""
+    """Decide which due instants of the old definition still run, and which are skipped."""
     timing = replace(timing, offset=timedelta())
     if row.paused:
         return timing.skip("paused", row.next_at, now)
@@ -148,7 +149,7 @@ def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: date
             dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants]
             runs.record([runs.skipped(row.name, skip, now) for skip in dropped])
             row.owed = None
-        # The cursor never goes back, even if the database's clock does.
+        # Start after the last recorded instant, so that none fires twice if the clock went back.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
         latest = history.values_list("scheduled_for", "through").first() or ()
         row.next_at = definition.timing(row.name).after(max([now, *filter(None, latest)]))
@@ -159,7 +160,7 @@ def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: date
     if (row.run_requested or (row.owed and not row.paused)) and row.fire_at:
         row.fire_at = min(now, was or now)
     elif row.fire_at and was:
-        # A new name or jitter has another offset, which must not make an instant overdue.
+        # A new name or jitter shifts the firing time, which must not make an instant overdue.
         row.fire_at = max(row.fire_at, min(was, now))
     row.save(using=db.alias())
 

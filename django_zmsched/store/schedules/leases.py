@@ -36,7 +36,8 @@ class DatabaseLeaseStore:
 
     @db.retried
     def renew(self, key: str, holder: str, ttl: timedelta) -> bool:
-        # An expired lease that nobody took is still ours: SQLite may have kept everyone waiting.
+        # Renew even an expired lease if nobody took it: on SQLite, a long write may have delayed
+        # us.
         ours = db.rows(Lease).filter(key=key, holder=holder, released=False)
         return bool(ours.update(expires_at=db.now() + ttl))
 

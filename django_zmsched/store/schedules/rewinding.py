@@ -1,8 +1,8 @@
-"""Keeps schedules firing after the database's clock was ahead and has been set back.
+"""Keeps schedules firing after the database's clock jumped ahead and has been set back.
 
-Their cursors then lie in the future, and cannot go back, since some instants behind them have run.
-But the instants that the jump skipped are on record as missed. That record serves as a second
-cursor until they have all been fired.
+Their `next_at` is then in the future, and cannot go back, since some instants before it have run.
+But the instants that the jump skipped have `Run` rows that say `missed`. The scheduler fires those
+instants from these rows as they come.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ def recorded_ahead(now: datetime) -> QuerySet[Run]:
 
 
 def revive() -> None:
-    """Make the schedules due whose history is dated ahead of the clock."""
+    """Make a schedule due now if it has runs dated in the future, so that it is looked at again."""
     now = db.now()
     names = list(recorded_ahead(now).values_list("name", flat=True).distinct())
     for some in db.slices(names):
@@ -32,7 +32,7 @@ def _revive(names: Sequence[str], now: datetime) -> None:
     rows = list(db.lock_available(db.rows(Schedule).filter(name__in=names, fire_at__gt=now)))
     for row in rows:
         row.fire_at = now
-        if row.every:  # An interval has no fixed instants, so none can come twice.
+        if row.every:  # An interval has no fixed instants to repeat, so `next_at` may go back.
             row.next_at = min(row.next_at, now + row.every)
     db.update_each(rows, ["next_at", "fire_at"])
 
@@ -48,13 +48,13 @@ def missed_early(rows: Iterable[Schedule], now: datetime) -> dict[str, list[Run]
 
 
 def still_open(records: list[Run], timing: Timing, now: datetime) -> Run | None:
-    """Return the first record whose instants can be fired without reaching one that has run."""
+    """Return the first record of missed instants that the clock has not yet passed, if any."""
     ends = ((run, timing.after(run.through or run.scheduled_for)) for run in records)
     return next((run for run, end in ends if end + timing.offset > now), None)
 
 
 def shorten(record: Run, timing: Timing, next_at: datetime) -> bool:
-    """Drop the instants before `next_at` from a record of missed ones, since they have their own.
+    """Drop the instants before `next_at` from a record of missed ones: they now have other rows.
 
     Returns whether any are left.
     """

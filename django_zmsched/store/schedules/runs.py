@@ -1,7 +1,8 @@
-"""Records what became of each instant. An unfinished run's row is also its fence.
+"""Records what became of each instant of a schedule.
 
-Renewal writes the lease and firing writes the schedule, so neither waits for a fence. A takeover
-has to finish the old run's row first, and cannot while a fence holds it.
+A handler's transaction locks its run's row with `fence()`. Another replica must end that row before
+it takes over, so it cannot until the transaction ends. Lease renewals and firing write other
+tables, and never wait for this lock.
 """
 
 from collections.abc import Collection
@@ -40,7 +41,7 @@ def _extend_pause(run: Run) -> bool:
         return False
     for row in db.rows(Schedule).filter(name=run.name, owed__isnull=False).only("owed"):
         if row.owed_instants[-1] > last.scheduled_for:
-            return False  # The last record is of an earlier pause.
+            return False  # An instant was due in between, so that record is of an earlier pause.
     through, count = run.through or run.scheduled_for, last.count + run.count
     same = db.rows(Run).filter(pk=last.pk)
     return bool(same.update(count=count, through=through, finished_at=run.finished_at))
@@ -51,7 +52,7 @@ def active() -> QuerySet[Run]:
 
 
 def fence(id: UUID, lease: float, *, done: bool = False) -> bool:
-    """Lock the run's row until the commit, if it is still the active run."""
+    """Lock the run's row until the commit. False if the run has ended, as after a takeover."""
     current = active().filter(pk=id).update(outcome="done" if done else F("outcome"))
     db.vendor().limit_idling(db.connection(), lease)
     return bool(current)
@@ -60,9 +61,9 @@ def fence(id: UUID, lease: float, *, done: bool = False) -> bool:
 def report(
     id: UUID, outcome: str, error: str, finished_at: datetime | None, *, atomic: bool = False
 ) -> bool:
-    """Write a run's outcome. False if a fence holds the row, so that the caller must try again."""
+    """Write a run's outcome. False if the row is locked, so that the caller must try again."""
     if atomic and outcome == "done":
-        # The fence wrote `done` along with the effect, so a row that lacks it has lost both.
+        # An atomic run commits `done` itself, which `_report` keeps. Otherwise the commit was lost.
         outcome, error = "lost", "the database no longer has its commit, as after a failover"
     try:
         return _report(id, outcome, error, finished_at)
@@ -79,7 +80,7 @@ def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) ->
     if run is None:
         return not own.exists()
     if run.finished_at is None:
-        if run.outcome != "done":  # An atomic run's `done` was committed with its effect.
+        if run.outcome != "done":  # Keep a `done` that was committed with the handler's writes.
             run.outcome, run.error = outcome, error
         run.finished_at = finished_at
         db.update_each([run], ["outcome", "error", "finished_at"])
@@ -87,12 +88,12 @@ def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) ->
 
 
 def lose(runs: QuerySet[Run], why: str, now: datetime) -> int:
-    """End active runs as lost, except those that a fence holds. It needs a transaction."""
+    """Mark unfinished runs as lost, skipping locked rows. It needs a transaction."""
     free = list(db.lock_available(runs.filter(finished_at=None)).values_list("pk", flat=True))
     text = Run._meta.get_field("error")
     error = Case(When(outcome="running", then=Value(why)), default="error", output_field=text)
     outcome = Case(When(outcome="running", then=Value("lost")), default="outcome")
-    # MySQL assigns from left to right, so the outcome comes last.
+    # `outcome` is set last: MySQL assigns left to right, and `error` depends on its old value.
     return db.rows(Run).filter(pk__in=free).update(error=error, finished_at=now, outcome=outcome)
 
 
@@ -109,9 +110,9 @@ def holding(leases: Collection[Lease]) -> dict[str, str]:
 
 @db.transactional
 def force_release(key: str, holder: str, run_id: str | None = None) -> bool:
-    """Take a lease from its holder, whose fence then fails. This waits for a fence in progress.
+    """Take a lease from its holder and mark its run lost, waiting if the run's row is locked.
 
-    With `run_id`, only if it is still held for that run. An empty one stands for no run.
+    With `run_id`, it does so only if the lease is still held for that run ("" for no run).
     """
     now = db.now()
     held = db.rows(Lease).filter(key=key, holder=holder, released=False)

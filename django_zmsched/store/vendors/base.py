@@ -1,5 +1,3 @@
-"""Defines what the store needs to know of a database, with defaults that suit most."""
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -15,15 +13,13 @@ ErrorKind = Literal["contention", "outage", "row", "other"]
 
 
 class Vendor(ABC):
-    #: The SQL for the current instant, in UTC.
     now: str
-    #: Whether the database has LISTEN and NOTIFY.
     has_notifications = False
-    #: Whether the database stores instants, and not wall times in the connection's zone.
+    #: Whether the database stores absolute times, and not local times in the connection's zone.
     stores_instants = False
     #: Whether one write transaction keeps every other from starting.
     has_one_writer = False
-    #: Whether a plain read may miss a row that an insert of the same transaction has just met.
+    #: Whether a SELECT without a lock may miss the row that an INSERT has just conflicted with.
     reads_miss_conflicts = False
     #: Whether an insert's row count leaves out the rows that `skip_taken_keys` skipped.
     counts_new_rows = True
@@ -43,14 +39,14 @@ class Vendor(ABC):
 
     @abstractmethod
     def in_transaction(self, connection: Any) -> bool:
-        """Whether an open connection is in a transaction, by a raw BEGIN too if that shows."""
+        """Whether the connection is in a transaction, including a raw BEGIN if the driver knows."""
 
     def looks_unfit(self, connection: Any, for_writing: bool) -> bool:
         """Whether an idle connection is known, without a round trip, to be closed or read-only."""
         return False
 
     def prepare_to_cancel(self, connection: Any) -> None:
-        """Note what `cancel` will need. The thread that has just opened the connection calls it."""
+        """Save what `cancel` will need. Called by the thread that has opened the connection."""
         return
 
     @abstractmethod
@@ -58,11 +54,12 @@ class Vendor(ABC):
         """From another thread, ask the server to end the running statement. It never raises."""
 
     def unsupported(self, connection: Any) -> str | None:
-        """Say why this version of the server will not do, if it will not."""
+        """Return why this server's version is not supported, or None if it is."""
         return None
 
     def defers_write_lock(self, connection: Any) -> bool:
-        """Whether a transaction that reads first fails if another writer comes before its write."""
+        """Whether a transaction takes the write lock only at its first write, and not at BEGIN."""
+        # Such a transaction fails if it has read, and another connection has written since.
         return False
 
     def is_private(self, connection: Any) -> bool:
@@ -78,7 +75,7 @@ class Vendor(ABC):
         return
 
     def allow_idling(self, connection: Any) -> None:
-        """Undo `limit_idling`, where it outlasts the transaction."""
+        """Undo `limit_idling`, on databases where its timeout outlasts the transaction."""
         return
 
     def update_and_limit_idling(
@@ -89,7 +86,7 @@ class Vendor(ABC):
         return count
 
     def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
-        """Return the row of a query that reads only the first entries of indexes."""
+        """Return the row of a query that should only read the start of indexes, never scan."""
         return row(connection, sql, params)
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:

@@ -7,7 +7,7 @@ from django.db import DataError, Error, IntegrityError, InterfaceError
 from .base import ErrorKind, Vendor, execute
 from .state import state_of
 
-#: The server's error numbers by kind. The client's own, 2000 to 2999, are about the connection.
+#: The server's error numbers by kind. Numbers 2000 to 2999 are the client's, and mean an outage.
 _KINDS: dict[ErrorKind, set[int]] = {
     # These are a row that has changed since the snapshot, a lock timeout and a deadlock.
     "contention": {1020, 1205, 1213},
@@ -27,8 +27,6 @@ _KINDS: dict[ErrorKind, set[int]] = {
 
 
 class MySQL(Vendor):
-    """Covers both MySQL and MariaDB."""
-
     now = "UTC_TIMESTAMP(6)"
     reads_miss_conflicts = True
     counts_new_rows = False
@@ -87,5 +85,6 @@ class MySQL(Vendor):
 
 
 def _idle_timeout(connection: Any) -> str:
-    """Return the name of the setting. MySQL's also ends a connection that is in no transaction."""
+    """Return the name of the session setting that ends idle transactions."""
+    # MySQL has only `wait_timeout`, which also ends a connection that is in no transaction.
     return "idle_transaction_timeout" if connection.mysql_is_mariadb else "wait_timeout"

@@ -12,7 +12,7 @@ from .base import ErrorKind, Vendor, execute
 from .postgres_calls import fetch, idle_limit, sqlstate
 from .state import state_of
 
-#: A poll looks at one socket in one system call, where epoll would make three.
+#: Prefer poll(), which checks one socket in one system call, where epoll would make three.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 #: The prefixes of SQLSTATE for each kind of error.
 _KINDS: dict[ErrorKind, tuple[str, ...]] = {
@@ -69,7 +69,7 @@ class PostgreSQL(Vendor):
         flags = ("default_transaction_read_only", "in_hot_standby") if for_writing else ()
         if any(raw.info.parameter_status(flag) == "on" for flag in flags):
             return True
-        # A server that ends an idle connection says so, and has little other reason to speak.
+        # Data on an idle connection's socket almost always means that the server has closed it.
         with _Selector() as selector:
             selector.register(raw.fileno(), selectors.EVENT_READ)
             return bool(selector.select(0))
@@ -95,7 +95,7 @@ class PostgreSQL(Vendor):
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         if state_of(connection).role != "loop":
-            # A caller's connection gets plain parameters, since `fetch` would put the data in the
+            # On a project's connection use plain parameters, since `fetch` inlines the data in the
             # SQL.
             super().update_each(connection, instances, fields)
             return
@@ -117,8 +117,8 @@ class PostgreSQL(Vendor):
 class _ReadCommitted:
     """Keeps a connection at READ COMMITTED in autocommit too, where the server's default applies.
 
-    The driver's isolation level applies only to BEGIN. A SET for the session would stay behind on a
-    pooler's shared connection, so under a stricter default each statement carries its own.
+    The driver's isolation level applies only to BEGIN, and a session-wide SET would leak to a
+    pooler's other clients. So under a stricter default, each statement is prefixed with a SET.
     """
 
     def __init__(self, connection: Any) -> None:
@@ -142,5 +142,5 @@ class _ReadCommitted:
             f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; {sql}", params, many, context
         )
         if hasattr(cursor := context["cursor"].cursor, "pgresult"):
-            cursor.nextset()  # psycopg 3 starts at the first result, 2 at the last.
+            cursor.nextset()  # Skip the SET's result, at which psycopg 3 starts.
         return result

@@ -10,8 +10,8 @@ from ... import compat
 from . import postgres_prepared
 from .state import state_of
 
-# These settings keep the planner to the indexes. A queue's statistics are always stale, and told
-# that an index is empty, it would read and sort the whole backlog for each claim.
+# These settings make the planner use indexes. A queue's statistics are always stale, and if they
+# say that it is empty, the planner would read and sort the whole backlog for each claim.
 _BY_INDEX = """
 SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;
 SET LOCAL enable_incremental_sort = off; SET LOCAL jit = off;
@@ -28,7 +28,7 @@ def idle_limit(seconds: float) -> str:
 
 
 def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> list[Any]:
-    """Run a statement and return its rows. One that a loop runs `often` is prepared if possible."""
+    """Run a statement and return its rows. With `often`, a background loop prepares it."""
     if not (often and state_of(connection).role == "loop") or connection.in_atomic_block:
         return _fetch(connection, sql, params)
     try:
@@ -46,24 +46,24 @@ def sqlstate(error: Error) -> str | None:
 
 
 def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
-    """Run a statement with the planner's settings in one message, which a pooler keeps together."""
+    """Run a statement. A loop sends `_BY_INDEX` in the same message, so no pooler splits them."""
     with connection.cursor() as cursor, connection.wrap_database_errors:
         if driver := getattr(connection.Database, "adapters", None):
-            # psycopg's own reader is in C. Django's adds a call in Python to each instant.
+            # Use psycopg's C parser for timestamps. Django's adds a Python call for each value.
             cursor.adapters.register_loader("timestamptz", driver.get_loader(_TIMESTAMPTZ, 0))
         if state_of(connection).role == "loop":
             cursor.execute(_BY_INDEX + sql, params)
         else:
-            # The planner's settings would last as long as the caller's transaction. And the
-            # caller's connection may bind on the server, which cannot infer all these types.
+            # Omit `_BY_INDEX`, which would affect the rest of the caller's transaction. Inline the
+            # parameters, since this connection may bind on the server, which cannot infer types.
             cursor.execute(connection.ops.compose_sql(sql, params))
-        while cursor.description is None:  # psycopg 3 starts at the first result, 2 at the last.
+        while cursor.description is None:  # Skip the SETs' results, which psycopg 3 gives first.
             cursor.nextset()
         return list(cursor.fetchall())
 
 
 def can_send_last(connection: Any) -> bool:
-    """Whether `send_last` may be used, whose setting would last into a longer transaction."""
+    """Whether `send_last` may be used: with psycopg 3, and only just before a commit."""
     binds_itself = not connection.settings_dict["OPTIONS"].get("server_side_binding")
     is_psycopg3 = hasattr(connection.Database, "adapters")
     ends_here = compat.commits_at_once(connection) or compat.commits_on_exit(connection)
@@ -73,8 +73,8 @@ def can_send_last(connection: Any) -> bool:
 def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
     """Send a transaction's last statement as a prepared one, and return its row count.
 
-    The COMMIT is not sent along, since only an error could keep it from being reached, and the
-    server logs a failed statement with its values.
+    The COMMIT goes separately. In one message, only raising an error could prevent it, and the
+    server would log the failed statement with its values.
     """
     connection.validate_no_broken_transaction()
     try:
@@ -90,7 +90,7 @@ def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
 
 
 def notifications(connection: Any, seconds: float) -> list[str]:
-    """Return the payloads that have come for a LISTEN, after waiting so long for the first."""
+    """Return the payloads of NOTIFYs received, waiting up to `seconds` for the first."""
     driver = connection.connection
     with connection.wrap_database_errors, selectors.DefaultSelector() as selector:
         selector.register(driver.fileno(), selectors.EVENT_READ)
@@ -104,5 +104,5 @@ def notifications(connection: Any, seconds: float) -> list[str]:
 
 
 def array(values: Sequence[object]) -> str:
-    """Write values that need no quoting as an array. The driver would adapt them one by one."""
+    """Format values that need no quoting as an array literal, which is quicker than the driver."""
     return f"{{{','.join(map(str, values))}}}"

@@ -26,7 +26,7 @@ def _connect(connection: Any, connect: Callable[[], None]) -> None:
     connect()
     with connection.wrap_database_errors, connection.connection.cursor() as cursor:
         cursor.execute("SELECT pg_backend_pid()")
-        # A pooler, which shares sessions, greets its clients with a process id of its own making.
+        # A pooler such as PgBouncer reports a made-up process id on connecting, so the two differ.
         pooled = cursor.fetchone()[0] != connection.connection.info.backend_pid
     state = state_of(connection)
     state.behind_pooler, state.prepared = pooled, None if pooled else set()
@@ -49,8 +49,8 @@ def call_of(connection: Any, sql: str) -> str:
         return sql
     name, prepare, execute = _forms(sql)
     if name not in prepared:
-        # This avoids Django's cursor, where a slot would take it for a handler changing the
-        # session.
+        # Bypass Django's cursor, or `Session` would take the PREPARE for a handler's session
+        # change.
         with connection.wrap_database_errors, connection.connection.cursor() as cursor:
             cursor.execute(prepare)
         prepared.add(name)
@@ -59,7 +59,7 @@ def call_of(connection: Any, sql: str) -> str:
 
 @lru_cache
 def _forms(sql: str) -> tuple[str, str, str]:
-    # The name includes that of its first WITH query, since pg_stat_activity shows only the name.
+    # Name it after its first WITH query, so that it can be recognised in pg_stat_activity.
     [part, *_] = re.findall(r"(\w+) AS \(", sql)
     name = f"zmsched_{part}_{hashlib.sha256(sql.encode()).hexdigest()[:16]}"
     given: list[str] = []

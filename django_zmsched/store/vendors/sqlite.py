@@ -25,7 +25,7 @@ class SQLite(Vendor):
         options = connection.settings_dict["OPTIONS"]
         options["timeout"] = max(options.get("timeout", 0), _BUSY_SECONDS)
         options.setdefault("transaction_mode", "IMMEDIATE")
-        # An open iterator() holds a read lock, so a write inside its loop could never succeed.
+        # An open iterator() holds a read lock that fails writes in its loop, so fetch all at once.
         compat.fetch_iterators_whole(connection)
 
     def classify(self, error: Error) -> ErrorKind:
@@ -56,5 +56,5 @@ class SQLite(Vendor):
         return bool(connection.is_in_memory_db())
 
     def take_write_lock(self, connection: Any) -> None:
-        # A transaction that has only read fails at once if another writer came between.
+        # This no-op takes the lock now. Taking it after a read fails if another has written since.
         execute(connection, f"DELETE FROM {Lease._meta.db_table} WHERE 0")

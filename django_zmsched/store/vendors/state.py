@@ -1,5 +1,3 @@
-"""Holds all that we remember about one of Django's connections, in one attribute."""
-
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,7 +6,7 @@ Role = Literal["loop", "job", "schedule"]
 
 @dataclass
 class State:
-    #: Which of our threads has the connection to itself. None if it is the project's own.
+    #: The kind of thread of ours that owns the connection. None for the project's own connections.
     role: Role | None = None
     lease: float = 0
     #: PostgreSQL: whether a pooler such as PgBouncer shares its session with other clients.

@@ -1,5 +1,5 @@
 """Stores a job's steps, and begins and ends its waits.
 
-Whatever may end a wait becomes an item in the job's inbox, with a notice: an event when it is sent,
-and a child's end when `children.deliver` has seen it. `inbox.wake` follows the notices.
+An event or a child job's outcome is stored as an `InboxItem` of the waiting job, with `notice_at`
+set. `inbox.wake` finds those rows, and wakes the jobs whose wait is over.
 """

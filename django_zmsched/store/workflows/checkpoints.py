@@ -1,4 +1,4 @@
-"""Reads and writes a job's steps. Each write is under the claim's fence, or raises `LeaseLost`."""
+"""Reads and writes a job's steps. A write raises `LeaseLost` if the worker has lost the job."""
 
 from django.db.models import QuerySet
 

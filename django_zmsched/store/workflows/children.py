@@ -1,7 +1,7 @@
-"""Starts a job's children, and brings their ends to its inbox.
+"""Starts a workflow's child jobs, and reports their outcomes to it.
 
-A child is marked as awaited, and an index has those that are marked and finished. So nothing that
-ends a job needs to know of parents.
+A child has `awaited_at` set, and housekeeping finds the finished ones through an index. So the code
+that ends a job need not know of parents.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ def of(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 
 def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> None:
-    """Enqueue a call's children and link them to it, in the transaction of its checkpoint."""
+    """Enqueue the children of a `ctx.call` or `ctx.gather`, in its checkpoint's transaction."""
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
@@ -46,7 +46,7 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
 
 
 def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-    """Give a call an inbox item for each child, in order. A child's flag says it is owned."""
+    """Record that `waiter` waits for these children, each given as (id, whether it owns it)."""
     shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
     db.rows(InboxItem).bulk_create(
         InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
@@ -54,7 +54,7 @@ def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
 
 
 def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
-    """Mark existing jobs as awaited. Their locks keep `deliver` away until the links commit."""
+    """Mark existing jobs as awaited, and lock them so that none is reported before we commit."""
     for some in db.slices(ids):
         children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
@@ -63,7 +63,7 @@ def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
 
 
 def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
-    """Return the children that the call knows as failed, and whose state has changed since."""
+    """Return the children that were reported to this step as failed, and have changed since."""
     links = of(job_id).filter(name=call.name, use=call.use, state__in=["dead", "cancelled"])
     reported = dict(links.values_list("child_id", "state"))
     jobs = db.rows(Job).select_for_update().order_by("pk") if lock else db.rows(Job)
@@ -76,9 +76,9 @@ def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]
 
 
 def await_again(job_id: str, call: Call, failed: Collection[Ending], now: datetime) -> bool:
-    """Wait again for the call's revived children. Returns whether `failed` is out of date.
+    """Wait again for failed children that were replayed. Returns whether `failed` is out of date.
 
-    The children stay locked, so that a replay comes either before the call ends, or after.
+    The children stay locked, so that no replay can slip in while the parent records their failure.
     """
     links = of(job_id).filter(name=call.name, use=call.use)
     _await_existing(ids := revived(job_id, call, lock=True), now)
@@ -95,7 +95,7 @@ def last_end(ids: Sequence[UUID]) -> datetime | None:
 
 
 def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
-    """Return how each of the job's children stands, by the name and use of their call."""
+    """Return the outcomes so far of the job's children, grouped by the step that started them."""
     found = defaultdict(list)
     links = of(claim.id).order_by("id")
     for name, use, *ending in links.values_list("name", "use", *Ending._fields):
@@ -104,7 +104,7 @@ def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
 
 
 def deliver(now: datetime) -> int:
-    """Report some children's ends to their parents. Returns how many children those were."""
+    """Report some finished children to their parents or batches. Returns how many children."""
     with faults.suppress_unless_outage():
         return engines.current().deliver(now)
     deliver_among = partial(engines.PORTABLE.deliver_among, now=now)

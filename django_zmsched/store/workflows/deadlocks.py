@@ -1,7 +1,7 @@
-"""Finds jobs that wait for one another, as parents for children or in ordered lines.
+"""Finds cycles of jobs that wait for each other, as parents do or under an ordered limit.
 
-Whoever may have closed a cycle leaves a `check` in a waiting job's inbox. The search comes after
-that commit, so of two waits that begin side by side, the later one's sees both.
+A change that may create a cycle adds an `InboxItem` in the state `check`. The search runs after
+that commits, so if two waits begin at once, the later search sees both.
 """
 
 from collections import deque
@@ -32,13 +32,11 @@ def _pending() -> QuerySet[Job]:
 
 
 class _Graph:
-    """Maps who waits for whom, starting from one job."""
-
     def __init__(self, first: Job, ordered: Collection[str]) -> None:
         self._ordered = ordered
         self._heads: dict[str, list[Job]] = {}
-        #: To go on, a job needs the workflow `_ahead` of it in an ordered line to end, and also all
-        #: the children of any one of its `_calls`.
+        #: A job can go on once the workflow `_ahead` of it under an ordered limit has ended, and
+        #: all the children in any one of its `_calls` (each a `ctx.call` or `ctx.gather`) have too.
         self._ahead: dict[Job, list[Job]] = {}
         self._calls: dict[Job, list[list[Job]]] = {}
         unread = [first]
@@ -61,7 +59,7 @@ class _Graph:
         return [*self._ahead[job], *(child for call in self._calls[job] for child in call)]
 
     def _stuck(self) -> set[Job]:
-        """Return the jobs that can never go on: all that remain once the others are struck off."""
+        """Return the jobs that can never go on, by repeatedly removing those that can."""
         stuck = set(self._ahead)
 
         def is_held(job: Job) -> bool:
@@ -74,7 +72,7 @@ class _Graph:
         return stuck
 
     def cycle(self, first: Job) -> list[Job]:
-        """Return the shortest way from a job back to itself, if it can never go on."""
+        """Return the shortest chain of waits from `first` back to itself, or [] if it can go on."""
         unseen, ways = self._stuck(), deque([[first]])
         while ways and first in unseen:
             way = ways.popleft()
@@ -99,7 +97,10 @@ class _Graph:
 
 
 def _children_of(job: Job) -> list[list[Job]]:
-    """Return each call's children that may wait too. Empty if the job has other waits as well."""
+    """For each `ctx.call` or `ctx.gather` that the job waits in, list children that may be stuck.
+
+    The list is empty if the job also waits for a time or an event, which could wake it.
+    """
     calls = lifecycle.awaited(job)
     if not all(call.is_for_children for call in calls):
         return []
@@ -112,7 +113,7 @@ def _children_of(job: Job) -> list[list[Job]]:
 
 
 def resolve(now: datetime, limit_of: Limits, end: End) -> int:
-    """Do some due checks, and `end` each job that waits for itself. Returns how many checks."""
+    """Run the deadlock checks that are due, and `end` each deadlocked job. Returns how many ran."""
     due = db.rows(InboxItem).filter(notice_at__lte=now, state="check").order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
     ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}

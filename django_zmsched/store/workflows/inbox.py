@@ -1,4 +1,4 @@
-"""Stores events, and begins and ends every wait."""
+"""Stores the events that are sent to workflows, and suspends and wakes workflows."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -29,7 +29,7 @@ def awaited(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 @db.retried
 def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> None:
-    """Put an event in a job's inbox. It locks no job, so a long transaction holds up nobody."""
+    """Store an event for a job. It does not lock the job, so a long transaction blocks nobody."""
     digest = dedupe_key and keys.digest(f"{name}\n{dedupe_key}")
     if unreceived(job_id).count() >= MOST_EVENTS:
         if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
@@ -38,30 +38,31 @@ def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> Non
     now, value_json = db.now(), payloads.escaped(value_json)
     event = InboxItem(job_id=job_id, name=name, state="sent", value_json=value_json)
     event.key_digest, event.sent_at, event.notice_at = digest, now, now
-    # A repeat must not fail, since PostgreSQL logs a failed statement with its values.
+    # Ignore a duplicate in SQL, since PostgreSQL would log a failed insert with its values.
     db.rows(InboxItem).bulk_create([event], ignore_conflicts=bool(digest))
     wakeups.announce()
 
 
 def first(job_id: str, names: Sequence[str]) -> InboxItem | None:
-    """Return the earliest event that has one of these names, by a seek for each."""
+    """Return the job's earliest unreceived event that has one of these names."""
     heads = (unreceived(job_id).filter(name=name).order_by("id").first() for name in names)
     return min(filter(None, heads), key=attrgetter("pk"), default=None)
 
 
 def mark_received(event: InboxItem) -> None:
-    """Mark an event as received. Its row stays for the dedupe key; the checkpoint has its value."""
+    """Mark an event as received. The row stays to block duplicates; the step stores the value."""
     db.rows(InboxItem).filter(pk=event.pk).update(state="received", value_json=None)
 
 
 def links_of(job_id: UUID, call: Awaited) -> QuerySet[InboxItem]:
-    """Return the children that a call still waits for."""
+    """Return the rows for the child jobs that this `ctx.call` or `ctx.gather` still waits for."""
     links = awaited(job_id).filter(name=call.name)
     return links.filter(use=call.use) if call.use else links
 
 
 def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
-    """Whether an event or the last child has come for one of the calls."""
+    """Whether the suspended job can go on."""
+    # It can if an awaited event has arrived, or if all the children of one wait have finished.
     events = sorted({name for call in calls for name in call.events})
     if any(unreceived(job_id).filter(name__in=some).exists() for some in db.slices(events)):
         return True
@@ -69,19 +70,19 @@ def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
 
 
 def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
-    # This look prevents a lost wake-up. An item may arrive after the handler's last look, and
-    # `wake` drops its notice if the job still runs. Both hold the job's lock, so one of them sees
-    # it.
+    # Check once more whether the wait is over. An event may have arrived after the handler last
+    # looked, and `wake` ignores a job that is still running. Both functions hold the job's lock, so
+    # one of them sees the event.
     lifecycle.wait(job, now, wait._replace(until=now) if is_over(job.id, wait.calls) else wait)
-    # Only a job that holds up another can be part of a cycle.
+    # Check for a deadlock only if this job can block another: as a child, or under a limit.
     if (job.awaited_at or job.limit_key) and all(call.is_for_children for call in wait.calls):
         requests.deadlock_check([job.id], now)
 
 
 def wake(now: datetime) -> int:
-    """Wake the jobs that have a notice and whose wait is over. Returns how many notices it read."""
+    """Wake jobs whose awaited event or children have come. Returns how many inbox rows it read."""
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
-    noticed = noticed.exclude(name="")  # Nameless items are deadlock checks and batches' waits.
+    noticed = noticed.exclude(name="")  # Deadlock checks and batches' rows have no name.
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
     seen: set[UUID] = set()
 
@@ -92,8 +93,8 @@ def wake(now: datetime) -> int:
     if job_of:
         jobs = changes.jobs().filter(pk__in={*job_of.values()})
         damage.contain(jobs, "woken", look)
-        # A notice can be dropped once `_wake` has looked at its job. If the job was locked, or its
-        # row refused the write, the notice is put off instead.
+        # Clear `notice_at` for the jobs that `_wake` has checked. If a job was locked, or its row
+        # refused the write, set it a little later instead, so that the job is checked again.
         unseen = jobs.filter(pk__in={*job_of.values()} - seen, state__in=UNFINISHED)
         busy = set(unseen.values_list("pk", flat=True))
         _renew([pk for pk, id in job_of.items() if id in busy], now + _WHILE_LOCKED)

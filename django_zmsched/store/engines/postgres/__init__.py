@@ -1,4 +1,4 @@
-"""PostgreSQL's engine. Most of its methods are one round trip."""
+"""Quicker PostgreSQL versions of the statements on jobs. Most take one round trip."""
 
 import json
 from collections import defaultdict
@@ -25,7 +25,8 @@ _MOST_DELIVERED = 5000
 
 
 class PostgresEngine(Engine):
-    #: An insert would wait for another caller who is extending the expiry of the key's holder.
+    #: Look first: an INSERT would block while another caller updates the job with that coalesce
+    #: key.
     looks_before_coalescing = True
     most_completed = 5000
 
@@ -38,7 +39,7 @@ class PostgresEngine(Engine):
         return inserts.insert_due_now(db.connection(), row)
 
     def lock_coalescing(self, holders: QuerySet[Job]) -> Job | None:
-        # Claims skip a row with this lock, and other callers can share it.
+        # FOR KEY SHARE keeps workers from claiming the job, yet does not block other enqueuers.
         query, params = compat.sql_of(holders)
         return next(iter(db.rows(Job).raw(f"{query} FOR KEY SHARE", params)), None)
 
@@ -75,7 +76,7 @@ class PostgresEngine(Engine):
     def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
         most = min(most, claims.FEW)
         claimed = _claim(holder, *claims.from_any_queue(wanted, most))
-        # The claim may have stopped at its limit of bytes, and a character takes up to four.
+        # Jobs may be left if the claim hit its byte limit. Assume the worst: 4 bytes a character.
         size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
         return claimed, len(claimed) < most and size < db.BATCH_BYTES
 
@@ -92,7 +93,8 @@ class PostgresEngine(Engine):
     def save_step(self, write: StepWrite) -> Checkpoint | None:
         connection, call, point = db.connection(), write.call, write.point
         is_plain = write.is_new and call.kind == "step" and point.finished and not write.first
-        # Any other open transaction is a caller's, such as a TestCase's, and goes on afterwards.
+        # `add_step` must be the last statement of its transaction. It is in an atomic step, or if
+        # no transaction is open. Otherwise the caller's transaction, such as a TestCase's, goes on.
         is_last = write.atomic or not db.in_transaction()
         if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
             return super().save_step(write)
@@ -100,7 +102,7 @@ class PostgresEngine(Engine):
 
     def deliver(self, now: datetime) -> int:
         params = {"now": now, "most": _MOST_DELIVERED, "pending": PENDING}
-        # It takes two statements, so that the second sees the links of whoever had a lock before.
+        # Lock in a statement of its own, so that DELIVER sees rows added by earlier lock holders.
         with db.write():
             if ids := [id for (id,) in fetch(db.connection(), workflows.LOCK_ENDED, params)]:
                 fetch(db.connection(), workflows.DELIVER, {"now": now, "ids": array(ids)})
@@ -125,7 +127,7 @@ def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
     except Exception as error:
         if faults.is_outage(error) or not is_limited:
             raise
-        # The bad row may be the job that was to get the room. An admission will find that out.
+        # The bad row may be a waiting job that was to be let through. Retry, letting none through.
         left, requested = send(passes_on=False)
     if is_limited:
         wakeups.announce(only_ready=not requested)

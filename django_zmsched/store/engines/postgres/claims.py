@@ -1,6 +1,7 @@
 """PostgreSQL's statements that find ready jobs and claim them.
 
-A lane is the ready jobs of one name in one queue: one range of the index, in the order of claims.
+A "lane" here is the ready jobs of one name in one queue. The index keeps each lane together, in the
+order in which its jobs are claimed.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -14,12 +15,12 @@ from ...vendors import postgres_prepared
 from ..sql import JOB
 from .fragments import IN_LINE, NOW, first_of_each, pending, still
 
-#: A claim of up to this many jobs locks as many in every lane, which is cheaper than a merge.
+#: A claim of up to this many jobs locks that many of every job name and then picks the first. For
+#: so few, that is cheaper than merging the names in order.
 FEW = 24
-#: The most lanes that one statement merges, since the server's parser recurses for each.
+#: The most job names that one statement merges, since the server's parser recurses for each.
 _MOST_MERGED = 2048
 
-#: Some SQL, and its parameters.
 Statement = tuple[str, Mapping[str, Any]]
 
 _READY = pending("ready")
@@ -27,12 +28,12 @@ _PAUSED = f"(SELECT name FROM {PausedQueue._meta.db_table})"
 _LANES = f"RECURSIVE {first_of_each('lane', _READY, 'queue, name')}"
 _PLACE = "ctid, priority, next_attempt_at, id"
 _SIZE = "octet_length(payload_json) + coalesce(octet_length(metadata_json), 0) AS size"
-# A weaker lock would not skip a row that a coalescing caller has locked with FOR KEY SHARE.
+# FOR UPDATE is the only lock that skips a job which an enqueuer has locked with FOR KEY SHARE.
 _LOCK = "FOR UPDATE SKIP LOCKED"
 
 READY_NAMES = f"WITH {_LANES} SELECT queue, name FROM lane WHERE queue NOT IN {_PAUSED}"
 
-#: Finds each lane's oldest job, by comparing the first job of each of its priorities.
+#: Finds the oldest ready job of each queue and name, by comparing the first of each priority.
 OLDEST_READY = f"""
 WITH {_LANES} SELECT queue, name, (
     WITH RECURSIVE head AS (
@@ -51,7 +52,7 @@ WITH {_LANES} SELECT queue, name, (
 
 
 def _claim(locked: str) -> str:
-    """Return the statement that claims jobs. `locked` must select them in order and lock them."""
+    """Return SQL that claims jobs. `locked` is a query that must sort and lock those jobs."""
     return f"""
 WITH claimed AS (
     UPDATE {JOB} SET
@@ -88,7 +89,7 @@ _FROM_ANY = _from_each(f"""
 
 @lru_cache(maxsize=32)
 def _merging(lanes: int) -> str:
-    """Return a claim that merges so many lanes, and locks a row only when its turn has come."""
+    """Return SQL that claims from `lanes` job names in order, locking only the rows it takes."""
     merged = " UNION ALL ".join(
         f"(SELECT {_PLACE} FROM {_READY} AND queue = %(queue)s AND name = %(name{n})s "
         f"ORDER BY {IN_LINE})"
@@ -105,7 +106,7 @@ def from_queue(connection: Any, queue: str, names: Sequence[str], most: int) -> 
     if most <= FEW or not 1 < len(names) <= _MOST_MERGED:
         most = most if len(names) == 1 else min(most, FEW)
         return _FROM_NAMED, {"queue": queue, "names": _texts(names), "most": most}
-    # Empty lanes pad it to a power of two, so that a few prepared statements serve all cases.
+    # Pad the names to a power of two with NULLs, so that a few prepared statements serve all cases.
     padded = postgres_prepared.is_allowed(connection)
     lanes = 1 << (len(names) - 1).bit_length() if padded else len(names)
     each = {f"name{n}": name for n, name in zip_longest(range(lanes), names)}

@@ -1,5 +1,3 @@
-"""The pieces of SQL that PostgreSQL's statements share."""
-
 from ....models import AdmissionRequest
 from ..sql import JOB
 
@@ -15,7 +13,7 @@ def pending(stage: str) -> str:
 
 
 def still(stage: str) -> str:
-    """Return a test that a row is still at `stage`, spelt so that the planner uses no index."""
+    """Return SQL that tests for `stage`, concatenated so that the planner uses no index for it."""
     return f"state || ' ' || stage = 'pending {stage}'"
 
 

@@ -1,5 +1,3 @@
-"""PostgreSQL's statements that insert jobs."""
-
 import json
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -52,7 +50,7 @@ def _insert_due_now(given: tuple[str, ...]) -> str:
     values = {
         **dict.fromkeys(given, "%s"),
         **dict.fromkeys(INSTANTS, "statement_timestamp()"),
-        # These need no escaping, and go into the SQL because each parameter costs time.
+        # These constants need no escaping, and are inlined because each parameter costs time.
         **{column: f"'{value}'" for column, value in FRESH.items()},
     }
     return (

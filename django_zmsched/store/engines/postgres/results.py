@@ -1,5 +1,3 @@
-"""PostgreSQL's statements that make jobs done."""
-
 import json
 from collections.abc import Sequence
 from operator import attrgetter
@@ -21,7 +19,7 @@ _SET_DONE = set_done(
     detail="success.detail",
     dedupe_seconds="coalesce(success.seconds, 0)",
 )
-# The state is tested outside the lookup, where the planner cannot prefer an index on it.
+# `state` is tested outside the subquery, so that the planner finds each job by its primary key.
 _DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
 FROM ROWS FROM (
     unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
@@ -45,10 +43,10 @@ COMPLETE = f"WITH {_DONE} {_MISSED}"
 
 
 def _complete_and_pass_on(*, ordered: bool) -> str:
-    """Return a statement that makes jobs done, and passes their room under limits to the next.
+    """Return SQL that makes jobs done, and gives their places under a limit to waiting jobs.
 
-    That needs no lock on the key, since no snapshot sees more room in use than before. Room that
-    is not passed on, as when the limit has been lowered, is left to an admission under the lock.
+    That needs no lock on the `LimitKey` row, since the number of places in use never grows. A place
+    that is not passed on, as when the limit was lowered, gets an `AdmissionRequest` instead.
     """
     in_use = " + ".join(
         f"(SELECT count(*) FROM (SELECT FROM {JOB} WHERE limit_key = freed.limit_key AND {state} "
@@ -79,7 +77,8 @@ _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
 
 
 def limit_to_pass_on(done: Transition) -> LimitSpec | None:
-    """Return the job's limit, if the next job under the same key can simply take its place."""
+    """Return the job's limit, if its place under that limit can go straight to a waiting job."""
+    # A rate limit's cannot, since it counts starts over time and not running jobs.
     limit, key = done.spec.limit, done.claim.limit_key
     return limit if limit and key and not limit.rate and limit.name == name_of(key) else None
 
@@ -87,7 +86,7 @@ def limit_to_pass_on(done: Transition) -> LimitSpec | None:
 def complete(
     done: Sequence[Transition], *, ordered: bool, passes_on: bool
 ) -> tuple[list[Transition], bool]:
-    """Make jobs done. Returns those not written, and whether it has requested an admission."""
+    """Make jobs done. Returns those not written, and whether it added an `AdmissionRequest`."""
     claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
     columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
@@ -97,7 +96,7 @@ def complete(
         "ids": array(columns["id"]),
         "tokens": array(columns["token"]),
         "claim_ids": array(columns["claim_id"]),
-        # The server fills a short array up with NULLs, so what no job has is left empty.
+        # The server pads short arrays with NULLs, so a column that no job uses is sent empty.
         "seconds": array([each.dedupe_seconds for each in done] if has_keys else []),
         "checkpoints": array(
             [each or 0 for each in columns["checkpoints"]] if any(columns["checkpoints"]) else []

@@ -1,4 +1,4 @@
-"""PostgreSQL's statements that move waiting jobs on: when their time comes, or a limit has room."""
+"""PostgreSQL's statements that make jobs ready when their time comes or their limit allows."""
 
 from ....models import LimitKey
 from ..sql import JOB
@@ -29,16 +29,16 @@ SELECT count(*) FROM promoted
 
 
 PROMOTE_BY_TIME = _promote("ORDER BY next_attempt_at")
-# Only one index has this order, so the planner does not read through other queues' dates.
+# Only the per-queue index has this order, so the planner will not scan other queues' jobs.
 PROMOTE_IN_LINE = _promote(
     "AND queue = %(queue)s AND priority = %(priority)s ORDER BY next_attempt_at, id"
 )
 
 
 def let_through(rooms: str, *, ordered: bool) -> str:
-    """Return an UPDATE that makes held jobs ready. `rooms` selects `limit_key` and `wanted`."""
+    """Return an UPDATE that makes jobs ready. The query `rooms` says how many per limit key."""
     own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
-    # State and key are compared as one text, so that the planner keeps to the primary key.
+    # `state` and `limit_key` are concatenated, so that the planner looks up by primary key.
     begun = f"""SELECT id FROM {JOB}
         WHERE id = (SELECT holder_id FROM {LimitKey._meta.db_table} WHERE key = room.limit_key)
         AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""
@@ -58,7 +58,7 @@ def let_through(rooms: str, *, ordered: bool) -> str:
 
 
 def admit(*, ordered: bool) -> str:
-    """Return the statement that admits jobs. Its `wanted` is JSON, with a number for each key."""
+    """Return SQL that lets jobs through a limit. `wanted` maps limit keys to counts, in JSON."""
     rooms = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
     return f"""WITH admitted AS ({let_through(rooms, ordered=ordered)})
         SELECT limit_key, replace(id::text, '-', '') FROM admitted"""

@@ -1,5 +1,3 @@
-"""PostgreSQL's statements for steps and children."""
-
 from typing import Any
 
 from ....models import InboxItem, Step
@@ -21,7 +19,8 @@ _ADD_STEP = f"""WITH marked AS ({ADVANCE} RETURNING id
     FROM marked, given
 )"""
 
-# Copies children's ends to the inboxes that await them, with one notice for each inbox.
+# Copies finished jobs' outcomes to the `InboxItem` rows of the parents and batches that wait for
+# them. One row of each gets a `notice_at`, so that housekeeping checks it.
 DELIVER = f"""
 WITH delivered AS (
     UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
@@ -48,7 +47,7 @@ ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 
 
 def add_step(connection: Any, write: StepWrite) -> bool:
-    """Pass the fence and store a finished step in one statement. False if the claim is gone."""
+    """Store a finished step in one statement. False if this worker has lost the job."""
     claim, now = write.claim, write.now or db.injected_now()
     params = [*advance_params(claim), now, *write.call, write.seconds, *write.point[:3]]
     sql = f"{_ADD_STEP} SELECT {idle_limit(write.lease)} FROM marked"
