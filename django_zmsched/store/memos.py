@@ -12,10 +12,12 @@ def keep(text: str) -> str:
 @db.transactional
 def reserve(key: str) -> bool:
     """Reserve a key. Returns True for the first caller, who must then `fill` or `drop` it."""
-    # Insert a random value to learn whether the row is ours. PostgreSQL would log a failed insert.
+    # Ignore a conflict, since PostgreSQL would log a failed insert. To learn whether the row is
+    # ours, insert a random value and then look for it.
     mark, memo = secrets.token_hex(16), db.rows(Memo).filter(pk=key)
     db.rows(Memo).bulk_create([Memo(key=key, at=db.now(), text=mark)], ignore_conflicts=True)
-    # Read before updating: on MySQL, two callers that lost the race would deadlock in the UPDATE.
+    # Read before updating, so that only the winner sends the UPDATE. On MySQL, two callers that had
+    # lost the race would deadlock if both sent it.
     return memo.filter(text=mark).exists() and bool(memo.update(text=None))
 
 

@@ -27,9 +27,10 @@ SAMPLES_KEPT = timedelta(days=2)
 
 
 def prune(since: datetime | None = None) -> Iterator[int]:
-    """Delete old rows, and yield how many each batch had.
+    """Delete old rows in batches, and yield the number of rows deleted in each batch.
 
-    With `since`, only schedules that have run since then are checked for surplus history.
+    It also deletes a schedule's successful runs beyond the newest `SUCCESSES_KEPT`. With `since`,
+    it does that only for schedules that have run since then.
     """
     for expired in _expired(db.now(), since):
         while expired.exists() and (deleted := _delete_batch(expired)):
@@ -37,7 +38,10 @@ def prune(since: datetime | None = None) -> Iterator[int]:
 
 
 def _delete_batch(expired: QuerySet[Any]) -> int:
-    """Delete a batch of rows. One that cannot be deleted, as under a foreign key, is skipped."""
+    """Delete a batch of rows, and return the number deleted.
+
+    A row that cannot be deleted, for example because a foreign key refers to it, is skipped.
+    """
     ids, deleted = list(expired.values_list("pk", flat=True)[: db.BATCH]), 0
 
     def delete(some: Sequence[Any]) -> None:
@@ -75,7 +79,8 @@ def _expired(now: datetime, since: datetime | None) -> Iterator[QuerySet[Any]]:
     for state in FINISHED:
         kept = retention.dead if state == "dead" else retention.finished
         jobs = db.rows(Job).filter(state=state, finished_at__isnull=False)
-        # One query for each `dedupe_seconds` is one index range, and skips jobs that still dedupe.
+        # Query each value of `dedupe_seconds` separately, so that each query reads one range of the
+        # index. A job is kept for at least that long, since its dedupe key is still in force.
         for seconds in db.distinct(jobs, "dedupe_seconds"):
             cutoff = now - max(kept, timedelta(seconds=seconds))
             old = jobs.filter(dedupe_seconds=seconds, finished_at__lte=cutoff)

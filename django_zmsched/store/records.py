@@ -5,9 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-#: A job's id, token and claim id. A worker's write must match all three, or it has lost the job.
+#: Identifies one claim on a job, as the values of its `id`, `token` and `claim_id` columns. A
+#: worker's write applies only if the row still has all three. Otherwise the worker has lost the
+#: job.
 ClaimKey = tuple[str, int, int]
-#: A new job's values by column. Absent columns are NULL, or the same for every new job.
+#: A new job's values, by column name. A column is left out if it is NULL, or if it has the same
+#: value for every new job.
 Row = dict[str, Any]
 
 
@@ -21,7 +24,10 @@ class Holder(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """Which jobs to claim: these `names`, in the queues `only` (None for all), except `but`."""
+    """Says which jobs to claim: those that have one of these `names`.
+
+    They must be in one of the queues in `only` (None means any queue), and in none of `but`.
+    """
 
     names: Collection[str]
     only: Collection[str] | None
@@ -82,11 +88,13 @@ class Patience(NamedTuple):
 
     #: How many runs in a row may be cut short before they count as failed attempts.
     free: int
-    #: The seconds to wait before the third run. The delay then doubles, up to a minute.
+    #: The seconds to wait after the second run is cut short (there is no wait after the first). The
+    #: delay doubles with each further run, up to about a minute.
     first_delay: float
 
 
-#: Retry `PASSING` causes, such as a deploy, sooner and more often than `LASTING` ones.
+#: `PASSING` is for a cause that should soon be over, such as a deploy, and `LASTING` is for one
+#: that is likely to persist. The first allows more reruns, with shorter delays.
 PASSING, LASTING = Patience(10, 0.05), Patience(3, 1)
 
 
@@ -129,10 +137,10 @@ class Record(NamedTuple):
     name: str
     use: int
     kind: str
-    #: The asyncio task that ran the step. It is None if release 1.1 wrote the row.
+    #: The asyncio task that ran the step. It is None if django-zmsched 1.1 wrote the row.
     branch: str | None
-    #: Sorts steps in the order in which they finished. It is (`Step.turn`, row id), since release
-    #: 1.1 stored no `turn`.
+    #: A key that sorts steps in the order in which they finished: (`Step.turn`, row id). The row id
+    #: orders the steps written by django-zmsched 1.1, which stored no `turn`.
     turn: tuple[int, int]
     point: Checkpoint
 
@@ -144,7 +152,8 @@ class Awaited(NamedTuple):
 
     kind: str
     name: str
-    #: 1 for the job's first wait of this name, 2 for its second. None if release 1.1 began it.
+    #: 1 for the job's first wait with this name, 2 for its second, and so on. It is None if the
+    #: wait began under django-zmsched 1.1, which did not store this number.
     use: int | None = None
     #: The names of the events that end the wait.
     events: Sequence[str] = ()
@@ -162,5 +171,9 @@ class Wait(NamedTuple):
 
 
 def new_claim_id() -> int:
-    """Return a random id. `random` may be seeded, and a counter may repeat after a failover."""
+    """Return a random id for a claim.
+
+    It does not use `random`, which the project may have seeded, nor a counter in the database,
+    which could repeat a value after a failover.
+    """
     return secrets.randbits(62)

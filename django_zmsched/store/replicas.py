@@ -17,7 +17,8 @@ W = TypeVar("W", Job, Run)
 def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
     """Write the replica's heartbeat. Returns whether the database had lost the previous one.
 
-    The `serves` column is written only in that case, or with `declare`.
+    The `serves` column, which lists the replica's schedules, jobs and queues, is written only if
+    that heartbeat was lost or `declare` is true.
     """
     last_beat, now = replica.beat_at, db.now()
     expires_at = now + timedelta(seconds=lease)
@@ -25,7 +26,8 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
     columns |= {"beat_at": now, "expires_at": expires_at}
     declared = {"serves": replica.serves} if declare else {}
     own = db.rows(Replica).filter(name=replica.name)
-    # `gte`, because a heartbeat may have been stored even though its reply never reached us.
+    # Match with `gte` and not equality: a later heartbeat may have been stored even though the
+    # database's reply never reached us.
     kept = last_beat and own.filter(beat_at__gte=last_beat).update(**columns, **declared)
     # No match means that a failover lost our last heartbeat. `serves` may be lost too, so write it.
     found = kept or own.update(**columns, serves=replica.serves)
@@ -37,8 +39,9 @@ def beat(replica: Replica, lease: float, *, declare: bool) -> bool:
 
 def _insert(replica: Replica) -> None:
     replica.started_at = replica.started_at or replica.beat_at
-    # A replica that was taken for dead returns under its old id, since a higher id would make its
-    # schedules count as the newest code. But after a failover, another replica may have that id.
+    # A replica that was wrongly deleted as dead reuses its old id. The replica with the highest id
+    # is assumed to have the newest code, so a new id could let old schedule definitions win. It
+    # takes a new id only if another replica has the old one, as can happen after a failover.
     if replica.pk and db.rows(Replica).filter(pk=replica.pk).exists():
         replica.pk = None
     replica.save(using=db.alias(), force_insert=True)
@@ -56,7 +59,10 @@ def expiries() -> dict[str, datetime]:
 
 @db.retried
 def rewind() -> None:
-    """Reset heartbeats dated in the future, or a dead replica would seem alive for too long."""
+    """Reset heartbeats that are dated in the future because the database's clock was set back.
+
+    Otherwise a dead replica would seem alive until the clock had caught up.
+    """
     now = db.now()
     ahead = db.rows(Replica).filter(beat_at__gt=now + clock_steps.SMALLEST)
     for name, beat_at, expires_at in ahead.values_list("name", "beat_at", "expires_at"):
@@ -67,13 +73,17 @@ def rewind() -> None:
 
 @db.retried
 def delete_expired(now: datetime) -> None:
-    # One DELETE tests the expiry itself, so a replica whose heartbeat has just arrived stays.
+    # The expiry is tested in the DELETE itself, and not in an earlier query, so that a replica
+    # whose heartbeat has just arrived is not deleted.
     db.rows(Replica).filter(expires_at__lte=now).delete()
 
 
 @db.retried
 def reap() -> bool:
-    """Requeue dead replicas' jobs and mark their runs lost. True if some are left for next time."""
+    """Requeue the jobs of dead replicas, and mark their schedule runs as lost.
+
+    Returns True if some jobs or runs remain, so that another call is needed.
+    """
     running = db.rows(Job).filter(state="running")
     owners = _orphaned(running).union(_orphaned(runs.active()))
     if not (dead := list(owners)):

@@ -10,7 +10,10 @@ from . import db, wakeups
 
 
 def admission(limit_keys: Iterable[str | None], at: datetime) -> None:
-    """Have housekeeping let through, at `at`, the waiting jobs that these limit keys allow."""
+    """Ask housekeeping to check these limit keys at the time `at`.
+
+    It will then make their waiting jobs claimable, as far as the limits allow.
+    """
     if keys := {key for key in limit_keys if key}:
         db.rows(AdmissionRequest).bulk_create(
             AdmissionRequest(limit_key=key, limit_name=limits.name_of(key), at=at) for key in keys
@@ -19,12 +22,15 @@ def admission(limit_keys: Iterable[str | None], at: datetime) -> None:
 
 
 def deadlock_check(ids: Iterable[UUID], now: datetime) -> None:
-    """Have housekeeping check whether these jobs wait, through other jobs, for themselves."""
+    """Have housekeeping check whether any of these jobs is in a cycle of waiting jobs."""
     checks = [InboxItem(job_id=id, state="check", notice_at=now) for id in ids]
     db.rows(InboxItem).bulk_create(checks)
 
 
 def deadlock_check_of_parents(ids: Sequence[UUID], now: datetime) -> None:
-    """Have these jobs' parents checked for deadlock, as an ordered limit may now block the jobs."""
+    """Have housekeeping check the parents of these jobs for deadlock.
+
+    Call it when the jobs may have come under an ordered limit, which could block them for ever.
+    """
     links = db.rows(InboxItem).filter(child_id__in=ids, state="awaited")
     deadlock_check(set(links.values_list("job_id", flat=True)), now)

@@ -11,9 +11,9 @@ from .. import compat
 from . import vendors
 from .connections import guarded
 
-#: A connection that has been idle this long is tested before a handler gets it.
+#: Before a handler gets a connection, it is tested if its last test was over this many seconds ago.
 TRUSTED_SECONDS = 1.0
-#: A connection that answered within this many seconds is spared the check of its socket.
+#: If a connection answered this recently (in seconds), we do not check whether it has been closed.
 _JUST_NOW = 0.002
 #: Matches SQL that changes session state, after which a connection cannot be reused. It leaves out
 #: the forms of SET that end with the transaction, and those that we send and undo ourselves.
@@ -47,7 +47,10 @@ class Session:
     """Watches one connection's statements, to see whether a handler changed session state."""
 
     def __init__(self, connection: Any, *, is_ours: bool) -> None:
-        """`is_ours` says that this database has our tables. Any other may be of any vendor."""
+        """`is_ours` is True for the database that has django-zmsched's tables.
+
+        The project's other databases may be of a kind that we do not support.
+        """
         self.connection, self._is_ours = connection, is_ours
         self._vendor = vendors.if_supported(connection)
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
@@ -109,7 +112,10 @@ class Session:
             return bool(self.connection.is_usable())
 
     def restore(self, *, suspect: bool) -> bool:
-        """Clean up after a handler. Returns True if it left a transaction open, now rolled back."""
+        """Clean up after a handler, rolling back any transaction that it left open.
+
+        Returns True if there was such a transaction.
+        """
         connection, vendor = self.connection, self._vendor
         if self._first_tenant is not None and connection.tenant is not self._first_tenant:
             connection.set_tenant(self._first_tenant)
@@ -126,7 +132,8 @@ class Session:
             left_open
             or closed
             or self._changed
-            # Discard it after any error: after a failover it may still reach the old server.
+            # Discard the connection after any error, since after a failover it may still be
+            # connected to the old server.
             or suspect
             or compat.had_errors(connection)
             or not compat.has_usual_autocommit(connection)

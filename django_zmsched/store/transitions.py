@@ -16,7 +16,11 @@ class Done:
 
 @dataclass(frozen=True)
 class Marked:
-    """`mark_done()` or `atomic=True` has made the job done. Its result may be yet to store."""
+    """The job was already marked done in its handler's transaction.
+
+    That was the work of `mark_done()` or `atomic=True`. If `is_complete` is False, a final write is
+    still needed, for example to store the value that the handler returned.
+    """
 
     is_complete: bool
 
@@ -82,7 +86,10 @@ class HandedBack:
 
 @dataclass(frozen=True)
 class Deferred:
-    """The job needs a process to itself after crashes, and this replica is too busy for that."""
+    """The job is requeued for later, because it must run alone and this replica is too busy.
+
+    A job must run alone after crashes, so that another crash can be blamed on it.
+    """
 
     delay: timedelta
 
@@ -137,7 +144,8 @@ class Transition:
     detail_json: str | None = None
     #: How long the handler took, if it has ended.
     seconds: float | None = None
-    #: The error that spends an attempt. `timed_out` says whether that error is the job's timeout.
+    #: The error, if the run failed and so uses up one of the job's attempts. `timed_out` says
+    #: whether that error is the job's timeout.
     failure: Failure | None = None
     timed_out: bool = False
     #: Whether the handler's process was killed, because it did not stop when told to.

@@ -18,7 +18,8 @@ class Turnstile:
         with self._lock:
             self._owed = max(0.0, self._owed - (time.monotonic() - self._left_at))
             if self._owed > 0.02:
-                # A waiting SQLite connection retries at least every 100 ms, so 110 ms is enough.
+                # A connection that waits for SQLite's lock retries at least every 100 ms, so a
+                # pause of 110 ms is long enough for it to get the lock.
                 time.sleep(min(self._owed, 0.11))
                 self._owed = 0
             self._entered_at = time.monotonic()

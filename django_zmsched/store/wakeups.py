@@ -13,8 +13,8 @@ from .. import compat, conf
 from . import db
 
 CHANNEL = "django_zmsched"
-#: A process sends at most one NOTIFY of a kind in this many seconds. To make up for those that are
-#: dropped, a worker checks for jobs a second time after each one that it receives.
+#: A process sends at most one NOTIFY for each value of `only_ready` in this many seconds, and drops
+#: the rest. To make up for that, a worker checks for jobs twice after each NOTIFY it receives.
 QUIET = 0.005
 
 #: Callbacks that wake this process's own workers without a NOTIFY. Each is passed `only_ready`.
@@ -24,9 +24,11 @@ _RANDOM = secrets.token_hex(8)
 
 
 def announce(*, only_ready: bool = False) -> None:
-    """Wake the workers after the commit, since a NOTIFY before it would serialize commits.
+    """Wake the workers once the current transaction has committed.
 
-    Pass `only_ready` if there are jobs to claim, but nothing new for housekeeping.
+    The NOTIFY is not sent inside the transaction, since PostgreSQL commits transactions that
+    contain one only one at a time. Pass `only_ready` if there are jobs to claim, but nothing new
+    for housekeeping.
     """
     connection, send = db.connection(), _SEND[only_ready]
     if compat.in_atomic_block(connection):
@@ -37,7 +39,10 @@ def announce(*, only_ready: bool = False) -> None:
 
 
 def read(payloads: Iterable[str]) -> set[bool]:
-    """Return the `only_ready` flags in these NOTIFY payloads, ignoring this process's own."""
+    """Return the `only_ready` values that other processes passed to `announce`.
+
+    They are read from these NOTIFY payloads. Payloads that this process sent are ignored.
+    """
     return {each.startswith("ready ") for each in payloads if not each.endswith(_sender())}
 
 

@@ -83,7 +83,10 @@ def zm_link(
 
 @register.simple_tag
 def zm_once() -> str:
-    """Add a random hidden field, so that a double submit can be told from two identical forms."""
+    """Return a hidden form field with a random value, which detects a form submitted twice.
+
+    Two copies of a form get different values, even if they are filled in alike.
+    """
     return format_html('<input type="hidden" name="once" value="{}">', secrets.token_hex(16))
 
 
@@ -99,7 +102,10 @@ class _Frame(template.Node):
 
 @register.tag
 def zm_frame(parser: template.base.Parser, token: template.base.Token) -> template.Node:
-    """Wrap our part of an admin page, so that it has one language and one writing direction."""
+    """Wrap our part of an admin page, so that all of it is shown in the same language.
+
+    If we have no translation for the user's language, it is marked as English and left-to-right.
+    """
     nodelist = parser.parse(("endzm_frame",))
     parser.delete_first_token()
     return _Frame(nodelist)

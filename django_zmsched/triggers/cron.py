@@ -81,7 +81,11 @@ class Calendar:
         return count, [datetime.fromtimestamp(each, UTC) for each in newest]
 
     def _after(self, instant: datetime) -> Iterator[tuple[int, Sequence[int], int]]:
-        """Yield each day's (base Unix time, firing offsets, index of the first after `instant`)."""
+        """Yield the firing times that come after `instant`, one day at a time.
+
+        Each item has a base Unix time, the day's firing times as offsets from it in seconds, and
+        the index of the first offset that is after `instant`.
+        """
         after = _unix(instant)
         # Start some days early, since a clock change can push a firing time into the next day.
         day = instant.astimezone(self.zone).date() - 3 * DAY
@@ -114,7 +118,10 @@ def zone(name: object) -> tzinfo:
 
 
 def _zone_hint(typed: str) -> str:
-    """Suggest a zone for an error. Abbreviations and offsets get advice, not a near spelling."""
+    """Return the hint for the error message about an unknown time zone.
+
+    An abbreviation or a UTC offset gets specific advice, and not a zone with a similar spelling.
+    """
     spelled = typed.strip().upper()
     if offset := re.fullmatch(r"(?:UTC|GMT)? ?([+-])(\d\d?)(?::?(\d\d))?", spelled):
         fixed = f"Etc/GMT{'-' if offset[1] == '+' else '+'}{int(offset[2])}"
@@ -178,7 +185,8 @@ def _instants_around_transition(parsed: Expression, zone: tzinfo, day: date) -> 
     minutes: set[int] = set()
     for hour in parsed.hours:
         for minute in parsed.minutes:
-            # fold=0 is the earlier of a repeated time, and moves a skipped time past the DST gap.
+            # When the clocks go back and a time occurs twice, fold=0 gives the earlier one. When
+            # they go forward and skip a time, fold=0 gives a time after the gap.
             first, second = (
                 _unix(datetime.combine(day, time(hour, minute, fold=fold), zone)) for fold in (0, 1)
             )

@@ -121,7 +121,10 @@ class Expression:
                         )
 
     def plain_fields(self) -> list[str]:
-        """Return the six fields for other programs: names as numbers, uneven steps as lists."""
+        """Return the six fields in a form that other cron programs can read.
+
+        Names become numbers, and a step that does not divide its range evenly becomes a list.
+        """
         plain = []
         for field, text in zip(FIELDS, self.fields, strict=True):
             if field is WEEKDAY and (nth := _nth_weekday(text)):

@@ -81,9 +81,12 @@ class Timing:
         return self._plan_cron(self.trigger, next_at, now)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
-        """Move `next_at` past all due times, and return those that still have to run as `owed`."""
+        """Return a plan that moves `next_at` past all due times, but fires none of them now.
+
+        The times that still have to run are listed in the plan's `owed`.
+        """
         plan = self.plan(next_at, now, busy)
-        # Due times are waiting for the current run to end, so plan as if it had ended.
+        # If due times remain, they are waiting for the current run to end. Plan again as if it had.
         if plan.fire is None and plan.next_at + self.offset <= now:
             plan = self.plan(plan.next_at, now, None)
         if plan.fire is None:
@@ -97,7 +100,10 @@ class Timing:
     def plan_owed(
         self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
     ) -> Plan:
-        """Fire or skip, per `catch_up`, the times left `owed` by a pause or a redefinition."""
+        """Fire or skip the `owed` times, as the schedule's `catch_up` option says.
+
+        These are the times that came due before a pause or a redefinition, and have not run yet.
+        """
         if busy and busy.until is None:
             return Plan(next_at)
         kept = owed[-(MAX_CATCH_UP if self.catch_up == "all" else 1) :]

@@ -1,4 +1,4 @@
-"""For jobs relayed through a Celery broker: counts messages, and claims the job one names."""
+"""Counts the messages of jobs relayed through a Celery broker, and claims a message's job."""
 
 from collections.abc import Collection
 
@@ -25,9 +25,13 @@ def outstanding(queue: str) -> int:
 
 
 def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim | None:
-    """Claim a relayed job for the worker that got its message. None if the message is stale."""
-    # A message may arrive while its job is still `running` on the sender; then its token must
-    # match. For a `published` job any message will do, so that slow workers still make progress.
+    """Claim a job for the Celery worker that got its message.
+
+    Returns None if the message is stale, or if this worker's code does not define the job.
+    """
+    # A message may arrive before its sender has changed the job from `running` to `published`. Its
+    # token must then match the job's. Once the job is `published`, even an older message for it is
+    # accepted, so that workers which are slow to reach their messages still make progress.
     waiting = Q(state="published") | Q(state="running", token=token, started_at=None)
     candidate = db.rows(Job).filter(waiting, pk=id)
     claim: Claim | None = None

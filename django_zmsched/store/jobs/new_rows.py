@@ -63,5 +63,8 @@ def as_job(row: Row) -> Job:
 
 
 def store(rows: list[Row]) -> set[str]:
-    """Insert jobs, and return the new ids. All rows must have a `key_scope`, or none."""
+    """Insert jobs, and return the ids of those that were inserted.
+
+    Either every row must have a `key_scope`, or no row may have one.
+    """
     return engines.current().insert(rows) if rows else set()

@@ -17,7 +17,8 @@ from .. import db, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 
-#: Matches jobs that are in `ctx.sleep`, even among other waits. An event named "sleep" is no match.
+#: Matches jobs that are in `ctx.sleep`, alone or together with other waits. It does not match a job
+#: that only waits for an event named "sleep".
 _SLEEPS = Q(waits_for__startswith="sleep:") | Q(
     Q(waits_json__startswith='[["sleep", ') | Q(waits_json__contains='], ["sleep", '),
     waits_for__startswith="any:",
@@ -39,9 +40,10 @@ def find(names: Iterable[str], dedupe_key: str) -> Job | None:
 
 
 def move(which: Q, due_at: datetime, expiring: set[Job] | None = None) -> int:
-    """Give the matching jobs a new due time, and return how many moved.
+    """Give the matching jobs a new due time, and return the number of jobs moved.
 
-    If a job would expire before then, it raises, or adds the job to `expiring` if that is given.
+    If a job would expire before that time, this raises `InvalidOption`. But if `expiring` is given,
+    such a job is added to that set instead, and is not moved.
     """
 
     def change(job: Job, now: datetime) -> None:
@@ -103,7 +105,10 @@ def send(which: Q, name: str, value: object, dedupe_key: str | None) -> set[str]
 
 
 def in_batches(action: Callable[[Q], int], which: Q) -> Iterator[int]:
-    """Act on all matching jobs, in one transaction for each slice. Yields how many each changed."""
+    """Call `action` on all the matching jobs, a batch at a time, each in its own transaction.
+
+    Yields the number of jobs changed in each batch.
+    """
     matching = db.rows(Job).filter(which).order_by("pk").values_list("pk", flat=True)
     # Stop at the newest job that matches now, or a busy queue would keep this going for ever.
     if newest := matching.last():

@@ -8,14 +8,17 @@ from .. import db, engines, faults, lines, wakeups
 from ..lines import Line
 from . import damage
 
-#: A pass takes the earliest `BY_TIME` due jobs. If more are due, the queues share `BY_QUEUE` more.
+#: `promote` first takes the earliest due jobs, up to `BY_TIME` of them. If more are due, it takes
+#: about `BY_QUEUE` further jobs, divided evenly among the queues.
 BY_TIME, BY_QUEUE = 500, 2000
 _LEAST_SHARE, _MOST_LINES = 100, 2000
 
 
 def promote(now: datetime) -> int:
-    """Make due jobs claimable and return how many."""
-    # The extra passes keep a flood of due jobs from delaying other queues or higher priorities.
+    """Make due jobs claimable, and return the number of jobs that became so."""
+    # First take the earliest due jobs. If there may be more, also take some from each queue,
+    # highest priority first, so that a flood of due jobs cannot delay other queues or higher
+    # priorities.
     promoted = _promote(now, BY_TIME)
     if promoted == BY_TIME:
         due = _priorities_due(now)

@@ -14,7 +14,10 @@ from . import changes, claims, endings, sweeps
 
 
 def complete(done: Sequence[Transition]) -> list[Transition]:
-    """Make jobs done without loading their rows. Returns those that the engine could not write."""
+    """Mark jobs as done without loading their rows, and return the transitions not written.
+
+    A job is skipped if, for example, its row is locked or this worker no longer owns it.
+    """
     left, engine = [], engines.current()
     for some in db.slices(done, engine.most_completed):
         for chunk in _by_size(some):
@@ -42,17 +45,18 @@ def _ended(done: Sequence[Transition], missed: Sequence[Transition]) -> Iterator
 
 
 def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
-    """Make the job done inside its handler's transaction. False if this worker has lost the job.
+    """Mark the job as done inside its handler's transaction.
 
-    Pass `again` if this run has marked the job done before, and that was not rolled back.
+    Returns False if this worker has lost the job. Pass `again` if this run has marked the job done
+    before, and that was not rolled back.
     """
     claim = done.claim
     if claim.awaited_at:
         wakeups.announce()
     if claim.limit_key:
         requests.admission([claim.limit_key], db.now())
-    # The row stays locked until the commit. So a cancel, a move or a takeover either comes first,
-    # and this update matches nothing, or comes after the handler's effect.
+    # The row stays locked until the commit. If the job was cancelled, moved or taken over before
+    # this, the update matches nothing. Any such change after it must wait for the handler's commit.
     marked = engines.current().mark_done(done, lease, again=again)
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
@@ -66,9 +70,10 @@ def pending() -> QuerySet[Job]:
 
 
 def give_up_pending(now: datetime, replica: str, held: Callable[[], Collection[ClaimKey]]) -> int:
-    """Stop waiting for the results of jobs that called `mark_done()` and can no longer return.
+    """Stop waiting for the results of jobs that called `mark_done()` but will never return.
 
-    Either their replica has died, or it is this one and no longer has them among `held()`.
+    That is so if the job's replica has died. It is also so if the job belongs to this replica, but
+    is not among the claims that `held()` says it is still working on.
     """
     overdue = pending().filter(awaited_at__lte=now)
     ours = overdue.filter(replica=replica).only("token", "claim_id")

@@ -31,7 +31,10 @@ def _earliest(column: str, source: str) -> str:
 
 
 def agenda() -> Agenda:
-    """Return when each housekeeping task is next due, in one query so that idling stays cheap."""
+    """Return when each housekeeping task is next due.
+
+    An idle replica keeps calling this, so it makes only one query.
+    """
     instants = (
         _earliest("next_attempt_at", f"{JOB} WHERE state = 'pending' AND stage = 'later'"),
         _earliest("expires_at", f"{JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
@@ -51,7 +54,10 @@ def agenda() -> Agenda:
 
 
 def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime], object]) -> int:
-    """Change a batch of the matching jobs that nobody has locked. Returns how many."""
+    """Call `change` on a batch of the candidates, skipping locked ones, and save them.
+
+    Returns the number of jobs changed.
+    """
 
     @db.transactional
     def change_all(jobs: QuerySet[Job]) -> int:
@@ -61,12 +67,16 @@ def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime]
         changes.save(locked, now)
         return len(locked)
 
-    # Look before locking: on SQLite a transaction that finds nothing still stops every writer.
+    # Check for candidates before opening a transaction. On SQLite, a transaction blocks every other
+    # writer even if it finds nothing to change.
     return damage.contain(candidates, step, change_all) if candidates.exists() else 0
 
 
 def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime], object]) -> int:
-    """End expired jobs, but only of `names`: for others this replica cannot know `on_failure`."""
+    """End the expired jobs that have one of these `names`, and return the number ended.
+
+    Other jobs are left alone: this replica lacks their code, so it cannot know their `on_failure`.
+    """
     late = changes.jobs().filter(state="pending", expires_at__lte=now, name__in=names)
     return sweep(late, "marked as expired", end)
 

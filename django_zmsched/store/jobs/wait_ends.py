@@ -18,7 +18,8 @@ def _present(job: Job) -> list[tuple[Awaited, Step]]:
     if calls and all((call.name, call.use) in steps for call in calls):
         return [(call, steps[call.name, call.use or 0]) for call in calls]
     name = (job.waits_for or "").partition(":")[2]
-    # Prefer the step named in `waits_for`: another may be left from code that a deploy removed.
+    # Prefer the step that `waits_for` names. Any other unfinished step may have been begun by code
+    # that a deploy has since removed.
     step = unfinished.filter(name=name).first() or newest_first.first()
     if step is None or step.finished_at or step.kind in ("begun", "any"):
         return []
@@ -26,7 +27,10 @@ def _present(job: Job) -> list[tuple[Awaited, Step]]:
 
 
 def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sleeps: bool) -> None:
-    """Apply a `change` of the job's time, and move its nearest sleep or timeout to that time."""
+    """Call `change` to reschedule the job, and make its sleep or timeout end at the new time.
+
+    If it has several, this moves the one that ends first, and any that would end before that time.
+    """
     present = _present(job) if job.checkpoints else []
     change(job)
     if not present:

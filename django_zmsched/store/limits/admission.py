@@ -1,8 +1,9 @@
 """Makes jobs that a limit holds back claimable, as far as the limit allows.
 
-Jobs that share a limit key, such as one tenant's, are let through under the lock of its `LimitKey`
-row. The places in use are counted from the jobs themselves, so no counter can drift. On PostgreSQL
-a finished job may also pass its place straight on; see `engines.postgres.results`.
+Jobs that share a limit key, such as one tenant's, are let through while that key's `LimitKey` row
+is locked. How much of the limit is in use is counted from the jobs' own rows, so there is no
+counter that could drift. On PostgreSQL, the statement that completes a job may also let the next
+one through; see `engines.postgres.results`.
 """
 
 import hashlib
@@ -50,9 +51,11 @@ def describe(limit: LimitSpec) -> str:
 def admit(
     now: datetime, limit_of: Limits, resting: Collection[str] = (), atomic: Collection[str] = ()
 ) -> dict[str, int]:
-    """Let jobs through for limit keys that have an `AdmissionRequest`, skipping `resting` limits.
+    """Make waiting jobs claimable, as far as their limits allow.
 
-    `atomic` has the names of the atomic jobs. Returns how many keys were checked, by limit.
+    It checks the limit keys that have a due `AdmissionRequest`, except under the limits named in
+    `resting`. `atomic` has the names of the atomic jobs. Returns the number of keys checked for
+    each limit's name.
     """
     known = by_name(limit_of)
     return {
@@ -64,7 +67,9 @@ def admit(
 def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
     asked = list(due.order_by("at")[:KEYS])
-    if len(asked) == KEYS:  # There may be more. Read by limit, so that a busy one starves no other.
+    if len(asked) == KEYS:
+        # There may be more requests. Read each limit's requests separately, so that a limit with
+        # very many cannot crowd out the others.
         asked = [
             request
             for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
@@ -103,7 +108,11 @@ def _admit_or_repair(
 def _repair(
     key: str, limit: LimitSpec, atomic: Collection[str], error: Exception, now: datetime
 ) -> None:
-    """After an error under a limit key, mark a damaged job dead, or else reset the `LimitKey`."""
+    """Recover from an error in letting one limit key's jobs through.
+
+    If a job's row is damaged, mark that job dead. If none is and the error recurs, reset the key's
+    `LimitKey` row.
+    """
     held = db.rows(Job).filter(limit_key=key, state="pending", stage="held")
 
     def rehearse(ids: Sequence[UUID]) -> None:
@@ -123,7 +132,9 @@ def _repair(
         # The lost start times may have used up the rate, so assume that they did.
         starts = [now.timestamp()] * limit.rate.starts if limit.rate else []
         db.rows(LimitKey).filter(pk=key).update(admitted=[], starts=starts, idle_at=now + _IDLE)
-    if "dead" not in ends:  # No bad job was removed, so it may fail again. Retry in a second.
+    if "dead" not in ends:
+        # No damaged job was marked dead, so the error may recur. Wait a second before checking this
+        # key again.
         _consume_requests([key])
         _look_again({key: 1}, now)
 
@@ -134,7 +145,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
         return 0
-    # Delete the requests first: a change that our reads miss then leaves a request for next time.
+    # Delete the requests before reading the jobs. If a job changes too late for us to see it, the
+    # request made with that change then survives, and the key is checked again.
     _consume_requests(rows)
     active, now = _active(rows, atomic), db.now()
     most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
@@ -150,8 +162,8 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
     if any(admitted.values()):
         wakeups.announce(only_ready=True)
 
-    # A job that ends asks for a new check itself. So schedule one only where jobs were left behind
-    # in this pass, or where a rate will allow more as time passes.
+    # A job that ends requests a new check of its limit key. So request one here only if this pass
+    # may have left out jobs that the limit allows, or if a rate will allow more as time passes.
     again = {}
     for key in rows:
         count, window = len(admitted.get(key, ())), windows.get(key)
@@ -165,14 +177,16 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
 
 
 def _consume_requests(keys: Collection[str]) -> None:
-    # They are deleted by id, since on MySQL a range would wait for a caller's uncommitted insert.
+    # Delete by id. On MySQL, a DELETE by `limit_key` would wait for any transaction that has
+    # inserted a request for that key and not yet committed.
     ids = list(db.rows(AdmissionRequest).filter(limit_key__in=keys).values_list("pk", flat=True))
     for some in db.slices(ids):
         db.rows(AdmissionRequest).filter(pk__in=some).delete()
 
 
 def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rates.Active]:
-    # On SQLite we hold the only write lock, so no claimed atomic job can be running now.
+    # On SQLite an atomic job needs the only write lock to run, and we are holding it. So any atomic
+    # job that has been claimed is treated as not yet started.
     unstarted = atomic if db.vendor().has_one_writer else ()
     active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
     # One UNION reads one snapshot, so a job that is being claimed is counted once. An OR would do
@@ -202,7 +216,8 @@ def _remember(
         if limit.rate or row.policy != policy or row.admitted or row.idle_at < now + _IDLE / 2
     ]
     if limit.ordered and (keys := [row.key for row in changed if row.policy != policy]):
-        # The limit has just become ordered, so check whether workflows now block their children.
+        # The limit may have just become ordered. A waiting workflow could then block its own
+        # children under the same key, so check for deadlocks.
         waiting = db.rows(Job).filter(limit_key__in=keys, state="pending", waits_for__isnull=False)
         requests.deadlock_check(waiting.values_list("pk", flat=True), now)
     for row in changed:

@@ -1,6 +1,7 @@
-"""Keeps the recent starts under a rate limit, and works out how many more jobs may start.
+"""Keeps the recent start times under a rate limit, and works out how many more jobs may start.
 
-A job counts against the rate from when it is let through until one period after its start.
+A job counts against the rate from the moment that the limit makes it claimable. It stops counting
+one period of the rate (a minute, for "10 a minute") after it has started.
 """
 
 import math
@@ -19,9 +20,10 @@ _ROUNDING = 1e-5
 
 
 class Window:
-    """Works out `room`: how many more jobs the rate allows at `now`. It updates `row` in memory.
+    """Works out `room`, the number of further jobs that the rate allows at `now`.
 
-    Rewriting a long `row.starts` is costly, so new start times collect in `row.admitted` first.
+    It also updates `row`, but does not save it. Rewriting a long `row.starts` is costly, so new
+    start times are collected in `row.admitted`, and moved to `row.starts` only now and then.
     """
 
     def __init__(self, row: LimitKey, rate: Rate, active: Active, now: float) -> None:
@@ -52,7 +54,10 @@ class Window:
 
 
 def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[str]:
-    """Uncount the starts of jobs that never began. Returns the ids of those that may yet start."""
+    """Remove from `row` the start times recorded for jobs that did not in fact start.
+
+    Returns the ids of those jobs that the rate still allows to start.
+    """
     undecided = [each for each in row.admitted if isinstance(each, str)]
     starts = [*row.starts, *(each for each in row.admitted if not isinstance(each, str))]
     starts = sorted(start for start in starts if start + rate.seconds > now)
@@ -63,7 +68,8 @@ def take_back(row: LimitKey, rate: Rate, unstarted: Active, now: float) -> set[s
         if place < len(starts) and starts[place] <= counted + _ROUNDING:
             del starts[place]
             kept.append(id)
-        # No start is on record for it, so it keeps its place only if the rate has one to spare.
+        # The rate has no start on record for this job, so the job may start only if there is room
+        # for one more.
         elif len(starts) + len(undecided) + len(kept) < rate.starts:
             kept.append(id)
     row.starts, row.admitted = starts, undecided + kept

@@ -12,9 +12,10 @@ from . import admission
 
 
 def review(limit_of: admission.Limits) -> int:
-    """Release the jobs of changed limits, and return how many. A claim gives each its new limit.
+    """Take waiting jobs out from under limits that a deploy has changed or removed.
 
-    It makes a few queries for each limit, however many keys that has.
+    Returns the number of jobs released. Each gets its new limit, if any, when it is next claimed.
+    It makes only a few queries for each limit, however many keys the limit has.
     """
     now, known = db.now(), admission.by_name(limit_of)
     shapes = {name: admission.shape(limit, limit_of) for name, limit in known.items()}
@@ -41,13 +42,18 @@ def review(limit_of: admission.Limits) -> int:
                 keys.update(shape=shapes[name])
     for name in gone:
         released += _release(_under(name, "limit_key") & Q(name__in=limit_of))
-    if gone:  # Requests for unknown limits stay for an hour, in case newer code knows them.
+    if gone:
+        # Keep requests for a limit that this code does not define for at least an hour, since a
+        # replica with newer code may define it.
         unknown.filter(~_has_jobs("limit_key"), at__lte=now - timedelta(hours=1)).delete()
     return released
 
 
 def _under(name: str, column: str) -> Q:
-    """Match the keys `name` and `name:...`. SQLite's LIKE would ignore case and skip the index."""
+    """Match the limit keys that are `name` or begin with `name:`.
+
+    It compares with a range, since SQLite's LIKE would ignore case and would not use the index.
+    """
     return Q(**{column: name}) | Q(**{f"{column}__gte": f"{name}:", f"{column}__lt": f"{name};"})
 
 

@@ -1,6 +1,7 @@
 """Lets a claimed job start late, without losing its place under a rate limit or exceeding it.
 
-A rate assumes that a job starts `START_WITHIN` after `started_at`, and not yet if that is NULL.
+A rate limit counts a claimed job as having started `START_WITHIN` seconds after its `started_at`.
+While `started_at` is NULL, it counts the job as not yet started.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,10 @@ from . import rates
 
 @db.transactional
 def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
-    """Record that these jobs, which share a limit key, have not started and keep their places."""
+    """Tell the rate limit that these claimed jobs, which share a limit key, have not started yet.
+
+    The rate then stops counting them as past starts, and reserves a start for each where it can.
+    """
     jobs = [job for job in _lock(unstarted) if job.started_at]
     if jobs and (kept := _keep_room(jobs, rate)):
         db.rows(Job).filter(pk__in=[job.id for job in kept]).update(started_at=None)
@@ -26,8 +30,8 @@ def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
 def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
     """Record that the job starts now, and return that time.
 
-    None if it must not start: this worker has lost it, its row is locked, it has expired, or its
-    place under the rate limit has gone to another job.
+    Returns None if the job must not start: this worker has lost it, its row is locked, it has
+    expired, or the start that the rate limit reserved for it has gone to another job.
     """
     jobs = _lock([claim])
     if not jobs or (rate and not _keep_room(jobs, rate)):
@@ -41,9 +45,14 @@ def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
 
 @db.retried
 def hold_line(claim: Claim) -> None:
-    """Keep a workflow first under its ordered limit, even if a job with an earlier date arrives."""
+    """Record that this workflow has begun, so that it stays first under its ordered limit.
+
+    An ordered limit runs jobs one at a time, by due time. Without this record, a job with an
+    earlier due time could be enqueued and start while the workflow is suspended.
+    """
     key = db.rows(LimitKey).filter(pk=claim.limit_key).exclude(holder_id=claim.id)
-    # Check the job in a separate query, since on MySQL a joined UPDATE would lock its row too.
+    # Check that we still own the job in a query of its own. On MySQL, an UPDATE that joined the job
+    # table would lock the job's row too.
     if key.exists() and claims.matching(claim.key).exists():
         key.update(holder_id=claim.id)
 
@@ -57,7 +66,8 @@ def _lock(held: Sequence[Claim]) -> list[Job]:
 
 def _keep_room(jobs: list[Job], rate: Rate) -> list[Job]:
     """Have the rate count these jobs as not yet started, and return those that may still start."""
-    # This wait is short: whoever locks a `LimitKey` row to let jobs through waits for no job.
+    # Waiting for this lock while we hold the jobs' locks is safe and brief, since `admission` never
+    # waits for a job's lock while it holds this one.
     row = db.rows(LimitKey).filter(pk=jobs[0].limit_key).select_for_update().first()
     if row is None:
         return jobs

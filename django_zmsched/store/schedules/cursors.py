@@ -23,7 +23,10 @@ class Due(NamedTuple):
 
 
 def next_look(ignored: Collection[str], after: datetime | None) -> tuple[datetime, datetime | None]:
-    """Return the database's time, and the earliest `fire_at` of schedules not in `ignored`."""
+    """Return the database's time, and the earliest `fire_at` of any schedule.
+
+    It leaves out schedules whose fingerprint is in `ignored`, and times up to `after`, if given.
+    """
     where, params = "fire_at IS NOT NULL", []
     if after:
         where, params = "fire_at > %s", [db.stored_instant(after)]
@@ -94,7 +97,11 @@ def last_busy(row: Schedule) -> Busy | None:
 
 
 def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
-    """Set `fire_at` to when the schedule next has work. `next_at` overrides `row.next_at`."""
+    """Set `fire_at` to the earliest time at which the schedule has something to run.
+
+    That is its next instant, an instant left over from before a pause or a redefinition, or a run
+    requested by hand. If `next_at` is given, it is used in place of `row.next_at`.
+    """
     owed = [] if row.paused else row.owed_instants
     asked = [row.run_requested_at or db.now()] if row.run_requested else []
     row.fire_at = min([(next_at or row.next_at) + timing.offset, *owed, *asked])

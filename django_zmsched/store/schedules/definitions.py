@@ -35,7 +35,11 @@ class _Deploy:
         self._renamed = [row for row in self.rows.values() if row.aliases]
 
     def holds(self, spec: ScheduleSpec) -> bool:
-        """Whether the newest replica to declare each of the spec's names has this definition."""
+        """Whether this definition of the schedule is the one that belongs in the table.
+
+        It is if, for its name and for each alias, the newest live replica that declares that name
+        has the same definition.
+        """
         return all(self._holding.get(name) == spec.fingerprint for name in spec.names)
 
     def written(self, spec: ScheduleSpec) -> bool:
@@ -57,12 +61,18 @@ class _Deploy:
         return own or {name for name in renamed if not self._apart(name, spec.name)}
 
     def _apart(self, name: str, alias: str) -> bool:
-        """Whether a live replica declares `name` without `alias`, which frees the alias."""
+        """Whether a live replica declares the schedule `name` without `alias` as a former name.
+
+        If so, `alias` is free to be the name of a separate schedule.
+        """
         return any(name in each and each.get(alias) != each[name] for each in self._declared)
 
 
 def sync(specs: Sequence[ScheduleSpec], since: datetime | None) -> dict[str, datetime]:
-    """Store each spec that the newest replicas also declare. Returns the next instants by name."""
+    """Write each schedule to the table, unless a newer replica defines it differently.
+
+    Returns `next_at` by name, for those of `specs` whose definition is now the stored one.
+    """
     deploy = _Deploy()
     changed = [spec for spec in specs if deploy.holds(spec) and deploy.outdated(spec)]
     for some in db.slices(changed, 200):
@@ -100,7 +110,10 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
 
 
 def create(spec: ScheduleSpec) -> None:
-    """Create the row of a schedule in the code, if it has none, before any replica has started."""
+    """Create the row for a schedule that is declared in the code, unless it has one.
+
+    This is for callers that need the row before any replica has started and written it.
+    """
     row = _new(spec.name, spec.definition, spec.fingerprint, db.now())
     db.rows(Schedule).bulk_create([row], ignore_conflicts=True)
 
@@ -160,7 +173,8 @@ def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: date
     if (row.run_requested or (row.owed and not row.paused)) and row.fire_at:
         row.fire_at = min(now, was or now)
     elif row.fire_at and was:
-        # A new name or jitter shifts the firing time, which must not make an instant overdue.
+        # The jitter delay depends on the schedule's name and `jitter`, so changing either can move
+        # `fire_at` earlier. Do not let that move it into the past, or further into it.
         row.fire_at = max(row.fire_at, min(was, now))
     row.save(using=db.alias())
 
@@ -178,9 +192,10 @@ def _stored(job_names: Collection[str], key: str) -> Q:
 def store(
     job_names: Sequence[str], key: str, definition: Definition, first: datetime | None = None
 ) -> Schedule:
-    """Create or update a stored schedule. The job's present name is the first of `job_names`.
+    """Create or update a schedule that is defined at run time, and not in the code.
 
-    `first` sets the first instant of a new schedule, for one that is taken over from elsewhere.
+    `job_names` has the job's current name, followed by its former names. `first` sets the first
+    instant of a new schedule, for one that is imported from another scheduler.
     """
     name, now = stored_name(job_names[0], key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()

@@ -1,8 +1,8 @@
-"""Keeps schedules firing after the database's clock jumped ahead and has been set back.
+"""Keeps schedules firing after the database's clock has jumped ahead and then been set back.
 
-Their `next_at` is then in the future, and cannot go back, since some instants before it have run.
-But the instants that the jump skipped have `Run` rows that say `missed`. The scheduler fires those
-instants from these rows as they come.
+A schedule's `next_at` is then far in the future. It cannot be moved back, since some instants
+before it have already run and would run twice. But the instants that the jump skipped were recorded
+in `Run` rows as `missed`, so the scheduler reads those rows and fires each instant when it is due.
 """
 
 from collections.abc import Iterable, Sequence
@@ -32,7 +32,9 @@ def _revive(names: Sequence[str], now: datetime) -> None:
     rows = list(db.lock_available(db.rows(Schedule).filter(name__in=names, fire_at__gt=now)))
     for row in rows:
         row.fire_at = now
-        if row.every:  # An interval has no fixed instants to repeat, so `next_at` may go back.
+        if row.every:
+            # An interval schedule has no fixed instants that could fire twice, so its `next_at` can
+            # safely be moved back.
             row.next_at = min(row.next_at, now + row.every)
     db.update_each(rows, ["next_at", "fire_at"])
 
@@ -48,15 +50,18 @@ def missed_early(rows: Iterable[Schedule], now: datetime) -> dict[str, list[Run]
 
 
 def still_open(records: list[Run], timing: Timing, now: datetime) -> Run | None:
-    """Return the first record of missed instants that the clock has not yet passed, if any."""
+    """Return the first record of missed instants that may still have an instant to fire.
+
+    That is so until the instant that follows its last one comes due. Returns None if there is none.
+    """
     ends = ((run, timing.after(run.through or run.scheduled_for)) for run in records)
     return next((run for run, end in ends if end + timing.offset > now), None)
 
 
 def shorten(record: Run, timing: Timing, next_at: datetime) -> bool:
-    """Drop the instants before `next_at` from a record of missed ones: they now have other rows.
+    """Remove the instants before `next_at` from a record of missed instants.
 
-    Returns whether any are left.
+    Those instants now have `Run` rows of their own. Returns whether the record has any left.
     """
     last = record.through or record.scheduled_for
     own = db.rows(Run).filter(pk=record.pk)

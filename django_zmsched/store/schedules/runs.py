@@ -1,8 +1,8 @@
 """Records what became of each instant of a schedule.
 
-A handler's transaction locks its run's row with `fence()`. Another replica must end that row before
-it takes over, so it cannot until the transaction ends. Lease renewals and firing write other
-tables, and never wait for this lock.
+A handler's transaction locks its `Run` row with `fence()`. Before another replica takes over the
+schedule, it must mark that row as finished, so no takeover can happen during the transaction.
+Renewing leases and firing schedules write to other tables, and never wait for this lock.
 """
 
 from collections.abc import Collection
@@ -33,7 +33,10 @@ def record(records: list[Run]) -> None:
 
 
 def _extend_pause(run: Run) -> bool:
-    """Add paused instants to the record of the same pause, if there is one. True if it did."""
+    """If `run` records instants skipped by a pause, merge it into that pause's earlier record.
+
+    Returns whether it was merged, in which case it needs no row of its own.
+    """
     if run.outcome != "paused":
         return False
     last = db.rows(Run).filter(name=run.name).order_by("-scheduled_for").first()
@@ -52,7 +55,10 @@ def active() -> QuerySet[Run]:
 
 
 def fence(id: UUID, lease: float, *, done: bool = False) -> bool:
-    """Lock the run's row until the commit. False if the run has ended, as after a takeover."""
+    """Lock the run's row until the commit, so that no other replica can end the run meanwhile.
+
+    Returns False if the run has already ended, for example because another replica took over.
+    """
     current = active().filter(pk=id).update(outcome="done" if done else F("outcome"))
     db.vendor().limit_idling(db.connection(), lease)
     return bool(current)
@@ -63,7 +69,8 @@ def report(
 ) -> bool:
     """Write a run's outcome. False if the row is locked, so that the caller must try again."""
     if atomic and outcome == "done":
-        # An atomic run commits `done` itself, which `_report` keeps. Otherwise the commit was lost.
+        # An atomic run commits `done` together with its writes, and `_report` never overwrites
+        # that. So `lost` is written only if the database no longer has that commit.
         outcome, error = "lost", "the database no longer has its commit, as after a failover"
     try:
         return _report(id, outcome, error, finished_at)

@@ -15,5 +15,5 @@ def of(connection: BaseDatabaseWrapper) -> Vendor:
 
 
 def if_supported(connection: BaseDatabaseWrapper) -> Vendor | None:
-    """Return the vendor of any of the project's databases, or None for an unsupported kind."""
+    """Return the `Vendor` for a connection, or None if we do not support its kind of database."""
     return _SUPPORTED.get(connection.vendor)

@@ -86,7 +86,10 @@ class Vendor(ABC):
         return count
 
     def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
-        """Return the row of a query that should only read the start of indexes, never scan."""
+        """Run a query that needs only the first entries of indexes, and return its one row.
+
+        A vendor may override this to keep the planner from scanning a table instead.
+        """
         return row(connection, sql, params)
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:

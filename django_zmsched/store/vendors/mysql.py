@@ -70,7 +70,8 @@ class MySQL(Vendor):
                 other.cursor().execute("KILL QUERY %s", [state_of(connection).thread_id])
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
-        # The timeout outlasts the transaction, so it is set only on our own connections.
+        # MySQL's timeout stays in force after the transaction ends. So set it only on our own
+        # connections, and never on the project's.
         if (state := state_of(connection)).role:
             setting = _idle_timeout(connection)
             execute(connection, f"SET SESSION {setting} = %s", [math.ceil(seconds)])

@@ -95,8 +95,8 @@ class PostgreSQL(Vendor):
 
     def update_each(self, connection: Any, instances: Sequence[Any], fields: list[Any]) -> None:
         if state_of(connection).role != "loop":
-            # On a project's connection use plain parameters, since `fetch` inlines the data in the
-            # SQL.
+            # The fast path below uses `fetch`, which would write the data into the SQL text on any
+            # connection but a background loop's. So use ordinary query parameters on those.
             super().update_each(connection, instances, fields)
             return
         meta = instances[0]._meta

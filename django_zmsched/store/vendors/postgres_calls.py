@@ -28,7 +28,11 @@ def idle_limit(seconds: float) -> str:
 
 
 def fetch(connection: Any, sql: str, params: Params, *, often: bool = False) -> list[Any]:
-    """Run a statement and return its rows. With `often`, a background loop prepares it."""
+    """Run a statement and return its rows.
+
+    Pass `often` for a frequent statement. It is then sent as a prepared statement, if the
+    connection belongs to one of our background loops and is not in an atomic block.
+    """
     if not (often and state_of(connection).role == "loop") or connection.in_atomic_block:
         return _fetch(connection, sql, params)
     try:
@@ -46,7 +50,11 @@ def sqlstate(error: Error) -> str | None:
 
 
 def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
-    """Run a statement. A loop sends `_BY_INDEX` in the same message, so no pooler splits them."""
+    """Run a statement and return its rows.
+
+    On a background loop's connection, the `_BY_INDEX` settings are sent in the same message, so
+    that a pooler such as PgBouncer cannot send them to a different session.
+    """
     with connection.cursor() as cursor, connection.wrap_database_errors:
         if driver := getattr(connection.Database, "adapters", None):
             # Use psycopg's C parser for timestamps. Django's adds a Python call for each value.
@@ -54,8 +62,9 @@ def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
         if state_of(connection).role == "loop":
             cursor.execute(_BY_INDEX + sql, params)
         else:
-            # Omit `_BY_INDEX`, which would affect the rest of the caller's transaction. Inline the
-            # parameters, since this connection may bind on the server, which cannot infer types.
+            # Omit `_BY_INDEX`, which would affect the rest of the caller's transaction. Write the
+            # parameters into the SQL, since this connection may use server-side binding, and the
+            # server could not infer their types.
             cursor.execute(connection.ops.compose_sql(sql, params))
         while cursor.description is None:  # Skip the SETs' results, which psycopg 3 gives first.
             cursor.nextset()
@@ -73,8 +82,8 @@ def can_send_last(connection: Any) -> bool:
 def send_last(connection: Any, sql: str, params: Sequence[Any]) -> int:
     """Send a transaction's last statement as a prepared one, and return its row count.
 
-    The COMMIT goes separately. In one message, only raising an error could prevent it, and the
-    server would log the failed statement with its values.
+    The COMMIT is not sent in the same message. If it were, the statement could prevent the commit
+    only by raising an error, and the server would then log the statement with its values.
     """
     connection.validate_no_broken_transaction()
     try:

@@ -49,8 +49,8 @@ def call_of(connection: Any, sql: str) -> str:
         return sql
     name, prepare, execute = _forms(sql)
     if name not in prepared:
-        # Bypass Django's cursor, or `Session` would take the PREPARE for a handler's session
-        # change.
+        # Bypass Django's cursor. `Session` watches the statements sent through it, and would
+        # discard the connection, thinking that a handler had changed the session with this PREPARE.
         with connection.wrap_database_errors, connection.connection.cursor() as cursor:
             cursor.execute(prepare)
         prepared.add(name)

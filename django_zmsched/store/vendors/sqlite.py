@@ -25,7 +25,8 @@ class SQLite(Vendor):
         options = connection.settings_dict["OPTIONS"]
         options["timeout"] = max(options.get("timeout", 0), _BUSY_SECONDS)
         options.setdefault("transaction_mode", "IMMEDIATE")
-        # An open iterator() holds a read lock that fails writes in its loop, so fetch all at once.
+        # An unfinished `QuerySet.iterator()` holds a read lock, which can make a write fail inside
+        # the `for` loop over it. So have iterators fetch all their rows at once.
         compat.fetch_iterators_whole(connection)
 
     def classify(self, error: Error) -> ErrorKind:
@@ -56,5 +57,6 @@ class SQLite(Vendor):
         return bool(connection.is_in_memory_db())
 
     def take_write_lock(self, connection: Any) -> None:
-        # This no-op takes the lock now. Taking it after a read fails if another has written since.
+        # This DELETE matches no row, but takes the write lock now. If the transaction read first,
+        # taking the lock would fail whenever another connection had written since that read.
         execute(connection, f"DELETE FROM {Lease._meta.db_table} WHERE 0")

@@ -24,7 +24,10 @@ def of(job_id: object, call: Call) -> QuerySet[Step]:
 
 
 def save(write: StepWrite) -> Checkpoint:
-    """Store a checkpoint and return it. Unless it is atomic, it commits by itself."""
+    """Store a checkpoint and return it.
+
+    An atomic step's checkpoint commits with the step's writes. Any other gets its own transaction.
+    """
     if (point := engines.current().save_step(write)) is None:
         raise LeaseLost(f"the claim on job {write.claim.id} is gone")
     return point

@@ -1,7 +1,7 @@
 """Starts a workflow's child jobs, and reports their outcomes to it.
 
-A child has `awaited_at` set, and housekeeping finds the finished ones through an index. So the code
-that ends a job need not know of parents.
+A child job has `awaited_at` set, which lets housekeeping find finished children through an index
+and report them. So the code that ends a job does not have to look for its parents.
 """
 
 from collections import defaultdict
@@ -46,7 +46,11 @@ def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> 
 
 
 def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-    """Record that `waiter` waits for these children, each given as (id, whether it owns it)."""
+    """Record that the job or batch with the id `waiter` waits for these children.
+
+    Each child is a pair of its id and `owned`, which says whether the waiter created the child or
+    took it over, as opposed to only waiting for it.
+    """
     shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
     db.rows(InboxItem).bulk_create(
         InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
@@ -54,7 +58,10 @@ def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
 
 
 def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
-    """Mark existing jobs as awaited, and lock them so that none is reported before we commit."""
+    """Mark existing jobs as awaited, so that their outcomes are reported to their parents.
+
+    They are locked, so that no outcome is reported before the new parent's wait has committed.
+    """
     for some in db.slices(ids):
         children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
@@ -63,7 +70,7 @@ def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
 
 
 def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
-    """Return the children that were reported to this step as failed, and have changed since."""
+    """Return the children that this step was told had failed, but whose state has changed since."""
     links = of(job_id).filter(name=call.name, use=call.use, state__in=["dead", "cancelled"])
     reported = dict(links.values_list("child_id", "state"))
     jobs = db.rows(Job).select_for_update().order_by("pk") if lock else db.rows(Job)

@@ -1,7 +1,8 @@
-"""Finds cycles of jobs that wait for each other, as parents do or under an ordered limit.
+"""Finds cycles of jobs that wait for each other.
 
-A change that may create a cycle adds an `InboxItem` in the state `check`. The search runs after
-that commits, so if two waits begin at once, the later search sees both.
+A parent waits for its children, and a job under an ordered limit waits for the one ahead of it. A
+change that may create a cycle adds an `InboxItem` in the state `check`. The search runs after that
+commits, so if two waits begin at once, the later search sees both.
 """
 
 from collections import deque
@@ -35,8 +36,9 @@ class _Graph:
     def __init__(self, first: Job, ordered: Collection[str]) -> None:
         self._ordered = ordered
         self._heads: dict[str, list[Job]] = {}
-        #: A job can go on once the workflow `_ahead` of it under an ordered limit has ended, and
-        #: all the children in any one of its `_calls` (each a `ctx.call` or `ctx.gather`) have too.
+        #: A job can go on when two things are true. The workflow ahead of it under an ordered limit
+        #: (`_ahead`) has ended. And in at least one `ctx.call` or `ctx.gather` that it waits in
+        #: (`_calls`), all the children have ended.
         self._ahead: dict[Job, list[Job]] = {}
         self._calls: dict[Job, list[list[Job]]] = {}
         unread = [first]
@@ -97,9 +99,10 @@ class _Graph:
 
 
 def _children_of(job: Job) -> list[list[Job]]:
-    """For each `ctx.call` or `ctx.gather` that the job waits in, list children that may be stuck.
+    """Return one list for each `ctx.call` or `ctx.gather` that the job is waiting in.
 
-    The list is empty if the job also waits for a time or an event, which could wake it.
+    Each list has the children that may be stuck, because they wait too or are under a limit. There
+    are no lists if the job also waits for a time or an event, since that could wake it.
     """
     calls = lifecycle.awaited(job)
     if not all(call.is_for_children for call in calls):
@@ -113,7 +116,10 @@ def _children_of(job: Job) -> list[list[Job]]:
 
 
 def resolve(now: datetime, limit_of: Limits, end: End) -> int:
-    """Run the deadlock checks that are due, and `end` each deadlocked job. Returns how many ran."""
+    """Run the deadlock checks that are due, and call `end` on each job that is deadlocked.
+
+    Returns the number of checks that it read, including any that it put off.
+    """
     due = db.rows(InboxItem).filter(notice_at__lte=now, state="check").order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
     ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}

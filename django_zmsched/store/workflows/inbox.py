@@ -50,7 +50,10 @@ def first(job_id: str, names: Sequence[str]) -> InboxItem | None:
 
 
 def mark_received(event: InboxItem) -> None:
-    """Mark an event as received. The row stays to block duplicates; the step stores the value."""
+    """Mark an event as received, and clear its value, which the workflow's step now stores.
+
+    The row is kept, so that a duplicate of the event is still recognised.
+    """
     db.rows(InboxItem).filter(pk=event.pk).update(state="received", value_json=None)
 
 
@@ -80,7 +83,10 @@ def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
 
 
 def wake(now: datetime) -> int:
-    """Wake jobs whose awaited event or children have come. Returns how many inbox rows it read."""
+    """Wake the jobs for which an awaited event has arrived, or whose children have finished.
+
+    Returns the number of inbox rows that it read.
+    """
     noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
     noticed = noticed.exclude(name="")  # Deadlock checks and batches' rows have no name.
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
@@ -93,8 +99,9 @@ def wake(now: datetime) -> int:
     if job_of:
         jobs = changes.jobs().filter(pk__in={*job_of.values()})
         damage.contain(jobs, "woken", look)
-        # Clear `notice_at` for the jobs that `_wake` has checked. If a job was locked, or its row
-        # refused the write, set it a little later instead, so that the job is checked again.
+        # Clear `notice_at` on the inbox rows of the jobs that `_wake` has checked. If a job was
+        # locked or could not be written, move `notice_at` a little later, so that the job is
+        # checked again.
         unseen = jobs.filter(pk__in={*job_of.values()} - seen, state__in=UNFINISHED)
         busy = set(unseen.values_list("pk", flat=True))
         _renew([pk for pk, id in job_of.items() if id in busy], now + _WHILE_LOCKED)
@@ -104,7 +111,10 @@ def wake(now: datetime) -> int:
 
 @db.transactional
 def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
-    """Wake those of the jobs whose wait is over. Returns the ids of all that it could lock."""
+    """Wake each of these jobs whose wait is over, skipping any that is locked.
+
+    Returns the ids of all the jobs that it checked, whether or not it woke them.
+    """
     locked = list(db.lock_available(jobs))
     later = [job for job in locked if (job.state, job.stage) == ("pending", "later")]
     woken = [job for job in later if job.waits_for and is_over(job.id, lifecycle.awaited(job))]
