@@ -147,7 +147,10 @@ def testcase_blocks(connection: Any) -> int:
 
 
 class _TransactionEnd:
-    """Replaces the method that `atomic()` calls last, to run callbacks when a transaction ends."""
+    """Wraps a method of the connection, so as to run callbacks when a transaction ends.
+
+    The method is the last one that the outermost `atomic()` block calls on exit.
+    """
 
     def __init__(self, connection: Any, method: str) -> None:
         self._connection, self._method = connection, method
@@ -196,7 +199,10 @@ def sql_of(queryset: Any) -> tuple[str, tuple[Any, ...]]:
 
 
 class SyncCalls:
-    """Sends the `sync_to_async` calls of a task, and of the tasks that it starts, to `executor`."""
+    """Runs an asyncio task's `sync_to_async` calls on `executor`.
+
+    The same goes for any asyncio tasks that it starts.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._context = ThreadSensitiveContext()
@@ -208,7 +214,10 @@ class SyncCalls:
 
 @contextmanager
 def untranslated() -> Iterator[None]:
-    """Turn translation off. Unlike Django's `override(None)`, keep URLs' language prefix."""
+    """Turn translation off, but keep the language prefix that `reverse()` puts in URLs.
+
+    Django's `translation.override(None)` would lose that prefix.
+    """
     language, nothing = translation.get_language(), gettext.NullTranslations()
     vars(nothing)["to_language"] = lambda: language
     with translation.override(language):
@@ -222,7 +231,7 @@ def own_command_line() -> list[str]:
 
 
 def changed_settings() -> tuple[str | None, dict[str, Any]]:
-    """Return the settings module's name, and the overridden settings that differ from it."""
+    """Return the settings module's name, and the settings that were changed at run time."""
     layers = [evaluated(settings)]
     while hasattr(layers[0], "default_settings"):
         layers.insert(0, layers[0].default_settings)

@@ -117,7 +117,8 @@ class ScheduleForm(forms.Form):
         given = self.cleaned_data
         options = {each: given[each] for each in self._OPTIONS if given.get(each) not in ("", None)}
         if "every" in options and options.get("time_zone", "").upper() == "UTC":
-            del options["time_zone"]  # The form shows UTC for every interval, so accept it.
+            # An interval takes no time zone, but the form fills in UTC for one, so ignore that.
+            del options["time_zone"]
         self._check_together(options)
         for option in options.keys() - self.errors.keys():
             with self._errors_under(option):

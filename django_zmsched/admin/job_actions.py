@@ -1,4 +1,8 @@
-"""The admin's Run now, Move, Replay and Cancel. Confirming changes only the jobs asked about."""
+"""Implements the admin's actions on jobs: Run now, Move, Replay and Cancel.
+
+A confirmed action changes only the jobs that the confirmation page counted, even if more jobs have
+come to match the filter since.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -76,7 +80,7 @@ class Action:
     def answer(self) -> HttpResponse | None:
         if self.name == "move":
             return self._move()
-        # A cancel cannot be undone, so it asks even about one job.
+        # Cancelling cannot be undone, so it needs confirmation even for a single job.
         asks = not self._confirmed and (self._across or self.name == "cancel" or self._how_early())
         if asks or self._has_started_since():
             return self._ask()
@@ -85,7 +89,7 @@ class Action:
         return None
 
     def _has_started_since(self) -> bool:
-        """Whether the confirmation page said no job would be aborted, but one has started since."""
+        """Whether a job has started since the confirmation page said that none would be aborted."""
         post = self.request.POST
         asked = (memos.read(post.get("asked", "")) or "") if post.get("aborts") == "0" else ""
         return bool(asked and self._aborts(asked.split()))

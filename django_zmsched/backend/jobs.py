@@ -119,7 +119,8 @@ class TaskJob(DeclaredJob):
         fault = None
         if failure := outcome.failure:
             fault = TaskError(exception_class_path=failure.class_path, traceback=failure.traceback)
-        # An error after `ctx.mark_done()` does not fail the job, but leaves it without a result.
+        # An error after `ctx.mark_done()` leaves the job done but without a result, and so does a
+        # return value that cannot be stored. Report both to `django.tasks` as a failure.
         elif why := (why_missing(outcome.result_json) if error else _why_unstorable(result)):
             fault = results.lack_of_result(why)
         if fault:
@@ -134,7 +135,10 @@ def _call(result: TaskResult[Any, Any]) -> Any:
 
 
 def _why_unstorable(result: TaskResult[Any, Any]) -> str | None:
-    """Return why the result cannot be stored, or None, so that `task_finished` can report it."""
+    """Return why the task's return value cannot be stored, or None if it can.
+
+    `task_finished` is sent before the value is stored, and has to report this failure too.
+    """
     try:
         payloads.encode(result.return_value, "the result")
     except InvalidPayload as error:

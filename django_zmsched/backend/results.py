@@ -62,13 +62,14 @@ def as_enqueued(task: Task[Any, Any], job: Job) -> Task[Any, Any]:
 
 def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult[Any, Any]:
     status = _STATUSES[job.state]
-    # It is claimed for sending to a broker, and no worker has started it yet.
+    # The job has been claimed so that it can be relayed to a broker, but no worker has started it.
     if job.state == "running" and job.started_at is None:
         status = TaskResultStatus.READY
     if job.result_json == PENDING:
         status = TaskResultStatus.RUNNING
     failures = [each for each in job.history if each.keys() >= _OF_A_FAILURE]
-    # Keep only the failures since the job was last replayed. Old history may have been trimmed.
+    # Keep only the failures since the job was last replayed, which resets `job.attempts`. The
+    # history may hold fewer than that, since old entries get trimmed.
     failures = failures[max(0, len(failures) - job.attempts + (job.state == "done")) :]
     errors = [
         TaskError(exception_class_path=each["class_path"], traceback=each["traceback"])

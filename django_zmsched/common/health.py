@@ -1,4 +1,7 @@
-"""Describes what can be wrong with a replica. Each part reports it through `problems()`."""
+"""Describes what can be wrong with a replica.
+
+The replica's components each have a `problems()` method, which returns these descriptions.
+"""
 
 import math
 import time
@@ -43,7 +46,10 @@ class Streak:
         self._failures = earlier[0] if earlier else now, now, why
 
     def lasting(self, not_before: float = -math.inf) -> str | None:
-        """Return the last error if failures have lasted a lease, counted from `not_before`."""
+        """Return the latest error message if the failures have lasted longer than a lease.
+
+        Any time before `not_before` does not count.
+        """
         if failures := self._recent():
             since, _, why = failures
             if time.monotonic() - max(since, not_before) > self._lease:
@@ -51,7 +57,10 @@ class Streak:
         return None
 
     def _recent(self) -> tuple[float, float, str] | None:
-        """Return the recorded failures, or None if they are so old that retrying has stopped."""
+        """Return the recorded failures, or None if there has been no recent one.
+
+        If the latest failure is old, we assume that the work is no longer being attempted.
+        """
         failures = self._failures
         if failures and time.monotonic() - failures[1] < 2 * hang_limit(self._lease):
             return failures

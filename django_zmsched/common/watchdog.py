@@ -41,7 +41,11 @@ class Alarm:
             _alarms.discard(self)
 
     def ring_if_due(self) -> None:
-        """Ring if overdue. Other threads call this too, as after a freeze they may wake first."""
+        """Call `ring` if the deadline has passed.
+
+        Threads other than the watchdog's call this too. If the whole process was frozen, they may
+        resume before the watchdog does, and must not carry on as if there were time left.
+        """
         with _lock:
             if self in _alarms and clocks.elapsed(self._clock) >= self._deadline:
                 _alarms.discard(self)

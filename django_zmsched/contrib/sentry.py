@@ -1,4 +1,7 @@
-"""Reports errors to Sentry with the job's name and id, and schedule runs to its cron monitors."""
+"""Reports errors to Sentry, tagged with the job's name and id.
+
+It also reports the runs of schedules to Sentry's cron monitors.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +27,10 @@ _REPORTED = "_zmsched_reported"
 
 
 class SentryMiddleware:
-    """Reports to Sentry once it is in ZMSCHED["MIDDLEWARE"]. Call `sentry_sdk.init()` as usual."""
+    """Reports errors and schedule runs to Sentry.
+
+    Add it to ZMSCHED["MIDDLEWARE"], and call `sentry_sdk.init()` as usual.
+    """
 
     def __init__(self) -> None:
         _install()
@@ -64,7 +70,10 @@ def _report(error: BaseException, **signal: object) -> None:
 
 
 def _process(event: Any, hint: dict[str, Any]) -> Any:
-    """Scrub and tag a Sentry event. It is installed globally, as we also log outside handlers."""
+    """Remove job data from a Sentry event, and tag the event with the running job or schedule.
+
+    This is a global event processor, since we also log errors while no handler is running.
+    """
     # Drop our own queries from every event, since their parameters hold arguments and results.
     if crumbs := _values(event, "breadcrumbs"):
         event["breadcrumbs"]["values"] = [each for each in crumbs if not _is_our_query(each)]

@@ -36,7 +36,8 @@ def checked_in(ctx: Context) -> Iterator[None]:
         return
     slug, config, began, status = slug_of(name), monitor(spec, instant), time.monotonic(), "error"
     id = None
-    # Every replica may report a sub-minute interval, so send only its end, to limit check-ins.
+    # If the interval is under a minute, every replica may report a run in the same minute. To stay
+    # under Sentry's rate limit, report only the end of such a run, and not its start.
     if not _is_quick(spec):
         id = capture_checkin(slug, status="in_progress", monitor_config=config)
     try:
@@ -55,7 +56,10 @@ def _is_quick(spec: ScheduleSpec) -> bool:
 
 
 def _is_first_in_its_minute(spec: ScheduleSpec, instant: datetime) -> bool:
-    """Whether to report this run. Send one a minute, since Sentry drops any beyond six a minute."""
+    """Whether this is the schedule's first run in its minute.
+
+    Only that run is reported, since Sentry accepts at most six check-ins a minute per monitor.
+    """
     if spec.definition.cron:
         return instant.second not in dialect.parse(spec.definition.cron).seconds[1:]
     minute = instant.timestamp() // 60
@@ -73,7 +77,10 @@ def slug_of(name: str) -> str:
 
 
 def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
-    """Return the monitor's configuration for the time from this instant until the next."""
+    """Return the configuration of the schedule's Sentry monitor, or None if it cannot have one.
+
+    The allowed lateness depends on the run that follows `instant`, as the clocks may change first.
+    """
     definition, timeout = spec.definition, spec.job.timeout if spec.job else spec.timeout
     margin = (definition.tolerance + definition.jitter).total_seconds()
     schedule: dict[str, Any]

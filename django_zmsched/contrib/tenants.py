@@ -19,7 +19,10 @@ _SCHEMA = "tenant_schema"
 
 
 class TenantMiddleware:
-    """Runs each job in its tenant's schema, once it is in ZMSCHED["MIDDLEWARE"]."""
+    """Runs each job in the schema of the tenant that enqueued it.
+
+    Add it to ZMSCHED["MIDDLEWARE"].
+    """
 
     def on_enqueue(self, prepared: Prepared) -> None:
         connection: Any = connections[get_tenant_database_alias()]

@@ -14,7 +14,10 @@ from .stored_options import StoredOptions
 
 
 class Revision(NamedTuple):
-    """New arguments and options for a job's next run. A retry with them gets an extra attempt."""
+    """New arguments and options for a job's next run.
+
+    A retry that carries a revision goes ahead even if the job has no attempts left.
+    """
 
     payload_json: str
     queue: str
@@ -26,7 +29,8 @@ class Revision(NamedTuple):
 class WorkerPool:
     """The settings of another library's worker, such as Celery's, which we imitate for its tasks.
 
-    They run apart from our own jobs. A child process is reused after a failure, but not an abort.
+    Those tasks run in a pool separate from our own jobs. In it, a child process is reused after its
+    job fails, but not after its job is aborted.
     """
 
     size: int
@@ -52,7 +56,8 @@ class Adapter:
     overlaps = False
     #: Whether the task's schedules may have intervals above `LONGEST_INTERVAL`.
     takes_any_interval = False
-    #: Returns a context manager to run the handler in. It is entered after every middleware's.
+    #: Returns a context manager to run the handler in. It is entered last, inside those of the
+    #: middleware.
     around: Callable[[Any], AbstractContextManager[object]] | None = None
 
     def decode(self, payload_json: str) -> Any:
@@ -88,7 +93,7 @@ class Library(Protocol):
         """Run the set-up that may still declare jobs. `isolated` is true in a child process."""
 
     def worker_starts(self) -> None:
-        """Run the start-up hooks, after `worker_initializes` if nobody has called that yet."""
+        """Run the library's start-up hooks, first doing `worker_initializes` if it has not run."""
 
     def worker_winds_down(self) -> None:
         """Tell the library that the worker takes no more jobs. Some may still be running."""

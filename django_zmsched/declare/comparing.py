@@ -24,7 +24,8 @@ _State = dict[str, Any]
 Waiver = Callable[[Any], bool]
 _ABSENT = object()
 _SCALARS = frozenset({str, int, float, bool})
-#: Subclasses of these may always load as the base type, as numpy and pendulum return such values.
+#: An instance of a subclass of one of these may always be loaded as the base type. Libraries such
+#: as numpy and pendulum return such subclasses where users expect the ordinary type.
 _QUANTITIES = (float, Decimal, UUID, date, time, timedelta)
 #: This bit of `type.__flags__` marks a class written in C, whose state may not be in attributes.
 _IMMUTABLE_TYPE = 1 << 8
@@ -97,7 +98,8 @@ class _Comparison:
             if was in (list, tuple) and now in (set, frozenset):
                 return None
             if is_dataclass(now) and isinstance(sent, dict):
-                # A constructor may change values, so check only that equal ones keep their type.
+                # The constructor may deliberately change a value, so ignore the fields that now
+                # differ. For the fields that are still equal, check that their types survived.
                 pairs = ((name, each, getattr(back, name, _ABSENT)) for name, each in sent.items())
                 equal = (p for p in pairs if not difference(p[1], p[2], allow, anything))
                 return self._first(equal, allow)
@@ -178,7 +180,8 @@ class _Comparison:
         if len(sent) != len(back):
             return _RESIZED
         left = {each: each for each in back}
-        # Match items that have an equal in `back` first, so that no other item takes their partner.
+        # First pair up the items that have an equal item in `back`. The remaining items are tried
+        # against everything left, and could otherwise take an item that equals another.
         for each in sorted(sent, key=lambda each: each not in left):
             found: Difference | None = _CHANGED
             for other in [left[each]] if each in left else list(left):

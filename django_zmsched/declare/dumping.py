@@ -39,7 +39,8 @@ class Dumper:
 
     def __init__(self, waiver: Waiver, *, careful: bool, converts: bool = True) -> None:
         self.waiver = waiver
-        #: Whether to test-build every dataclass to see that it survives. Slow, and rarely needed.
+        #: Whether to rebuild every dataclass as a test that it loads unchanged. That is slow, so by
+        #: default only those with a custom constructor are tested.
         self._careful = careful
         #: Whether a plain value, such as a dict, may come back as its annotated class.
         self._converts = converts
@@ -125,7 +126,10 @@ class Dumper:
         return plain, {**note, notes.KEYS: keys} if keys else note
 
     def _key(self, key: Any, hint: Any) -> tuple[Any, Dumped | None]:
-        """Return a dict key's text, and also the dumped key if the text alone cannot restore it."""
+        """Return the string to use for a dict key in JSON, and a dumped copy of the key or None.
+
+        The copy is returned only if the key cannot be rebuilt from the string alone.
+        """
         if type(key) is str or hints.is_open(parts(hint)[0]):
             return key, None
         with suppress(Misfit, ValueError):
@@ -196,8 +200,9 @@ class Dumper:
         has_code = hints.has_own_constructor(type(value))
         if not (has_code or self._careful):
             return plain, note
-        # A constructor may change fields (say, read the clock), which loading must not repeat. So
-        # try overwriting the fields after it has run (`kept`), or not calling it (`bare`).
+        # A constructor may set fields itself, say from the clock, and would give them other values
+        # when the job is loaded. There are two ways round that: overwrite the fields after the
+        # constructor has run (`kept`), or do not call it at all (`bare`).
         kept = plain, {**note, notes.KEPT: list(fields)}
         bare = plain, {**note, notes.BARE: True}
         try:

@@ -80,7 +80,8 @@ class Handler:
     def _behind(self, wrapper: inspect.Signature, unbound: bool) -> "Handler":
         """Return this handler as seen through a decorator that has the signature `wrapper`.
 
-        The decorator decides which arguments are required. The inner function names any `*args`.
+        The decorator decides which arguments are required. If it takes `*args`, the inner
+        function's parameters supply the names of those arguments.
         """
         parameters = list(wrapper.parameters.values())
 
@@ -153,7 +154,11 @@ class Handler:
         return self.adapter is not UNADAPTED
 
     def encode(self, job: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """Return the arguments as JSON, and whether they need converting and fit their hints."""
+        """Return the arguments as JSON, and the value for the job's `typed` option.
+
+        That is True if some parameter's annotation calls for conversion when the arguments are
+        loaded, and every argument fits its annotation.
+        """
         if self.is_adapted:
             return payloads.encode(arguments, "argument"), False
         if not self.shapes:

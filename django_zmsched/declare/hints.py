@@ -35,7 +35,7 @@ STORABLE = (
     *(bool, int, float, str, Decimal, UUID, datetime, date, time, timedelta),
     *(list, tuple, set, frozenset, dict),
 )
-#: In a dict of annotations by parameter name, this is the key for that of `**kwargs`.
+#: In a dict that maps parameter names to annotations, this key stands for `**kwargs`.
 OTHERS = "**"
 #: The most types to visit in one annotation, since a generic alias can nest itself without end.
 _MOST_VISITED = 2000
@@ -78,7 +78,8 @@ def _names_around(defined: Any) -> dict[str, Any]:
 def _names_inside(kind: type) -> dict[str, Any]:
     """Return the namespace in which to evaluate a class's string annotations.
 
-    Class attributes are included only if they are types, or `date: date = None` would hide `date`.
+    Class attributes are included only if they are types. Otherwise, in a field such as
+    `date: date = None`, the annotation `date` would evaluate to the field's default, None.
     """
     types = {
         name: each
@@ -94,7 +95,8 @@ def _resolved(hint: Any, names: dict[str, Any]) -> Any:
     if hint is inspect.Signature.empty:
         return Any
     try:
-        # Pass separate locals, or `typing` may reuse a cached lookup of the name in another module.
+        # Pass an empty dict as the locals. Without it, `typing` may reuse what the same string
+        # annotation evaluated to in another module.
         return get_type_hints(SimpleNamespace(__annotations__={"it": hint}), names, {})["it"]
     except Exception:
         return Any

@@ -26,7 +26,10 @@ _UNION_ORDER = (Need.OBJECTS, Need.NOTHING, Need.FORM)
 
 
 def load(value: Any, hint: Any, note: Note, *, exact: bool = False) -> Any:
-    """Rebuild a value of type `hint`, or raise `Misfit`. `exact` type-checks plain values too."""
+    """Rebuild a value of type `hint` from decoded JSON, or raise `Misfit`.
+
+    A value that needs no conversion is checked against `hint` only if `exact` is set.
+    """
     if not exact and not need(hint):
         return value
     value, note = notes.detached(value, note)
@@ -135,7 +138,11 @@ def spell_key(key: Any) -> str:
 
 
 def read_key(text: str, hint: Any, *, exact: bool = False) -> Any:
-    """Turn a dict key's text into the annotated type, or return the text if it is not one."""
+    """Convert a dict key from its JSON text to the annotated type, such as an int or an enum.
+
+    Text that cannot be converted is returned as it is. With `exact`, or for an enum, it raises
+    `Misfit` instead.
+    """
     kind = parts(hint)[0]
     if is_a(kind, Enum):
         for member in kind:
@@ -176,7 +183,8 @@ def _one_of(value: Any, members: list[Any], note: Note, exact: bool) -> Any:
     if value is None and others != members:
         return None
     if len(others) == 1:
-        # With one candidate, load once. Two passes would double the work at each nesting level.
+        # There is only one type to try, so skip the two passes below (exact, then lenient). They
+        # would double the work at each level of nesting.
         return load(value, others[0], note, exact=exact and need(others[0]) is not Need.OBJECTS)
     misfits = []
     for is_exact in (True, False):
@@ -203,7 +211,8 @@ def _listed(value: Any, listed: tuple[Any, ...], exact: bool) -> Any:
 
 def _member(value: Any, kind: Any, exact: bool) -> Any:
     if exact and isinstance(value, bool) and not any(each.value is value for each in kind):
-        raise Misfit(f"is no member of {kind.__name__}")  # Or True would load as the member 1.
+        # `True == 1`, so without this check True would load as the member whose value is 1.
+        raise Misfit(f"is no member of {kind.__name__}")
     is_tuple = isinstance(value, list) and any(isinstance(each.value, tuple) for each in kind)
     try:
         return kind(tuple(value) if is_tuple else value)
@@ -231,7 +240,9 @@ def _model(value: Any, kind: Any, note: Note) -> Any:
             continue
         stored = about.get(notes.COPY, pydantics.entry_of(kind, value, name))
         hint, inner = pydantics.annotation_of(kind, name), about.get(notes.INNER, notes.NONE)
-        with suppress(Misfit):  # If only pydantic can read an edited field, keep its value.
+        # Someone may have edited the field into a form that pydantic can read but we cannot. In
+        # that case, keep the value that pydantic gave it.
+        with suppress(Misfit):
             kept = load(stored, hint, inner, exact=notes.LOOSE not in about)
             if name not in read or difference(kept, read[name], Allow.NOTHING):
                 pydantics.put(model, name, kept)
@@ -250,7 +261,8 @@ def _dataclass(value: Any, kind: Any, args: tuple[Any, ...], note: Note, exact: 
         kept = [name for name in note.get(notes.KEPT, ()) if name in given and name not in later]
         passed = given | {name: notes.copied(given[name]) for name in kept}
         made = kind(**{name: each for name, each in passed.items() if name not in later})
-        # Restore stored values that the constructor changed, unless only in form (list to tuple).
+        # The constructor may have changed some fields, so restore their stored values. Keep a
+        # change that is only one of type, such as a list that became a tuple.
         later |= {
             name: given[name]
             for name in kept

@@ -33,18 +33,21 @@ SUBCLASS = "subclass"
 FROZEN = "frozen"
 #: This key, stored beside a `defaultdict`, holds the name of its factory, such as "list".
 FACTORY = "factory"
-#: This key, stored beside a dict, holds what restores those of its keys that text alone cannot.
+#: This key, stored beside a dict, holds the dumped form of each dict key that cannot be rebuilt
+#: from its JSON string alone, such as a tuple.
 KEYS = "keys"
 #: This key, stored beside part of a result, says to leave it as JSON and ignore its annotation.
 AS_IS = "as-is"
-#: This key, stored beside an object, lists fields whose stored values override its constructor's.
+#: This key, stored beside an object, lists the fields to set to their stored values after the
+#: object is constructed, in case its constructor changed them.
 KEPT = "kept"
 #: This key, stored beside a value, holds its checksum, which shows if someone has edited it since.
 CHECK = "check"
 
 #: This key, stored beside a pydantic field, says whether the field counts as explicitly set.
 SET = "set"
-#: This key, stored beside a pydantic field, holds its true value if the model's JSON has another.
+#: This key, stored beside a pydantic field, holds a copy of the field's value. It is used when the
+#: model's own JSON would not restore that value.
 COPY = "copy"
 #: This key, stored beside a pydantic field, holds the type data for the parts of the field's value.
 INNER = "inner"
@@ -68,12 +71,18 @@ def gathered(parts: Iterable[tuple[str | int, Note]]) -> dict[str, Any]:
 
 
 def detached(plain: Any, note: Note) -> tuple[Any, Note]:
-    """Split a `Noted` dict into a plain dict and its type information, merged into `note`."""
+    """Return a value and its note, separating the two if the value is a `Noted` dict.
+
+    Such a dict carries a note of its own, which is merged into `note`.
+    """
     return (dict(plain), {**note, **plain.note}) if type(plain) is Noted else (plain, note)
 
 
 def copied(value: Any) -> Any:
-    """Copy nested lists, sets and dicts as plain ones, to give to code that may modify them."""
+    """Copy nested lists, sets and dicts, so that user code can modify the copy safely.
+
+    A `Noted` dict becomes an ordinary dict.
+    """
     if type(value) in (dict, Noted):
         return {key: copied(each) for key, each in value.items()}
     if type(value) is list:

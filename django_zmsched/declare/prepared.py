@@ -186,6 +186,7 @@ def prepare_on_failure(follower: DeclaredJob, job_id: UUID, correlation_id: str 
     options = {"correlation_id": correlation_id or str(job_id), "queue": spec.queue}
     try:
         return prepare(spec.name, spec, arguments, options)
-    # Its `Limit` key cannot be built. Enqueue it anyway: it will report that when it runs.
+    # The arguments do not fit the job or its `Limit` key. Enqueue it anyway, without a limit, so
+    # that the problem is reported when it runs.
     except InvalidPayload:
         return prepare(spec.name, None, arguments, options)

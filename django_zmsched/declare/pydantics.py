@@ -32,14 +32,19 @@ def plain_forms(model: Any) -> Iterator[Any]:
 
 
 def validated(kind: Any, plain: Any) -> Any:
-    """Build a model of class `kind`. Decimals and dates are passed as text only if need be."""
+    """Build a pydantic model of class `kind` from stored data.
+
+    The data may hold values that JSON lacks, such as decimals and dates. They are converted to text
+    only if the model does not accept them as they are.
+    """
     try:
         text = json.dumps(plain)
     except TypeError:
         with suppress(Exception):
             return kind.model_validate(notes.copied(plain))
         model = kind.model_validate_json(json.dumps(plain, default=str))
-        # It is valid as text. Retry with the real objects, laxly, so a list can be a tuple.
+        # The data is valid as JSON text, but we prefer to keep the original decimals and dates. So
+        # try those again without strict mode, which refuses a list where a tuple is expected.
         with suppress(Exception):
             return kind.model_validate(notes.copied(plain), strict=False)
         return model
@@ -91,7 +96,10 @@ def annotation_of(kind: Any, name: str) -> Any:
 
 
 def put(model: Any, name: str, value: Any) -> None:
-    """Set a field or extra without validation, unless the model no longer accepts that name."""
+    """Set a model's field, or an extra attribute, without validation.
+
+    Do nothing if the model has no such field and does not allow extra attributes.
+    """
     if name in type(model).model_fields:
         vars(model)[name] = value
     elif model.model_extra is not None:
@@ -156,7 +164,8 @@ def _with_sets_sorted(dumped: Any, value: Any) -> Any:
     elif is_dataclass(type(value)):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     elif isinstance(value, dict) and isinstance(dumped, dict):
-        value = dict(zip(dumped, value.values(), strict=False))  # Use the keys as dumped.
+        # Dumping may have turned the keys into strings, so pair the dumped keys with the values.
+        value = dict(zip(dumped, value.values(), strict=False))
     if isinstance(dumped, dict) and isinstance(value, dict):
         return {key: _with_sets_sorted(each, value.get(key)) for key, each in dumped.items()}
     is_listed = isinstance(dumped, list) and isinstance(value, list | tuple | abc.Set)

@@ -210,7 +210,11 @@ def _wraps_schedule(found: object) -> bool:
 
 
 def _declared_on(cls: type) -> dict[str, list[Declaration]]:
-    """Map method names ("" for the class itself) to schedules. Subclasses override bases."""
+    """Map the name of each method of the class to the schedules declared on it.
+
+    Schedules declared on the class itself are under "". A subclass's declarations replace those of
+    its bases.
+    """
     declared = {}
     for base in reversed(cls.__mro__):
         for attribute, declarations in _declared_in(base):
@@ -230,7 +234,11 @@ def _declared_in(cls: type) -> Iterator[tuple[str, list[Declaration]]]:
 
 
 def module_paths(entry: str) -> list[str]:
-    """Expand a MODULES entry, such as "tasks", to its path in each app, or keep a dotted path."""
+    """Return the module paths that an entry of the MODULES setting stands for.
+
+    An entry such as "tasks" means that module in every installed app that has one. A dotted entry
+    that no app has is taken as a full path.
+    """
     within = [a.name for a in apps.get_app_configs() if module_has_submodule(a.module, entry)]
     return [f"{app}.{entry}" for app in within] or ([entry] if "." in entry else [])
 

@@ -49,7 +49,7 @@ def is_typed(text: str | None) -> bool:
 
 
 def why_missing(text: str | None) -> str | None:
-    """Return why no result was stored, if the text is such a placeholder, or else None."""
+    """If `text` is a placeholder made by `missing()`, return its reason. Otherwise return None."""
     if text is None or not text.startswith(_MISSING):
         return None
     why: str = json.loads(text)[payloads.TAG][1]

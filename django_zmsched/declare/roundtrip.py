@@ -67,7 +67,10 @@ def encode_arguments(
 def load_arguments(
     hints: Mapping[str, Any], stored: Mapping[str, Any], *, strict: bool
 ) -> dict[str, Any]:
-    """Convert stored arguments by annotation. One that fails raises if `strict`, or is kept."""
+    """Convert stored arguments to their annotated types.
+
+    If an argument cannot be converted, raise when `strict` is set, and otherwise leave it as it is.
+    """
     loaded, misfits = _load_each(hints, stored)
     for name, misfit in misfits.items() if strict else ():
         payloads.refuse(_ARGUMENT, (name, *misfit.path), misfit.why)
@@ -79,7 +82,8 @@ def _encode_checked(
 ) -> tuple[str, dict[str, Misfit]]:
     dumped, earlier = {}, {}
     if isinstance(arguments, payloads.Noted):
-        # These came from a stored payload. Reuse its type data for each value that is still plain.
+        # These arguments were read from a stored payload, along with notes about their types. Reuse
+        # the note of each argument that is still plain data, instead of dumping it again.
         dumper.needs_notes = arguments.needed
         earlier = {
             name: (value, about)
@@ -124,7 +128,7 @@ def _load(plain: Any, hint: Any, note: Note) -> Any:
         return loading.load(plain, hint, note)
     except RecursionError:
         raise Misfit("is nested too deep") from None
-    # An edit may have broken its type data.
+    # Someone may have edited the stored payload, and broken the note about the value's type.
     except (AttributeError, LookupError, TypeError, ValueError):
         raise Misfit("has a note that cannot be read") from None
 

@@ -29,8 +29,8 @@ class StoredOptions(NamedTuple):
     #: For a job that a schedule enqueued: the time it fired for, and its name if declared in code.
     scheduled_for: datetime | None = None
     schedule: str | None = None
-    #: For a job that runs when a batch ends: the batch's id, and how many of the batch's jobs
-    #: already existed instead of being created by it.
+    #: For a job that a schedule enqueued, these are the instant for which the schedule fired, and
+    #: the schedule's name. The name is set only for a schedule that is declared in code.
     batch: UUID | None = None
     batch_joined: int | None = None
     #: Options unknown to this class, stored by an adapter or a newer release, are kept unchanged.

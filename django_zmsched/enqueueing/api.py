@@ -41,7 +41,7 @@ def _run_eagerly(names: Collection[str]) -> None:
 
 
 def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
-    """Send an event to the unfinished jobs that match. Returns whether there was one."""
+    """Send an event to the unfinished jobs that match `which`, and return whether any did."""
     _run_eagerly(names := operations.send(which, name, value, dedupe_key))
     return bool(names)
 
@@ -71,7 +71,10 @@ def enqueue(name: str, payload: Mapping[str, Any] | None = None, **options: Unpa
 
 
 def enqueue_many(jobs: Iterable[Prepared]) -> int:
-    """Store prepared jobs, all or none, in constant memory. Returns how many are new."""
+    """Store prepared jobs, all or none, and return how many new jobs were created.
+
+    Memory use does not grow with the number of jobs.
+    """
     names: set[str] = set()
     created = inserts.insert_many(_noted(each_outgoing(jobs), names))
     _run_eagerly(names)
@@ -81,7 +84,10 @@ def enqueue_many(jobs: Iterable[Prepared]) -> int:
 def batch(
     jobs: Iterable[Prepared], *, then: Prepared | None = None, on_failure: Prepared | None = None
 ) -> Batch:
-    """Enqueue `jobs`. Once all have ended, run `then` if all are done, or else `on_failure`."""
+    """Enqueue `jobs` as a batch.
+
+    When all of them have ended, `then` runs if they all succeeded, and `on_failure` runs otherwise.
+    """
     names: set[str] = set()
     started = batches.start(
         _noted(each_outgoing(jobs), names),

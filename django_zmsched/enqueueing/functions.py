@@ -145,7 +145,10 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
     def send(
         self, key: str, name: str, value: object = None, dedupe_key: str | None = None
     ) -> bool:
-        """Send an event to the job with dedupe key `key`. False if it is missing or finished."""
+        """Send an event to the job whose dedupe key is `key`.
+
+        Returns False if there is no such job, or if it has finished.
+        """
         from ..store.jobs import keys
         from . import api
 
@@ -174,7 +177,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         return definitions.store(spec_of(self).names, name, definition)
 
     def unschedule(self, name: str) -> bool:
-        """Remove a stored schedule. False if there is none."""
+        """Remove a stored schedule. Returns False if there is none of this name."""
         from ..store.schedules import definitions
 
         return definitions.remove(spec_of(self).names, values.name(name, "name"))

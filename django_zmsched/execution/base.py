@@ -28,7 +28,8 @@ class Execution(ABC):
     timeout: float | None = None
     #: Whether `record_start()` must write to the database before the handler is called.
     records_start = False
-    #: Whether the handler runs in its own process, and how long after an abort that is killed.
+    #: Whether the handler runs in a child process, and how many seconds after an abort that process
+    #: is killed.
     isolated, kill_after = False, 0.0
     #: Calls the handler in a separate process. It is set only for jobs with `isolated=True`.
     process_runner: "Runner"
@@ -63,7 +64,7 @@ class Execution(ABC):
 
     @abstractmethod
     def guard_commit(self) -> None:
-        """Run last in an atomic handler's transaction, and raise if that must roll back."""
+        """Called at the end of an atomic handler's transaction. Raise here to roll it back."""
 
     def record_start(self) -> bool:
         """Record the start in the database, if needed. Returns whether the handler may run."""
@@ -92,7 +93,7 @@ class Execution(ABC):
                 raise self._timeout_error()
 
     def accept_return(self) -> None:
-        """Raise if the handler, though it returned, counts as failed, as after a timeout."""
+        """Raise if a handler that returned normally must still fail, because it had timed out."""
         self.raise_if_timed_out()
 
     def time_out(self) -> None:

@@ -40,7 +40,8 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     if job.marker_sent and job.marker_stands():
         result_json = _result_after_marker(job, error)
         has_more = result_json or progress or not job.handler.returns_nothing
-        # A workflow always gets a final write, which checks that no failover lost a checkpoint.
+        # A workflow always writes to its row once more, even with nothing left to store. That write
+        # checks that no checkpoint was lost in a database failover.
         is_stored = (job.atomic or not has_more) and not job.claim.checkpoints
         return Outcome("marked", result_json, progress, job.detail_json, seconds, is_stored)
     if job.interruption:
@@ -54,13 +55,15 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
     elif error is not None:
         outcome = _setback(job, error) or _raised(job, error)
     elif job.marker_sent:
-        # `mark_done()` seems rolled back. If it did commit, this failure is never written.
+        # `mark_done()` was called but we saw no commit, so fail the run. If it did commit after
+        # all, the job is already done, and the write of this failure will match no row.
         lost = TransactionManagementError("the transaction of mark_done() was rolled back")
         outcome = Outcome("raised", failure=failure_of(lost))
     else:
         return Outcome("returned", result_json, progress, job.detail_json, seconds)
     if not job.rerun and job.marker_sent and isinstance(error, Error):
-        # Only marking the job done failed. Its work has happened, so `rerun=False` forbids a retry.
+        # The handler did its work, and only the write that marks the job done failed. A retry would
+        # repeat that work, which `rerun=False` forbids.
         outcome = replace(outcome, fatal_reason="crashed")
     return replace(
         outcome,
@@ -85,7 +88,8 @@ def _setback(job: JobExecution, raised: BaseException) -> Outcome | None:
         return Outcome("setback", cause=failure_of(raised))
     if not isinstance(error := expecting.gravest(job, raised), Error):
         return None
-    # Under SERIALIZABLE, even unrelated jobs can conflict over the UPDATEs that mark them done.
+    # A conflict while marking the job done is not the handler's fault. Under SERIALIZABLE
+    # isolation, those UPDATEs can conflict even between unrelated jobs.
     contended = db.vendor().classify(error) == "contention"
     of_checkpoint = job.workflow and error in job.workflow.unrecorded
     if not (of_checkpoint or (contended and job.is_about_marker(error))):

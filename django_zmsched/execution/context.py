@@ -49,7 +49,8 @@ def abort(signal: AbortSignal, reason: str) -> None:
     # setdefault is atomic, so if two threads abort at once, the first reason is kept.
     signal.__dict__.setdefault("reason", reason)
     try:
-        # Wake `wait()` last, or an isolated job's listener would interrupt the handler's cleanup.
+        # Call the listeners before waking a handler that is in `wait()`. An isolated job's listener
+        # interrupts the handler, and would otherwise do so after it had begun to clean up.
         for listener in signal._listeners:
             listener()
     finally:
@@ -74,7 +75,10 @@ class ScheduleContext:
         return firing_id(self.name, self.scheduled_for)
 
     def fence(self) -> None:
-        """Raise `LeaseLost` if this run was taken over, or else block takeover until commit."""
+        """Raise `LeaseLost` if another replica has taken over this run.
+
+        Otherwise, no replica can take it over until the current transaction ends.
+        """
         self._fence()
 
 
@@ -138,7 +142,10 @@ class JobContext(WorkflowCalls):
 
     @property
     def correlation_id(self) -> str:
-        """The id given when enqueued, or else the job id. Jobs enqueued from here inherit it."""
+        """The correlation id that the job was enqueued with, or else the job's own id.
+
+        Any job that this handler enqueues inherits it.
+        """
         return self._execution.claim.correlation_id or self._execution.claim.id
 
     @property
@@ -157,7 +164,11 @@ class JobContext(WorkflowCalls):
         return self._execution.batch()
 
     def mark_done(self) -> None:
-        """Finish the job in the current transaction, to commit or roll back with its writes."""
+        """Mark the job done inside the current transaction.
+
+        The job's completion then commits or rolls back together with that transaction's other
+        writes.
+        """
         self._execution.mark_done()
 
     def progress(

@@ -38,7 +38,8 @@ def decide(
             return to.Marked(outcome.is_stored)
         case "unstarted":
             return to.HandedBack(outcome.cause)
-        # A revoked job is no longer ours, so this is stored only if a failover gave it back to us.
+        # A revoked job no longer belongs to this replica, so this write normally matches no row. It
+        # takes effect only if a database failover undid the revocation.
         case "setback" | "revoked":
             patience = LASTING if outcome.is_lasting else PASSING
             return to.SetBack(outcome.cause or LOST_COMMIT, patience)

@@ -8,7 +8,11 @@ _OURS = (GiveUp, InvalidOption, InvalidPayload)
 
 
 def is_listed(error: BaseException, throws: tuple[type[BaseException], ...]) -> bool:
-    """Whether `throws` lists the error. For one in `_OURS`, a base like ValueError won't do."""
+    """Whether the error is one of the exception classes in `throws`.
+
+    Our own errors (`_OURS`) count only if `throws` names one of our classes. Naming a base class,
+    such as ValueError, does not cover them.
+    """
     if isinstance(error, _OURS):
         throws = tuple(kind for kind in throws if issubclass(kind, _OURS))
     return isinstance(error, throws)
@@ -42,5 +46,5 @@ def gravest(
 
 
 def asks_to_run_again(error: BaseException) -> bool:
-    """Whether the error is no failure: only a `Retry`, a `Snooze` or a workflow's `Waiting`."""
+    """Whether the error only asks for another run, as `Retry`, `Snooze` and `Waiting` do."""
     return isinstance(gravest(error), Retry | Snooze | Waiting)

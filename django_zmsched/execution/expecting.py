@@ -1,4 +1,7 @@
-"""Tells which errors a job retries or expects. It loads no model, so settings.py may import it."""
+"""Tells which errors a job retries, and which it expects because its `throws` lists them.
+
+This module imports no models, so it is safe to import from settings.py.
+"""
 
 from __future__ import annotations
 

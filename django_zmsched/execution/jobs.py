@@ -120,7 +120,9 @@ class JobExecution(Execution):
             return False
 
     def call(self, ctx: Context) -> Any:
-        if self.atomic:  # Register our hook first, since Django skips those after one that raises.
+        # Register our commit hook before the handler can register any. If one of the handler's
+        # hooks raises, Django skips all the later ones.
+        if self.atomic:
             db.connection().on_commit(self._note_commit)
         handler, arguments = self.handler, self.arguments()
         args: list[Any] = [ctx] if handler.takes_context else []
@@ -135,13 +137,15 @@ class JobExecution(Execution):
             self.workflow.raise_if_stopped()
 
     def note_checkpoint(self, claim: Claim) -> None:
-        """Keep the claim, which now counts one more checkpoint, and call the runner's hook."""
+        """Store the updated claim after a workflow checkpoint, and call `after_checkpoint`."""
         self.claim = claim
         if self.after_checkpoint:
             self.after_checkpoint()
 
     def guard_commit(self) -> None:
-        if not self.marker_sent:  # An aborted handler may return with half its work, so roll back.
+        # An aborted handler may have returned with its work half done. Raise to roll that back,
+        # unless the handler itself has called `mark_done()`.
+        if not self.marker_sent:
             self.signal.raise_if_aborted()
         self.result_json()
         self._committing = True
@@ -155,11 +159,13 @@ class JobExecution(Execution):
             self.raise_if_timed_out()
         except TimeoutError as error:
             raise LeaseLost(f"the claim is gone: {error}") from None
-        # A second call may match a row that is already done, but only if the first is known to
-        # hold. If the first one's COMMIT got no reply, the job must still be running.
+        # If the handler calls this twice, the second call may find the job already done. Accept
+        # that only if we know that the first call's write is in effect. If its COMMIT got no reply,
+        # we do not know, and so the update must find the job still running.
         again = self.marker_sent and self.marker_stands()
         self.marker_sent = True
-        # Store PENDING if the result comes after the commit. An atomic job's is in the commit.
+        # If the handler will return its result only after this commit, store the placeholder
+        # PENDING for now. An atomic job has already returned, so its result is stored here.
         comes_later = not (self.atomic or self.handler.returns_nothing)
         result_json = PENDING if comes_later else self._result_json
         written = result_json, self.progress_json(), self.detail_json
@@ -180,7 +186,10 @@ class JobExecution(Execution):
         abort(self.signal, "lease-lost")
 
     def marker_stands(self) -> bool:
-        """Whether `mark_done()` has committed, or waits in an open transaction, as in a test."""
+        """Whether the write that `mark_done()` made is still in effect.
+
+        It is if it has committed, or if its transaction is still open, as it is in a TestCase.
+        """
         return self.committed or compat.awaits_commit(db.connection(), self._note_commit)
 
     def is_about_marker(self, error: Error) -> bool:

@@ -1,4 +1,7 @@
-"""Reports failures and skips to `on_error` and `on_skipped`, or else by log and Django signal."""
+"""Reports failed and skipped runs to the `on_error` and `on_skipped` callbacks.
+
+If a callback is not set, or raises, the run is logged and a Django signal is sent instead.
+"""
 
 import logging
 from collections.abc import Callable

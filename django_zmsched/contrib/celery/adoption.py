@@ -58,7 +58,8 @@ def adopt(
 ) -> None:
     """Store the app's messages as jobs, for `runscheduler` to run.
 
-    `tasks` are globs of the task names to adopt. Those matching `immediate` survive a rollback.
+    `tasks` and `immediate` are globs of task names. `tasks` chooses which tasks to adopt. A task
+    that matches `immediate` is enqueued even if the caller's transaction rolls back.
     """
     if not isinstance(app, Celery):
         raise values.refuse("app", "a Celery app", app)

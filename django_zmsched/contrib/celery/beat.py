@@ -53,7 +53,11 @@ def _payload(app: Celery, entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def shown_name(name: str, entry: BeatEntry) -> str:
-    """Return the schedule's name, hashing one that Celery made from the entry's arguments."""
+    """Return the name of the schedule for a beat entry.
+
+    Celery names an unnamed entry after its call, as in "add(1, 2)". Such a name is replaced by the
+    task's name and a hash, so that the arguments are not shown.
+    """
     if f"{entry.task.rpartition('.')[2]}(" in name and not name.endswith(f"{entry.task}()"):
         name = f"{entry.task}#{hashlib.sha256(name.encode()).hexdigest()[:12]}"
     return options.shortened(name.strip(), 200)

@@ -27,9 +27,14 @@ from .tasks import CeleryAdapter
 
 class Move(NamedTuple):
     name: str
-    #: What became of the row. If moved: "schedule", "job", "covered" (the code declares it) or
-    #: "paused" (likewise, but disabled). If not: "left", "stuck" (error) or "firing" (disabled, yet
-    #: it fires).
+    #: What became of the row. These outcomes mean that it has moved:
+    #: - "schedule" or "job": it became a stored schedule, or a job with a due date.
+    #: - "covered": it is not needed, since its schedule is declared in code.
+    #: - "paused": as for "covered", but the row was disabled, so that schedule is now paused.
+    #: These mean that it has not:
+    #: - "left": there was nothing to move, for example because the row is disabled or expired.
+    #: - "stuck": an error prevented the move.
+    #: - "firing": the row is disabled, but its schedule in code has fired since, and stays on.
     outcome: str
     text: str
 
@@ -79,7 +84,8 @@ def _hand_over(row: Any, spec: ScheduleSpec) -> Move:
     fired = db.rows(Run).filter(name=spec.name, outcome="enqueued", manual=False)
     is_on = db.rows(Schedule).filter(name=spec.name, paused=False).exists()
     if is_on and fired.filter(scheduled_for__gt=row.date_changed).exists():
-        # Release 1.1's `import-beat`, not a person, may have disabled the row, so do not pause.
+        # The schedule has fired since the row was disabled. In release 1.1, `import-beat` itself
+        # disabled such rows, so nobody may have meant to stop this schedule. Do not pause it.
         remedy = f"if that is wrong, run: manage.py zmsched pause {shlex.quote(spec.name)}"
         text = f"it is disabled, but its schedule has fired since; {remedy}"
         return Move(row.name, "firing", text)

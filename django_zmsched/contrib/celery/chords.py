@@ -1,4 +1,7 @@
-"""Supports `add_to_chord()`: Celery's polling does not see members that join a running chord."""
+"""Supports `add_to_chord()`, which adds a member to a chord that is already running.
+
+Celery's own polling task knows only the original members, so we record the added ones.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -24,11 +24,13 @@ class TaskRun:
     task_id: str
     #: Celery's count of retries, or -1 until the job has a message.
     retries: int = -1
-    #: The task's message to itself, to start or retry. It is run by this job, not a new one.
+    #: A message that this job sent for its own task, either to start it or to retry it. It is held
+    #: here so that this job runs it, instead of being stored as a new job.
     held: TaskMessage | None = None
     #: The latest state, such as STARTED, that the task reported to the result backend.
     meta: dict[str, Any] | None = None
-    #: In the job that waits for a chord: the id of the member to name as the callback's parent.
+    #: This is set only in the job that waits for a chord. It is the task id of the chord's last
+    #: member, which the callback gets as its `parent_id` instead of this job's task id.
     stands_for: str | None = None
 
 

@@ -22,12 +22,16 @@ from .worker_signals import HOSTNAME
 #: With these reasons the task itself raised, so Celery already knows and need not be told.
 _SEEN = ("gave-up", "rejected")
 REPORT = "django_zmsched.report_celery_end"
-#: The priority of the job that tells Celery. It is above all of Celery's, so it skips any backlog.
+#: A job that ends for one of these reasons ended because its task raised. Celery saw that
+#: exception, so it need not be told.
 _FIRST = 1000
 
 
 def note(job_id: UUID, name: str, state: str, reason: str) -> None:
-    """Tell Celery that a job is dead or cancelled: here if possible, or else through a new job."""
+    """Tell Celery that a job is dead or cancelled.
+
+    If this process cannot safely call the task's hooks, enqueue a new job that calls them.
+    """
     if not any(each.takes(name) for each in adoptions.values()):
         return
     if (task := _task(name)) is None and name in registry.project().jobs:
@@ -39,7 +43,8 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
     job = db.rows(Job).get(pk=job_id)
     if task is None and f'"{messages.SENT}"' not in job.payload_json:
         return
-    # If middleware must restore context for the hooks, such as a tenant, report from a new job.
+    # The task's failure hooks may need context, such as a tenant, that middleware restores from the
+    # job's metadata. Middleware runs only around a job, so call the hooks from a new job.
     needs_surroundings = job.metadata and middleware.hooks()[1]
     if task is None or needs_surroundings or messages.PACKED in job.options.others:
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")

@@ -1,4 +1,4 @@
-"""Turns a job's cancel, expiry or crash into Celery's exception, and calls the task's hooks."""
+"""Reports a job that was cancelled, expired or crashed to Celery, as the matching exception."""
 
 from typing import Any
 
@@ -20,12 +20,18 @@ def records_start(name: str) -> bool:
 
 
 def may_have_begun(job: Job) -> bool:
-    """Whether the handler may have started, given a job that a replica has, or had at its end."""
+    """Whether the handler of a job that was claimed may have started.
+
+    If the job is not one that records its start, we cannot tell, and so the answer is True.
+    """
     return job.crashes >= lifecycle.MAY_HAVE_RUN or not records_start(job.name)
 
 
 def revocation_key(job_id: object) -> str:
-    """Return the `TaskState` key that records `revoke()` without `terminate` on a claimed job."""
+    """Return the key of the `TaskState` row that marks this job as revoked.
+
+    The row is written when `revoke()` leaves the job unfinished, because a replica has claimed it.
+    """
     return f"revoked:{job_id}"
 
 

@@ -50,7 +50,9 @@ def store(prepared: Prepared, insert: Callable[[], object]) -> None:
     # insert in the caller's transaction, and insert again afterwards if that rolled back.
     if db.vendor().has_one_writer or compat.testcase_blocks(callers):
         compat.after_transaction(callers, partial(_store_if_missing, prepared, insert))
-        with suppress(Error), db.savepoint_if_needed():  # The transaction may have failed already.
+        # Ignore a database error: the caller's transaction may be broken already, and the callback
+        # above inserts the job after the rollback.
+        with suppress(Error), db.savepoint_if_needed():
             insert()
     else:
         with connections.brief(conf.settings().lease):

@@ -56,7 +56,8 @@ class _Node:
         self._app, self._replicas, self.name = adoption.app, own, name
         jobs = db.rows(Job).filter(_tasks(adoption)).defer("history_json")
         self._claimed = jobs.filter(state="running", replica__in=[each.name for each in own])
-        # Waiting jobs belong to no host. To list each once, give it to the first that could run it.
+        # Waiting jobs belong to no host. So that each is listed only once, it is listed under the
+        # first host that has a replica able to run it.
         self._waiting = jobs.filter(_served(own), state="pending").exclude(_served(earlier))
 
     def ping(self, **ignored: Any) -> Any:
@@ -158,7 +159,11 @@ def replies(
 
 @current.outside_event_loop
 def purge(adoption: Adoption, queue: str) -> int:
-    """Cancel a queue's waiting tasks. As in Celery, future ones stay if a worker serves them."""
+    """Cancel the tasks that wait in a queue, and return how many were cancelled.
+
+    A task that is due in the future is spared if a live replica could run it. A Celery worker would
+    already have taken such a task off the broker, where a purge could not reach it.
+    """
     which = _tasks(adoption) & Q(state="pending", queue=options.our_queue(adoption.app, queue))
     which &= ~(_served(_workers(adoption)) & Q(next_attempt_at__gt=db.now()))
     return sum(operations.in_batches(operations.cancel, which))

@@ -22,7 +22,8 @@ from celery.worker.request import Request
 
 #: The route that the app's router last chose in this context.
 _route: ContextVar[Mapping[str, Any]] = ContextVar("zmsched_route", default=MappingProxyType({}))
-#: Whether a result's `get()` is forbidden here. None outside our jobs: Celery's own flag decides.
+#: Whether calling `get()` on a result is forbidden in the current task. Outside our jobs this is
+#: None, and Celery's own global flag decides.
 _join_blocks: ContextVar[bool | None] = ContextVar("zmsched_join_blocks", default=None)
 
 
@@ -54,7 +55,10 @@ def note_routes(app: Celery) -> None:
 
 
 def real_route(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the task's real route, if Celery diverted it to a RabbitMQ delay exchange."""
+    """Return the route in `options`, or the original one if it leads to a delay exchange.
+
+    On RabbitMQ, Celery may replace the route of a delayed task with such an exchange.
+    """
     exchange = getattr(options.get("exchange"), "name", "")
     return _route.get() if exchange.startswith("celery_delayed_") else options
 
@@ -149,7 +153,10 @@ def _make_switch_local() -> None:
 
 
 def ignores_result(task: Any, request: Any) -> bool:
-    """Whether Celery discards the result. Older versions let no message override the task's say."""
+    """Whether Celery would discard the task's result.
+
+    In older Celery versions, a message cannot override a task's `ignore_result=True`.
+    """
     if decide := getattr(trace, "get_actual_ignore_result", None):
         return bool(decide(task, request))
     return bool(task.ignore_result or request.ignore_result)
@@ -178,7 +185,10 @@ def context(request: dict[str, Any]) -> Any:
 
 
 def received(task: Any, request: dict[str, Any], canvas: dict[str, Any]) -> Any:
-    """Build the `Request` for `task_received`. Receivers' changes end up in its `request_dict`."""
+    """Build the `Request` object that receivers of the `task_received` signal get.
+
+    A receiver may change it. The caller finds those changes in its `request_dict`.
+    """
     body = request["args"], request["kwargs"], canvas
     message = SimpleNamespace(
         headers=request,
@@ -216,7 +226,10 @@ def describes_failure(record: Any) -> bool:
 
 
 def apply_in_beat(app: Celery, **entry: Any) -> None:
-    """Send an entry through beat's scheduler, so that Sentry sees it, and raise any error."""
+    """Send a beat entry's task through Celery's own beat scheduler, which Sentry instruments.
+
+    That scheduler would only log an error in sending, so catch the error and raise it here.
+    """
     from celery import beat
 
     errors: list[BaseException] = []

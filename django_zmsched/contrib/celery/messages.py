@@ -47,7 +47,10 @@ class TaskMessage:
 
     @classmethod
     def of(cls, payload: Mapping[str, Any]) -> "TaskMessage":
-        """Build a message from a payload. If it is not JSON, call `unpack` to get its arguments."""
+        """Build a message from a job's payload.
+
+        If the message's serializer is not JSON, it has no arguments until `unpack` is called.
+        """
         return cls(*arguments(payload), **payload[SENT])
 
     def unpack(self, app: Celery, job_options: StoredOptions) -> None:
@@ -112,7 +115,10 @@ def arguments(payload: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
 
 
 def unsent(args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the payload of a job that calls `apply_async` when it starts, as beat would have."""
+    """Return the payload for a job whose task has not yet been sent through Celery.
+
+    When that job starts, it calls `apply_async` with these arguments and options, as beat would.
+    """
     extra = {ARGS: list(args), OPTIONS: {k: v for k, v in options.items() if v is not None}}
     return dict(plain({**kwargs, **{key: value for key, value in extra.items() if value}}))
 

@@ -70,7 +70,10 @@ def routed(
 
 
 def destination(app: Celery, route: Mapping[str, Any]) -> str:
-    """Return the queue that a broker would choose. Exchange and routing key can beat `queue`."""
+    """Return the name of the queue to which a broker would deliver a message with this route.
+
+    The route's exchange and routing key may lead to a different queue from the one that it names.
+    """
     given = route.get("queue") or app.conf.task_default_queue
     usual, routing_key = str(getattr(given, "name", given)), route.get("routing_key")
     exchange = route.get("exchange") or getattr(given, "exchange", None)

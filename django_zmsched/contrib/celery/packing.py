@@ -6,7 +6,8 @@ from typing import Any
 
 from kombu import serialization
 
-#: Has the keys `content_type`, `content_encoding` and `data` (base64). It is stored: keep them.
+#: A serialized value, with the keys `content_type`, `content_encoding` and `data` (in base64).
+#: These dicts are stored in the database, so never rename the keys.
 Packed = dict[str, str]
 
 

@@ -50,5 +50,8 @@ def of_app(app: Celery) -> WorkerPool:
 
 
 def isolation(app: Celery) -> dict[str, bool]:
-    """Return `isolated=True` if Celery would use processes. Otherwise our own settings decide."""
+    """Return the job option `isolated=True` if Celery would run tasks in child processes.
+
+    Otherwise return no option, so that the ZMSCHED settings decide.
+    """
     return {"isolated": True} if uses_processes(app) else {}

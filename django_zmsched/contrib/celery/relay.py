@@ -49,7 +49,10 @@ def _leave(**signal: object) -> None:
 
 
 class CeleryTransport:
-    """Publishes a job to the Celery queue named like its own. "default" means Celery's default."""
+    """Publishes each job to the Celery queue that has the same name as the job's queue.
+
+    Jobs in the queue "default" go to the Celery app's default queue.
+    """
 
     def __init__(self) -> None:
         if _app is None:

@@ -28,7 +28,8 @@ from . import (
 from .adoption import Adoption
 from .run_states import PENDING, VALUES, WRITTEN
 
-#: Maps a job's state to the stored Celery states that agree with it. Any other one is out of date.
+#: Maps a job's state to the Celery states that agree with it. A stored Celery state that is not
+#: listed for its job's state is out of date.
 _STILL_TRUE = {
     "done": {states.SUCCESS},
     "dead": {states.FAILURE},
@@ -71,7 +72,10 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return result
 
     def _stays_on_broker(self, request: Any) -> bool:
-        """Whether the task is not adopted. It had no result backend before, so store nothing."""
+        """Whether the request is for a task that is not adopted, and so runs on a Celery worker.
+
+        The app had no result backend before adoption, so such a task's state need not be stored.
+        """
         name = getattr(request, "task", None)
         return bool(name and self.adoption and not self.adoption.takes(name))
 
@@ -97,7 +101,11 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         return key in VALUES and self.serializer != "json" and packing.is_packed(value)
 
     def is_cached(self, task_id: str) -> bool:
-        """True only for the failed task read last, so that Celery names it in a chord's error."""
+        """Whether this is the failed task whose state was read most recently.
+
+        Nothing is really cached. Celery looks only among cached results for the member to name in a
+        chord's error, so we claim that this one is.
+        """
         return task_id == self._last_failed
 
     @current.outside_event_loop
@@ -170,8 +178,9 @@ def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
 def write(task_id: str, meta: dict[str, Any], chord: str | None = None) -> None:
     """Store a task's state from outside the task. The task itself uses `run_states.keep`."""
     job = task_states.newest_job(task_id := str(task_id))
-    # `stands` makes the state final. That is safe if the job is missing or done, or is running but
-    # the tasks it was replaced with have ended. A dead job may be replayed, so it is not final.
+    # With `stands`, this state takes precedence over the job's own. That is safe if the job is
+    # missing or done. It is also safe to store a final state for a running job, as happens when the
+    # tasks that replaced it have ended. It is not safe for a dead job, which may be replayed.
     ended = meta.get("status") in states.READY_STATES
     stands = job is None or job.state == "done" or (ended and job.state == "running")
     task_states.write(

@@ -12,12 +12,17 @@ from ...runtime.worker.backlog import OVERDUE
 from ...store.jobs import lifecycle, operations
 from . import current, failures, messages, results, task_states
 
-#: If task starts are more than this many seconds apart, jobs claimed in advance may have waited.
+#: A gap of more than this many seconds between two task starts counts as a pause. Jobs that were
+#: already claimed had to wait during it, and may have been revoked meanwhile.
 _PAUSE = 0.05
 
 
 class _Pace:
-    """Tracks whether tasks start so fast that checking each for a late `revoke()` is needless."""
+    """Tracks pauses between task starts.
+
+    While there are none, jobs start almost as soon as they are claimed. We then skip the query that
+    checks whether a job was revoked in between.
+    """
 
     def __init__(self) -> None:
         self._last_start = self._last_pause = -math.inf
@@ -28,7 +33,8 @@ class _Pace:
         if now - self._last_start > _PAUSE:
             self._last_pause = now
         self._last_start = now
-        return now - self._last_pause < OVERDUE  # Claimed jobs wait at most OVERDUE seconds.
+        # A claimed job waits at most OVERDUE seconds, so an older pause cannot have delayed it.
+        return now - self._last_pause < OVERDUE
 
 
 _pace = _Pace()
@@ -47,7 +53,8 @@ def revoke(app: Celery, task_id: str, *, terminate: bool) -> bool:
     if (job := task_states.newest_job(task_id)) and not job.finished:
         task_states.write(failures.revocation_key(job.id), "{}", job.id, stands=True)
     elif not (job or cancelled or task_states.read(task_id)):
-        # It may be a later task of a chain, not yet sent. Record the revocation for when it is.
+        # The id is unknown, but may belong to a later task of a chain, which has not been sent yet.
+        # Record the revocation, so that the task is cancelled when it is sent.
         error = app.backend.prepare_exception(TaskRevokedError("revoked"), "json")
         results.write(task_id, {"status": states.REVOKED, "result": error})
     return bool(job or cancelled)
@@ -59,10 +66,11 @@ def was_revoked_unsent(task_id: str) -> bool:
 
 
 def cancel_if_revoked(ctx: JobContext) -> bool:
-    """Cancel a job that is about to run, if it was revoked while a replica had it."""
+    """Cancel a job that was revoked after it was claimed, and return whether it was cancelled."""
     execution, may_have_waited = execution_of(ctx), _pace.note_start()
-    # Skip the query on a job's first claim, unless it has waited and may be rerun (`acks_late`).
-    # Jobs that may not be rerun store when they start, so `revoke` could cancel them directly.
+    # On a job's first claim, the query below is needed only if the job may have waited since the
+    # claim and has `rerun` (Celery's `acks_late`). A job without `rerun` records its start in the
+    # database, so `revoke()` can see that it has not started, and cancels it directly.
     if execution.claim.token == 1 and not (may_have_waited and execution.rerun):
         return False
     if not task_states.read(failures.revocation_key(ctx.job_id)):

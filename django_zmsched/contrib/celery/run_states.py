@@ -20,14 +20,18 @@ from .adoption import Adoption
 from .current import TaskRun
 
 PENDING = {"status": states.PENDING, "result": None}
-#: The key for when a state such as STARTED was written, so that the newer of two states can win.
+#: The key under which an interim state, such as STARTED, holds the time at which it was written. Of
+#: two such states, the newer one wins.
 WRITTEN = "written_at"
 #: The keys of a task's state that hold user values, which the app's `result_serializer` encodes.
 VALUES = ("result", "args", "kwargs")
 
 
 def later(own: dict[str, Any], others: dict[str, Any] | None) -> dict[str, Any]:
-    """Return the newer of the state a task reported itself and the one that other code set."""
+    """Return the newer of two states of a task.
+
+    `own` is the state that the task itself reported, and `others` is one that other code stored.
+    """
     if others is None or WRITTEN not in others or WRITTEN not in own:
         return own
     # ABORTED always wins, or a task could overwrite it with progress before `is_aborted()` saw it.
@@ -68,7 +72,8 @@ def keep(
             payloads.encode(messages.plain(meta["result"]), "the result")
             return
         if WRITTEN in meta:
-            # Use job progress: a row written inside the task's transaction would be invisible.
+            # Store an interim state as the job's progress. A `TaskState` row written inside the
+            # task's transaction would be invisible to others until the commit.
             _report(run, info, messages.plain(meta))
             return
     except (InvalidPayload, EncodeError):
@@ -77,7 +82,10 @@ def keep(
 
 
 def _report(run: TaskRun, info: Any, meta: dict[str, Any]) -> None:
-    """Store a task's state as job progress, with counts from the usual "current" and "total"."""
+    """Store a task's state as the job's progress.
+
+    Tasks commonly report the numbers "current" and "total", so use those if `info` has them.
+    """
     done, total = map(info.get, ("current", "total")) if isinstance(info, dict) else (0, None)
     counts = all(isinstance(each, int | float) and 0 <= each < 2**63 for each in (done, total))
     detail = {"state": meta["status"], "meta": meta["result"], "at": meta[WRITTEN]}
@@ -97,7 +105,8 @@ def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) 
     if meta["status"] == states.SUCCESS:
         try:
             messages.dumps(meta["result"])
-        # The job will still end as done, so mark this failure as final (`stands`) to override that.
+        # The job will still end as done, which would be read as SUCCESS. Setting `stands` makes
+        # this FAILURE state take precedence over the job's state.
         except EncodeError as error:
             meta = run.meta = meta | unstorable(backend, error)
             stands = True
@@ -108,13 +117,20 @@ def _write(backend: Any, run: TaskRun, meta: dict[str, Any], chord: str | None) 
 
 
 def leave_as_it_is(adoption: Adoption, run: TaskRun) -> None:
-    """Keep the task's last state after `Ignore` or `replace()`, or it would read as SUCCESS."""
+    """Store the task's latest state as final, after it raised `Ignore` or called `replace()`.
+
+    Its job ends as done, so the task would otherwise be reported as SUCCESS.
+    """
     if adoption.keeps_results:
         task_states.leave(run.task_id, _text(latest(run)), run.ctx.job_id)
 
 
 def for_job(adoption: Adoption, result: object) -> Any:
-    """Encode a result for the job's row. If the app has its own backend, prefer readable JSON."""
+    """Encode a task's result for storing in its job's row.
+
+    If the app has its own result backend, Celery never reads this copy. In that case prefer plain
+    JSON, which people can read, to the app's `result_serializer`.
+    """
     if not adoption.keeps_results:
         with suppress(EncodeError):
             return messages.plain(result)

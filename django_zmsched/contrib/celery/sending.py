@@ -71,7 +71,11 @@ def _accept(adoption: Adoption, message: TaskMessage) -> None:
 
 
 def _is_next(run: current.TaskRun, message: TaskMessage) -> bool:
-    """Whether the message is this job's own first message or retry, and not a `replace()`."""
+    """Whether the running job should run this message itself, instead of storing a new job.
+
+    That is so for the job's first message, unless it is delayed, and for a retry. It is not so for
+    a message from `replace()`, which has the same task id.
+    """
     return (
         not message.headers["eta"] if run.retries < 0 else message.headers["retries"] > run.retries
     )
@@ -111,7 +115,8 @@ def _store(adoption: Adoption, prepared: Prepared, message: TaskMessage) -> None
 
 
 def _insert(prepared: Prepared, message: TaskMessage) -> Job:
-    # A terminated task may run on in its thread and send more tasks, so store those as cancelled.
+    # A task that was revoked with `terminate` may keep running, since its thread cannot be killed.
+    # Any further tasks that it sends are stored as cancelled.
     orphan = (run := current.run.get()) and run.ctx.signal.reason == "cancelled"
     if message.headers.get("parent_id") and (orphan or revoking.was_revoked_unsent(message.id)):
         with db.write():

@@ -55,7 +55,8 @@ NAMED = {
     "worker_*soft_shutdown*": _SHUTDOWN,
     "beat_scheduler": "no replica fires the entries that this scheduler keeps itself",
 }
-#: Unsupported settings that are defaults for task options. `check` warns per affected task instead.
+#: These unsupported settings are only defaults for task options. So `manage.py check` warns about
+#: each task that has the option, and not about the setting.
 NAMED_BY_TASK = ["task_acks_on_*", "task_retry_on_worker_lost"]
 
 _ACKS = ("acks_on_failure_or_timeout", "acks_on_failure", "acks_on_timeout")
@@ -95,7 +96,10 @@ def _ignored(name: str, why: str) -> str:
 
 
 def unhonoured_options(task: Any) -> Iterator[str]:
-    """Yield a warning, to follow the task's name, for each of its options that we cannot honour."""
+    """Yield a warning for each of the task's options that we cannot honour.
+
+    Each warning is the rest of a sentence that the caller begins with the task's name.
+    """
     accepted = task.app.conf.accept_content
     if task.serializer != "json" and not packing.is_accepted(task.serializer, accepted):
         yield f"has the serializer {task.serializer!r}, and cannot run: accept_content lacks it"

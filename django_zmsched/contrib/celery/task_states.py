@@ -12,7 +12,10 @@ from ...store.jobs import keys, lifecycle, operations
 
 
 def jobs_of(task_id: str) -> Q:
-    """Match jobs stored under this task id, or whose own id it is, as for a scheduled task."""
+    """Return a filter for the jobs that have this Celery task id.
+
+    A task that a schedule or `enqueue()` started uses its job's primary key as its task id.
+    """
     which = Q(key_digest=keys.digest(task_id), key_scope=None)
     with suppress(ValueError):
         which |= Q(pk=UUID(task_id))
@@ -61,7 +64,11 @@ def write(
 
 @db.retried
 def leave(task_id: str, text: str, job_id: UUID) -> None:
-    """Store a job's final state, unless another job or a canvas has taken over its task id."""
+    """Store `text` as the final Celery state of the job's task.
+
+    Do nothing if a newer job has the same task id, or if this job already has a final state, such
+    as one stored by the tasks that replaced it.
+    """
     kept, newest = read(task_id), newest_job(task_id)
     if newest and newest.id != job_id:
         return

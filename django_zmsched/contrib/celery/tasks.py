@@ -127,7 +127,12 @@ class CeleryJob(DeclaredJob):
         return None
 
     def _message(self, run: TaskRun, payload: Mapping[str, Any]) -> TaskMessage | None:
-        """Return the message to run, or None if the job has only sent its task elsewhere."""
+        """Return the Celery message that this job is to run.
+
+        A job without a stored message first sends its task through Celery to get one. If that
+        message goes to the broker or becomes another job, there is nothing to run here, so return
+        None.
+        """
         job_options = execution_of(run.ctx).options
         if messages.SENT not in payload:
             entry = self.entries.get(job_options.schedule or "")
@@ -167,8 +172,9 @@ class CeleryJob(DeclaredJob):
             with soft_limits.enforced(soft):
                 return internals.run(app, self.task, request, message.args, message.kwargs)
         except BaseException as error:
-            # MemoryError and SystemExit would kill a Celery worker, so report a lost worker. An
-            # ordinary error here comes from an error callback, after the failure was reported.
+            # A MemoryError or SystemExit would kill a Celery worker, so report it as Celery reports
+            # a lost worker. An ordinary exception can only come from an error callback, and by then
+            # Celery has already reported the task's failure.
             is_fatal = isinstance(error, MemoryError) or not isinstance(error, Exception)
             adapter = execution_of(run.ctx).handler.adapter
             runs_again = adapter.outlives_process and isinstance(error, SystemExit)
@@ -188,7 +194,11 @@ class CeleryJob(DeclaredJob):
         raise GiveUp(rejection) from rejection
 
     def _gather(self, run: TaskRun, message: TaskMessage) -> None:
-        """Give `chord_unlock` the chord's members if they have all ended, or else wait for them."""
+        """If all of a chord's members have ended, put them in the `chord_unlock` message.
+
+        Otherwise snooze the job, unless it has `max_retries`, in which case Celery's own code
+        retries.
+        """
         app = self.adoption.app
         if (members := chords.members(app, message.kwargs["result"])) is not None:
             message.kwargs["result"], run.stands_for = members, chords.last_task_id(app, members)
@@ -202,7 +212,8 @@ class CeleryJob(DeclaredJob):
         delay = max(timedelta(), (message.instant("eta") or now) - now)
         if self.name == options.UNLOCK and message.kwargs.get("max_retries") is None:
             raise Snooze(_next_look(now, ctx.enqueued_at) if self.adoption.keeps_results else delay)
-        # Subtract the attempts used: each run adds them back, and a replay then restarts the count.
+        # A run's retry count is this header plus the job's earlier attempts, so subtract those
+        # here. A replay resets the job's attempts, and so restarts the retry count too.
         message.headers["retries"] -= ctx.attempt
         new, execution = sending.prepare(self.adoption, message), execution_of(ctx)
         old = execution.options._replace(expires=None)
@@ -219,7 +230,10 @@ def _revising(asked: Exception, revision: Revision) -> Exception:
 
 
 def _next_look(now: datetime, began: datetime) -> float:
-    """Return the seconds until a chord is checked again, in case a member's wake-up was missed."""
+    """Return how many seconds to wait before checking again whether a chord has finished.
+
+    Members wake the waiting job when they end, so this polling matters only if a wake-up is missed.
+    """
     return min(60, max(0.1, (now - began).total_seconds() / 5))
 
 

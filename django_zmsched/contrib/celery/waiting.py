@@ -21,7 +21,8 @@ def wait(
     deadline = None if timeout is None else time.monotonic() + timeout
     while True:
         meta = read(task_id)
-        # Call it even if the task is ready: it raises a parent task's error, which takes priority.
+        # Call `on_interval` even if the task is ready. Celery uses it to raise the error of an
+        # earlier task in the chain, and that error takes priority over this task's result.
         if on_interval:
             on_interval()
         if meta["status"] in states.READY_STATES:
@@ -38,7 +39,11 @@ def wait(
 
 
 class _Sent(set[str]):
-    """Task ids sent in this transaction, kept as a no-op commit hook so that it ends with it."""
+    """Holds the ids of the tasks sent in the current transaction.
+
+    It is registered as a commit hook that does nothing, so that Django discards it when the
+    transaction ends.
+    """
 
     def __call__(self) -> None:
         pass
@@ -57,6 +62,10 @@ def _sent() -> _Sent | None:
 
 
 def _is_uncommitted(task_id: str) -> bool:
-    """Whether the task cannot start until we commit. One with no job may be later in our chain."""
+    """Whether the task cannot start until the current transaction commits.
+
+    That is so if it was sent in this transaction. A task that has no job counts too, since it may
+    be a later step of a chain that was sent in this transaction.
+    """
     sent = _sent()
     return sent is not None and (task_id in sent or task_states.newest_job(task_id) is None)

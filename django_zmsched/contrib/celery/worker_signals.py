@@ -29,7 +29,11 @@ class WorkerStandIn:
 
 
 class WorkerHooks:
-    """Runs Celery's worker hooks: the main process's in a replica, a pool process's in a child."""
+    """Runs the hooks that a Celery worker runs when it starts and stops.
+
+    A replica runs the hooks of Celery's main process. A child process that runs isolated jobs runs
+    those of a Celery pool process.
+    """
 
     def __init__(self, app: Celery, *, is_child: bool) -> None:
         self._app, self._is_child, self._worker = app, is_child, WorkerStandIn(app)
@@ -38,7 +42,11 @@ class WorkerHooks:
         self._runs_tasks = is_child or not in_children
 
     def initialize(self) -> None:
-        """Send Celery's start-up signals. Our children are not forked, so they need them too."""
+        """Send Celery's start-up signals, and construct the bootsteps.
+
+        Our child processes do this too. They are not forked, so they do not inherit what the
+        signals' receivers set up in the parent.
+        """
         app, worker = self._app, self._worker
         _call(app.loader.on_worker_init)
         _send(signals.celeryd_init, HOSTNAME, instance=worker, conf=app.conf, options={})
