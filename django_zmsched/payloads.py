@@ -207,7 +207,8 @@ _REVIVERS: dict[str, Callable[..., Any]] = {
     "decimal": Decimal,
     "uuid": UUID,
     "dict": dict,
-    # "typed" wraps a result that needs its annotation to load. "missing" stands for a lost result.
+    # "typed" wraps a job's result that needs the handler's return annotation to be restored in
+    # full. "missing" takes the place of a result that is not available, and raises when it is read.
     "typed": lambda plain, note=None: plain,
     "missing": _missing,
 }
@@ -235,7 +236,10 @@ _parse = json.JSONDecoder(object_hook=_revive).raw_decode
 
 
 def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
-    """Raise `InvalidPayload`, saying where the bad value is. It gets logged, so omit the value."""
+    """Raise `InvalidPayload`, saying where the bad value is.
+
+    The message gets logged, so `why` must not quote the value.
+    """
     steps = [repr(step[:40] if isinstance(step, str) else step) for step in path[:6]]
     where = "".join(f"[{step}]" if at else f" {step}" for at, step in enumerate(steps))
     raise InvalidPayload(f"{what}{where} {why}") from None
@@ -252,7 +256,11 @@ def encode(value: object, what: str, limit: float = MAX_BYTES) -> str:
 
 
 def encode_exactly(value: object, what: str) -> tuple[str, bool]:
-    """Return the JSON, and False if a subclass lost its type, which the caller must then check."""
+    """Return the value as JSON, and whether decoding that is sure to give back the same types.
+
+    It is not if the value contains a subclass of a type such as dict or str, which is stored as its
+    base type. The caller must then check whether that matters.
+    """
     if _is_simple(value):
         return _dumps(value), True
     flat = _flat(flattener := _Flattener(MAX_BYTES), value, what)
@@ -278,7 +286,10 @@ def _text(value: object, flat: Any, what: str, limit: float) -> str:
 
 
 def _largest(flat: Any) -> list[str]:
-    """Return a list of the key of a dict's largest entry, to blame in an error, or else []."""
+    """Return the key of a dict's largest entry, as a one-item path for an error message.
+
+    The path is empty if the value is not a plain dict.
+    """
     named = flat if isinstance(flat, dict) and TAG not in flat else {}
     return sorted(named, key=lambda name: len(_dumps(named[name])))[-1:]
 

@@ -28,7 +28,8 @@ class _Handler(logging.Handler):
         super().__init__()
         self._stream = sys.stderr
         self._unwritten: deque[str] = deque()
-        #: True while a writing thread will check `_unwritten` again, so others need not flush.
+        #: True while a thread is writing and will look at `_unwritten` again before it stops. Other
+        #: threads can then leave their lines there for it to write.
         self._takes_along = False
 
     def handle(self, record: logging.LogRecord) -> bool:

@@ -120,7 +120,7 @@ def _size_of(share: crews.Share) -> str:
 
 
 def warning_lines(registry: Registry) -> Iterator[str]:
-    """Yield warnings about work that will not run, or will not run when it seems to say."""
+    """Yield warnings about jobs and schedules that will not run, or not as the user may expect."""
     for miss in undiscovered.find(registry):
         yield f"Warning: {miss.what} {miss.remedy}"
     if conf.settings().eager:

@@ -14,7 +14,8 @@ class Batch(models.Model):
     #: How many members were existing jobs, found by their dedupe or coalesce keys. If any were,
     #: every member is listed in `InboxItem`.
     joined = models.IntegerField(null=True)
-    #: The first member's name. It, `dead` and `cancelled` still describe the batch after pruning.
+    #: The name of the first member job. This, `dead` and `cancelled` are stored here so that the
+    #: batch can still be described after its jobs have been pruned.
     name = ExactCharField(_("name"), max_length=200, null=True)
     dead = models.IntegerField(null=True)
     cancelled = models.IntegerField(null=True)

@@ -20,7 +20,10 @@ class Lease(models.Model):
 
 
 class Replica(models.Model):
-    """A worker process. It keeps its jobs while it sends heartbeats. Newer ones have higher ids."""
+    """A running worker or scheduler process. A replica that started later has a higher id.
+
+    Its jobs stay its own for as long as it keeps updating this row with heartbeats.
+    """
 
     name = ExactCharField(_("name"), max_length=100)
     started_at = models.DateTimeField(_("started at"))
@@ -51,7 +54,8 @@ class Sample(models.Model):
     replica = ExactCharField(max_length=100)
     done = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
-    #: A histogram of how long due jobs waited to start: counts by upper bound in seconds.
+    #: A histogram of how long due jobs waited to start. It maps each bucket's upper bound, in
+    #: seconds, to the number of jobs in that bucket.
     lags = models.JSONField(default=dict)
 
     class Meta:
@@ -72,7 +76,8 @@ class NameSample(models.Model):
     name = ExactCharField(max_length=200)
     done = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
-    #: A histogram of how long attempts ran: counts by upper bound in seconds.
+    #: A histogram of how long attempts ran. It maps each bucket's upper bound, in seconds, to the
+    #: number of attempts in that bucket.
     run_times = models.JSONField(default=dict)
     error_type = ExactCharField(max_length=200, default="")
     error_at = models.DateTimeField(null=True)

@@ -61,12 +61,15 @@ class Job(models.Model):
     #: A random id for the present claim. A worker's writes must match it as well as `token`, since
     #: a database failover can give out the same token twice.
     claim_id = models.BigIntegerField(null=True)
-    #: The last `claim_id` that a cancel or a move ended. It tells that worker why it lost the job.
+    #: The `claim_id` of the last claim that was ended by cancelling or moving the job. The worker
+    #: that held that claim reads this to learn why it lost the job.
     revoked_claim_id = models.BigIntegerField(null=True)
-    #: The `token` when the job last had its process to itself, and when it last timed out.
+    #: The value of `token` in the last attempt that had a process to itself (so a crash can be
+    #: blamed on this job), and its value in the last attempt that timed out.
     alone_token = models.IntegerField(null=True)
     timed_out_token = models.IntegerField(null=True)
-    #: The `token` when the job was cancelled only because its parent was. It can then be revived.
+    #: The value of `token` when the job was cancelled only because its parent no longer wanted it.
+    #: While the two are equal, another workflow or a batch may revive the job.
     orphaned_token = models.IntegerField(null=True)
     attempts = models.IntegerField(_("attempts"), default=0)
     crashes = models.SmallIntegerField(default=0)
@@ -77,18 +80,20 @@ class Job(models.Model):
     enqueued_at = models.DateTimeField(_("enqueued at"))
     due_at = models.DateTimeField(_("due at"))
     next_attempt_at = models.DateTimeField(_("next attempt at"))
-    #: When the job expires if it has not started. Its start clears this.
+    #: When the job expires if it has not started by then. This is cleared when the job starts.
     expires_at = models.DateTimeField(_("expires at"), null=True)
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
 
-    #: The due time of a job that is with a broker, when `next_attempt_at` is the time to resend.
+    #: While a job's state is `published` (sent to a broker), `next_attempt_at` holds the time at
+    #: which to send it again. This field then keeps the time at which it was due.
     published_for = models.DateTimeField(null=True)
     lost_messages = models.IntegerField(null=True)
     failed_publishes = models.IntegerField(null=True)
 
-    #: Counts the writes of the job's steps. A worker's next write must match it, so that a handler
-    #: cannot go on from a step that the database lost in a failover.
+    #: How many times a checkpoint of this job has been written. A worker's write succeeds only if
+    #: the worker has the same count. So if a database failover loses a checkpoint, the handler
+    #: cannot go on as if it had been stored.
     checkpoints = models.IntegerField(null=True)
     #: What the job waits for, such as `sleep:trial`. Several waits at once give `any:<first name>`.
     waits_for = ExactCharField(max_length=210, null=True)
@@ -102,7 +107,8 @@ class Job(models.Model):
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
     #: A hash of the dedupe or coalesce key, which is itself too long to index and compare exactly.
     key_digest = ExactCharField(max_length=40, null=True)
-    #: `dedupe:<name>` or `coalesce:<name>`. It becomes NULL when another job may use the same key.
+    #: `dedupe:<job name>` or `coalesce:<job name>` while this job holds its key. It is set to NULL
+    #: when the job gives the key up, so that another job can use it.
     key_scope = ExactCharField(max_length=210, null=True)
     dedupe_seconds = models.BigIntegerField(default=0)
 
@@ -237,14 +243,20 @@ class Job(models.Model):
 
     @property
     def progress(self) -> Progress | None:
-        """The last `(done, total)` that the handler reported. While it runs, this is a query."""
+        """The last `(done, total)` that the handler reported.
+
+        Reading this for a running job makes a database query.
+        """
         live = self.state == "running"
         reported = self._live("") if live else payloads.decode(self.progress_json or "null")
         return Progress(*reported) if reported else None
 
     @property
     def progress_detail(self) -> Any:
-        """The last `detail` that the handler reported. While it runs, this is a query."""
+        """The last `detail` that the handler reported with its progress.
+
+        Reading this for a running job makes a database query.
+        """
         reported = self._live(DETAIL) if self.state == "running" else self.detail_json
         return payloads.decode(reported or "null")
 
@@ -271,7 +283,10 @@ class Job(models.Model):
         return list(steps.order_by("id"))
 
     def send(self, name: str, value: object = None, dedupe_key: str | None = None) -> bool:
-        """Send the job an event, in the caller's transaction. False if it has finished."""
+        """Send the job an event, in the caller's transaction.
+
+        Returns False if the job has finished.
+        """
         from ..enqueueing import api  # Imported late, since `enqueueing` imports the models.
 
         return api.send(models.Q(pk=self.pk), name, value, dedupe_key)
@@ -291,13 +306,13 @@ class Job(models.Model):
         return self
 
     def cancel(self) -> bool:
-        """Cancel the job, in the caller's transaction. False if it has finished."""
+        """Cancel the job, in the caller's transaction. Returns False if the job has finished."""
         from ..enqueueing import api
 
         return self._changed(api.cancel(models.Q(pk=self.pk)))
 
     def replay(self) -> bool:
-        """Revive a dead job, with its attempts reset. False if it is not dead."""
+        """Revive a dead job, with its attempts reset. Returns False if the job is not dead."""
         from ..enqueueing import api
 
         return self._changed(api.replay(models.Q(pk=self.pk)))

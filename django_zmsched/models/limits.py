@@ -13,9 +13,12 @@ class LimitKey(models.Model):
     #: The limit that was last applied, so that a deploy which changes it is noticed.
     policy = models.CharField(_("limit"), max_length=200, default="")
     shape = models.CharField(max_length=16, default="")
-    #: Under a rate: ids of jobs let through but maybe not started, and times not yet in `starts`.
+    #: Under a rate limit, this list holds two kinds of item: the ids of jobs that were let through
+    #: and may not have started yet, and recent start times that have not been moved to `starts`
+    #: yet.
     admitted = models.JSONField(default=list)
-    #: The Unix times of the starts that count against the rate. None is earlier than the real one.
+    #: The Unix times of the job starts that count against the rate limit. A time here may be later
+    #: than the job's real start, but is never earlier.
     starts = models.JSONField(default=list)
     idle_at = models.DateTimeField()
     #: Under an ordered limit, the workflow that began last. No other job may start until it ends.

@@ -97,8 +97,9 @@ class Run(models.Model):
     count = models.BigIntegerField(_("instants"), default=1)
     #: If `count` is above 1, the last instant covered. `scheduled_for` is the first.
     through = models.DateTimeField(_("through"), null=True)
-    #: `late` marks a run that began late. A missed instant is `overtaken` by a newer one, dropped
-    #: as its schedule was `redefined`, or has no remark if it was simply too late to run.
+    #: This is `late` for a run that began late. For a missed instant it gives the cause:
+    #: `overtaken` if a newer instant replaced it, `redefined` if the schedule was changed, or NULL
+    #: if it was simply too late to run.
     remark = models.CharField(max_length=16, null=True)
     manual = models.BooleanField(_("run by hand"), default=False)
     replica = ExactCharField(_("replica"), max_length=100, default="")

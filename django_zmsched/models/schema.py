@@ -32,7 +32,11 @@ class UnicodeTextField(TextField):
 
 
 class PartialIndex(models.Index):
-    """Indexes only rows that match `where`. MySQL cannot, so there those columns come first."""
+    """An index of only the rows that match `where`.
+
+    MySQL has no partial indexes. There it indexes every row, and the columns that `where` compares
+    with a value are put first in the index.
+    """
 
     def __init__(
         self, *, fields: list[str], name: str, where: dict[str, Any], unique: bool = False

@@ -15,8 +15,9 @@ class Step(models.Model):
     name = ExactCharField(max_length=200)
     #: Tells apart a job's steps of the same name: 1 for the first, 2 for the second, and so on.
     use = models.IntegerField()
-    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. An unfinished step
-    #: of an asyncio task is `begun`, since release 1.1 would read `step` as finished.
+    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. A step whose row is
+    #: written before it has finished has the kind `begun` until then, because a replica on our
+    #: release 1.1 takes every `step` row to be finished.
     kind = ExactCharField(max_length=10)
     #: The asyncio task that ran this step: "" for the handler itself, NULL if release 1.1 wrote it.
     branch = ExactCharField(max_length=16, null=True)
@@ -30,7 +31,8 @@ class Step(models.Model):
     #: The error that the step or wait ended with, if any: one that `throws` lists, or a timeout.
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)
-    #: Set if the error in `error_type` ended the job, so that a replay runs this step again.
+    #: Set if the error in `error_type` made the job fail. Replaying the job then runs this step
+    #: again, instead of raising the stored error.
     fatal = models.BooleanField(null=True)
 
     class Meta:
@@ -73,7 +75,8 @@ class InboxItem(models.Model):
     name = ExactCharField(max_length=200)
     state = ExactCharField(max_length=10)
     value_json = UnicodeTextField(null=True)
-    #: When housekeeping should check whether this row ends the job's wait. NULL once checked.
+    #: When a replica should check whether this row ends the wait of the job in `job_id`. It is set
+    #: to NULL after that check.
     notice_at = models.DateTimeField(null=True)
 
     sent_at = models.DateTimeField(null=True)
@@ -81,9 +84,11 @@ class InboxItem(models.Model):
 
     use = models.IntegerField(null=True)
     child_id = models.UUIDField(null=True)
-    #: Whether the parent created this child, and did not find an existing job by its dedupe key.
+    #: True if the parent's call created this child job. False if the call found an existing job
+    #: with the same dedupe key.
     owned = models.BooleanField(null=True)
-    #: Sorts a batch's members in the order given: a time-ordered id, made as each was enqueued.
+    #: The members of a batch are sorted by this, to list them in the order in which they were
+    #: given. It is a time-ordered UUID that is made when the member is enqueued.
     place = models.UUIDField(null=True)
     error_type = UnicodeTextField(null=True)
     error_text = UnicodeTextField(null=True)

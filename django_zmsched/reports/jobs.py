@@ -80,7 +80,10 @@ def newest_finished(state: str) -> Iterator[QuerySet[Job]]:
 
 
 def newest_counted(state: str, most: int) -> tuple[list[QuerySet[Job]], bool]:
-    """Return this state's newest jobs as querysets of about `most`, and whether any were cut."""
+    """Return querysets of the newest jobs in this final state, and whether any were left out.
+
+    Each queryset is limited to about `most` jobs.
+    """
     parts, capped = [], False
     for part in newest_finished(state):
         for too_old in part.values_list("finished_at", flat=True)[most : most + 1]:
@@ -145,7 +148,10 @@ class Filter:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """Return the kinds of pending job that `state` asks for, or none for any other state."""
+        """Return the kinds of pending job, such as "due" or "held", that `state` selects.
+
+        The result is empty if `state` does not select pending jobs.
+        """
         if self.state == "pending":
             return STAGES
         return (self.state,) if self.state in (*STAGES, *KINDS_OF_LATER) else ()
@@ -184,7 +190,10 @@ class Filter:
         return Q(name__in=names) if names and not db.rows(Job).filter(exact).exists() else exact
 
     def page(self, now: datetime, start: int, size: int) -> tuple[list[Job], Tally]:
-        """Return a page and a count. Waiting jobs come soonest first, all others newest first."""
+        """Return one page of the matching jobs, and a count of all matches (up to a cap).
+
+        A list of only pending jobs has the soonest first. Any other list has the newest first.
+        """
         which, most = self.which(now), max(LIST_CAP, start + size)
         parts, column = self._parts(now)
         found: list[tuple[Any, UUID]] = []

@@ -21,7 +21,8 @@ _MOST = 5
 
 @dataclass(frozen=True)
 class Finding:
-    #: This is `error` when work has stopped flowing somewhere, and otherwise `warning`.
+    #: This is `error` when work has stopped flowing somewhere, and `warning` for a lesser problem.
+    #: The headline that says that all is well has the level `done`.
     level: str
     text: str
     #: The finding links to this model's list in the admin, filtered by `query`.

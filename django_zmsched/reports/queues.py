@@ -78,7 +78,8 @@ def census(cluster: Cluster) -> Census:
         counts["later"][queue] = min(later, CAP)
         if later > CAP:
             capped["later"].add(queue)
-    # Apply `CAP` per state, not per queue, which would need an index that slows every job.
+    # For finished jobs, `CAP` applies to each state across all queues. Applying it to each queue
+    # would need another index, which would slow down every job.
     for state in FINISHED:
         parts, has_older = jobs.newest_counted(state, CAP)
         for part in parts:

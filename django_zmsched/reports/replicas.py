@@ -67,12 +67,13 @@ class Cluster:
         return True, _("Replicas working: %(fit)s of %(live)s.") % counts
 
     def covers(self, other: Replica) -> bool:
-        """Whether these replicas between them serve all that `other` does."""
+        """Whether the working replicas together serve every schedule, job and queue of `other`."""
         if "schedules" in other.serves:
             fires = any("schedules" in each.serves for each in self.working)
             if not fires or not self.declared.issuperset(other.serves["schedules"]):
                 return False
-        # No list means all queues. Test that with "", which only a replica serving all will match.
+        # A replica that lists no queues serves them all. We then ask for the queue "", which
+        # matches only the replicas that also serve all queues.
         queues = other.serves.get("queues") or [""]
         return all(self.handles(n, queue) for n in other.serves.get("jobs", ()) for queue in queues)
 

@@ -9,7 +9,8 @@ from ..store import db
 from . import jobs, words
 
 _RETRYING = Q(state="pending", attempts__gt=0)
-#: Extra outcomes for a schedule's run that enqueued a job, each with the filter for such jobs.
+#: A run that enqueued a job can be filtered by what became of that job. This maps each such outcome
+#: to the filter that selects the jobs.
 OF_JOBS = {
     "retrying": _RETRYING,
     "dead": jobs.in_state("dead"),

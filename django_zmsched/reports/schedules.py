@@ -20,14 +20,17 @@ from ..triggers.timing import Timing
 from . import crons, runs, words
 from .replicas import Cluster
 
-#: Work that has been due for longer than this is reported.
+#: A due job or schedule that has waited longer than this is reported as late.
 LATE = timedelta(minutes=1)
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 _NOT_RUN = ("missed", "still-running", "paused")
 
 
 def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
-    """Return the next start times with jitter, which for an interval adds up from run to run."""
+    """Return the schedule's next start times, including its jitter.
+
+    An interval is counted from the previous run, so its jitter adds up from run to run.
+    """
     instants = [first]
     drift = timing.offset if isinstance(timing.trigger, timedelta) else timedelta()
     while len(instants) < count:
@@ -58,7 +61,10 @@ class Summary:
 
     @cached_property
     def _misfit(self) -> str:
-        """Say why a stored schedule's job is missing or refuses its payload, or return ""."""
+        """Describe the problem if a stored schedule's job is missing or rejects the payload.
+
+        Returns "" if there is no such problem.
+        """
         row = self.row
         if not row.stored:
             return ""
@@ -178,7 +184,11 @@ class Summary:
 
     @cached_property
     def _cursor(self) -> datetime:
-        """Return the next instant. An interval's row may be stale, so count from its last run."""
+        """Return the schedule's next instant.
+
+        For an interval schedule, `row.next_at` may not yet allow for how long the last run took, so
+        the interval is counted from that run's end.
+        """
         row = self.row
         ran = [run for run in self.runs if run.outcome not in _NOT_RUN] if row.every else []
         if not row.every or (ran and (ran[0].manual or ran[0].outcome == "lost")):

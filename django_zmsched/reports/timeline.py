@@ -57,7 +57,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             return held.explain(job, cluster)
         case "waiting":
             return workflows.explain_wait(job, now)
-        # Runs that were cut short cost no attempt at first. Only those have a "why" in the history.
+        # A run that is cut short, as by a shutdown, is a "setback". The first few in a row cost no
+        # attempt, and for those the job's history records the cause as "why".
         case "later" | "retrying" if job.setbacks and (why := last.get("why")):
             facts |= {"why": why, "times": job.setbacks}
             text = _("Its last %(times)s runs came to nothing: %(why)s. The next is %(next)s.")

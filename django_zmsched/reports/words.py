@@ -54,7 +54,10 @@ def span(duration: timedelta | float) -> str:
 
 
 def percentile(buckets: Counter[str], percent: int) -> float | None:
-    """Estimate a histogram's percentile as its bucket's upper bound in seconds, a day at most."""
+    """Estimate a percentile of a histogram of seconds.
+
+    The estimate is the upper bound of the bucket that holds the percentile, but at most one day.
+    """
     left = buckets.total() * percent / 100
     for bound in sorted(buckets, key=float):
         if (left := left - buckets[bound]) <= 0:
@@ -73,7 +76,7 @@ def stamp(instant: datetime) -> str:
 
 
 def zoned(instant: datetime) -> str:
-    """Format an instant in its own time zone, where `stamp` uses the current one."""
+    """Format an instant in its own time zone. (`stamp` converts it to the current zone first.)"""
     return f"{instant:%Y-%m-%d %H:%M:%S %Z}"
 
 

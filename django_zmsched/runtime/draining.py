@@ -32,9 +32,10 @@ def drain(observers: Observers, only: Collection[str] | None = None) -> int:
 
 
 def _waiting_outsiders() -> set[DeclaredJob]:
-    """Return the jobs that this process has enqueued, and that discovery does not find.
+    """Return the declared jobs that this process has enqueued, but autodiscovery does not find.
 
-    Only those with unfinished rows count, since jobs from earlier tests might clash with them.
+    An example is a job declared in a test. Only jobs that have unfinished rows are returned, since
+    those left over from earlier tests might clash with them.
     """
     names = registry.outsiders.keys() - registry.project().jobs.keys()
     waiting = db.rows(Job).filter(state__in=UNFINISHED, name__in=names)
@@ -42,7 +43,11 @@ def _waiting_outsiders() -> set[DeclaredJob]:
 
 
 def run_eagerly(names: Collection[str]) -> None:
-    """Run due jobs now. In a handler, run only `names`, to keep others out of its transaction."""
+    """Run the jobs that are due now, for the EAGER setting.
+
+    When called from inside a handler, run only the jobs in `names`, so that unrelated jobs do not
+    run inside that handler's transaction.
+    """
     if (depth := _nesting.__dict__.get("depth", 0)) < _DEEPEST:
         _nesting.depth = depth + 1
         try:

@@ -52,7 +52,8 @@ class Heartbeat:
         self.peers: frozenset[str] = frozenset()
         self.loop: Loop | None = None
         self.pruning_loop: Loop | None = None
-        #: Held during each heartbeat step, since `tick()` and a shutdown run them in other threads.
+        #: Held during each heartbeat step. `tick()` and a shutdown do heartbeat work in their own
+        #: threads, which must not overlap with the heartbeat's thread.
         self.lock = threading.RLock()
         self._members: list[Member] = []
         #: The services that have been written to this replica's row in the database so far.
@@ -69,7 +70,8 @@ class Heartbeat:
 
     def join(self, member: Member) -> None:
         if not self.loop:
-            # With no thread yet, we beat only when called, so the time since is not a missed beat.
+            # Until the heartbeat has a thread, it beats only when `poll()` is called. So restart
+            # the timer, or the time since the last call would look like a missed heartbeat.
             self._beat_at = time.monotonic()
         if member not in self._members:
             self._set_members([*self._members, member])

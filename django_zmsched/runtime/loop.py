@@ -25,7 +25,8 @@ class Outage:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._affected: set[str] = set()
-        #: When the heartbeat's current run of successful writes began. Only the heartbeat sets it.
+        #: The monotonic time since which all of the heartbeat's writes have succeeded. It is
+        #: infinite while they fail. Only the heartbeat sets it.
         self.reachable_since = -math.inf
 
     def hit(self, duty: str, error: BaseException) -> None:
@@ -74,12 +75,17 @@ class Loop:
         alias: str | None = None,
         spacing: float = 0,
     ) -> None:
-        """Start the thread. Even when woken, it starts its passes at least `spacing` s apart."""
+        """Start the loop's thread, which calls each duty once per pass.
+
+        After a sleep, even one that `wake` cuts short, the next pass starts at least `spacing`
+        seconds after the start of the previous one.
+        """
         self.name, self.duties = name, duties
         self.wake = wake or threading.Event()
         self._clock, self._lease, self._outage = clock, lease, outage
         self._database, self._alias, self._spacing = database, alias, spacing
-        #: The monotonic time when the thread should next be active. Long after it, the loop hangs.
+        #: The monotonic time by which the thread should next be active. If that is long past, the
+        #: loop is reported as hung.
         self._expected_at = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threads.keep_running(name, self._run)
@@ -100,7 +106,8 @@ class Loop:
         if (late or not self._thread.is_alive()) and not self._stopping.is_set():
             yield Problem(Severity.HUNG, f"the {self.name} loop hangs")
         for duty in self.duties:
-            # An outage counts against this replica only while its heartbeat reaches the database.
+            # Failures during a database outage are not this replica's fault. So count them only
+            # from the time at which the heartbeat could reach the database again.
             excused_until = self._outage.reachable_since if duty.in_outage else -math.inf
             if (streak := duty.streak) and (why := streak.lasting(excused_until)):
                 yield Problem(Severity.STALLED, f"{duty.name} keeps failing ({why})")

@@ -35,7 +35,10 @@ class Meter:
             self._counts[series] += by
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
-        """Add values to a histogram. For speed, it sorts them and loops over buckets instead."""
+        """Add values to a histogram.
+
+        For speed, this sorts the values and then counts a whole bucket's worth at a time.
+        """
         ordered, start = sorted(seconds), 0
         with self._lock:
             buckets = self._histograms[series]

@@ -21,7 +21,8 @@ class Pruner:
 
     def poll(self) -> float:
         elapsed = clock.elapsed()
-        # A generator that has raised cannot go on, so `_pass` is restored only if the step works.
+        # A generator cannot be resumed after it has raised. So clear `_pass` now, and put the
+        # generator back only if its next step succeeds.
         steps, self._pass = self._pass, None
         if steps is None:
             if elapsed < self._due:

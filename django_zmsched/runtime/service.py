@@ -26,7 +26,10 @@ LINGER, LAST_WRITES = 0.5, 5.0
 
 
 class Grace:
-    """A shutdown deadline that can only move earlier. The given clock or real time can end it."""
+    """The deadline of a shutdown. It can be moved earlier, but never later.
+
+    It passes as soon as either the given clock, which a test may control, or real time reaches it.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clocks.current() if clock is clocks.SYSTEM else clock
@@ -75,7 +78,7 @@ class Service(ABC):
 
     @abstractmethod
     def busy(self) -> bool:
-        """Whether a handler runs, or may be about to."""
+        """Whether a handler is running, or may be about to start."""
 
     @abstractmethod
     def _release(self) -> None:

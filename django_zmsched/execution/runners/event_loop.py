@@ -93,7 +93,8 @@ class EventLoopRunner:
     def _furnish(self) -> None:
         clocks.given.set(self._clock)
         compat.SyncCalls(_ThroughStay()).adopt_task()
-        # Use proxies to the borrowed thread's connections, so what a handler sets affects queries.
+        # A handler's queries run on the connections of the thread that it borrows. Give it proxies
+        # to those, so that anything it sets on a connection applies to its queries.
         for alias in connections:
             connections[alias] = compat.stand_in(partial(_connection, alias))
         for alias in caches:
@@ -111,11 +112,15 @@ class _Stay:
     _lock = threading.RLock()
 
     def __init__(self, slot: "Slot") -> None:
-        #: None once the slot has left the loop. A handler's leftover task may still call us then.
+        #: This becomes None once the slot has left the event loop. A task that a handler left
+        #: running may still use this object after that.
         self._slot: Slot | None = slot
 
     async def run(self) -> None:
-        """Await handler after handler, since going back to a thread between them is slow."""
+        """Run the slot's async handlers one after another, without leaving the event loop.
+
+        Going back to a thread between handlers would be slow.
+        """
         slot, loop = self._slot, asyncio.get_running_loop()
         assert slot is not None
         _stay.set(self)
@@ -124,7 +129,8 @@ class _Stay:
             assert execution is not None
             slot.called += 1
             await asyncio.Task(call_async(execution), loop=loop, **_EAGER)
-            # Leave the loop to clean up connections or report a failure, since both may block.
+            # Cleaning up a borrowed thread's connections and reporting a failure can both block. If
+            # either is needed, return, so that the slot continues in a thread.
             if slot.thread or execution.error is not None or execution.signal.aborted:
                 return
             slot.see_through(None)
@@ -200,7 +206,11 @@ class _ThroughStay(Executor):
 
 
 def require_real_threads(handlers: Mapping[str, Handler | None]) -> None:
-    """Refuse async handlers under gevent or eventlet: Django would then reject sync queries."""
+    """Refuse async handlers if gevent or eventlet has patched threads.
+
+    Our event loop would then share a real thread with all other code, and Django rejects sync
+    queries in a thread that has a running event loop.
+    """
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     patched = (gevent and gevent.is_module_patched("threading")) or (
         eventlet and eventlet.is_monkey_patched("thread")

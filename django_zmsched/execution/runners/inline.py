@@ -56,7 +56,10 @@ class Inline:
 
 
 async def _call_with(execution: Execution, callers: list[Any]) -> None:
-    """Await the handler on the caller's connections, so that what it sets on them takes effect."""
+    """Await the handler, giving it the caller's own connection objects.
+
+    Its queries run on those, so anything that it sets on a connection then applies to them.
+    """
     for connection in callers:
         connections[connection.alias] = connection
     await call_async(execution)

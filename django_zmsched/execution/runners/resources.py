@@ -20,7 +20,8 @@ from ..base import Execution
 
 
 class Resources:
-    #: Until this monotonic time, connect before each handler, as the database lately refused one.
+    #: After the database refuses a connection, every thread connects before it calls a handler, and
+    #: holds the handler back if that fails. This is the monotonic time at which that stops.
     _scarce_until = -math.inf
 
     def __init__(self, role: Role, lease: float) -> None:
@@ -58,7 +59,10 @@ class Resources:
         return not execution.records_start or execution.record_start()
 
     def before_handler(self, *, needs_database: bool) -> bool:
-        """Connect now if the handler needs it or the database lately refused. False on failure."""
+        """Connect now if the handler needs the database, or if a connection was recently refused.
+
+        Returns False if we tried to connect and failed.
+        """
         self.make_usable()
         if not (needs_database or self.are_scarce()):
             return True
@@ -90,7 +94,8 @@ class Resources:
                     f"the handler left a transaction open on {session.connection.alias!r}; "
                     "it was rolled back"
                 )
-        # The database refused this handler a connection, so for a while connect before each one.
+        # If the database refused this handler a connection, then for one lease period every thread
+        # connects before it calls a handler.
         if self._own.refused_at:
             Resources._scarce_until, self._own.refused_at = self._own.refused_at + self._lease, None
         return error

@@ -22,7 +22,8 @@ class SlotThread:
         self._clock, self.resources = clock, resources
         #: How many times in a row the thread could get no database connection for a job.
         self.refusals = 0
-        # Work is queued apart from wake-ups, so a thread that fails just as it wakes loses no work.
+        # `_calls` holds the work, and `_stays` only wakes the thread (or, with False, ends it).
+        # They are separate so that no work is lost if the thread fails just as it wakes.
         self._calls: deque[Callable[[], object]] = deque()
         self._stays: SimpleQueue[bool] = SimpleQueue()
         threads.keep_running("slot", self._serve)
@@ -74,7 +75,7 @@ class SlotThreads:
                 self._idle.append(thread)
 
     def keep_none(self) -> None:
-        """End the idle threads, and from now on each thread that is given back."""
+        """End the idle threads. From now on, also end each thread when it is given back."""
         with self._lock:
             self._keeps_idle = False
             while self._idle:

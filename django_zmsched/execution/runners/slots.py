@@ -17,7 +17,8 @@ from .event_loop import EventLoopRunner, SharedLoop
 from .resources import Resources
 from .slot_threads import SlotThread, SlotThreads
 
-#: Runs a job or schedule and records how it ended. With no runner, it skips calling the handler.
+#: A function that runs a job or schedule with the given runner, and records how it ended. If the
+#: runner is None, the function only records, and does not call the handler.
 Work = Callable[[Any, Runner | None], object]
 
 
@@ -29,9 +30,10 @@ class Source(Protocol):
 
 
 class Slot:
-    """Capacity to run one handler at a time. It is free, in a thread, or on the event loop.
+    """A place in which one handler runs at a time.
 
-    It needs no lock, as one thread owns it at a time. It implements `Runner` for that thread.
+    At any moment a slot is free, working in a thread, or working on the event loop. Only one thread
+    uses it at a time, so it needs no lock. In a thread, the slot is the handler's `Runner`.
     """
 
     def __init__(self, slots: "Slots") -> None:
@@ -76,7 +78,8 @@ class Slot:
         if execution.lacks_connection:
             # Clear the flag, since a schedule retries with this same object and may then connect.
             execution.lacks_connection = False
-            # Mark the slot as pausing before its job is requeued, so no job is claimed for it.
+            # The slot is about to back off. Say so before its job is requeued, so that the worker
+            # does not count the slot as free and claim another job for it.
             self._slots.resting.add(self)
         else:
             execution.error = self.thread.resources.after_handler(execution.error)
@@ -97,7 +100,10 @@ class Slot:
             self._slots.threads.give_back(thread)
 
     def go_on(self) -> bool:
-        """Continue in a thread, or free the slot if it is idle. False if no thread can start."""
+        """Continue the slot's work in a thread, or free the slot if it has nothing left to do.
+
+        Returns False if no thread could be started.
+        """
         if self.current is None and self.thread is None:
             self._slots.release(self)
             return True
@@ -123,13 +129,18 @@ class Slot:
         self._slots.release(self)
 
     def _run_in_a_row(self, thread: SlotThread) -> bool:
-        """Run handlers until none is waiting. False if the slot moved to the event loop first."""
+        """Run handlers in this thread until none is waiting, and return True.
+
+        If an async handler comes up, move the slot to the event loop and return False instead.
+        """
         while execution := self.current or self.take():
             refusals, thread.refusals = thread.refusals, 0
             if not _is_awaited(execution):
                 failed = self.see_through(self)
             elif execution.began is None and self.start(execution):
-                if not Resources.are_scarce():  # If connections are scarce, keep this thread's.
+                # If connections are scarce, keep the thread, so that the handler has its
+                # connection.
+                if not Resources.are_scarce():
                     self._give_back_thread()
                 self._slots.on_event_loop.run([self])
                 return False
@@ -139,7 +150,9 @@ class Slot:
             if self in self._slots.resting:
                 thread.refusals = refusals + 1
                 self._rest(thread.refusals)
-            elif failed:  # `on_error` or a signal receiver may have queried, so reset connections.
+            elif failed:
+                # After a failure, `on_error` or a signal receiver may have run queries, so reset
+                # the connections again.
                 thread.resources.after_handler(None)
         return True
 

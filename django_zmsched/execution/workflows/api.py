@@ -31,7 +31,10 @@ class WorkflowCalls:
     def step(
         self, name: str, function: Callable[[], T], *, atomic: bool = False, throws: Errors = ()
     ) -> T:
-        """Call `function`, or return its stored result. `atomic` makes its writes happen once."""
+        """Call `function`, or return the result that an earlier run of this job stored.
+
+        With `atomic`, its database writes commit with its checkpoint, so they happen exactly once.
+        """
         result: T = self._make("step", name, _step(function, atomic, throws))
         return result
 

@@ -29,9 +29,11 @@ from .steps import StepAction
 from .tasks import Branch, Family, Task
 from .waits import Children, WaitAction, at_the_database
 
-#: Event loop iterations that are enough for a task's end to pass up through nested `gather()`s.
+#: After this many event loop iterations, we expect the news that a task has ended to have reached
+#: whatever awaits it, even through nested `gather()` calls.
 _TURNS = 8
-#: We wait at most this many times `_TURNS` iterations for tasks to block, as one may never do so.
+#: The most rounds, of `_TURNS` iterations each, for which we wait for all tasks to block. There has
+#: to be a limit, since a task may never block.
 _MOST_ROUNDS = 100
 _BUSY = (
     "{0!r} has to wait, and another task has been busy outside any step for {1:g} s; put that work "
@@ -68,26 +70,30 @@ class _Ask:
 class Branches:
     def __init__(self, run: Workflow, family: Family) -> None:
         self._run, self._family, self._loop = run, family, asyncio.get_running_loop()
-        #: Each step or wait passes through these four in order. A cancelled one may remain in any.
+        #: Each step or wait moves through the next four collections in order. One that has been
+        #: cancelled may be left behind in any of them.
         self._unidentified: list[_Ask] = []
         self._unbegun: list[_Ask] = []
         self._begun: dict[Call, _Ask] = {}
         self._answered: list[tuple[tuple[int, int], _Ask]] = []
         self._asking: dict[Task, _Ask] = {}
         self._steps: dict[_Ask, Task] = {}
-        #: The waits that the last database check found over, earliest first, and when to recheck.
+        #: `_over` holds the waits that had ended at the last database check, earliest first.
+        #: `_look_at` is the monotonic time of the next check.
         self._over: deque[_Ask] = deque()
         self._look_at = 0.0
         self._conductor: Task | None = None
         self._changed = asyncio.Event()
         self._bystanders = bystanders.Bystanders(family, self._asking)
-        #: Whether the tasks are still reacting to a step's or wait's result; whether one has
-        #: failed.
+        #: `_reacting` is whether tasks may still be acting on the last result that we gave out.
+        #: `_failing` is whether one of the handler's tasks has just failed.
         self._reacting = self._failing = False
-        #: Whether the handler has used `wait()` or `as_completed()`; whether a busy task delays us.
+        #: `_races` is whether the handler has used `asyncio.wait()` or `as_completed()`.
+        #: `_is_held_up` is whether we are waiting for a busy task that may begin a step or wait.
         self._races = self._is_held_up = False
-        #: An error for the next step or wait to raise, set when an asyncio timeout has cancelled
-        #: one. A later run might not time out, and would then take another path.
+        #: Set when something outside the workflow, such as an asyncio timeout, cancels a step or
+        #: wait. The next step or wait raises this error, because a later run might not time out and
+        #: would then take a different path through the handler.
         self._doom: Exception | None = None
         #: The error, such as `Waiting`, for which `_unwind` is cancelling the handler's tasks.
         self._unwinding: BaseException | None = None
@@ -125,7 +131,10 @@ class Branches:
             self._note_change()
 
     def _withdraw(self, ask: _Ask) -> None:
-        """Stop a step or wait whose task was cancelled, unless another task's failure did that."""
+        """Stop a step or wait whose task was cancelled.
+
+        If the task was cancelled because another task failed, let the step or wait go on.
+        """
         if self._has_ended or self._unwinding or self._failing or not ask.has_begun:
             return
         if step := self._steps.get(ask):
@@ -173,7 +182,8 @@ class Branches:
                 if self._reacting or not await self._advance():
                     await self._pause()
         except BaseException as error:
-            # Re-raise if we were cancelled ourselves. A step's CancelledError fails the handler.
+            # If this task itself was cancelled, re-raise. A CancelledError that came out of a step
+            # is handled like any other error, and stops the handler.
             is_from_a_step = self._run.stop and self._run.stop[0] is error
             if isinstance(error, asyncio.CancelledError) and not is_from_a_step:
                 raise
@@ -182,7 +192,10 @@ class Branches:
             self._conductor = None
 
     async def _let_tasks_react(self) -> bool:
-        """Yield until all the handler's tasks are blocked. Returns False if it has ended."""
+        """Let the event loop run until all of the handler's tasks are blocked.
+
+        Returns False if the handler has ended.
+        """
         for _ in range(_MOST_ROUNDS):
             self._changed.clear()
             for _ in range(_TURNS):
@@ -190,13 +203,17 @@ class Branches:
             are_blocked = all(map(internals.awaited_future, self._bystanders.all()))
             if are_blocked and not self._changed.is_set():
                 break
-        # If tasks race, hold the next result while the last one's task is busy, to keep the order.
+        # If tasks are racing, hold back the next result while the task that got the previous one is
+        # still busy. That way the tasks end in the same order in every run.
         in_a_race = self._reacting and self._races and not self._run.stop
         self._reacting, self._failing = in_a_race and self._bystanders.are_reacting(), False
         return not self._has_ended
 
     async def _advance(self) -> bool:
-        """Hand out a result, or begin or finish a step or wait. False if nothing can be done."""
+        """Do one thing: give a task its result, begin steps and waits, or finish a wait.
+
+        If no task can go on, suspend the job. Returns False if we must first wait for a change.
+        """
         run, self._is_held_up = self._run, False
         if run.stop:
             if self._steps:
@@ -209,8 +226,9 @@ class Branches:
         self._collect_answers()
         expected = run.history.next_turn()
         if not (expected and self._answered and self._answered[0][0] < expected):
-            # Hold back while a busy task may still ask for the next stored result. Likewise, match
-            # steps and waits with an ambiguous name to their records only once no task is busy.
+            # If an earlier run stored a result that no task has asked for yet, do nothing while a
+            # busy task might still ask for it. Steps and waits with an ambiguous name are also
+            # matched to their records only once no task is busy.
             if expected and self._expects_more():
                 return False
             if self._unidentified and not self._expects_more() and self._identify(settled=True):
@@ -321,7 +339,10 @@ class Branches:
         return [(ask, ask.action) for ask in asks if isinstance(ask.action, WaitAction)]
 
     async def _finish_a_wait(self) -> bool:
-        """Check for waits that are over, or finish the earliest. False if there is no work."""
+        """Ask the database which waits have ended, or finish the earliest of those found before.
+
+        Returns False if there was nothing to do.
+        """
         if not self._over and time.monotonic() >= self._look_at and (waits := self._waits()):
             self._over = deque(await sync_to_async(self._look)(waits))
             self._look_at = time.monotonic() + conf.settings().poll_interval
@@ -346,7 +367,10 @@ class Branches:
         run.unwind([(ask.call, wait.events) for ask, wait in waits])
 
     def _unwind(self, error: BaseException) -> None:
-        """Stop the handler by cancelling its tasks: an error in one could be taken as a result."""
+        """Stop the handler with `error`, by raising it in the main task and cancelling the others.
+
+        If it were raised in the other tasks, the handler could mistake it for a task's result.
+        """
         self._run.stop = self._run.stop or (error, Call("", 0, ""))
         if self._has_ended:
             return
@@ -370,7 +394,8 @@ class Branches:
         ask = self._over[0]
         assert isinstance(ask.action, WaitAction)
         with at_the_database(self._run, ask.call) as now:
-            # Let a just-finished step deliver first, since it may win a race and cancel this wait.
+            # If a step has just finished, its task must get the result before we finish this wait.
+            # The step may have won a race, and the wait would then be cancelled.
             if not self._run.finished:
                 self._over.popleft()
                 if not ask.future.done():

@@ -19,7 +19,8 @@ from .tasks import Family, Task
 #: Seconds for which a handler's other asyncio tasks wait for one that is busy outside any step.
 PATIENCE = 10.0
 _LOCKS = (asyncio.Lock, asyncio.Semaphore)
-#: How many references deep we search a task's variables for a lock: cell, object, dict, list.
+#: How many references we follow from a task's variables when we search for a lock. Four is enough
+#: to go through a closure's cell, an object, a dict and a list.
 _DEPTH = 4
 #: The search of a task's variables stops at these types, since they refer to almost everything.
 _SHARED = (type, ModuleType, FunctionType, FrameType, asyncio.Future, asyncio.AbstractEventLoop)
@@ -32,7 +33,8 @@ class Bystanders:
         self._changed_at = time.monotonic()
         #: Tasks that were busy for over `PATIENCE` after a step or wait. We stop waiting for them.
         self._given_up_on: set[Task] = set()
-        #: What each task awaited when all were last idle. A difference shows that it has woken.
+        #: What each task was awaiting the last time that we stopped waiting for busy tasks. A task
+        #: that awaits something else now has woken since then.
         self._at_rest: dict[Task, object] = {}
 
     def all(self) -> list[Task]:
@@ -48,7 +50,10 @@ class Bystanders:
         return self._is_patient() and bool(self._busy(self.all()))
 
     def are_reacting(self) -> bool:
-        """Whether a task woken by the latest step or wait result, even indirectly, is busy."""
+        """Whether a task is still busy after being woken by the latest result of a step or wait.
+
+        A task also counts if another task woke it in reaction to that result.
+        """
         now = {task: internals.awaited_future(task) for task in self.all()}
         woken = {task for task, on in now.items() if not on or on is not self._at_rest.get(task)}
         callers = [task for task in woken - self._given_up_on if self._family.live[task].has_called]
@@ -71,7 +76,11 @@ class Bystanders:
         return found
 
     def would_be_cut_off(self) -> bool:
-        """Whether suspending the job would cancel a busy task that is more than a helper."""
+        """Whether suspending the job now would cancel a busy task whose work matters.
+
+        A busy task may be cancelled only if it is a background helper: the main task is in a step
+        or wait, and the busy task has never begun one and does not look as if it will.
+        """
         return any(
             self._family.main not in self._asking
             or self._family.live[task].has_called
@@ -88,7 +97,11 @@ class Bystanders:
         return [task for task, each in blockers.items() if each is not None and each not in ours]
 
     def _blocker(self, task: Task) -> object:
-        """Return the lock, event or queue blocking `task`; None if sibling tasks do; or `task`."""
+        """Return what the task is waiting for.
+
+        That is an asyncio lock, event or queue, or None if it waits only for other tasks of this
+        handler. If the task can run, or waits for anything else, return the task itself.
+        """
         awaited = internals.blocker(task)
         if not isinstance(awaited, list):
             return awaited or task
@@ -131,9 +144,10 @@ def _gates_of(owners: Iterable[Task], gates: set[object], must_hold: bool) -> se
 
 
 def _may_call(task: Task) -> bool:
-    """Guess if a task may yet begin a step or wait: its code names one, or it holds `ctx`.
+    """Guess whether a task may begin a step or wait later on.
 
-    Holding `ctx` does not count if the task's code mentions progress.
+    We assume so if its code mentions a method such as `astep`, or if it has `ctx` in a variable.
+    But if its code mentions "progress", we assume that it has `ctx` only to report progress.
     """
     frames = [frame for _, frame in internals.coroutines(task)]
     names, ctx = {name for each in frames for name in each.f_code.co_names}, current.context.get()

@@ -78,7 +78,8 @@ async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
         run.admit(action.kind, name)
     else:
         run.admit(action.kind, name)
-        # Refuse untracked tasks, except the only task of an event loop that a sync handler runs.
+        # We do not track this task, so a later run could not recognise it. Refuse it, unless a sync
+        # handler is running its own event loop and this is the only task on that loop.
         if root or not _is_in_context(execution) or len(asyncio.all_tasks()) > 1:
             run.refuse(action.kind, name, _ELSEWHERE.format(name))
     if not run.is_loaded:

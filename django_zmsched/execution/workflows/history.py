@@ -28,19 +28,26 @@ class History:
             self._left[record.name].setdefault(record.branch, deque()).append(record)
         self._taken: set[tuple[str, int]] = set()
         self._last_use: Counter[str] = Counter()
-        #: For each step or wait name, the tasks that used it in earlier runs, and in this run.
+        #: For each step or wait name, `_recorders` has the ids of the tasks that used it in earlier
+        #: runs, and `_callers` the ids of those that have used it in this run.
         self._recorders = {name: left.keys() - {None} for name, left in self._left.items()}
         self._callers: dict[str, set[str]] = defaultdict(set)
-        #: For steps and waits that moved to another task: (name, new task id) to the stored id.
+        #: When a step or wait has moved to another task, this maps (its name, the new task's id) to
+        #: the id of the task under which it is stored.
         self._moved: dict[tuple[str, str], str] = {}
         self._given_away: set[tuple[str, str]] = set()
         #: The ids of tasks that began a step or wait for which they had no stored record.
         self._diverged: set[str] = set()
-        #: For each task, how far it has come in the order in which steps and waits once finished.
+        #: For each task id, the latest position that the task has reached in the stored order of
+        #: results. It is infinite once the task has begun a step or wait with no stored record.
         self._latest: dict[str, tuple[float, int]] = defaultdict(lambda: (0, 0))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Tell which use of `name` this is. `settled` means no other task may still use it."""
+        """Return the `Call` that identifies this step or wait among the job's uses of `name`.
+
+        `settled` means that no other task is about to use the name. Only then may a record that was
+        stored by another task be given to this one.
+        """
         caller = branch.id if branch else ""
         if (name, caller) in self._given_away:
             raise Ambiguous
@@ -88,7 +95,10 @@ class History:
         raise Ambiguous
 
     def _has_moved(self, record: Record, owner: Branch | None, caller: Branch | None) -> bool:
-        """Whether a stored step or wait moved to the task `caller`, or `owner` is just late."""
+        """Whether the stored step or wait `record` has moved from the task `owner` to `caller`.
+
+        False means that `owner` may just not have reached it yet.
+        """
         if owner is None or caller is None or owner.has_returned or caller.descends_from(owner):
             return True
         # If `caller` already got a result stored after this one, assume a new step, not a move.
@@ -108,6 +118,9 @@ class History:
         return self._answers[0].turn if self._answers else None
 
     def skip_to(self, turn: tuple[int, int]) -> None:
-        """Stop expecting results stored before position `turn`. Newer code may never ask."""
+        """Stop expecting the handler to ask for the results stored before position `turn`.
+
+        Its code may have changed since they were stored, so it may never ask for them.
+        """
         while self._answers and self._answers[0].turn < turn:
             self._answers.popleft()

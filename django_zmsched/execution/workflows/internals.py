@@ -37,7 +37,11 @@ def awaited_future(task: "asyncio.Task[Any]") -> "asyncio.Future[Any] | None":
 
 
 def has_returned(task: "asyncio.Task[Any]") -> bool:
-    """Whether a finished task succeeded. `exception()` would silence "never retrieved" logs."""
+    """Whether a finished task succeeded.
+
+    We avoid `task.exception()`, since calling it would stop asyncio from logging "Task exception
+    was never retrieved".
+    """
     return not task.cancelled() and getattr(task, "_exception", None) is None
 
 

@@ -51,20 +51,26 @@ class Workflow:
         self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
         self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
-        #: Checkpoints are written one at a time, since each must match the count left by the last.
+        #: Checkpoints are written one at a time, because each write checks and increases the count
+        #: of checkpoints in the job's row.
         self.writing = threading.RLock()
-        #: Steps wait here for the job's one thread. In its own queue they would delay checkpoints.
+        #: Steps take this lock before they use the job's one thread. If they all queued in the
+        #: thread itself, the writing of checkpoints would have to wait behind them.
         self.thread = asyncio.Lock()
-        #: The steps and waits that this run has finished, in order, for `Branches` to hand out.
+        #: The steps and waits that this run has finished, in order. When the handler has several
+        #: asyncio tasks, `Branches` takes them from here and gives each task its result.
         self.finished: deque[tuple[Call, int]] = deque()
-        #: The error that stopped this run, and its step or wait. Every later one raises it again.
+        #: The error that stopped this run, and the step or wait in which it happened. Any step or
+        #: wait that the handler tries after that raises the same error.
         self.stop: tuple[BaseException, Call] | None = None
         #: The error in `stop`, if this library raised it rather than the user's step function.
         self.halted_with: BaseException | None = None
         self.wait: Wait | None = None
-        #: Whether an asyncio timeout is running. Suspending the job would lose it, so is refused.
+        #: Whether the handler is under an asyncio timeout. If so, we refuse to suspend the job,
+        #: because the timeout would not carry over to the next run.
         self.is_under_timeout = False
-        #: Database outages met while reading or writing checkpoints. They cost the job no attempt.
+        #: The database errors that an outage caused while we read or wrote checkpoints. If one of
+        #: them ends the run, it does not count as a failed attempt.
         self.unrecorded: list[BaseException] = []
         #: Maps `id(error)` to its step or wait. Holding the error keeps its id from being reused.
         self._raised: dict[int, tuple[BaseException, Call]] = {}
@@ -78,7 +84,10 @@ class Workflow:
             self.halt(outer, RuntimeError(why))
 
     def identify(self, kind: str, name: str, branch: Branch | None, *, settled: bool) -> Call:
-        """Tell which use of `name` this step or wait is, or raise `Ambiguous` if unsure."""
+        """Return the `Call` that identifies this step or wait among the job's uses of `name`.
+
+        Raises `Ambiguous` if we cannot tell whether an earlier run has stored it.
+        """
         call = self.history.identify(kind, name, branch, settled=settled)
         if (record := self.history.records.get(call[:2])) is None:
             if len(self._points) >= MOST_CALLS:
@@ -90,7 +99,10 @@ class Workflow:
         return call
 
     def identify_alone(self, kind: str, name: str, branch: Branch | None = None) -> Call:
-        """Like `identify`, when no other task can use the name first. Ambiguity fails the job."""
+        """Call `identify` for a handler in which no other task could use the name first.
+
+        If the step or wait is still ambiguous, fail the job.
+        """
         try:
             return self.identify(kind, name, branch, settled=True)
         except Ambiguous:
@@ -125,7 +137,7 @@ class Workflow:
         return error
 
     def call_behind(self, error: BaseException) -> Call | None:
-        """Return the step or wait whose stored failure is this error, or caused it."""
+        """Return the step or wait whose stored failure is `error`, or is the cause of `error`."""
         behind = error.__cause__ or (error.__context__ if isinstance(error, GiveUp) else None)
         found = self._raised.get(id(error)) or self._raised.get(id(behind))
         return found[1] if found else None
@@ -144,7 +156,7 @@ class Workflow:
         raise error
 
     def refuse(self, kind: str, name: str, why: str) -> NoReturn:
-        """Fail the job for good, since a step or wait could not get one result in every run."""
+        """Fail the job with no retry, since a later run could not repeat this step or wait."""
         self.halt(Call(name, 0, kind), GiveUp(why))
 
     def has_stopped_in(self, call: Call) -> bool:

@@ -21,7 +21,8 @@ from .tasks import inside
 T = TypeVar("T")
 Listed = tuple[type[BaseException], ...]
 
-#: These errors control the job, so a step never stores them, even if its `throws` lists them.
+#: These exceptions tell the worker what to do with the job, so a step never stores them as its
+#: outcome, even if its `throws` lists them.
 _NEVER_THROWN = (Aborted, GiveUp, Retry, Snooze)
 
 
@@ -94,7 +95,8 @@ class StepAction:
         """Do the part of `astep()` that needs a thread. A sync step is run and stored here too."""
         run.execution.signal.raise_if_aborted()
         if has_siblings and run.find(call) is None:
-            # Store which task owns this step, so no other task gets its idempotency key in a retry.
+            # Store which asyncio task owns this step before it runs. Otherwise, if the job is
+            # retried, another task's step of the same name could get this step's idempotency key.
             with run.noting_outages():
                 run.write(call, Checkpoint(finished=False), db.now())
         return None if self.is_async else self.carry_out(run, call, may_await=True)
@@ -109,7 +111,10 @@ def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:
 
 
 def _accept_end(run: Workflow, call: Call) -> None:
-    """Raise if the job timed out or this step stopped the run, so that its result is not stored."""
+    """Raise if the step's result must not be stored.
+
+    That is so if the job has timed out, or if an error inside this step has stopped the run.
+    """
     run.execution.raise_if_timed_out()
     if run.has_stopped_in(call):
         run.raise_if_stopped()
@@ -153,7 +158,8 @@ def _add_step(run: Workflow, call: Call, point: Checkpoint, began: float) -> Non
         except Error as error:
             if error not in run.unrecorded or db.in_transaction():
                 raise
-            compat.discard(db.connection())  # It may have died while idle, so try a new one.
+            # The connection may have died while it was idle, so try once more on a new one.
+            compat.discard(db.connection())
             _record(run, call, point, began)
         run.note_written(call, point)
 

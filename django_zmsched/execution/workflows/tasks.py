@@ -25,9 +25,14 @@ _MOST_REMEMBERED = 100_000
 
 
 class Branch:
-    """Identifies a handler's asyncio task in every run: by its parent, function and ordinal."""
+    """The identity of one of a handler's asyncio tasks, which is the same in every run.
 
-    #: Whether the task or a descendant has begun a step or wait, and whether the task succeeded.
+    It consists of the parent task, the task's function, and how many tasks that parent had already
+    started with the same function.
+    """
+
+    #: `has_called` is whether this task, or a task descended from it, has begun a step or wait.
+    #: `has_returned` is whether the task has ended without an error.
     has_called = has_returned = False
 
     def __init__(
@@ -69,12 +74,13 @@ class Family:
     """An async handler's main asyncio task, and all the tasks started from it."""
 
     def __init__(self, main: Task) -> None:
-        # Task hashes derive from the job's id, so that tasks of different jobs do not collide.
+        # The job's id goes into each task's hash (see `_BranchTask`), so that the tasks of
+        # different jobs have different hashes.
         job_id = getattr(current.context.get(), "job_id", "")
         self.main, self.root = main, Branch(self, None, str(job_id))
         self.root.note_call()
         self.live = {main: self.root}
-        #: Is called with each task that has ended, before anything that awaits the task.
+        #: A callback that gets each task as it ends, before whatever awaits that task is woken.
         self.on_end: Callable[[Task], object] = lambda task: None
         self._by_id = {"": self.root}
         self._unindexed: deque[Branch] = deque(maxlen=_MOST_REMEMBERED)
@@ -103,7 +109,11 @@ class Family:
 
 
 class _BranchTask(Task):
-    """A task with the same hash in every run, so that `asyncio.wait`'s sets keep their order."""
+    """A task whose hash is the same in every run.
+
+    `asyncio.wait` returns sets of tasks, and a handler must iterate over them in the same order in
+    every run.
+    """
 
     def __init__(self, coroutine: Any, branch: Branch, **options: Any) -> None:
         self._digest = branch.digest
@@ -153,7 +163,7 @@ def branch_of(task: Task | None) -> Branch | None:
 
 
 def _make(loop: Loop, coroutine: Any, **options: Any) -> Task:
-    """The event loop's task factory. One installed later, such as Sentry's, calls this one."""
+    """Our task factory for the event loop. A factory installed later, like Sentry's, calls it."""
     branch, _to_make[loop] = _to_make[loop], None
     if branch:
         return _BranchTask(coroutine, branch, loop=loop, **options)
@@ -182,7 +192,9 @@ def _start(loop: Loop, create_task: Callable[..., Task], coroutine: Any, **optio
 
     if (given := internals.given_to_as_completed(sys._getframe(1))) is None:
         return start(coroutine)
-    # `as_completed` starts its tasks in random order, so at the first we start all in list order.
+    # `as_completed` creates its tasks in random order, which would change their ids from run to
+    # run. So when it asks for the first task, we start them all in the order of the list that it
+    # was given, and then return each one as it is asked for.
     if coroutine not in parent.ahead:
         if not isinstance(given, Reversible) or coroutine not in [*given]:
             return start(coroutine, is_shuffled=True)

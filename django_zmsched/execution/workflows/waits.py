@@ -20,7 +20,8 @@ from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
 from .run import Workflow
 
-#: When a wait ended, and the id of the event that ended it or 0. Of racing waits, the lowest wins.
+#: The time at which a wait ended, and the id of the event that ended it (0 if no event did). When
+#: several waits race, the one with the lowest such pair wins.
 Over = tuple[datetime, int]
 
 

@@ -26,7 +26,8 @@ def _changed(count: int, text: str, *, ok: bool = True) -> Answer:
 
 
 def enqueue(options: Namespace) -> Answer:
-    # Refuse a name that the code lacks. The API allows one, but here it is probably a typo.
+    # Refuse a job name that is not declared in the code. The Python API accepts such a name, but on
+    # the command line it is probably a typo.
     name = registry.project().job_named(options.name).name
     try:
         payload = payloads.decode(options.payload)

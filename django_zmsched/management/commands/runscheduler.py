@@ -63,7 +63,8 @@ class Command(BaseCommand):
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
         requests = StopRequests()
-        # Unset it, or a `runscheduler` started by a handler would think that it is supervised.
+        # Remove the variable from the environment. Otherwise a `runscheduler` that a handler starts
+        # would inherit it, and think that it has a supervisor.
         report_to = os.environ.pop(parent.REPORT_TO, None)
         try:
             with (
@@ -147,7 +148,8 @@ class Command(BaseCommand):
         if compat.owns_process(self):
             if process.abandons_handlers():
                 exiting.at_once(status)
-            # An aborted handler may have left a thread or process running, so wait less for those.
+            # An aborted handler may have left behind a thread or process that never ends. So if any
+            # handler was aborted, wait only briefly before forcing the exit.
             exiting.within(LINGER if process.aborted_handlers() else conf.settings().grace, status)
         if status:
             sys.exit(status)

@@ -49,8 +49,12 @@ class Receiver(PipelineService):
         self.pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
 
     def run(self, job_id: str, token: int, name: str) -> None:
-        """Run a message's job. Wait until its result is stored, since the caller may then exit."""
-        # Parse the message here: if it is garbled, our background loop would retry it for ever.
+        """Run the job that a broker message names, and wait until its result is stored.
+
+        We must wait because the broker's worker process may exit as soon as this returns.
+        """
+        # Parse the id and token here, so that a garbled message raises in the caller. In our
+        # background loop, it would fail and be retried for ever.
         delivery = Delivery(str(UUID(job_id)), int(token))
         if name not in self.jobs:
             logger.warning("Job %s %s is not in this worker's code, and will wait", name, job_id)
@@ -74,7 +78,8 @@ class Receiver(PipelineService):
 
     def _wait(self, delivery: Delivery) -> None:
         while not delivery.over.wait(self.lease) and self.is_open:
-            # Stop waiting if the database is down. The job is resent, or its result stored later.
+            # Stop waiting if the handler is not running and the database is unreachable. Either the
+            # job's message will be sent again, or its result will be stored later.
             if not self._execution_of(delivery) and not self.heartbeat.vouches_for(self):
                 return
 

@@ -15,7 +15,10 @@ from .firing import release
 
 
 class ActiveRuns:
-    """The schedule runs in progress. The heartbeat thread only renews their leases."""
+    """The once-per-cluster runs in progress on this replica.
+
+    The scheduler's thread adds and records them. The heartbeat's thread only calls `renew`.
+    """
 
     def __init__(self, leases: LeaseStore) -> None:
         self._leases = leases
@@ -48,7 +51,8 @@ class ActiveRuns:
             locked.extend(run for run in some if not self._record(run, replica, meter))
 
         for _, error in faults.isolate(list(self._runs.values()), record_each):
-            raise error  # `isolate` has tried every run by now, so one failure blocks no other.
+            # By now `isolate` has tried every run, so raising keeps no other run from being stored.
+            raise error
         return not locked
 
     def _record(self, run: ClusterExecution, replica: str, meter: Meter) -> bool:

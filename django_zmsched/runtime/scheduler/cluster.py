@@ -33,14 +33,16 @@ class ClusterSchedules:
         self.lease_store_streak = Streak(lease)
         self._registry, self._leases, self._pool = registry, leases, pool
         self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
-        #: New schedules count from this time. It is read here, since a test may advance its clock
-        #: before the schedules are first stored.
+        #: A new schedule's first instant is the first one after this time. The time is read now,
+        #: since a test may advance its clock before the schedules are first stored.
         self._first_seen = db.injected_now()
         #: Hashes of due schedules that another version of the code defined. We do not fire those.
         self._foreign: set[str] = set()
-        #: The next instant of each cron. If it passes with no run here, another replica took it.
+        #: The next instant of each cron schedule. If that instant passes without a run in this
+        #: process, another replica has fired it.
         self._expected: dict[str, datetime] = {}
-        #: The last instant of each schedule reported as `lease-not-held`, to avoid repeating it.
+        #: For each schedule, the last instant that we reported as skipped with `lease-not-held`. It
+        #: is kept so that we do not report the same instant twice.
         self._not_held: dict[str, datetime] = {}
         #: The live replicas when we last stored our schedules. If they change, we store them again.
         self.synced_among: frozenset[str] | None = None
@@ -61,7 +63,8 @@ class ClusterSchedules:
             if self.specs[name].definition.cron and self.specs[name].definition.enabled
         }
         self.active.close_unknown(heartbeat.name)
-        # While another code version's definition wins, retry often, to take over once it is gone.
+        # If the database holds another code version's definition of one of our schedules, sync
+        # again soon, so that ours takes over as soon as that version's replicas are gone.
         settled = len(in_force) == len(specs)
         self._next_sync = elapsed + (heartbeat.lease if settled else conf.settings().poll_interval)
         self.synced_among, self._first_seen = peers, None
@@ -79,7 +82,8 @@ class ClusterSchedules:
         finally:
             self._pool.start_waiting()
         self._report_fired_elsewhere(now)
-        # It was due and we did not fire it, so another replica has it. Look again soon.
+        # A schedule was due but we did not fire it, so another replica is probably firing it. Check
+        # again soon, in case that replica fails.
         if is_due:
             pause, (now, look) = min(pause, 0.25), cursors.next_look(self._ignored(), now)
         return min(pause, (look - now).total_seconds()) if look else pause
@@ -94,7 +98,7 @@ class ClusterSchedules:
         return self._foreign | {self.specs[name].fingerprint for name in self.active.suspended()}
 
     def _fire(self, by: datetime, heartbeat: Heartbeat) -> bool:
-        """Fire a batch of due schedules. Returns whether any progressed, so more may be due."""
+        """Fire a batch of due schedules. Returns True on any progress, as more may be due."""
         due = cursors.due(by, self._ignored())
         foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
         self._foreign |= foreign
@@ -102,7 +106,8 @@ class ClusterSchedules:
             self._next_sync = min(self._next_sync, clock.elapsed() + 1)
         due = [each for each in due if each.fingerprint not in foreign]
         advanced = bool(foreign)
-        # If a batch only has blocked schedules, go on to the next, so that they hold up no others.
+        # If no schedule in a batch could be advanced, try the next batch, so that blocked schedules
+        # do not hold up the others.
         while due and not advanced:
             seen: set[str] = set()
             for fired in self._fire_despite_bad_rows(due, by, heartbeat):

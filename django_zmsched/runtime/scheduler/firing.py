@@ -75,7 +75,8 @@ class _Turn(NamedTuple):
     row: Schedule
     timing: Timing
     now: datetime
-    #: A record of instants marked as missed while the clock was ahead, to be fired after all.
+    #: The `Run` row, if any, of instants that were recorded as missed only because the database's
+    #: clock was wrongly ahead. Now that it has been set back, they are to be fired after all.
     gap: Run | None
 
     @property
@@ -98,7 +99,8 @@ class _Choice(NamedTuple):
 def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
     """Lock the due schedules, record runs or enqueue jobs, and set each one's next instant."""
     fired = Fired()
-    # Take only a few if some run in this process, so that such runs spread over the replicas.
+    # Schedules that have their own handler run in the process that fires them. If any of those are
+    # due, take only a few schedules, so that other replicas get a share of the runs.
     most = db.BATCH // 2 if all(each.job_name for each in due) else 25
     rows, now = cursors.take(due, by, most), db.now()
     last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
@@ -121,7 +123,8 @@ def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
         ids = inserts.insert_chunk([prepared for _, _, prepared in fired.jobs])
         for (row, run, _), id in zip(fired.jobs, ids, strict=True):
             row.last_job_id = run.job_id = UUID(id)
-            row.last_run_id = run.id if run.manual else None  # Only a manual run is read again.
+            # For a schedule that enqueues jobs, we need its last run later only if it was manual.
+            row.last_run_id = run.id if run.manual else None
     runs.record(fired.records)
     cursors.save(rows)
     return fired
@@ -135,8 +138,9 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     elif row.owed:
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
-        # The row was set to start later, as under an earlier, longer jitter. Widen the tolerance by
-        # the difference, so that the wait does not count as being late.
+        # The row says to fire later than we would now, for instance because the schedule used to
+        # have a longer jitter. Add the difference to the lateness that we tolerate, so that this
+        # planned wait does not count as being late.
         patient = replace(timing, tolerance=timing.tolerance + (row.fire_at - start))
         plan = patient.plan(turn.first, now, busy)
     else:
@@ -149,7 +153,7 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
 def _enqueue(
     firer: Firer, turn: _Turn, busy: Busy | None, last: Run | None, fired: Fired
 ) -> _Choice:
-    """Decide what a due schedule over a job does now, and prepare its job if it fires."""
+    """Decide what to do for a due schedule that enqueues a job, and prepare the job if it fires."""
     row = turn.row
     if (spec := firer.registry.jobs.get(row.job_name)) and spec.handler.adapter.overlaps:
         busy = None
@@ -167,7 +171,8 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     arguments = payloads.decode(row.payload_json)
     if not isinstance(arguments, dict):
         raise ValueError("the payload must be a dict of arguments by name")
-    if not isinstance(arguments, payloads.Noted):  # `Noted` avoids encoding the arguments twice.
+    # A `Noted` dict is taken as already converted for storage, so it is not converted again.
+    if not isinstance(arguments, payloads.Noted):
         arguments = payloads.Noted(arguments, {})
     options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
     given: dict[str, Any] = {option: value for option, value in options.items() if value}
@@ -176,9 +181,11 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     try:
         prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
     except InvalidPayload:
-        # Enqueue it unchecked, as newer code may accept it. If not, it dies as invalid-payload.
+        # The payload does not fit the job as our code declares it. Enqueue it unchecked, since a
+        # replica with newer code may accept it. Otherwise the job dies as `invalid-payload`.
         prepared = prepare(row.job_name, None, arguments, given | _place(row.job_name, spec or row))
-    # Add in UTC: in a time zone, Python adds wall time, which is wrong when the clocks go back.
+    # Add the offset in UTC. In another time zone Python would add it to the wall-clock time, which
+    # gives the wrong instant when daylight saving time ends.
     start = instant.astimezone(UTC) + turn.timing.offset
     prepared.due_at = min(turn.now, start)
     schedule = None if row.stored else row.name
@@ -194,7 +201,8 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
         if firer.recovering:
             # After an outage we cannot yet tell whether the last run is still going, so wait.
             return None
-        # If we get the lease, the last run has lost it. End that run, unless its row is locked.
+        # If we can acquire the lease, the replica of the last run no longer holds it. Mark that run
+        # as lost, unless its row is locked.
         held, old = _acquire(firer, row.name, fired), runs.active().filter(pk=last.pk)
         if held and runs.lose(old, "its lease was taken over", now):
             last.outcome, last.finished_at = "lost", now
@@ -202,7 +210,8 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
     if here:
         busy = busy._replace(until=None) if busy else Busy(now, None)
     elif last and last.outcome == "lost" and last.finished_at:
-        busy = None  # Nobody knows when a lost run ended, so no instant is skipped for it.
+        # We do not know when a lost run really ended, so skip no instant as overlapping it.
+        busy = None
 
     choice = _choose(turn, busy)
     if choice.instant is None:
@@ -251,7 +260,8 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
         cursors.aim(row, timing, reached)
         waits = row.job_name or (choice.occupied and row.every)
         if waits and row.fire_at and row.fire_at <= now:
-            # The schedule awaits its last run or job. Set a recheck, so it does not look overdue.
+            # The schedule is still due, but has to wait for its last run or job to end. Move
+            # `fire_at` to when we will check again, so that it does not look overdue.
             row.fire_at = now + timedelta(seconds=0.1 if choice.instant else 1)
     elif gap:
         row.fire_at = reached + timing.offset
@@ -272,7 +282,10 @@ def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
 
 
 def _break(row: Schedule, error: Exception) -> None:
-    """Mark an unusable stored schedule as broken until it is saved again. Raise for one in code."""
+    """Mark a stored schedule as broken, so that it does not fire until it is saved again.
+
+    If the schedule is declared in the code instead, raise `error`.
+    """
     if not row.stored:
         raise error
     row.error, row.fire_at, row.run_requested = str(error)[:1000], None, False

@@ -22,15 +22,17 @@ class HeldLease:
         asked_at: float,
         on_loss: Callable[[str], object],
     ) -> None:
-        """Start watching the lease. `asked_at` is the monotonic time just before we asked."""
+        """Start watching the lease. `asked_at` is the monotonic time just before we acquired it."""
         self._store, self._key, self._holder, self.seconds = store, key, holder, seconds
         self._on_loss, self._clock = on_loss, clocks.current()
-        #: When it was last renewed, by the scheduler's clock (a test may stop it) and in real time.
+        #: When the lease was last renewed, both by the scheduler's clock and in real time. We keep
+        #: both because a test may stop the scheduler's clock.
         self._renewed_at = clocks.elapsed(self._clock), asked_at
         #: A flag that is acquired once and never released, so only one thread reports the loss.
         self._lost = threading.Lock()
         self._deadline: Alarm | None = None
-        # SQLite needs no deadline: a writer that blocks our renewal blocks a takeover too.
+        # With leases in SQLite, no deadline is needed. It has one writer at a time, so whatever
+        # blocks our renewal also keeps other replicas from taking the lease.
         if not (isinstance(store, DatabaseLeaseStore) and db.vendor().has_one_writer):
             self._deadline = Alarm(seconds, lambda: self.lose("it could not be renewed in time"))
             self._deadline.restart(spent=time.monotonic() - asked_at)

@@ -23,7 +23,8 @@ class LocalSchedules:
 
     def fire(self, now: datetime, due_by: datetime) -> None:
         """Queue a run for each schedule that is due, and report the instants that are skipped."""
-        # If the clock was set far back, recompute the instants, or none would fire for that long.
+        # If the clock was set far back, recompute the next instants. Otherwise no schedule would
+        # fire until the clock had caught up again.
         if now < self._last_look - _SET_BACK:
             self._next_at = {spec: spec.timing.after(now) for spec in self._next_at}
         self._last_look = now
@@ -44,6 +45,10 @@ class LocalSchedules:
                 self._pool.add(run)
 
     def next_look(self, after: datetime) -> datetime | None:
-        """Return the next future instant. Overdue ones are left out: a run's end wakes us then."""
+        """Return the earliest time after `after` at which a schedule is due.
+
+        Schedules that are already overdue are left out. They are waiting for their previous run,
+        and the end of that run wakes the scheduler.
+        """
         looks = (next_at + spec.timing.offset for spec, next_at in self._next_at.items())
         return min((look for look in looks if look > after), default=None)

@@ -17,7 +17,8 @@ from ...execution.runners.slots import Slots
 from ..meter import Meter
 from .executions import ScheduleExecution
 
-#: At most this many schedules run at once, or CONCURRENCY if higher. Each may use a connection.
+#: The most schedule runs that a pool runs at once, unless the CONCURRENCY setting is higher. It is
+#: limited because each run may use a database connection.
 AT_A_TIME = 16
 
 
@@ -75,7 +76,8 @@ class RunPool:
             runner.clean_up(run)
         run.await_report()
         if run.began is None and not (run.signal.aborted or run.final):
-            # The thread could not connect, so the run never began. Requeue it: nothing retries it.
+            # The thread could not connect, so the run never began. Put it back in the queue, since
+            # unlike a job, a schedule's run has no retries.
             with self._lock:
                 self._waiting.appendleft(run)
             return

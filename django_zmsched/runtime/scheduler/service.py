@@ -91,7 +91,7 @@ class SchedulerService(Service):
                 self._local.fire(now, now)
             self._local_pool.start_waiting()
             look = self._local.next_look(now)
-        # Sleep for five seconds at most, since the host's clock may be set meanwhile.
+        # Sleep for five seconds at most, so that we notice if the host's clock is changed.
         return min(5, (look - _now()).total_seconds()) if look else 5
 
     def _record(self, cluster: ClusterSchedules) -> float:
@@ -138,7 +138,10 @@ class SchedulerService(Service):
         return by
 
     def _see_through(self, started: Sequence[ScheduleExecution]) -> None:
-        """Start these runs and wait. With no background threads, also heartbeat and record them."""
+        """Start these runs, and wait for them to finish.
+
+        If the scheduler has no background threads, also send heartbeats and record the runs here.
+        """
         for pool in self._pools if started else ():
             if inline.is_required():
                 pool.run_waiting_inline()
@@ -186,7 +189,8 @@ class SchedulerService(Service):
     def serves(self) -> dict[str, Any]:
         specs = self.cluster.specs.values() if self.cluster else ()
         return {
-            # List former names too, so that older replicas stop defining a renamed schedule.
+            # List each schedule under its former names too. Replicas with older code then see that
+            # we define it, and stop storing their own definition under the old name.
             "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
             "local": {spec.name: str(spec.timing) for spec in self._local_specs},
         }

@@ -1,4 +1,4 @@
-"""Ends the process, although Python would wait for the threads that handlers have started."""
+"""Ends the process without waiting for ever, as Python would, for handlers' leftover threads."""
 
 import atexit
 import logging
@@ -27,7 +27,8 @@ def at_once(code: int) -> NoReturn:
 def within(seconds: float, code: int) -> None:
     """Let Python exit normally, with its exit hooks, but force the exit after `seconds`."""
 
-    # Python joins threads and then runs this hook first, so the event shows that all have ended.
+    # At exit, Python waits for all threads and then runs the hook that was registered last. So this
+    # event is set as soon as all threads have ended.
     atexit.register((threads_joined := threading.Event()).set)
 
     def watch() -> None:

@@ -54,7 +54,10 @@ class Supervised:
         return time.monotonic() - self._heard > (limit if self._written else _START_UP)
 
     def reporting_error(self) -> OSError | None:
-        """Try to write a status file. On an error, return it and forgive the child's silence."""
+        """Test whether status files can be written, and return the error if they cannot.
+
+        The child is then not to blame for failing to report, so its time limit starts again.
+        """
         try:
             Status().write(self._report.with_name("probe.json"))
         except OSError as error:
@@ -80,7 +83,10 @@ class Supervisor:
         burst: bool,
         kill_after: float,
     ) -> None:
-        """`size` is the number of children. `kill_after` is an isolated job's time to stop."""
+        """`size` is the number of child processes to keep running.
+
+        `kill_after` is the seconds that an aborted isolated job gets to stop before it is killed.
+        """
         self._kill_after = kill_after
         self._command, self._size, self._requests, self._burst = command, size, requests, burst
         self._children: list[Supervised] = []
@@ -141,7 +147,10 @@ class Supervisor:
             logger.error("Process %d died with %s; restarting in %g s", child.pid, how, pause)
 
     def _patience(self) -> float:
-        """Return how long a child may take to stop, apart from jobs that must not be rerun."""
+        """Return the seconds that a child may take to stop before we kill it.
+
+        A child that is finishing a job that must not be rerun is given longer.
+        """
         return conf.settings().grace + self._kill_after + LINGER + LAST_WRITES + 1
 
     def _stop(self) -> None:
@@ -158,7 +167,11 @@ class Supervisor:
             self._check_children()
 
     def status(self) -> Status:
-        """Merge the children's statuses. Fail a probe only if all do, since that restarts all."""
+        """Merge the children's statuses into one.
+
+        A health probe fails only if it fails for every child, because a failed probe gets the whole
+        supervisor restarted, with its healthy children.
+        """
         with self._departing:
             children = [child.status for child in list(self._children)]
             meter, departed = Meter(), self._departed.snapshot()

@@ -120,7 +120,7 @@ class Process:
         self._code_changed = True
 
     def _hang(self) -> str | None:
-        """Return a description of what has a thread stuck for good, or None if nothing seems to."""
+        """Describe the problem if one of our threads seems to be stuck for good, or return None."""
         severity, text = max(self._problems(), default=(Severity.OUTSIDE, None))
         if severity == Severity.STUCK:
             return "a handler is stuck past its timeout"
@@ -138,7 +138,8 @@ class Process:
             return hang, self._grace
         if self.worker and self.worker.exhausted():
             return f"it has started {self.worker.max_jobs:,} jobs", math.inf
-        # Check memory only after the first job, or too low a limit would restart us for ever.
+        # Check the memory only once a job has started. Otherwise, with too low a limit, the process
+        # would be replaced over and over without doing any work.
         worked = not self.worker or self.worker.started()
         if self.max_memory and worked and (used := peak_megabytes()) > self.max_memory:
             return f"it has used {used:,.0f} MB", math.inf
@@ -160,7 +161,8 @@ class Process:
 
     def _report(self) -> None:
         if self.report_to:
-            with suppress(OSError):  # The supervisor logs why no report can be written.
+            # If the file cannot be written, the supervisor finds that out and logs it.
+            with suppress(OSError):
                 self.status().write(self.report_to)
 
     def aborted_handlers(self) -> bool:

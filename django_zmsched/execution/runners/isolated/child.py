@@ -27,9 +27,11 @@ class Child:
         #: The jobs that the child process can run. It sends their names once it has started.
         self.names: frozenset[str] = frozenset()
         self.idle_since = 0.0
-        #: The process's memory before its latest job with a `max_memory`, to measure its growth.
+        #: The process's memory just before it last ran a job that has a `max_memory`. The pool
+        #: compares it with the present memory to see how much the process has grown.
         self.megabytes_before: float | None = None
-        #: The end of the process's stderr during startup, or of a later crash dump, for errors.
+        #: The last part of what the process wrote to stderr while starting, or of its crash dump if
+        #: it crashed later. It is shown with the error when the process fails.
         self.last_words = b""
         self.status: int | None = None
         with ExitStack() as theirs, ExitStack() as ours:
@@ -50,7 +52,8 @@ class Child:
                 pass_fds=passed,
                 cwd=program.directory,
                 env={**program.environment, DESCRIPTORS: " ".join(map(str, passed))},
-                start_new_session=True,  # So Ctrl-C or a kill of our process group misses it.
+                # In a session of its own, it gets no Ctrl-C or signal meant for our process group.
+                start_new_session=True,
             )
             ours.pop_all()
         self._channel = Connection(channel.detach())
@@ -117,7 +120,8 @@ class Child:
                 self.receive(left)
         self.kill()
         self.status = self._keeper.wait()
-        with suppress(OSError, ValueError):  # If the watcher process was killed, it sent no status.
+        # If the keeper process was itself killed, it has not sent the child's exit status.
+        with suppress(OSError, ValueError):
             self.status = int(self._lifeline.recv(16))
         self._read_words()
         for each in (self._channel, self._lifeline, self._words):

@@ -31,7 +31,8 @@ class ChildExecution(JobExecution):
         tell: Callable[[object], None],
     ) -> None:
         super().__init__(start.claim, spec, lease, lambda _: None)
-        # Use the replica's attempts and timeout, since after a deploy our code may differ from its.
+        # Use the attempts and timeout that the replica sent. After a deploy, this process may have
+        # newer code that declares different ones.
         self.attempts_allowed, self.timeout = start.attempts, start.timeout
         self._interrupts, self._tell = interrupts, tell
         interrupts.exits = spec.handler.adapter.pool is not None
@@ -49,7 +50,11 @@ class ChildExecution(JobExecution):
             self._interrupts.inside = None
 
     async def _await(self, handler: Awaitable[Any]) -> Any:
-        """Await the handler. An abort cancels it, or raises `Aborted` if it blocks the loop."""
+        """Await the handler, and let an abort interrupt it meanwhile.
+
+        An abort cancels the handler. If the handler is blocking the event loop, so that it cannot
+        be cancelled, `Aborted` is raised in it instead.
+        """
         self._interrupts.inside, self._interrupts.loop = self.signal, asyncio.get_running_loop()
         try:
             return await handler

@@ -19,9 +19,11 @@ from ...context import AbortSignal
 
 #: The signal that interrupts the handler. Few programs use it, and by default it is ignored.
 SIGNAL = signal.SIGURG
-#: Seconds between tries to interrupt. An async handler first gets this long to be cancelled.
+#: Seconds between tries to interrupt the handler. An async handler is cancelled first, and is
+#: interrupted by the signal only if it is still running after this long.
 _AGAIN = 0.2
-#: For this many tries we cancel a running query but do not raise in it, to keep its connection.
+#: During this many tries to interrupt, we cancel a running query but do not raise an exception in
+#: the middle of it, since that could leave its connection unusable.
 _GENTLE_TRIES = 5
 
 
@@ -30,7 +32,8 @@ class Interrupts:
         self._connections: WeakSet[Any] = WeakSet()
         #: Held while cancelling queries, so a late cancel cannot hit the handler's cleanup queries.
         self._cancelling = threading.Lock()
-        #: Set once an abort has first cancelled queries. The handler's cleanup queries wait for it.
+        #: Set once an abort has cancelled the running queries for the first time. Queries that the
+        #: handler makes while it cleans up wait for this, so that they are not cancelled too.
         self._cancelled_once = threading.Event()
         self._main = threading.current_thread()
         #: The handler's abort signal, while the main thread is inside the handler.
@@ -57,7 +60,8 @@ class Interrupts:
 
     def request(self) -> None:
         if threading.current_thread() is self._main:
-            # The handler's own write found the job lost and will raise, so no interrupt is needed.
+            # The abort comes from the handler's own thread: one of its writes found that the job is
+            # no longer ours. That write is about to raise, so no interrupt is needed.
             self._wanted = self._delivered = True
             self._cancelled_once.set()
         elif not self._wanted:
@@ -73,7 +77,10 @@ class Interrupts:
             task.cancel()
 
     def _insist(self) -> None:
-        """Cancel queries and signal until the handler stops, as one try can miss a new query."""
+        """Keep cancelling queries and sending `SIGNAL` until the handler has been interrupted.
+
+        Once is not enough, since the handler may start a query just after we have cancelled.
+        """
         while True:
             with self._cancelling:
                 if self._tries and (self._delivered or not self.inside):

@@ -14,7 +14,8 @@ import sys
 import time
 from contextlib import suppress
 
-#: Seconds that the child gets before SIGKILL to cancel its queries, which would otherwise run on.
+#: Seconds for which the child may cancel its queries before it gets SIGKILL. A query that is not
+#: cancelled would keep running in the database after the child has died.
 LAST_CALL = 0.3
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -42,7 +43,8 @@ def _wake_on_signals() -> int:
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
-    # Ignore SIGTERM and the like, which systemd may send to all. The replica decides when we end.
+    # Do not die of SIGTERM and the like, which systemd may send to every process of the service.
+    # The replica decides when we end.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     return woken
@@ -86,7 +88,8 @@ def _watch(replica: int, child: int, to_child: int, woken: int) -> int:
 def _kill_all(child: int) -> None:
     with suppress(OSError):
         os.killpg(child, signal.SIGKILL)
-    # A killed process's children become ours, so repeat. Skip those that we may not kill.
+    # When we kill a process, we adopt its children, so repeat until none is left. Processes that we
+    # lack the permission to kill are skipped.
     while killed := [pid for pid in children_of(os.getpid()) if _kill(pid)]:
         for pid in killed:
             os.waitpid(pid, 0)

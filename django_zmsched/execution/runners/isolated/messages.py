@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ....store.records import Claim
 from ...outcome import Outcome
 
-#: Raise the number if a message changes. A replica refuses a child process of another version,
-#: which it may get after a deploy.
+#: Increase the number whenever a message changes. After a deploy, a replica may start a child
+#: process from newer code, and it refuses one whose version differs from its own.
 VERSION = 3, Claim._fields, Outcome.__match_args__
 
 

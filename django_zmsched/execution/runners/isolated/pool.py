@@ -45,7 +45,8 @@ class Pool:
         self._lent: set[Child] = set()
         self._leaving: set[threading.Thread] = set()
         self.closing = False
-        #: After a failed process start we back off: job name or `_ANY` to (until, seconds, error).
+        #: After a process fails to start, we pause before starting another. This maps a job name,
+        #: or `_ANY` for all jobs, to the pause's end time, its length, and the error behind it.
         self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
         self._streak: dict[str, Streak] = {}
 
@@ -183,7 +184,11 @@ class Pool:
         self.end_idle(0)
 
     def close(self) -> None:
-        """End all child processes. Do so before releasing their jobs, or one could run twice."""
+        """End all child processes.
+
+        Call this before releasing their jobs. Otherwise another replica could start a job that is
+        still running here.
+        """
         self.keep_none()
         deadline = time.monotonic() + EXIT_HOOKS + 1
         for child in list(self._lent):
@@ -195,7 +200,10 @@ class Pool:
 
 
 def _has_room(child: Child, spec: JobSpec) -> bool:
-    """Whether the process, with any leaks so far, can grow as it last did within `max_memory`."""
+    """Whether the process is likely to stay within the job's `max_memory` if it runs the job.
+
+    We assume that its memory, including any leaks so far, grows by as much as it did last time.
+    """
     if spec.max_memory is None:
         return True
     before, child.megabytes_before = child.megabytes_before, child.megabytes(spec.max_memory / 2)
@@ -204,7 +212,10 @@ def _has_room(child: Child, spec: JobSpec) -> bool:
 
 
 def _modules_of(jobs: Mapping[str, JobSpec]) -> dict[str, str]:
-    """Map isolated jobs that autodiscovery misses to their modules. Raises if not importable."""
+    """Map each isolated job that autodiscovery does not find to the module that declares it.
+
+    Raises `ImproperlyConfigured` if a child process could not import such a job.
+    """
     modules = {}
     for spec in jobs.values():
         is_ours = spec.may_be_isolated and not spec.handler.adapter.pool

@@ -26,7 +26,8 @@ _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import boot; b
 
 class Program(NamedTuple):
     command: list[str]
-    #: The directory and environment as at the replica's start, since a handler may change them.
+    #: The working directory and environment that the replica had when it started. They are saved
+    #: because a handler may change them later.
     directory: str
     environment: Mapping[str, str]
     #: The pickled settings that the child process needs to set Django up, unless it runs manage.py.
@@ -41,7 +42,8 @@ class Program(NamedTuple):
             return None
         if same_as_ours:  # Rerun our own command, so the child gets all of manage.py's setup.
             return cls([sys.executable, *sys.orig_argv[1:]], os.getcwd(), dict(os.environ))
-        # Rerunning another program, such as a test run, is unsafe, so pass on only its settings.
+        # Our process is some other program, such as a test run, which is not safe to run again. So
+        # start a plain Python process, and pass it our Django settings.
         module, changed = compat.changed_settings()
         # Pass on the database names too, or under a test runner the child would use the real ones.
         names = {alias: connections[alias].settings_dict["NAME"] for alias in connections}

@@ -27,7 +27,8 @@ from .pool import CannotStart, Pool
 
 #: Seconds between checks of a running job's timeout and memory.
 _LOOK = 0.05
-#: If a job's process gets SIGTERM, we kill it unless the replica also stops within these seconds.
+#: If a job's process gets SIGTERM, we wait this many seconds to see whether the replica is shutting
+#: down too. If it is not, we kill the process.
 _SAME_SIGNAL = 2.0
 
 
@@ -184,7 +185,8 @@ class _InChild:
         execution, most = self._execution, self._execution.spec.max_memory
         now = self._measured_at = time.monotonic()
         overdue = self._times_out_at and clock.elapsed(self._clock) >= self._times_out_at
-        # Time out only with no message unread, since one may say that the job ended in time.
+        # Do not declare a timeout while there is an unread message from the child, since that
+        # message may say that the job ended in time.
         if overdue and self._child.is_silent():
             self._times_out_at = None
             execution.time_out()

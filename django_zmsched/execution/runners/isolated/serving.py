@@ -70,7 +70,8 @@ class _Server:
         #: The lock is reentrant, since a signal handler sends messages too.
         self._sending = threading.RLock()
         self._current: ChildExecution | None = None
-        #: Why the replica aborted our job. It is kept here, as it may arrive before the job does.
+        #: The reason for which the replica aborted the current job. It is kept here because aborts
+        #: use another socket, and so can arrive before the job itself.
         self._reason: str | None = None
         self._waiting = self._terminated = self._is_spoilt = False
         self._jobs_run = 0
@@ -92,7 +93,9 @@ class _Server:
                     if not ended.stays:
                         self._interrupts.cancel_queries()
                         break
-            except _Terminated:  # Report any job already sent as unstarted, to save its attempt.
+            except _Terminated:
+                # We got SIGTERM between jobs. The replica may have just sent us one, so report it
+                # as not started, which costs the job no attempt.
                 self._channel.send(messages.Ended(UNSTARTED, stays=False))
             except (EOFError, ConnectionError):
                 self._perish()
@@ -109,7 +112,10 @@ class _Server:
         return run
 
     def _on_sigterm(self, *_: object) -> None:
-        """Exit if idle. In a job only tell the replica, since a shutdown gives jobs time to end."""
+        """Exit if no job is running. Otherwise only tell the replica about the signal.
+
+        The signal may be part of the replica's shutdown, which gives running jobs time to finish.
+        """
         self._terminated = True
         if self._waiting:
             self._waiting = False
@@ -136,7 +142,10 @@ class _Server:
             abort(execution.signal, self._reason)
 
     def _perish(self) -> None:
-        """Kill our process group. The replica is done with us, and the keeper may be dead."""
+        """Kill this process and its group, since the replica has gone or has finished with us.
+
+        We cannot leave that to the keeper process, which may have been killed.
+        """
         self._interrupts.end_queries()
         os.killpg(0, signal.SIGKILL)
 
@@ -152,7 +161,8 @@ class _Server:
         self._jobs_run += execution.began is not None
         if self._is_spoilt or self._is_used_up(execution, ended):
             ended = ended._replace(stays=False)
-        if execution.error is not None:  # Reporting the failure may have queried, so reset again.
+        # Reporting the failure may have run queries, so reset the connections again.
+        if execution.error is not None:
             self._resources.after_handler(None)
         with self._sending:
             self._current = None
@@ -161,7 +171,8 @@ class _Server:
     def _is_used_up(self, execution: ChildExecution, ended: messages.Ended) -> bool:
         error, pool = execution.error, execution.handler.adapter.pool
         if pool is None:
-            # Exit after a failed job, since it may have damaged this process or met earlier damage.
+            # Exit after a job fails. The job may have damaged this process, or may have failed
+            # because an earlier job did.
             on_purpose = error is not None and errors.asks_to_run_again(error)
             return ended.outcome.kind == "raised" and not on_purpose
         jobs, kilobytes = pool.jobs_per_child, pool.kilobytes_per_child
@@ -179,7 +190,8 @@ class _Server:
         if execution.handler.is_async:
             task = self._loop.create_task(self._call_async(execution), context=self._context)
             while not task.done():
-                # Keep going: a leftover task may raise these, or the handler may cancel our task.
+                # A task that an earlier handler left running may raise the first two of these, and
+                # the handler may cancel our task. In each case, go on until our task is done.
                 with suppress(SystemExit, KeyboardInterrupt, asyncio.CancelledError):
                     self._loop.run_until_complete(task)
         else:
@@ -244,7 +256,10 @@ def _pickled(error: BaseException) -> bytes:
 
 
 def _hand_over_stderr(replicas: int) -> None:
-    """Write stderr to the replica's own from now on. The startup socket gets only crash dumps."""
+    """From now on, send this process's stderr to the replica's stderr, the descriptor `replicas`.
+
+    Until now stderr was a socket that the replica reads. Only crash dumps still go there.
+    """
     sys.stderr.flush()
     # Omit the C stack: only the end of a crash dump is kept, and the Python frames matter more.
     python_only = {"c_stack": False} if sys.version_info >= (3, 14) else {}
