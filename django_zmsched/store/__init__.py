@@ -1,1 +1,1 @@
-"""Holds every change to the tables, one file a subject. Start at `jobs/lifecycle.py`."""
+"""Holds all the code that changes the tables. Start reading at `jobs/lifecycle.py`."""

@@ -1,8 +1,9 @@
 """Starts batches, and closes them when their members have finished.
 
-A batch watches one unfinished member at a time, through an `InboxItem` row, as a workflow watches a
-child job. When that member ends, the row's `notice_at` is set, and housekeeping has the batch watch
-another member or closes it. The unwatched members finish as cheaply as any job.
+A batch watches one unfinished member at a time, through an `InboxItem` row, just as a workflow
+watches a child job. When that member ends, the row's `notice_at` is set. Housekeeping then either
+closes the batch or makes it watch another member. So the end of any other member costs no more than
+the end of an ordinary job.
 """
 
 import math
@@ -32,7 +33,9 @@ _CLOSED_AT_A_TIME = 50
 #: A batch waits for a member as a workflow waits for a child job, and this stands in for the
 #: workflow's step. No real step has an empty name, so the name marks a batch's `InboxItem` rows.
 _WAIT = Call("", 0, "batch")
-#: The fields of a callback job that its batch stores. Old rows use these names, so keep them.
+#: A batch waits for a member with the same `InboxItem` rows that a workflow uses to wait for a
+#: child job. Those rows name the workflow's step, so a batch uses this dummy step. No real step has
+#: an empty name, so the empty name identifies a batch's rows.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
     *("correlation_id", "limit_key"),
@@ -58,9 +61,9 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
-        # Watch a member that we have just created, which needs no lock. If there is none, let
-        # housekeeping pick one: locking an existing job would keep it from starting until we
-        # commit.
+        # Watch a member that we have just created, since that needs no lock. If all members existed
+        # before, let housekeeping pick one later: we would have to lock it, which would keep it
+        # from starting until we commit.
         if own := _pending().filter(batch_id=batch.id).values_list("pk", flat=True)[:1]:
             _link(batch, own[0], batch.created_at)
         else:
@@ -70,12 +73,19 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
 
 
 def listed() -> QuerySet[InboxItem]:
-    """Return the rows that list batches' members. A batch of only new jobs has none."""
+    """Return the `InboxItem` rows that record which jobs are members of which batch.
+
+    A batch that created all its members has no such rows, since their `batch_id` is enough.
+    """
     return db.rows(InboxItem).filter(state="member")
 
 
 def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
-    """Record as members the jobs that already existed, whose one `batch_id` cannot be reused."""
+    """Add to the batch the jobs that were not created, because one with the same key existed.
+
+    A job has only one `batch_id`, which may name another batch. So each of these members is
+    recorded in an `InboxItem` row instead.
+    """
     members = [
         InboxItem(
             job_id=batch.id,
@@ -117,9 +127,11 @@ def _link(batch: Batch, member: UUID, now: datetime) -> None:
 
 
 def _lock_pending_member(batch: Batch) -> UUID | None:
-    """Lock a pending member for the batch to watch, so its end is not reported before we commit.
+    """Lock a pending member for the batch to watch, and return its id, or None if there is none.
 
-    It skips running ones: under REPEATABLE READ, our write would make their `mark_done()` fail.
+    The lock keeps the member from ending before we have committed the row that watches it. A
+    running member is never chosen: under REPEATABLE READ, our write to its row would make its
+    handler's `mark_done()` fail.
     """
     free = db.lock_available(_pending()).values_list("pk", flat=True)
     member = next(iter(free.filter(batch_id=batch.id)[:1]), None)
@@ -135,9 +147,11 @@ def _leave_notices(ids: Iterable[UUID], now: datetime) -> None:
 
 
 def follow_notices(now: datetime) -> int:
-    """Close each batch that is due for a check, or have it watch another member. Returns how many.
+    """Check the open batches whose `notice_at` has come, usually because a watched member ended.
 
-    A batch whose unfinished members are all running stays due, and is checked again.
+    Each is closed if all its members have finished, or else begins to watch a pending member. If
+    its unfinished members are all running, it is left as it is, and the next call checks it again.
+    Returns the number of batches that were closed or began to watch a member.
     """
     notices = _waits().filter(notice_at__lte=now)
     is_open = Exists(db.rows(Batch).filter(pk=OuterRef("job_id"), state="open"))
@@ -147,17 +161,22 @@ def follow_notices(now: datetime) -> int:
     # A batch can close if no member is unfinished, and can watch a member if one is pending.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
-    # Count only the batches that moved on, or those that cannot would hold up all the older ones.
+    # Only the batches that change count towards `_CLOSED_AT_A_TIME`. Otherwise a few that cannot
+    # change yet would use up every call, and older batches would never be reached.
     followed = filter(_follow_or_fail, ids[:_PAGE])
     return len(list(islice(followed, _CLOSED_AT_A_TIME)))
 
 
 def _first_unfinished_state() -> Coalesce:
-    """Select the state of an unfinished member of each batch, `pending` first. NULL if none."""
+    """Return an expression for the state of one unfinished member of a batch, or NULL if none.
+
+    Among the members that the batch created, a `pending` one is preferred.
+    """
     unfinished = db.rows(Job).filter(batch_id=OuterRef("pk"), state__in=UNFINISHED)
-    # The finished states sort before these. This bound saves PostgreSQL from reading those rows.
+    # This filter changes no result, since the names of the finished states sort before those of the
+    # unfinished ones. But it lets PostgreSQL skip the finished jobs in the index.
     unfinished = unfinished.filter(state__gte=min(UNFINISHED))
-    # This is not an Exists, which the planner may turn into a join over every unfinished job.
+    # Exists is avoided here, because the planner may turn it into a join over every unfinished job.
     own = Subquery(unfinished.order_by("state").values("state")[:1])
     found_job = db.rows(Job).filter(pk=OuterRef("child_id")).values("state")
     others = listed().filter(job_id=OuterRef("pk")).annotate(stands=Subquery(found_job))
@@ -166,11 +185,14 @@ def _first_unfinished_state() -> Coalesce:
 
 
 def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None]:
-    """Request a check of open batches that watch no member, such as those release 1.1 started.
+    """Find open batches that are not watching any member, and have housekeeping check them.
 
-    It reads one page. Returns how many it found, and the next page's `below` (None at the end).
+    Release 1.1, for example, started batches that way. Each call reads one page of batches, with
+    ids less than `below`. Returns the number of such batches found, and the `below` for the next
+    page, which is None after the last page.
     """
-    # Rows dated after `soon` were written before the clock was set back, so they are ignored.
+    # A row dated after `soon` was written before the clock was set back. It might not come due for
+    # a long time, so its batch is treated as watching no member.
     soon = now + clock_steps.SMALLEST
     is_awaited = Exists(db.rows(Job).filter(pk=OuterRef("child_id"), awaited_at__lte=soon))
     live = Q(notice_at__lte=soon) | Q(is_awaited, state="awaited")
@@ -182,7 +204,10 @@ def notice_unlinked(now: datetime, below: UUID | None) -> tuple[int, UUID | None
 
 
 def _follow_or_fail(id: UUID) -> bool:
-    """Call `_follow`. If the batch's data is damaged, mark it failed so that it blocks no other."""
+    """Call `_follow`. If the batch's data is damaged, mark the batch as failed instead.
+
+    Otherwise the same error would recur on every pass, and keep other batches from closing.
+    """
     try:
         return _follow(id)
     except Exception as error:
@@ -196,7 +221,10 @@ def _follow_or_fail(id: UUID) -> bool:
 
 @db.transactional
 def _follow(id: UUID) -> bool:
-    """Have the batch watch a pending member, or close it. False if neither is possible yet."""
+    """Have the batch watch a pending member, or close the batch if all members have finished.
+
+    Returns False if neither is possible yet.
+    """
     # The lock makes sure that only one replica closes the batch and enqueues its callback.
     batch = db.lock_available(db.rows(Batch).filter(pk=id, state="open")).first()
     if batch is None:
@@ -218,8 +246,8 @@ def _follow(id: UUID) -> bool:
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
         return False
-    # Do not close while a member has called `mark_done()` but not yet returned its result. This is
-    # read after the states, so that it includes a member that became done just before.
+    # Do not close while a member has called `mark_done()` but not yet returned its result. We look
+    # for such members after reading the states, so as not to miss one that called it in between.
     pending = list(results.pending().values_list("pk", flat=True))
     if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
         return False
@@ -236,7 +264,8 @@ def _call_back(batch: Batch, stored: str) -> None:
     kept = payloads.decode(stored)
     callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
     options = StoredOptions.from_dict(kept["options"])
-    # Pass on `batch.joined`, so that the callback can build `ctx.batch.jobs` without a query.
+    # `batch.joined` is the number of members that existed before the batch. The callback needs it
+    # to build the queryset `ctx.batch.jobs`, so pass it along and save a query.
     callback.options = options._replace(batch=batch.id, batch_joined=batch.joined)
     callback.hex_id = kept.get("id")
     batch.callback_id = inserts.insert(callback).id

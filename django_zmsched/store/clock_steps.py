@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 #: The smallest change that counts as a jump. Less may be drift, or the delay of a query.
 SMALLEST = timedelta(seconds=2)
 
-#: The least and the most that the database's clock was ahead of `time.monotonic()` when last read.
+#: How far the database's clock was ahead of `time.monotonic()` when last read. It is a lower and an
+#: upper bound, because we cannot tell at which moment of the query the clock was read.
 _offset = -math.inf, math.inf
 #: The monotonic time at which the clock was last seen to jump.
 seen_at = -math.inf

@@ -18,7 +18,10 @@ _CANCEL_SECONDS = 0.5
 
 
 def patience(lease: float) -> float:
-    """Return how long to wait for a silent server, leaving time to reconnect within a lease."""
+    """Return how many seconds to wait for a database server that does not answer.
+
+    It is short enough to leave time to reconnect before the replica's lease expires.
+    """
     return max(1.0, lease / 3)
 
 
@@ -46,7 +49,8 @@ def configured(role: Role, lease: float, alias: str | None = None) -> Any:
     state = state_of(connection)
     state.role, state.lease = role, lease
     if role != "job":
-        # Bypass the pool: heartbeats and schedules must not wait for it, nor leave a LISTEN in it.
+        # Bypass Django's connection pool. Heartbeats and schedules must not wait for a free
+        # connection, and a connection that has run LISTEN must not be reused by others.
         connection.settings_dict["OPTIONS"].pop("pool", None)
     if role == "loop":
         compat.hide_from_tracers(connection)
@@ -66,8 +70,9 @@ def guarded(connection: Any) -> Iterator[None]:
     cuts: list[Alarm] = []
 
     def give_up() -> None:
-        # First ask the server to stop. One that waits for a lock would not notice a closed socket,
-        # and each of our retries would leave another connection waiting there.
+        # Ask the server to cancel the statement before we close the socket. A server process that
+        # is waiting for a lock would not notice the closed socket, so each of our retries would
+        # leave one more of them waiting.
         cuts.append(Alarm(_CANCEL_SECONDS, lambda: _cut(connection)))
         threads.run_once("cancel", vendor.cancel, connection, _CANCEL_SECONDS)
 

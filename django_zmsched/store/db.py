@@ -23,7 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 M = TypeVar("M", bound=models.Model)
 
-#: How many rows a statement handles. It leaves a margin under SQLite's oldest parameter limit.
+#: The most rows that one statement handles. Old versions of SQLite allow only 999 parameters.
 BATCH = 900
 #: A statement takes no more rows once their payloads add up to this many bytes.
 BATCH_BYTES = 4_000_000

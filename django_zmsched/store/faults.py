@@ -34,15 +34,19 @@ def is_bad_row(error: BaseException) -> bool:
 
 
 def summary(error: BaseException) -> str:
-    """Describe an error in one ASCII line, since PostgreSQL's later lines quote the whole row."""
+    """Describe an error in one short ASCII line.
+
+    Only its first line is used, since PostgreSQL may quote a whole row in the later ones.
+    """
     line = str(error).strip().partition("\n")[0].partition(" with text ")[0]
     return values.ascii_only(f"{type(error).__name__}: {line[:300]}")
 
 
 def isolate(items: Sequence[T], act: Callable[[Sequence[T]], object]) -> list[tuple[T, Exception]]:
-    """Call `act` on `items`, and if it fails, on each half in turn. Returns those that fail alone.
+    """Call `act` on `items`. If it raises, split them in halves and repeat on each half.
 
-    `act` must be all or nothing, or safe to repeat. A database outage is raised.
+    Returns each item on which `act` fails even alone, with its error. A database outage is raised
+    instead. A failed call of `act` must either change nothing or be safe to repeat.
     """
     if not items:
         return []

@@ -14,7 +14,8 @@ from ...store.transitions import HANDED_BACK, Transition
 from .intake import MOST_AHEAD, Intake
 from .writer import Writer
 
-#: If a claimed job waits this many seconds for a slot, we claimed too many, and requeue them.
+#: If a claimed job waits this many seconds for a slot, we have claimed too many jobs, so all the
+#: waiting ones are requeued.
 OVERDUE = 0.3
 
 
@@ -30,9 +31,11 @@ class Backlog:
         self.unfinished: set[JobExecution] = set()
         self.closed = False
         self._waiting: deque[JobExecution] = deque()
-        #: The last job of each `put`. Jobs start in order, so only these are checked for delay.
+        #: The last job of each call of `put`. Jobs start in order, so if these have not waited too
+        #: long, neither have the others.
         self._last_offered: deque[JobExecution] = deque(maxlen=MOST_AHEAD)
-        #: The latest job whose result must be stored before we claim more, and when we sent it.
+        #: The claim of the latest job whose result must be stored before more jobs are claimed, and
+        #: the time at which we gave that result to the writer.
         self._goes_first: tuple[ClaimKey, float] | None = None
 
     # The slots, which run the handlers, call the following methods.
@@ -42,7 +45,8 @@ class Backlog:
 
     def take(self) -> JobExecution | None:
         while job := self._next():
-            # After a long wait, as when the process froze, another replica may own it: do not run.
+            # Do not run a job that has waited too long, as when this process was frozen. Another
+            # replica may have taken it over by now.
             if not self.closed and time.monotonic() - job.offered_at < START_WITHIN:
                 return job
             self._hand_back(job)
@@ -60,8 +64,9 @@ class Backlog:
     def pass_on(self, job: JobExecution, transition: Transition) -> None:
         """Give a job's result to the writer, which stores it, and stop tracking the job."""
         self._writer.submit(transition)
-        # Claims wait until this result is stored if the job never began, so that it keeps its
-        # place, or if a Celery task's process died, so that its error callback runs next.
+        # In two cases, nothing more is claimed until this result is stored. A job that never began
+        # must get its place in the queue back first. And if the process of a Celery task died, the
+        # task's error callback must be the next to run.
         lost_child = job.handler.adapter.pool and job.outcome.kind in ("died", "timed-out")
         if job.began is None or lost_child:
             self._goes_first = job.claim.key, time.monotonic()
@@ -69,7 +74,9 @@ class Backlog:
             self._intake.note_end(job.began, job.ended)
         self.unfinished.discard(job)
         if job.claim.limit_key and not self._waiting:
-            self._writer.hurry.set()  # Store it now: its limit may be blocking the next job.
+            # Store the result at once. Until then the job counts against its limit, which may be
+            # keeping the next job from starting.
+            self._writer.hurry.set()
         if self._intake.wants_turn(len(self.unfinished)) and not self._wake_claimer.is_set():
             self._wake_claimer.set()
 
@@ -84,7 +91,10 @@ class Backlog:
         self._last_offered.extend(jobs[-1:])
 
     def hand_back_overdue(self) -> float:
-        """Requeue all waiting jobs if one waited too long. Returns seconds to the next check."""
+        """Requeue all waiting jobs if any has waited for a slot for more than `OVERDUE` seconds.
+
+        Returns the number of seconds until this should be called again.
+        """
         offered = self._last_offered
         while offered and (offered[0].began or offered[0] not in self.unfinished):
             offered.popleft()
@@ -98,7 +108,10 @@ class Backlog:
         return math.inf
 
     def is_handing_back(self) -> bool:
-        """Whether a job that we gave up is not yet requeued, so a claim now would overtake it."""
+        """Whether claiming must wait until the writer has stored a job that we gave back.
+
+        A claim made before then would take later jobs ahead of it.
+        """
         if self._goes_first is None:
             return False
         key, at = self._goes_first
@@ -106,7 +119,10 @@ class Backlog:
         return time.monotonic() - at < START_WITHIN and key in self._writer.unwritten()
 
     def forget_dropped(self, in_slots: Collection[Execution], looked_at: float) -> None:
-        """Forget jobs that are neither waiting nor running, as when a thread died taking one."""
+        """Forget jobs that are neither waiting nor running.
+
+        Such a job is left behind if a slot's thread dies just after taking it from the backlog.
+        """
         for job in self.unfinished.difference(in_slots):
             if looked_at - job.offered_at > 2 * START_WITHIN and not self._waiting:
                 self.unfinished.discard(job)

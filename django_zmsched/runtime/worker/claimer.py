@@ -35,14 +35,17 @@ class Claimer:
         self._queues, self._publishers, self._max_jobs = queues, publishers, max_jobs
         #: How many jobs have been claimed, whatever became of them.
         self.claimed = 0
-        #: When the latest `poll` began that had no jobs in progress and found none to claim.
+        #: The start time of the latest `poll` that had no jobs in progress and found none to claim.
         self.idle_at = -math.inf
         self.watch = StartWatch(crew.slots, pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
 
     def announce(self, only_ready: bool) -> None:
-        """Wake the claimer for new jobs. Unless all are ready to run, wake housekeeping too."""
+        """Wake the thread that claims jobs, because new jobs were enqueued.
+
+        Unless all of them are ready to run, also wake housekeeping, which makes jobs ready.
+        """
         self._announced = True
         self._pipeline.wants_more.set()
         if not only_ready:
@@ -74,13 +77,19 @@ class Claimer:
         return not any(each.unsent for each in self._publishers.values()) and self._pipeline.idle
 
     def _claim(self, *, announced: bool) -> Iterator[float]:
-        """Claim as many jobs as the slots can take. Yields delays; `poll` returns the shortest."""
+        """Claim as many jobs as the slots can take.
+
+        Each value yielded is a limit on the seconds until the next poll. `poll` uses the smallest.
+        """
         intake, paused_for = self._crew.intake, self._pipeline.children.paused_for()
         yield paused_for
         if self._crew.slots.resting:
-            yield 0.25  # A slot is pausing for lack of a connection, and will not wake us.
+            # A slot is pausing because it could not get a database connection. It will not wake us
+            # when it resumes, so poll again soon.
+            yield 0.25
         room = self._room()
-        # This shortcut cannot exclude isolated jobs, so skip it while their processes cannot start.
+        # `_claim_arrivals` is quicker than the general path below, but cannot leave out isolated
+        # jobs. So it is not used while the starting of their processes is paused.
         if announced and room and intake.is_caught_up and paused_for == math.inf:
             room -= self._claim_arrivals(room)
             if intake.is_caught_up and not (intake.caps or self._publishers):
@@ -99,16 +108,20 @@ class Claimer:
         return int(min(room, self._allowance()))
 
     def _allowance(self) -> float:
-        """Return how many more jobs the slots may get before `max_jobs` could be passed."""
+        """Return how many more jobs may be claimed without starting more than `max_jobs` in all."""
         if self._max_jobs == math.inf:
             return math.inf
-        # Count waiting jobs first: one that starts meanwhile is counted twice, rather than missed.
+        # Count the waiting jobs before the started ones. A job that starts in between is then
+        # counted twice, which is safe. In the other order it would be missed.
         waiting = sum(not each.began for each in self._pipeline.unfinished())
         waiting += len(self._pipeline.quarantine.suspects)
         return max(0, self._max_jobs - waiting - self._pipeline.started())
 
     def _claim_arrivals(self, room: int) -> int:
-        """Claim from all queues in one statement, when no backlog exists. Returns how many."""
+        """Claim new jobs from all queues in one statement, and return how many jobs it claimed.
+
+        This is used only when the previous claim left no ready job behind.
+        """
         pipeline, crew = self._pipeline, self._crew
         wanted = Wanted(crew.jobs, self._queues, but=[*crew.intake.caps, *self._publishers])
         claimed, were_all = claims.claim_arrivals(pipeline.replica, wanted, room)
@@ -145,7 +158,8 @@ class Claimer:
 
         try:
             intake.share_out(ready, room, held, claim, time.monotonic())
-        finally:  # What was claimed must start, even if a later claim fails.
+        finally:
+            # The jobs claimed so far must be started, even if the claim from a later queue raised.
             self._offer([*filter(None, chain(*zip_longest(*taken)))])
 
     def _relay(self, queue: str, names: list[str]) -> float:
@@ -176,11 +190,15 @@ class Claimer:
 
 
 class StartWatch:
-    """Notices when jobs are due and none starts, whether the claims or the slots are the cause."""
+    """Reports a health problem when jobs are due but none starts.
+
+    The cause may be that claims keep failing, or that the slots do not start the claimed jobs.
+    """
 
     def __init__(self, slots: Slots, lease: float) -> None:
         self._slots, self._streak, self._started = slots, Streak(lease), 0
-        #: Jobs whose rows made a claim fail, and those among them after which a claim still worked.
+        #: `_blocking` has the jobs whose bad rows made a claim fail since the last successful one.
+        #: After a successful claim they move to `_passed`, and no longer count as a stall.
         self._blocking: set[UUID] = set()
         self._passed: set[UUID] = set()
 
@@ -199,7 +217,11 @@ class StartWatch:
             self._streak.ended()
 
     def note_offer(self) -> None:
-        """Note that jobs went to the slots. It counts as a failure until one of them starts."""
+        """Record that jobs were given to the slots.
+
+        Until one of them starts, we assume that the slots are stuck. If that lasts, `problems`
+        reports it.
+        """
         self._look_at_slots()
         self._streak.failed("the slots do not start them")
 

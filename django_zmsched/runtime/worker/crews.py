@@ -1,4 +1,7 @@
-"""Divides a worker's slots into groups ("crews"), so Celery tasks keep their own concurrency."""
+"""Divides a worker's slots, each of which runs one job at a time, into groups called crews.
+
+Celery tasks get a crew of their own, so that Celery's concurrency setting still applies to them.
+"""
 
 import threading
 import time

@@ -22,7 +22,8 @@ from .pipeline import Pipeline
 SPACING = 0.01
 #: A housekeeping task that found no work pauses for this many times as long as it took.
 _REST = 5
-#: A limit with very many keys pauses up to this many seconds for its released jobs to be claimed.
+#: When a limit has more keys than one pass can check, we stop checking it until the jobs that it
+#: has let through are claimed, but for at most this many seconds.
 _CROWDED_REST = 0.5
 _ADMITTING = "admitting limited jobs"
 
@@ -34,14 +35,17 @@ class _Task(NamedTuple):
 
 
 class Housekeeping:
-    """Runs each due upkeep task on one bounded batch per pass, so none holds up the others."""
+    """Runs the upkeep tasks that are due.
+
+    Each task handles a limited number of rows in one pass, so that none holds up the others.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
         self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
         self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
-        #: When the latest pass began that left no work to do. `run_once` waits for this.
+        #: The start time of the latest pass that left no work to do. `run_once` waits for this.
         self.idle_at = -math.inf
         #: Whether every task has been tried once. The worker claims no job before that.
         self.has_begun = False
@@ -60,7 +64,8 @@ class Housekeeping:
         }
         self._due: dict[str, datetime] = {}
         self._resting_until = dict.fromkeys(self._tasks, -math.inf)
-        #: Limits with more keys than one pass can check, each with the time we last saw that.
+        #: Maps the name of each limit that had more keys than one pass can check to the time of
+        #: that pass.
         self._crowded: dict[str, float] = {}
         self._looked_at = self._next_review = self._next_page = -math.inf
         self._page_below: UUID | None = None
@@ -123,13 +128,18 @@ class Housekeeping:
     def _review_limits(self, now: datetime) -> int:
         released = redeploys.review(self._limit_of)
         self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
-        return 1  # Report a change, so the next pass sees any jobs that the review has unblocked.
+        # Always report a change, so that another pass follows at once and handles any jobs that the
+        # review has unblocked.
+        return 1
 
     def _next_page_at(self, agenda: sweeps.Agenda) -> datetime | None:
         return agenda.now if agenda.open_batch and clock.elapsed() >= self._next_page else None
 
     def _notice_batches(self, now: datetime) -> int:
-        """Check a page of open batches for stuck ones. If there are any, do the next at once."""
+        """Look through the next page of open batches for any that are not watching a member.
+
+        If it finds some, the following page is due at once, and otherwise after `poll_interval`.
+        """
         found, self._page_below = batches.notice_unlinked(now, self._page_below)
         self._next_page = clock.elapsed() + (0 if found else conf.settings().poll_interval)
         return found
@@ -137,7 +147,8 @@ class Housekeeping:
     def _admit(self, now: datetime) -> int:
         """Make ready the jobs that their limits now allow.
 
-        A limit with very many keys pauses until its jobs are claimed, so it crowds out no others.
+        If a limit has more keys than one pass can check, it is skipped until the jobs that it let
+        through have been claimed. Otherwise its jobs would crowd out all others.
         """
         since = max(self._pipeline.crews[0].intake.caught_up_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}

@@ -6,21 +6,28 @@ It starts no thread, and reads neither the database nor a clock: callers tell it
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
-#: We claim in advance the jobs that the slots should finish in `AHEAD` seconds, up to `MOST_AHEAD`.
+#: Besides one job for each slot, we claim in advance as many jobs as the slots should finish in
+#: `AHEAD` seconds, but at most `MOST_AHEAD` jobs.
 AHEAD, MOST_AHEAD = 0.1, 3000
 #: From one claim to the next, the estimate of the slots' speed grows by this factor at most.
 _QUICKEST_GROWTH = 8
-#: With many queues, a claim takes at least this fraction of the prefetched jobs from one queue, and
-#: other queues wait. A statement for every few jobs would cost more than the jobs do.
+#: When many queues have work, a queue whose turn it is gets at least this fraction of the jobs that
+#: we claim in advance, and the other queues wait for a later claim. Equal shares would need a
+#: statement for every few jobs, which would cost more than the jobs do.
 _LEAST_SHARE = 0.3
-#: Every queue is served before the slots have run this many times the number of prefetched jobs.
+#: With very many queues, each one's share is made smaller than `_LEAST_SHARE`, so that one turn for
+#: every queue adds up to at most this many times the number of jobs claimed in advance.
 _LONGEST_ROUND = 6
-#: From this many jobs up, claim in two halves, so that the first runs while the second is claimed.
+#: A claim of this many jobs or more is made in two halves, so that the first half can run while the
+#: second is being claimed.
 _HALVED_FROM = 1000
 
 
 class Intake:
-    """Sizes claims by how fast jobs end. Slots call only `note_end` and `wants_turn`, lock-free."""
+    """Decides how many jobs to claim, based on how quickly recent jobs have ended.
+
+    The threads that run jobs call only `note_end` and `wants_turn`, which need no lock.
+    """
 
     def __init__(
         self, slots: int, caps: Mapping[str, int], now: float, *, claims_ahead: bool = True
@@ -31,20 +38,25 @@ class Intake:
         self.is_caught_up = False
         #: The last time at which `is_caught_up` was true.
         self.caught_up_at = -math.inf
-        #: For each queue with work, how many fewer jobs it has been given than the most served one.
+        #: For each queue that has ready jobs, how many fewer jobs we have claimed from it than from
+        #: the queue that we have claimed the most from.
         self._behind: dict[str, int] = {}
         #: How many claims in a row got nothing, because the ready rows were locked.
         self._misses = 0
         self._ahead = self._low_water = 0
         #: Whether the database may have more ready jobs, to be claimed when slots come free.
         self._has_work_left = True
-        #: Set by `room()`. A relay's receiver never calls that, so it is woken after every job.
+        #: Whether `room()` has ever been called. If not, as in a relay receiver, `wants_turn` is
+        #: always true, so the receiver's thread is woken after every job.
         self._is_pacing = False
-        #: Whether a queue gave all the jobs we asked for, and the seconds to sleep if none did.
+        #: `_has_more` is whether some queue gave as many jobs as we asked for, and so may have
+        #: more. `_pause` is how many seconds to sleep before the next claim otherwise.
         self._has_more, self._pause = False, math.inf
-        #: A moving average of how many jobs end per `AHEAD` seconds, ignoring any that take longer.
+        #: A moving average of how many jobs end per `AHEAD` seconds. Jobs that run for longer than
+        #: `AHEAD` seconds are not counted.
         self._pace, self._paced_at = 0.0, now
-        #: Counts jobs quicker than `AHEAD`, with no lock: a lost update only makes a claim smaller.
+        #: Counts the jobs that ran for less than `AHEAD` seconds. Several threads add to it with no
+        #: lock, since a lost update only makes the next claim a little smaller.
         self._quick = self._quick_seen = 0
         self._last_end = self._offered_at = -math.inf
         self._offered = 0
@@ -55,12 +67,13 @@ class Intake:
             self._quick += 1
 
     def wants_turn(self, held: int) -> bool:
-        """Whether the claimer should wake, now that the crew has only `held` unfinished jobs."""
+        """Whether to wake the thread that claims jobs, now that `held` jobs are unfinished."""
         return not self._is_pacing or (self._has_work_left and held <= self._low_water)
 
     def note_offer(self, count: int, held: int, now: float) -> None:
-        """Note that the slots get `count` more jobs, on top of `held` unfinished ones."""
-        # If the slots ran out of jobs, the average understates their speed, so use the last batch.
+        """Record that the slots are given `count` more jobs, while `held` are unfinished."""
+        # If the slots ran out of jobs, their idle time makes the average speed too low. So also
+        # estimate their speed from how quickly they finished the jobs that they last got.
         if not held and self._last_end > self._offered_at:
             fits = self._offered * AHEAD / (self._last_end - self._offered_at)
             self._pace = max(self._pace, min(fits / 2, _QUICKEST_GROWTH * self._offered))
@@ -71,9 +84,11 @@ class Intake:
         self._pace = self._offered = 0
 
     def room(self, held: Callable[[], int], now: float, resting: int = 0) -> int:
-        """Return how many jobs to claim. Under load, 0 until half the prefetched jobs are gone.
+        """Return how many jobs to claim now.
 
-        `held` counts our unfinished jobs, and `resting` the slots that are taking no work.
+        While the database has a backlog, this is 0 until half of the jobs claimed in advance are
+        gone, so that claims are few and large. `held()` returns the number of our unfinished jobs,
+        and `resting` is the number of slots that are taking no work.
         """
         self._ahead = min(self._pace_at(now), self._most_ahead)
         full = self._slots - resting + self._ahead
@@ -94,15 +109,15 @@ class Intake:
         return int(self._pace)
 
     def note_arrivals(self, now: float, *, were_all: bool) -> None:
-        """Note a claim from all queues at once. `were_all` says that it took every ready job."""
+        """Record that one statement claimed from all queues. `were_all` means it left no job."""
         self._note_caught_up(were_all, now)
         self._has_work_left = not were_all
         self._pause = 0.05  # Look again soon, since that claim may have skipped a locked job.
 
     def portions(self, room: int) -> Iterator[int]:
-        """Split `room`, the number of jobs to claim, into one claim or, if it is large, two.
+        """Yield the sizes of the claims that fetch `room` jobs: one, or two if `room` is large.
 
-        With two halves, the database finds the second while the slots run the first.
+        With two, the slots can run the first half while the database finds the second.
         """
         yield (first := room // 2 if room >= _HALVED_FROM else room)
         if self._has_more and room > first:

@@ -24,7 +24,8 @@ class Listener:
         self._behind_pooler = False
         self._heard: set[bool] = set()
         self._rest = wakeups.QUIET
-        #: Each notification adds `_BUSY` to this time. When it is far ahead, the queue is busy.
+        #: Measures how often notifications come. Each one moves this time `_BUSY` seconds later, so
+        #: it runs ahead of the clock only while they come less than `_BUSY` seconds apart.
         self._busy_until = -math.inf
 
     def poll(self) -> float:

@@ -6,8 +6,9 @@
 
 Each group of slots (a `Crew`) has its own backlog. The quarantine runs crash-prone jobs alone.
 
-A stage forgets a job only after the next stage has it. So a claimed job that is in no stage,
-checked from first to last, was dropped somehow, and `return_strays` puts it back in the queue.
+A stage forgets a job only after the next stage has it. So if we look through the stages from first
+to last, we cannot miss a job that is moving between them. A claimed job that we do not find has
+been dropped by mistake, and `return_strays` puts it back in the queue.
 """
 
 import math
@@ -51,9 +52,10 @@ class Pipeline:
         program: Program | None = None,
         shares: Sequence[Share] = (),
     ) -> None:
-        """`program` starts isolated jobs' processes, and `shares` splits the slots into groups.
+        """Set up the stages through which claimed jobs pass.
 
-        Without the first, no job is isolated. Without the second, one group runs every job.
+        `program` is what the processes of isolated jobs run. If it is None, no job is isolated.
+        `shares` divides the slots into groups. If it is empty, a single slot runs every job.
         """
         self._program = program
         self.jobs, self.replica, self.lease = jobs, heartbeat.name, heartbeat.lease
@@ -74,7 +76,11 @@ class Pipeline:
     def accept(
         self, crew: Crew, claimed: Iterable[Claim], *, refile: bool = True
     ) -> list[JobExecution]:
-        """Return the claimed jobs that may start now. Settle the rest, or set them to run alone."""
+        """Return those of the claimed jobs that may start now.
+
+        A job suspected of causing crashes goes to the quarantine instead, to run alone. For any
+        other job that must not run, an outcome goes straight to the writer.
+        """
         fit, report = [], crew.report_timeout
         for claim in claimed:
             spec = self.jobs[claim.name]
@@ -96,9 +102,10 @@ class Pipeline:
         return fit
 
     def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
-        """Return None if the job may run under the limit key that it was stored with.
+        """Check the limit key that the job was stored with against the one that the code computes.
 
-        Otherwise return what to store: a bad payload's failure or, if `refile`, the correct key.
+        Returns None if the job may run. Otherwise returns the outcome to store instead: a failure
+        if the payload is invalid or, if `refile` is set and the keys differ, a move to the new key.
         """
         try:
             key = execution.spec.limit_key(execution.arguments(as_stored=True))
@@ -115,7 +122,10 @@ class Pipeline:
         return not (self._program and spec.is_isolated(queue) and self.children.refusal(spec.name))
 
     def suspect_strays(self) -> None:
-        """Check soon for jobs that we hold unawares: a claim that raised may have committed."""
+        """Have `return_strays_if_due` look at once for jobs that we have claimed without knowing.
+
+        This is called when claiming raises, since the claim may have been committed all the same.
+        """
         self._strays_due = -math.inf
 
     def return_strays_if_due(self, elsewhere: Iterable[ClaimKey] = ()) -> float:

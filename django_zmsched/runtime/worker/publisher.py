@@ -42,7 +42,10 @@ class Transport(Protocol):
 
 
 class Publisher:
-    """Publishes one queue's jobs in its own thread, so a broker that hangs holds up no other."""
+    """Sends one queue's jobs to its broker.
+
+    Each publisher has its own thread, so a broker that hangs does not delay other queues.
+    """
 
     def __init__(
         self, queue: str, transport: Transport, writer: Writer, meter: Meter, lease: float
@@ -59,7 +62,8 @@ class Publisher:
     def room(self) -> int:
         if self.unsent or time.monotonic() < self._probe_at:
             return 0
-        # Read the database's time before claiming: a failure after that would strand claimed jobs.
+        # `_publish` needs the database's time. Read it now, before any job is claimed, since a
+        # query that failed afterwards would leave claimed jobs unsent.
         self._clock_reading = db.now(), time.monotonic()
         most = 1 if self._failing else _AT_A_TIME
         return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
@@ -85,7 +89,8 @@ class Publisher:
             fate: Fate = _PUBLISHED
             while self.unsent and not self._closed:
                 job = self.unsent[0]
-                # After one failure, requeue the rest untried, since each might wait for a timeout.
+                # After one failure, requeue the remaining jobs without trying to send them, since
+                # each try might block until it times out.
                 if fate is _PUBLISHED:
                     fate = self._publish(job)
                 self._writer.submit(Transition(job.claim, job.spec, fate))

@@ -20,16 +20,18 @@ _ALONE = "was lost in two crashes, so this process starts no other job until it 
 
 
 class Quarantine:
-    """Holds jobs suspected of causing crashes until each can run alone. Used by one thread only."""
+    """Holds jobs suspected of causing crashes until each can run alone. It is not thread-safe."""
 
     def __init__(self, crews: Sequence[Crew], writer: Writer, lease: float) -> None:
         self._crews, self._writer, self._lease = crews, writer, lease
         self.suspects: deque[JobExecution] = deque()
-        #: Newly added jobs. `advance` must tell their rate limits that they have not started yet.
+        #: Jobs added since the last `advance`, which must tell each one's rate limit that the job
+        #: has not started yet.
         self._arrivals: deque[JobExecution] = deque()
         self._one_is_running = False
         self._waiting_since = 0.0
-        #: How long a job may wait for the process to go idle. It doubles whenever it runs out.
+        #: How many seconds a quarantined job waits for the other jobs to end before it is requeued.
+        #: This doubles each time that happens.
         self._patience = lease
         #: When the quarantine last began to keep other jobs from being claimed.
         self._active_since = 0.0
@@ -50,8 +52,9 @@ class Quarantine:
     def advance(self, caught_up_at: float = math.inf) -> None:
         """Start the next quarantined job, if every other job has ended and its result is stored.
 
-        Several slow ones in a row would starve the queues. So once they have occupied the process
-        for over a lease period, ordinary jobs get equal time, or until no more are ready.
+        Several slow quarantined jobs in a row would starve the queues. So once they have occupied
+        the process for longer than a lease period, the quarantine pauses for as long again, to let
+        ordinary jobs run. The pause ends early if no ordinary job is ready.
         """
         while self._arrivals:
             if rate := _rate_of(arrival := self._arrivals.popleft()):
@@ -73,8 +76,9 @@ class Quarantine:
         if self.suspects and others_are_over:
             self._start(self.suspects.popleft())
         elif self.suspects and now - self._waiting_since > self._patience:
-            # Requeue the quarantined jobs for later. Waiting on for a long job would keep the other
-            # slots idle, and that job may itself be waiting for one of them.
+            # Another job is taking too long to end, so requeue the quarantined jobs with a delay.
+            # Waiting longer would keep the other slots idle, and the running job may itself be
+            # waiting for a job that cannot start meanwhile.
             self._patience *= 2
             self.hand_back(Deferred(timedelta(seconds=self._patience)))
 

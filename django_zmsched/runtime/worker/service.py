@@ -62,7 +62,10 @@ class WorkerService(PipelineService):
         self._assemble(self._shares, threaded=False)
 
     def _assemble(self, shares: Sequence[crews.Share], *, threaded: bool) -> None:
-        """Build the worker's parts anew: a handler that outlived a shutdown may use old ones."""
+        """Build a new pipeline, publishers, housekeeping and claimers.
+
+        The old ones are not reused, since a handler that outlived a shutdown may still use them.
+        """
         jobs, is_ours = self._jobs, self._owns_process
         program = Program.needed_by(jobs, same_as_ours=is_ours) if threaded else None
         self.pipeline = pipeline = Pipeline(jobs, self.heartbeat, self._observers, program, shares)
@@ -110,14 +113,17 @@ class WorkerService(PipelineService):
         return self.pipeline.return_strays_if_due(unsent)
 
     def _claim(self) -> float:
-        self._claiming = True  # This is set before `stopping` is read, so a shutdown waits for us.
+        # A shutdown sets `stopping` and then waits while `_claiming` is true. We set `_claiming`
+        # before reading `stopping`, so either we see the shutdown or it waits for us.
+        self._claiming = True
         try:
             # Claim only after housekeeping's first pass, which may make a more urgent job ready.
             may_claim = self.heartbeat.vouches_for(self) and self.housekeeping.has_begun
             if self.stopping or not may_claim:
                 self.pipeline.hand_back_waiting()
                 return conf.settings().poll_interval
-            # Rotate which claimer goes first, since they compete for each queue's concurrency cap.
+            # There is one claimer for each group of slots, and they share each queue's concurrency
+            # cap. Rotate which one goes first, so that none always takes what the cap allows.
             self.claimers = [*self.claimers[1:], self.claimers[0]]
             return min([claimer.poll() for claimer in self.claimers])
         finally:
@@ -142,7 +148,8 @@ class WorkerService(PipelineService):
     def _wait_until_idle(self) -> None:
         claimers, claimed = self.claimers, -1
         wake_claimer = self.pipeline.wants_more.set
-        # Finished jobs may give housekeeping work, and housekeeping may make more jobs ready.
+        # A finished job may create work for housekeeping, which may in turn make more jobs ready.
+        # So wait for each alternately, until no more jobs get claimed.
         while self._await_turn(lambda: min(each.idle_at for each in claimers), wake_claimer):
             before, claimed = claimed, sum(each.claimed for each in claimers)
             if claimed == before:
@@ -156,7 +163,11 @@ class WorkerService(PipelineService):
             return math.inf if self.heartbeat.pruner.idle() else -math.inf
 
     def _await_turn(self, idle_at: Callable[[], float], wake: Callable[[], None]) -> bool:
-        """Wait until `idle_at()` shows a new pass with no work. False if the worker stops first."""
+        """Wait until a background thread has begun and ended a pass in which it found no work.
+
+        `idle_at()` returns when its latest such pass began, and `wake()` prompts another pass.
+        Returns False if the worker stops first, or has started `max_jobs`.
+        """
         began = time.monotonic()
         while self.is_open and not self.stopping and not self.exhausted():
             if idle_at() > began:
@@ -170,7 +181,10 @@ class WorkerService(PipelineService):
         return False
 
     def run_inline(self) -> int:
-        """Like `run_once`, but run one job at a time in the calling thread, and relay none."""
+        """Like `run_once`, but run the jobs one at a time in the calling thread.
+
+        No job is sent to a broker.
+        """
         self._assemble([crews.Share(self._jobs, 1, claims_ahead=False)], threaded=False)
         with self.in_callers_thread():
             self.heartbeat.join(self)
@@ -247,6 +261,7 @@ class WorkerService(PipelineService):
     def serves(self) -> dict[str, Any]:
         queues = None if self._queues is None else sorted(self._queues)
         served = {"jobs": sorted(self._jobs), "queues": queues}
-        # Ordinary jobs' slots come first, so the last size is that for Celery's tasks, if any.
+        # `pool_slots` is the number of slots that run Celery's tasks. If those have a group of
+        # their own, it is the last one.
         sizes = [share.size for share in self._shares]
         return {**served, "slots": sum(sizes), "pool_slots": sizes[-1]}

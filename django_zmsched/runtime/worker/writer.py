@@ -21,7 +21,8 @@ _MOST_AT_A_TIME = 5000
 #: Writes are at least this many seconds apart, since a statement for every few jobs would cost more
 #: than the jobs do.
 SPACING = 0.02
-#: No more jobs are claimed while this many results wait to be stored, or are refused by their rows.
+#: No more jobs are claimed while `_MOST_UNWRITTEN` results wait to be stored, or while the database
+#: refuses to store `_MOST_REFUSED` of them.
 _MOST_UNWRITTEN, _MOST_REFUSED = 20_000, 100
 #: The metrics' label for each way in which an attempt can end. Other ways are not counted.
 _LABELS: dict[type, str] = {
@@ -43,14 +44,16 @@ class Writer:
         #: Results to store. Any thread may append to the list, but only `poll` removes from it.
         self._unwritten: list[Transition] = []
         self.wake = threading.Event()
-        #: Setting this makes the next write happen at once, without waiting `SPACING` seconds.
+        #: These events are set after each write. A thread that waits for results to be stored adds
+        #: its own event here.
         self.hurry = threading.Event()
         self._began_at = -math.inf
         #: These events are set after each write. Whoever waits for stored results adds one.
         self.listeners: set[threading.Event] = set()
         self._streak = Streak(lease)
         self._refused: set[ClaimKey] = set()
-        #: Whether the database has refused a new result and stored none since.
+        #: Whether the database has refused a result that it had not refused before, and has stored
+        #: no result since then.
         self._blocked = False
         #: Keeps a shutdown, which writes from another thread, from overlapping the writer's thread.
         self._turn = threading.Lock()
@@ -106,7 +109,10 @@ class Writer:
             pass
 
     def _note_refusals(self, receipt: applying.Receipt, *, any_written: bool) -> None:
-        """Track results that the database refused. We report a problem only if none gets stored."""
+        """Record which results the database refused to store.
+
+        It counts as a health problem only while no other result gets stored either.
+        """
         newly_refused = bool(receipt.refused.keys() - self._refused)
         only_refusals = bool(receipt.refused) and not any_written
         self._blocked = (self._blocked or newly_refused) and only_refusals
@@ -131,7 +137,10 @@ class Writer:
                 self._time(name, some, done=label == "done")
 
     def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
-        """Remember the attempt's error, if any. Returns the metrics' label, or "" for none."""
+        """Remember the attempt's error, if any, and return the label to count its outcome under.
+
+        Returns "" for an outcome that the metrics do not count.
+        """
         claim, fate, failure = transition.claim, transition.fate, transition.failure
         if failure and not isinstance(fate, to.Rejected):
             kind = values.ascii_only(failure.kind)[:200]
@@ -140,7 +149,9 @@ class Writer:
             return _LABELS[type(instead)]
         if transition.lost_claim and claim.key not in receipt.not_lost:
             return "revoked"
-        # The handler only seemed to lose its job: it changed the row itself, and that rolled back.
+        # The handler was told that it had lost its job, but the worker still owned it: the handler
+        # had changed the row itself, and that change was rolled back. So the failure is a real one,
+        # and is logged.
         if transition.lost_claim and failure:
             log_job(logging.ERROR, claim, f"failed: {failure.traceback.strip()}")
         return _LABELS.get(type(fate), "")
@@ -155,7 +166,9 @@ class Writer:
             runs.append(took)
             if logs_each:
                 log_job(logging.DEBUG, claim, f"is done in {took:.3f} s")
-            # Measure lag without workflows' waits or retries' backoff, which show no queue delay.
+            # Lag is meant to show time spent in the queue. So it is not measured for a resumed
+            # workflow, which waited on purpose. `due_lags` also leaves out retries, whose backoff
+            # is deliberate too.
             if not claim.checkpoints:
                 lag = (claim.started_at - claim.due_at).total_seconds()
                 send_lags.append(lag + took)

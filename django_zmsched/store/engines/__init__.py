@@ -5,7 +5,8 @@ from ..vendors.postgres import PostgreSQL
 from .portable import Engine
 from .postgres import PostgresEngine
 
-#: This engine works on every database. It is also used to find the bad row when PostgreSQL's fails.
+#: This engine works on every database. On PostgreSQL it is also the fallback: when a statement of
+#: `POSTGRES` fails, this engine is used to find the bad row.
 PORTABLE = Engine()
 POSTGRES: Engine = PostgresEngine()
 

@@ -1,6 +1,7 @@
 """The most frequent SQL statements on jobs, written so that they work on every database.
 
-`tests/store/test_engines.py` checks these docstrings here and on PostgreSQL's subclass.
+`PostgresEngine` overrides most of these methods, and must behave as their docstrings say.
+`tests/store/test_engines.py` runs the same tests on both classes.
 """
 
 import heapq
@@ -31,9 +32,10 @@ _DELIVERED = {"value_json": "result_json"} | {
 
 
 class Engine:
-    """Sends the SQL statements on jobs. Only `lock_coalescing` waits for a locked job.
+    """Sends the SQL statements on jobs.
 
-    A method that meets a row it cannot read or write raises, and has changed nothing.
+    No method waits for a job that another transaction has locked, except `lock_coalescing`. If a
+    method cannot read or write one of its rows, it raises and changes nothing.
     """
 
     #: Whether an enqueue must look for a job with its coalesce key before it tries to insert.
@@ -78,11 +80,17 @@ class Engine:
         return row
 
     def lock_coalescing(self, holders: QuerySet[Job]) -> Job | None:
-        """Lock and return the job with a coalesce key, so it cannot start before we commit."""
+        """Lock and return the job that `holders` finds by its coalesce key, or None if none.
+
+        The lock keeps the job from starting before our transaction commits.
+        """
         return next(iter(holders.select_for_update()), None)
 
     def due_lines(self, now: datetime, most: int) -> list[Line]:
-        """Return the (queue, priority) pairs with jobs that have come due, checking only `most`."""
+        """Return the (queue, priority) pairs that have `later` jobs whose time has come.
+
+        At most `most` pairs are examined.
+        """
         every = (
             (queue, priority)
             for queue in db.distinct(lines.later(), "queue")
@@ -91,7 +99,10 @@ class Engine:
         return [line for line in islice(every, most) if lines.come_due(now, line).exists()]
 
     def promote(self, now: datetime, most: int, line: Line | None) -> int:
-        """Make due `later` jobs `ready`, or `held` if they have a limit. Returns how many."""
+        """Move jobs whose time has come from the stage `later` to `ready`.
+
+        A job that has a limit goes to `held` instead. Returns the number of jobs moved.
+        """
         return self.promote_among(lines.come_due(now, line), now, most)
 
     @db.transactional
@@ -104,9 +115,9 @@ class Engine:
         return len(limit_keys)
 
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
-        """For each limit key, make up to `wanted[key]` of the jobs that it holds back ready.
+        """Make ready some of the jobs that limits hold back: up to `wanted[key]` per limit key.
 
-        Returns their hex ids, by limit key. It needs a transaction.
+        Returns the hex ids of those jobs, by limit key. It must be called in a transaction.
         """
         keys = lines.holding(wanted, ordered)
         found = {key: lines.lock_first(key, ordered, wanted[key]) for key in keys}
@@ -129,7 +140,10 @@ class Engine:
         }
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
-        """Yield (queue, name, due time) rows that include the oldest ready job of each name."""
+        """Yield (queue, name, due time) for the oldest ready job of each queue and job name.
+
+        It may yield rows for later jobs too, so the caller must take the earliest time.
+        """
         for queue in db.distinct(lines.ready(), "queue"):
             for name in db.distinct(lines.ready().filter(queue=queue), "name"):
                 lane = lines.ready().filter(queue=queue, name=name).order_by(*lines.IN_LINE)
@@ -141,9 +155,10 @@ class Engine:
 
     @db.transactional
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
-        """Claim a queue's first ready jobs of these names, by priority and then by time.
+        """Claim up to `most` of a queue's ready jobs that have one of these names.
 
-        It stops at the job that takes their payloads past `BATCH_BYTES`.
+        They are taken by priority and then by due time. No more are taken once their payloads add
+        up to `BATCH_BYTES`.
         """
         most = min(most, db.BATCH)
         size = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
@@ -151,7 +166,7 @@ class Engine:
         places = line.values_list(-F("priority"), "next_attempt_at", "id", size)
 
         def lane(name: str) -> Iterator[Any]:
-            """Yield one name's ready jobs in order. It locks a few, and more only if needed."""
+            """Yield the ready jobs of one name in order, locking only a few until more are read."""
             share = min(most, 2 * most // len(names) + 2)
             yield from (first := list(places.filter(name=name)[:share]))
             if len(seen := set(first)) == share:
@@ -186,10 +201,10 @@ class Engine:
 
     @db.transactional
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
-        """Make jobs done, and free their places under limits. Returns those that it did not write.
+        """Make jobs done, so that they no longer count against their limits.
 
-        It skips a job that is locked, that this worker has lost, or whose count of checkpoints
-        differs from the handler's.
+        It skips a job if its row is locked, if this worker has lost it, or if the row's count of
+        checkpoints differs from the handler's. Returns the items of `done` that it skipped.
         """
         rows = db.lock_available(db.rows(Job).filter(pk__in=[each.claim.id for each in done]))
         columns = ("id", "token", "claim_id", "checkpoints", "state")
@@ -208,11 +223,13 @@ class Engine:
         return left
 
     def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
-        """Make the job done inside its handler's transaction. False if this worker has lost it.
+        """Make the job done inside its handler's transaction.
 
-        A job that is done already counts as lost, unless `again` is set.
+        Returns False if this worker has lost the job, or if the job is already done and `again` is
+        False.
         """
-        # Pass the time as a parameter: SQL's own is in UTC, and the column may be in another zone.
+        # Pass the time as a parameter. The database's own function for it returns UTC, but the
+        # column may store times in another zone.
         return sql.send_fenced(*sql.marker(done, db.now(), lease, again=again), lease)
 
     def save_step(self, write: StepWrite) -> Checkpoint | None:
@@ -240,7 +257,10 @@ class Engine:
         return point
 
     def mark_damaged(self, locked: Sequence[UUID], error_type: str, why: str) -> None:
-        """Mark jobs as dead. It touches few columns, since any of them may be the damaged one."""
+        """Mark damaged jobs as dead.
+
+        It touches as few columns as it can, since any column may be the damaged one.
+        """
         db.rows(Job).filter(pk__in=locked).update(
             state="dead",
             reason="damaged",
@@ -253,10 +273,10 @@ class Engine:
         )
 
     def deliver(self, now: datetime) -> int:
-        """Copy finished jobs' outcomes to the `InboxItem` rows that wait for them. Returns how
-        many.
+        """Copy finished jobs' outcomes to the `InboxItem` rows that wait for them.
 
-        It sets `notice_at` on one row of each parent or batch, so that housekeeping checks it.
+        For each waiting parent or batch, one of those rows gets a `notice_at`, which tells
+        housekeeping to check that parent or batch. Returns the number of finished jobs handled.
         """
         return self.deliver_among(lines.ended_and_awaited(now), now)
 

@@ -9,7 +9,7 @@ from ..records import Claim
 from ..transitions import Transition
 
 JOB = Job._meta.db_table
-#: The columns of a new job that every enqueue sets alike.
+#: The columns that have the same value in every new job, with those values.
 FRESH: dict[str, str | int] = {
     "state": "pending",
     "reason": "",
@@ -19,11 +19,12 @@ FRESH: dict[str, str | int] = {
     "error_type": "",
     "error": "",
 }
-#: The columns that get the present time when a job is due at once.
+#: The columns that are all set to the current time when a new job is due immediately.
 INSTANTS = ("enqueued_at", "due_at", "next_attempt_at")
 #: Matches a job only while this worker's claim on it is valid. `fence_params` gives the parameters.
 FENCE = "id = %s AND token = %s AND claim_id = %s"
-#: Counts a new checkpoint, unless this worker has lost the job. `advance_params` fills it in.
+#: Adds one to a job's count of checkpoints, unless this worker has lost the job. `advance_params`
+#: gives the parameters.
 ADVANCE = f"""UPDATE {JOB} SET checkpoints = %s, attempts = %s, setbacks = NULL
     WHERE {FENCE} AND coalesce(checkpoints, 0) = %s"""
 
@@ -67,7 +68,8 @@ def marker(
     claim = done.claim
     changes = set_done("%s", "%s" if now else db.vendor().now)
     params = [claim.attempts + 1, *([db.stored_instant(now)] if now else []), *done_params(done)]
-    # The handler may never return its result, so have housekeeping check in `lease` seconds.
+    # The handler called `mark_done()`, and its result is stored only when it returns. It may die
+    # first, so have housekeeping look at the job again in `lease` seconds.
     if done.result_json == PENDING:
         look_at = (now or db.now()) + timedelta(seconds=lease)
         changes, params = f"{changes}, awaited_at = %s", [*params, db.stored_instant(look_at)]

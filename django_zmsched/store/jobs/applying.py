@@ -32,12 +32,14 @@ FORGOTTEN, DAMAGED = to.SetBack(LOST_COMMIT, PASSING), to.Dead("damaged")
 class Receipt:
     """Tells the worker which jobs' outcomes were not stored as it had asked."""
 
-    #: The worker must send these again: their rows were `locked`, or `refused` every write.
+    #: The worker must send the outcomes of these jobs again. For those in `locked`, another
+    #: transaction had locked the row. For those in `refused`, every write to the row failed.
     locked: set[ClaimKey] = field(default_factory=set)
     refused: dict[ClaimKey, Exception] = field(default_factory=dict)
-    #: Jobs whose stored outcome is not the one sent, but `FORGOTTEN` (rerun) or `DAMAGED` (dead).
+    #: Jobs for which another outcome was stored than the one that the worker sent: `FORGOTTEN`, so
+    #: the job runs again, or `DAMAGED`, so it is dead.
     instead: dict[ClaimKey, Fate] = field(default_factory=dict)
-    #: Jobs that this worker still owned, though their handlers had been told that it had lost them.
+    #: Jobs whose handlers were told that the worker had lost the job, when in fact it had not.
     not_lost: set[ClaimKey] = field(default_factory=set)
 
 
@@ -104,7 +106,9 @@ def _keep_turns(transitions: Sequence[Transition]) -> None:
             unstarted[each.claim.limit_key, limit.rate].append(each.claim)
     for (_, rate), held in unstarted.items():
         for some in db.slices(held):
-            with faults.suppress_unless_outage():  # `limits.admission` repairs a bad `LimitKey`.
+            # An error here probably means that the `LimitKey` row is damaged. It can be ignored,
+            # since `limits.admission` repairs such rows.
+            with faults.suppress_unless_outage():
                 starts.postpone(some, rate)
 
 
@@ -117,7 +121,9 @@ def _apply(job: Job, now: datetime, transition: Transition, lease: float, receip
         if _is_forgotten(job, transition):
             receipt.instead[key] = FORGOTTEN
             transition = Transition(transition.claim, transition.spec, FORGOTTEN)
-        elif transition.fate is DONE:  # The bulk UPDATE found the row locked. Have it retried.
+        elif transition.fate is DONE:
+            # The bulk UPDATE for successful jobs skipped this row, because it was locked then. Have
+            # the worker send the outcome again.
             receipt.locked.add(key)
         elif transition.lost_claim:
             receipt.not_lost.add(key)
@@ -133,7 +139,10 @@ def _is_forgotten(job: Job, transition: Transition) -> bool:
 
 
 def _add_to_marked(job: Job, now: datetime, transition: Transition) -> None:
-    """Add the handler's result, or the lack of one, to a job that `mark_done()` has made done."""
+    """Store what the handler returned, for a job that `mark_done()` has already made done.
+
+    If the handler failed before it could return, record that there will be no result.
+    """
     _record_progress(job, transition)
     if isinstance(transition.fate, to.Done | to.Overdue):
         return
@@ -191,7 +200,8 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
         case to.Deferred():
             lifecycle.defer(job, now, fate.delay)
         case to.Refiled():
-            requests.admission([job.limit_key], now)  # A place is now free under the old limit.
+            # The job no longer counts against its old limit, so another job may now be allowed.
+            requests.admission([job.limit_key], now)
             lifecycle.refile(job, now, fate.limit_key)
             if job.awaited_at:
                 requests.deadlock_check_of_parents([job.id], now)
@@ -216,9 +226,10 @@ def _blame(job: Job, call: Call | None) -> None:
 
 
 def _replay_for_revived_child(job: Job, now: datetime, call: Call) -> bool:
-    """Replay a job that is about to die of a failed child, if that child has been replayed since.
+    """Replay a workflow instead of marking it dead, if the child that failed has been replayed.
 
-    Replaying a child also replays its dead parents, but this parent was not yet dead then.
+    Replaying a child normally replays its dead parents too, but it missed this one, which was not
+    yet dead at that time. Returns whether the workflow was replayed.
     """
     if revived := bool(children.revived(job.id, call)):
         cascade.forget_failure(job)

@@ -38,7 +38,8 @@ def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool 
     for parent in parents:
         owned = _ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True))
         for locked in _locked(owned, [*UNFINISHED, "dead"]):
-            # Ask only after locking, so as to see a caller who was just enqueueing the same child.
+            # Look for other callers only after locking the children, so that we also see one who
+            # was enqueueing the same child just then.
             shared = joins.shared([child.id for child in locked], parent.id)
             own = [child for child in locked if child.id not in shared and child not in seen]
             unfinished = [child for child in own if not child.finished]
@@ -53,7 +54,8 @@ def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool 
 
 
 def start_over(job: Job, now: datetime) -> None:
-    # Dead children are released too, so that a workflow that enqueues them again revives them.
+    # Dead children are marked as orphans too, like the cancelled ones. If the restarted workflow
+    # enqueues them again, they are then revived.
     cancel_children([job], now, frees_the_dead=True)
     db.rows(Step).filter(job_id=job.id).delete()
     db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
@@ -81,11 +83,16 @@ def revive(jobs: Sequence[Job], now: datetime) -> None:
 
 
 def forget_failure(job: Job) -> None:
-    """Clear the failed step that ended the job, so that its next run tries that step again."""
+    """Clear the failure of the step that killed the workflow, so that its next run retries it.
+
+    A step that waits for child jobs is marked unfinished again. Most other steps are deleted.
+    """
     fatal = db.rows(Step).filter(job_id=job.id, fatal=True)
     reopened = {"fatal": None, "finished_at": None, "error_type": None, "error_text": None}
     fatal.filter(kind__in=["call", "gather"]).update(**reopened)
-    # An asyncio task's step is reset, not deleted, or another task could get its idempotency key.
+    # A step that ran in an asyncio task is marked unfinished instead of deleted. Its row records
+    # which task it belongs to. Without that, another task's step of the same name could get its
+    # idempotency key in the next run.
     fatal.filter(kind="step", branch__gt="").update(kind="begun", **reopened)
     fatal.delete()
 
@@ -96,8 +103,10 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
     owned = set(_ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True)))
     for call in calls.filter(kind__in=["call", "gather"]):
         links = call.children.exclude(state="done")
-        # If this wait did not end the parent, it may be unneeded, so revive only children that were
-        # cancelled with the parent. Release 1.1 (no `turn`) did not mark those, so revive all.
+        # If this step's failure killed the parent, replay all its failed children that the parent
+        # owns. Otherwise the parent may no longer need them, so replay only those that were
+        # cancelled along with it. Release 1.1, whose steps have no `turn`, did not record which
+        # those were, so its steps are treated like the first case.
         wanted = owned if call.fatal or call.turn is None else ()
         for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
             shared, replayed = joins.shared([child.id for child in locked], parent.id), []
@@ -115,15 +124,20 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
 
 
 def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
-    """Have parents wait for these jobs again. Replay and return those that their failure killed."""
+    """Make the parents of these replayed jobs wait for them again.
+
+    A parent that is dead because one of these jobs failed is replayed too. Returns the ids of those
+    parents.
+    """
     links = db.rows(InboxItem).filter(child_id__in=ids).exclude(state="member")
     if not (linked := _ids(links)):
         return []
     db.rows(Job).filter(pk__in=linked).update(awaited_at=now)
     call = db.rows(Step).filter(**{each: OuterRef(each) for each in ("job_id", "name", "use")})
     failed, replayed = links.filter(state__in=_FAILED), []
-    # A parent may be about to die of a child's failure. Lock it, so that either we see it dead and
-    # replay it, or its worker sees that the child has been replayed.
+    # A parent that has already received a child's failure may be about to be marked dead. Lock it,
+    # so that either we find it dead and replay it, or its worker finds that the child has been
+    # replayed.
     answered = _ids(failed.filter(Exists(call.exclude(finished_at=None))), "job_id")
     for locked in _locked(answered, [*UNFINISHED, "dead"]):
         of_these = set(_ids(failed.filter(Exists(call.filter(fatal=True))), "job_id"))

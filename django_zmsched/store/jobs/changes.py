@@ -22,7 +22,8 @@ def jobs() -> QuerySet[Job]:
 
 def save(changed: Sequence[Job], now: datetime, also: Sequence[str] = ()) -> None:
     db.update_each(changed, [*_CHANGING, *also])
-    # Any change may have freed a place under the job's limit, so have the limit checked.
+    # Any change may mean that a job no longer counts against its limit, so ask housekeeping to
+    # check whether the limit now allows another job.
     requests.admission((job.limit_key for job in changed), now)
     if any(job.state == "pending" or job.batch_id or job.awaited_at for job in changed):
         wakeups.announce()

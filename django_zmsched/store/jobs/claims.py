@@ -1,4 +1,8 @@
-"""Claims jobs for a replica. Its later writes to a job must match that claim's token and id."""
+"""Claims jobs for a replica, which makes it their owner while they run.
+
+Each later write by the replica requires the job's `token` and `claim_id` to be unchanged, so a
+replica that has lost a job cannot write to it.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime
@@ -13,7 +17,8 @@ from ..engines import sql
 from ..records import Claim, ClaimKey, Holder, Wanted, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
-#: After a bad row fails a claim, jobs are claimed one at a time, up to this many.
+#: When a claim fails because of a damaged row, we claim jobs one at a time instead, to find that
+#: row. This is the most jobs that are then claimed.
 _MOST_SINGLY = 100
 
 
@@ -52,7 +57,7 @@ def claim(
 
 
 def claim_arrivals(replica: str, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
-    """Claim a few jobs from any queue. Also returns True if no claimable job is left."""
+    """Claim a few jobs from any queue. Returns the claims, and whether no claimable job is left."""
     holder = Holder(replica, new_claim_id())
     with faults.suppress_unless_outage():
         return engines.current().claim_arrivals(holder, wanted, most)
@@ -95,9 +100,10 @@ def _claim_singly(holder: Holder, queue: str, names: Sequence[str], most: int) -
 
 @db.retried
 def record_start(claim: Claim, *, rerun: bool = True) -> bool:
-    """Clear the job's expiry just before its handler runs. False if this worker has lost the job.
+    """Record that the job's handler is about to run. Returns False if this worker has lost it.
 
-    After a crash, only this tells a job that had started from one that was claimed and waiting.
+    It clears the job's expiry and, if `rerun` is False, marks it as not to be run again. After a
+    crash, nothing else shows whether the job had started or was only claimed.
     """
     update = f"UPDATE {sql.JOB} SET expires_at = NULL, crashes = %s WHERE {sql.FENCE}"
     crashes = claim.crashes if rerun else lifecycle.MAY_HAVE_RUN
@@ -106,14 +112,20 @@ def record_start(claim: Claim, *, rerun: bool = True) -> bool:
 
 
 def record_running_alone(claim: Claim) -> bool:
-    """Record that the job has its process to itself. False if the job is lost or is locked."""
+    """Record that the job has its process to itself.
+
+    Returns False if this worker has lost the job, or if another transaction has locked its row.
+    """
     job = matching(claim.key).defer("payload_json")
     return bool(sweeps.sweep(job, "started alone", lifecycle.run_alone)) and job.exists()
 
 
 @db.transactional
 def change(keys: Collection[ClaimKey], how: Callable[[Job, datetime], object]) -> set[ClaimKey]:
-    """Apply `how` to the jobs still held under these claims. Returns those skipped as locked."""
+    """Call `how` on each job that is still held under one of these claims, and save the job.
+
+    Returns the claims that were skipped because another transaction had locked the job's row.
+    """
     # Skip locked rows, so that one uncommitted cancel does not stall all the other jobs.
     locked = list(db.lock_available(changes.jobs().filter(pk__in={id for id, *_ in keys})))
     now = db.now()
@@ -145,9 +157,9 @@ def revoked(keys: Collection[ClaimKey]) -> dict[ClaimKey, str]:
 
 
 def return_strays(replica: str, known: Iterable[ClaimKey]) -> int:
-    """Release the jobs that the table shows as running on this replica, but that it does not know.
+    """Requeue the jobs that the database shows as running on `replica`, but are not in `known`.
 
-    That happens if the reply to a claim never arrived, or if a failover lost the job's result.
+    Such jobs are left if the reply to a claim never arrived, or if a failover lost a job's result.
     """
     strays = [id for id, *_ in held_by(replica).difference(known)][: db.BATCH]
     return _hand_back(Q(replica=replica, pk__in=strays)) if strays else 0

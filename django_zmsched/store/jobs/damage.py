@@ -1,4 +1,4 @@
-"""Ends a job whose row cannot be read or written, so that it stops no other."""
+"""Marks a job dead if its row cannot be read or written, so that it does not block other jobs."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,11 +21,13 @@ _reported: set[Any] = set()
 def set_aside(
     job: QuerySet[Job], id: UUID | str, step: str, error: Exception, again: Callable[[], object]
 ) -> Literal["passed", "dead", "stuck"]:
-    """Mark the job dead as `damaged`, if `job` still matches it and its row caused the error.
+    """Handle an error that an action on one job raised, marking the job dead if it is damaged.
 
-    `step` completes "it could not be ...", and `again` retries that action. The error may have come
-    from a passing fault of the whole table, so the row is blamed only if a trial write succeeds and
-    the retry still fails.
+    `job` is a queryset that must still match the job, `step` names the action for the message "it
+    could not be ...", and `again` retries the action. The error may have come from a brief fault of
+    the whole table, so the job is blamed only if a trial write succeeds and the retry still fails.
+
+    Returns "passed" if the retry worked, "dead" if the job was blamed, and otherwise "stuck".
     """
     why, job = f"it could not be {step}: {faults.summary(error)}", job.filter(pk=id)
     if faults.is_bad_row(error):
@@ -61,7 +63,9 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
         endings.announce([(id, name, "dead", "damaged")])
         spec = registry.project().jobs.get(name)
         if spec and spec.on_failure:
-            with suppress(Exception), db.write():  # Inserting this job may be what failed before.
+            # Ignore errors here: inserting the `on_failure` job may be the very thing that failed
+            # before, and the damaged job must be marked dead regardless.
+            with suppress(Exception), db.write():
                 inherited = _read(id, "correlation_id"), _read(id, "metadata_json")
                 inserts.insert_on_failure(spec.on_failure, id, *inherited)
     return bool(found)
@@ -76,7 +80,8 @@ def _read(id: UUID, column: str) -> Any:
 def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int]) -> int:
     """Call `act` on the candidates. If that fails, mark the bad rows dead and act on the rest.
 
-    `act` is one transaction that returns how many jobs it changed. This returns the total.
+    `act` must run as one transaction, and return how many jobs it changed. This function returns
+    the number of jobs that were changed or marked dead.
     """
     with faults.suppress_unless_outage():
         return act(candidates)
@@ -86,7 +91,11 @@ def contain(candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]],
 def sift(
     candidates: QuerySet[Job], step: str, act: Callable[[QuerySet[Job]], int], most: int = db.BATCH
 ) -> int:
-    """After `act` has failed on all candidates, apply it to the good rows and mark the bad dead."""
+    """Recover after `act` has failed on the candidates as a whole.
+
+    It calls `act` on ever smaller groups of them, and marks dead the jobs whose rows make it fail.
+    Returns the number of jobs that were changed or marked dead.
+    """
     changed = 0
 
     def act_on(ids: Sequence[UUID]) -> None:

@@ -32,7 +32,10 @@ def announce(endings: Iterable[Ending]) -> None:
 
 
 def announce_uncommitted(since: int) -> None:
-    """Send the signals without a commit, for tests. The first `since` commit hooks are skipped."""
+    """For tests: send the signals that are waiting for a commit, without committing.
+
+    The connection's first `since` on-commit hooks are left alone.
+    """
     for hook in compat.commit_hooks(db.connection())[since:]:
         if isinstance(hook, _Announcement):
             hook()

@@ -1,4 +1,4 @@
-"""Measures the backlog for monitoring. Counts are capped, so a large backlog stays cheap."""
+"""Measures the backlog for monitoring. Counts of due jobs are capped, to keep the queries cheap."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -32,7 +32,8 @@ def read() -> Gauges:
     for (queue, _), at in oldest_due(now).items():
         if queue not in paused:
             waits[queue] = max(waits[queue], (now - at).total_seconds())
-    # An empty queue reads 0, since an autoscaler takes a missing series for a fault.
+    # List the known queues even if they are empty, so that they report 0. An autoscaler would treat
+    # a missing metric as a fault.
     declared = (spec.queue for spec in registry.project().jobs.values())
     queues = sorted({"default", *conf.settings().queues, *declared, *paused, *waits})
     return Gauges(
@@ -58,7 +59,8 @@ def stale_claims(now: datetime) -> int:
 def unpublished_claims() -> int:
     """Count the jobs that were claimed for sending to a Celery broker, and are not yet sent.
 
-    A rate-limited job that waits for a process has no `started_at` either, and is filtered out.
+    They are `running` with no `started_at`. So is a rate-limited job that waits for a process to
+    run in, so a job with a limit is counted only if its queue is sent to a broker.
     """
     relayed = [name for name, queue in conf.settings().queues.items() if queue.transport]
     unstarted = db.rows(Job).filter(state="running", started_at=None)

@@ -16,7 +16,10 @@ _REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json
 
 
 def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
-    """Return the jobs that already hold these dedupe keys, by the id of the new row."""
+    """Find the existing jobs that have the same dedupe keys as these new rows.
+
+    Returns a mapping from the id of each such new row to the existing job.
+    """
     deduped = [(each, row) for each, row in pairs if each.dedupe_key and not each.replace]
     columns = ("key_digest", "key_scope", "dedupe_seconds", "token", "orphaned_token")
     holders = {
@@ -34,7 +37,10 @@ def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
 
 
 def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
-    """Return the new job, or the existing one with the same key. Its `created` tells which."""
+    """Insert the job and return it, or return the existing job that has the same key.
+
+    The returned job's `created` attribute is True if it is new.
+    """
     look_first = prepared.coalesce_key and engines.current().looks_before_coalescing
     names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
     while True:
@@ -45,15 +51,18 @@ def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
                 return new_rows.as_job(row)
             existing = _holder(prepared, [prepared.name])
         if existing is None:
-            continue  # The other job gave up the key just after our insert, so try again.
+            # The job that blocked our insert has since given up the key, so try again.
+            continue
         if keys.lapsed(existing.finished_at, existing.dedupe_seconds, now):
-            # Free the expired key. Matching `token` spares a job that was replayed meanwhile.
+            # The finished job's dedupe period is over, so take the key from it. If the job has been
+            # replayed since we read it, its `token` differs and it keeps the key.
             db.rows(Job).filter(pk=existing.pk, token=existing.token).update(key_scope=None)
             continue
         if prepared.replace and existing.state != "done":
             _replace(existing, prepared, row, now)
         elif prepared.coalesce_key and not _extend_expiry(existing, row.get("expires_at")):
-            # Another caller is updating that job, and waiting could deadlock. Make a separate job.
+            # The existing job's expiry cannot be extended, because another caller is updating it.
+            # Waiting for that caller could deadlock, so make a separate job instead.
             row["key_scope"] = None
             new_rows.store([row])
             return new_rows.as_job(row)
@@ -61,7 +70,10 @@ def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
 
 
 def take_over(prepared: Prepared, row: Row, now: datetime) -> Job | None:
-    """Revive a job that was cancelled with its parent. None if another caller was quicker."""
+    """Reuse for this enqueue a job with the same key that was cancelled along with its parent.
+
+    Returns the job, now pending again, or None if another caller has revived it first.
+    """
     job = _holder(replace(prepared, replace=True), [prepared.name, *prepared.aliases])
     if job is None or not lifecycle.is_orphan(job):
         return None
@@ -84,7 +96,10 @@ def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
 
 
 def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
-    """Put off the job's expiry to `expires_at`. False if another caller is changing the job."""
+    """Extend the job's expiry to `expires_at`, unless it is already that late. None means never.
+
+    Returns False if that cannot be done because another caller is changing the job.
+    """
     if job.expires_at is None or (expires_at and expires_at <= job.expires_at):
         return True
     own = db.rows(Job).filter(pk=job.pk, expires_at=job.expires_at)
@@ -99,7 +114,8 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
-    # New arguments mean new work, so raise the revision, which changes the idempotency key.
+    # New arguments mean new work, which needs a new idempotency key. That key depends on the job's
+    # revision number, so increment it.
     differs = not payloads.same(job.payload_json, prepared.payload_json)
     revision = job.options.revision + differs
     if differs:

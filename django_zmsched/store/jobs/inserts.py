@@ -29,7 +29,8 @@ CHUNK = 2000
 class Placed(NamedTuple):
     """The job that an enqueue created, or the existing one with its dedupe or coalesce key."""
 
-    #: `offered` is the hex id generated for a new job. `id` differs if an existing job was found.
+    #: `offered` is the hex id that the enqueue generated in case it would create a job. `id` is the
+    #: same if it did create one, and otherwise is the id of the existing job.
     offered: str
     id: str
     #: The batch that the job was made for, if any.
@@ -59,9 +60,11 @@ def _insert_alone(prepared: Prepared) -> Row:
 
 
 def unattended(prepared: Prepared) -> Prepared:
-    """Run the enqueue middleware on a job that the scheduler itself enqueues, and log any error.
+    """Run the enqueue middleware on a job that the scheduler itself enqueues.
 
-    There is no caller to raise to, and a hook that expects a request must not lose us the job.
+    If a hook raises, for example because it expects a request, the error is logged and the job is
+    returned without the middleware's changes. No caller could handle the error, and the job must
+    not be lost.
     """
     try:
         # Hooks get a savepoint, since on PostgreSQL a failed query would end the transaction.
@@ -89,12 +92,14 @@ def insert_many(
     batch_id: str | None = None,
     on_found: Callable[[list[Placed]], object] = lambda found: None,
 ) -> int:
-    """Store all jobs or none, and return how many are new. `on_found` is given those that existed.
+    """Store the jobs in one transaction, and return how many of them are new.
 
-    It is never retried, since `jobs` may be a generator.
+    `on_found` is called with the jobs that already existed under their dedupe or coalesce keys. The
+    transaction is never retried, since `jobs` may be a generator, which can be read only once.
     """
     created, chunks = 0, _chunks(jobs, _size)
-    # The first chunk is built before any SQL, so on SQLite that happens outside the write lock.
+    # Building jobs runs the caller's generator, which may be slow. Build the first chunk before the
+    # transaction begins, so that SQLite's write lock is not held meanwhile.
     first = list(islice(chunks, 1))
     with db.write(), closing(SortedSpool[Pair]()) as keyed:
         for chunk in chain(first, chunks):
@@ -154,7 +159,10 @@ def insert_awaited(jobs: Iterable[Prepared], parent: str, now: datetime) -> Iter
 
 
 def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Placed]:
-    """Store or find each job. `asker` is the hex id of the workflow or batch that awaits them."""
+    """Insert each job, or find the existing one that has its dedupe or coalesce key.
+
+    `asker` is the hex id of the workflow or batch that waits for these jobs, if there is one.
+    """
     keyed = sorted((pair for pair in pairs if "key_scope" in pair[1]), key=_key_order)
     found = holders.of_repeats(keyed, now)
     new = [(each, row) for each, row in keyed if row["id"] not in found]

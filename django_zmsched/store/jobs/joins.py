@@ -1,7 +1,8 @@
-"""Records other callers who enqueued an existing child job or batch member by its key.
+"""Records who else has enqueued a workflow's child or a batch's member, by using the same key.
 
-Such a job survives when its parent or batch is cancelled. Each record is a separate row, so a
-caller's open transaction does not lock the job.
+Someone else wants such a job too, so it survives when its parent or batch is cancelled. Each record
+is an `InboxItem` row. Writing it to the job's own row would lock the job for as long as the
+caller's transaction stays open.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,9 +23,10 @@ def _notes() -> QuerySet[InboxItem]:
 
 
 def note(found: Iterable[Job], asker: str) -> None:
-    """Record that `asker` also enqueued these jobs, if they are unfinished children or members.
+    """Record that `asker` also enqueued these existing jobs.
 
-    `asker` is the hex id of a workflow or a batch, or "" for a plain enqueue.
+    Only unfinished jobs that belong to a workflow or a batch are recorded. `asker` is the hex id of
+    a workflow or a batch, or "" for a plain enqueue.
     """
     ids = [job.id for job in found if not job.finished_at and (job.awaited_at or job.batch_id)]
     for some in db.slices(ids):
@@ -35,7 +37,10 @@ def note(found: Iterable[Job], asker: str) -> None:
 
 
 def note_waiting(ids: Sequence[UUID]) -> None:
-    """Record which other workflows and open batches still wait for these replayed jobs."""
+    """Record which other workflows and open batches still wait for these replayed jobs.
+
+    They then count as having enqueued the jobs too, so cancelling a job's parent spares the job.
+    """
     parent = db.rows(Job).filter(pk=OuterRef("job_id"), state__in=UNFINISHED)
     batch = db.rows(Batch).filter(pk=OuterRef("job_id"), state="open")
     waits = Q(Exists(parent), state="awaited", owned=False) | Q(Exists(batch), state="member")
@@ -57,5 +62,8 @@ def shared(ids: Sequence[UUID], owner: UUID) -> set[UUID]:
 
 
 def forget(id: UUID) -> None:
-    """Forget who else enqueued a cancelled child that is being revived. They were cancelled too."""
+    """Delete the records of who else enqueued this job, a cancelled child that is being revived.
+
+    Those callers have all been cancelled too, so they no longer want the job.
+    """
     _notes().filter(job_id=id).delete()

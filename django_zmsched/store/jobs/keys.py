@@ -1,4 +1,7 @@
-"""Computes the two columns by which a unique index enforces dedupe and coalesce keys."""
+"""Computes `key_digest` and `key_scope`, the columns that hold a dedupe or coalesce key.
+
+A unique index on the two keeps a second job from having the same key.
+"""
 
 import hashlib
 from collections.abc import Iterable

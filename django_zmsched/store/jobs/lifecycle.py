@@ -33,8 +33,9 @@ MAX_EVENTS = 50
 _FOLDED = ("snoozed", "handed-back", "no-process", "not-published", "cancel-too-late")
 #: After two crashes a job gets a process to itself. After two more there, it is marked dead.
 RUNS_ALONE, CRASHED = 2, 4
-#: A job with `rerun=False` has `crashes` set to this while it runs. If it becomes pending again
-#: without a stored outcome, the count is past `CRASHED`, so no version of this code reruns it.
+#: While a job with `rerun=False` runs, its `crashes` is set to this. If its replica dies, the job
+#: becomes pending with a count above `CRASHED`, so the next worker marks it dead instead of running
+#: it again. Older releases do the same, since they check that count too.
 MAY_HAVE_RUN = 100
 #: A claimed job must start within this many seconds, or the worker puts it back in the queue.
 START_WITHIN = 1.0
@@ -67,7 +68,7 @@ def note(job: Job, now: datetime, event: str, **details: Any) -> None:
 
 
 def _line_up(job: Job, now: datetime, until: datetime) -> None:
-    # Raising the token ends any worker's claim on the job: its later writes match no row.
+    # Incrementing the token ends any worker's claim: that worker's later writes match no row.
     job.token, job.claim_id = job.token + 1, None
     job.state, job.reason = "pending", ""
     job.stage = stage_for(until, now, job.limit_key)
@@ -89,7 +90,10 @@ def _started(job: Job) -> None:
 
 
 def time_out(job: Job, now: datetime, failure: Failure) -> None:
-    """Count a timeout as a failed attempt. The worker keeps the job, as the handler may run on."""
+    """Count a timeout as a failed attempt.
+
+    The job stays claimed, since its handler may still be running.
+    """
     if job.timed_out_token != job.token:
         job.timed_out_token = job.token
         spend_attempt(job, now, failure, "timed-out")
@@ -162,16 +166,19 @@ def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
         note(job, now, "handed-back", replica=job.replica)
     held_for = (now - (job.started_at or now)).total_seconds()
     _line_up(job, now, min(now, job.next_attempt_at))
-    # Skip the limit, which the job has passed, unless a rate may have counted it as started.
+    # The job's limit has already let it through, so it need not wait for the limit again. But if it
+    # started, or was claimed a while ago, a rate limit may have counted that as a start, and must
+    # let it through anew.
     if not started and held_for < START_WITHIN / 2:
         job.stage = "ready"
 
 
 def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> bool:
-    """Requeue a job whose run was cut short. Returns whether that has spent an attempt.
+    """Requeue a job whose run was cut short, and return whether that cost it an attempt.
 
-    The first time it keeps its place in the queue. After that it waits longer each time, and in the
-    end spends attempts, so that it does not repeat its effects for ever.
+    The first time, the job keeps its place in the queue. After that it waits longer each time.
+    After `patience.free` times in a row, each further one costs an attempt, so that the job does
+    not repeat its side effects for ever.
     """
     job.setbacks = count = (job.setbacks or 0) + 1
     if spent := count > patience.free:
@@ -197,7 +204,10 @@ def defer(job: Job, now: datetime, delay: timedelta) -> None:
 
 
 def refile(job: Job, now: datetime, limit_key: str) -> None:
-    """Requeue a job under `limit_key`, when the code has a limit that its enqueuer did not know."""
+    """Requeue a job under the limit key that the worker's code computes for it.
+
+    The code that enqueued the job stored another key, or none.
+    """
     job.limit_key = limit_key
     _line_up(job, now, min(now, job.next_attempt_at))
 
@@ -220,7 +230,8 @@ def lose(job: Job, now: datetime) -> None:
     suspect = job.started_at is not None and job.timed_out_token != job.token
     if job.alone_token == job.token or (suspect and job.crashes < RUNS_ALONE):
         job.crashes += 1
-    # Release 1.0 recorded no claim id and no start, so assume that the job has started.
+    # Release 1.0, whose claims have no id, did not clear the expiry when a handler began. Assume
+    # that the job did start, so that it cannot expire now.
     if job.claim_id is None and job.started_at:
         job.expires_at = None
     note(job, now, "lost", replica=job.replica)
@@ -228,7 +239,10 @@ def lose(job: Job, now: datetime) -> None:
 
 
 def publish(job: Job, now: datetime, lease: float) -> None:
-    """Mark a job as sent to the broker. `next_attempt_at` becomes the time to send it again."""
+    """Mark a job as sent to the broker.
+
+    `next_attempt_at` becomes the time to send it again, if no worker has picked it up by then.
+    """
     note(job, now, "published", replica=job.replica, due_at=job.next_attempt_at)
     # The wait doubles with each lost message, so that slow workers are not flooded with copies.
     patience = timedelta(seconds=lease * 2 ** min((job.lost_messages or 0) + 1, 20))
@@ -255,14 +269,17 @@ def fail_to_publish(job: Job, now: datetime, lease: float, error: str) -> None:
 
 
 def recall(job: Job, now: datetime) -> None:
-    """Requeue a job whose broker message no worker picked up, with no attempt spent."""
+    """Requeue a job that was sent to the broker and never picked up. No attempt is spent."""
     note(job, now, "not-picked-up")
     job.lost_messages = (job.lost_messages or 0) + 1
     _line_up(job, now, min(now, _place_in_line(job)))
 
 
 def note_request(job: Job, now: datetime, event: str, **details: Any) -> None:
-    """Log a cancel, move or the like in the history, with who asked and any run it cuts short."""
+    """Add an event that someone requested, such as a cancel or a move, to the job's history.
+
+    The entry says who asked for it and, if the job is running, describes the interrupted run.
+    """
     if job.state == "running" and job.started_at:
         lag = job.started_at - job.next_attempt_at
         details["run"] = {"started_at": job.started_at, "replica": job.replica, "lag": lag}
@@ -285,8 +302,9 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
     note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
-    # A workflow under a limit keeps its `due_at`, since an ordered limit sorts by it. For one that
-    # release 1.1 began, nothing else keeps it first.
+    # A started workflow with a limit keeps its `due_at`. An ordered limit runs jobs in order of
+    # `due_at`, so a later one could let another job overtake the workflow. `LimitKey.holder_id`
+    # prevents that too, but is not set for a workflow that began under release 1.1.
     if job.finished or not (job.checkpoints and job.limit_key):
         job.due_at = due_at
     job.expires_at = expiry(expires_of(job), due_at)
@@ -294,7 +312,10 @@ def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> Non
 
 
 def hurry(job: Job, now: datetime) -> None:
-    """Make a waiting or published job due now. Its `due_at` and its attempts stay."""
+    """Make a job due now, if it is pending or was sent to a broker and not yet picked up.
+
+    Its `due_at` and its count of attempts do not change.
+    """
     note_request(job, now, "hurried", was=job.next_attempt_at)
     _line_up(job, now, now)
 
@@ -319,7 +340,9 @@ def is_orphan(job: Job) -> bool:
 def replay(job: Job, now: datetime) -> None:
     """Make a failed job pending again, with its attempts reset.
 
-    A cancelled child keeps its expiry, and also its due time unless it was in a sleep or wait.
+    A job that was cancelled on request, such as a child cancelled with its parent, keeps its
+    expiry. It also keeps its due time, unless it was cancelled during a sleep or a wait. Any other
+    job loses its expiry and is due now.
     """
     note_request(job, now, "replayed", reason=job.reason)
     was_cancelled = job.reason == "requested"

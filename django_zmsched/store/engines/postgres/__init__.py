@@ -25,8 +25,8 @@ _MOST_DELIVERED = 5000
 
 
 class PostgresEngine(Engine):
-    #: Look first: an INSERT would block while another caller updates the job with that coalesce
-    #: key.
+    #: On PostgreSQL an INSERT would block while another caller updates the job that has the same
+    #: coalesce key. Looking for that job first avoids the wait.
     looks_before_coalescing = True
     most_completed = 5000
 
@@ -76,7 +76,8 @@ class PostgresEngine(Engine):
     def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
         most = min(most, claims.FEW)
         claimed = _claim(holder, *claims.from_any_queue(wanted, most))
-        # Jobs may be left if the claim hit its byte limit. Assume the worst: 4 bytes a character.
+        # Claiming fewer than `most` jobs means that none is left, unless the claim stopped at its
+        # limit in bytes. We know only the characters, so assume the worst: 4 bytes for each.
         size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
         return claimed, len(claimed) < most and size < db.BATCH_BYTES
 
@@ -93,8 +94,9 @@ class PostgresEngine(Engine):
     def save_step(self, write: StepWrite) -> Checkpoint | None:
         connection, call, point = db.connection(), write.call, write.point
         is_plain = write.is_new and call.kind == "step" and point.finished and not write.first
-        # `add_step` must be the last statement of its transaction. It is in an atomic step, or if
-        # no transaction is open. Otherwise the caller's transaction, such as a TestCase's, goes on.
+        # `add_step` must be the last statement of its transaction. That is so if the step is
+        # atomic, or if no transaction is open. In any other case a caller's transaction, such as a
+        # TestCase's, continues after it.
         is_last = write.atomic or not db.in_transaction()
         if not (is_plain and is_last and postgres_calls.can_send_last(connection)):
             return super().save_step(write)
@@ -102,7 +104,8 @@ class PostgresEngine(Engine):
 
     def deliver(self, now: datetime) -> int:
         params = {"now": now, "most": _MOST_DELIVERED, "pending": PENDING}
-        # Lock in a statement of its own, so that DELIVER sees rows added by earlier lock holders.
+        # Lock the jobs in a separate statement first. DELIVER then gets a new snapshot, which
+        # includes any `InboxItem` rows added by a transaction that had one of these jobs locked.
         with db.write():
             if ids := [id for (id,) in fetch(db.connection(), workflows.LOCK_ENDED, params)]:
                 fetch(db.connection(), workflows.DELIVER, {"now": now, "ids": array(ids)})
@@ -127,7 +130,8 @@ def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
     except Exception as error:
         if faults.is_outage(error) or not is_limited:
             raise
-        # The bad row may be a waiting job that was to be let through. Retry, letting none through.
+        # The statement also makes waiting jobs ready, and one of those may be the bad row that made
+        # it fail. Try again without that part.
         left, requested = send(passes_on=False)
     if is_limited:
         wakeups.announce(only_ready=not requested)

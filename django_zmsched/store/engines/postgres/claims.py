@@ -15,8 +15,8 @@ from ...vendors import postgres_prepared
 from ..sql import JOB
 from .fragments import IN_LINE, NOW, first_of_each, pending, still
 
-#: A claim of up to this many jobs locks that many of every job name and then picks the first. For
-#: so few, that is cheaper than merging the names in order.
+#: To claim n jobs, where n is at most this, we lock the first n jobs of each job name and take the
+#: best n of them all. For so few, that is cheaper than the ordered merge in `_merging`.
 FEW = 24
 #: The most job names that one statement merges, since the server's parser recurses for each.
 _MOST_MERGED = 2048
@@ -28,7 +28,8 @@ _PAUSED = f"(SELECT name FROM {PausedQueue._meta.db_table})"
 _LANES = f"RECURSIVE {first_of_each('lane', _READY, 'queue, name')}"
 _PLACE = "ctid, priority, next_attempt_at, id"
 _SIZE = "octet_length(payload_json) + coalesce(octet_length(metadata_json), 0) AS size"
-# FOR UPDATE is the only lock that skips a job which an enqueuer has locked with FOR KEY SHARE.
+# An enqueue that coalesces into a job locks it with FOR KEY SHARE, so that it cannot start yet.
+# Only FOR UPDATE conflicts with that lock, so a weaker one here would claim the job anyway.
 _LOCK = "FOR UPDATE SKIP LOCKED"
 
 READY_NAMES = f"WITH {_LANES} SELECT queue, name FROM lane WHERE queue NOT IN {_PAUSED}"
@@ -89,7 +90,11 @@ _FROM_ANY = _from_each(f"""
 
 @lru_cache(maxsize=32)
 def _merging(lanes: int) -> str:
-    """Return SQL that claims from `lanes` job names in order, locking only the rows it takes."""
+    """Return SQL that claims one queue's first jobs across several job names.
+
+    `lanes` is the number of names. The statement merges their jobs in order, and so has to lock
+    only the rows that it takes.
+    """
     merged = " UNION ALL ".join(
         f"(SELECT {_PLACE} FROM {_READY} AND queue = %(queue)s AND name = %(name{n})s "
         f"ORDER BY {IN_LINE})"
@@ -120,6 +125,6 @@ def from_any_queue(wanted: Wanted, most: int) -> Statement:
 
 
 def _texts(values: Collection[str]) -> str:
-    """Write a text array as one string. The driver would slowly adapt each member in Python."""
+    """Format the values as a PostgreSQL array literal. The driver is slower at adapting a list."""
     quoted = (each.replace("\\", "\\\\").replace('"', '\\"') for each in values)
     return "{" + ",".join(f'"{each}"' for each in quoted) + "}"

@@ -13,12 +13,19 @@ def pending(stage: str) -> str:
 
 
 def still(stage: str) -> str:
-    """Return SQL that tests for `stage`, concatenated so that the planner uses no index for it."""
+    """Return an SQL condition that a job is still pending in `stage`.
+
+    The columns are compared as one concatenated string, so that the planner cannot use their index,
+    and finds the row by the query's other condition.
+    """
     return f"state || ' ' || stage = 'pending {stage}'"
 
 
 def first_of_each(name: str, rows: str, group: str, then_by: str = "") -> str:
-    """Return a recursive query for the first row of each group in an index, at one seek each."""
+    """Return a recursive CTE called `name` that selects the first row of each group of `rows`.
+
+    It does one index lookup for each group, instead of reading every row.
+    """
     columns = f"{group}, {then_by}" if then_by else group
     last = ", ".join(f"{name}.{column}" for column in group.split(", "))
     return f"""{name} AS (

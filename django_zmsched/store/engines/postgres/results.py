@@ -43,10 +43,11 @@ COMPLETE = f"WITH {_DONE} {_MISSED}"
 
 
 def _complete_and_pass_on(*, ordered: bool) -> str:
-    """Return SQL that makes jobs done, and gives their places under a limit to waiting jobs.
+    """Return SQL that makes jobs done, and makes as many jobs ready under the same limit keys.
 
-    That needs no lock on the `LimitKey` row, since the number of places in use never grows. A place
-    that is not passed on, as when the limit was lowered, gets an `AdmissionRequest` instead.
+    That needs no lock on the `LimitKey` row, since the number of jobs that count against the limit
+    never grows. If a finished job is not replaced, as when the limit was lowered, the statement
+    adds an `AdmissionRequest`, which has housekeeping check that limit key.
     """
     in_use = " + ".join(
         f"(SELECT count(*) FROM (SELECT FROM {JOB} WHERE limit_key = freed.limit_key AND {state} "
@@ -77,8 +78,8 @@ _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
 
 
 def limit_to_pass_on(done: Transition) -> LimitSpec | None:
-    """Return the job's limit, if its place under that limit can go straight to a waiting job."""
-    # A rate limit's cannot, since it counts starts over time and not running jobs.
+    """Return the job's limit if a waiting job may take its place as soon as it is done."""
+    # That is never so under a rate limit, which counts starts over time and not running jobs.
     limit, key = done.spec.limit, done.claim.limit_key
     return limit if limit and key and not limit.rate and limit.name == name_of(key) else None
 
@@ -86,7 +87,11 @@ def limit_to_pass_on(done: Transition) -> LimitSpec | None:
 def complete(
     done: Sequence[Transition], *, ordered: bool, passes_on: bool
 ) -> tuple[list[Transition], bool]:
-    """Make jobs done. Returns those not written, and whether it added an `AdmissionRequest`."""
+    """Make jobs done in one statement.
+
+    Returns the items of `done` that it skipped, and whether it added an `AdmissionRequest`, which
+    asks housekeeping to check a limit.
+    """
     claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
     columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())

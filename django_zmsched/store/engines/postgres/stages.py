@@ -6,7 +6,7 @@ from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, first_of_each, pending, 
 
 _LATER = pending("later")
 
-#: Finds the queues and priorities that have due jobs. It looks at only `most` of them, since a
+#: Finds the (queue, priority) pairs that have due jobs. It examines at most `most` pairs, since a
 #: project may give every job a priority of its own.
 DUE_LINES = f"""
 WITH RECURSIVE {first_of_each("line", _LATER, "queue, priority", "next_attempt_at")}
@@ -29,16 +29,21 @@ SELECT count(*) FROM promoted
 
 
 PROMOTE_BY_TIME = _promote("ORDER BY next_attempt_at")
-# Only the per-queue index has this order, so the planner will not scan other queues' jobs.
+# Only the index by queue and priority matches this ORDER BY. That makes the planner use it, and not
+# scan the jobs of other queues.
 PROMOTE_IN_LINE = _promote(
     "AND queue = %(queue)s AND priority = %(priority)s ORDER BY next_attempt_at, id"
 )
 
 
 def let_through(rooms: str, *, ordered: bool) -> str:
-    """Return an UPDATE that makes jobs ready. The query `rooms` says how many per limit key."""
+    """Return an UPDATE that makes jobs ready which a limit has held back.
+
+    `rooms` is a query with the columns `limit_key` and `wanted`, the most jobs to make ready.
+    """
     own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
-    # `state` and `limit_key` are concatenated, so that the planner looks up by primary key.
+    # `state` and `limit_key` are compared as one concatenated string. No index matches that, so the
+    # planner has to find the job by its primary key.
     begun = f"""SELECT id FROM {JOB}
         WHERE id = (SELECT holder_id FROM {LimitKey._meta.db_table} WHERE key = room.limit_key)
         AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""

@@ -20,7 +20,8 @@ _ADD_STEP = f"""WITH marked AS ({ADVANCE} RETURNING id
 )"""
 
 # Copies finished jobs' outcomes to the `InboxItem` rows of the parents and batches that wait for
-# them. One row of each gets a `notice_at`, so that housekeeping checks it.
+# them. For each parent or batch, one of those rows gets a `notice_at`, which tells housekeeping to
+# check that parent or batch.
 DELIVER = f"""
 WITH delivered AS (
     UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
