@@ -1,4 +1,4 @@
-"""Names the jobs and schedules that are declared, and that no replica would find."""
+"""Names the jobs and schedules that are declared, but that no replica would find."""
 
 import re
 import sys

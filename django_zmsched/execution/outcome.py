@@ -46,8 +46,9 @@ class Outcome:
     cause: Failure | None = None
     #: Whether `cause` is likely to last, unlike a shutdown or a conflict over a lock.
     is_lasting: bool = False
-    #: Why the job dies: at once if `fatal_reason` is set, or else when it runs out of attempts.
+    #: If this is set, the job is dead at once, with this reason.
     fatal_reason: str = ""
+    #: The reason with which the job is dead if this was its last attempt.
     exhausted_reason: str = "attempts-exhausted"
     #: What `Retry` or `Snooze` asked for.
     delay: timedelta | None = None

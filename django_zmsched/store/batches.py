@@ -61,9 +61,9 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         batch.total = made + (batch.joined or 0)
         batch.created_at = db.now()
         batch.save(using=db.alias(), force_insert=True)
-        # Watch a member that we have just created, since that needs no lock. If all members existed
-        # before, let housekeeping pick one later: we would have to lock it, which would keep it
-        # from starting until we commit.
+        # The batch is woken by the end of one member, so link it to one that we have just created.
+        # If all existed before, housekeeping picks one later. We would have to lock it, which
+        # would keep it from starting until we commit.
         if own := _pending().filter(batch_id=batch.id).values_list("pk", flat=True)[:1]:
             _link(batch, own[0], batch.created_at)
         else:
@@ -161,8 +161,8 @@ def follow_notices(now: datetime) -> int:
     # A batch can close if no member is unfinished, and can watch a member if one is pending.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
-    # Only the batches that change count towards `_CLOSED_AT_A_TIME`. Otherwise a few that cannot
-    # change yet would use up every call, and older batches would never be reached.
+    # Only a batch that is closed or linked counts against the limit. Otherwise a few that are
+    # stuck would use up every call, and older batches would never be reached.
     followed = filter(_follow_or_fail, ids[:_PAGE])
     return len(list(islice(followed, _CLOSED_AT_A_TIME)))
 

@@ -39,9 +39,9 @@ def announce(*, only_ready: bool = False) -> None:
 
 
 def read(payloads: Iterable[str]) -> set[bool]:
-    """Return the `only_ready` values that other processes passed to `announce`.
+    """Read the NOTIFY payloads that other processes have sent, and ignore our own.
 
-    They are read from these NOTIFY payloads. Payloads that this process sent are ignored.
+    In the result, True means that there are only jobs to claim, and False any other kind of work.
     """
     return {each.startswith("ready ") for each in payloads if not each.endswith(_sender())}
 

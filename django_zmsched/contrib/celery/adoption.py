@@ -37,7 +37,7 @@ class Adoption:
 
     @property
     def keeps_results(self) -> bool:
-        """Whether the app has no result backend of its own, so that results are read from jobs."""
+        """Whether our job rows keep the results, as they do if the app has no result backend."""
         return hasattr(self.app.backend, "adoption")
 
     @property

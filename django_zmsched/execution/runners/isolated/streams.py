@@ -22,7 +22,7 @@ def _of_stream(stream: object) -> object:
 def _of_descriptor(number: int) -> object:
     try:
         found = os.fstat(number)
-        # The mode is included, since the same file may have been opened again for reading.
+        # The mode counts too: a job may reopen the same file read-only, and break later output.
         return found.st_dev, found.st_ino, fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
     except OSError:
         return None

@@ -19,7 +19,7 @@ _SET_DONE = set_done(
     detail="success.detail",
     dedupe_seconds="coalesce(success.seconds, 0)",
 )
-# `state` is tested outside the subquery, so that the planner finds each job by its primary key.
+# The LATERAL subquery below filters by id alone, or the planner might use an index on `state`.
 _DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
 FROM ROWS FROM (
     unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
