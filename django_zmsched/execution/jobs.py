@@ -171,7 +171,7 @@ class JobExecution(Execution):
         written = result_json, self.progress_json(), self.detail_json
         done = Transition(self.claim, self.spec, DONE, *written)
         try:
-            marked = results.mark_done(done, self.lease, again=again)
+            marked = results.mark_done(done, self.lease, again=again, last=self._committing)
         except Error as error:
             self._marker_error = error
             raise

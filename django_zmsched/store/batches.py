@@ -64,8 +64,8 @@ def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared 
         # The batch is woken by the end of one member, so link it to one that we have just created.
         # If all existed before, housekeeping picks one later. We would have to lock it, which
         # would keep it from starting until we commit.
-        if own := _pending().filter(batch_id=batch.id).values_list("pk", flat=True)[:1]:
-            _link(batch, own[0], batch.created_at)
+        if own := _likely_last(_pending().filter(batch_id=batch.id)):
+            _link(batch, own, batch.created_at)
         else:
             _leave_notices([batch.id], batch.created_at)
         wakeups.announce()
@@ -133,12 +133,17 @@ def _lock_pending_member(batch: Batch) -> UUID | None:
     running member is never chosen: under REPEATABLE READ, our write to its row would make its
     handler's `mark_done()` fail.
     """
-    free = db.lock_available(_pending()).values_list("pk", flat=True)
-    member = next(iter(free.filter(batch_id=batch.id)[:1]), None)
+    member = _likely_last(_pending().filter(batch_id=batch.id))
     if member is None and batch.joined:
         found = listed().filter(job_id=batch.id).values("child_id")
-        member = next(iter(free.filter(pk__in=found)[:1]), None)
-    return member
+        member = _likely_last(_pending().filter(pk__in=found))
+    is_locked = member and db.lock_available(_pending().filter(pk=member)).values_list("pk")
+    return member if is_locked else None
+
+
+def _likely_last(members: QuerySet[Job]) -> UUID | None:
+    """Pick the member that is due last, so that its end is probably the only one to follow up."""
+    return members.order_by("-next_attempt_at", "-id").values_list("pk", flat=True).first()
 
 
 def _leave_notices(ids: Iterable[UUID], now: datetime) -> None:

@@ -48,7 +48,7 @@ for owner, name in [(workflows, "_ADD_STEP"), (sql, "ADVANCE"), (sql, "FENCE")]:
     assert sql.FENCE in getattr(owner, name), name
     patch(owner, name, getattr(owner, name).replace(sql.FENCE, {fence!r}))
 mark_done = results.mark_done
-patch(results, "mark_done", lambda *given, again: mark_done(*given, again=True))
+patch(results, "mark_done", lambda *given, again, last: mark_done(*given, again=True, last=last))
 """
 _SNIPPETS = {
     "fence": _WEAKEN_FENCE.format(fence="id = %s AND 0 < %s AND 0 < %s::bigint")

@@ -92,7 +92,9 @@ def test_a_crash_delays_the_callback_and_does_not_double_it(db):
 def test_a_batch_waits_for_one_member_at_a_time_and_leaves_nothing_in_the_inbox(db, clock):
     start([member.using(delay=60 * (n + 1)).prepare() for n in range(3)])
     for _ in range(3):
-        assert not reports() and Job.objects.exclude(awaited_at=None).count() == 1
+        assert not reports() and Job.objects.exclude(awaited_at=None).get() == Job.objects.latest(
+            "id"
+        )
         assert InboxItem.objects.get().state == "awaited"
         clock.advance(60), drain()
     assert reports() == [["then", ["done"] * 3]] and not InboxItem.objects.exists()
@@ -112,7 +114,7 @@ def test_a_batch_never_writes_to_the_row_of_a_running_member(db):
 
 
 def test_a_batch_waits_for_a_pending_member_and_not_for_a_running_one(db):
-    start([member.prepare()] * 4)
+    start([member.prepare()] * 3 + [member.using(priority=1).prepare()])
     first, *_ = claims.claim("r", "default", [member.name], 3)
     assert Job.objects.exclude(awaited_at=None).get().state == "running"
     attempts.store(attempts.done(first, member))

@@ -198,12 +198,16 @@ def complete(engine, done):
     return not engine.complete([done])
 
 
-def mark(engine, done, again=False):
+def mark(engine, done, again=False, last=False):
     with db.write():
-        return engine.mark_done(done, 60, again=again)
+        return engine.mark_done(done, 60, again=again, last=last)
 
 
-each_way = pytest.mark.parametrize("finish", [complete, mark])
+def mark_last(engine, done):
+    return mark(engine, done, last=True)
+
+
+each_way = pytest.mark.parametrize("finish", [complete, mark, mark_last])
 
 
 @each_way

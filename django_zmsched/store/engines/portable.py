@@ -222,7 +222,7 @@ class Engine:
         requests.admission((each.claim.limit_key for each in done), now)
         return left
 
-    def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
+    def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
         """Make the job done inside its handler's transaction.
 
         Returns False if this worker has lost the job, or if the job is already done and `again` is

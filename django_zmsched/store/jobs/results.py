@@ -29,7 +29,8 @@ def complete(done: Sequence[Transition]) -> list[Transition]:
 
 
 def _by_size(done: Sequence[Transition]) -> Iterator[Sequence[Transition]]:
-    size = sum(len(each.result_json or "") + len(each.detail_json or "") for each in done)
+    with_text = (each for each in done if each.result_json or each.detail_json)
+    size = sum(len(each.result_json or "") + len(each.detail_json or "") for each in with_text)
     if size <= db.BATCH_BYTES or len(done) == 1:
         yield done
     else:
@@ -44,11 +45,11 @@ def _ended(done: Sequence[Transition], missed: Sequence[Transition]) -> Iterator
             yield claim.id, claim.name, "done", ""
 
 
-def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
+def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool = False) -> bool:
     """Mark the job as done inside its handler's transaction.
 
     Returns False if this worker has lost the job. Pass `again` if this run has marked the job done
-    before, and that was not rolled back.
+    before, and that was not rolled back. Pass `last` if nothing but the commit follows.
     """
     claim = done.claim
     if claim.awaited_at:
@@ -57,7 +58,7 @@ def mark_done(done: Transition, lease: float, *, again: bool = False) -> bool:
         requests.admission([claim.limit_key], db.now())
     # The row stays locked until the commit. If the job was cancelled, moved or taken over before
     # this, the update matches nothing. Any such change after it must wait for the handler's commit.
-    marked = engines.current().mark_done(done, lease, again=again)
+    marked = engines.current().mark_done(done, lease, again=again, last=last)
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
     return marked

@@ -88,8 +88,13 @@ class PostgresEngine(Engine):
             by_order[bool(limit and limit.ordered)].append(each)
         return [left for ordered, some in by_order.items() for left in _complete(some, ordered)]
 
-    def mark_done(self, done: Transition, lease: float, *, again: bool) -> bool:
-        return sql.send_fenced(*sql.marker(done, db.injected_now(), lease, again=again), lease)
+    def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
+        update, params = sql.marker(done, db.injected_now(), lease, again=again)
+        if not (last and postgres_calls.can_send_last(connection := db.connection())):
+            return sql.send_fenced(update, params, lease)
+        limit = postgres_calls.idle_limit(lease)
+        marker = f"WITH marked AS ({update} RETURNING id) SELECT {limit} FROM marked"
+        return bool(postgres_calls.send_last(connection, marker, params))
 
     def save_step(self, write: StepWrite) -> Checkpoint | None:
         connection, call, point = db.connection(), write.call, write.point
