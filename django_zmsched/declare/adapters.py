@@ -60,8 +60,8 @@ class Adapter:
     #: middleware.
     around: Callable[[Any], AbstractContextManager[object]] | None = None
 
-    def decode(self, payload_json: str) -> Any:
-        return payloads.decode(payload_json)
+    #: Turns the stored payload into the arguments.
+    decode: Callable[[str], Any] = staticmethod(payloads.decode)
 
     def check(self, arguments: dict[str, Any]) -> None:
         """Raise `InvalidPayload` if the task cannot take these arguments."""

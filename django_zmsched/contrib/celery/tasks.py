@@ -46,15 +46,13 @@ logging.getLogger("celery.app.trace").addFilter(
 
 class CeleryAdapter(Adapter):
     overlaps = takes_any_interval = True
+    decode = staticmethod(messages.decode)
 
     def __init__(self, job: "CeleryJob") -> None:
         self.job = job
         if task := job.task:
             self.pool = pools.of_app(job.adoption.app)
             self.outlives_process = bool(task.acks_late and task.reject_on_worker_lost)
-
-    def decode(self, payload_json: str) -> Any:
-        return messages.decode(payload_json)
 
     def revision(self, asked: BaseException) -> Revision | None:
         return vars(asked).get(_REVISION)

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.db.models import QuerySet
@@ -82,9 +83,11 @@ class PostgresEngine(Engine):
         return claimed, len(claimed) < most and size < db.BATCH_BYTES
 
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
+        if not any(each.claim.limit_key for each in done):
+            return _complete(done, ordered=False)
         by_order = defaultdict(list)
         for each in done:
-            limit = each.claim.limit_key and results.limit_to_pass_on(each)
+            limit = results.limit_to_pass_on(each)
             by_order[bool(limit and limit.ordered)].append(each)
         return [left for ordered, some in by_order.items() for left in _complete(some, ordered)]
 
@@ -120,7 +123,9 @@ class PostgresEngine(Engine):
 def _claim(holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Claim]:
     params = {**lanes, **holder._asdict(), "now": db.injected_now(), "most_bytes": db.BATCH_BYTES}
     with db.savepoint_if_needed():
-        return list(map(Claim._make, fetch(db.connection(), statement, params, often=True)))
+        rows = fetch(db.connection(), statement, params, often=True)
+    # This is `Claim._make` without its check in Python, which would run for every job.
+    return list(map(partial(tuple.__new__, Claim), rows))
 
 
 @db.retried

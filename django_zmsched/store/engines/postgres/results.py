@@ -4,7 +4,6 @@ from operator import attrgetter
 
 from ....declare.limits import LimitSpec, name_of
 from ... import db
-from ...records import Claim
 from ...transitions import Transition
 from ...vendors.postgres_calls import array, fetch
 from ..sql import JOB, set_done
@@ -74,6 +73,7 @@ WITH {_DONE}, freed AS (
 
 
 COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
+_CLAIMED = ("id", "token", "claim_id", "dedupe_key", "checkpoints", "limit_key")
 _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
 
 
@@ -93,7 +93,7 @@ def complete(
     asks housekeeping to check a limit.
     """
     claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
-    columns = dict(zip(Claim._fields, zip(*claims, strict=True), strict=True))
+    columns = {name: [*map(attrgetter(name), claims)] for name in _CLAIMED}
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
     params = {
         "now": db.injected_now(),
