@@ -61,4 +61,5 @@ def log_job(level: int, job: LoggedJob, what: str) -> None:
 
 
 logger = _Logger(logging.getLogger("django_zmsched"))
-logger.logger.addFilter(_unpack_fields)
+# It goes first, so that the project's own filters see our fields too.
+logger.logger.filters.insert(0, _unpack_fields)
