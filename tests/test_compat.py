@@ -36,6 +36,28 @@ def test_a_new_connection_has_its_own_options_and_features(own):
     assert not own.features.can_use_chunked_reads and connection.features.can_use_chunked_reads
 
 
+def test_a_connections_driver_and_transaction_are_read_without_opening_it(own):
+    assert (compat.driver(own), compat.in_atomic_block(own)) == (None, False)
+    own.ensure_connection()
+    assert compat.driver(own).cursor and compat.commits_at_once(own)
+    assert compat.has_usual_autocommit(own)
+    own.set_autocommit(False)
+    assert not (compat.commits_at_once(own) or compat.has_usual_autocommit(own))
+    with transaction.atomic():
+        assert compat.in_atomic_block(connection) and not compat.commits_at_once(connection)
+
+
+@pytest.mark.only("postgresql")
+def test_a_connection_that_is_dropped_from_its_pool_is_replaced(own, request):
+    own.settings_dict["OPTIONS"]["pool"] = {"min_size": 1, "max_size": 1}
+    request.addfinalizer(own.close_pool)
+    own.ensure_connection()
+    first = compat.driver(own)
+    compat.drop_from_pool(own), own.ensure_connection()
+    assert compat.pool_size(own) == 1 and first.closed and not compat.driver(own).closed
+    own.close()
+
+
 def test_a_discarded_connection_is_like_a_new_one(transactional_db):
     ran = []
     transaction.atomic().__enter__(), transaction.atomic().__enter__()

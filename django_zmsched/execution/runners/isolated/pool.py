@@ -48,7 +48,7 @@ class Pool:
         #: After a process fails to start, we pause before starting another. This maps a job name,
         #: or `_ANY` for all jobs, to the pause's end time, its length, and the error behind it.
         self._pauses: dict[str, tuple[float, float, CannotStart]] = {}
-        self._streak: dict[str, Streak] = {}
+        self._streaks: dict[str, Streak] = {}
 
     # The following methods are called by the worker threads that run isolated jobs.
 
@@ -142,11 +142,11 @@ class Pool:
             self._pauses[name] = time.monotonic() + seconds, seconds, why
             output = f"\n{why.output.rstrip()}" if why.output else ""
             logger.error("No process can be started for an isolated job: %s%s", why, output)
-        self._streak.setdefault(name, Streak(self.lease)).failed(str(why))
+        self._streaks.setdefault(name, Streak(self.lease)).failed(str(why))
 
     def _resume(self, name: str) -> None:
         self._pauses.pop(name, None)
-        self._streak.pop(name, None)
+        self._streaks.pop(name, None)
 
     # Any thread may call the following methods.
 
@@ -166,7 +166,7 @@ class Pool:
         return next((str(why) for _, _, why in list(self._pauses.values())), None)
 
     def problems(self) -> Iterator[Problem]:
-        for streak in list(self._streak.values()):
+        for streak in list(self._streaks.values()):
             if why := streak.lasting():
                 text = f"no process can be started for an isolated job: {why}"
                 yield Problem(Severity.STALLED, text)
