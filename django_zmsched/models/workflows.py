@@ -81,6 +81,9 @@ class InboxItem(models.Model):
 
     sent_at = models.DateTimeField(null=True)
     key_digest = ExactCharField(max_length=40, null=True)
+    #: How many events may follow this one before a sender has to count those that are waiting. It
+    #: is NULL if release 1.1 sent the event.
+    allowance = models.IntegerField(null=True)
 
     use = models.IntegerField(null=True)
     child_id = models.UUIDField(null=True)
@@ -110,6 +113,11 @@ class InboxItem(models.Model):
                 fields=["job_id", "key_digest"],
                 where={"key_digest__isnull": False},
                 unique=True,
+            ),
+            PartialIndex(
+                name="zmsched_inbox_event",
+                fields=["job_id", "id"],
+                where={"sent_at__isnull": False},
             ),
         ]
 

@@ -1,8 +1,7 @@
 """Stores the events that are sent to workflows, and suspends and wakes workflows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
-from operator import attrgetter
 from uuid import UUID
 
 from django.db.models import QuerySet
@@ -11,12 +10,20 @@ from ... import payloads
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
 from ...models.jobs import UNFINISHED
-from .. import db, requests, wakeups
+from .. import db, requests, vendors, wakeups
 from ..jobs import changes, damage, keys, lifecycle
 from ..records import Awaited, Wait
 
 MOST_EVENTS = 10_000
+#: The most events that follow one count before the next. Senders that do not see each other's
+#: events spend the same allowance, so this also bounds how far each can go past `MOST_EVENTS`.
+_MOST_UNCOUNTED = 1000
 _WHILE_LOCKED = timedelta(seconds=0.1)
+#: Finds a job's earliest unreceived event of one name. The name is given as a range, so that only
+#: one index has this order. Given an equality, PostgreSQL may walk the primary key instead, past
+#: every event that has been received. Given BETWEEN, MariaDB sorts all that are waiting.
+_HEAD = f"""(SELECT id FROM {InboxItem._meta.db_table}
+WHERE job_id = %s AND state = 'sent' AND name >= %s AND name <= %s ORDER BY name, id LIMIT 1)"""
 
 
 def unreceived(job_id: UUID | str) -> QuerySet[InboxItem]:
@@ -31,22 +38,52 @@ def awaited(job_id: UUID | str) -> QuerySet[InboxItem]:
 def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> None:
     """Store an event for a job. It does not lock the job, so a long transaction blocks nobody."""
     digest = dedupe_key and keys.digest(f"{name}\n{dedupe_key}")
-    if unreceived(job_id).count() >= MOST_EVENTS:
+    if not (allowance := _allowance(job_id)):
         if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
             return
+        allowance = min(MOST_EVENTS - unreceived(job_id).count(), _MOST_UNCOUNTED)
+    if allowance <= 0:
         raise InvalidOption(f"job {job_id} has {MOST_EVENTS:,} events waiting, and takes no more")
     now, value_json = db.now(), payloads.escaped(value_json)
     event = InboxItem(job_id=job_id, name=name, state="sent", value_json=value_json)
     event.key_digest, event.sent_at, event.notice_at = digest, now, now
+    event.allowance = allowance - 1
     # Ignore a duplicate in SQL, since PostgreSQL would log a failed insert with its values.
     db.rows(InboxItem).bulk_create([event], ignore_conflicts=bool(digest))
     wakeups.announce()
 
 
+def _allowance(job_id: UUID) -> int:
+    """Return how many more events are sure to fit, without counting those that are waiting.
+
+    Each event passes on what is left, so senders share no row that they would have to lock.
+    """
+    # The job's id is given as a range for the same reason as the name in `_HEAD`.
+    events = db.rows(InboxItem).filter(
+        job_id__gte=job_id, job_id__lte=job_id, sent_at__isnull=False
+    )
+    for allowance in events.order_by("-job_id", "-id").values_list("allowance", flat=True)[:1]:
+        return allowance or 0
+    return min(MOST_EVENTS, _MOST_UNCOUNTED)
+
+
+def _heads(job_id: UUID | str, names: Sequence[str]) -> Iterator[int]:
+    """Yield the id of the job's earliest unreceived event of each name that has one."""
+    connection = db.connection()
+    stored_id = InboxItem._meta.get_field("job_id").get_db_prep_value(job_id, connection)
+    for some in db.slices(names, db.BATCH // 3):
+        params = [each for name in some for each in (stored_id, name, name)]
+        sql = f"SELECT {', '.join([_HEAD] * len(some))}"
+        yield from filter(None, vendors.base.row(connection, sql, params))
+
+
 def first(job_id: str, names: Sequence[str]) -> InboxItem | None:
     """Return the job's earliest unreceived event that has one of these names."""
-    heads = (unreceived(job_id).filter(name=name).order_by("id").first() for name in names)
-    return min(filter(None, heads), key=attrgetter("pk"), default=None)
+    if len(names) == 1:  # This is `_HEAD` for the whole row, which saves a statement.
+        named = unreceived(job_id).filter(name__gte=names[0], name__lte=names[0])
+        return named.order_by("name", "id").first()
+    earliest = min(_heads(job_id, names), default=None)
+    return db.rows(InboxItem).filter(pk=earliest).first() if earliest else None
 
 
 def mark_received(event: InboxItem) -> None:
@@ -67,7 +104,7 @@ def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
     """Whether the suspended job can go on."""
     # It can if an awaited event has arrived, or if all the children of one wait have finished.
     events = sorted({name for call in calls for name in call.events})
-    if any(unreceived(job_id).filter(name__in=some).exists() for some in db.slices(events)):
+    if any(_heads(job_id, events)):
         return True
     return any(not links_of(job_id, call).exists() for call in calls if call.is_for_children)
 
