@@ -1,9 +1,38 @@
+import io
 import pickle
 import sqlite3
+import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import IO, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+class Spool(Generic[T]):
+    """Keeps items in a temporary file. Once all are added, they can be read any number of times."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._count = 0
+
+    def add(self, item: T) -> None:
+        if self._file is None:
+            try:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            except OSError:  # A container may have no directory that it can write to.
+                self._file = io.BytesIO()
+        pickle.dump(item, self._file)
+        self._count += 1
+
+    def __iter__(self) -> Iterator[T]:
+        if self._file:
+            self._file.seek(0)
+            for _ in range(self._count):
+                yield pickle.load(self._file)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 class SortedSpool(Generic[T]):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.db import Error
@@ -16,7 +17,7 @@ from ...exceptions import GiveUp, LeaseLost, Waiting
 from ...store import db, faults
 from ...store.limits import starts
 from ...store.records import Awaited, Call, Checkpoint, Claim, StepWrite, Wait
-from ...store.workflows import checkpoints, children
+from ...store.workflows import checkpoints, children, sizes
 from .history import Ambiguous, History
 from .tasks import Branch, inside
 
@@ -24,6 +25,13 @@ if TYPE_CHECKING:
     from ..jobs import JobExecution
 
 MOST_CALLS = 10_000
+#: The most bytes of JSON that a run holds: steps' results, received events and children's results.
+MOST_BYTES = 256 * 2**20
+_TOO_LARGE = (
+    "{0} would take this job past its limit of {1:g} MiB for the results of its steps and children "
+    "and the events that it has received; keep large data in a table or a file and pass its key, "
+    "or go on in a new job"
+)
 _SWALLOWED = (
     "The handler went on after this error in {!r}, so a later run could take another way. "
     "To catch a step's error, list it in throws=, and catch Failed."
@@ -51,6 +59,8 @@ class Workflow:
         self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
         self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
+        #: The bytes of the results in `_points`, and of those that were last read into `endings`.
+        self._step_bytes = self._child_bytes = 0
         #: Checkpoints are written one at a time, because each write checks and increases the count
         #: of checkpoints in the job's row.
         self.writing = threading.RLock()
@@ -121,9 +131,29 @@ class Workflow:
             if not self.is_loaded:
                 if self._is_ordered:
                     starts.hold_line(self.execution.claim)
-                self.history = History(checkpoints.read(self.execution.claim))
+                try:
+                    self.history = History(checkpoints.read(self.execution.claim, MOST_BYTES))
+                except sizes.TooLarge:
+                    self._refuse_size(call, "loading its checkpoints")
                 self._points = {key: each.point for key, each in self.history.records.items()}
+                self._step_bytes = sum(map(_size, self._points.values()))
                 self.is_loaded = True
+
+    def endings_of(self, call: Call) -> list[children.Ending]:
+        """Return the outcomes so far of this call's children. One query reads every call's."""
+        if (endings := self.endings) is None:
+            try:
+                endings = children.endings(self.execution.claim, MOST_BYTES - self._step_bytes)
+            except sizes.TooLarge:
+                self._refuse_size(call, "loading its children's results")
+            self.endings = endings
+            self._child_bytes = sum(each.size for each in chain(*endings.values()))
+        return endings.get(call[:2], [])
+
+    def _refuse_size(self, call: Call, what: str) -> NoReturn:
+        error = GiveUp(_TOO_LARGE.format(what, MOST_BYTES / 2**20))
+        error.__suppress_context__ = True
+        self.halt(call, error)
 
     def find(self, call: Call) -> Checkpoint | None:
         return self._points.get(call[:2])
@@ -204,6 +234,8 @@ class Workflow:
         """Store a checkpoint, or raise `LeaseLost` if the job is not ours any more."""
         execution = self.execution
         execution.signal.raise_if_aborted()
+        if self._step_bytes + self._child_bytes + _size(point) > MOST_BYTES:
+            self._refuse_size(call, f"storing the result of {call.name!r}")
         write = StepWrite(execution.claim, call, point, execution.lease, not self.find(call), **how)
         try:
             with self.noting_outages():
@@ -214,6 +246,7 @@ class Workflow:
 
     def note_written(self, call: Call, point: Checkpoint) -> None:
         self._points[call[:2]] = point
+        self._step_bytes += _size(point)
         self.execution.note_checkpoint(claim := self.execution.claim.advanced())
         if point.finished:
             self.finished.append((call, claim.checkpoints or 0))
@@ -231,3 +264,8 @@ class Workflow:
         """
         with self.writing:
             self.note_written(call, self.save(call, point, now=now, first=first))
+
+
+def _size(point: Checkpoint) -> int:
+    """Return the bytes of a checkpoint's result. It is stored in ASCII, so that is its length."""
+    return len(point.result_json or "")

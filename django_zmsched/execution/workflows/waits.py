@@ -3,10 +3,9 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from itertools import islice
 from typing import Any
 
 from ... import payloads
@@ -18,6 +17,7 @@ from ...models import Job
 from ...store import db
 from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
+from .gathering import Gathered
 from .run import Workflow
 
 #: The time at which a wait ended, and the id of the event that ended it (0 if no event did). When
@@ -128,23 +128,22 @@ class Children(WaitAction):
 
     def begin(self, run: Workflow, call: Call, now: datetime) -> None:
         """Enqueue the child jobs. If there are none, the wait is stored as already finished."""
-        jobs = list(islice(middleware.each_outgoing(self._jobs), children.MOST + 1))
         claim, limit = run.execution.claim, run.execution.spec.limit
-        if len(jobs) + children.of(claim.id).count() > children.MOST:
-            raise GiveUp(f"a job has at most {children.MOST:,} children")
-        if limit and limit.ordered and any(job.limit_key == claim.limit_key for job in jobs):
-            raise GiveUp(f"{call.name}: an ordered limit would keep a child behind its parent")
-        point = Checkpoint(finished=not jobs)
-        run.write(call, point, now, lambda claim: children.start(claim, call, jobs, now))
+        room = children.MOST - children.of(claim.id).count()
+        with closing(Gathered(call.name)) as jobs:
+            for job in middleware.each_outgoing(self._jobs):
+                if jobs.count >= room:
+                    raise GiveUp(f"a job has at most {children.MOST:,} children")
+                if limit and limit.ordered and job.limit_key == claim.limit_key:
+                    why = f"{call.name}: an ordered limit would keep a child behind its parent"
+                    raise GiveUp(why)
+                jobs.add(job)
+            point = Checkpoint(finished=not jobs.count)
+            run.write(call, point, now, lambda claim: children.start(claim, call, jobs, now))
         run.endings = None
 
-    def _endings(self, run: Workflow, call: Call) -> list[children.Ending]:
-        if run.endings is None:
-            run.endings = children.endings(run.execution.claim)
-        return run.endings.get(call[:2], [])
-
     def over(self, run: Workflow, call: Call, now: datetime) -> Over | None:
-        endings = self._endings(run, call)
+        endings = run.endings_of(call)
         if any(each.state == "awaited" for each in endings):
             return None
         return children.last_end([each.child_id for each in endings]) or now, 0
@@ -152,7 +151,7 @@ class Children(WaitAction):
     def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
         if run.find(call) is None:
             return
-        failed = [each for each in self._endings(run, call) if each.state != "done"]
+        failed = [each for each in run.endings_of(call) if each.state != "done"]
 
         def unless_revived(claim: Claim) -> Checkpoint:
             revived = failed and children.await_again(claim.id, call, failed, now)
@@ -163,7 +162,7 @@ class Children(WaitAction):
 
     def answer(self, run: Workflow, call: Call) -> Any:
         with run.halting(call), run.noting_outages():
-            endings = self._endings(run, call)
+            endings = run.endings_of(call)
             failed = [each for each in endings if _has_failed(each)]
             failed = failed if self._return_exceptions else failed[:1]
             rows = db.rows(Job).in_bulk([each.child_id for each in failed])

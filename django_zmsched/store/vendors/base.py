@@ -14,6 +14,8 @@ ErrorKind = Literal["contention", "outage", "row", "other"]
 
 class Vendor(ABC):
     now: str
+    #: The size of a text in bytes, as a template for Django's `Func`.
+    bytes_of = "OCTET_LENGTH(%(expressions)s)"
     has_notifications = False
     #: Whether the database stores absolute times, and not local times in the connection's zone.
     stores_instants = False

@@ -6,11 +6,14 @@ from ...exceptions import LeaseLost
 from ...models import Step
 from .. import db, engines
 from ..records import Call, Checkpoint, Claim, Record, StepWrite
+from . import sizes
 
 
-def read(claim: Claim) -> list[Record]:
+def read(claim: Claim, room: int) -> list[Record]:
+    """Return the job's checkpoints, or raise `TooLarge` if their results exceed `room` bytes."""
     columns = ("id", "name", "use", "kind", "branch", "turn", "finished_at")
-    rows = db.rows(Step).filter(job_id=claim.id).values_list(*columns, *Checkpoint._fields[:-1])
+    steps = db.rows(Step).filter(job_id=claim.id)
+    rows = sizes.load(steps, [*columns, *Checkpoint._fields[:-1]], ["result_json"], room)
     records = []
     for id, name, use, kind, branch, turn, finished_at, *rest in rows:
         point = Checkpoint._make([*rest, finished_at is not None])

@@ -5,7 +5,7 @@ and report them. So the code that ends a job does not have to look for its paren
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from ...models import InboxItem, Job
 from .. import db, engines, faults, lines, wakeups
 from ..jobs import damage, inserts
 from ..records import Call, Claim
+from . import sizes
 
 MOST = 100_000
 
@@ -30,12 +31,17 @@ class Ending(NamedTuple):
     error_text: str | None
     child_id: UUID
 
+    @property
+    def size(self) -> int:
+        """The bytes of the child's result, which is stored in ASCII, and of its error message."""
+        return len(self.value_json or "") + len((self.error_text or "").encode())
+
 
 def of(job_id: UUID | str) -> QuerySet[InboxItem]:
     return db.rows(InboxItem).filter(job_id=job_id, child_id__isnull=False)
 
 
-def start(claim: Claim, call: Call, jobs: Sequence[Prepared], now: datetime) -> None:
+def start(claim: Claim, call: Call, jobs: Iterable[Prepared], now: datetime) -> None:
     """Enqueue the children of a `ctx.call` or `ctx.gather`, in its checkpoint's transaction."""
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
@@ -101,11 +107,15 @@ def last_end(ids: Sequence[UUID]) -> datetime | None:
     return max(filter(None, (each["at"] for each in ends)), default=None)
 
 
-def endings(claim: Claim) -> dict[tuple[str, int], list[Ending]]:
-    """Return the outcomes so far of the job's children, grouped by the step that started them."""
+def endings(claim: Claim, room: int) -> dict[tuple[str, int], list[Ending]]:
+    """Return the outcomes so far of the job's children, grouped by the step that started them.
+
+    Raises `TooLarge` if their results and error messages exceed `room` bytes.
+    """
     found = defaultdict(list)
     links = of(claim.id).order_by("id")
-    for name, use, *ending in links.values_list("name", "use", *Ending._fields):
+    columns = ["name", "use", *Ending._fields]
+    for name, use, *ending in sizes.load(links, columns, ["value_json", "error_text"], room):
         found[name, use].append(Ending._make(ending))
     return found
 
