@@ -16,6 +16,7 @@ from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django.conf import global_settings, settings
+from django.core.cache.backends.redis import RedisCache
 from django.db import connections
 from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
 from django.utils import autoreload, translation
@@ -42,6 +43,15 @@ def discard(connection: Any) -> None:
     connection.in_atomic_block = connection.needs_rollback = False
     connection.closed_in_transaction = False
     connection.savepoint_ids, connection.atomic_blocks, connection.run_on_commit = [], [], []
+
+
+def close_cache(cache: Any) -> None:
+    """Close a cache's connections. Its next use opens new ones."""
+    cache.close()
+    # Django's Redis backend ignores `close()`. It has a client once it has been used.
+    if isinstance(cache, RedisCache) and (client := vars(cache).get("_cache")):
+        for pool in client._pools.values():
+            pool.disconnect(inuse_connections=False)
 
 
 def around_connect(connection: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:

@@ -3,6 +3,7 @@
 import base64
 import json
 import signal
+import threading
 from datetime import timedelta
 from itertools import pairwise
 
@@ -10,12 +11,14 @@ import pytest
 import redis
 from django.core.management import call_command
 from django.db import transaction
+from django.db.backends.signals import connection_created
 from django.utils import timezone
 from opentelemetry.sdk.trace import TracerProvider
 
 from django_zmsched import Limit, Worker, enqueue
 from django_zmsched import job as declare
 from django_zmsched.declare.jobspec import spec_of
+from django_zmsched.execution.runners.resources import Resources
 from django_zmsched.models import Job, Replica
 from django_zmsched.runtime.relay import receiver as far_end
 from django_zmsched.runtime.worker import publisher
@@ -23,6 +26,7 @@ from django_zmsched.store.jobs import claims, lifecycle, messages
 from tests.app import relayed, tasks
 from tests.app.celery import RELAYED, start_worker
 from tests.app.models import Effect
+from tests.support.rows import sql
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
@@ -273,6 +277,24 @@ def sent(settings, running, monkeypatch):
 
 def deliver(message):
     far_end.of_this_process().run(message.job_id, message.token, message.name)
+
+
+@on_postgres
+def test_an_idle_receiver_keeps_only_its_heartbeats_connection(sent, settings, monkeypatch):
+    def note_backend(connection, **kwargs):
+        if threading.current_thread().name in ("zmsched-receiver", "zmsched-slot"):
+            backends.append(connection.connection.info.backend_pid)
+
+    backends = []
+    monkeypatch.setattr(Resources, "IDLE_SECONDS", 0.3)
+    settings.ZMSCHED = {**settings.ZMSCHED, "LEASE": 3}
+    jobs = [reaches(record.enqueue(key), "published") for key in "ab"]
+    connection_created.connect(note_backend)
+    deliver(sent[0])
+    assert len(backends) >= 2
+    until(lambda: not sql("SELECT 1 FROM pg_stat_activity WHERE pid = ANY(%s)", backends), 10)
+    deliver(sent[1])
+    assert [each._reload().state for each in jobs] == ["done", "done"]
 
 
 def test_a_slow_fleet_is_not_flooded(clock, sent, monkeypatch):

@@ -20,6 +20,8 @@ from ..base import Execution
 
 
 class Resources:
+    #: A thread or a child process closes its connections after this long without a handler.
+    IDLE_SECONDS = 60.0
     #: After the database refuses a connection, every thread connects before it calls a handler, and
     #: holds the handler back if that fails. This is the monotonic time at which that stops.
     _scarce_until = -math.inf
@@ -105,4 +107,4 @@ class Resources:
             compat.discard(session.connection)
         for cache in self.caches.values():
             with suppress(Exception):
-                cache.close()
+                compat.close_cache(cache)

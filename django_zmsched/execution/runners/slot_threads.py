@@ -1,10 +1,11 @@
-"""The pool of threads that run handlers. Each keeps its connections between handlers."""
+"""The pool of threads that run handlers. Each keeps its connections until it has long been idle."""
 
 import contextvars
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from weakref import WeakSet
 
 from ... import clock as clocks
@@ -18,8 +19,10 @@ class SlotThread:
     #: Each sync handler is called in a copy of this context.
     clean: contextvars.Context
 
-    def __init__(self, clock: Clock, resources: Resources) -> None:
-        self._clock, self.resources = clock, resources
+    def __init__(self, clock: Clock, resources: Resources, pool: "SlotThreads") -> None:
+        self._clock, self.resources, self._pool = clock, resources, pool
+        #: The monotonic time at which the thread was last given back to its pool.
+        self.idle_since = 0.0
         #: How many times in a row the thread could get no database connection for a job.
         self.refusals = 0
         # `_calls` holds the work, and `_stays` only wakes the thread (or, with False, ends it).
@@ -40,15 +43,27 @@ class SlotThread:
         self.resources.install()
         self.clean = contextvars.copy_context()
         try:
-            while self._calls or self._stays.get():
+            while self._calls or self._await_call():
                 if self._calls:
                     self._calls.popleft()()
         finally:
             self.resources.close()
 
+    def _await_call(self) -> bool:
+        """Wait to be woken, and return False if the thread is to end."""
+        seconds = Resources.IDLE_SECONDS
+        while True:
+            try:
+                return self._stays.get(timeout=seconds)
+            except Empty:
+                seconds = self._pool.end_if_idle(self)
+
 
 class SlotThreads:
-    """A thread pool. The most recently used thread is lent first, so a light load uses few."""
+    """A thread pool. The most recently used thread is lent first, so a light load uses few.
+
+    The others end, and close their connections, once they have been idle for a minute.
+    """
 
     _all: WeakSet["SlotThreads"] = WeakSet()
 
@@ -63,16 +78,29 @@ class SlotThreads:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-        return SlotThread(self._clock, Resources(self._role, self._lease))
+        return SlotThread(self._clock, Resources(self._role, self._lease), self)
 
     def give_back(self, thread: SlotThread) -> None:
         with self._lock:
+            thread.idle_since = time.monotonic()
             if not self._keeps_idle:
                 thread.end()
             elif thread.refusals:  # Its last try to connect failed, so lend the others first.
                 self._idle.insert(0, thread)
             else:
                 self._idle.append(thread)
+
+    def end_if_idle(self, thread: SlotThread) -> float:
+        """End the thread if it has been idle too long. Returns the seconds until it asks again."""
+        # A thread with nothing to do may be lent, since an async handler keeps it while it awaits.
+        # So only a thread in the list may end, and the lock keeps `borrow` from taking it first.
+        with self._lock:
+            if thread in self._idle:
+                if (left := thread.idle_since + Resources.IDLE_SECONDS - time.monotonic()) > 0:
+                    return left
+                self._idle.remove(thread)
+                thread.end()
+        return Resources.IDLE_SECONDS
 
     def keep_none(self) -> None:
         """End the idle threads. From now on, also end each thread when it is given back."""

@@ -15,6 +15,8 @@ from ...execution.base import Execution
 from ...execution.observers import Observers
 from ...execution.runners.event_loop import require_real_threads
 from ...execution.runners.isolated.program import Program
+from ...execution.runners.resources import Resources
+from ...store import db
 from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
@@ -46,6 +48,7 @@ class Receiver(PipelineService):
         require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)
         self.deliveries: set[Delivery] = set()
+        self._last_delivery_at = time.monotonic()
         self.pipeline = Pipeline(self.jobs, self.heartbeat, Observers())
 
     def run(self, job_id: str, token: int, name: str) -> None:
@@ -71,6 +74,7 @@ class Receiver(PipelineService):
                 execution.time_out()
             self._wait(delivery)
         finally:
+            self._last_delivery_at = time.monotonic()
             self.deliveries.discard(delivery)
 
     def _execution_of(self, delivery: Delivery) -> Execution | None:
@@ -99,6 +103,8 @@ class Receiver(PipelineService):
 
     def _serve_deliveries(self) -> float:
         pipeline, deliveries = self.pipeline, list(self.deliveries)
+        if not deliveries and time.monotonic() - self._last_delivery_at > Resources.IDLE_SECONDS:
+            db.connection().close()  # Each look for stray claims now connects for a moment.
         held = pipeline.held()
         for delivery in deliveries:
             if delivery.claim and delivery.claim not in held:

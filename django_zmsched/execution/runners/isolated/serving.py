@@ -107,6 +107,8 @@ class _Server:
         self._waiting = True
         if self._terminated:
             raise _Terminated
+        if not self._channel.poll(Resources.IDLE_SECONDS):
+            self._resources.close()  # The process stays, since it is slow to start.
         run: messages.Start | None = self._channel.recv()
         self._waiting = False
         return run
