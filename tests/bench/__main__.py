@@ -14,13 +14,15 @@ from pathlib import Path
 
 from tests.bench.lab import Lab, TrialError
 from tests.bench.report import Figure
-from tests.bench.scenarios import SCENARIOS, WITH_PEERS, peers
+from tests.bench.scenarios import IN_FULL, SCENARIOS, WITH_PEERS, peers
 from tests.bench.systems import BACKLOGS, OURS
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}; default all")
+    parser.add_argument(
+        "scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}; default all but quick"
+    )
     parser.add_argument(
         "--systems",
         type=lambda names: names.split(","),
@@ -32,6 +34,9 @@ def parse_arguments() -> argparse.Namespace:
         "--scale", type=float, default=1, help="shrink every count, to try a change"
     )
     parser.add_argument(
+        "--passed", type=int, help="jobs to pass in snapshot, snapshot-mariadb and quick"
+    )
+    parser.add_argument(
         "--chart", type=Path, default=Path("build/bench.svg"), help="default %(default)s"
     )
     arguments = parser.parse_args()
@@ -40,10 +45,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no such scenario or system: {', '.join(sorted(unknown))}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if arguments.passed is not None and not 1 <= arguments.passed <= 1_000_000:
+        parser.error("--passed must be from 1 to 1000000")
     if not 0 < arguments.scale <= 1:
         parser.error("--scale must be above 0 and at most 1")
     if not arguments.scenarios:
-        arguments.scenarios = list(SCENARIOS if OURS in arguments.systems else WITH_PEERS)
+        arguments.scenarios = list(IN_FULL if OURS in arguments.systems else WITH_PEERS)
     return arguments
 
 
@@ -66,7 +73,14 @@ def main() -> int:
     print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
     figures: list[Figure] = []
     with ExitStack() as cleanup:
-        lab = Lab(cleanup, arguments.systems, arguments.scale, arguments.chart, arguments.rounds)
+        lab = Lab(
+            cleanup,
+            arguments.systems,
+            arguments.scale,
+            arguments.chart,
+            arguments.rounds,
+            arguments.passed,
+        )
         failed = [name for name in arguments.scenarios if not run_scenario(lab, name, figures)]
         peers.summarize(lab)
     if targets := [figure for figure in figures if figure.target]:

@@ -1,5 +1,6 @@
 """The servers and databases of one benchmark run, and the way to run a trial on them."""
 
+import copy
 import itertools
 import json
 import os
@@ -65,6 +66,8 @@ class Lab:
     scale: float
     chart: Path
     chosen_rounds: int | None
+    #: How many jobs pass under an old snapshot, if not the scenario's own count.
+    passed: int | None = None
     _templates: set[str] = field(default_factory=set)
     _shared: dict[object, Any] = field(default_factory=dict)
     _serial: Iterator[int] = field(default_factory=itertools.count)
@@ -76,6 +79,13 @@ class Lab:
     @cached_property
     def redis(self) -> Redis:
         return self.cleanup.enter_context(Redis())
+
+    def reduced(self, scale: float, rounds: int) -> "Lab":
+        """Return a lab on the same server, with smaller counts and another default of rounds."""
+        other = copy.copy(self)
+        other.postgres = self.postgres
+        other.scale, other.chosen_rounds = self.scale * scale, self.chosen_rounds or rounds
+        return other
 
     def rounds(self, default: int = 3) -> range:
         return range(self.chosen_rounds or default)

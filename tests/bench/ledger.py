@@ -33,6 +33,14 @@ class Ledger:
     def started(self, jobs: range) -> bool:
         return self._memory.find(b"\0", jobs.start, jobs.stop) == -1
 
+    def count(self, jobs: range) -> int:
+        """Return how many of the jobs have started."""
+        return len(jobs) - self._memory[jobs.start : jobs.stop].count(0)
+
+    def forget(self) -> None:
+        """Clear every note, so that the numbers can be used again. No job may be running."""
+        self._memory[:] = bytes(SIZE)
+
     def check(self, jobs: range) -> None:
         wrong = len(jobs) - self._memory[jobs.start : jobs.stop].count(1)
         if wrong:

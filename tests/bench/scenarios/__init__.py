@@ -6,14 +6,18 @@ from tests.bench.scenarios import (
     databases,
     peers,
     processes,
+    quick,
     replicas,
     schedules,
     shaped,
+    snapshots,
+    storage,
     volume,
     workflows,
 )
 
 SCENARIOS = {
+    "quick": quick.quick,
     "throughput": peers.throughput,
     "latency": peers.latency,
     "enqueue": peers.enqueue,
@@ -34,6 +38,8 @@ SCENARIOS = {
     "sleepers": workflows.sleepers,
     "soak": shaped.soak,
     "enqueue-many": volume.enqueue_many,
+    "bulk": volume.bulk,
+    "log": storage.log,
     "tenfold": volume.tenfold,
     "memory": volume.memory,
     "unserved": volume.unserved,
@@ -46,10 +52,14 @@ SCENARIOS = {
     "pgbouncer": databases.pgbouncer,
     "sqlite": databases.sqlite,
     "mariadb": databases.mariadb,
+    "snapshot": snapshots.snapshot,
+    "snapshot-features": snapshots.features,
+    "snapshot-mariadb": snapshots.mariadb,
     "admin-in-trouble": volume.admin_in_trouble,
     # These share a large database, and come last so that its upkeep disturbs no other.
     "million": volume.million,
     "admin": volume.admin,
-    "snapshot": volume.snapshot,
 }
+#: The quick scenario only repeats some of the others.
+IN_FULL = tuple(name for name in SCENARIOS if name != "quick")
 WITH_PEERS = ("throughput", "latency", "enqueue")

@@ -60,7 +60,7 @@ def throughput(lab: Lab) -> Iterator[Figure]:
     plain, atomic = (medians[handler].get(OURS) for handler in ("insert", "atomic_insert"))
     if plain and atomic:
         yield Figure("Atomic insert against plain", atomic / plain, "x", ("at least", 0.65))
-    _raise_any(failures)
+    raise_any(failures)
 
 
 def latency(lab: Lab) -> Iterator[Figure]:
@@ -97,10 +97,10 @@ def compare(
     if OURS in medians and RIVAL in medians:
         ratio = medians[OURS] / medians[RIVAL]
         yield Figure(f"{title} against {RIVAL}", ratio, "x", AGAINST_RIVAL[measure])
-    _raise_any(list(failures.values()))
+    raise_any(list(failures.values()))
 
 
-def _raise_any(failures: list[TrialError]) -> None:
+def raise_any(failures: list[TrialError]) -> None:
     if failures:
         raise TrialError("\n".join(map(str, failures)))
 

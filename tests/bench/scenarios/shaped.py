@@ -17,7 +17,7 @@ def run(lab: Lab, trial: str, system: str = OURS, names: int = 0, **arguments: o
         return site.using(BENCH_MODULE="shaped", BENCH_NAMES=str(names)).run(trial, **arguments)
 
 
-def _with_rival(lab: Lab) -> list[str]:
+def with_rival(lab: Lab) -> list[str]:
     return [system for system in lab.systems if system in (OURS, RIVAL)]
 
 
@@ -26,14 +26,14 @@ def names(lab: Lab) -> Iterator[Figure]:
         count = lab.backlog("noop", system)
         return run(lab, "shaped.mixed", system, 200, count=count, queues=1, priorities=1)
 
-    return compare(lab, "names", _with_rival(lab), rate)
+    return compare(lab, "names", with_rival(lab), rate)
 
 
 def failures(lab: Lab) -> Iterator[Figure]:
     def rate(system: str) -> float:
         return run(lab, "shaped.one_handler", system, handler="fail", count=lab.size(5000))["rate"]
 
-    return compare(lab, "failures", _with_rival(lab), rate)
+    return compare(lab, "failures", with_rival(lab), rate)
 
 
 def waits(lab: Lab) -> Iterator[Figure]:
@@ -45,14 +45,14 @@ def waits(lab: Lab) -> Iterator[Figure]:
         peaks[system].append(found["megabytes"])
         return found["rate"]
 
-    yield from compare(lab, "waits", _with_rival(lab), rate)
-    yield from compare(lab, "waits-memory", _with_rival(lab), lambda system: peaks[system].pop())
+    yield from compare(lab, "waits", with_rival(lab), rate)
+    yield from compare(lab, "waits-memory", with_rival(lab), lambda system: peaks[system].pop())
 
 
 def trickle(lab: Lab) -> Iterator[Figure]:
     load = {"count": lab.size(1500), "per_second": 200, "server": lab.postgres.pid}
     cpu = partial(run, lab, "shaped.trickle", names=40, **load)
-    return compare(lab, "trickle", _with_rival(lab), cpu)
+    return compare(lab, "trickle", with_rival(lab), cpu)
 
 
 def queues(lab: Lab) -> Iterator[Figure]:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from tests.bench.lab import Lab, Site
-from tests.bench.report import Figure
+from tests.bench.report import Figure, number
 
 KEEPS_PACE = ("at least", 0.8)
 
@@ -21,14 +21,22 @@ def enqueue_many(lab: Lab) -> Iterator[Figure]:
     yield Figure("enqueue_many against single enqueues", ratio, "x", ("at least", 20))
 
 
+def bulk(lab: Lab) -> Iterator[Figure]:
+    plain, together = [], []
+    for _ in lab.rounds():
+        plain.append(lab.run("common.drain", handler="insert", count=lab.backlog("insert")))
+        with lab.site() as site:
+            rate = site.using(BENCH_MODULE="bulk").run("jobs.drain_bulk", count=lab.size(100_000))
+        together.append(rate)
+    for label, rates in (("One insert a job", plain), ("Atomic bulk jobs of 500", together)):
+        yield Figure(f"{label} ({' '.join(map(number, rates))})", median(rates), "rows/s")
+    ratio = median(together) / median(plain)
+    yield Figure("Bulk jobs against one insert a job", ratio, "x", ("at least", 5))
+
+
 def million(lab: Lab) -> Iterator[Figure]:
     crowded = partial(_drain, lab, lab.shared(_large_site))
     return _against_empty_table(lab, {"A million finished, a million future": crowded})
-
-
-def snapshot(lab: Lab) -> Iterator[Figure]:
-    rate = lab.shared(_large_site).run("jobs.drain_under_snapshot", count=lab.backlog())
-    yield Figure("Two million rows and a snapshot held open", rate, "jobs/s")
 
 
 def admin(lab: Lab) -> Iterator[Figure]:

@@ -24,6 +24,8 @@ class System(ABC):
     worker: ClassVar[list[str]]
     # The FROM clause that finds the jobs that are "waiting", "running" and "done".
     rows: ClassVar[dict[str, str]]
+    # What the names of its tables start with. Only we and the rival are weighed.
+    table_prefix: ClassVar[str]
 
     def install(self) -> None:
         call_command("migrate", run_syncdb=True, verbosity=0)

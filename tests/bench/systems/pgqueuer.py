@@ -23,6 +23,7 @@ CONNECTIONS = 4
 
 class Adapter(System):
     worker = [sys.executable, "-m", "tests.bench.systems.pgqueuer"]
+    table_prefix = "pgqueuer"
     rows = {
         "waiting": "pgqueuer WHERE status = 'queued'",
         "running": "pgqueuer WHERE status = 'picked'",

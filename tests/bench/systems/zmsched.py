@@ -11,6 +11,7 @@ from tests.bench.systems.base import MANAGE, Mixed, System
 
 class Adapter(System):
     worker = [*MANAGE, "runscheduler"]
+    table_prefix = "django_zmsched_"
     rows = {
         "waiting": "django_zmsched_job WHERE state = 'pending' AND stage = 'ready'",
         "running": "django_zmsched_job WHERE state = 'running'",

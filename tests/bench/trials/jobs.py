@@ -1,11 +1,10 @@
 """Trials of our own workers."""
 
-import os
 from collections import Counter
 
-import psycopg
-
+from django_zmsched import enqueue_many
 from tests.bench.ledger import ledger
+from tests.bench.project.models import Row
 from tests.bench.systems.base import System
 from tests.bench.trials import common
 from tests.bench.trials.workers import Workers, expect
@@ -13,12 +12,18 @@ from tests.bench.trials.workers import Workers, expect
 MEMORY_SAMPLES = 10
 
 
-def drain_under_snapshot(system: System, count: int) -> float:
-    """An old snapshot, such as a backup holds, keeps PostgreSQL from removing dead rows."""
-    with psycopg.connect(os.environ["BENCH_DATABASE"]) as reader:
-        reader.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
-        reader.execute("SELECT 1 FROM django_zmsched_job LIMIT 1")
-        return common.drain(system, "noop", count)
+def drain_bulk(system: System, count: int) -> float:
+    """Return the items a second of a bulk job that inserts them. It needs BENCH_MODULE=bulk."""
+    from tests.bench.project.bulk import record
+
+    enqueue_many(record.prepare(n) for n in range(count))
+    common.analyze()
+    with Workers(system) as workers:
+        rate = workers.rate(range(count))
+        expect(system.count("done"), count, "stored results")
+    expect(Row.objects.count(), count, "inserted rows")
+    expect(Row.objects.values("n").distinct().count(), count, "different rows")
+    return rate
 
 
 def drain_watching_memory(system: System, count: int) -> dict[str, object]:

@@ -14,13 +14,13 @@ from tests.bench.trials import common
 from tests.bench.trials.workers import Workers, expect
 
 
-def _mixed(count: int, queues: int, priorities: int = 1) -> list[Mixed]:
+def mixed_jobs(jobs: range, queues: int, priorities: int = 1) -> list[Mixed]:
     """Each name has its queue."""
-    pick = random.Random(0).randrange
-    names = [pick(NAMES) for _ in range(count)]
+    pick = random.Random(jobs.start).randrange
+    names = [pick(NAMES) for _ in jobs]
     return [
         Mixed(f"named_{name}", n, f"queue{name % queues}", pick(priorities))
-        for n, name in enumerate(names)
+        for n, name in zip(jobs, names, strict=True)
     ]
 
 
@@ -33,7 +33,7 @@ def _drain(system: System, count: int) -> float:
 
 
 def mixed(system: System, count: int, queues: int, priorities: int) -> float:
-    system.enqueue_mixed(_mixed(count, queues, priorities))
+    system.enqueue_mixed(mixed_jobs(range(count), queues, priorities))
     return _drain(system, count)
 
 
@@ -51,7 +51,7 @@ def one_handler(
 
 def trickle(system: System, count: int, per_second: int, server: int) -> float:
     """Milliseconds of CPU a job, of the worker and of the database server whose pid is given."""
-    jobs = _mixed(common.WARM_UP + count, queues=5)
+    jobs = mixed_jobs(range(common.WARM_UP + count), queues=5)
     with Workers(system) as workers:
         system.enqueue_mixed(jobs[: common.WARM_UP])
         workers.finish(range(common.WARM_UP))

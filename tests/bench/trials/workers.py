@@ -53,11 +53,13 @@ class Workers:
                 raise TimeoutError(f"{patience} s passed before {what}.")
             time.sleep(0.005)
 
-    def finish(self, jobs: range) -> float:
+    def finish(self, jobs: range, patience: float = 120) -> float:
         """Wait until the jobs have run and their results are stored, and return that moment."""
         # The system is asked only once the last job has started, so the asking cannot slow it.
-        self.wait_until(lambda: ledger.started(jobs), "every job had started")
-        self.wait_until(lambda: not self._system.count("running"), "every result was stored")
+        self.wait_until(lambda: ledger.started(jobs), "every job had started", patience)
+        self.wait_until(
+            lambda: not self._system.count("running"), "every result was stored", patience
+        )
         finished = time.monotonic()
         ledger.check(jobs)
         return finished
