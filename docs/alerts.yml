@@ -26,6 +26,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The jobs of a dead replica are not being taken back.
+      - alert: ZmschedOldSnapshot
+        # Set the threshold above the time that your backup takes.
+        expr: >
+          max(zmsched_oldest_snapshot_seconds) > 900
+          or max(zmsched_oldest_snapshot_info{precision="unknown"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: An old snapshot holds vacuum back. `manage.py zmsched status` says whose it is.
       - alert: ZmschedJobsLate
         expr: histogram_quantile(0.95, sum by (name, le) (rate(zmsched_due_lag_seconds_bucket[10m]))) > 60
         for: 15m

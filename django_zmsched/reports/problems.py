@@ -11,7 +11,7 @@ from django.utils.translation import ngettext
 from ..models import Job, Run, Schedule
 from ..store import clock_steps, db
 from ..store.schedules import rewinding
-from . import jobs, words
+from . import jobs, snapshots, words
 from .queues import CAP, Census
 from .replicas import Cluster
 from .schedules import LATE
@@ -32,6 +32,8 @@ class Finding:
 
 def find(cluster: Cluster, census: Census) -> list[Finding]:
     found = [*_replicas(cluster), *_queues(cluster, census), *_jobs(cluster), *_schedules(cluster)]
+    if census.snapshot:
+        found.append(Finding("warning", snapshots.describe(census.snapshot, cluster.now)))
     return sorted(found, key=lambda problem: problem.level != "error")
 
 

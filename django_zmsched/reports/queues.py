@@ -8,7 +8,7 @@ from .. import conf
 from ..declare import registry
 from ..models import Job
 from ..models.jobs import FINISHED
-from ..store import db, lines
+from ..store import db, lines, snapshots
 from ..store.jobs import gauges
 from . import jobs
 from .replicas import Cluster
@@ -42,6 +42,8 @@ class Census:
     unpublished: int = 0
     #: When the longest-waiting job became due, leaving out paused queues.
     oldest_due: datetime | None = None
+    #: The snapshot that keeps the database from removing what finished jobs leave behind.
+    snapshot: snapshots.Snapshot | None = None
 
 
 def known() -> set[str]:
@@ -67,6 +69,7 @@ def census(cluster: Cluster) -> Census:
             handled[queue] = min(since, handled.get(queue, since))
     found.oldest_due = gauges.longest_wait_since(waiting_since, cluster.paused_queues)
     found.stale_claims, found.unpublished = gauges.stale_claims(now), gauges.unpublished_claims()
+    found.snapshot = snapshots.oldest()
     [held] = jobs.waiting("held", now)
     uncapped = {"held": held, "running": Q(state="running"), "published": Q(state="published")}
     for column, which in uncapped.items():

@@ -2,6 +2,8 @@
 
 import shutil
 import socket
+from contextlib import closing
+from datetime import timedelta
 
 import pytest
 from axe_playwright_python.sync_playwright import Axe
@@ -12,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from django_zmsched import batch
 from django_zmsched.models import Batch, Job, Lease, Sample, Schedule
-from django_zmsched.store import db
+from django_zmsched.store import db, snapshots
 from tests.app import tasks
 from tests.support import scenes
 from tests.support.scenes import SECRET, fresh
@@ -111,6 +113,21 @@ def test_every_page_is_accessible_in_light_and_in_dark_on_a_phone(page):
                 faults.append(f"{url} in {scheme}: {results.generate_report()}")
             assert page.evaluate("document.documentElement.scrollWidth") <= width, url
     assert not faults, "\n".join(faults)
+
+
+@pytest.mark.only("postgresql")
+def test_the_overview_shows_an_old_snapshots_application_as_text(page, monkeypatch):
+    monkeypatch.setattr(snapshots, "OLD", timedelta(0))
+    name = "<img src=x onerror=alert(1)> nightly report"
+    scenes.replica()
+    with closing(connections["default"].copy()) as reader, reader.cursor() as cursor:
+        cursor.execute(f"SET application_name = '{name}'")
+        cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        page.set_viewport_size({"width": 375, "height": 800})
+        page.goto("./")
+        expect(page.locator(".zm-problems .zm-warning")).to_contain_text(name)
+        says(page, "Work is flowing")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 def test_the_overview_refreshes_itself_and_says_when_it_cannot(page):

@@ -256,6 +256,25 @@ class Postgres(Server):
         return probe.returncode == 0
 
 
+class Standby(Postgres):
+    """A hot standby that follows a primary, and tells it which rows its own readers still need."""
+
+    def __init__(self, primary: Postgres, slot: str | None = None) -> None:
+        super().__init__()
+        self._primary, self._slot = primary, slot
+
+    def _initialize(self) -> None:
+        source = ["-h", HOST, "-p", str(self._primary.port), "-U", USER]
+        slot = ["--create-slot", f"--slot={self._slot}"] if self._slot else []
+        options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        self._run(["pg_basebackup", *source, "-D", "data", *options, *slot])
+
+    def _command(self) -> list[str]:
+        feedback = ["--hot_standby_feedback=on", "--wal_receiver_status_interval=1"]
+        # A standby refuses to start with a lower limit than its primary's.
+        return [*super()._command(), *feedback, "--max_prepared_transactions=10"]
+
+
 class MariaDB(Server):
     programs = ("mariadbd", "mariadb-install-db")
 

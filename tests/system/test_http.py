@@ -18,6 +18,8 @@ from django_zmsched.models import Job, PausedQueue
 from django_zmsched.runtime.meter import Meter
 from django_zmsched.runtime.monitoring import metrics
 from django_zmsched.store.jobs import claims, gauges
+from django_zmsched.store.snapshots import Snapshot
+from django_zmsched.store.vendors.base import SnapshotHolder
 from tests.app import tasks
 from tests.app.observed import MARKER
 from tests.support.proxy import Proxy
@@ -127,7 +129,7 @@ def test_an_address_that_is_bad_or_taken_is_refused():
 
 
 def test_the_gauges_see_what_waits_and_what_is_stranded(db, clock):
-    assert gauges.read() == (0, 0, 0, 0, {"default": 0}, {"default": 0})
+    assert gauges.read() == (0, 0, 0, 0, {"default": 0}, {"default": 0}, None)
     tasks.record.using(queue="paused").enqueue("paused")
     PausedQueue.objects.create(name="paused", paused_at=clock.now())
     tasks.record.using(delay=100).enqueue("never promoted")
@@ -149,7 +151,8 @@ def test_the_gauges_see_what_waits_and_what_is_stranded(db, clock):
 @pytest.fixture
 def exposition(monkeypatch):
     """Every metric, with one series each."""
-    found = gauges.Gauges(0, 0, 0, 0, {"default": 0}, {"default": 0})
+    snapshot = Snapshot(SnapshotHolder("session", 7, application="pg_dump"), 90, "exact")
+    found = gauges.Gauges(0, 0, 0, 0, {"default": 0}, {"default": 0}, snapshot)
     monkeypatch.setattr(metrics._reader, "read", lambda: found)
     meter = Meter()
     for key, (*_, labels) in metrics._COUNTERS.items():
@@ -168,6 +171,20 @@ def test_the_rules_and_the_manual_name_the_metrics_that_exist(exposition):
     assert declared == names((ROOT / "docs" / "monitoring.rst").read_text())
     assert 'zmsched_run_seconds_bucket{le="0.5",name="name"} 1.0' in exposition
     assert 'zmsched_run_seconds_bucket{le="+Inf",name="name"} 2.0' in exposition
+
+
+def snapshot_cases():
+    """A snapshot raises the alert when it is old, or when its age has long been unknown."""
+    summary = "An old snapshot holds vacuum back. `manage.py zmsched status` says whose it is."
+    held = {"exp_labels": {"severity": "warning"}, "exp_annotations": {"summary": summary}}
+    for series, values, alerts in [
+        ("zmsched_oldest_snapshot_seconds", "60+60x40", [held]),
+        ("zmsched_oldest_snapshot_seconds", "120x40", []),
+        ('zmsched_oldest_snapshot_info{precision="unknown"}', "1x40", [held]),
+    ]:
+        check = {"alertname": "ZmschedOldSnapshot", "eval_time": "35m", "exp_alerts": alerts}
+        inputs = [{"series": series, "values": values}]
+        yield {"interval": "1m", "input_series": inputs, "alert_rule_test": [check]}
 
 
 def test_promtool_accepts_the_metrics_and_sees_the_first_dead_job(require, exposition, tmp_path):
@@ -194,7 +211,7 @@ def test_promtool_accepts_the_metrics_and_sees_the_first_dead_job(require, expos
             {"alertname": "ZmschedFleetBehind", "eval_time": "25m", "exp_alerts": [behind]}
         ],
     }
-    cases = {"rule_files": [str(ALERTS)], "tests": [case, wavering]}
+    cases = {"rule_files": [str(ALERTS)], "tests": [case, wavering, *snapshot_cases()]}
     (tmp_path / "test.yml").write_text(json.dumps(cases))
 
     for command in (

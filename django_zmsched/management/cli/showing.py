@@ -6,7 +6,7 @@ from ...common import values
 from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import crons, groups, names, problems, queues, runs, words
+from ...reports import crons, groups, names, problems, queues, runs, snapshots, words
 from ...reports.jobs import Filter, containing, standing
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, lease_state, rows, upcoming
@@ -79,6 +79,7 @@ def status(options: Namespace) -> Answer:
         ],
         "replicas": replicas,
         "limits": limits,
+        "oldest_snapshot": census.snapshot and snapshots.facts(census.snapshot, now),
     }
     queue_rows = [
         (

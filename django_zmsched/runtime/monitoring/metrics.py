@@ -12,7 +12,7 @@ from django.db import Error
 from ... import compat, conf
 from ...common import extras, threads
 from ...common.logs import logger
-from ...store import connections
+from ...store import connections, snapshots
 from ...store.jobs import gauges
 from ..meter import BOUNDS
 
@@ -115,9 +115,20 @@ class _Scrape:
             for queue, value in getattr(found, name).items():
                 gauge.add_metric([queue], value)
             yield gauge
+        yield from _oldest_snapshot(found.oldest_snapshot) if found else ()
 
     def _series(self, kind: str, key: str) -> list[tuple[list[str], Any]]:
         return [(labels, value) for (name, *labels), value in self.snapshot[kind] if name == key]
+
+
+def _oldest_snapshot(found: snapshots.Snapshot | None) -> Iterator[Metric]:
+    text = "How long a snapshot has held vacuum back, once that is a minute."
+    yield GaugeMetricFamily("zmsched_oldest_snapshot_seconds", text, found.seconds if found else 0)
+    labels = found.labels() if found else {}
+    whose = GaugeMetricFamily("zmsched_oldest_snapshot_info", "Whose it is.", labels=[*labels])
+    if found:
+        whose.add_metric([*labels.values()], 1)
+    yield whose
 
 
 def render(snapshot: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ from django.db.models import Min, Q
 from ... import conf
 from ...declare import registry
 from ...models import Job, PausedQueue, Replica
-from .. import db, engines, lines
+from .. import db, engines, lines, snapshots
 
 MOST_COUNTED = 100_000
 
@@ -23,6 +23,7 @@ class Gauges(NamedTuple):
     #: How many jobs are due in each queue. A paused queue reports 0, so that no autoscaler reacts.
     queue_due_jobs: Mapping[str, int]
     queue_oldest_due_seconds: Mapping[str, float]
+    oldest_snapshot: snapshots.Snapshot | None = None
 
 
 def read() -> Gauges:
@@ -43,6 +44,7 @@ def read() -> Gauges:
         db.rows(Job).filter(state="published").count(),
         {queue: _count_due(queue, now) if queue in waits else 0 for queue in queues},
         {queue: waits.get(queue, 0) for queue in queues},
+        snapshots.oldest(),
     )
 
 

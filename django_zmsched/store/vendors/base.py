@@ -1,6 +1,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
 
 from django.db import Error
 
@@ -10,6 +11,37 @@ from django.db import Error
 #: - `row`: a row's content was refused, and always will be;
 #: - `other`: none of those, as with a missing column or privilege.
 ErrorKind = Literal["contention", "outage", "row", "other"]
+
+
+class SnapshotHolder(NamedTuple):
+    """Who holds a snapshot. A field is None if it does not apply, or is hidden from our user."""
+
+    kind: Literal["session", "standby", "slot", "prepared"]
+    pid: int | None = None
+    role: str | None = None
+    database: str | None = None
+    application: str | None = None
+    client: str | None = None
+    #: The name of a replication slot, or the gid of a prepared transaction.
+    name: str | None = None
+
+
+class Hold(NamedTuple):
+    """Something that keeps the database from removing old versions of rows."""
+
+    holder: SnapshotHolder
+    #: How long ago its transaction began, if the database says.
+    seconds: float | None
+    #: The id of the oldest transaction whose changes it holds back, if the database says.
+    xid: int | None = None
+
+
+class Landmark(NamedTuple):
+    """A transaction that ran from `seconds` to `seconds + slack` ago, by which to date others."""
+
+    xid: int
+    seconds: float
+    slack: float = 0
 
 
 class Vendor(ABC):
@@ -27,6 +59,8 @@ class Vendor(ABC):
     counts_new_rows = True
     #: Whether its driver would wait for ever on a connection that has gone silent.
     needs_watchdog = False
+    #: Whether it implements `snapshot_holds`.
+    lists_snapshots = False
     skip_taken_keys = "ON CONFLICT (key_digest, key_scope) WHERE key_digest IS NOT NULL DO NOTHING"
 
     @abstractmethod
@@ -87,6 +121,14 @@ class Vendor(ABC):
         self.limit_idling(connection, seconds)
         return count
 
+    def snapshot_holds(self, connection: Any) -> list[Hold]:
+        """List what holds a snapshot that covers our tables, apart from this connection."""
+        return []
+
+    def landmarks(self, connection: Any, now: datetime) -> list[Landmark]:
+        """List some transactions whose times are known, to date a `Hold` by its `xid`."""
+        return []
+
     def row_by_index(self, connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
         """Run a query that needs only the first entries of indexes, and return its one row.
 
@@ -111,6 +153,12 @@ def row(connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:
     with connection.cursor() as cursor:
         cursor.execute(sql, list(params))
         return tuple(cursor.fetchone())
+
+
+def rows(connection: Any, sql: str, params: Sequence[Any] = ()) -> list[Any]:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, list(params))
+        return list(cursor.fetchall())
 
 
 def execute(connection: Any, sql: str, params: Sequence[Any] = ()) -> int:

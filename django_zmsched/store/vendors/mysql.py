@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import DataError, Error, IntegrityError, InterfaceError
 
-from .base import ErrorKind, Vendor, execute
+from .base import ErrorKind, Hold, SnapshotHolder, Vendor, execute, rows
 from .state import state_of
 
 #: The server's error numbers by kind. Numbers 2000 to 2999 are the client's, and mean an outage.
@@ -24,11 +24,26 @@ _KINDS: dict[ErrorKind, set[int]] = {
         *(1644, 3819, 4025),  # A trigger or a check has refused the row.
     },
 }
+# The server does not say who has a read view. Under REPEATABLE READ a transaction keeps its first,
+# and under READ COMMITTED each statement has its own. `trx_started` is in the time zone of the
+# server's machine, whatever the session's is.
+_READ_VIEWS = """
+SELECT trx_mysql_thread_id, user, db, host, IF(
+    trx_isolation_level = 'REPEATABLE READ',
+    TIMESTAMPDIFF(SECOND, CONVERT_TZ(trx_started, 'SYSTEM', '+00:00'), UTC_TIMESTAMP()),
+    time
+)
+FROM information_schema.innodb_trx JOIN information_schema.processlist ON id = trx_mysql_thread_id
+WHERE id <> CONNECTION_ID() AND (
+    trx_isolation_level = 'REPEATABLE READ'
+    OR trx_isolation_level = 'READ COMMITTED' AND trx_query IS NOT NULL
+)
+"""
 
 
 class MySQL(Vendor):
     now = "UTC_TIMESTAMP(6)"
-    reads_miss_conflicts = True
+    reads_miss_conflicts = lists_snapshots = True
     counts_new_rows = False
     skip_taken_keys = "ON DUPLICATE KEY UPDATE token = token"
 
@@ -68,6 +83,12 @@ class MySQL(Vendor):
             params = {**connection.get_connection_params(), "connect_timeout": math.ceil(seconds)}
             with closing(connection.Database.connect(**params)) as other:
                 other.cursor().execute("KILL QUERY %s", [state_of(connection).thread_id])
+
+    def snapshot_holds(self, connection: Any) -> list[Hold]:
+        return [
+            Hold(SnapshotHolder("session", pid, role, database, client=client), float(seconds))
+            for pid, role, database, client, seconds in rows(connection, _READ_VIEWS)
+        ]
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
         # MySQL's timeout stays in force after the transaction ends. So set it only on our own

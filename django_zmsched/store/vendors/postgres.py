@@ -2,13 +2,14 @@ import json
 import selectors
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from django.db import DataError, Error, InterfaceError, OperationalError
 
 from ... import compat
-from . import postgres_prepared
-from .base import ErrorKind, Vendor, execute
+from . import postgres_prepared, postgres_snapshots
+from .base import ErrorKind, Hold, Landmark, Vendor, execute
 from .postgres_calls import fetch, idle_limit, sqlstate
 from .state import state_of
 
@@ -27,7 +28,7 @@ _KINDS: dict[ErrorKind, tuple[str, ...]] = {
 
 class PostgreSQL(Vendor):
     now = "clock_timestamp()"
-    stores_instants = has_notifications = needs_watchdog = True
+    stores_instants = has_notifications = needs_watchdog = lists_snapshots = True
 
     def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
         from django.db.backends.postgresql.psycopg_any import IsolationLevel
@@ -81,6 +82,12 @@ class PostgreSQL(Vendor):
                 raw.cancel_safe(timeout=seconds)
             else:
                 raw.cancel()
+
+    def snapshot_holds(self, connection: Any) -> list[Hold]:
+        return postgres_snapshots.holds(connection)
+
+    def landmarks(self, connection: Any, now: datetime) -> list[Landmark]:
+        return postgres_snapshots.landmarks(connection, now)
 
     def limit_idling(self, connection: Any, seconds: float) -> None:
         execute(connection, f"SELECT {idle_limit(seconds)}")
