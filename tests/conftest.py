@@ -7,8 +7,10 @@ from django.db import connection
 from django.db.models.signals import post_migrate
 
 from django_zmsched.declare import registry
+from django_zmsched.store.bookmarks import horizon
 from django_zmsched.testing import FakeClock
 from tests import everyday
+from tests.support.bookmarks import by_bookmarks
 from tests.support.replicas import Fleet, database_of
 
 _LEFT = pytest.StashKey[Counter]()
@@ -84,6 +86,20 @@ def _no_strays():
 def clock():
     with FakeClock(datetime(2026, 1, 14, 10, 0, tzinfo=UTC)) as fake:
         yield fake
+
+
+@pytest.fixture(autouse=True)
+def _no_old_snapshot():
+    """One test's old snapshot must not put the next test's workers on bookmarks."""
+    yield
+    horizon.distrust()
+
+
+@pytest.fixture
+def bookmarks(monkeypatch):
+    """Every thread scans by bookmarks, as a loop does under an old snapshot."""
+    with by_bookmarks(monkeypatch):
+        yield
 
 
 @pytest.fixture

@@ -40,6 +40,8 @@ class JobSpec:
     timeout: float | None = None
     atomic: bool = False
     dedupe_for: timedelta = DEDUPE_FOR
+    #: For how many seconds a done job is kept. None leaves that to the RETENTION setting.
+    keep: float | None = None
     on_failure: DeclaredJob | None = None
     limit: LimitSpec | None = None
     rerun: bool = True
@@ -151,6 +153,7 @@ DEFAULTABLE: dict[str, values.Reader] = {
     "timeout": values.optional(values.seconds),
     "atomic": values.flag,
     "dedupe_for": values.span,
+    "keep": values.optional(values.pause),
     "isolated": values.flag,
 }
 _READERS = DEFAULTABLE | {

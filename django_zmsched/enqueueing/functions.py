@@ -53,6 +53,7 @@ class JobOptions(TypedDict, total=False):
     timeout: Duration | None
     atomic: bool
     dedupe_for: Duration
+    keep: Duration | None
     on_failure: DeclaredJob | None
     limit: Limit | None
     isolated: bool

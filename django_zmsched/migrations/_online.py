@@ -13,6 +13,7 @@ from django.db import OperationalError, migrations, models, transaction
 from django.db.migrations.operations.base import Operation
 
 from ..common.logs import logger
+from ..models.schema import TRANSACTION_ID
 
 _POSTGRES_WAIT = "250ms"
 #: Seconds that MySQL may wait for a table lock. It accepts only whole seconds, so 1 is the least.
@@ -81,6 +82,38 @@ class AddIndexOnline(migrations.AddIndex):
         model = after.apps.get_model(app_label, self.model_name)
         if self.allow_migrate_model(editor.connection.alias, model):
             _persist(editor, model._meta.db_table, lambda: _add_index(editor, model, self.index))
+
+
+class IndexStamps(Operation):
+    """On PostgreSQL, makes every insert stamp its row, and indexes the stamped rows that match."""
+
+    def __init__(self, model_name: str, name: str, condition: models.Q) -> None:
+        self.model_name = model_name
+        stamped = models.Q(stamp__isnull=False) & condition
+        self._index = models.Index(fields=["stamp"], name=name, condition=stamped)
+
+    def describe(self) -> str:
+        return f"Index the stamps of {self.model_name}"
+
+    def state_forwards(self, app_label: str, state: Any) -> None:
+        """Change no model, since the other databases have neither the default nor the index."""
+
+    def database_forwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        model, connection = after.apps.get_model(app_label, self.model_name), editor.connection
+        table = model._meta.db_table
+
+        def add() -> None:
+            # A default also stamps the rows that release 1.1 inserts.
+            with _locking_briefly(editor, table):
+                default = f"ALTER COLUMN stamp SET DEFAULT {TRANSACTION_ID}"
+                editor.execute(f"ALTER TABLE {editor.quote_name(table)} {default}")
+            _add_index(editor, model, self._index)
+
+        if connection.vendor == "postgresql" and self.allow_migrate_model(connection.alias, model):
+            _persist(editor, table, add)
+
+    def database_backwards(self, app_label: str, editor: Any, before: Any, after: Any) -> None:
+        """Do nothing, since the default and the index go with their column."""
 
 
 def _add_index(editor: Any, model: type[models.Model], index: models.Index) -> None:

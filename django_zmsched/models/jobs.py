@@ -14,7 +14,7 @@ from ..declare import registry, results
 from ..declare.stored_options import StoredOptions
 from ..exceptions import InvalidPayload
 from .cluster import Replica
-from .schema import ExactCharField, PartialIndex, UnicodeTextField
+from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
 from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
@@ -84,6 +84,9 @@ class Job(models.Model):
     expires_at = models.DateTimeField(_("expires at"), null=True)
     started_at = models.DateTimeField(_("started at"), null=True)
     finished_at = models.DateTimeField(_("finished at"), null=True)
+    #: When to delete a done job that has the option `keep`. For others, RETENTION decides.
+    kept_until = models.DateTimeField(null=True)
+    stamp = StampField()
 
     #: While a job's state is `published` (sent to a broker), `next_attempt_at` holds the time at
     #: which to send it again. This field then keeps the time at which it was due.
@@ -115,6 +118,10 @@ class Job(models.Model):
     correlation_id = ExactCharField(_("correlation id"), max_length=200, null=True)
     limit_key = ExactCharField(_("limit"), max_length=200, null=True)
     batch_id = models.UUIDField(_("batch"), null=True)
+    #: For an item of a bulk job: a hash of what the items of one call must have in common.
+    bulk_group = ExactCharField(max_length=16, null=True)
+    #: The most items that may share a call with this one. It is halved each time such a call fails.
+    bulk_size = models.IntegerField(null=True)
 
     # These are text columns, because PostgreSQL's JSON type reorders keys and reformats numbers.
     payload_json = UnicodeTextField(default="{}")
@@ -173,6 +180,9 @@ class Job(models.Model):
                 name="zmsched_job_finished",
                 fields=["state", "dedupe_seconds", "finished_at"],
                 where={"finished_at__isnull": False},
+            ),
+            PartialIndex(
+                name="zmsched_job_kept", fields=["kept_until"], where={"kept_until__isnull": False}
             ),
             PartialIndex(
                 name="zmsched_job_key",

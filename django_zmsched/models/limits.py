@@ -1,7 +1,7 @@
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from .schema import ExactCharField
+from .schema import ExactCharField, StampField
 
 
 class LimitKey(models.Model):
@@ -41,6 +41,7 @@ class AdmissionRequest(models.Model):
     limit_key = ExactCharField(max_length=200)
     limit_name = ExactCharField(max_length=100)
     at = models.DateTimeField()
+    stamp = StampField()
 
     class Meta:
         db_table = "django_zmsched_nudge"

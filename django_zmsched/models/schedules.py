@@ -6,7 +6,7 @@ from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..declare.schedulespec import Definition
-from .schema import ExactCharField, PartialIndex, UnicodeTextField
+from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
 
 
 class Schedule(models.Model):
@@ -35,6 +35,7 @@ class Schedule(models.Model):
     next_at = models.DateTimeField(_("next instant"))
     #: When the scheduler looks at the row next. It is NULL if the schedule is disabled or broken.
     fire_at = models.DateTimeField(null=True)
+    stamp = StampField()
     paused = models.BooleanField(_("paused"), default=False)
     run_requested = models.BooleanField(default=False)
     run_requested_at = models.DateTimeField(null=True)

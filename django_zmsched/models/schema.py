@@ -8,9 +8,11 @@ from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.backends.ddl_references import Statement
 
 if TYPE_CHECKING:
+    BigIntegerField = models.BigIntegerField[Any, Any]
     CharField = models.CharField[Any, Any]
     TextField = models.TextField[Any, Any]
 else:
+    BigIntegerField = models.BigIntegerField
     CharField = models.CharField
     TextField = models.TextField
 
@@ -29,6 +31,49 @@ class UnicodeTextField(TextField):
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = "utf8mb4_bin" if connection.vendor == "mysql" else None
         return {**super().db_parameters(connection), "collation": collation}
+
+
+#: On PostgreSQL, the SQL for the id of the present transaction.
+TRANSACTION_ID = "pg_current_xact_id()::text::bigint"
+#: For each table that has a stamp, the rows that are in the index of stamps. Only PostgreSQL has
+#: that index, so it is made by a migration and is not in any model's `Meta`.
+STAMPED = {
+    "django_zmsched_job": "stamp IS NOT NULL AND (finished_at IS NULL OR awaited_at IS NOT NULL)",
+    "django_zmsched_inboxitem": "stamp IS NOT NULL AND notice_at IS NOT NULL",
+    "django_zmsched_nudge": "stamp IS NOT NULL",
+    "django_zmsched_schedule": "stamp IS NOT NULL",
+}
+
+
+class Stamp(models.Func):
+    """The id of the present transaction on PostgreSQL, and NULL on any other database."""
+
+    template, output_field = "NULL", models.BigIntegerField()
+
+    def as_postgresql(self, compiler: Any, connection: Any, **extra: Any) -> Any:
+        return self.as_sql(compiler, connection, template=TRANSACTION_ID, **extra)
+
+
+class StampField(BigIntegerField):
+    """The transaction that last made a row wait. `store.bookmarks` finds new rows by it.
+
+    Saving a row stamps it, unless the column `unless_null` is NULL. An `update()` that makes a row
+    wait, or changes its place in line, has to set `stamp=Stamp()` itself.
+    """
+
+    def __init__(self, unless_null: str = "") -> None:
+        super().__init__(null=True, editable=False)
+        self._unless_null = unless_null
+
+    def deconstruct(self) -> Any:
+        return self.name, "django.db.models.BigIntegerField", [], {"null": True, "editable": False}
+
+    def clone(self) -> Any:
+        return models.BigIntegerField(null=True, editable=False)
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        waits = not self._unless_null or getattr(model_instance, self._unless_null) is not None
+        return Stamp() if waits else None
 
 
 class PartialIndex(models.Index):

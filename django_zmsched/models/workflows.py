@@ -5,7 +5,7 @@ from typing import Any
 from django.db import models, router
 
 from .. import payloads
-from .schema import ExactCharField, PartialIndex, UnicodeTextField
+from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
 
 
 class Step(models.Model):
@@ -78,6 +78,7 @@ class InboxItem(models.Model):
     #: When a replica should check whether this row ends the wait of the job in `job_id`. It is set
     #: to NULL after that check.
     notice_at = models.DateTimeField(null=True)
+    stamp = StampField(unless_null="notice_at")
 
     sent_at = models.DateTimeField(null=True)
     key_digest = ExactCharField(max_length=40, null=True)

@@ -21,6 +21,7 @@ from ..common.health import Problem
 from ..common.logs import logger
 from ..models import Replica
 from ..store import clock_steps, db, replicas, samples
+from ..store.bookmarks import horizon
 from .loop import Duty, Loop, Outage
 from .meter import Meter
 from .pruner import Pruner
@@ -63,6 +64,8 @@ class Heartbeat:
         self._beat_at = time.monotonic()
         self._next_beat = self._next_look = self._recovering_until = -math.inf
         self._reap_pause = 0.0
+        self._checked_at = self._next_reap = -math.inf
+        self._counted = 0
         self._sample_due = False
 
     def new_loop(self, name: str, duties: Sequence[Duty], **options: Any) -> Loop:
@@ -127,6 +130,7 @@ class Heartbeat:
         So leases that are kept outside the database are still renewed while the database is down.
         """
         steps = {
+            "looking for an old snapshot": self._check_horizon,
             "the heartbeat": self._beat,
             **{f"holding the {each.role}'s work": each.keep_hold for each in self._members},
             "taking back dead replicas' work": self._look_at_peers,
@@ -137,6 +141,14 @@ class Heartbeat:
     def _while_joined(self, step: Callable[[], float]) -> float:
         with self.lock:
             return step() if self._members else self.lease
+
+    def _check_horizon(self) -> float:
+        """Look for an old snapshot: each second while jobs end, and otherwise at each beat."""
+        now, counted = time.monotonic(), self.meter.total
+        if now - self._checked_at >= (1 if counted != self._counted else min(self.lease / 3, 5)):
+            horizon.check()
+            self._checked_at, self._counted = now, counted
+        return math.inf
 
     def _beat(self) -> float:
         members, row, began = self._members, self._row, clocks.elapsed()
@@ -161,6 +173,7 @@ class Heartbeat:
     def _write_row(self, members: list[Member], *, declare: bool) -> None:
         if declare:
             self._row.serves = {key: each for m in members for key, each in m.serves().items()}
+            self._row.serves["stamps"] = True  # Tells other replicas that they may use bookmarks.
         was_vouching, sent_at = all(map(self.vouches_for, members)), time.monotonic()
         try:
             forgotten = replicas.beat(self._row, self.lease, declare=declare)
@@ -189,6 +202,8 @@ class Heartbeat:
             replicas.rewind()
         alive = {name: at for name, at in expiries.items() if at > now}
         if self.peers != alive.keys():
+            if self.peers - alive.keys():
+                self._next_reap = -math.inf
             self.peers = frozenset(alive)
             self._wake_members()
         delay = min(((at - now).total_seconds() for at in alive.values()), default=self.lease)
@@ -199,12 +214,20 @@ class Heartbeat:
                 names = ", ".join(sorted(dead))
                 logger.warning("No heartbeat from %s; taking back the work", names)
                 replicas.delete_expired(now)
-            # If some work could not be taken back, retry with growing pauses: it may stay locked.
-            left = replicas.reap()
-            self._reap_pause = min(self._reap_pause * 1.2 or 0.1, self.lease / 12) if left else 0
+            if dead or self._reap_pause or time.monotonic() >= self._next_reap:
+                self._reap()
             delay = self._reap_pause or delay
         self._next_look = began + delay
         return delay
+
+    def _reap(self) -> None:
+        began, self._next_reap = time.monotonic(), -math.inf
+        # If some work could not be taken back, retry with growing pauses: it may stay locked.
+        left = replicas.reap()
+        self._reap_pause = min(self._reap_pause * 1.2 or 0.1, self.lease / 12) if left else 0
+        # Under an old snapshot this reads an entry for every job that has run since. So it is then
+        # repeated only now and then, or when a replica has gone.
+        self._next_reap = began + horizon.rest_after(began)
 
     def _wake_members(self) -> None:
         for member in self._members:

@@ -27,12 +27,15 @@ class Meter:
         self._histograms: dict[tuple[str, ...], list[float]] = defaultdict(
             lambda: [0] * (len(BOUNDS) + 2)
         )
+        #: The sum of all counters. It stands still while the replica has no work.
+        self.total = 0
         #: For each job's name, the type of its last error and the id of the job that raised it.
         self.last_errors: dict[str, tuple[str, str]] = {}
 
     def count(self, *series: str, by: int = 1) -> None:
         with self._lock:
             self._counts[series] += by
+            self.total += by
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
         """Add values to a histogram.

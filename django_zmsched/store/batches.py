@@ -8,7 +8,7 @@ the end of an ordinary job.
 
 import math
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import chain, islice
 from uuid import UUID
@@ -23,19 +23,20 @@ from ..declare.prepared import Prepared
 from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
 from ..models.jobs import UNFINISHED
-from . import clock_steps, db, faults, wakeups
+from ..models.schema import Stamp
+from . import clock_steps, db, faults, lines, wakeups
+from .bookmarks import indexes, looks
 from .jobs import inserts, results
 from .records import Call
 from .workflows import children
 
 _PAGE = 500
 _CLOSED_AT_A_TIME = 50
+_RENEWED = timedelta(seconds=5)
 #: A batch waits for a member as a workflow waits for a child job, and this stands in for the
 #: workflow's step. No real step has an empty name, so the name marks a batch's `InboxItem` rows.
 _WAIT = Call("", 0, "batch")
-#: A batch waits for a member with the same `InboxItem` rows that a workflow uses to wait for a
-#: child job. Those rows name the workflow's step, so a batch uses this dummy step. No real step has
-#: an empty name, so the empty name identifies a batch's rows.
+#: The fields of a callback that are stored with its batch.
 _KEPT = (
     *("name", "payload_json", "queue", "priority", "due_at", "delay"),
     *("correlation_id", "limit_key"),
@@ -158,7 +159,12 @@ def follow_notices(now: datetime) -> int:
     its unfinished members are all running, it is left as it is, and the next call checks it again.
     Returns the number of batches that were closed or began to watch a member.
     """
-    notices = _waits().filter(notice_at__lte=now)
+    notices = _waits() & lines.noticed(now)
+    if looks.are_in_use():
+        # A notice stays while its batch's last members run. Keep it near the end of its index, or
+        # every scan of notices would start at it, and read all the dead entries since.
+        old = list(notices.filter(notice_at__lt=now - _RENEWED).values_list("pk", flat=True))
+        db.rows(InboxItem).filter(pk__in=old[: db.BATCH]).update(notice_at=now, stamp=Stamp())
     is_open = Exists(db.rows(Batch).filter(pk=OuterRef("job_id"), state="open"))
     if outdated := list(notices.exclude(is_open).values_list("pk", flat=True)[: db.BATCH]):
         db.retried(db.rows(InboxItem).filter(pk__in=outdated).delete)()
@@ -253,6 +259,7 @@ def _follow(id: UUID) -> bool:
         return False
     # Do not close while a member has called `mark_done()` but not yet returned its result. We look
     # for such members after reading the states, so as not to miss one that called it in between.
+    looks.look(indexes.FOR_HOUSEKEEPING)
     pending = list(results.pending().values_list("pk", flat=True))
     if any(batch.jobs.filter(pk__in=some).exists() for some in db.slices(pending)):
         return False

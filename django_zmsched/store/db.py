@@ -1,7 +1,7 @@
 import functools
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, ParamSpec, TypeVar
@@ -69,6 +69,16 @@ def rows(model: type[M]) -> models.QuerySet[M]:
 def slices(items: Sequence[T], size: int | None = None) -> Iterator[Sequence[T]]:
     size = size or BATCH
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def up_to_bytes(sized: Iterable[Sequence[Any]]) -> list[Any]:
+    """Given (item, bytes) pairs, return the first items, until they have reached `BATCH_BYTES`."""
+    items, room = [], BATCH_BYTES
+    for item, size in sized:
+        items.append(item)
+        if (room := room - (size or 0)) <= 0:
+            break
+    return items
 
 
 def lock_available(queryset: models.QuerySet[M]) -> models.QuerySet[M]:

@@ -9,8 +9,9 @@ from django.db.models import OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
 from ..declare.results import PENDING
-from ..models import Job, LimitKey
+from ..models import InboxItem, Job, LimitKey
 from . import db
+from .bookmarks import indexes, looks
 
 #: A queue's name and a priority, which together select a group of waiting jobs.
 Line = tuple[str, int]
@@ -28,7 +29,7 @@ def later() -> QuerySet[Job]:
 
 def come_due(now: datetime, line: Line | None = None) -> QuerySet[Job]:
     """Return the jobs whose time has come but whose stage is still `later`, earliest first."""
-    due = later().filter(next_attempt_at__lte=now)
+    due = later().filter(looks.past_the_dead(indexes.LATER), next_attempt_at__lte=now)
     if line is None:
         return due.order_by("next_attempt_at")
     return due.filter(queue=line[0], priority=line[1]).order_by("next_attempt_at", "id")
@@ -37,7 +38,12 @@ def come_due(now: datetime, line: Line | None = None) -> QuerySet[Job]:
 def ended_and_awaited(now: datetime) -> QuerySet[Job]:
     """Return the finished jobs whose waiting parent or batch has not been told yet."""
     ended = db.rows(Job).filter(awaited_at__lte=now, finished_at__isnull=False)
-    return ended.exclude(result_json=PENDING)
+    return ended.filter(looks.past_the_dead(indexes.AWAITED)).exclude(result_json=PENDING)
+
+
+def noticed(now: datetime) -> QuerySet[InboxItem]:
+    """Return the inbox rows that ask housekeeping to look at their job or batch by now."""
+    return db.rows(InboxItem).filter(looks.past_the_dead(indexes.NOTICES), notice_at__lte=now)
 
 
 def _line(key: str | OuterRef, ordered: bool) -> QuerySet[Job]:

@@ -68,6 +68,20 @@ class Claim(NamedTuple):
         return self._replace(checkpoints=(self.checkpoints or 0) + 1, attempts=0)
 
 
+class Place(NamedTuple):
+    """A ready job, as far as choosing it takes. These sort in the order in which jobs start."""
+
+    #: The job's priority, negated.
+    rank: int
+    next_attempt_at: datetime
+    id: str
+    size: int
+    crashes: int
+    setbacks: int | None
+    bulk_group: str | None
+    bulk_size: int | None
+
+
 class Failure(NamedTuple):
     kind: str
     traceback: str

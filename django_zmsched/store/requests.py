@@ -1,7 +1,8 @@
 """Asks housekeeping to check a limit, or to look for a deadlock, once the caller commits."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from uuid import UUID
 
 from ..declare import limits
@@ -15,10 +16,16 @@ def admission(limit_keys: Iterable[str | None], at: datetime) -> None:
     It will then make their waiting jobs claimable, as far as the limits allow.
     """
     if keys := {key for key in limit_keys if key}:
-        db.rows(AdmissionRequest).bulk_create(
-            AdmissionRequest(limit_key=key, limit_name=limits.name_of(key), at=at) for key in keys
-        )
+        admission_at(dict.fromkeys(keys, at))
         wakeups.announce()
+
+
+def admission_at(times: Mapping[str, datetime]) -> None:
+    """Ask for a check of each of these limit keys at its own time, without waking anybody."""
+    insert = f"INSERT INTO {AdmissionRequest._meta.db_table} (limit_key, limit_name, at) VALUES "
+    rows = [(key, limits.name_of(key), db.stored_instant(at)) for key, at in times.items()]
+    for some in db.slices(rows, db.BATCH // 3):
+        db.execute(insert + ", ".join(["(%s, %s, %s)"] * len(some)), [*chain(*some)])
 
 
 def deadlock_check(ids: Iterable[UUID], now: datetime) -> None:

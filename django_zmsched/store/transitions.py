@@ -154,6 +154,12 @@ class Transition:
     lost_claim: bool = False
 
     @property
+    def kept_seconds(self) -> float | None:
+        """How long the job's row stays once it is done, or None if RETENTION decides."""
+        keep = self.spec.keep
+        return None if keep is None else max(keep, self.dedupe_seconds)
+
+    @property
     def dedupe_seconds(self) -> int:
         """How long the job keeps its dedupe key once it is done."""
         return dedupe_seconds(self.spec.dedupe_for) if self.claim.dedupe_key else 0

@@ -1,4 +1,4 @@
-"""The contract of `Engine`. The portable one runs on every database, and PostgreSQL runs both."""
+"""The contract of `Engine`. The portable one runs on every database, and PostgreSQL runs all."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -39,8 +39,18 @@ class OnALoop:
         )
 
 
-@pytest.fixture(params=["portable", pytest.param("postgres", marks=pytest.mark.only("postgresql"))])
+@pytest.fixture(
+    params=[
+        "portable",
+        *(
+            pytest.param(e, marks=pytest.mark.only("postgresql"))
+            for e in ("postgres", "bookmarked")
+        ),
+    ]
+)
 def engine(request):
+    if request.param == "bookmarked":
+        request.getfixturevalue("bookmarks")
     return getattr(engines, request.param.upper())
 
 
@@ -67,7 +77,8 @@ def claim_one(**columns):
 
 def test_every_method_of_the_interface_is_tested_here():
     source = open(__file__).read()  # noqa: SIM115
-    own = {name for name, each in vars(type(engines.POSTGRES)).items() if callable(each)}
+    methods = vars(type(engines.POSTGRES)) | vars(type(engines.BOOKMARKED))
+    own = {name for name, each in methods.items() if callable(each) and name[0] != "_"}
     assert own <= vars(Engine).keys() and all(f".{name}(" in source for name in own)
 
 
@@ -158,6 +169,55 @@ def test_a_claim_merges_its_names_by_priority_and_then_by_time(anywhere, most):
     }
 
 
+def test_what_is_ready_can_be_asked_of_one_queue(anywhere):
+    stored("b"), stored("a"), stored("c", queue="other"), stored("d", queue="paused")
+    operations.pause_queue("paused")
+    found = [anywhere.ready_names(queue) for queue in ("default", "paused", "empty")]
+    assert found == [{"default": ["a", "b"]}, {}, {}]
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_the_first_ready_jobs_are_listed_in_order_and_left_ready(anywhere, names):
+    enqueue_many(Prepared("abc"[n % 3], '"é"', priority=n % 4 // 3) for n in range(30))
+    stored("a", queue="other", priority=9), stored("a", priority=9, delay=HOUR)
+    Job.objects.update(bulk_group="g", bulk_size=4)
+    line = Job.objects.filter(name__in=names, priority__lt=9).order_by("-priority", "id")
+    places = anywhere.first_ready("default", [*names], 7)
+    assert [each._replace(size=each.size // 3) for each in places] == [
+        (-each.priority, each.due_at, str(each.id), 1, 0, None, "g", 4) for each in line[:7]
+    ]
+    assert not Job.objects.exclude(state="pending").exists()
+
+
+def test_of_the_chosen_jobs_those_that_are_ready_are_claimed_in_order(anywhere, monkeypatch):
+    monkeypatch.setattr(db, "BATCH_BYTES", 1)
+    late, urgent, cancelled, _ = stored(), stored(priority=1), stored(), stored()
+    cancelled.cancel()
+    chosen = [str(each.id) for each in (late, cancelled, stored(delay=HOUR), urgent)]
+    assert ids(anywhere.claim_chosen(HOLDER, chosen)) == [urgent.id, late.id]
+    assert set(Job.objects.filter(state="running", claim_id=7)) == {urgent, late}
+
+
+def test_due_and_published_jobs_are_counted(anywhere):
+    stored(), stored("b", priority=1), stored(delay=HOUR), stored(delay=3 * HOUR), stored(queue="q")
+    for queue in ("default", "q", "q"):
+        changed(stored(queue=queue), state="published")
+    assert [anywhere.count_due("default", db.now() + 2 * HOUR, most) for most in (9, 1)] == [3, 1]
+    assert (anywhere.count_published(), anywhere.count_published("q")) == (3, 2)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_limit_key_has_jobs_in_use_and_may_hold_others(engine, ordered):
+    ways = [{"stage": "ready"}, {"state": "running", "stage": "ready"}, {"state": "published"}]
+    using = {changed(stored(limit_key="l:a"), **way).id for way in ways}
+    changed(stored(limit_key="l:a"), state="done"), changed(stored(limit_key="l:z"), stage="ready")
+    stored(limit_key="l:b"), stored(limit_key="l:c", delay=HOUR)
+    LimitKey.objects.bulk_create(LimitKey(key=f"l:{key}", idle_at=db.now()) for key in "abc")
+    keys = ["l:a", "l:b", "l:c"]
+    assert sorted(engine.in_use(keys)) == [("l:a", id, "record", None) for id in sorted(using)]
+    assert engine.holding(keys, ordered=ordered) == ["l:b"]
+
+
 def test_a_relays_claim_has_no_start(engine):
     stored()
     [claim] = engine.claim(HOLDER._replace(to_run=False), "default", ["record"], 1)
@@ -238,6 +298,23 @@ def test_a_job_that_has_changed_under_its_claim_does_not_become_done(engine, fin
     sent, claim = claim_one(checkpoints=1)
     changed(sent, **{column: 99})
     assert not finish(engine, attempts.done(claim, record)) and fresh(sent).state == "running"
+
+
+@each_way
+@pytest.mark.parametrize("keep", [None, 0, 30])
+def test_a_job_that_becomes_done_is_kept_for_its_own_time(engine, finish, keep):
+    sent, claim = claim_one()
+    assert finish(engine, attempts.done(claim, job(name="record", keep=keep)(lambda: None)))
+    kept = fresh(sent).kept_until and round((sent.kept_until - sent.finished_at).total_seconds())
+    assert kept == keep
+
+
+def test_a_delivery_stops_at_the_job_that_takes_it_past_its_bytes(anywhere, monkeypatch):
+    monkeypatch.setattr(db, "BATCH_BYTES", 250)
+    for _ in range(5):
+        now = db.now()
+        changed(stored(), state="done", finished_at=now, awaited_at=now, result_json="1" * 100)
+    assert [anywhere.deliver(now) for _ in range(3)] == [3, 2, 0]
 
 
 def test_each_of_many_gets_its_own_result(anywhere):

@@ -394,7 +394,7 @@ def test_what_is_sent_and_not_yet_marked_counts_as_outstanding(db):
         record.enqueue(key)
     claims.claim("relay", "relayed", ["record"], 2, to_run=False)
     claims.claim("worker", "relayed", ["record"], 1)
-    assert messages.outstanding("relayed") == 2
+    assert messages.outstanding("relayed", 0) == 2
 
 
 def test_a_fleet_whose_code_has_another_limit_still_runs_the_job(sent):

@@ -13,7 +13,9 @@ from ... import compat, conf
 from ...common import extras, threads
 from ...common.logs import logger
 from ...store import connections, snapshots
+from ...store.bookmarks import horizon
 from ...store.jobs import gauges
+from ...store.vendors.state import state_of
 from ..meter import BOUNDS
 
 with extras.required("prometheus", "/metrics"):
@@ -61,6 +63,8 @@ class _Reader:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._reading: Future[gauges.Gauges | None] | None = None
+        #: Each scrape has a new connection, so the bookmarks are kept here.
+        self._bookmarks: dict[Any, Any] = {}
 
     def read(self) -> gauges.Gauges | None:
         with self._lock:
@@ -77,6 +81,8 @@ class _Reader:
         connection, found = connections.install("loop", conf.settings().lease), None
         try:
             with connections.guarded(connection):
+                horizon.check()
+                state_of(connection).bookmarks = self._bookmarks
                 found = gauges.read()
         except Error as error:
             logger.debug("The gauges could not be read: %s", type(error).__name__)

@@ -12,6 +12,7 @@ from uuid import UUID
 from ... import clock, conf
 from ...models import Job
 from ...store import batches
+from ...store.bookmarks import horizon
 from ...store.jobs import applying, promotion, results, sweeps
 from ...store.limits import admission, redeploys
 from ...store.workflows import children, deadlocks, inbox
@@ -94,7 +95,7 @@ class Housekeeping:
             self._crowded.clear()
         # Any finished job may complete an open batch, so have each stored result wake us.
         listeners = self._pipeline.writer.listeners
-        if agenda.open_batch:
+        if agenda.open_batch or "closing batches" in self._due:
             listeners.add(self.wake)
         else:
             listeners.discard(self.wake)
@@ -126,22 +127,26 @@ class Housekeeping:
         return agenda.now if clock.elapsed() >= self._next_review else None
 
     def _review_limits(self, now: datetime) -> int:
-        released = redeploys.review(self._limit_of)
-        self._next_review = clock.elapsed() + (0 if released else self._pipeline.lease)
+        began, released = time.monotonic(), redeploys.review(self._limit_of)
+        pause = max(self._pipeline.lease, horizon.rest_after(began))
+        self._next_review = clock.elapsed() + (0 if released else pause)
         # Always report a change, so that another pass follows at once and handles any jobs that the
         # review has unblocked.
         return 1
 
     def _next_page_at(self, agenda: sweeps.Agenda) -> datetime | None:
-        return agenda.now if agenda.open_batch and clock.elapsed() >= self._next_page else None
+        may_be_open = agenda.open_batch or horizon.is_held()
+        return agenda.now if may_be_open and clock.elapsed() >= self._next_page else None
 
     def _notice_batches(self, now: datetime) -> int:
         """Look through the next page of open batches for any that are not watching a member.
 
         If it finds some, the following page is due at once, and otherwise after `poll_interval`.
         """
+        began = time.monotonic()
         found, self._page_below = batches.notice_unlinked(now, self._page_below)
-        self._next_page = clock.elapsed() + (0 if found else conf.settings().poll_interval)
+        pause = max(conf.settings().poll_interval, horizon.rest_after(began))
+        self._next_page = clock.elapsed() + (0 if found else pause)
         return found
 
     def _admit(self, now: datetime) -> int:

@@ -30,6 +30,7 @@ from ...execution.runners.isolated.pool import Pool
 from ...execution.runners.isolated.program import Program
 from ...execution.runners.isolated.runner import IsolatedExecution
 from ...models.jobs import DETAIL
+from ...store.bookmarks import horizon
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
 from ...store.transitions import Dead, Refiled, Transition
@@ -134,7 +135,7 @@ class Pipeline:
                 if crew.slots:
                     crew.backlog.forget_dropped(crew.slots.current(), now)
             claims.return_strays(self.replica, {*elsewhere, *self.held()})
-            self._strays_due = now + self.lease / 3
+            self._strays_due = now + max(self.lease / 3, horizon.rest_after(now))
         return self._strays_due - now
 
     def held(self) -> set[ClaimKey]:
@@ -205,10 +206,11 @@ class PipelineService(Service):
         running = {each.claim.key: each for each in self.running() if not each.signal.aborted}
         if not (doubtful := set(running)):
             return
-        if len(doubtful) > _MOST_LOOKED_UP:
+        if len(doubtful) > _MOST_LOOKED_UP and not horizon.is_held():
             doubtful -= claims.held_by(self.pipeline.replica)
         for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
-            if not running[key].ended:
+            # A job that is marked done may have been pruned already, while its handler goes on.
+            if not (running[key].ended or running[key].committed):
                 abort(running[key].signal, reason)
 
     def problems(self) -> Iterator[Problem]:

@@ -66,7 +66,8 @@ class Publisher:
         # query that failed afterwards would leave claimed jobs unsent.
         self._clock_reading = db.now(), time.monotonic()
         most = 1 if self._failing else _AT_A_TIME
-        return max(0, min(most, MOST_OUTSTANDING - messages.outstanding(self._queue)))
+        outstanding = messages.outstanding(self._queue, self._writer.count_of(_PUBLISHED))
+        return max(0, min(most, MOST_OUTSTANDING - outstanding))
 
     def put(self, jobs: list[JobExecution]) -> None:
         self._active_at = time.monotonic()

@@ -98,6 +98,8 @@ class WorkerService(PipelineService):
             listening = Duty("listening", Listener(self.lease, self._announce).poll)
             alias = listen if isinstance(listen, str) else None
             self._listening = new_loop("listen", [listening], alias=alias)
+        keeps = (spec.keep for spec in self._jobs.values() if spec.keep is not None)
+        self.heartbeat.pruner.shortest_keep = min(keeps, default=math.inf)
         wakeups.local.add(self._announce)
         self.heartbeat.join(self)
         self.heartbeat.start()

@@ -44,8 +44,7 @@ class Writer:
         #: Results to store. Any thread may append to the list, but only `poll` removes from it.
         self._unwritten: list[Transition] = []
         self.wake = threading.Event()
-        #: These events are set after each write. A thread that waits for results to be stored adds
-        #: its own event here.
+        #: Setting this has the results stored at once, without waiting for more.
         self.hurry = threading.Event()
         self._began_at = -math.inf
         #: These events are set after each write. Whoever waits for stored results adds one.
@@ -65,6 +64,10 @@ class Writer:
 
     def unwritten(self) -> set[ClaimKey]:
         return {each.claim.key for each in self._unwritten[:]}
+
+    def count_of(self, fate: to.Fate) -> int:
+        """Count the transitions with this fate that are not yet stored."""
+        return sum(each.fate is fate for each in self._unwritten[:])
 
     @property
     def idle(self) -> bool:

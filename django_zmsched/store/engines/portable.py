@@ -6,7 +6,7 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
@@ -16,15 +16,17 @@ from django.db.models import Case, F, Min, OuterRef, QuerySet, Subquery, Value, 
 from django.db.models.functions import Coalesce, Length
 
 from ...models import InboxItem, Job, PausedQueue, Step
+from ...models.schema import Stamp
 from .. import db, lines, requests
 from ..lines import Line
-from ..records import Checkpoint, Claim, Holder, Row, StepWrite, Wanted
+from ..records import Checkpoint, Claim, Holder, Place, Row, StepWrite, Wanted
 from ..transitions import Transition
 from . import sql
 
 #: The new `key_scope` of a job that is claimed or ended. It is NULL for a job with a coalesce key,
 #: so that the next enqueue with that key makes a new job.
 _SCOPE_UNLESS_COALESCING = Case(When(coalesce_key=None, then="key_scope"))
+_SIZE = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
 #: Maps each `InboxItem` column to the column of a finished child job that is copied into it.
 _DELIVERED = {"value_json": "result_json"} | {
     each: each for each in ("state", "error_type", "error_text")
@@ -110,7 +112,7 @@ class Engine:
         first = db.lock_available(jobs).values_list("pk", "limit_key")[: min(most, db.BATCH)]
         limit_keys = dict(first)
         stage = Case(When(limit_key=None, then=Value("ready")), default=Value("held"))
-        db.rows(Job).filter(pk__in=limit_keys).update(stage=stage)
+        db.rows(Job).filter(pk__in=limit_keys).update(stage=stage, stamp=Stamp())
         requests.admission(limit_keys.values(), now)
         return len(limit_keys)
 
@@ -125,19 +127,54 @@ class Engine:
             self.make_ready(some)
         return {key: [id.hex for id in ids] for key, ids in found.items() if ids}
 
-    def make_ready(self, locked: Sequence[UUID]) -> None:
-        db.rows(Job).filter(pk__in=locked).update(stage="ready")
+    def in_use(self, keys: Collection[str]) -> Iterable[tuple[Any, UUID, str, datetime | None]]:
+        """Return the jobs that count against these limit keys, as seen by one snapshot.
 
-    def ready_names(self) -> dict[str, list[str]]:
-        """Return the names that have ready jobs, by queue, without the queues that are paused."""
-        if not (queues := list(db.distinct(lines.ready(), "queue"))):
+        Each is a (limit key, id, name, started_at) of a job that is ready, running or published.
+        """
+        # A UNION counts once a job that is being claimed. An OR would do that too, but would scan
+        # all the jobs that the limit holds back.
+        columns = ("limit_key", "id", "name", "started_at")
+        own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
+        claimed = [own.filter(state=state) for state in ("running", "published")]
+        return own.filter(state="pending", stage="ready").union(*claimed, all=True)
+
+    def holding(self, keys: Collection[str], *, ordered: bool) -> list[str]:
+        """Return the limit keys whose next job waits only for the limit. Call it after `in_use`."""
+        return lines.holding(keys, ordered)
+
+    def make_ready(self, locked: Sequence[UUID]) -> None:
+        db.rows(Job).filter(pk__in=locked).update(stage="ready", stamp=Stamp())
+
+    def ready_names(self, queue: str | None = None) -> dict[str, list[str]]:
+        """Return the names that have ready jobs, for one queue or all. Paused queues have none."""
+        if not (queues := [queue] if queue else list(db.distinct(lines.ready(), "queue"))):
             return {}
-        paused = set(db.rows(PausedQueue).values_list("name", flat=True))
-        return {
-            queue: list(db.distinct(lines.ready().filter(queue=queue), "name"))
-            for queue in queues
-            if queue not in paused
+        paused = db.rows(PausedQueue).filter(name=queue) if queue else db.rows(PausedQueue)
+        names = {
+            each: list(db.distinct(lines.ready().filter(queue=each), "name"))
+            for each in sorted(set(queues).difference(paused.values_list("name", flat=True)))
         }
+        return {each: found for each, found in names.items() if found}
+
+    def first_ready(self, queue: str, names: Sequence[str], most: int) -> list[Place]:
+        """Return a queue's first `most` ready jobs of these names, in order. It locks none."""
+        line = lines.ready().filter(queue=queue).order_by(*lines.IN_LINE)
+        places = line.values_list(
+            -F("priority"), "next_attempt_at", "id", _SIZE, *Place._fields[4:]
+        )
+        lanes = (places.filter(name=name)[:most] for name in names)
+        first = islice(heapq.merge(*lanes), most)
+        return [Place(rank, at, str(id), *rest) for rank, at, id, *rest in first]
+
+    def count_due(self, queue: str, now: datetime, most: int) -> int:
+        """Count a queue's jobs that are ready or whose time has come, up to `most`."""
+        parts = lines.ready(), lines.come_due(now).order_by()
+        return min(sum(due.filter(queue=queue)[:most].count() for due in parts), most)
+
+    def count_published(self, queue: str | None = None) -> int:
+        published = db.rows(Job).filter(state="published")
+        return (published.filter(queue=queue) if queue else published).count()
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
         """Yield (queue, name, due time) for the oldest ready job of each queue and job name.
@@ -161,9 +198,8 @@ class Engine:
         up to `BATCH_BYTES`.
         """
         most = min(most, db.BATCH)
-        size = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
         line = db.lock_available(lines.ready().filter(queue=queue)).order_by(*lines.IN_LINE)
-        places = line.values_list(-F("priority"), "next_attempt_at", "id", size)
+        places = line.values_list(-F("priority"), "next_attempt_at", "id", _SIZE)
 
         def lane(name: str) -> Iterator[Any]:
             """Yield the ready jobs of one name in order, locking only a few until more are read."""
@@ -172,12 +208,22 @@ class Engine:
             if len(seen := set(first)) == share:
                 yield from (each for each in places.filter(name=name)[:most] if each not in seen)
 
-        ids, room = [], db.BATCH_BYTES
-        for *_, id, taken in islice(heapq.merge(*map(lane, names)), most):
-            ids.append(id)
-            if (room := room - taken) <= 0:
-                break
-        return self.claim_locked(holder, ids)
+        first = islice(heapq.merge(*map(lane, names)), most)
+        return self.claim_locked(holder, db.up_to_bytes(each[2:] for each in first))
+
+    @db.transactional
+    def claim_chosen(self, holder: Holder, ids: Sequence[str]) -> list[Claim]:
+        """Claim those of these jobs that are still ready, and return them in order."""
+        free = [
+            place
+            for some in db.slices(ids)
+            for *place, state, stage in db.lock_available(
+                db.rows(Job).filter(pk__in=some)
+            ).values_list(-F("priority"), "next_attempt_at", "id", "state", "stage")
+            if (state, stage) == ("pending", "ready")
+        ]
+        chosen = db.slices([id for *_, id in sorted(free)])
+        return [claim for some in chosen for claim in self.claim_locked(holder, some)]
 
     def claim_locked(self, holder: Holder, ids: Sequence[UUID]) -> list[Claim]:
         chosen = db.rows(Job).filter(pk__in=ids)
@@ -188,6 +234,7 @@ class Engine:
             replica=holder.replica,
             started_at=db.now() if holder.to_run else None,
             key_scope=_SCOPE_UNLESS_COALESCING,
+            stamp=Stamp(),
         )
         claimed = {id: Claim(str(id), *rest) for id, *rest in chosen.values_list(*Claim._fields)}
         return [claimed[id] for id in ids]
@@ -212,13 +259,20 @@ class Engine:
         alike, left = defaultdict(list), []
         for each in done:
             if (*each.claim.key, each.claim.checkpoints, "running") in held:
-                alike[sql.done_params(each)].append(each.claim.id.replace("-", ""))
+                alike[each.kept_seconds, sql.done_params(each)].append(
+                    each.claim.id.replace("-", "")
+                )
             else:
                 left.append(each)
         update, now = f"UPDATE {sql.JOB} SET {sql.set_done('attempts + 1')}", db.now()
-        for params, ids in alike.items():
-            places = ", ".join(["%s"] * len(ids))
-            db.execute(f"{update} WHERE id IN ({places})", [db.stored_instant(now), *params, *ids])
+        if stamp := db.vendor().stamp:
+            update += f", stamp = {stamp}"
+        for (seconds, params), ids in alike.items():
+            values = [db.stored_instant(now), *params]
+            if has_keep := seconds is not None:
+                values.append(db.stored_instant(now + timedelta(seconds=seconds)))
+            rest = f"{', kept_until = %s' * has_keep} WHERE id IN"
+            db.execute(f"{update}{rest} ({', '.join(['%s'] * len(ids))})", [*values, *ids])
         requests.admission((each.claim.limit_key for each in done), now)
         return left
 
@@ -270,23 +324,26 @@ class Engine:
             error_type=error_type,
             error_text=why,
             error=why,
+            stamp=Stamp(),
         )
 
     def deliver(self, now: datetime) -> int:
         """Copy finished jobs' outcomes to the `InboxItem` rows that wait for them.
 
         For each waiting parent or batch, one of those rows gets a `notice_at`, which tells
-        housekeeping to check that parent or batch. Returns the number of finished jobs handled.
+        housekeeping to check that parent or batch. Returns the number of finished jobs handled. No
+        more are taken once their results add up to `BATCH_BYTES`.
         """
         return self.deliver_among(lines.ended_and_awaited(now), now)
 
     @db.transactional
     def deliver_among(self, ended: QuerySet[Job], now: datetime) -> int:
-        ids = list(db.lock_available(ended).values_list("pk", flat=True)[: db.BATCH])
+        sizes = db.lock_available(ended).values_list("pk", Length("result_json"))[: db.BATCH]
+        ids = db.up_to_bytes(sizes)
         links = db.rows(InboxItem).filter(child_id__in=ids, state="awaited")
         one_of_each = [pk for _, pk in links.values_list("job_id").annotate(Min("pk"))]
         child = db.rows(Job).filter(pk=OuterRef("child_id"))
         links.update(**{to: Subquery(child.values(its)) for to, its in _DELIVERED.items()})
         for some in db.slices(one_of_each):
-            db.rows(InboxItem).filter(pk__in=some).update(notice_at=now)
+            db.rows(InboxItem).filter(pk__in=some).update(notice_at=now, stamp=Stamp())
         return db.rows(Job).filter(pk__in=ids).update(awaited_at=None)

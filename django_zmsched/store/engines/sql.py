@@ -4,6 +4,7 @@ from typing import Any
 
 from ...declare.results import PENDING
 from ...models import Job
+from ...models.schema import TRANSACTION_ID
 from .. import db
 from ..records import Claim
 from ..transitions import Transition
@@ -60,19 +61,36 @@ def done_params(done: Transition) -> tuple[str | None, str | None, str | None, i
     return done.result_json, done.progress_json, done.detail_json, done.dedupe_seconds
 
 
+def tell_bookmarks(now: str) -> str:
+    """Return further assignments for a job that is made done on PostgreSQL.
+
+    If a parent awaits the job, it is stamped, and goes to the end of the index of such jobs.
+    """
+    awaited = "CASE WHEN awaited_at IS NOT NULL THEN"
+    return f"awaited_at = {awaited} {now} END, stamp = {awaited} {TRANSACTION_ID} END"
+
+
 def marker(
     done: Transition, now: datetime | None, lease: float, *, again: bool
 ) -> tuple[str, list[Any]]:
     """Return the UPDATE and parameters that make a job done in its handler's transaction."""
-    # If `now` is None, the statement takes the finish time from the server's clock.
-    claim = done.claim
-    changes = set_done("%s", "%s" if now else db.vendor().now)
-    params = [claim.attempts + 1, *([db.stored_instant(now)] if now else []), *done_params(done)]
+    # If `now` is None, which only PostgreSQL allows, the statement reads the server's clock.
+    claim, stamp, at = done.claim, db.vendor().stamp, "%s" if now else db.vendor().now
+    instant = [db.stored_instant(now)] if now else []
+    changes, params = set_done("%s", at), [claim.attempts + 1, *instant, *done_params(done)]
+
+    def set_later(column: str, seconds: float) -> str:
+        params.append(db.stored_instant(now + timedelta(seconds=seconds)) if now else seconds)
+        return f", {column} = %s" if now else f", {column} = {at} + %s::float8 * interval '1 s'"
+
+    if (seconds := done.kept_seconds) is not None:
+        changes += set_later("kept_until", seconds)
     # The handler called `mark_done()`, and its result is stored only when it returns. It may die
     # first, so have housekeeping look at the job again in `lease` seconds.
     if done.result_json == PENDING:
-        look_at = (now or db.now()) + timedelta(seconds=lease)
-        changes, params = f"{changes}, awaited_at = %s", [*params, db.stored_instant(look_at)]
+        changes += set_later("awaited_at", lease) + f", stamp = {stamp or 'NULL'}"
+    elif stamp:
+        changes, params = f"{changes}, {tell_bookmarks(f'{at}::timestamptz')}", params + instant
     where = FENCE if again else f"{FENCE} AND finished_at IS NULL"
     params += fence_params(claim)
     if claim.checkpoints:

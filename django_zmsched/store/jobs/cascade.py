@@ -11,6 +11,7 @@ from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from ...models import InboxItem, Job, Step
 from ...models.jobs import UNFINISHED
+from ...models.schema import Stamp
 from .. import db, requests
 from . import changes, joins, lifecycle
 
@@ -132,7 +133,7 @@ def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
     links = db.rows(InboxItem).filter(child_id__in=ids).exclude(state="member")
     if not (linked := _ids(links)):
         return []
-    db.rows(Job).filter(pk__in=linked).update(awaited_at=now)
+    db.rows(Job).filter(pk__in=linked).update(awaited_at=now, stamp=Stamp())
     call = db.rows(Step).filter(**{each: OuterRef(each) for each in ("job_id", "name", "use")})
     failed, replayed = links.filter(state__in=_FAILED), []
     # A parent that has already received a child's failure may be about to be marked dead. Lock it,

@@ -39,9 +39,9 @@ def matching(key: ClaimKey) -> QuerySet[Job]:
     return db.rows(Job).filter(pk=key[0], token=key[1], claim_id=key[2], state="running")
 
 
-def ready_names() -> dict[str, list[str]]:
+def ready_names(queue: str | None = None) -> dict[str, list[str]]:
     """Return the names that have ready jobs, by queue. It costs one index lookup for each name."""
-    return engines.current().ready_names()
+    return engines.current().ready_names(queue)
 
 
 def claim(

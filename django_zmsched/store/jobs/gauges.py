@@ -1,5 +1,6 @@
 """Measures the backlog for monitoring. Counts of due jobs are capped, to keep the queries cheap."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -11,8 +12,11 @@ from ... import conf
 from ...declare import registry
 from ...models import Job, PausedQueue, Replica
 from .. import db, engines, lines, snapshots
+from ..bookmarks import horizon, indexes, looks
 
 MOST_COUNTED = 100_000
+#: The replicas that were alive when `_odd_claims` last found none, and until when that is trusted.
+_all_clear: tuple[set[str], float] = set(), 0.0
 
 
 class Gauges(NamedTuple):
@@ -27,7 +31,8 @@ class Gauges(NamedTuple):
 
 
 def read() -> Gauges:
-    now = db.now()
+    now, engine = db.now(), engines.current()
+    looks.look(indexes.FOR_HOUSEKEEPING)
     paused = set(db.rows(PausedQueue).values_list("name", flat=True))
     waits: dict[str, float] = defaultdict(float)
     for (queue, _), at in oldest_due(now).items():
@@ -39,18 +44,31 @@ def read() -> Gauges:
     queues = sorted({"default", *conf.settings().queues, *declared, *paused, *waits})
     return Gauges(
         max(waits.values(), default=0),
-        stale_claims(now),
-        unpublished_claims(),
-        db.rows(Job).filter(state="published").count(),
-        {queue: _count_due(queue, now) if queue in waits else 0 for queue in queues},
+        *_odd_claims(now),
+        engine.count_published(),
+        {q: engine.count_due(q, now, MOST_COUNTED) if q in waits else 0 for q in queues},
         {queue: waits.get(queue, 0) for queue in queues},
         snapshots.oldest(),
     )
 
 
-def _count_due(queue: str, now: datetime) -> int:
-    parts = lines.ready(), lines.come_due(now).order_by()
-    return min(sum(due.filter(queue=queue)[:MOST_COUNTED].count() for due in parts), MOST_COUNTED)
+def _odd_claims(now: datetime) -> tuple[int, int]:
+    """Count the stale claims and the unpublished ones.
+
+    Under an old snapshot, that reads an entry for every job that has run since. So if there were
+    none, they are then counted again only now and then, or when a replica has stopped beating.
+    """
+    global _all_clear
+    if not looks.are_in_use():
+        return stale_claims(now), unpublished_claims()
+    alive = set(db.rows(Replica).filter(expires_at__gt=now).values_list("name", flat=True))
+    (were_alive, until), began = _all_clear, time.monotonic()
+    if were_alive <= alive and began < until:
+        _all_clear = alive, until
+        return 0, 0
+    stale, unpublished = stale_claims(now), unpublished_claims()
+    _all_clear = alive, began + (0 if stale or unpublished else horizon.rest_after(began))
+    return stale, unpublished
 
 
 def stale_claims(now: datetime) -> int:

@@ -7,6 +7,7 @@ from datetime import datetime
 from ... import payloads
 from ...declare.prepared import Prepared
 from ...models import Job
+from ...models.schema import Stamp
 from .. import db, engines, requests
 from ..records import Row
 from . import cascade, changes, joins, keys, lifecycle, new_rows
@@ -109,7 +110,7 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
     # Update the `expires` option too, since moving the job recomputes the expiry from it.
     options = job.options._replace(expires=expires_at - job.due_at if expires_at else None)
     job.expires_at, job.options_json = expires_at, options.encode()
-    own.update(expires_at=job.expires_at, options_json=job.options_json)
+    own.update(expires_at=job.expires_at, options_json=job.options_json, stamp=Stamp())
     return True
 
 

@@ -79,6 +79,7 @@ def _line_up(job: Job, now: datetime, until: datetime) -> None:
 def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
     job.token, job.just_ended = job.token + 1, True
     job.state, job.reason, job.finished_at = state, reason, now
+    job.awaited_at = job.awaited_at and now
     if job.coalesce_key is not None:
         job.key_scope = None
 

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from django.db.models import Q, QuerySet
 
 from ...models import Job
-from .. import db, faults
+from .. import db, engines, faults
+from ..bookmarks import looks
 from ..records import Claim
 from . import changes, damage, lifecycle
 
@@ -14,14 +15,15 @@ class Locked(Exception):
     """The job's row is locked, so it is too early to tell whether its message is stale."""
 
 
-def outstanding(queue: str) -> int:
+def outstanding(queue: str, own_unmarked: int) -> int:
     """Count the queue's broker messages that are being sent, or that no worker has picked up.
 
     Those being sent are counted first, so that one which is published meanwhile is not missed.
+    Under an old snapshot that count would be slow, and the caller's `own_unmarked` stands for it.
     """
-    jobs = db.rows(Job).filter(queue=queue)
-    unmarked = jobs.filter(state="running", started_at=None).count()
-    return unmarked + jobs.filter(state="published").count()
+    sending = db.rows(Job).filter(queue=queue, state="running", started_at=None)
+    unmarked = own_unmarked if looks.are_in_use() else sending.count()
+    return unmarked + engines.current().count_published(queue)
 
 
 def pick_up(id: str, token: int, replica: str, names: Collection[str]) -> Claim | None:

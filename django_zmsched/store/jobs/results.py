@@ -8,6 +8,7 @@ from django.db.models import Q, QuerySet
 from ...declare.results import NEVER_RETURNED, PENDING
 from ...models import Job, Replica
 from .. import db, engines, requests, wakeups
+from ..bookmarks import indexes, looks
 from ..records import ClaimKey
 from ..transitions import Transition
 from . import changes, claims, endings, sweeps
@@ -67,7 +68,7 @@ def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool
 def pending() -> QuerySet[Job]:
     """Return the jobs that are marked done, and whose handlers have yet to return."""
     unreported = changes.jobs().filter(awaited_at__isnull=False, finished_at__isnull=False)
-    return unreported.filter(result_json=PENDING)
+    return unreported.filter(looks.past_the_dead(indexes.AWAITED), result_json=PENDING)
 
 
 def give_up_pending(now: datetime, replica: str, held: Callable[[], Collection[ClaimKey]]) -> int:

@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from ...models import AdmissionRequest, Batch, InboxItem, Job
 from .. import db, faults
+from ..bookmarks import indexes, looks
 from ..engines.sql import JOB
 from . import changes, damage, lifecycle
 
@@ -21,6 +22,7 @@ class Agenda(NamedTuple):
     recall: datetime | None
     admit: datetime | None
     #: The creation time of an arbitrary open batch, or None. It only shows whether any is open.
+    #: Under an old snapshot it is always None, since finding out would be slow.
     open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
@@ -35,6 +37,8 @@ def agenda() -> Agenda:
 
     An idle replica keeps calling this, so it makes only one query.
     """
+    if marks := looks.look(indexes.FOR_HOUSEKEEPING):
+        return _agenda_from(marks)
     instants = (
         _earliest("next_attempt_at", f"{JOB} WHERE state = 'pending' AND stage = 'later'"),
         _earliest("expires_at", f"{JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
@@ -51,6 +55,19 @@ def agenda() -> Agenda:
             raise
         # One of the dates cannot be read, so report every task as due. Each checks for itself.
         return Agenda(*[db.now()] * len(Agenda._fields))
+
+
+def _agenda_from(marks: looks.Bookmarks) -> Agenda:
+    return Agenda(
+        db.now(),
+        promote=marks.earliest(indexes.LATER),
+        expire=marks.earliest(indexes.EXPIRING),
+        recall=marks.earliest(indexes.PUBLISHED),
+        admit=marks.earliest(indexes.REQUESTS),
+        open_batch=None,
+        deliver=marks.earliest(indexes.AWAITED),
+        wake=marks.earliest(indexes.NOTICES),
+    )
 
 
 def sweep(candidates: QuerySet[Job], step: str, change: Callable[[Job, datetime], object]) -> int:
@@ -78,10 +95,11 @@ def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime],
     Other jobs are left alone: this replica lacks their code, so it cannot know their `on_failure`.
     """
     late = changes.jobs().filter(state="pending", expires_at__lte=now, name__in=names)
-    return sweep(late, "marked as expired", end)
+    return sweep(late.filter(looks.past_the_dead(indexes.EXPIRING)), "marked as expired", end)
 
 
 def recall(now: datetime) -> int:
     """Requeue the jobs whose broker message no worker picked up in time."""
     overdue = changes.jobs().filter(state="published", next_attempt_at__lte=now)
+    overdue = overdue.filter(looks.past_the_dead(indexes.PUBLISHED))
     return sweep(overdue, "taken back from the broker", lifecycle.recall)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import datetime
 
 from ...models import InboxItem, Job, Step
+from ...models.schema import Stamp
 from .. import db, wakeups
 from ..records import Awaited
 from . import lifecycle
@@ -48,5 +49,5 @@ def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sle
     names = [name for call, _ in present for name in call.events or [call.name]]
     arrived = db.rows(InboxItem).filter(job_id=job.id, name__in=names).order_by("-id")
     newest = list(arrived.values_list("pk", flat=True)[:1])
-    db.rows(InboxItem).filter(pk__in=newest).update(notice_at=now)
+    db.rows(InboxItem).filter(pk__in=newest).update(notice_at=now, stamp=Stamp())
     wakeups.announce()

@@ -13,11 +13,14 @@ from datetime import datetime, timedelta
 from functools import partial
 from uuid import UUID
 
+from django.db.models import Q, Value
+from django.db.models.functions import Concat
+
 from ...common.logs import logger
-from ...declare import limits
 from ...declare.limits import LimitSpec
 from ...models import AdmissionRequest, Job, LimitKey
 from .. import db, engines, faults, lines, requests, wakeups
+from ..bookmarks import indexes, looks
 from ..jobs import damage
 from . import rates
 
@@ -66,21 +69,27 @@ def admit(
 
 def _requested(now: datetime, names: Collection[str]) -> dict[str, list[str]]:
     due = db.rows(AdmissionRequest).filter(at__lte=now).values_list("limit_name", "limit_key")
-    asked = list(due.order_by("at")[:KEYS])
-    if len(asked) == KEYS:
+    marks = looks.last_look(indexes.FOR_HOUSEKEEPING)
+    asked = [] if marks else list(due.order_by("at")[:KEYS])
+    if marks or len(asked) == KEYS:
         # There may be more requests. Read each limit's requests separately, so that a limit with
         # very many cannot crowd out the others.
+        every = names if marks else db.distinct(db.rows(AdmissionRequest), "limit_name")
         asked = [
             request
-            for name in db.distinct(db.rows(AdmissionRequest), "limit_name")
+            for name in every
             if name in names
-            for request in due.filter(limit_name=name).order_by("at", "pk")[: 4 * KEYS]
+            for request in due.filter(_requests_of(name)).order_by("at", "pk")[: 4 * KEYS]
         ]
     keys: dict[str, list[str]] = defaultdict(list)
     for name, key in dict.fromkeys(asked):
         if name in names and len(keys[name]) < KEYS:
             keys[name].append(key)
     return keys
+
+
+def _requests_of(name: str) -> Q:
+    return Q(looks.past_the_dead(indexes.REQUESTS, [name]), limit_name=name)
 
 
 def _admit_or_repair(
@@ -94,12 +103,15 @@ def _admit_or_repair(
 
     def check(some: Sequence[str]) -> None:
         nonlocal checked
-        checked += _admit(some, limit, atomic)
+        checked += _admit(some, limit, atomic, now)
 
     for key, error in faults.isolate(keys, check):
         if not faults.is_bad_row(error):
             raise error
-        _repair(key, limit, atomic, error, now)
+        try:
+            _repair(key, limit, atomic, error, now)
+        finally:
+            looks.forget()  # A repair may look at changes of its own that are then rolled back.
         checked += 1
     return checked
 
@@ -126,7 +138,7 @@ def _repair(
         for id, why in damaged
     ]
     if not damaged:
-        if not faults.isolate([key], partial(_admit, limit=limit, atomic=atomic)):
+        if not faults.isolate([key], partial(_admit, limit=limit, atomic=atomic, asked_by=now)):
             return  # Nothing is damaged: a second try has worked.
         logger.error("A key of limit %s is reset: %s", limit.name, faults.summary(error))
         # The lost start times may have used up the rate, so assume that they did.
@@ -135,19 +147,21 @@ def _repair(
     if "dead" not in ends:
         # No damaged job was marked dead, so the error may recur. Wait a second before checking this
         # key again.
-        _consume_requests([key])
+        _consume_requests([key], limit, now)
         _look_again({key: 1}, now)
 
 
 @db.transactional
-def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> int:
+def _admit(
+    keys: Sequence[str], limit: LimitSpec, atomic: Collection[str], asked_by: datetime
+) -> int:
     """Let waiting jobs through under these limit keys. Returns how many keys it could lock."""
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
         return 0
     # Delete the requests before reading the jobs. If a job changes too late for us to see it, the
     # request made with that change then survives, and the key is checked again.
-    _consume_requests(rows)
+    _consume_requests(rows, limit, asked_by)
     active, now = _active(rows, atomic), db.now()
     most, running = min(db.BATCH, _JOBS // len(rows)), 1 if limit.ordered else limit.running
     wanted = {key: min(most, running - len(active[key])) if running else most for key in rows}
@@ -171,15 +185,21 @@ def _admit(keys: Sequence[str], limit: LimitSpec, atomic: Collection[str]) -> in
             again[key] = 0.1
         elif window and count >= window.room:
             again[key] = window.seconds_until_room()
-    _look_again({key: again[key] for key in lines.holding(again, limit.ordered)}, now)
+    holding = engines.current().holding(again, ordered=limit.ordered)
+    _look_again({key: again[key] for key in holding}, now)
     _remember(rows, limit, windows, admitted, now)
     return len(rows)
 
 
-def _consume_requests(keys: Collection[str]) -> None:
+def _consume_requests(keys: Collection[str], limit: LimitSpec, asked_by: datetime) -> None:
+    own = db.rows(AdmissionRequest).filter(limit_key__in=keys)
+    if looks.are_in_use():
+        # The index by key has no bookmarks. So go by time, and hide the key from the planner.
+        due = db.rows(AdmissionRequest).filter(_requests_of(limit.name), at__lte=asked_by)
+        own = due.alias(key=Concat("limit_key", Value(""))).filter(key__in=keys)
     # Delete by id. On MySQL, a DELETE by `limit_key` would wait for any transaction that has
     # inserted a request for that key and not yet committed.
-    ids = list(db.rows(AdmissionRequest).filter(limit_key__in=keys).values_list("pk", flat=True))
+    ids = list(own.values_list("pk", flat=True))
     for some in db.slices(ids):
         db.rows(AdmissionRequest).filter(pk__in=some).delete()
 
@@ -189,14 +209,8 @@ def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rate
     # job that has been claimed is treated as not yet started.
     unstarted = atomic if db.vendor().has_one_writer else ()
     active: dict[str, dict[str, datetime | None]] = defaultdict(dict)
-    # One UNION reads one snapshot, so a job that is being claimed is counted once. An OR would do
-    # that too, but would scan all the jobs that the limit holds back.
-    columns = ("limit_key", "id", "name", "started_at")
-    own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
-    claimed = [own.filter(state=state) for state in ("running", "published")]
-    ready = own.filter(state="pending", stage="ready")
-    for key, id, name, started_at in ready.union(*claimed, all=True):
-        active[key or ""][id.hex] = None if name in unstarted else started_at
+    for key, id, name, started_at in engines.current().in_use(keys):
+        active[key][id.hex] = None if name in unstarted else started_at
     return active
 
 
@@ -228,7 +242,4 @@ def _remember(
 
 
 def _look_again(seconds: Mapping[str, float], now: datetime) -> None:
-    db.rows(AdmissionRequest).bulk_create(
-        AdmissionRequest(limit_key=key, limit_name=limits.name_of(key), at=now + timedelta(0, wait))
-        for key, wait in seconds.items()
-    )
+    requests.admission_at({key: now + timedelta(seconds=wait) for key, wait in seconds.items()})

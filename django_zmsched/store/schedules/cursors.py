@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...models import Job, Replica, Run, Schedule
 from ...triggers.timing import Busy, Plan, Timing
 from .. import db
+from ..bookmarks import indexes, looks
 from . import runs
 
 STATE = [
@@ -28,17 +29,22 @@ def next_look(ignored: Collection[str], after: datetime | None) -> tuple[datetim
     It leaves out schedules whose fingerprint is in `ignored`, and times up to `after`, if given.
     """
     where, params = "fire_at IS NOT NULL", []
+    if marks := looks.look(indexes.FOR_SCHEDULES):
+        if (first := marks.earliest(indexes.FIRING)) is None:
+            return db.now(), None
+        where, params = "fire_at >= %s", [first]
     if after:
         where, params = "fire_at > %s", [db.stored_instant(after)]
     if ignored:
         where += f" AND fingerprint NOT IN ({', '.join(['%s'] * len(ignored))})"
-    first = f"SELECT fire_at FROM {Schedule._meta.db_table} WHERE {where} ORDER BY fire_at LIMIT 1"
-    now, fire_at = db.now_and(f"({first})", params=[*params, *ignored])
+    query = f"SELECT fire_at FROM {Schedule._meta.db_table} WHERE {where} ORDER BY fire_at LIMIT 1"
+    now, fire_at = db.now_and(f"({query})", params=[*params, *ignored])
     return now, fire_at
 
 
 def due(now: datetime, ignored: Collection[str]) -> list[Due]:
     rows = db.rows(Schedule).filter(fire_at__lte=now).exclude(fingerprint__in=ignored)
+    rows = rows.filter(looks.past_the_dead(indexes.FIRING, shelf=indexes.FOR_SCHEDULES))
     # Read twice what one replica takes at a time, so that a second replica has work too.
     return list(map(Due._make, rows.order_by("fire_at").values_list(*Due._fields)[: 2 * db.BATCH]))
 

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from django.db import Error
 
+from ...models.schema import STAMPED
+
 #: What an error means to us:
 #: - `contention`: another transaction was in the way, and trying again at once may work;
 #: - `outage`: the database cannot be used for now, whatever the statement;
@@ -48,6 +50,8 @@ class Vendor(ABC):
     now: str
     #: The size of a text in bytes, as a template for Django's `Func`.
     bytes_of = "OCTET_LENGTH(%(expressions)s)"
+    #: The SQL that stamps a row with its transaction, or "" if this database needs no bookmarks.
+    stamp = ""
     has_notifications = False
     #: Whether the database stores absolute times, and not local times in the connection's zone.
     stores_instants = False
@@ -106,6 +110,10 @@ class Vendor(ABC):
         """Begin a write transaction by taking the lock, on a database that has one writer."""
         return
 
+    def prefer_indexes(self, connection: Any) -> None:
+        """Have the rest of this transaction find rows by index, whatever the statistics say."""
+        return
+
     def limit_idling(self, connection: Any, seconds: float) -> None:
         """Have the server end this transaction, and free its locks, if the process freezes."""
         return
@@ -140,6 +148,7 @@ class Vendor(ABC):
         quote, meta = connection.ops.quote_name, instances[0]._meta
         fields = [*fields, meta.pk]
         *changes, where = (f"{quote(field.column)} = %s" for field in fields)
+        changes += self._stamping(meta)
         update = f"UPDATE {quote(meta.db_table)} SET {', '.join(changes)} WHERE {where}"
         values = [
             [field.get_db_prep_save(getattr(each, field.attname), connection) for field in fields]
@@ -147,6 +156,9 @@ class Vendor(ABC):
         ]
         with connection.cursor() as cursor:
             cursor.executemany(update, values)
+
+    def _stamping(self, meta: Any) -> list[str]:
+        return [f"stamp = {self.stamp}"] if self.stamp and meta.db_table in STAMPED else []
 
 
 def row(connection: Any, sql: str, params: Sequence[Any]) -> Sequence[Any]:

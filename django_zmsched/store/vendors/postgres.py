@@ -8,6 +8,7 @@ from typing import Any
 from django.db import DataError, Error, InterfaceError, OperationalError
 
 from ... import compat
+from ...models.schema import TRANSACTION_ID
 from . import postgres_prepared, postgres_snapshots
 from .base import ErrorKind, Hold, Landmark, Vendor, execute
 from .postgres_calls import fetch, idle_limit, sqlstate
@@ -27,7 +28,7 @@ _KINDS: dict[ErrorKind, tuple[str, ...]] = {
 
 
 class PostgreSQL(Vendor):
-    now = "clock_timestamp()"
+    now, stamp = "clock_timestamp()", TRANSACTION_ID
     stores_instants = has_notifications = needs_watchdog = lists_snapshots = True
 
     def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:
@@ -89,6 +90,9 @@ class PostgreSQL(Vendor):
     def landmarks(self, connection: Any, now: datetime) -> list[Landmark]:
         return postgres_snapshots.landmarks(connection, now)
 
+    def prefer_indexes(self, connection: Any) -> None:
+        execute(connection, "SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+
     def limit_idling(self, connection: Any, seconds: float) -> None:
         execute(connection, f"SELECT {idle_limit(seconds)}")
 
@@ -112,7 +116,8 @@ class PostgreSQL(Vendor):
             for each in instances
         ]
         table, key = meta.db_table, meta.pk.column
-        changes = ", ".join(f"{field.column} = given.{field.column}" for field in fields)
+        copied = (f"{field.column} = given.{field.column}" for field in fields)
+        changes = ", ".join([*copied, *self._stamping(meta)])
         fetch(
             connection,
             f"UPDATE {table} SET {changes} FROM json_populate_recordset(NULL::{table}, %(rows)s) "

@@ -1,7 +1,7 @@
 """Sends our own statements to PostgreSQL, each in one round trip."""
 
 import selectors
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from django.db import Error
@@ -115,3 +115,9 @@ def notifications(connection: Any, seconds: float) -> list[str]:
 def array(values: Sequence[object]) -> str:
     """Format values that need no quoting as an array literal, which is quicker than the driver."""
     return f"{{{','.join(map(str, values))}}}"
+
+
+def texts(values: Collection[str]) -> str:
+    """Format the values as a PostgreSQL array literal. The driver is slower at adapting a list."""
+    quoted = (each.replace("\\", "\\\\").replace('"', '\\"') for each in values)
+    return "{" + ",".join(f'"{each}"' for each in quoted) + "}"

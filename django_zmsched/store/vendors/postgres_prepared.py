@@ -30,6 +30,7 @@ def _connect(connection: Any, connect: Callable[[], None]) -> None:
         pooled = cursor.fetchone()[0] != connection.connection.info.backend_pid
     state = state_of(connection)
     state.behind_pooler, state.prepared = pooled, None if pooled else set()
+    state.bookmarks = {}
 
 
 def is_allowed(connection: Any) -> bool:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["loop", "job", "schedule"]
@@ -13,6 +13,8 @@ class State:
     behind_pooler: bool = False
     #: PostgreSQL: the names of the statements that it has prepared. None if it must prepare none.
     prepared: set[str] | None = None
+    #: PostgreSQL: its thread's bookmarks. They are dropped when it connects again.
+    bookmarks: dict[Any, Any] = field(default_factory=dict)
     #: MySQL: the id by which another connection can end its query.
     thread_id: int | None = None
     #: MySQL: whether its session has an idle timeout of ours, which has to be lifted again.

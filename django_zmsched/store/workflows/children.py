@@ -16,6 +16,7 @@ from django.db.models import Max, QuerySet
 from ...declare.prepared import Prepared
 from ...exceptions import GiveUp
 from ...models import InboxItem, Job
+from ...models.schema import Stamp
 from .. import db, engines, faults, lines, wakeups
 from ..jobs import damage, inserts
 from ..records import Call, Claim
@@ -71,7 +72,7 @@ def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
     for some in db.slices(ids):
         children = db.rows(Job).filter(pk__in=some)
         list(children.select_for_update().order_by("pk").values_list("pk"))
-        children.filter(awaited_at=None).update(awaited_at=now)
+        children.filter(awaited_at=None).update(awaited_at=now, stamp=Stamp())
         wakeups.announce()
 
 

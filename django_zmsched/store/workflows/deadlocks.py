@@ -14,6 +14,7 @@ from django.db.models import Q, QuerySet
 
 from ...declare import limits
 from ...models import InboxItem, Job
+from ...models.schema import Stamp
 from .. import db, lines
 from ..jobs import changes, lifecycle, sweeps
 from ..limits.admission import Limits
@@ -120,7 +121,7 @@ def resolve(now: datetime, limit_of: Limits, end: End) -> int:
 
     Returns the number of checks that it read, including any that it put off.
     """
-    due = db.rows(InboxItem).filter(notice_at__lte=now, state="check").order_by("notice_at")
+    due = lines.noticed(now).filter(state="check").order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
     ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}
     postponed: set[UUID] = set()
@@ -130,7 +131,7 @@ def resolve(now: datetime, limit_of: Limits, end: End) -> int:
     if job_of:
         checks = db.rows(InboxItem).filter(pk__in=job_of)
         db.retried(checks.exclude(job_id__in=postponed).delete)()
-        db.retried(checks.update)(notice_at=now + _POSTPONED)
+        db.retried(checks.update)(notice_at=now + _POSTPONED, stamp=Stamp())
     return len(job_of)
 
 

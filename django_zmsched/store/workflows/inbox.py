@@ -10,7 +10,8 @@ from ... import payloads
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
 from ...models.jobs import UNFINISHED
-from .. import db, requests, vendors, wakeups
+from ...models.schema import Stamp
+from .. import db, lines, requests, vendors, wakeups
 from ..jobs import changes, damage, keys, lifecycle
 from ..records import Awaited, Wait
 
@@ -106,7 +107,9 @@ def is_over(job_id: UUID, calls: Sequence[Awaited]) -> bool:
     events = sorted({name for call in calls for name in call.events})
     if any(_heads(job_id, events)):
         return True
-    return any(not links_of(job_id, call).exists() for call in calls if call.is_for_children)
+    # Children tend to finish in order, so a search from the last passes no dead index entries.
+    waits = (links_of(job_id, call).order_by("-id") for call in calls if call.is_for_children)
+    return any(not links.values_list("pk")[:1] for links in waits)
 
 
 def begin_wait(job: Job, now: datetime, wait: Wait) -> None:
@@ -124,7 +127,7 @@ def wake(now: datetime) -> int:
 
     Returns the number of inbox rows that it read.
     """
-    noticed = db.rows(InboxItem).filter(notice_at__lte=now).order_by("notice_at")
+    noticed = lines.noticed(now).order_by("notice_at")
     noticed = noticed.exclude(name="")  # Deadlock checks and batches' rows have no name.
     job_of = dict(noticed.values_list("pk", "job_id")[: db.BATCH])
     seen: set[UUID] = set()
@@ -164,4 +167,4 @@ def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
 @db.transactional
 def _renew(ids: list[int], notice_at: datetime | None) -> None:
     free = db.lock_available(db.rows(InboxItem).filter(pk__in=ids)).values_list("pk", flat=True)
-    db.rows(InboxItem).filter(pk__in=list(free)).update(notice_at=notice_at)
+    db.rows(InboxItem).filter(pk__in=list(free)).update(notice_at=notice_at, stamp=Stamp())

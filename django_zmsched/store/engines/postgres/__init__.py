@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -13,11 +13,12 @@ from .... import compat
 from ....declare.results import PENDING
 from ....models import Job
 from ... import db, faults, wakeups
+from ...bookmarks import indexes, looks
 from ...lines import Line
-from ...records import Checkpoint, Claim, Holder, Row, StepWrite, Wanted
+from ...records import Checkpoint, Claim, Holder, Place, Row, StepWrite, Wanted
 from ...transitions import Transition
 from ...vendors import postgres_calls
-from ...vendors.postgres_calls import array, fetch
+from ...vendors.postgres_calls import array, fetch, texts
 from .. import sql
 from ..portable import Engine
 from . import claims, inserts, results, stages, workflows
@@ -56,40 +57,67 @@ class PostgresEngine(Engine):
         return int(count)
 
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
-        params = {"wanted": json.dumps(wanted, ensure_ascii=False)}
+        spans = self._spans_of_limits(wanted, ordered=ordered)
+        statement = stages.admit(ordered=ordered, by_spans=bool(spans))
+        params = {**spans, "wanted": json.dumps(wanted, ensure_ascii=False)}
         admitted = defaultdict(list)
-        for key, id in fetch(db.connection(), stages.admit(ordered=ordered), params):
+        for key, id in fetch(db.connection(), statement, params):
             admitted[key].append(id)
         return admitted
 
-    def ready_names(self) -> dict[str, list[str]]:
+    def _spans_of_limits(
+        self, keys: Collection[str], *, ordered: bool, passes_on: bool = False
+    ) -> Mapping[str, str]:
+        """Return the parameters that narrow a statement on these limit keys to its bookmarks."""
+        return {}
+
+    def ready_names(self, queue: str | None = None) -> dict[str, list[str]]:
+        statement = claims.READY_NAMES_IN_QUEUE if queue else claims.READY_NAMES
         found = defaultdict(list)
-        for queue, name in fetch(db.connection(), claims.READY_NAMES, {}, often=True):
-            found[queue].append(name)
+        for its_queue, name in fetch(db.connection(), statement, {"queue": queue}, often=True):
+            found[its_queue].append(name)
         return found
+
+    def first_ready(self, queue: str, names: Sequence[str], most: int) -> list[Place]:
+        params = {"queue": queue, "names": texts(names), "most": most}
+        rows = fetch(db.connection(), claims.FIRST_READY, params, often=True)
+        return [*map(Place._make, sorted(rows)[:most])]
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
         return iter(fetch(db.connection(), claims.OLDEST_READY, {}))
 
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
-        return _claim(holder, *claims.from_queue(db.connection(), queue, names, most))
+        return self._claim(holder, *claims.from_queue(db.connection(), queue, names, most))
+
+    def claim_chosen(self, holder: Holder, ids: Sequence[str]) -> list[Claim]:
+        return self._claim(holder, claims.CHOSEN, {"ids": array(ids), "most": len(ids)})
 
     def claim_arrivals(self, holder: Holder, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
         most = min(most, claims.FEW)
-        claimed = _claim(holder, *claims.from_any_queue(wanted, most))
-        # Claiming fewer than `most` jobs means that none is left, unless the claim stopped at its
-        # limit in bytes. We know only the characters, so assume the worst: 4 bytes for each.
-        size = 4 * sum(len(each.payload_json) + len(each.metadata_json or "") for each in claimed)
-        return claimed, len(claimed) < most and size < db.BATCH_BYTES
+        claimed = self._claim(holder, *claims.from_any_queue(wanted, most))
+        return claimed, len(claimed) < most and not claims.may_be_cut_short(claimed)
+
+    def _claim(self, holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Claim]:
+        params = {**lanes, **holder._asdict(), "now": db.injected_now()}
+        params["most_bytes"] = db.BATCH_BYTES
+        with db.savepoint_if_needed():
+            rows = fetch(db.connection(), statement, params, often=True)
+        # This is `Claim._make` without its check in Python, which would run for every job.
+        return list(map(partial(tuple.__new__, Claim), rows))
 
     def complete(self, done: Sequence[Transition]) -> list[Transition]:
         if not any(each.claim.limit_key for each in done):
-            return _complete(done, ordered=False)
+            return _complete(done, {}, ordered=False)
         by_order = defaultdict(list)
         for each in done:
             limit = results.limit_to_pass_on(each)
             by_order[bool(limit and limit.ordered)].append(each)
-        return [left for ordered, some in by_order.items() for left in _complete(some, ordered)]
+        left = []
+        for ordered, some in by_order.items():
+            keys = {each.claim.limit_key for each in some if each.claim.limit_key}
+            spans = self._spans_of_limits(keys, ordered=ordered, passes_on=True)
+            left += _complete(some, spans, ordered=ordered)
+        return left
 
     def mark_done(self, done: Transition, lease: float, *, again: bool, last: bool) -> bool:
         update, params = sql.marker(done, db.injected_now(), lease, again=again)
@@ -112,27 +140,25 @@ class PostgresEngine(Engine):
 
     def deliver(self, now: datetime) -> int:
         params = {"now": now, "most": _MOST_DELIVERED, "pending": PENDING}
+        marks = looks.last_look(indexes.FOR_HOUSEKEEPING)
+        params["since"] = (marks.earliest(indexes.AWAITED) or now) if marks else "-infinity"
         # Lock the jobs in a separate statement first. DELIVER then gets a new snapshot, which
         # includes any `InboxItem` rows added by a transaction that had one of these jobs locked.
         with db.write():
-            if ids := [id for (id,) in fetch(db.connection(), workflows.LOCK_ENDED, params)]:
+            if ids := db.up_to_bytes(fetch(db.connection(), workflows.LOCK_ENDED, params)):
                 fetch(db.connection(), workflows.DELIVER, {"now": now, "ids": array(ids)})
         return len(ids)
 
 
-def _claim(holder: Holder, statement: str, lanes: Mapping[str, Any]) -> list[Claim]:
-    params = {**lanes, **holder._asdict(), "now": db.injected_now(), "most_bytes": db.BATCH_BYTES}
-    with db.savepoint_if_needed():
-        rows = fetch(db.connection(), statement, params, often=True)
-    # This is `Claim._make` without its check in Python, which would run for every job.
-    return list(map(partial(tuple.__new__, Claim), rows))
-
-
 @db.retried
-def _complete(done: Sequence[Transition], ordered: bool) -> list[Transition]:
+def _complete(
+    done: Sequence[Transition], spans: Mapping[str, str], *, ordered: bool
+) -> list[Transition]:
     def send(*, passes_on: bool) -> tuple[list[Transition], bool]:
         with db.savepoint_if_needed():
-            return results.complete(done, ordered=ordered and passes_on, passes_on=passes_on)
+            if passes_on:
+                return results.complete(done, spans, ordered=ordered, passes_on=True)
+            return results.complete(done, {}, ordered=False, passes_on=False)
 
     is_limited = any(each.claim.limit_key for each in done)
     try:

@@ -1,7 +1,9 @@
 from ....models import AdmissionRequest
+from ....models.schema import TRANSACTION_ID
 from ..sql import JOB
 
 NOW = "coalesce(%(now)s::timestamptz, statement_timestamp())"
+STAMP = f"stamp = {TRANSACTION_ID}"
 IN_LINE = "priority DESC, next_attempt_at, id"
 REQUEST_ADMISSION = f"""
 INSERT INTO {AdmissionRequest._meta.db_table} (limit_key, limit_name, at)

@@ -1,12 +1,14 @@
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from operator import attrgetter
 
 from ....declare.limits import LimitSpec, name_of
 from ... import db
+from ...bookmarks import indexes, statements
 from ...transitions import Transition
 from ...vendors.postgres_calls import array, fetch
-from ..sql import JOB, set_done
+from ..sql import JOB, set_done, tell_bookmarks
 from .fragments import NOW, REQUEST_ADMISSION
 from .stages import let_through
 
@@ -19,14 +21,15 @@ _SET_DONE = set_done(
     dedupe_seconds="coalesce(success.seconds, 0)",
 )
 # The LATERAL subquery below filters by id alone, or the planner might use an index on `state`.
-_DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}
+_DONE = f"""done AS (UPDATE {JOB} job SET {_SET_DONE}, {tell_bookmarks(NOW)},
+    kept_until = {NOW} + success.kept * interval '1 second'
 FROM ROWS FROM (
     unnest(%(ids)s::uuid[]), unnest(%(tokens)s::int[]), unnest(%(claim_ids)s::bigint[]),
     json_array_elements_text(%(results)s::json), json_array_elements_text(%(progresses)s::json),
     json_array_elements_text(%(details)s::json), unnest(%(seconds)s::bigint[]),
-    unnest(%(checkpoints)s::int[]), unnest(%(running)s::int[])
+    unnest(%(checkpoints)s::int[]), unnest(%(running)s::int[]), unnest(%(kept)s::float8[])
 ) WITH ORDINALITY AS success (
-    id, token, claim_id, result, progress, detail, seconds, checkpoints, running, place
+    id, token, claim_id, result, progress, detail, seconds, checkpoints, running, kept, place
 ), LATERAL (
     SELECT ctid, token, claim_id, state, checkpoints FROM {JOB} WHERE id = success.id
     LIMIT 1 FOR UPDATE SKIP LOCKED
@@ -41,7 +44,8 @@ SELECT place FROM generate_series(1, %(count)s) place WHERE place NOT IN (SELECT
 COMPLETE = f"WITH {_DONE} {_MISSED}"
 
 
-def _complete_and_pass_on(*, ordered: bool) -> str:
+@cache
+def _complete_and_pass_on(*, ordered: bool, by_spans: bool) -> str:
     """Return SQL that makes jobs done, and makes as many jobs ready under the same limit keys.
 
     That needs no lock on the `LimitKey` row, since the number of jobs that count against the limit
@@ -57,6 +61,9 @@ def _complete_and_pass_on(*, ordered: bool) -> str:
             "state = 'published'",
         )
     )
+    if by_spans:
+        jobs = statements.within(indexes.LIMITED, "%(in_use)s::jsonb -> freed.limit_key", "id")
+        in_use = f"SELECT count(*) FROM ({jobs}) in_use"
     rooms = f"""
         SELECT limit_key, greatest(0, jobs + least(0, running - ({in_use}))) AS wanted
         FROM freed WHERE running > 0"""
@@ -64,7 +71,7 @@ def _complete_and_pass_on(*, ordered: bool) -> str:
 WITH {_DONE}, freed AS (
     SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done
     WHERE limit_key IS NOT NULL GROUP BY limit_key
-), admitted AS ({let_through(rooms, ordered=ordered)}
+), admitted AS ({let_through(rooms, ordered=ordered, by_spans=by_spans)}
 ), requested AS ({REQUEST_ADMISSION} FROM (
     SELECT limit_key FROM done WHERE limit_key IS NOT NULL
     EXCEPT ALL SELECT limit_key FROM admitted
@@ -72,9 +79,9 @@ WITH {_DONE}, freed AS (
 (SELECT place FROM requested LIMIT 1) UNION ALL {_MISSED}"""
 
 
-COMPLETE_LIMITED = {ordered: _complete_and_pass_on(ordered=ordered) for ordered in (False, True)}
 _CLAIMED = ("id", "token", "claim_id", "dedupe_key", "checkpoints", "limit_key")
 _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
+_KEEP = attrgetter("spec.keep")
 
 
 def limit_to_pass_on(done: Transition) -> LimitSpec | None:
@@ -85,17 +92,20 @@ def limit_to_pass_on(done: Transition) -> LimitSpec | None:
 
 
 def complete(
-    done: Sequence[Transition], *, ordered: bool, passes_on: bool
+    done: Sequence[Transition], spans: Mapping[str, str], *, ordered: bool, passes_on: bool
 ) -> tuple[list[Transition], bool]:
     """Make jobs done in one statement.
 
     Returns the items of `done` that it skipped, and whether it added an `AdmissionRequest`, which
-    asks housekeeping to check a limit.
+    asks housekeeping to check a limit. `spans` has the parameters for bookmarks, if any are used.
     """
     claims, results, progresses, details = zip(*map(_WRITTEN, done), strict=True)
     columns = {name: [*map(attrgetter(name), claims)] for name in _CLAIMED}
     has_keys, limits = any(columns["dedupe_key"]), map(limit_to_pass_on, done if passes_on else ())
+    kept = [] if {*map(_KEEP, done)} == {None} else [each.kept_seconds for each in done]
     params = {
+        **spans,
+        "kept": array(["NULL" if each is None else each for each in kept]),
         "now": db.injected_now(),
         "count": len(done),
         "ids": array(columns["id"]),
@@ -111,6 +121,8 @@ def complete(
         "details": json.dumps(details if any(details) else []),
         "running": array([1 if ordered else each.running if each else 0 for each in limits]),
     }
-    sql = COMPLETE_LIMITED[ordered] if any(columns["limit_key"]) else COMPLETE
+    sql = COMPLETE
+    if any(columns["limit_key"]):
+        sql = _complete_and_pass_on(ordered=ordered, by_spans=bool(spans))
     places = [place for (place,) in fetch(db.connection(), sql, params, often=True)]
     return [done[place - 1] for place in places if place], 0 in places

@@ -1,8 +1,9 @@
 """PostgreSQL's statements that make jobs ready when their time comes or their limit allows."""
 
 from ....models import LimitKey
+from ...bookmarks import indexes, statements
 from ..sql import JOB
-from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, first_of_each, pending, still
+from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, STAMP, first_of_each, pending, still
 
 _LATER = pending("later")
 
@@ -14,18 +15,21 @@ SELECT queue, priority FROM (SELECT * FROM line LIMIT %(most)s) line WHERE next_
 """
 
 
-def _promote(which: str) -> str:
+def promoting(locked: str) -> str:
+    """Return SQL that promotes jobs. `locked` is a query that must lock them and select `ctid`."""
     return f"""
 WITH promoted AS (
-    UPDATE {JOB} SET stage = CASE WHEN limit_key IS NULL THEN 'ready' ELSE 'held' END
-    WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM {_LATER} AND next_attempt_at <= {NOW} {which}
-        LIMIT %(most)s FOR UPDATE SKIP LOCKED
-    ))
+    UPDATE {JOB} SET stage = CASE WHEN limit_key IS NULL THEN 'ready' ELSE 'held' END, {STAMP}
+    WHERE ctid = ANY(ARRAY({locked}))
     RETURNING limit_key
 ), requested AS ({REQUEST_ADMISSION} FROM promoted WHERE limit_key IS NOT NULL)
 SELECT count(*) FROM promoted
 """
+
+
+def _promote(which: str) -> str:
+    due = f"SELECT ctid FROM {_LATER} AND next_attempt_at <= {NOW} {which}"
+    return promoting(f"{due} LIMIT %(most)s FOR UPDATE SKIP LOCKED")
 
 
 PROMOTE_BY_TIME = _promote("ORDER BY next_attempt_at")
@@ -36,34 +40,45 @@ PROMOTE_IN_LINE = _promote(
 )
 
 
-def let_through(rooms: str, *, ordered: bool) -> str:
-    """Return an UPDATE that makes jobs ready which a limit has held back.
+_OWN = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
+_TAKE = "LIMIT room.wanted FOR UPDATE SKIP LOCKED"
+#: With bookmarks, the parameter `line` maps each limit key to the spans of its waiting jobs.
+LINE_SPANS = "%(line)s::jsonb -> room.limit_key"
 
-    `rooms` is a query with the columns `limit_key` and `wanted`, the most jobs to make ready.
-    """
-    own = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
+
+def next_in_order(*, by_spans: bool) -> str:
+    """Return a query for the id of the next job under the ordered limit key `room.limit_key`."""
     # `state` and `limit_key` are compared as one concatenated string. No index matches that, so the
     # planner has to find the job by its primary key.
     begun = f"""SELECT id FROM {JOB}
         WHERE id = (SELECT holder_id FROM {LimitKey._meta.db_table} WHERE key = room.limit_key)
         AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""
-    first = f"SELECT coalesce(({begun}), (SELECT id FROM {own} ORDER BY due_at, id LIMIT 1))"
-    line = (
-        f"{JOB} WHERE id = ({first}) AND {still('held')}"
-        if ordered
-        else f"{own} AND stage = 'held' ORDER BY {IN_LINE}"
-    )
+    line = f"SELECT id FROM {_OWN} ORDER BY due_at, id"
+    if by_spans:
+        line = statements.within(indexes.ORDERED, LINE_SPANS, "id", "LIMIT 1")
+    return f"SELECT coalesce(({begun}), ({line} LIMIT 1))"
+
+
+def let_through(rooms: str, *, ordered: bool, by_spans: bool) -> str:
+    """Return an UPDATE that makes jobs ready which a limit has held back.
+
+    `rooms` is a query with the columns `limit_key` and `wanted`, the most jobs to make ready.
+    """
+    if ordered:
+        first = next_in_order(by_spans=by_spans)
+        line = f"SELECT ctid FROM {JOB} WHERE id = ({first}) AND {still('held')} {_TAKE}"
+    elif by_spans:
+        line = f"{statements.within(indexes.LIMITED, LINE_SPANS, 'ctid', _TAKE)} LIMIT room.wanted"
+    else:
+        line = f"SELECT ctid FROM {_OWN} AND stage = 'held' ORDER BY {IN_LINE} {_TAKE}"
     return f"""
-    UPDATE {JOB} SET stage = 'ready' WHERE ctid = ANY(ARRAY(
-        SELECT head.ctid FROM ({rooms}) room, LATERAL (
-            SELECT ctid FROM {line} LIMIT room.wanted FOR UPDATE SKIP LOCKED
-        ) head
-    ))
+    UPDATE {JOB} SET stage = 'ready', {STAMP}
+    WHERE ctid = ANY(ARRAY(SELECT head.ctid FROM ({rooms}) room, LATERAL ({line}) head))
     RETURNING limit_key, id"""
 
 
-def admit(*, ordered: bool) -> str:
+def admit(*, ordered: bool, by_spans: bool) -> str:
     """Return SQL that lets jobs through a limit. `wanted` maps limit keys to counts, in JSON."""
     rooms = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
-    return f"""WITH admitted AS ({let_through(rooms, ordered=ordered)})
+    return f"""WITH admitted AS ({let_through(rooms, ordered=ordered, by_spans=by_spans)})
         SELECT limit_key, replace(id::text, '-', '') FROM admitted"""

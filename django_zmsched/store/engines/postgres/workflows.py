@@ -5,7 +5,7 @@ from ... import db
 from ...records import StepWrite
 from ...vendors.postgres_calls import idle_limit, send_last
 from ..sql import ADVANCE, JOB, advance_params
-from .fragments import NOW
+from .fragments import NOW, STAMP
 
 _INBOX = InboxItem._meta.db_table
 
@@ -26,7 +26,7 @@ DELIVER = f"""
 WITH delivered AS (
     UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
         error_type = child.error_type, error_text = child.error_text,
-        notice_at = CASE WHEN child.is_first THEN {NOW} END
+        notice_at = CASE WHEN child.is_first THEN {NOW} END, {STAMP}
     FROM (
         SELECT link.ctid AS place, job.*,
             row_number() OVER (PARTITION BY link.job_id) = 1 AS is_first
@@ -41,7 +41,8 @@ WITH delivered AS (
 SELECT 1
 """
 LOCK_ENDED = f"""
-SELECT id::text FROM {JOB} WHERE awaited_at <= {NOW} AND finished_at IS NOT NULL
+SELECT id::text, octet_length(result_json) FROM {JOB}
+WHERE awaited_at BETWEEN %(since)s::timestamptz AND {NOW} AND finished_at IS NOT NULL
 AND result_json IS DISTINCT FROM %(pending)s
 ORDER BY awaited_at LIMIT %(most)s FOR UPDATE SKIP LOCKED
 """

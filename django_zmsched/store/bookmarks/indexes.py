@@ -1,0 +1,59 @@
+"""Describes the indexes of waiting rows that a replica can keep bookmarks in."""
+
+from dataclasses import dataclass
+
+from django.db.models import Model
+
+from ...models import AdmissionRequest, InboxItem, Job, Schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Waiting:
+    """An index of the rows that match `where`, sorted by the `lane` columns and then by `time`."""
+
+    model: type[Model]
+    where: str
+    lane: tuple[str, ...]
+    time: str
+    #: Whether the index sorts rows of the same time by their job's id.
+    by_id: bool = False
+
+    @property
+    def table(self) -> str:
+        return self.model._meta.db_table
+
+
+@dataclass(frozen=True, eq=False)
+class Shelf:
+    """Some indexes that one thread needs together, and so looks at in one statement."""
+
+    indexes: tuple[Waiting, ...]
+    #: Whether to follow only the limit keys that are asked for, since there may be millions.
+    on_demand: bool = False
+
+
+_PENDING, _AT = "state = 'pending'", "next_attempt_at"
+
+READY = Waiting(Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True)
+LATER = Waiting(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _AT, True)
+EXPIRING = Waiting(Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at")
+PUBLISHED = Waiting(Job, "state = 'published'", (), _AT)
+AWAITED = Waiting(Job, "awaited_at IS NOT NULL AND finished_at IS NOT NULL", (), "awaited_at")
+LIMITED = Waiting(
+    Job,
+    "limit_key IS NOT NULL AND state IN ('pending', 'published', 'running')",
+    ("limit_key", "state", "stage", "priority"),
+    _AT,
+    True,
+)
+ORDERED = Waiting(Job, f"{_PENDING} AND limit_key IS NOT NULL", ("limit_key",), "due_at", True)
+REQUESTS = Waiting(AdmissionRequest, "true", ("limit_name",), "at")
+NOTICES = Waiting(InboxItem, "notice_at IS NOT NULL", (), "notice_at")
+FIRING = Waiting(Schedule, "fire_at IS NOT NULL", (), "fire_at")
+
+FOR_CLAIMS = Shelf((READY,))
+FOR_HOUSEKEEPING = Shelf((LATER, EXPIRING, PUBLISHED, AWAITED, REQUESTS, NOTICES))
+FOR_LIMITS = Shelf((LIMITED,), on_demand=True)
+FOR_ORDERED_LIMITS = Shelf((ORDERED,), on_demand=True)
+FOR_RELAY = Shelf((PUBLISHED,))
+FOR_SCHEDULES = Shelf((FIRING,))
