@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from .enqueueing.api import enqueue as enqueue
     from .enqueueing.api import enqueue_many as enqueue_many
     from .enqueueing.functions import JobFunction as JobFunction
+    from .enqueueing.functions import bulk_job as bulk_job
     from .enqueueing.functions import job as job
     from .exceptions import Aborted as Aborted
     from .exceptions import Failed as Failed
@@ -45,7 +46,7 @@ _HOMES = {
     "declare.limits": "Limit",
     "declare.prepared": "Prepared",
     "enqueueing.api": "batch enqueue enqueue_many",
-    "enqueueing.functions": "JobFunction job",
+    "enqueueing.functions": "JobFunction bulk_job job",
     "exceptions": "Aborted Failed GiveUp InvalidOption InvalidPayload InvalidSchedule LeaseLost "
     "Retry Snooze",
     "execution.context": "JobContext ScheduleContext current_context",

@@ -22,6 +22,8 @@ _CARRIER = "opentelemetry"
 class OpenTelemetryMiddleware:
     """Traces jobs with the global tracer provider and propagator. Add it to our MIDDLEWARE."""
 
+    tracing_keys = (_CARRIER,)
+
     def __init__(self) -> None:
         self._tracer = trace.get_tracer("django_zmsched")
 

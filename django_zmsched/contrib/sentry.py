@@ -32,6 +32,8 @@ class SentryMiddleware:
     Add it to ZMSCHED["MIDDLEWARE"], and call `sentry_sdk.init()` as usual.
     """
 
+    tracing_keys = (_CARRIER,)
+
     def __init__(self) -> None:
         _install()
 

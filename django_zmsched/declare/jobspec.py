@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
@@ -13,9 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import conf
 from ..common import values
 from ..exceptions import InvalidPayload
-from . import backoff, limits
+from . import backoff, bulk, limits
 from .adapters import UNADAPTED, Adapter
 from .backoff import Backoff, Exponential
+from .bulk import BulkSpec
 from .handlers import Handler
 from .limits import LimitSpec
 from .origins import Origin
@@ -50,6 +51,8 @@ class JobSpec:
     isolated_in: Mapping[str, bool] = field(default_factory=dict)
     kill_after: float = 0
     max_memory: int | None = None
+    #: Set for a `@bulk_job`. Its `handler` then describes one item.
+    bulk: BulkSpec | None = None
 
     @property
     def may_be_isolated(self) -> bool:
@@ -87,8 +90,10 @@ class DeclaredJob:
     Users hold this object, so only `name` is public. We reach the rest through module functions.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._function = function
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any], *, is_bulk: bool = False
+    ) -> None:
+        self._function, self._is_bulk = function, is_bulk
         self._options = options
         self._origin: Origin | None = None
         self._read_under: conf.Settings | None = None
@@ -132,6 +137,8 @@ def _failure_job(value: object, what: str) -> DeclaredJob:
     if not isinstance(value, DeclaredJob):
         raise values.refuse(what, "another @job", value)
     try:
+        if value._is_bulk:
+            raise ValueError("a bulk job takes a list")
         Handler.of(value._function).check({"job_id": None})
     except ValueError as error:
         raise ValueError(f"{what} is enqueued with job_id= alone, but {error}") from None
@@ -182,11 +189,16 @@ def defaults() -> tuple[dict[str, Any], list[str]]:
 
 
 def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
-    options = values.read_all(_given(declared._options), _READERS, problems)
+    readers = _READERS | bulk.READERS if declared._is_bulk else _READERS
+    options = values.read_all(_given(declared._options), readers, problems)
     try:
         if inspect.isclass(declared._function):
             raise ValueError("@job goes on a function, not on a class")
         handler = replace(Handler.of(declared._function), adapter=declared._adapter())
+        if declared._is_bulk:
+            handler = bulk.for_one_item(handler)
+            given = {each: options.pop(each) for each in bulk.READERS if each in options}
+            options["bulk"] = BulkSpec(**given)
         options["name"] = values.name(declared.name, "name")
     except ValueError as error:
         problems.append(str(error))
@@ -196,6 +208,9 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
     spec = JobSpec(handler=handler, **(defaults()[0] | options | _isolation(options, problems)))
     if spec.atomic and handler.is_async:
         problems.append(ATOMIC_ASYNC)
+    if spec.bulk:
+        problems += _unfit_for_bulk(spec, options)
+        return replace(spec, isolated_in={})
     if spec.limit and handler.accepted is not None:
         problems += [
             f"the key of limit {spec.limit.name!r} names {argument!r}, which is not an argument"
@@ -203,6 +218,16 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
             for argument in sorted(spec.limit.arguments - handler.accepted)
         ]
     return spec
+
+
+def _unfit_for_bulk(spec: JobSpec, own: Mapping[str, Any]) -> Iterator[str]:
+    for option, why in bulk.REFUSED.items():
+        if own.get(option) is not None and (option != "rerun" or not spec.rerun):
+            yield f"a bulk job cannot have {option}: {why}"
+    if spec.isolated:
+        yield "a bulk job does not run in a process of its own; give it isolated=False"
+    if (queue := conf.settings().queues.get(spec.queue)) and queue.transport:
+        yield f"a bulk job cannot be on queue {spec.queue!r}, which relays one job at a time"
 
 
 def _isolation(own: Mapping[str, Any], problems: list[str]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def read(value: object, what: str) -> LimitSpec:
     if ":" in name:
         raise values.refuse("a limit's name", "without a colon", value.name)
     try:
-        arguments = frozenset() if value.key is None else _arguments_in(value.key)
+        arguments = frozenset() if value.key is None else arguments_in(value.key)
         running = None if value.running is None else values.count(value.running, "running")
         ordered = values.flag(value.ordered, "ordered")
         if ordered and running not in (None, 1):
@@ -91,7 +91,7 @@ def _rate(text: object) -> Rate:
     return Rate(starts, seconds)
 
 
-def _arguments_in(key: object) -> frozenset[str]:
+def arguments_in(key: object) -> frozenset[str]:
     template = values.key(key, "a limit's key")
     try:
         fields = [field for _, field, _, _ in Formatter().parse(template) if field is not None]

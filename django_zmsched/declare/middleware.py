@@ -18,9 +18,20 @@ _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.
 
 
 @conf.cached
+def _instances() -> dict[str, Any]:
+    return {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+
+
+@conf.cached
+def tracing_keys() -> frozenset[str]:
+    """Return the keys of metadata that only link a job to a trace, as the middleware lists them."""
+    return frozenset(k for each in _instances().values() for k in getattr(each, "tracing_keys", ()))
+
+
+@conf.cached
 def hooks() -> tuple[list[Callable[[Prepared], object]], list[Around]]:
     """Return the middleware's `on_enqueue` methods, and its `around` methods, outermost first."""
-    instances = {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+    instances = _instances()
     for path, each in instances.items():
         if not hasattr(each, "on_enqueue") and not hasattr(each, "around"):
             raise ImproperlyConfigured(

@@ -11,7 +11,7 @@ from .. import conf, payloads
 from ..common import ids, values
 from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
-from . import jobspec, roundtrip
+from . import bulk, jobspec, roundtrip
 from .jobspec import DeclaredJob, JobSpec
 from .stored_options import NO_OPTIONS, StoredOptions
 
@@ -62,6 +62,8 @@ class Prepared(Generic[Result]):
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     aliases: tuple[str, ...] = ()
     limit_key: str | None = None
+    #: For an item of a bulk job: its value of `group_by`, or "" without that option.
+    group: str | None = None
     options: StoredOptions = NO_OPTIONS
     #: The id that a library such as Celery finds the job by. It is stored in the dedupe key's
     #: column, but does not prevent duplicates.
@@ -148,6 +150,8 @@ def prepare(
         raise InvalidPayload(f"{name}: {error}") from None
     if spec and (implied := spec.handler.adapter.options_for(arguments)):
         options = {**implied, **options}
+    if spec and spec.bulk:
+        _check_item_options(name, options)
     for option, value in options.items():
         if option in StoredOptions._fields:
             prepared.options = prepared.options._replace(**{option: value})
@@ -161,6 +165,13 @@ def prepare(
     return prepared
 
 
+def _check_item_options(name: str, options: Mapping[str, Any]) -> None:
+    if "timeout" in options:
+        raise InvalidOption(f"{name}: an item has no timeout of its own, since it shares its call")
+    if (queue := conf.settings().queues.get(options.get("queue", ""))) and queue.transport:
+        raise InvalidOption(f"{name}: queue {options['queue']!r} relays one job at a time")
+
+
 def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
     handler = spec.handler
     handler.check(arguments)
@@ -170,6 +181,11 @@ def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
         prepared.options = StoredOptions(typed=is_typed, expires=spec.expires)
     if spec.limit:
         prepared.limit_key = spec.limit_key(payloads.decode(payload_json))
+    if spec.bulk:
+        # Use the item as the handler will get it, since it may have been given as plain JSON.
+        stored = payloads.decode(payload_json) if spec.bulk.group_by else {}
+        loaded = handler.loaded(stored, strict=False) if handler.shapes else stored
+        prepared.group = spec.bulk.group_of(loaded.get(bulk.ITEM))
     return prepared
 
 

@@ -1,4 +1,4 @@
-"""Defines `@job`. The store is imported inside methods, since Django may not be set up yet."""
+"""Defines `@job` and `@bulk_job`. The store is imported late, as Django may not be set up."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import (
     Any,
     Concatenate,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     TypedDict,
@@ -37,10 +38,11 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class JobOptions(TypedDict, total=False):
+class _CommonOptions(TypedDict, total=False):
     name: str
     aliases: Sequence[str]
     queue: str | None
@@ -55,11 +57,21 @@ class JobOptions(TypedDict, total=False):
     dedupe_for: Duration
     keep: Duration | None
     on_failure: DeclaredJob | None
+
+
+class JobOptions(_CommonOptions, total=False):
     limit: Limit | None
     isolated: bool
     kill_after: Duration | None
     max_memory: int | None
     rerun: bool
+
+
+class BulkOptions(_CommonOptions, total=False):
+    size: int
+    wait: Duration
+    group_by: str | None
+    isolated: Literal[False]
 
 
 class Enqueuer(Generic[P, Result]):
@@ -113,9 +125,9 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         def __call__(self, /, *args, **kwargs):
             return self._function(*args, **kwargs)
 
-    def __init__(self, function: F, options: Mapping[str, Any]) -> None:
+    def __init__(self, function: F, options: Mapping[str, Any], *, is_bulk: bool = False) -> None:
         functools.update_wrapper(self, function)
-        DeclaredJob.__init__(self, function, options)
+        DeclaredJob.__init__(self, function, options, is_bulk=is_bulk)
         Enqueuer.__init__(self, self, {})
         self._origin = origins.note("job", self.name, function)
         if iscoroutinefunction(function):
@@ -210,3 +222,33 @@ def job(function: Any = None, /, **options: Any) -> Any:
     if not callable(function):
         raise TypeError(f"@job takes its options by name, as in @job(name={function!r})")
     return JobFunction(function, options)
+
+
+class _BulkDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[[JobContext, list[T]], R], /
+    ) -> JobFunction[[T], Callable[[JobContext, list[T]], R], Any]: ...
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], R], /
+    ) -> JobFunction[[T], Callable[[list[T]], R], Any]: ...
+
+
+@overload
+def bulk_job(
+    function: Callable[[JobContext, list[T]], R], /, **options: Unpack[BulkOptions]
+) -> JobFunction[[T], Callable[[JobContext, list[T]], R], Any]: ...
+@overload
+def bulk_job(
+    function: Callable[[list[T]], R], /, **options: Unpack[BulkOptions]
+) -> JobFunction[[T], Callable[[list[T]], R], Any]: ...
+@overload
+def bulk_job(**options: Unpack[BulkOptions]) -> _BulkDecorator: ...
+def bulk_job(function: Any = None, /, **options: Any) -> Any:
+    """Declare a function that takes a list of items. Each item is enqueued as a job of its own."""
+    if function is None:
+        return lambda function: bulk_job(function, **options)
+    if not callable(function):
+        raise TypeError(f"@bulk_job takes its options by name, as in @bulk_job(size={function!r})")
+    return JobFunction(function, options, is_bulk=True)

@@ -1,14 +1,17 @@
 """Runs one attempt of a job, and returns a `Transition`: the change to write to the job's row."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 
 from ..store import transitions as to
 from ..store.transitions import DONE, Transition
-from . import errors
+from . import errors, expecting
 from .base import Runner
+from .bulk import BulkExecution
 from .classifying import classify
-from .decision import decide
+from .decision import decide, decide_for_several
 from .jobs import JobExecution
 from .observers import Observers, log
 from .outcome import Outcome
@@ -25,7 +28,7 @@ def run(job: JobExecution, runner: Runner | None, observers: Observers) -> Trans
         runner.clean_up(job)
     job.await_report()
     outcome = job.outcome = classify(job, job.error)
-    fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
+    fate = _decide(job, outcome, job.backoff)
     if fate is not DONE or job.error is not None:
         _report(job, fate, observers)
     return _transition(job, outcome, fate)
@@ -39,16 +42,42 @@ def overdue(job: JobExecution) -> Transition:
 def abandoned(job: JobExecution) -> Transition:
     """Return the row change for a job whose handler still runs after a shutdown aborted it."""
     outcome = classify(job, job.error)
-    fate = decide(outcome, job.backoff, is_last=job.is_last_attempt, rerun=job.rerun)
-    return _transition(job, outcome, fate)
+    return _transition(job, outcome, _decide(job, outcome, job.backoff))
 
 
 def final_outcome(job: JobExecution, error: BaseException | None) -> Outcome | None:
     """Return the outcome if it will make the job done or dead, or else None. For middleware."""
     outcome = classify(job, error)
-    fate = decide(outcome, timedelta, is_last=job.is_last_attempt, rerun=job.rerun)
+    fate = _decide(job, outcome, timedelta)
     is_final = isinstance(fate, to.Done | to.Marked | to.Dead) and outcome.kind != "fenced-out"
     return outcome if is_final else None
+
+
+def for_each_item(job: JobExecution, whole: Transition, observers: Observers) -> list[Transition]:
+    """Turn the transition of a bulk job's call as a whole into one for each of its items."""
+    assert isinstance(job, BulkExecution)
+    has_returned = isinstance(whole.fate, to.Done | to.Marked)
+    found = []
+    for item in job.items:
+        if item in job.strangers:
+            found.append(Transition(item.claim, job.spec, to.Regrouped(job.strangers[item])))
+        elif item.error is not None and (has_returned or item.payload_unfit):
+            item.began, item.ended = job.began, job.ended
+            found.append(run(item, None, observers))
+        elif has_returned:
+            result_json = item.result_json()
+            found.append(
+                Transition(item.claim, job.spec, whole.fate, result_json, None, None, whole.seconds)
+            )
+        else:
+            found.append(replace(whole, claim=item.claim))
+    return found
+
+
+def _decide(job: JobExecution, outcome: Outcome, backoff: Callable[[], timedelta]) -> to.Fate:
+    if job.in_call and len(job.in_call) > 1:
+        return decide_for_several(outcome, backoff, len(job.in_call))
+    return decide(outcome, backoff, is_last=job.is_last_attempt, rerun=job.rerun)
 
 
 def _transition(job: JobExecution, outcome: Outcome, fate: to.Fate) -> Transition:
@@ -60,7 +89,7 @@ def _transition(job: JobExecution, outcome: Outcome, fate: to.Fate) -> Transitio
         outcome.progress_json,
         outcome.detail_json,
         outcome.seconds,
-        outcome.failure,
+        None if type(fate) is to.Split else outcome.failure,
         outcome.kind == "timed-out",
         job.killed,
         outcome.kind in ("revoked", "fenced-out"),
@@ -79,6 +108,14 @@ def _report(job: JobExecution, fate: to.Fate, observers: Observers) -> None:
         return
     elif is_done:
         observers.failed(ctx, error, " after it was marked done")
+    elif isinstance(fate, to.Split):
+        when = f"in smaller sets in {fate.delay.total_seconds():.1f} s"
+        if errors.asks_to_run_again(error) or expecting.is_thrown(job, error):
+            log(
+                logging.INFO, ctx, f"runs again with the other {fate.among - 1} of its call, {when}"
+            )
+        else:
+            observers.failed(ctx, error, f" in a call of {fate.among}, which is retried {when}")
     elif isinstance(fate, to.Rejected):
         log(logging.INFO, ctx, f"was rejected: {type(error).__qualname__}")
     elif isinstance(fate, to.Dead):

@@ -136,6 +136,8 @@ class JobContext(WorkflowCalls):
 
     @property
     def idempotency_key(self) -> str:
+        if self._execution.items:
+            self._execution.refuse_in_bulk("one idempotency key", "use those of ctx.items")
         own = uuid5(self.job_id, str(self._execution.options.revision))
         step = (workflow := self._execution.workflow) and workflow.present_step()
         return str(uuid5(own, f"{step.use}:{step.name}") if step else own)
@@ -163,12 +165,18 @@ class JobContext(WorkflowCalls):
         """If this job is the callback of a batch of jobs, that batch. Otherwise None."""
         return self._execution.batch()
 
+    @property
+    def items(self) -> list[JobContext]:
+        """In a bulk job, a context for each item, in the order of the handler's list."""
+        return [each.context() for each in self._execution.in_call]
+
     def mark_done(self) -> None:
         """Mark the job done inside the current transaction.
 
         The job's completion then commits or rolls back together with that transaction's other
         writes.
         """
+        self._execution.refuse_in_bulk("mark_done()", "give it atomic=True")
         self._execution.mark_done()
 
     def progress(
@@ -177,6 +185,7 @@ class JobContext(WorkflowCalls):
         total: float | None = None,
         detail: Mapping[str, Any] | None = None,
     ) -> None:
+        self._execution.refuse_in_bulk("progress", "its items show how far it has got")
         if isinstance(done, Mapping):  # `progress({...})` sets the detail, like Celery's `meta`.
             return self.progress(None, total, {**done, **(detail or {})})
         if done is None:

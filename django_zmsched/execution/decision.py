@@ -24,6 +24,20 @@ def refusal(claim: Claim, allowed: int) -> to.Fate | None:
     return None
 
 
+def decide_for_several(outcome: Outcome, backoff: Callable[[], timedelta], among: int) -> to.Fate:
+    """Return what becomes of each item after a bulk job's call of `among` items, two or more.
+
+    A failure is blamed on none of them. They run again in smaller sets, until one fails alone.
+    """
+    if outcome.kind == "fenced-out":
+        return to.Split(among, timedelta(), None)
+    if outcome.failure:
+        return to.Split(
+            among, backoff() if outcome.delay is None else outcome.delay, outcome.failure
+        )
+    return decide(outcome, backoff, is_last=False)
+
+
 def decide(
     outcome: Outcome, backoff: Callable[[], timedelta], *, is_last: bool, rerun: bool = True
 ) -> to.Fate:

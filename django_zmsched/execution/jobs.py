@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..declare.backoff import Exponential
 from ..declare.jobspec import JobSpec
 from ..declare.results import PENDING, dump, missing, unstorable
 from ..declare.stored_options import NO_OPTIONS, StoredOptions
-from ..exceptions import InvalidPayload, LeaseLost
+from ..exceptions import GiveUp, InvalidPayload, LeaseLost
 from ..models import Batch
 from ..store import db, faults
 from ..store.jobs import claims, results
@@ -38,6 +38,9 @@ class JobExecution(Execution):
     #: Whether we killed an isolated job's process because it did not stop when told to.
     killed = False
     logs_abort = True
+    #: For a call of a bulk job: the items that were claimed for it, and those the handler gets.
+    items: "Sequence[JobExecution]" = ()
+    in_call: "Sequence[JobExecution]" = ()
     #: The monotonic time at which the claimed job began to wait for a free worker slot.
     offered_at = 0.0
     #: Whether the transaction in which `mark_done()` made the job done is known to have committed.
@@ -109,7 +112,7 @@ class JobExecution(Execution):
 
     def record_start(self) -> bool:
         try:
-            return claims.record_start(self.claim, rerun=self.spec.rerun)
+            return self._write_start()
         except Error as error:
             if faults.is_outage(error):
                 self.lacks_connection = True  # The worker slot then pauses before its next job.
@@ -118,6 +121,13 @@ class JobExecution(Execution):
             else:
                 self.error = error
             return False
+
+    def _write_start(self) -> bool:
+        return claims.record_start(self.claim, rerun=self.spec.rerun)
+
+    def refuse_in_bulk(self, what: str, instead: str) -> None:
+        if self.spec.bulk:
+            raise GiveUp(f"{self.name} is a bulk job, which has no {what}; {instead}")
 
     def call(self, ctx: Context) -> Any:
         # Register our commit hook before the handler can register any. If one of the handler's

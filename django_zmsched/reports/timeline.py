@@ -8,6 +8,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext as _
 
 from .. import conf
+from ..declare import registry
 from ..declare.results import why_missing
 from ..models import Job
 from ..store.jobs import lifecycle
@@ -62,6 +63,11 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
         case "later" | "retrying" if job.setbacks and (why := last.get("why")):
             facts |= {"why": why, "times": job.setbacks}
             text = _("Its last %(times)s runs came to nothing: %(why)s. The next is %(next)s.")
+        case "later" | "retrying" if last.get("event") == "split":
+            facts |= {"among": last.get("among")}
+            text = _(
+                "Its call of %(among)s items raised %(error)s. A smaller one is next, %(next)s."
+            )
         case "retrying":
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if last.get("event") == "not-published":
@@ -78,9 +84,18 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
         case _ if last.get("event") == "no-process":
             facts |= {"why": last.get("why"), "replica": last.get("replica")}
             text = _("Due for %(age)s. %(replica)s could start no process for it: %(why)s.")
+        case _ if _may_wait_for_items(job, now):
+            text = _(
+                "Due for %(age)s. It waits for more items to share its call, or for a free slot."
+            )
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
     return text % facts
+
+
+def _may_wait_for_items(job: Job, now: datetime) -> bool:
+    spec = registry.project().jobs.get(job.name)
+    return bool(spec and spec.bulk and (now - job.next_attempt_at).total_seconds() < spec.bulk.wait)
 
 
 def _is_relayed(job: Job) -> bool:
@@ -200,6 +215,9 @@ def _entry(noted: dict[str, Any]) -> Entry:
         "rejected": _("Attempt %(attempt)s ended on %(replica)s after %(took)s; lag %(lag)s."),
         "snoozed": _("Snoozed until %(until)s."),
         "handed-back": _("Handed back by %(replica)s, without spending an attempt."),
+        "split": _("Its call of %(among)s items raised %(why)s. That spends no attempt.")
+        if noted.get("why")
+        else _("Its call of %(among)s items was rolled back, because one was taken away."),
         "no-process": _("Handed back by %(replica)s, which could start no process: %(why)s."),
         "killed": _("Its process was killed, since it still ran %(after)g s after its abort."),
         "lost": _("Taken back from %(replica)s, which had died."),

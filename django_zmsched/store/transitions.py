@@ -102,6 +102,24 @@ class Refiled:
 
 
 @dataclass(frozen=True)
+class Split:
+    """The item's call failed, and it had other items too. It runs again in a smaller set."""
+
+    #: How many items the call had.
+    among: int
+    delay: timedelta
+    #: The call's error. It is None if the call was rolled back because an item was cancelled.
+    cause: Failure | None
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    """The item was left out of its call, because it is not of the group that it was stored with."""
+
+    group: str | None
+
+
+@dataclass(frozen=True)
 class Published:
     """The broker has accepted the job's message."""
 
@@ -126,6 +144,8 @@ Fate = (
     | HandedBack
     | Deferred
     | Refiled
+    | Split
+    | Regrouped
     | Published
     | NotPublished
 )

@@ -29,6 +29,7 @@ _first_call = threading.Lock()
 
 def _run_of(execution: "JobExecution") -> Workflow:
     if execution.workflow is None:
+        execution.refuse_in_bulk("steps or waits", "enqueue an ordinary job for those")
         with _first_call:
             execution.workflow = execution.workflow or Workflow(execution)
     return execution.workflow

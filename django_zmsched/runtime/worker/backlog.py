@@ -59,6 +59,7 @@ class Backlog:
             return None
 
     def _hand_back(self, job: JobExecution) -> None:
+        self._writer.submit_all([Transition(e.claim, job.spec, HANDED_BACK) for e in job.items[1:]])
         self.pass_on(job, Transition(job.claim, job.spec, HANDED_BACK))
 
     def pass_on(self, job: JobExecution, transition: Transition) -> None:

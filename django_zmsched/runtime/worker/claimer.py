@@ -3,20 +3,21 @@
 import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, zip_longest
-from uuid import UUID
 
 from ... import conf
-from ...common.health import Problem, Severity, Streak
 from ...execution.jobs import JobExecution
-from ...execution.runners.slots import Slots
+from ...store import db
 from ...store.jobs import claims
 from ...store.records import Claim, Wanted
+from . import gathering
 from .crews import Crew
 from .pipeline import Pipeline
 from .publisher import Publisher
+from .rounds import Round
+from .watching import StartWatch
 
 
 class Claimer:
@@ -40,6 +41,11 @@ class Claimer:
         self.watch = StartWatch(crew.slots, pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
+        self._bulk = {name: spec.bulk for name, spec in crew.jobs.items() if spec.bulk}
+        self._single = [name for name in crew.jobs if name not in self._bulk]
+        self._round = Round()
+        #: When the ready names were last listed, and when a bulk job's wait for items will be over.
+        self._listed_at, self._call_due_at = -math.inf, math.inf
 
     def announce(self, only_ready: bool) -> None:
         """Wake the thread that claims jobs, because new jobs were enqueued.
@@ -91,15 +97,26 @@ class Claimer:
         # `_claim_arrivals` is quicker than the general path below, but cannot leave out isolated
         # jobs. So it is not used while the starting of their processes is paused.
         if announced and room and intake.is_caught_up and paused_for == math.inf:
-            room -= self._claim_arrivals(room)
-            if intake.is_caught_up and not (intake.caps or self._publishers):
+            room -= (arrived := self._claim_arrivals(room))
+            # That claim leaves out bulk jobs, so it must not be the only one for long.
+            seeks_calls = self._bulk and (not arrived or time.monotonic() - self._listed_at > 0.05)
+            if intake.is_caught_up and not (intake.caps or self._publishers or seeks_calls):
                 room = 0
+        if room and self._round.goes_on:
+            for queue in self._publishers:
+                if names := self._ready_names(queue).get(queue):
+                    yield self._relay(queue, names)
+            if not (room := room - self._claim_in_turns(dict.fromkeys(self._round.queues), room)):
+                yield intake.pause(len(self._backlog.unfinished))
+                return
         if room or self._publishers:
+            self._listed_at, self._call_due_at = time.monotonic(), math.inf
             ready = self._ready_names()
             for queue in ready.keys() & self._publishers:
                 yield self._relay(queue, ready.pop(queue))
-            for portion in intake.portions(room):
-                self._claim_in_turns(ready, portion)
+            self._round.begin(ready)
+            self._claim_in_turns(ready, room)
+            yield self._call_due_at - time.monotonic()
         yield intake.pause(len(self._backlog.unfinished))
 
     def _room(self) -> int:
@@ -123,44 +140,101 @@ class Claimer:
         This is used only when the previous claim left no ready job behind.
         """
         pipeline, crew = self._pipeline, self._crew
-        wanted = Wanted(crew.jobs, self._queues, but=[*crew.intake.caps, *self._publishers])
+        wanted = Wanted(self._single, self._queues, but=[*crew.intake.caps, *self._publishers])
         claimed, were_all = claims.claim_arrivals(pipeline.replica, wanted, room)
         self._offer(self._accept(claimed))
         crew.intake.note_arrivals(time.monotonic(), were_all=were_all)
         return len(claimed)
 
-    def _ready_names(self) -> dict[str, list[str]]:
+    def _ready_names(self, only: str | None = None) -> dict[str, list[str]]:
         ours = {
             queue: [
                 name
                 for name in names
                 if self._relays(queue, name) or self._pipeline.can_run(self._crew, name, queue)
             ]
-            for queue, names in claims.ready_names().items()
+            for queue, names in claims.ready_names(only).items()
             if self._queues is None or queue in self._queues
         }
         ours = {queue: names for queue, names in ours.items() if names}
-        if not ours and self._pipeline.is_idle(self._crew):
+        if not (ours or only) and self._pipeline.is_idle(self._crew):
             self.watch.note_nothing_due()
         return ours
 
     def _relays(self, queue: str, name: str) -> bool:
         return queue in self._publishers and name in self._crew.jobs
 
-    def _claim_in_turns(self, ready: dict[str, list[str]], room: int) -> None:
-        intake = self._crew.intake
-        held = Counter(e.claim.queue for e in self._pipeline.unfinished()) if intake.caps else {}
+    def _claim_in_turns(self, ready: Mapping[str, list[str] | None], room: int) -> int:
+        """Claim from these queues, and return how much of `room` that has filled.
+
+        `ready` has each queue's ready names, or None where they have yet to be listed.
+        """
+        intake, filled = self._crew.intake, 0
         taken: list[list[JobExecution]] = []
 
         def claim(queue: str, most: int) -> int:
-            taken.append(self._accept(claimed := self._take(queue, ready[queue], most)))
-            return len(claimed)
+            nonlocal filled
+            names = ready[queue] or self._ready_names(queue).get(queue, [])
+            count = self._claim_from(queue, names, most, taken)
+            self._round.note_turn(queue, has_more=count == most)
+            filled += count
+            return count
 
-        try:
-            intake.share_out(ready, room, held, claim, time.monotonic())
-        finally:
-            # The jobs claimed so far must be started, even if the claim from a later queue raised.
-            self._offer([*filter(None, chain(*zip_longest(*taken)))])
+        for portion in intake.portions(room):
+            jobs = self._pipeline.unfinished() if intake.caps else ()
+            held = Counter(each.claim.queue for each in jobs)
+            try:
+                intake.share_out(ready, portion, held, claim, time.monotonic())
+            finally:
+                # What was claimed must be started, even if the claim from a later queue raised.
+                self._offer([*filter(None, chain(*zip_longest(*taken)))])
+                taken.clear()
+        return filled
+
+    def _claim_from(
+        self, queue: str, names: list[str], most: int, taken: list[list[JobExecution]]
+    ) -> int:
+        """Claim work for up to `most` slots, add it to `taken`, and return for how many it is."""
+        jobs: list[JobExecution] = []
+        taken.append(jobs)
+        count = 0
+        if self._bulk and not self._bulk.keys().isdisjoint(names):
+            count, names = self._claim_calls(queue, names, most, jobs)
+        if names and count < most:
+            jobs += self._accept(claimed := self._take(queue, names, most - count))
+            count += len(claimed)
+        return count
+
+    def _claim_calls(
+        self, queue: str, names: list[str], most: int, jobs: list[JobExecution]
+    ) -> tuple[int, list[str]]:
+        """Claim the calls of bulk jobs whose turn has come, and add them to `jobs`.
+
+        Returns their number, and the names that are left to an ordinary claim. Those include a bulk
+        job that has a damaged row, since an ordinary claim finds that row and sets it aside.
+        """
+        now, due, left = db.now(), [], []
+        for name in names:
+            bulk = self._bulk.get(name)
+            if calls := bulk and gathering.find(queue, name, bulk, most, now):
+                due += calls.due
+                self._call_due_at = min(self._call_due_at, time.monotonic() + calls.next_in)
+            else:
+                left.append(name)
+        if not (chosen := gathering.first_of(due, queue, left, most)):
+            return 0, left
+        call_of = {place.id: n for n, items in enumerate(chosen) for place in items}
+        if (claimed := claims.claim_chosen(self._pipeline.replica, [*call_of])) is None:
+            return 0, names
+        together = defaultdict(list)
+        for claim in claimed:
+            together[call_of[claim.id]].append(claim)
+        self._note_claim(claimed)
+        for items in together.values():
+            jobs += self._pipeline.accept_together(self._crew, items)
+        if len(together) < min(most, len(due)):  # Others may be due, or have been locked.
+            self._call_due_at = time.monotonic() + 0.01 * (not together)
+        return len(together), left
 
     def _relay(self, queue: str, names: list[str]) -> float:
         publisher = self._publishers[queue]
@@ -178,59 +252,15 @@ class Claimer:
             return []
 
     def _accept(self, claimed: list[Claim]) -> list[JobExecution]:
+        self._note_claim(claimed)
+        return self._pipeline.accept(self._crew, claimed)
+
+    def _note_claim(self, claimed: list[Claim]) -> None:
         if claimed:
             self.claimed += len(claimed)
             self.watch.note_claim()
-        return self._pipeline.accept(self._crew, claimed)
 
     def _offer(self, jobs: list[JobExecution]) -> None:
         if jobs:
             self.watch.note_offer()
             self._crew.offer(jobs)
-
-
-class StartWatch:
-    """Reports a health problem when jobs are due but none starts.
-
-    The cause may be that claims keep failing, or that the slots do not start the claimed jobs.
-    """
-
-    def __init__(self, slots: Slots, lease: float) -> None:
-        self._slots, self._streak, self._started = slots, Streak(lease), 0
-        #: `_blocking` has the jobs whose bad rows made a claim fail since the last successful one.
-        #: After a successful claim they move to `_passed`, and no longer count as a stall.
-        self._blocking: set[UUID] = set()
-        self._passed: set[UUID] = set()
-
-    def note_nothing_due(self) -> None:
-        self._streak.ended()
-
-    def note_blocked(self, blocked: claims.Blocked) -> None:
-        self._look_at_slots()
-        self._blocking |= blocked.ids
-        if blocked.ids - self._passed:
-            self._streak.failed(str(blocked))
-
-    def note_claim(self) -> None:
-        if self._blocking:
-            self._passed, self._blocking = self._passed | self._blocking, set()
-            self._streak.ended()
-
-    def note_offer(self) -> None:
-        """Record that jobs were given to the slots.
-
-        Until one of them starts, we assume that the slots are stuck. If that lasts, `problems`
-        reports it.
-        """
-        self._look_at_slots()
-        self._streak.failed("the slots do not start them")
-
-    def _look_at_slots(self) -> None:
-        if (started := self._slots.started()) != self._started:
-            self._started = started
-            self._streak.ended()
-
-    def problems(self, reachable_since: float) -> Iterator[Problem]:
-        why = self._streak.lasting(reachable_since)
-        if why and self._slots.started() == self._started:
-            yield Problem(Severity.STALLED, f"jobs are due and none starts: {why}")

@@ -69,11 +69,15 @@ class Crew:
         self.slots.fill()
 
     def work(self, job: JobExecution, runner: Runner | None) -> None:
-        self.backlog.pass_on(job, attempt.run(job, runner, self._observers))
+        transition = attempt.run(job, runner, self._observers)
+        if job.items:
+            *others, transition = attempt.for_each_item(job, transition, self._observers)
+            self._writer.submit_all(others)
+        self.backlog.pass_on(job, transition)
 
     def report_timeout(self, job: JobExecution) -> None:
         """Count a timeout as a failed attempt now. The job stays claimed until its handler ends."""
         assert job.interruption is not None
-        if not job.committed:
+        if not job.committed and len(job.in_call) <= 1:
             self._writer.submit(attempt.overdue(job))
         self._observers.failed(job.context(), job.interruption)

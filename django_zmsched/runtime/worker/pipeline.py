@@ -21,6 +21,7 @@ from ...common.health import Problem
 from ...declare.jobspec import JobSpec
 from ...exceptions import InvalidPayload
 from ...execution import attempt
+from ...execution.bulk import BulkExecution
 from ...execution.context import abort
 from ...execution.decision import refusal
 from ...execution.jobs import JobExecution
@@ -94,13 +95,18 @@ class Pipeline:
                 elif spec.limit and (transition := self._check_limit(execution, refile)):
                     self.writer.submit(transition)
                 elif claim.crashes >= lifecycle.RUNS_ALONE and claim.started_at:
-                    self.quarantine.add(execution)
+                    self.quarantine.add(BulkExecution([execution]) if spec.bulk else execution)
                 else:
-                    fit.append(execution)
+                    fit.append(BulkExecution([execution]) if spec.bulk else execution)
             except Exception as error:  # The job's row holds values that cannot be read.
                 failure = failure_of(error)
                 self.writer.submit(Transition(claim, spec, Dead("damaged"), failure=failure))
         return fit
+
+    def accept_together(self, crew: Crew, claimed: Iterable[Claim]) -> list[JobExecution]:
+        """Like `accept`, for items of one bulk job. Those that may start are given one call."""
+        items = [item for each in self.accept(crew, claimed) for item in each.items]
+        return [BulkExecution(items)] if items else []
 
     def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
         """Check the limit key that the job was stored with against the one that the code computes.
@@ -140,7 +146,8 @@ class Pipeline:
 
     def held(self) -> set[ClaimKey]:
         executions = [*self.quarantine.suspects, *self.unfinished()]
-        return {each.claim.key for each in executions} | self.writer.unwritten()
+        keys = {job.claim.key for each in executions for job in each.items or (each,)}
+        return keys | self.writer.unwritten()
 
     def hand_back_unstarted(self) -> None:
         self.hand_back_waiting()
@@ -176,7 +183,13 @@ class Pipeline:
             abort(execution.signal, "shutdown")
         self.children.close()
         for execution in self.running():
-            self.writer.submit(attempt.abandoned(execution))
+            transition = attempt.abandoned(execution)
+            if execution.items:
+                self.writer.submit_all(
+                    attempt.for_each_item(execution, transition, self._observers)
+                )
+            else:
+                self.writer.submit(transition)
         self.writer.flush()
         if not self.writer.idle:  # Raising makes the shutdown try again, until its deadline.
             raise TimeoutError("a finished job's row is locked")
@@ -210,8 +223,12 @@ class PipelineService(Service):
             doubtful -= claims.held_by(self.pipeline.replica)
         for key, reason in claims.revoked({k for k in doubtful if not running[k].ended}).items():
             # A job that is marked done may have been pruned already, while its handler goes on.
-            if not (running[key].ended or running[key].committed):
-                abort(running[key].signal, reason)
+            if (job := running[key]).ended or job.committed:
+                continue
+            # The call of a bulk job goes on for as long as any of its items is still ours.
+            others = {each.claim.key for each in job.in_call} - {key}
+            if len(claims.revoked(others)) == len(others):
+                abort(job.signal, reason)
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()

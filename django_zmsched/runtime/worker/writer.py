@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ...common import values
 from ...common.health import Problem, Severity, Streak
@@ -29,6 +29,7 @@ _LABELS: dict[type, str] = {
     to.Done: "done",
     to.Marked: "done",
     to.Retried: "retry",
+    to.Split: "retry",
     to.Dead: "dead",
     to.Snoozed: "snoozed",
     to.Suspended: "waiting",
@@ -61,6 +62,10 @@ class Writer:
         self._unwritten.append(transition)
         if not self.wake.is_set():
             self.wake.set()
+
+    def submit_all(self, transitions: Sequence[Transition]) -> None:
+        self._unwritten.extend(transitions)
+        self.wake.set()
 
     def unwritten(self) -> set[ClaimKey]:
         return {each.claim.key for each in self._unwritten[:]}
@@ -145,8 +150,9 @@ class Writer:
         Returns "" for an outcome that the metrics do not count.
         """
         claim, fate, failure = transition.claim, transition.fate, transition.failure
-        if failure and not isinstance(fate, to.Rejected):
-            kind = values.ascii_only(failure.kind)[:200]
+        error = fate.cause if isinstance(fate, to.Split) else failure
+        if error and not isinstance(fate, to.Rejected):
+            kind = values.ascii_only(error.kind)[:200]
             self._meter.last_errors[transition.spec.name] = kind, claim.id
         if instead := receipt.instead.get(claim.key):
             return _LABELS[type(instead)]

@@ -70,10 +70,16 @@ def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
 def _without_refused_text(transition: Transition, error: Exception) -> Transition:
     """Drop the result and reduce the error to ASCII, in case the database refused their text."""
     if failure := transition.failure:
-        failure = Failure(*map(values.ascii_only, failure))
-        failure = failure._replace(kind=failure.kind[:200])
+        failure = _in_ascii(failure)
+    if isinstance(fate := transition.fate, to.Split) and fate.cause:
+        transition = replace(transition, fate=replace(fate, cause=_in_ascii(fate.cause)))
     why = unstorable(f"the database raised {type(error).__name__}")
     return replace(transition, result_json=transition.result_json and missing(why), failure=failure)
+
+
+def _in_ascii(failure: Failure) -> Failure:
+    failure = Failure(*map(values.ascii_only, failure))
+    return failure._replace(kind=failure.kind[:200])
 
 
 def _store(transitions: Sequence[Transition], lease: float, receipt: Receipt) -> None:
@@ -205,6 +211,10 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
             lifecycle.refile(job, now, fate.limit_key)
             if job.awaited_at:
                 requests.deadlock_check_of_parents([job.id], now)
+        case to.Split():
+            lifecycle.split(job, now, fate.among, fate.delay, fate.cause)
+        case to.Regrouped():
+            lifecycle.regroup(job, now, fate.group)
         case to.Published():
             lifecycle.publish(job, now, lease)
         case to.NotPublished():

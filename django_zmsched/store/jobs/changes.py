@@ -11,7 +11,7 @@ from . import endings
 _RARELY_CHANGING = {
     *("id", "name", "enqueued_at", "batch_id", "dedupe_key", "coalesce_key", "key_digest"),
     *("queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"),
-    *("checkpoints", "bulk_group", "kept_until", "stamp"),
+    *("checkpoints", "kept_until", "stamp"),
 }
 _CHANGING = [field.name for field in Job._meta.fields if field.name not in _RARELY_CHANGING]
 

@@ -14,7 +14,7 @@ from django.db.models import Q, QuerySet
 from ...models import Job, PausedQueue
 from .. import db, engines, faults, lines
 from ..engines import sql
-from ..records import Claim, ClaimKey, Holder, Wanted, new_claim_id
+from ..records import Claim, ClaimKey, Holder, Place, Wanted, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
 #: When a claim fails because of a damaged row, we claim jobs one at a time instead, to find that
@@ -54,6 +54,22 @@ def claim(
         return engines.current().claim(holder, queue, names, most)
     _undo(holder)
     return _claim_singly(holder, queue, names, min(most, _MOST_SINGLY))
+
+
+def first_ready(queue: str, names: Sequence[str], most: int) -> list[Place] | None:
+    """List a queue's first jobs of these names. Returns None if one of them cannot be read."""
+    with faults.suppress_unless_outage(), db.savepoint_if_needed():
+        return engines.current().first_ready(queue, names, most)
+    return None
+
+
+def claim_chosen(replica: str, ids: Sequence[str]) -> list[Claim] | None:
+    """Claim those of the jobs that are still ready. Returns None if a bad row prevents that."""
+    holder = Holder(replica, new_claim_id())
+    with faults.suppress_unless_outage():
+        return engines.current().claim_chosen(holder, ids)
+    _undo(holder)
+    return None
 
 
 def claim_arrivals(replica: str, wanted: Wanted, most: int) -> tuple[list[Claim], bool]:
@@ -109,6 +125,17 @@ def record_start(claim: Claim, *, rerun: bool = True) -> bool:
     crashes = claim.crashes if rerun else lifecycle.MAY_HAVE_RUN
     with db.savepoint_if_needed():
         return bool(db.execute(update, [crashes, *sql.fence_params(claim)]))
+
+
+@db.transactional
+def record_starts(held: Sequence[Claim]) -> bool:
+    """Clear the expiry of items that were claimed together. False if this worker has lost any."""
+    for some in db.slices(sorted(each.id for each in held)):
+        own = db.rows(Job).filter(pk__in=some, claim_id=held[0].claim_id, finished_at=None)
+        if own.update(expires_at=None) < len(some):
+            db.connection().set_rollback(True)
+            return False
+    return True
 
 
 def record_running_alone(claim: Claim) -> bool:

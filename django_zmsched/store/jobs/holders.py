@@ -123,7 +123,7 @@ def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
         cascade.start_over(job, now)
     had_failed = job.finished
     requests.admission([job.limit_key], now)
-    for column in (*_REPLACED, "limit_key", "dedupe_seconds"):
+    for column in (*_REPLACED, "limit_key", "bulk_group", "dedupe_seconds"):
         setattr(job, column, row.get(column))
     job.options_json = prepared.options._replace(revision=revision).encode()
     lifecycle.move(job, now, row["due_at"], "replaced")

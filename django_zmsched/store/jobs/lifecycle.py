@@ -213,6 +213,22 @@ def refile(job: Job, now: datetime, limit_key: str) -> None:
     _line_up(job, now, min(now, job.next_attempt_at))
 
 
+def split(job: Job, now: datetime, among: int, delay: timedelta, cause: Failure | None) -> None:
+    """Requeue an item whose call failed, for a set of half the size. It spends no attempt."""
+    _started(job)
+    job.bulk_size = math.ceil(among / 2)
+    if cause:
+        job.error_type, job.error_text, job.error = cause.kind, cause.message, cause.traceback
+    note(job, now, "split", among=among, replica=job.replica, why=cause and cause.kind)
+    _line_up(job, now, now + delay if cause else min(now, job.next_attempt_at))
+
+
+def regroup(job: Job, now: datetime, group: str | None) -> None:
+    """Requeue an item under the group that the worker's code computes for it."""
+    job.bulk_group = group
+    _line_up(job, now, min(now, job.next_attempt_at))
+
+
 def unlimit(job: Job, now: datetime) -> None:
     """Remove a pending job's limit, because the code no longer declares that limit for it."""
     job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
@@ -297,7 +313,7 @@ def _revoke(job: Job) -> None:
 def _start_over(job: Job, now: datetime, at: datetime) -> None:
     _revoke(job)
     job.attempts = job.crashes = 0
-    job.progress_json = job.detail_json = job.setbacks = None
+    job.progress_json = job.detail_json = job.setbacks = job.bulk_size = None
     _line_up(job, now, at)
 
 

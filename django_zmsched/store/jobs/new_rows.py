@@ -4,6 +4,7 @@ from uuid import UUID
 
 from ... import payloads
 from ...common import ids
+from ...declare import bulk, middleware
 from ...declare.prepared import Prepared
 from ...models import Job
 from .. import db, engines
@@ -46,6 +47,9 @@ def of(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         row["correlation_id"] = prepared.correlation_id
     if prepared.limit_key:
         row["limit_key"] = prepared.limit_key
+    if prepared.group is not None:
+        context = bulk.context_of(prepared.metadata, middleware.tracing_keys())
+        row["bulk_group"] = bulk.digest(prepared.group, context)
     if batch_id:
         row["batch_id"] = batch_id
     return row

@@ -9,7 +9,7 @@ from ...declare.results import NEVER_RETURNED, PENDING
 from ...models import Job, Replica
 from .. import db, engines, requests, wakeups
 from ..bookmarks import indexes, looks
-from ..records import ClaimKey
+from ..records import Claim, ClaimKey
 from ..transitions import Transition
 from . import changes, claims, endings, sweeps
 
@@ -63,6 +63,23 @@ def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool
     if marked and not again:
         endings.announce([(claim.id, claim.name, "done", "")])
     return marked
+
+
+def mark_all_done(done: Sequence[Transition], others: Sequence[Claim], lease: float) -> bool:
+    """Mark the items of a bulk job's call as done, inside its handler's transaction.
+
+    `others` are the call's items that have failed. Returns False, and marks none, if this worker
+    has lost any item of either kind.
+    """
+    keys = sorted([*(each.claim.key for each in done), *(each.key for each in others)])
+    db.vendor().limit_idling(db.connection(), lease)
+    # Lock them in the order in which a cancel of many jobs does, so that the two cannot deadlock.
+    for some in db.slices(keys):
+        rows = db.rows(Job).filter(pk__in=[id for id, *_ in some]).select_for_update()
+        found = rows.order_by("pk").values_list("id", "token", "claim_id", "state")
+        if {(str(id), *rest) for id, *rest in found} != {(*key, "running") for key in some}:
+            return False
+    return not complete(done)
 
 
 def pending() -> QuerySet[Job]:

@@ -1,0 +1,120 @@
+"""One call of a bulk job's handler, with the items that share it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import Error
+
+from .. import payloads
+from ..declare import bulk, middleware
+from ..exceptions import GiveUp, InvalidPayload, LeaseLost
+from ..store import db
+from ..store.jobs import claims, results
+from ..store.transitions import DONE, Transition
+from .context import Context
+from .jobs import JobExecution
+
+
+class BulkExecution(JobExecution):
+    """The call as a whole. It goes by the claim of its first item, for logs and middleware.
+
+    Each item is a `JobExecution` that is never called. It only holds its own result or error.
+    """
+
+    def __init__(self, items: Sequence[JobExecution]) -> None:
+        first = items[0]
+        super().__init__(first.claim, first.spec, first.lease, first.report_interruption)
+        self.items = self.in_call = items
+        self.timeout, self.records_start = first.spec.timeout, any(e.records_start for e in items)
+        #: The items that are left out because they are of another group, each with that group.
+        self.strangers: dict[JobExecution, str | None] = {}
+
+    def _write_start(self) -> bool:
+        return claims.record_starts([each.claim for each in self.items if each.records_start])
+
+    def call(self, ctx: Context) -> Any:
+        if self.atomic:
+            db.connection().on_commit(self._note_commit)
+        if not (loaded := self._load()):
+            self.in_call = []
+            return _nothing() if self.handler.is_async else None
+        self.in_call = [*loaded]
+        first = self.in_call[0]
+        self.claim, self.attempts_allowed = first.claim, first.attempts_allowed
+        return self.handler.function(*[ctx] * self.handler.takes_context, [*loaded.values()])
+
+    def _load(self) -> dict[JobExecution, Any]:
+        """Load the items that belong in this call. One that cannot be loaded fails alone.
+
+        The groups are checked again, since an item may have been enqueued by other code than ours.
+        """
+        assert self.spec.bulk is not None
+        loaded, ours, contexts = {}, None, _Contexts()
+        around = contexts[self.claim.metadata_json]
+        for item in self.items:
+            try:
+                if (context := contexts[item.claim.metadata_json]) != around:
+                    # It is not even loaded here, since loading may run the project's code.
+                    self.strangers[item] = bulk.digest("", context)
+                    continue
+                value = item.arguments()[bulk.ITEM]
+                group = self.spec.bulk.group_of(value)
+            except Exception as error:
+                item.error, item.payload_unfit = error, True
+                continue
+            if group == (ours := group if ours is None else ours):
+                loaded[item] = value
+            else:
+                self.strangers[item] = bulk.digest(group, context)
+        return loaded
+
+    def accept_return(self) -> None:
+        """Give each item its entry of the list that the handler has returned."""
+        super().accept_return()
+        entries, self.result = self.result, None
+        if entries is None:
+            return
+        if not isinstance(entries, list | tuple) or len(entries) != len(self.in_call):
+            what = f"{len(entries)} entries" if isinstance(entries, list | tuple) else "no list"
+            raise GiveUp(
+                f"{self.name} returned {what} for {len(self.in_call)} items; "
+                "return None, or a list with a result or an exception for each item"
+            )
+        for item, entry in zip(self.in_call, entries, strict=True):
+            if isinstance(entry, BaseException):
+                item.error = entry
+            elif isinstance(entry, type) and issubclass(entry, BaseException):
+                item.error = TypeError(f"return an instance of {entry.__name__}, and not the class")
+            else:
+                item.result = entry
+
+    def guard_commit(self) -> None:
+        self.signal.raise_if_aborted()
+        succeeded = (each for each in self.in_call if each.error is None)
+        done = [Transition(each.claim, self.spec, DONE, each.result_json()) for each in succeeded]
+        failed = [each.claim for each in self.in_call if each.error is not None]
+        self.raise_if_timed_out()
+        self._committing = self.marker_sent = True
+        try:
+            marked = results.mark_all_done(done, failed, self.lease)
+        except Error as error:
+            self._marker_error = error
+            raise
+        if not marked:
+            self.note_fenced_out()
+            raise LeaseLost(f"the claim on an item of {self.name} is gone")
+
+
+async def _nothing() -> None:
+    pass
+
+
+class _Contexts(dict[str | None, str]):
+    """Maps a job's metadata to `bulk.context_of` it, and decodes each text only once."""
+
+    def __missing__(self, text: str | None) -> str:
+        try:
+            metadata = dict(payloads.decode(text or "{}"))
+        except (InvalidPayload, TypeError, ValueError):
+            return str(text)  # Damaged metadata is equal to no other, so its item runs alone.
+        return self.setdefault(text, bulk.context_of(metadata, middleware.tracing_keys()))
