@@ -1,16 +1,18 @@
+from typing import Any
+
 from django.db import migrations, models
 
 from django_zmsched.models.schema import ExactCharField, PartialIndex
 
-from ._online import AddColumns, AddIndexOnline, IndexStamps
+from ._online import AddColumns, AddIndexOnline, CreateTable, IndexStamps
 
 
-def stamp() -> dict[str, object]:
+def stamp() -> dict[str, Any]:
     return {"stamp": models.BigIntegerField(null=True, editable=False)}
 
 
 class Migration(migrations.Migration):
-    """Adds nullable columns and indexes of them, which replicas of release 1.1 do not notice."""
+    """Adds a table, nullable columns and indexes, which replicas of release 1.1 do not notice."""
 
     atomic = False
 
@@ -25,6 +27,24 @@ class Migration(migrations.Migration):
                 "bulk_group": ExactCharField(max_length=16, null=True),
                 "bulk_size": models.IntegerField(null=True),
             },
+        ),
+        CreateTable(
+            "Arrival",
+            [
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("queue", ExactCharField(max_length=100)),
+                ("name", ExactCharField(max_length=200)),
+                ("priority", models.IntegerField()),
+                ("at", models.DateTimeField()),
+                ("first_id", models.UUIDField()),
+                *stamp().items(),
+            ],
+            options={"default_permissions": []},
         ),
         AddColumns("InboxItem", {**stamp(), "allowance": models.IntegerField(null=True)}),
         AddColumns("AdmissionRequest", stamp()),
@@ -49,6 +69,7 @@ class Migration(migrations.Migration):
             models.Q(finished_at__isnull=True) | models.Q(awaited_at__isnull=False),
         ),
         IndexStamps("InboxItem", "zmsched_inbox_stamp", models.Q(notice_at__isnull=False)),
+        IndexStamps("Arrival", "zmsched_arrival_stamp", models.Q()),
         IndexStamps("AdmissionRequest", "zmsched_nudge_stamp", models.Q()),
         IndexStamps("Schedule", "zmsched_schedule_stamp", models.Q()),
     ]

@@ -40,6 +40,7 @@ TRANSACTION_ID = "pg_current_xact_id()::text::bigint"
 STAMPED = {
     "django_zmsched_job": "stamp IS NOT NULL AND (finished_at IS NULL OR awaited_at IS NOT NULL)",
     "django_zmsched_inboxitem": "stamp IS NOT NULL AND notice_at IS NOT NULL",
+    "django_zmsched_arrival": "stamp IS NOT NULL",
     "django_zmsched_nudge": "stamp IS NOT NULL",
     "django_zmsched_schedule": "stamp IS NOT NULL",
 }

@@ -24,7 +24,7 @@ from ..models import (
     Sample,
     TaskState,
 )
-from ..models.jobs import FINISHED, UNFINISHED
+from ..models.jobs import FINISHED, UNFINISHED, Arrival
 from . import db, faults, samples
 from .jobs import cascade
 
@@ -198,6 +198,7 @@ def _other_rows(now: datetime) -> Iterator[QuerySet[Any]]:
     chord = db.rows(Job).filter(key_digest=OuterRef("chord_digest"), finished_at=None)
     yield db.rows(TaskState).filter(~Exists(own), ~Exists(chord), at__lte=now - retention.finished)
     yield db.rows(Memo).filter(at__lte=now - timedelta(days=1))
+    yield db.rows(Arrival).filter(at__lte=now - timedelta(days=1))
     yield db.rows(Lease).filter(expires_at__lte=now - max(retention.runs, timedelta(days=1)))
     yield db.rows(Run).filter(finished_at__lte=now - retention.runs)
 

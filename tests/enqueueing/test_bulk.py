@@ -313,7 +313,7 @@ def test_a_call_that_times_out_is_halved_and_spends_no_attempt(running):
 
 def test_a_call_takes_one_slot_and_a_shutdown_hands_all_its_items_back(running):
     began, ends = [], threading.Event()
-    task = bulk_job(lambda items: began.append(items) or ends.wait(60) and None, name="b", size=3)
+    task = bulk_job(lambda items: [began.append(items), ends.wait(60), None], name="b", size=3)
     send(task, range(12))
     (worker := running(Worker([task], concurrency=2))).start()
     until(lambda: len(began) == 2)
@@ -348,7 +348,7 @@ def test_items_can_be_children_and_members():
     then = job(lambda ctx: [each.result for each in ctx.batch.jobs], name="then")
     sent, started = parent.enqueue(), batch(map(task.prepare, [5, 6]), then=then.prepare())
     drain()
-    assert fresh(sent).result == [0, 2, 4] and sorted(calls) == [[0, 1, 2, 5, 6]]
+    assert fresh(sent).result == [0, 2, 4] and calls == [[5, 6, 0, 1, 2]]
     assert Job.objects.get(pk=fresh(started).callback_id).result == [10, 12]
 
 
@@ -373,7 +373,7 @@ def test_a_damaged_item_is_set_aside_and_the_others_run():
         damage = "UPDATE django_zmsched_job SET payload_json = CAST(x'ff' AS TEXT) WHERE id = %s"
         cursor.execute(damage, [sent[1].id.hex])
     drain()
-    assert sorted(sum(calls, [])) == [0, 2]
+    assert sorted(n for each in calls for n in each) == [0, 2]
     assert Job.objects.filter(state="dead", reason="damaged").count() == 1
 
 

@@ -6,8 +6,9 @@ from functools import cache
 from typing import Any
 
 from ...models import Replica
+from ...models.jobs import Arrival
 from ...models.schema import STAMPED
-from .indexes import Shelf, Waiting
+from .indexes import READY, Shelf, Waiting
 from .spans import ANY_ID, Lane, Span
 
 #: Matches the replicas of release 1.1, whose writes have no stamps.
@@ -80,6 +81,13 @@ def written_since(table: str, columns: str) -> str:
         UNION ALL ({stamped} AND stamp = ANY({ended}) AND stamp < %(next)s::bigint OFFSET 0)"""
 
 
+_ARRIVALS = written_since(
+    Arrival._meta.db_table,
+    "queue, name, priority, at AS next_attempt_at, first_id AS id, "
+    "'pending' AS state, 'ready' AS stage",
+)
+
+
 @cache
 def look(shelf: Shelf, *, afresh: bool) -> str:
     """Return the statement of a look: from the heads of the indexes, or else from the last look.
@@ -103,6 +111,8 @@ def look(shelf: Shelf, *, afresh: bool) -> str:
             # Rows that are far apart get spans of their own, since dead entries may lie between.
             second = f"date_trunc('second', least({index.time}, now() + interval '1 minute'))"
             parts += [_cover(n, index, f"written_{index.table}", second), _trim(n, index)]
+        if index is READY and not afresh:
+            parts.append(_cover(n, index, f"({_ARRIVALS}) arrived", index.time))
     named = ", ".join([f"moment AS ({_MOMENT})", *written])
     return f"WITH {named} {' UNION ALL '.join(parts)} LIMIT %(most)s"
 

@@ -1,13 +1,25 @@
 import json
+from collections.abc import Collection
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 from ....models import Job
+from ....models.jobs import Arrival
+from ....models.schema import TRANSACTION_ID
 from ... import db
 from ...records import Row
 from ..sql import FRESH, INSTANTS, JOB
+
+#: An insert has `Arrival` rows if it has `_MANY` jobs, and `_EACH` for each such row.
+_MANY, _EACH = 100, 8
+_LANE = itemgetter("queue", "name", "priority")
+_ARRIVE = f"""WITH arrived AS (
+    INSERT INTO {Arrival._meta.db_table} (queue, name, priority, at, first_id, stamp)
+    SELECT q, n, p, %s::timestamptz, id, {TRANSACTION_ID}
+    FROM json_to_recordset(%s::json) lane (q text, n text, p int, id uuid))"""
 
 
 def insert(connection: Any, rows: list[Row]) -> set[str]:
@@ -20,6 +32,8 @@ def insert(connection: Any, rows: list[Row]) -> set[str]:
             shared[column] = values[0]
         else:
             arrays[column] = json.dumps(values, default=datetime.isoformat)
+    if arrivals := _arrivals(rows, shared, arrays.keys()):
+        shared["stamp"] = None
     cast = {field.column: field.cast_db_type(connection) for field in Job._meta.fields}
     selected = [*(f"%s::{cast[c]}" for c in shared), *(f"{c}::{cast[c]}" for c in arrays)]
     sources = ", ".join(["json_array_elements_text(%s::json)"] * len(arrays))
@@ -28,6 +42,8 @@ def insert(connection: Any, rows: list[Row]) -> set[str]:
         f"FROM ROWS FROM ({sources}) AS chunk ({', '.join(arrays)})"
     )
     params = [*shared.values(), *arrays.values()]
+    if arrivals:
+        sql, params = f"{_ARRIVE} {sql}", [shared["next_attempt_at"], json.dumps(arrivals), *params]
     with connection.cursor() as cursor:
         if "key_scope" not in rows[0]:
             cursor.execute(sql, params)
@@ -35,6 +51,20 @@ def insert(connection: Any, rows: list[Row]) -> set[str]:
         conflict = db.vendor().skip_taken_keys
         cursor.execute(f"{sql} {conflict} RETURNING replace(id::text, '-', '')", params)
         return {id for (id,) in cursor.fetchall()}
+
+
+def _arrivals(rows: list[Row], shared: Row, varying: Collection[str]) -> list[Row]:
+    """Return the `Arrival` rows that can stand for these jobs' stamps, if that saves anything."""
+    is_plain = not any(shared.get(each) or each in varying for each in ("key_scope", "expires_at"))
+    is_due_now = shared.get("next_attempt_at") == shared.get("enqueued_at", "")
+    if not (is_plain and is_due_now and shared.get("stage") == "ready" and len(rows) >= _MANY):
+        return []
+    # Later items win, so the reversed order leaves each lane with its least id.
+    by_id = sorted(rows, key=itemgetter("id"), reverse=True)
+    first = {_LANE(row): row["id"] for row in by_id}
+    if len(first) * _EACH > len(rows):
+        return []
+    return [{"q": q, "n": name, "p": p, "id": id} for (q, name, p), id in first.items()]
 
 
 def insert_due_now(connection: Any, row: Row) -> Row:
