@@ -48,8 +48,8 @@ class Landmark(NamedTuple):
 
 class Vendor(ABC):
     now: str
-    #: The size of a text in bytes, as a template for Django's `Func`.
-    bytes_of = "OCTET_LENGTH(%(expressions)s)"
+    #: The SQL for the size in bytes of the column that is put in its braces.
+    bytes_of = "OCTET_LENGTH({})"
     #: The SQL that stamps a row with its transaction, or "" if this database needs no bookmarks.
     stamp = ""
     has_notifications = False

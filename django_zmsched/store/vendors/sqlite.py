@@ -19,7 +19,7 @@ _KINDS: dict[ErrorKind, tuple[str, ...]] = {
 
 class SQLite(Vendor):
     now = "strftime('%%Y-%%m-%%d %%H:%%M:%%f', 'now')"
-    bytes_of = "LENGTH(CAST(%(expressions)s AS BLOB))"
+    bytes_of = "LENGTH(CAST({} AS BLOB))"
     has_one_writer = True
 
     def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:

@@ -12,8 +12,8 @@ from . import sizes
 def read(claim: Claim, room: int) -> list[Record]:
     """Return the job's checkpoints, or raise `TooLarge` if their results exceed `room` bytes."""
     columns = ("id", "name", "use", "kind", "branch", "turn", "finished_at")
-    steps = db.rows(Step).filter(job_id=claim.id)
-    rows = sizes.load(steps, [*columns, *Checkpoint._fields[:-1]], ["result_json"], room)
+    every = [*columns, *Checkpoint._fields[:-1]]
+    rows = sizes.load(Step, claim.id, every, ["result_json"], room, only="job_id")
     records = []
     for id, name, use, kind, branch, turn, finished_at, *rest in rows:
         point = Checkpoint._make([*rest, finished_at is not None])

@@ -114,9 +114,8 @@ def endings(claim: Claim, room: int) -> dict[tuple[str, int], list[Ending]]:
     Raises `TooLarge` if their results and error messages exceed `room` bytes.
     """
     found = defaultdict(list)
-    links = of(claim.id).order_by("id")
-    columns = ["name", "use", *Ending._fields]
-    for name, use, *ending in sizes.load(links, columns, ["value_json", "error_text"], room):
+    columns, large = ["name", "use", *Ending._fields], ["value_json", "error_text"]
+    for name, use, *ending in sizes.load(InboxItem, claim.id, columns, large, room, "child_id"):
         found[name, use].append(Ending._make(ending))
     return found
 
