@@ -39,21 +39,28 @@ LATER = Waiting(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _
 EXPIRING = Waiting(Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at")
 PUBLISHED = Waiting(Job, "state = 'published'", (), _AT)
 AWAITED = Waiting(Job, "awaited_at IS NOT NULL AND finished_at IS NOT NULL", (), "awaited_at")
-LIMITED = Waiting(
+_LIMITED = "limit_key IS NOT NULL"
+HELD = Waiting(
+    Job, f"{_LIMITED} AND {_PENDING} AND stage = 'held'", ("limit_key", "priority"), _AT, True
+)
+#: The jobs that count against their limits.
+IN_USE = Waiting(
     Job,
-    "limit_key IS NOT NULL AND state IN ('pending', 'published', 'running')",
+    f"{_LIMITED} AND state IN ('pending', 'published', 'running') "
+    "AND (state <> 'pending' OR stage = 'ready')",
     ("limit_key", "state", "stage", "priority"),
     _AT,
     True,
 )
-ORDERED = Waiting(Job, f"{_PENDING} AND limit_key IS NOT NULL", ("limit_key",), "due_at", True)
+ORDERED = Waiting(Job, f"{_LIMITED} AND {_PENDING}", ("limit_key",), "due_at", True)
 REQUESTS = Waiting(AdmissionRequest, "true", ("limit_name",), "at")
 NOTICES = Waiting(InboxItem, "notice_at IS NOT NULL", (), "notice_at")
 FIRING = Waiting(Schedule, "fire_at IS NOT NULL", (), "fire_at")
 
 FOR_CLAIMS = Shelf((READY,))
 FOR_HOUSEKEEPING = Shelf((LATER, EXPIRING, PUBLISHED, AWAITED, REQUESTS, NOTICES))
-FOR_LIMITS = Shelf((LIMITED,), on_demand=True)
-FOR_ORDERED_LIMITS = Shelf((ORDERED,), on_demand=True)
+FOR_JOBS_IN_USE = Shelf((IN_USE,), on_demand=True)
+#: By whether the limit is ordered: the jobs that wait for it.
+FOR_WAITING_JOBS = {False: Shelf((HELD,), on_demand=True), True: Shelf((ORDERED,), on_demand=True)}
 FOR_RELAY = Shelf((PUBLISHED,))
 FOR_SCHEDULES = Shelf((FIRING,))

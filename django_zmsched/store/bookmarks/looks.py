@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -60,14 +61,14 @@ class Bookmarks:
     def earliest(self, index: Waiting, only: Collection[Any] | None = None) -> datetime | None:
         return min((at for _, at in self.heads(index, only)), default=None)
 
-    def look(self, only: Collection[Any] | None, trims: bool) -> None:
+    def look(self, only: Collection[Any] | None) -> None:
         began = time.monotonic()
         is_due = began >= self._afresh_at or len(self._keys) > _MOST_KEYS
         if not (is_due or self.is_usable):
             return
         self.is_usable = False
         try:
-            self.is_usable = (not is_due and self._go_on(only, trims)) or self._start_afresh(only)
+            self.is_usable = (not is_due and self._go_on(only)) or self._start_afresh(only)
         except Exception as error:
             # A date that Python cannot read does this. A plain scan finds and sets aside its row.
             if faults.is_outage(error):
@@ -88,8 +89,8 @@ class Bookmarks:
         self._afresh_at = began + max(least, horizon.rest_after(began))
         return is_whole
 
-    def _go_on(self, only: Collection[Any] | None, trims: bool) -> bool:
-        given = {index: self.of(index, only if trims else ()) for index in self._shelf.indexes}
+    def _go_on(self, only: Collection[Any] | None) -> bool:
+        given = {index: self.of(index, only) for index in self._shelf.indexes}
         is_few = sum(map(len, given.values())) < MOST_SPANS
         return is_few and self._read(statements.look(self._shelf, afresh=False), only, given)
 
@@ -156,18 +157,16 @@ def _kept(shelf: Shelf) -> Bookmarks:
     return found
 
 
-def look(
-    shelf: Shelf, only: Collection[Any] | None = None, *, trims: bool = True
-) -> Bookmarks | None:
+def look(shelf: Shelf, only: Collection[Any] | None = None) -> Bookmarks | None:
     """Bring this thread's bookmarks up to date. Returns None if it has to scan without them.
 
-    `only` names the queues or limit keys that matter now; the spans of others are not trimmed. In a
-    transaction, look before changing any waiting row, since that change may yet be rolled back.
+    `only` names the queues or limit keys that matter now; the spans of others are not trimmed. A
+    transaction that changes waiting rows and then looks must be inside `forgotten_on_error()`.
     """
     if not are_in_use():
         return None
     db.connection().ensure_connection()
-    (marks := _kept(shelf)).look(only, trims)
+    (marks := _kept(shelf)).look(only)
     return marks if marks.is_usable else None
 
 
@@ -186,5 +185,11 @@ def past_the_dead(
     return Q(**{f"{index.time}__gte": earliest}) if earliest else Q(pk__in=[])
 
 
-def forget() -> None:
-    state_of(db.connection()).bookmarks.clear()
+@contextmanager
+def forgotten_on_error() -> Iterator[None]:
+    """Drop this thread's bookmarks if the block raises, since its changes are then rolled back."""
+    try:
+        yield
+    except BaseException:
+        state_of(db.connection()).bookmarks.clear()
+        raise

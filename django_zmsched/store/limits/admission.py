@@ -108,10 +108,8 @@ def _admit_or_repair(
     for key, error in faults.isolate(keys, check):
         if not faults.is_bad_row(error):
             raise error
-        try:
+        with looks.forgotten_on_error():
             _repair(key, limit, atomic, error, now)
-        finally:
-            looks.forget()  # A repair may look at changes of its own that are then rolled back.
         checked += 1
     return checked
 
@@ -151,7 +149,9 @@ def _repair(
         _look_again({key: 1}, now)
 
 
-@db.transactional
+@db.retried
+@looks.forgotten_on_error()
+@db.write()
 def _admit(
     keys: Sequence[str], limit: LimitSpec, atomic: Collection[str], asked_by: datetime
 ) -> int:
@@ -187,7 +187,10 @@ def _admit(
             again[key] = window.seconds_until_room()
     holding = engines.current().holding(again, ordered=limit.ordered)
     _look_again({key: again[key] for key in holding}, now)
-    _remember(rows, limit, windows, admitted, now)
+    # A key that has more jobs in use than a lowered limit allows keeps its old policy for now. A
+    # job that ends then comes back here, instead of passing its room on.
+    within = {key: row for key, row in rows.items() if not running or len(active[key]) <= running}
+    _remember(rows if limit.rate else within, limit, windows, admitted, now)
     return len(rows)
 
 

@@ -65,9 +65,7 @@ class PostgresEngine(Engine):
             admitted[key].append(id)
         return admitted
 
-    def _spans_of_limits(
-        self, keys: Collection[str], *, ordered: bool, passes_on: bool = False
-    ) -> Mapping[str, str]:
+    def _spans_of_limits(self, keys: Collection[str], *, ordered: bool) -> Mapping[str, str]:
         """Return the parameters that narrow a statement on these limit keys to its bookmarks."""
         return {}
 
@@ -115,7 +113,7 @@ class PostgresEngine(Engine):
         left = []
         for ordered, some in by_order.items():
             keys = {each.claim.limit_key for each in some if each.claim.limit_key}
-            spans = self._spans_of_limits(keys, ordered=ordered, passes_on=True)
+            spans = self._spans_of_limits(keys, ordered=ordered)
             left += _complete(some, spans, ordered=ordered)
         return left
 

@@ -14,7 +14,7 @@ from uuid import UUID
 from ....models import PausedQueue
 from ... import db
 from ...bookmarks import indexes, looks
-from ...bookmarks.indexes import LATER, LIMITED, ORDERED, PUBLISHED, READY, Waiting
+from ...bookmarks.indexes import IN_USE, LATER, PUBLISHED, READY, Waiting
 from ...bookmarks.looks import Bookmarks
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, records
@@ -113,39 +113,27 @@ class BookmarkedEngine(PostgresEngine):
         return _count(PUBLISHED, marks.of(PUBLISHED), queue, None)
 
     def in_use(self, keys: Collection[str]) -> Iterable[tuple[Any, UUID, str, datetime | None]]:
-        if not (marks := looks.look(indexes.FOR_LIMITS, keys)):
+        if not (marks := looks.look(indexes.FOR_JOBS_IN_USE, keys)):
             return super().in_use(keys)
-        spans = encode(LIMITED, filter(_is_in_use, marks.of(LIMITED, keys)))
+        spans = encode(IN_USE, marks.of(IN_USE, keys))
         params = {**marks.moment, "spans": spans, "keys": texts(keys)}
-        return fetch(db.connection(), within.IN_USE, params)
+        return fetch(db.connection(), within.JOBS_IN_USE, params)
 
     def holding(self, keys: Collection[str], *, ordered: bool) -> list[str]:
-        marks = looks.last_look(indexes.FOR_LIMITS)
-        if not (keys and marks):
+        if not (keys and (line := self._spans_of_limits(keys, ordered=ordered))):
             return super().holding(keys, ordered=ordered)
-        line = _by_key(LIMITED, filter(_is_held, marks.of(LIMITED, keys)))
-        if ordered:
-            # A look now would see what this transaction has done. But making a job ready leaves
-            # its place in this index as it is, so a rollback would not make the look wrong.
-            if not (marks := looks.look(indexes.FOR_ORDERED_LIMITS, keys)):
-                return super().holding(keys, ordered=ordered)
-            line = _by_key(ORDERED, marks.of(ORDERED, keys))
-        params = {"keys": texts(keys), "line": line}
+        params = {**line, "keys": texts(keys)}
         return [key for (key,) in fetch(db.connection(), within.HOLDING[ordered], params)]
 
-    def _spans_of_limits(
-        self, keys: Collection[str], *, ordered: bool, passes_on: bool = False
-    ) -> Mapping[str, str]:
-        # Before an admission, `in_use` has only just trimmed the spans.
-        if not (marks := looks.look(indexes.FOR_LIMITS, keys, trims=passes_on)):
+    def _spans_of_limits(self, keys: Collection[str], *, ordered: bool) -> Mapping[str, str]:
+        if not (marks := looks.look(shelf := indexes.FOR_WAITING_JOBS[ordered], keys)):
             return {}
-        spans = marks.of(LIMITED, keys)
-        found = {"in_use": _by_key(LIMITED, filter(_is_in_use, spans))} if passes_on else {}
-        if not ordered:
-            held = sorted(filter(_is_held, spans), key=lambda each: (-each[0][3], each[1]))
-            return {**found, "line": _by_key(LIMITED, held)}
-        marks = looks.look(indexes.FOR_ORDERED_LIMITS, keys)
-        return {**found, "line": _by_key(ORDERED, marks.of(ORDERED, keys))} if marks else {}
+        [index], line = shelf.indexes, defaultdict(list)
+        # A higher priority comes first. An ordered limit has no priorities in its lanes.
+        spans = sorted(marks.of(index, keys), key=lambda each: each[0][1:], reverse=True)
+        for record in records(index, spans):
+            line[record["limit_key"]].append(record)
+        return {"line": json.dumps(line)}
 
 
 def _housekeepers() -> Bookmarks | None:
@@ -169,18 +157,3 @@ def _until(now: datetime, spans: Spans) -> Spans:
 def _count(index: Waiting, spans: Spans, queue: str | None, most: int | None) -> int:
     params = {"spans": encode(index, spans), "queue": queue, "most": most}
     return int(fetch(db.connection(), within.count(index), params)[0][0]) if spans else 0
-
-
-def _is_held(span: tuple[Lane, Span]) -> bool:
-    return span[0][1:3] == ("pending", "held")
-
-
-def _is_in_use(span: tuple[Lane, Span]) -> bool:
-    return span[0][1:3] not in (("pending", "held"), ("pending", "later"))
-
-
-def _by_key(index: Waiting, spans: Iterable[tuple[Lane, Span]]) -> str:
-    found = defaultdict(list)
-    for record in records(index, spans):
-        found[record["limit_key"]].append(record)
-    return json.dumps(found)

@@ -4,8 +4,8 @@ from functools import cache
 from operator import attrgetter
 
 from ....declare.limits import LimitSpec, name_of
+from ....models import LimitKey
 from ... import db
-from ...bookmarks import indexes, statements
 from ...transitions import Transition
 from ...vendors.postgres_calls import array, fetch
 from ..sql import JOB, set_done, tell_bookmarks
@@ -61,12 +61,15 @@ def _complete_and_pass_on(*, ordered: bool, by_spans: bool) -> str:
             "state = 'published'",
         )
     )
-    if by_spans:
-        jobs = statements.within(indexes.LIMITED, "%(in_use)s::jsonb -> freed.limit_key", "id")
-        in_use = f"SELECT count(*) FROM ({jobs}) in_use"
     rooms = f"""
         SELECT limit_key, greatest(0, jobs + least(0, running - ({in_use}))) AS wanted
         FROM freed WHERE running > 0"""
+    if by_spans:
+        # That count would read dead entries. But a key has our policy only while it is within it.
+        policy = "'ordered'" if ordered else "'running=' || running"
+        stored = f"SELECT policy FROM {LimitKey._meta.db_table} WHERE key = limit_key LIMIT 1"
+        rooms = f"""
+            SELECT limit_key, jobs AS wanted FROM freed WHERE running > 0 AND ({stored}) = {policy}"""
     return f"""
 WITH {_DONE}, freed AS (
     SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done

@@ -68,7 +68,7 @@ def let_through(rooms: str, *, ordered: bool, by_spans: bool) -> str:
         first = next_in_order(by_spans=by_spans)
         line = f"SELECT ctid FROM {JOB} WHERE id = ({first}) AND {still('held')} {_TAKE}"
     elif by_spans:
-        line = f"{statements.within(indexes.LIMITED, LINE_SPANS, 'ctid', _TAKE)} LIMIT room.wanted"
+        line = f"{statements.within(indexes.HELD, LINE_SPANS, 'ctid', _TAKE)} LIMIT room.wanted"
     else:
         line = f"SELECT ctid FROM {_OWN} AND stage = 'held' ORDER BY {IN_LINE} {_TAKE}"
     return f"""

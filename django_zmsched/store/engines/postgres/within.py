@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from ...bookmarks.indexes import LATER, LIMITED, READY, Waiting
+from ...bookmarks.indexes import HELD, IN_USE, LATER, READY, Waiting
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, within, written_since
 from ..sql import JOB
@@ -21,14 +21,13 @@ PROMOTE = stages.promoting(f"{within(LATER, _SPANS, 'ctid', _TAKE)} LIMIT %(most
 
 _USER = "limit_key, id, name, started_at"
 #: Jobs may have been let through or claimed since the look, so this reads the stamps once more.
-IN_USE = f"""{within(LIMITED, _SPANS, _USER)}
+JOBS_IN_USE = f"""{within(IN_USE, _SPANS, _USER)}
 UNION SELECT {_USER} FROM ({written_since(JOB, f"{_USER}, state, stage")}) written
-WHERE limit_key = ANY(%(keys)s::text[])
-AND (state IN ('running', 'published') OR (state = 'pending' AND stage = 'ready'))"""
+WHERE limit_key = ANY(%(keys)s::text[]) AND {IN_USE.where}"""
 
 _KEYS = "SELECT limit_key FROM unnest(%(keys)s::text[]) room (limit_key) WHERE"
 HOLDING = {
-    False: f"{_KEYS} ({within(LIMITED, stages.LINE_SPANS, 'true', 'LIMIT 1')} LIMIT 1)",
+    False: f"{_KEYS} ({within(HELD, stages.LINE_SPANS, 'true', 'LIMIT 1')} LIMIT 1)",
     True: f"""{_KEYS} (
         SELECT stage FROM {JOB} WHERE id = ({stages.next_in_order(by_spans=True)})
     ) = 'held'""",
