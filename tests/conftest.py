@@ -100,6 +100,7 @@ def bookmarks(monkeypatch):
     """Every thread scans by bookmarks, as a loop does under an old snapshot."""
     with by_bookmarks(monkeypatch):
         yield
+        monkeypatch.undo()  # The test may have patched the same names again.
 
 
 @pytest.fixture

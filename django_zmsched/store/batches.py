@@ -160,15 +160,14 @@ def follow_notices(now: datetime) -> int:
     Returns the number of batches that were closed or began to watch a member.
     """
     notices = _waits() & lines.noticed(now)
-    if looks.are_in_use():
-        # A notice stays while its batch's last members run. Keep it near the end of its index, or
-        # every scan of notices would start at it, and read all the dead entries since.
-        old = list(notices.filter(notice_at__lt=now - _RENEWED).values_list("pk", flat=True))
-        db.rows(InboxItem).filter(pk__in=old[: db.BATCH]).update(notice_at=now, stamp=Stamp())
-    is_open = Exists(db.rows(Batch).filter(pk=OuterRef("job_id"), state="open"))
-    if outdated := list(notices.exclude(is_open).values_list("pk", flat=True)[: db.BATCH]):
+    state = Subquery(db.rows(Batch).filter(pk=OuterRef("job_id")).values("state"))
+    ended = notices.alias(its=Coalesce(state, Value(""))).exclude(its="open")
+    if outdated := list(ended.values_list("pk", flat=True)[: db.BATCH]):
         db.retried(db.rows(InboxItem).filter(pk__in=outdated).delete)()
     noticed = db.rows(Batch).filter(pk__in=notices.values("job_id"), state="open")
+    if looks.are_in_use():
+        _renew(notices, now)
+        noticed = db.rows(Batch).filter(db.still("open"), pk__in=notices.values("job_id"))
     # A batch can close if no member is unfinished, and can watch a member if one is pending.
     movable = noticed.alias(first=Coalesce(_first_unfinished_state(), Value("pending")))
     ids = movable.filter(first="pending").order_by("-pk").values_list("pk", flat=True)
@@ -176,6 +175,18 @@ def follow_notices(now: datetime) -> int:
     # stuck would use up every call, and older batches would never be reached.
     followed = filter(_follow_or_fail, ids[:_PAGE])
     return len(list(islice(followed, _CLOSED_AT_A_TIME)))
+
+
+@db.transactional
+def _renew(notices: QuerySet[InboxItem], now: datetime) -> None:
+    """Move old notices to the end of their index.
+
+    A notice stays while its batch's last members run. Under an old snapshot, every scan of notices
+    would start at it, and read all the dead entries since.
+    """
+    old = db.lock_available(notices.filter(notice_at__lt=now - _RENEWED))
+    ids = list(old.values_list("pk", flat=True)[: db.BATCH])
+    db.rows(InboxItem).filter(pk__in=ids).update(notice_at=now, stamp=Stamp())
 
 
 def _first_unfinished_state() -> Coalesce:
@@ -237,7 +248,7 @@ def _follow(id: UUID) -> bool:
     Returns False if neither is possible yet.
     """
     # The lock makes sure that only one replica closes the batch and enqueues its callback.
-    batch = db.lock_available(db.rows(Batch).filter(pk=id, state="open")).first()
+    batch = db.lock_available(db.rows(Batch).filter(db.still("open"), pk=id)).first()
     if batch is None:
         return False
     wait_ids = list(_waits().filter(job_id=id).values_list("pk", flat=True))

@@ -10,6 +10,8 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connections, models, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models.functions import Concat
+from django.db.models.lookups import Exact
 from django.db.transaction import TransactionManagementError
 
 from .. import clock, compat, conf
@@ -79,6 +81,20 @@ def up_to_bytes(sized: Iterable[Sequence[Any]]) -> list[Any]:
         if (room := room - (size or 0)) <= 0:
             break
     return items
+
+
+def unindexed(column: str) -> Concat:
+    """Return a text column in a form that no index has, so that rows are found by other columns.
+
+    An index of running jobs, say, looks empty to PostgreSQL's planner. Yet under an old snapshot it
+    has an entry for every job that has run.
+    """
+    return Concat(column, models.Value(""), output_field=models.CharField())
+
+
+def still(state: str) -> Exact:
+    """Return a filter on the state of rows that are to be found by their ids."""
+    return Exact(unindexed("state"), state)
 
 
 def lock_available(queryset: models.QuerySet[M]) -> models.QuerySet[M]:

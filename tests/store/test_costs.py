@@ -15,7 +15,8 @@ from django_zmsched.store.limits import admission
 from django_zmsched.store.transitions import DONE, Dead, Transition
 from tests.app.tasks import record
 from tests.support import attempts, parts
-from tests.support.costs import in_a_loop, queries, statements
+from tests.support.costs import in_a_loop, queries, rows_read, statements
+from tests.support.hands import HandWorker
 from tests.support.threads import uncommitted
 
 
@@ -109,6 +110,27 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
     sent, queues = zip(*in_a_loop(lambda: [turn() for _ in range(5)]), strict=True)
     # A look at what is ready, and four claims.
     assert max(sent) <= 5 and len(set().union(*queues)) == 20
+
+
+def test_each_of_many_queues_costs_the_same_however_many_there_are(transactional_db):
+    def cost_of_each(queues):
+        enqueue_many(record.using(queue=f"q{n}").prepare("a") for n in range(queues))
+        measure = rows_read if connection.vendor == "postgresql" else statements
+        return measure(HandWorker([record]).drain) / queues
+
+    few, many = in_a_loop(lambda: [cost_of_each(queues) for queues in (20, 120)])
+    assert many <= 1.2 * few and Job.objects.filter(state="done").count() == 140
+
+
+def test_among_many_queues_an_urgent_job_of_another_name_still_goes_first(transactional_db):
+    ran = []
+    usual, urgent = (job(name=e)(lambda queue, e=e: ran.append((queue, e))) for e in ("a", "b"))
+    queues, worker = [f"q{n}" for n in range(20)], HandWorker([usual, urgent])
+    enqueue_many(usual.using(queue=each).prepare(each) for each in queues)
+    worker.finish(worker.claim())
+    enqueue_many(urgent.using(queue=each, priority=1).prepare(each) for each in [*queues, "new"])
+    worker.drain()
+    assert len(ran) == 41 and all(ran.index((q, "b")) < ran.index((q, "a")) for q, _ in ran[1:20])
 
 
 @pytest.mark.parametrize("bulky", ["payload", "metadata"])

@@ -24,3 +24,20 @@ def statements(function):
     with queries() as sent:
         function()
     return len(sent)
+
+
+def rows_read(function):
+    """Count the rows and index entries, live or dead, that PostgreSQL reads for this thread."""
+
+    def so_far():
+        db.execute("SELECT pg_stat_force_next_flush()")
+        with db.connection().cursor() as cursor:
+            cursor.execute(
+                "SELECT (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes) "
+                "+ (SELECT sum(seq_tup_read) FROM pg_stat_user_tables)"
+            )
+            return int(cursor.fetchone()[0])
+
+    before = so_far()
+    function()
+    return so_far() - before

@@ -102,7 +102,7 @@ class Claimer:
             seeks_calls = self._bulk and (not arrived or time.monotonic() - self._listed_at > 0.05)
             if intake.is_caught_up and not (intake.caps or self._publishers or seeks_calls):
                 room = 0
-        if room and self._round.goes_on:
+        if self._round.serves(room):
             for queue in self._publishers:
                 if names := self._ready_names(queue).get(queue):
                     yield self._relay(queue, names)

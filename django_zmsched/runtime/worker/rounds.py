@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Mapping, Sized
 
 from ... import conf
 
@@ -15,10 +15,12 @@ class Round:
 
     def __init__(self) -> None:
         self.queues: set[str] = set()
-        self._turns, self._ends_at = 0, -math.inf
+        self._turns, self._names, self._ends_at = 0, 0, -math.inf
 
-    def begin(self, queues: Collection[str]) -> None:
-        self.queues, self._turns = set(queues), len(queues) if len(queues) > _FEW else 0
+    def begin(self, ready: Mapping[str, Sized]) -> None:
+        """Start a round, given the names that have ready jobs in each queue."""
+        self.queues, self._turns = set(ready), len(ready) if len(ready) > _FEW else 0
+        self._names = sum(map(len, ready.values()))
         self._ends_at = time.monotonic() + conf.settings().poll_interval / 2
 
     def note_turn(self, queue: str, *, has_more: bool) -> None:
@@ -26,6 +28,6 @@ class Round:
         if not has_more:
             self.queues.discard(queue)
 
-    @property
-    def goes_on(self) -> bool:
-        return self._turns > 0 and time.monotonic() < self._ends_at
+    def serves(self, room: int) -> bool:
+        """Whether to claim `room` jobs within this round. A large claim pays for a new list."""
+        return self._turns > 0 and 0 < room < self._names and time.monotonic() < self._ends_at

@@ -36,7 +36,7 @@ def key_of(job: Job) -> ClaimKey:
 
 def matching(key: ClaimKey) -> QuerySet[Job]:
     """Match the job for as long as it is running under this claim."""
-    return db.rows(Job).filter(pk=key[0], token=key[1], claim_id=key[2], state="running")
+    return db.rows(Job).filter(db.still("running"), pk=key[0], token=key[1], claim_id=key[2])
 
 
 def ready_names(queue: str | None = None) -> dict[str, list[str]]:

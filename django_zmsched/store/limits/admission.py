@@ -13,8 +13,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from uuid import UUID
 
-from django.db.models import Q, Value
-from django.db.models.functions import Concat
+from django.db.models import Q
 
 from ...common.logs import logger
 from ...declare.limits import LimitSpec
@@ -197,9 +196,9 @@ def _admit(
 def _consume_requests(keys: Collection[str], limit: LimitSpec, asked_by: datetime) -> None:
     own = db.rows(AdmissionRequest).filter(limit_key__in=keys)
     if looks.are_in_use():
-        # The index by key has no bookmarks. So go by time, and hide the key from the planner.
+        # The index by key has no bookmarks. So find them by time.
         due = db.rows(AdmissionRequest).filter(_requests_of(limit.name), at__lte=asked_by)
-        own = due.alias(key=Concat("limit_key", Value(""))).filter(key__in=keys)
+        own = due.alias(key=db.unindexed("limit_key")).filter(key__in=keys)
     # Delete by id. On MySQL, a DELETE by `limit_key` would wait for any transaction that has
     # inserted a request for that key and not yet committed.
     ids = list(own.values_list("pk", flat=True))

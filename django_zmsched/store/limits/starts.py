@@ -59,7 +59,7 @@ def hold_line(claim: Claim) -> None:
 
 def _lock(held: Sequence[Claim]) -> list[Job]:
     keys = {claim.key for claim in held}
-    jobs = db.rows(Job).filter(pk__in=[claim.id for claim in held], state="running")
+    jobs = db.rows(Job).filter(db.still("running"), pk__in=[claim.id for claim in held])
     jobs = db.lock_available(jobs.only("token", "claim_id", "limit_key", "started_at"))
     return [job for job in jobs if claims.key_of(job) in keys]
 

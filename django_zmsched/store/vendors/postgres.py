@@ -118,10 +118,12 @@ class PostgreSQL(Vendor):
         table, key = meta.db_table, meta.pk.column
         copied = (f"{field.column} = given.{field.column}" for field in fields)
         changes = ", ".join([*copied, *self._stamping(meta)])
+        # Look each row up by itself. Given a plain join, the planner may read the whole index.
+        found = f"SELECT ctid FROM {table} WHERE {key} = given.{key} LIMIT 1"
         fetch(
             connection,
             f"UPDATE {table} SET {changes} FROM json_populate_recordset(NULL::{table}, %(rows)s) "
-            f"given WHERE {table}.{key} = given.{key} RETURNING 1",
+            f"given, LATERAL ({found}) found WHERE {table}.ctid = found.ctid RETURNING 1",
             {"rows": json.dumps(rows, default=str, ensure_ascii=False)},
         )
 

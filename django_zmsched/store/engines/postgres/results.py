@@ -68,8 +68,8 @@ def _complete_and_pass_on(*, ordered: bool, by_spans: bool) -> str:
         # That count would read dead entries. But a key has our policy only while it is within it.
         policy = "'ordered'" if ordered else "'running=' || running"
         stored = f"SELECT policy FROM {LimitKey._meta.db_table} WHERE key = limit_key LIMIT 1"
-        rooms = f"""
-            SELECT limit_key, jobs AS wanted FROM freed WHERE running > 0 AND ({stored}) = {policy}"""
+        rooms = f"""SELECT limit_key, jobs AS wanted FROM freed
+            WHERE running > 0 AND ({stored}) = {policy}"""
     return f"""
 WITH {_DONE}, freed AS (
     SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done
