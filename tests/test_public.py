@@ -11,14 +11,14 @@ from django.urls import reverse
 
 import django_zmsched
 from django_zmsched import conf, models
-from django_zmsched.declare import jobspec, prepared, schedulespec
+from django_zmsched.declare import bulk, jobspec, prepared, schedulespec
 
 REFERENCE = (Path(__file__).parents[1] / "docs/api.rst").read_text(encoding="utf-8")
 NAMES = {
     "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Failed Fixed GiveUp
         InvalidOption InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore
         Limit Message Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport
-        Worker batch cron current_context enqueue enqueue_many interval job""",
+        Worker batch bulk_job cron current_context enqueue enqueue_many interval job""",
     ".admin": "register",
     ".backend": "ZmschedBackend",
     ".contrib.celery": "CeleryTransport adopt register",
@@ -33,7 +33,7 @@ NAMES = {
 MEMBERS = {
     "CronTrigger": "next_after",
     "JobContext": """acall agather areceive areceive_any asleep astep attempt batch call
-        correlation_id dedupe_key due_at enqueued_at gather idempotency_key job_id last_attempt
+        correlation_id dedupe_key due_at enqueued_at gather idempotency_key items job_id last_attempt
         mark_done metadata name payload progress receive receive_any scheduled_for signal sleep
         step""",
     "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
@@ -105,8 +105,9 @@ def test_models(name):
         (
             jobspec._READERS,
             """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
-            on_failure limit isolated kill_after max_memory rerun throws expires""",
+            on_failure limit isolated kill_after max_memory rerun throws expires keep""",
         ),
+        (bulk.READERS, "size wait group_by"),
         (
             schedulespec.DEFINING | schedulespec._RUNNING,
             """cron every runs name aliases time_zone timeout tolerance catch_up jitter atomic

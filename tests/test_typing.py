@@ -5,7 +5,7 @@ from mypy import api
 PROGRAM = """
 from typing import Any, assert_type
 
-from django_zmsched import JobContext, Prepared, ScheduleContext, cron, job
+from django_zmsched import JobContext, Prepared, ScheduleContext, bulk_job, cron, job
 
 @job
 def bare(user_id: int, urgent: bool = False) -> str: return ""
@@ -45,6 +45,16 @@ assert_type(durable.prepare(), Prepared[None])
 mixed: list[Prepared] = [bare.prepare(7), fetch.prepare("u"), loose.prepare(1)]
 other: Prepared[int] = bare.prepare(7)  # wrong
 loose.prepare("7")  # wrong
+
+@bulk_job(size=500, wait=1)
+def record(numbers: list[int]) -> None: ...
+
+@bulk_job
+async def index(ctx: JobContext, words: list[str]) -> None: ...
+
+record.enqueue(7), index.using(delay=5).prepare("a"), record([7])
+record.enqueue([7])  # wrong
+index.enqueue(7)  # wrong
 
 bare.enqueue("7")  # wrong
 bare.using(priority=1).enqueue(7, urgnt=True)  # wrong

@@ -68,7 +68,7 @@ class Migration(migrations.Migration):
             "zmsched_job_stamp",
             models.Q(finished_at__isnull=True) | models.Q(awaited_at__isnull=False),
         ),
-        IndexStamps("InboxItem", "zmsched_inbox_stamp", models.Q(notice_at__isnull=False)),
+        IndexStamps("InboxItem", "zmsched_inbox_stamp", models.Q()),
         IndexStamps("Arrival", "zmsched_arrival_stamp", models.Q()),
         IndexStamps("AdmissionRequest", "zmsched_nudge_stamp", models.Q()),
         IndexStamps("Schedule", "zmsched_schedule_stamp", models.Q()),

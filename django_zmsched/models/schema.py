@@ -36,13 +36,14 @@ class UnicodeTextField(TextField):
 #: On PostgreSQL, the SQL for the id of the present transaction.
 TRANSACTION_ID = "pg_current_xact_id()::text::bigint"
 #: For each table that has a stamp, the rows that are in the index of stamps. Only PostgreSQL has
-#: that index, so it is made by a migration and is not in any model's `Meta`.
+#: that index, so it is made by a migration and is not in any model's `Meta`. No condition here may
+#: imply that of another partial index, or the planner might read all of that one instead.
 STAMPED = {
     "django_zmsched_job": "stamp IS NOT NULL AND (finished_at IS NULL OR awaited_at IS NOT NULL)",
-    "django_zmsched_inboxitem": "stamp IS NOT NULL AND notice_at IS NOT NULL",
-    "django_zmsched_arrival": "stamp IS NOT NULL",
-    "django_zmsched_nudge": "stamp IS NOT NULL",
-    "django_zmsched_schedule": "stamp IS NOT NULL",
+    **{
+        f"django_zmsched_{table}": "stamp IS NOT NULL"
+        for table in ("arrival", "inboxitem", "nudge", "schedule")
+    },
 }
 
 

@@ -15,6 +15,7 @@ from uuid import UUID
 
 from django.db.models import Case, Count, Exists, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.db.models.functions import Coalesce
+from django.db.models.lookups import Exact
 
 from .. import payloads
 from ..common import ids
@@ -159,7 +160,7 @@ def follow_notices(now: datetime) -> int:
     its unfinished members are all running, it is left as it is, and the next call checks it again.
     Returns the number of batches that were closed or began to watch a member.
     """
-    notices = _waits() & lines.noticed(now)
+    notices = lines.noticed(now).filter(Exact(db.unindexed("name"), _WAIT.name), use=_WAIT.use)
     state = Subquery(db.rows(Batch).filter(pk=OuterRef("job_id")).values("state"))
     ended = notices.alias(its=Coalesce(state, Value(""))).exclude(its="open")
     if outdated := list(ended.values_list("pk", flat=True)[: db.BATCH]):

@@ -93,7 +93,7 @@ def unindexed(column: str) -> Concat:
 
 
 def still(state: str) -> Exact:
-    """Return a filter on the state of rows that are to be found by their ids."""
+    """Return a filter on the state of rows that are to be found by another column."""
     return Exact(unindexed("state"), state)
 
 

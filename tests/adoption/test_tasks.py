@@ -183,6 +183,12 @@ def test_a_chord_whose_member_fails_calls_its_errback(add, task, ending):
     assert [type(each) for each in (*seen, result.result)] == [ChordError] * 2
 
 
+def test_a_result_is_kept_for_the_retention_whatever_the_default_keep(add, settings):
+    settings.ZMSCHED = {"JOB_DEFAULTS": {"keep": 0}}
+    result = add.delay(1, 2)
+    assert drain() and not sum(pruning.prune()) and result.get(1) == 3
+
+
 def test_a_chord_keeps_its_results_for_months(add, task, clock):
     total = task(name="total")(lambda numbers: sum(numbers))
     result = chord([add.s(1, 1), add.s(2, 2).set(countdown=86400 * 200)], total.s()).delay()

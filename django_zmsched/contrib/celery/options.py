@@ -21,7 +21,7 @@ UNLOCK = "celery.chord_unlock"
 def of_task(app: Celery, name: str, task: Any) -> dict[str, Any]:
     """Return a task's job options. All are spelled out, so that JOB_DEFAULTS cannot change them."""
     options = {"name": name, "attempts": 1, "retry_on": (), "atomic": False, "timeout": None}
-    options |= {"queue": "default", "priority": 0, "rerun": False, "dedupe_for": 0}
+    options |= {"queue": "default", "priority": 0, "rerun": False, "dedupe_for": 0, "keep": None}
     if task is None:  # The task is not adopted. Its job only sends it to the broker on schedule.
         return options
     options |= {

@@ -1,7 +1,7 @@
 """The most frequent SQL statements on jobs, written so that they work on every database.
 
 `PostgresEngine` overrides most of these methods, and must behave as their docstrings say.
-`tests/store/test_engines.py` runs the same tests on both classes.
+`tests/store/test_engines.py` runs the same tests on every engine.
 """
 
 import heapq

@@ -121,7 +121,7 @@ def resolve(now: datetime, limit_of: Limits, end: End) -> int:
 
     Returns the number of checks that it read, including any that it put off.
     """
-    due = lines.noticed(now).filter(state="check").order_by("notice_at")
+    due = lines.noticed(now).filter(db.still("check")).order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
     ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}
     postponed: set[UUID] = set()

@@ -167,4 +167,6 @@ def _wake(jobs: QuerySet[Job], now: datetime) -> list[UUID]:
 @db.transactional
 def _renew(ids: list[int], notice_at: datetime | None) -> None:
     free = db.lock_available(db.rows(InboxItem).filter(pk__in=ids)).values_list("pk", flat=True)
-    db.rows(InboxItem).filter(pk__in=list(free)).update(notice_at=notice_at, stamp=Stamp())
+    db.rows(InboxItem).filter(pk__in=list(free)).update(
+        notice_at=notice_at, stamp=notice_at and Stamp()
+    )

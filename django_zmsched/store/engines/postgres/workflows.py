@@ -1,11 +1,12 @@
 from typing import Any
 
 from ....models import InboxItem, Step
+from ....models.schema import TRANSACTION_ID
 from ... import db
 from ...records import StepWrite
 from ...vendors.postgres_calls import idle_limit, send_last
 from ..sql import ADVANCE, JOB, advance_params
-from .fragments import NOW, STAMP
+from .fragments import NOW
 
 _INBOX = InboxItem._meta.db_table
 
@@ -26,7 +27,8 @@ DELIVER = f"""
 WITH delivered AS (
     UPDATE {_INBOX} item SET state = child.state, value_json = child.result_json,
         error_type = child.error_type, error_text = child.error_text,
-        notice_at = CASE WHEN child.is_first THEN {NOW} END, {STAMP}
+        notice_at = CASE WHEN child.is_first THEN {NOW} END,
+        stamp = CASE WHEN child.is_first THEN {TRANSACTION_ID} END
     FROM (
         SELECT link.ctid AS place, job.*,
             row_number() OVER (PARTITION BY link.job_id) = 1 AS is_first
