@@ -33,9 +33,9 @@ NAMES = {
 MEMBERS = {
     "CronTrigger": "next_after",
     "JobContext": """acall agather areceive areceive_any asleep astep attempt batch call
-        correlation_id dedupe_key due_at enqueued_at gather idempotency_key items job_id last_attempt
-        mark_done metadata name payload progress receive receive_any scheduled_for signal sleep
-        step""",
+        correlation_id dedupe_key due_at enqueued_at gather idempotency_key items job_id
+        last_attempt mark_done metadata name payload progress receive receive_any scheduled_for
+        signal sleep step""",
     "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
         using""",
     "Runtime": "shutdown start",
@@ -119,7 +119,7 @@ def test_models(name):
             correlation_id metadata""",
         ),
     ],
-    ids=["settings", "job", "schedule", "using"],
+    ids=["settings", "job", "bulk", "schedule", "using"],
 )
 def test_options(readers, expected):
     assert set(readers) == set(expected.split())
