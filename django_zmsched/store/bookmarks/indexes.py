@@ -8,7 +8,7 @@ from ...models import AdmissionRequest, InboxItem, Job, Schedule
 
 
 @dataclass(frozen=True, eq=False)
-class Waiting:
+class WaitingIndex:
     """An index of the rows that match `where`, sorted by the `lane` columns and then by `time`."""
 
     model: type[Model]
@@ -27,24 +27,26 @@ class Waiting:
 class Shelf:
     """Some indexes that one thread needs together, and so looks at in one statement."""
 
-    indexes: tuple[Waiting, ...]
+    indexes: tuple[WaitingIndex, ...]
     #: Whether to follow only the limit keys that are asked for, since there may be millions.
     on_demand: bool = False
 
 
 _PENDING, _AT = "state = 'pending'", "next_attempt_at"
 
-READY = Waiting(Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True)
-LATER = Waiting(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _AT, True)
-EXPIRING = Waiting(Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at")
-PUBLISHED = Waiting(Job, "state = 'published'", (), _AT)
-AWAITED = Waiting(Job, "awaited_at IS NOT NULL AND finished_at IS NOT NULL", (), "awaited_at")
+READY = WaitingIndex(
+    Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True
+)
+LATER = WaitingIndex(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _AT, True)
+EXPIRING = WaitingIndex(Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at")
+PUBLISHED = WaitingIndex(Job, "state = 'published'", (), _AT)
+AWAITED = WaitingIndex(Job, "awaited_at IS NOT NULL AND finished_at IS NOT NULL", (), "awaited_at")
 _LIMITED = "limit_key IS NOT NULL"
-HELD = Waiting(
+HELD = WaitingIndex(
     Job, f"{_LIMITED} AND {_PENDING} AND stage = 'held'", ("limit_key", "priority"), _AT, True
 )
 #: The jobs that count against their limits.
-IN_USE = Waiting(
+IN_USE = WaitingIndex(
     Job,
     f"{_LIMITED} AND state IN ('pending', 'published', 'running') "
     "AND (state <> 'pending' OR stage = 'ready')",
@@ -52,10 +54,10 @@ IN_USE = Waiting(
     _AT,
     True,
 )
-ORDERED = Waiting(Job, f"{_LIMITED} AND {_PENDING}", ("limit_key",), "due_at", True)
-REQUESTS = Waiting(AdmissionRequest, "true", ("limit_name",), "at")
-NOTICES = Waiting(InboxItem, "notice_at IS NOT NULL", (), "notice_at")
-FIRING = Waiting(Schedule, "fire_at IS NOT NULL", (), "fire_at")
+ORDERED = WaitingIndex(Job, f"{_LIMITED} AND {_PENDING}", ("limit_key",), "due_at", True)
+REQUESTS = WaitingIndex(AdmissionRequest, "true", ("limit_name",), "at")
+NOTICES = WaitingIndex(InboxItem, "notice_at IS NOT NULL", (), "notice_at")
+FIRING = WaitingIndex(Schedule, "fire_at IS NOT NULL", (), "fire_at")
 
 FOR_CLAIMS = Shelf((READY,))
 FOR_HOUSEKEEPING = Shelf((LATER, EXPIRING, PUBLISHED, AWAITED, REQUESTS, NOTICES))

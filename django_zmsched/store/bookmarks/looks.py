@@ -16,7 +16,7 @@ from .. import db, faults
 from ..vendors.postgres_calls import array, fetch, texts
 from ..vendors.state import state_of
 from . import horizon, spans, statements
-from .indexes import FOR_HOUSEKEEPING, Shelf, Waiting
+from .indexes import FOR_HOUSEKEEPING, Shelf, WaitingIndex
 from .spans import Lane, Span
 
 #: With more spans than this, a look would cost more than it saves.
@@ -33,7 +33,7 @@ class Bookmarks:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf, self.period = shelf, horizon.period
         #: For each index: the spans of each lane, grouped by the lane's first column.
-        self._spans: dict[Waiting, dict[Any, dict[Lane, list[Span]]]] = {}
+        self._spans: dict[WaitingIndex, dict[Any, dict[Lane, list[Span]]]] = {}
         #: The limit keys that are followed, if the shelf follows them on demand.
         self._keys: set[str] = set()
         #: The parameters by which `statements.written_since` finds what came after the last look.
@@ -44,21 +44,23 @@ class Bookmarks:
         self.is_usable = False
         self._afresh_at = -math.inf
 
-    def of(self, index: Waiting, only: Collection[Any] | None = None) -> list[tuple[Lane, Span]]:
+    def of(
+        self, index: WaitingIndex, only: Collection[Any] | None = None
+    ) -> list[tuple[Lane, Span]]:
         """Return the index's spans, or `only` those whose lanes begin with one of these values."""
         groups = self._spans[index]
         chosen = groups.values() if only is None else filter(None, map(groups.get, only))
         return [(lane, span) for each in chosen for lane, own in each.items() for span in own]
 
     def heads(
-        self, index: Waiting, only: Collection[Any] | None = None
+        self, index: WaitingIndex, only: Collection[Any] | None = None
     ) -> Iterator[tuple[Lane, datetime]]:
         """Yield each lane that has rows, with the time of its first one."""
         groups = self._spans[index]
         for group in groups.values() if only is None else filter(None, map(groups.get, only)):
             yield from ((lane, own[0].first) for lane, own in group.items())
 
-    def earliest(self, index: Waiting, only: Collection[Any] | None = None) -> datetime | None:
+    def earliest(self, index: WaitingIndex, only: Collection[Any] | None = None) -> datetime | None:
         return min((at for _, at in self.heads(index, only)), default=None)
 
     def look(self, only: Collection[Any] | None) -> None:
@@ -95,7 +97,10 @@ class Bookmarks:
         return is_few and self._read(statements.look(self._shelf, afresh=False), only, given)
 
     def _read(
-        self, sql: str, only: Collection[Any] | None, given: dict[Waiting, list[tuple[Lane, Span]]]
+        self,
+        sql: str,
+        only: Collection[Any] | None,
+        given: dict[WaitingIndex, list[tuple[Lane, Span]]],
     ) -> bool:
         """Send a look, and replace the `given` spans by those found. False if it is of no use."""
         indexes, now = self._shelf.indexes, time.monotonic()
@@ -108,7 +113,7 @@ class Bookmarks:
         if len(rows) == MOST_SPANS or not self._note_moment(*min(rows, key=lambda r: r[0])[1]):
             return False
         self._keys |= new
-        found: dict[tuple[Waiting, Lane], list[Span]] = defaultdict(list)
+        found: dict[tuple[WaitingIndex, Lane], list[Span]] = defaultdict(list)
         for n, lane, first, id, last, place in rows:
             if place:
                 lane, was = given[indexes[n]][place - 1]
@@ -130,7 +135,7 @@ class Bookmarks:
         return goes_on and not mixed
 
     def _update(
-        self, index: Waiting, lane: Lane, found: list[Span], now: float, *, is_trimmed: bool
+        self, index: WaitingIndex, lane: Lane, found: list[Span], now: float, *, is_trimmed: bool
     ) -> None:
         groups, name = self._spans[index], lane[0] if lane else None
         group = groups.setdefault(name, {})
@@ -176,7 +181,7 @@ def last_look(shelf: Shelf) -> Bookmarks | None:
 
 
 def past_the_dead(
-    index: Waiting, only: Collection[Any] | None = None, shelf: Shelf = FOR_HOUSEKEEPING
+    index: WaitingIndex, only: Collection[Any] | None = None, shelf: Shelf = FOR_HOUSEKEEPING
 ) -> Q:
     """Return a filter that skips the dead entries at an index's head, as of the last look."""
     if (marks := last_look(shelf)) is None:

@@ -8,7 +8,7 @@ from typing import Any
 from ...models import Replica
 from ...models.jobs import Arrival
 from ...models.schema import STAMPED
-from .indexes import READY, Shelf, Waiting
+from .indexes import READY, Shelf, WaitingIndex
 from .spans import ANY_ID, Lane, Span
 
 #: Matches the replicas of release 1.1, whose writes have no stamps.
@@ -23,7 +23,7 @@ SELECT -1, json_build_array(
 ), NULL::timestamptz, NULL::text, NULL::timestamptz, NULL::int"""
 
 
-def records(index: Waiting, spans: Iterable[tuple[Lane, Span]]) -> list[dict[str, Any]]:
+def records(index: WaitingIndex, spans: Iterable[tuple[Lane, Span]]) -> list[dict[str, Any]]:
     """Describe spans in the form that `within` reads from JSON."""
     return [
         dict(
@@ -36,18 +36,18 @@ def records(index: Waiting, spans: Iterable[tuple[Lane, Span]]) -> list[dict[str
     ]
 
 
-def encode(index: Waiting, spans: Iterable[tuple[Lane, Span]]) -> str:
+def encode(index: WaitingIndex, spans: Iterable[tuple[Lane, Span]]) -> str:
     return json.dumps(records(index, spans))
 
 
-def each_span(index: Waiting, source: str) -> str:
+def each_span(index: WaitingIndex, source: str) -> str:
     """Return a FROM item called `span`, given an SQL expression for the JSON of some spans."""
     lane = [f"{each} {'int' if each == 'priority' else 'text'}" for each in index.lane]
     columns = ", ".join([*lane, "first timestamptz", "id uuid", "last timestamptz"])
     return f"ROWS FROM (jsonb_to_recordset({source}) AS ({columns})) WITH ORDINALITY span"
 
 
-def in_span(index: Waiting, direction: str = "") -> str:
+def in_span(index: WaitingIndex, direction: str = "") -> str:
     """Return the FROM, WHERE and ORDER BY clauses that read the index within `span`."""
     time = index.time
     start = f"({time}, id) >= (span.first, span.id)" if index.by_id else f"{time} >= span.first"
@@ -58,7 +58,7 @@ def in_span(index: Waiting, direction: str = "") -> str:
     return f"FROM {index.table} WHERE {' AND '.join(where)} ORDER BY {order}"
 
 
-def within(index: Waiting, source: str, columns: str, then: str = "") -> str:
+def within(index: WaitingIndex, source: str, columns: str, then: str = "") -> str:
     """Return a query for the rows in some spans, one span after another.
 
     `then` follows the query of each span, and may limit or lock its rows.
@@ -123,7 +123,7 @@ def _columns(shelf: Shelf, table: str) -> str:
     return ", ".join(each.column for each in own[0].model._meta.fields if each.column in text)
 
 
-def _cover(n: int, index: Waiting, rows: str, *groups: str) -> str:
+def _cover(n: int, index: WaitingIndex, rows: str, *groups: str) -> str:
     """Return a query that makes one span of the `rows` in each lane, or in each of its `groups`."""
     id = 'min(id::text COLLATE "C")' if index.by_id else f"'{ANY_ID}'"
     return f"""
@@ -133,7 +133,7 @@ def _cover(n: int, index: Waiting, rows: str, *groups: str) -> str:
     GROUP BY {", ".join([*index.lane, *groups]) or "()"} HAVING count(*) > 0"""
 
 
-def _trim(n: int, index: Waiting) -> str:
+def _trim(n: int, index: WaitingIndex) -> str:
     """Return a query that shrinks the given spans to their live rows, and drops the empty ones."""
     id = "id::text" if index.by_id else f"'{ANY_ID}'::text"
     return f"""

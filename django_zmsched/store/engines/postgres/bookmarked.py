@@ -14,7 +14,7 @@ from uuid import UUID
 from ....models import PausedQueue
 from ... import db
 from ...bookmarks import indexes, looks
-from ...bookmarks.indexes import IN_USE, LATER, PUBLISHED, READY, Waiting
+from ...bookmarks.indexes import IN_USE, LATER, PUBLISHED, READY, WaitingIndex
 from ...bookmarks.looks import Bookmarks
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, records
@@ -154,6 +154,6 @@ def _until(now: datetime, spans: Spans) -> Spans:
     return [(lane, span._replace(last=min(span.last, now))) for lane, span in due]
 
 
-def _count(index: Waiting, spans: Spans, queue: str | None, most: int | None) -> int:
+def _count(index: WaitingIndex, spans: Spans, queue: str | None, most: int | None) -> int:
     params = {"spans": encode(index, spans), "queue": queue, "most": most}
     return int(fetch(db.connection(), within.count(index), params)[0][0]) if spans else 0

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from ...bookmarks.indexes import HELD, IN_USE, LATER, READY, Waiting
+from ...bookmarks.indexes import HELD, IN_USE, LATER, READY, WaitingIndex
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, within, written_since
 from ..sql import JOB
@@ -66,7 +66,7 @@ def claim(connection: Any, spans: Sequence[tuple[Lane, Span]], most: int) -> cla
     return _merging(count), params
 
 
-def count(index: Waiting) -> str:
+def count(index: WaitingIndex) -> str:
     rows = within(index, _SPANS, "queue", "OFFSET 0")
     return f"""SELECT count(*) FROM (
         {rows} WHERE coalesce(found.queue = %(queue)s, true) LIMIT %(most)s) counted"""
