@@ -26,6 +26,8 @@ class Execution(ABC):
     #: Whether the handler may be run again after a crash, a timeout or a shutdown interrupted it.
     rerun = True
     timeout: float | None = None
+    #: How many jobs the call is for, which is more than one only for a bulk job.
+    job_count = 1
     #: Whether `record_start()` must write to the database before the handler is called.
     records_start = False
     #: Whether the handler runs in a child process, and how many seconds after an abort that process

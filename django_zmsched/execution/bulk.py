@@ -25,6 +25,7 @@ class BulkExecution(JobExecution):
         first = items[0]
         super().__init__(first.claim, first.spec, first.lease, first.report_interruption)
         self.items = self.in_call = items
+        self.job_count = len(items)
         self.timeout, self.records_start = first.spec.timeout, any(e.records_start for e in items)
         #: The items that are left out because they are of another group, each with that group.
         self.strangers: dict[JobExecution, str | None] = {}

@@ -32,7 +32,7 @@ from django_zmsched.testing import drain
 from tests.app.models import Effect
 from tests.support.costs import statements
 from tests.support.scenes import changed, fresh
-from tests.support.threads import in_thread
+from tests.support.threads import in_thread, uncommitted
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -137,6 +137,17 @@ def test_items_that_wait_do_not_hold_up_other_jobs(clock):
     waiting, plain = task.enqueue(1), job(name="plain")(lambda: None).enqueue()
     drain()
     assert (calls, fresh(plain).state, fresh(waiting).token) == ([], "done", 0)
+
+
+@pytest.mark.only("postgresql", "mysql")
+def test_a_locked_item_or_job_does_not_hold_up_later_calls():
+    (task, calls), plain = recording(size=2), job(name="plain")(lambda: None)
+    locked = [plain.enqueue(), *send(task, [0, 1, 2])]
+    send(task, [3, 4, 5])
+    with uncommitted(lambda: [each.cancel() for each in locked], commit=False):
+        drain()
+    drain()
+    assert [n for each in calls for n in each] == [3, 4, 5, 0, 1, 2]
 
 
 def test_items_and_results_are_typed_by_the_lists():
@@ -328,7 +339,7 @@ def test_an_async_handler_has_a_context_for_each_item():
         return [[str(each.job_id), each.attempt, each.idempotency_key] for each in ctx.items]
 
     sent = send(task, "ab")
-    assert Worker([task]).run_once() and len({fresh(each).result[2] for each in sent}) == 2
+    assert Worker([task]).run_once() == 2 and len({fresh(each).result[2] for each in sent}) == 2
     assert [each.result[:2] for each in sent] == [[str(each.id), 1] for each in sent]
 
 

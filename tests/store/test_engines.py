@@ -189,6 +189,14 @@ def test_the_first_ready_jobs_are_listed_in_order_and_left_ready(anywhere, names
     assert not Job.objects.exclude(state="pending").exists()
 
 
+@has_row_locks
+def test_the_first_ready_jobs_can_be_listed_without_those_that_are_locked(anywhere):
+    first, second = stored(), stored(priority=-1)
+    with uncommitted(first.cancel, commit=False):
+        found = [anywhere.first_ready("default", ["record"], 1, free=e) for e in (False, True)]
+    assert [ids(each) for each in found] == [[first.id], [second.id]]
+
+
 def test_of_the_chosen_jobs_those_that_are_ready_are_claimed_in_order(anywhere, monkeypatch):
     monkeypatch.setattr(db, "BATCH_BYTES", 1)
     late, urgent, cancelled, _ = stored(), stored(priority=1), stored(), stored()

@@ -354,6 +354,20 @@ def test_a_row_that_is_changed_by_hand_is_found_by_a_later_look_from_the_head(
     assert ran == [1]
 
 
+def test_spans_keep_their_order_when_the_connections_clocks_go_back(bookmarks):
+    back = datetime(2025, 10, 26, 1, tzinfo=UTC)  # In Berlin, 03:00 becomes 02:00.
+
+    def scene():
+        db.execute("SET TIME ZONE 'Europe/Berlin'"), (worker := HandWorker(TASKS)).claim()
+        for minutes in (10, -10, 50, -50):
+            plain.using(due_at=back + timedelta(minutes=minutes)).enqueue(minutes)
+        assert gauges.oldest_due(db.now()) == {("default", "plain"): back - timedelta(minutes=50)}
+        worker.drain()
+
+    in_a_loop(scene)
+    assert ran == [-50, -10, 10, 50]
+
+
 def test_bookmarks_start_afresh_on_a_server_that_has_lost_transactions(bookmarks):
     looks.look(indexes.FOR_CLAIMS).moment["next"] += 10**6
     plain.enqueue(1)

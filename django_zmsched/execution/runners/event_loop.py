@@ -127,7 +127,7 @@ class _Stay:
         for turn in count(1):
             execution = slot.current
             assert execution is not None
-            slot.called += 1
+            slot.called += execution.job_count
             await asyncio.Task(call_async(execution), loop=loop, **_EAGER)
             # Cleaning up a borrowed thread's connections and reporting a failure can both block. If
             # either is needed, return, so that the slot continues in a thread.

@@ -65,7 +65,7 @@ class Slot:
         return self.thread.resources.prepare(execution)
 
     def call(self, execution: Execution) -> None:
-        self.called += 1
+        self.called += execution.job_count
         if execution.isolated:
             execution.process_runner.call(execution)
             self.called -= execution.began is None

@@ -3,17 +3,16 @@
 import math
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, zip_longest
 
 from ... import conf
 from ...execution.jobs import JobExecution
-from ...store import db
 from ...store.jobs import claims
 from ...store.records import Claim, Wanted
-from . import gathering
 from .crews import Crew
+from .gathering import Gatherer
 from .pipeline import Pipeline
 from .publisher import Publisher
 from .rounds import Round
@@ -41,11 +40,11 @@ class Claimer:
         self.watch = StartWatch(crew.slots, pipeline.lease)
         self._announced = False
         self._wake_housekeeping = wake_housekeeping
-        self._bulk = {name: spec.bulk for name, spec in crew.jobs.items() if spec.bulk}
+        self._gatherer, self._round = Gatherer(pipeline.replica, crew.jobs), Round()
+        self._bulk = self._gatherer.bulk.keys()
         self._single = [name for name in crew.jobs if name not in self._bulk]
-        self._round = Round()
-        #: When the ready names were last listed, and when a bulk job's wait for items will be over.
-        self._listed_at, self._call_due_at = -math.inf, math.inf
+        #: When the names that have ready jobs were last listed.
+        self._listed_at = -math.inf
 
     def announce(self, only_ready: bool) -> None:
         """Wake the thread that claims jobs, because new jobs were enqueued.
@@ -110,13 +109,13 @@ class Claimer:
                 yield intake.pause(len(self._backlog.unfinished))
                 return
         if room or self._publishers:
-            self._listed_at, self._call_due_at = time.monotonic(), math.inf
+            self._listed_at, self._gatherer.look_at = time.monotonic(), math.inf
             ready = self._ready_names()
             for queue in ready.keys() & self._publishers:
                 yield self._relay(queue, ready.pop(queue))
             self._round.begin(ready)
             self._claim_in_turns(ready, room)
-            yield self._call_due_at - time.monotonic()
+            yield max(0, self._gatherer.look_at - time.monotonic())
         yield intake.pause(len(self._backlog.unfinished))
 
     def _room(self) -> int:
@@ -198,43 +197,16 @@ class Claimer:
         jobs: list[JobExecution] = []
         taken.append(jobs)
         count = 0
-        if self._bulk and not self._bulk.keys().isdisjoint(names):
-            count, names = self._claim_calls(queue, names, most, jobs)
+        if not self._bulk.isdisjoint(names):
+            calls, names = self._gatherer.claim(queue, names, most)
+            for items in calls:
+                self._note_claim(items)
+                jobs += self._pipeline.accept_together(self._crew, items)
+            count = len(calls)
         if names and count < most:
             jobs += self._accept(claimed := self._take(queue, names, most - count))
             count += len(claimed)
         return count
-
-    def _claim_calls(
-        self, queue: str, names: list[str], most: int, jobs: list[JobExecution]
-    ) -> tuple[int, list[str]]:
-        """Claim the calls of bulk jobs whose turn has come, and add them to `jobs`.
-
-        Returns their number, and the names that are left to an ordinary claim. Those include a bulk
-        job that has a damaged row, since an ordinary claim finds that row and sets it aside.
-        """
-        now, due, left = db.now(), [], []
-        for name in names:
-            bulk = self._bulk.get(name)
-            if calls := bulk and gathering.find(queue, name, bulk, most, now):
-                due += calls.due
-                self._call_due_at = min(self._call_due_at, time.monotonic() + calls.next_in)
-            else:
-                left.append(name)
-        if not (chosen := gathering.first_of(due, queue, left, most)):
-            return 0, left
-        call_of = {place.id: n for n, items in enumerate(chosen) for place in items}
-        if (claimed := claims.claim_chosen(self._pipeline.replica, [*call_of])) is None:
-            return 0, names
-        together = defaultdict(list)
-        for claim in claimed:
-            together[call_of[claim.id]].append(claim)
-        self._note_claim(claimed)
-        for items in together.values():
-            jobs += self._pipeline.accept_together(self._crew, items)
-        if len(together) < min(most, len(due)):  # Others may be due, or have been locked.
-            self._call_due_at = time.monotonic() + 0.01 * (not together)
-        return len(together), left
 
     def _relay(self, queue: str, names: list[str]) -> float:
         publisher = self._publishers[queue]

@@ -207,7 +207,7 @@ class WorkerService(PipelineService):
             claimer.poll()
             while execution := crew.backlog.take():
                 crew.work(execution, inline.Inline())
-                called += (execution.began is not None) * max(1, len(execution.in_call))
+                called += 0 if execution.began is None else execution.job_count
                 if isinstance(execution.error, KeyboardInterrupt):
                     raise execution.error
             self.pipeline.writer.flush()

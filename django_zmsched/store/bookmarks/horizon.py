@@ -82,7 +82,7 @@ def _note(
     is_old = (seconds or 0) >= OLD
     if age is not None:
         # This holder's start is unknown. It is old if it cannot see what had ended a while ago.
-        earlier = [id for at, id in _readings if now - at >= OLD]
+        earlier = [id for at, id in [*_readings] if now - at >= OLD]
         is_old |= next_id - (age - next_age) < (earlier[-1] if earlier else next_id - 1000)
     _readings.append((now, next_id))
     if mixed:

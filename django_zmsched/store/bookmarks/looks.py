@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from django.db.models import Q
@@ -115,6 +115,8 @@ class Bookmarks:
         self._keys |= new
         found: dict[tuple[WaitingIndex, Lane], list[Span]] = defaultdict(list)
         for n, lane, first, id, last, place in rows:
+            # Times in a zone compare by their wall clocks, which repeat when the clocks go back.
+            first, last = first and first.astimezone(UTC), last and last.astimezone(UTC)
             if place:
                 lane, was = given[indexes[n]][place - 1]
                 found[indexes[n], lane].append(Span(first, id, last, was.found_at))

@@ -7,6 +7,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any
@@ -157,13 +158,19 @@ class Engine:
         }
         return {each: found for each, found in names.items() if found}
 
-    def first_ready(self, queue: str, names: Sequence[str], most: int) -> list[Place]:
-        """Return a queue's first `most` ready jobs of these names, in order. It locks none."""
+    def first_ready(
+        self, queue: str, names: Sequence[str], most: int, *, free: bool = False
+    ) -> list[Place]:
+        """Return a queue's first `most` ready jobs of these names, in order.
+
+        With `free`, it leaves out those that are locked, and to find that out locks the others.
+        """
         line = lines.ready().filter(queue=queue).order_by(*lines.IN_LINE)
-        places = line.values_list(
+        places = (db.lock_available(line) if free else line).values_list(
             -F("priority"), "next_attempt_at", "id", _SIZE, *Place._fields[4:]
         )
-        lanes = (places.filter(name=name)[:most] for name in names)
+        with db.write() if free else nullcontext():
+            lanes = [list(places.filter(name=name)[:most]) for name in names]
         first = islice(heapq.merge(*lanes), most)
         return [Place(rank, at, str(id), *rest) for rank, at, id, *rest in first]
 

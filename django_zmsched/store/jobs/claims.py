@@ -56,10 +56,13 @@ def claim(
     return _claim_singly(holder, queue, names, min(most, _MOST_SINGLY))
 
 
-def first_ready(queue: str, names: Sequence[str], most: int) -> list[Place] | None:
-    """List a queue's first jobs of these names. Returns None if one of them cannot be read."""
+def first_ready(queue: str, names: Sequence[str], most: int, *, free: bool) -> list[Place] | None:
+    """List a queue's first jobs of these names, or with `free` the first that are not locked.
+
+    Returns None if one of them cannot be read.
+    """
     with faults.suppress_unless_outage(), db.savepoint_if_needed():
-        return engines.current().first_ready(queue, names, most)
+        return engines.current().first_ready(queue, names, most, free=free)
     return None
 
 

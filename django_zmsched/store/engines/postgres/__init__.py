@@ -76,9 +76,11 @@ class PostgresEngine(Engine):
             found[its_queue].append(name)
         return found
 
-    def first_ready(self, queue: str, names: Sequence[str], most: int) -> list[Place]:
+    def first_ready(
+        self, queue: str, names: Sequence[str], most: int, *, free: bool = False
+    ) -> list[Place]:
         params = {"queue": queue, "names": texts(names), "most": most}
-        rows = fetch(db.connection(), claims.FIRST_READY, params, often=True)
+        rows = fetch(db.connection(), claims.FIRST_READY[free], params, often=True)
         return [*map(Place._make, sorted(rows)[:most])]
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:

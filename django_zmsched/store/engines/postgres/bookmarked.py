@@ -44,14 +44,16 @@ class BookmarkedEngine(PostgresEngine):
             return super().oldest_ready()
         return ((queue, name, at) for (queue, name, _), at in marks.heads(READY))
 
-    def first_ready(self, queue: str, names: Sequence[str], most: int) -> list[Place]:
+    def first_ready(
+        self, queue: str, names: Sequence[str], most: int, *, free: bool = False
+    ) -> list[Place]:
         if not (marks := looks.look(indexes.FOR_CLAIMS, [queue])):
-            return super().first_ready(queue, names, most)
-        spans = _in_line(marks, Wanted(names, [queue], []))[:most]
+            return super().first_ready(queue, names, most, free=free)
+        spans = _in_line(marks, Wanted(names, [queue], []))[: None if free else most]
         # The spans of one name follow each other, so reading them can stop at `most`.
         params = {"spans": encode(READY, spans), "each": most}
         params["most"] = most if len(names) == 1 else most * len(spans)
-        rows = fetch(db.connection(), within.FIRST_READY, params, often=True)
+        rows = fetch(db.connection(), within.FIRST_READY[free], params, often=True)
         return [*map(Place._make, sorted(rows)[:most])]
 
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:

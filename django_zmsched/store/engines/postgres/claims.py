@@ -44,11 +44,15 @@ SELECT %(queue)s::text, name FROM lane WHERE %(queue)s NOT IN {PAUSED}"""
 CHOICE = f"-priority AS rank, next_attempt_at, id::text AS hex, {SIZE}, " + ", ".join(
     Place._fields[4:]
 )
-FIRST_READY = f"""
-WITH lane AS (SELECT unnest(%(names)s::text[]) AS name)
-SELECT head.* FROM lane, LATERAL (
-    SELECT {CHOICE} FROM {_IN_QUEUE} AND name = lane.name ORDER BY {IN_LINE} LIMIT %(most)s
-) head"""
+#: By whether to leave out the jobs that are locked.
+FIRST_READY = {
+    free: f"""WITH lane AS (SELECT unnest(%(names)s::text[]) AS name)
+    SELECT head.* FROM lane, LATERAL (
+        SELECT {CHOICE} FROM {_IN_QUEUE} AND name = lane.name
+        ORDER BY {IN_LINE} LIMIT %(most)s {LOCK * free}
+    ) head"""
+    for free in (False, True)
+}
 
 #: Finds the oldest ready job of each queue and name, by comparing the first of each priority.
 OLDEST_READY = f"""

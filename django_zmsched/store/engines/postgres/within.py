@@ -15,8 +15,11 @@ from .fragments import IN_LINE, pending
 _SPANS = "%(spans)s::jsonb"
 _TAKE = f"LIMIT %(most)s {claims.LOCK}"
 
-FIRST_READY = f"""WITH chosen AS ({within(READY, _SPANS, claims.CHOICE, "LIMIT %(each)s")}
-    LIMIT %(most)s) SELECT * FROM chosen"""
+FIRST_READY = {
+    free: f"""WITH chosen AS ({within(READY, _SPANS, claims.CHOICE, then)} LIMIT %(most)s)
+    SELECT * FROM chosen"""
+    for free, then in ((False, "LIMIT %(each)s"), (True, f"LIMIT %(each)s {claims.LOCK}"))
+}
 PROMOTE = stages.promoting(f"{within(LATER, _SPANS, 'ctid', _TAKE)} LIMIT %(most)s")
 
 _USER = "limit_key, id, name, started_at"
