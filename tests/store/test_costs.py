@@ -115,11 +115,13 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
 def test_each_of_many_queues_costs_the_same_however_many_there_are(transactional_db):
     def cost_of_each(queues):
         enqueue_many(record.using(queue=f"q{n}").prepare("a") for n in range(queues))
-        measure = rows_read if connection.vendor == "postgresql" else statements
+        if is_postgres := connection.vendor == "postgresql":
+            db.execute("SET enable_seqscan = off")  # A table as small as this would be read whole.
+        measure = rows_read if is_postgres else statements
         return measure(HandWorker([record]).drain) / queues
 
     few, many = in_a_loop(lambda: [cost_of_each(queues) for queues in (20, 120)])
-    assert many <= 1.2 * few and Job.objects.filter(state="done").count() == 140
+    assert many <= 1.2 * few and Job.objects.filter(state="done").count() == 140, (few, many)
 
 
 def test_among_many_queues_an_urgent_job_of_another_name_still_goes_first(transactional_db):

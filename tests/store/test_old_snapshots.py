@@ -21,7 +21,7 @@ from django_zmsched import (
 )
 from django_zmsched.models import Job, Replica, Run
 from django_zmsched.runtime.pruner import Pruner
-from django_zmsched.store import connections, db, replicas
+from django_zmsched.store import connections, db, engines, replicas
 from django_zmsched.store.bookmarks import horizon, indexes, looks, spans
 from django_zmsched.store.engines.sql import FRESH
 from django_zmsched.store.jobs import claims, gauges, operations
@@ -138,6 +138,7 @@ def test_dates_of_one_instant_cost_the_same_each_however_many_there_are(bookmark
 
 def test_a_job_that_stays_locked_does_not_make_claims_dearer(bookmarks, clock):
     def scene():
+        db.execute("SET enable_seqscan = off")
         worker, found = HandWorker(TASKS, slots=10), []
         for n in range(100):
             clock.advance(1), enqueue_many(map(plain.prepare, [n] * 10))
@@ -148,7 +149,7 @@ def test_a_job_that_stays_locked_does_not_make_claims_dearer(bookmarks, clock):
     first = plain.enqueue(-1)
     with uncommitted(first.cancel, commit=False), old_snapshot():
         found = in_a_loop(scene)
-    assert len(ran) == 1000 and max(found[50:]) <= 2 * found[1]
+    assert len(ran) == 1000 and max(found[50:]) <= 1.2 * max(found[10:20]), found
 
 
 def test_pruning_costs_the_same_however_many_it_has_deleted(bookmarks, clock, monkeypatch):
@@ -328,6 +329,21 @@ def test_a_limit_holds_between_replicas_that_each_have_bookmarks(bookmarks):
     for each in pool:
         each.submit(lambda: connection.close()).result(), each.shutdown()
     assert most == 2 and len(ran) == Job.objects.count()
+
+
+def test_room_that_is_passed_on_just_after_an_admissions_look_still_counts(bookmarks, monkeypatch):
+    [paired.enqueue(n) for n in range(5)]
+    worker, look = HandWorker(TASKS), looks.look
+    running = worker.claim()
+
+    def look_and_be_overtaken(*args):
+        marks = look(*args)
+        monkeypatch.setattr(looks, "look", look)
+        in_thread(worker.finish, running).result(30)
+        return marks
+
+    monkeypatch.setattr(looks, "look", look_and_be_overtaken)
+    assert len(engines.current().in_use(["pairs"])) == 2 and ran == [0]
 
 
 def test_a_lowered_limit_holds_as_the_running_jobs_end(bookmarks):

@@ -9,6 +9,7 @@ class HandWorker:
     def __init__(self, tasks, slots=1):
         self.service = parts.worker(tasks, concurrency=slots)
         [self.claimer], [self.crew] = self.service.claimers, self.service.pipeline.crews
+        self.crew.intake._most_ahead = 0  # Or the size of a claim would depend on the machine.
 
     def claim(self, *, announced=False):
         """Do one poll's housekeeping and claiming, and return what is now waiting for a slot."""
