@@ -374,7 +374,9 @@ def test_spans_keep_their_order_when_the_connections_clocks_go_back(bookmarks):
     back = datetime(2025, 10, 26, 1, tzinfo=UTC)  # In Berlin, 03:00 becomes 02:00.
 
     def scene():
-        db.execute("SET TIME ZONE 'Europe/Berlin'"), (worker := HandWorker(TASKS)).claim()
+        db.connection().settings_dict["TIME_ZONE"] = "Europe/Berlin"
+        (worker := HandWorker(TASKS)).claim()
+        assert db.connection().timezone_name == "Europe/Berlin"
         for minutes in (10, -10, 50, -50):
             plain.using(due_at=back + timedelta(minutes=minutes)).enqueue(minutes)
         assert gauges.oldest_due(db.now()) == {("default", "plain"): back - timedelta(minutes=50)}
@@ -402,7 +404,9 @@ def test_where_a_look_cannot_help_jobs_are_found_without(bookmarks, monkeypatch,
             plain.using(queue="paused", priority=1).enqueue(0),
         )
         operations.pause_queue("paused")
-        db.execute("UPDATE django_zmsched_job SET next_attempt_at = 'infinity' WHERE priority = 1")
+        db.execute(
+            "UPDATE django_zmsched_job SET next_attempt_at = '20000-01-01' WHERE priority = 1"
+        )
     HandWorker(TASKS).drain()
     assert ran == [*range(9)] and looks.last_look(indexes.FOR_CLAIMS) is None
 

@@ -115,8 +115,7 @@ class Bookmarks:
         self._keys |= new
         found: dict[tuple[WaitingIndex, Lane], list[Span]] = defaultdict(list)
         for n, lane, first, id, last, place in rows:
-            # Times in a zone compare by their wall clocks, which repeat when the clocks go back.
-            first, last = first and first.astimezone(UTC), last and last.astimezone(UTC)
+            first, last = first and first.replace(tzinfo=UTC), last and last.replace(tzinfo=UTC)
             if place:
                 lane, was = given[indexes[n]][place - 1]
                 found[indexes[n], lane].append(Span(first, id, last, was.found_at))

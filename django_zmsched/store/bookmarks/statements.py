@@ -114,7 +114,10 @@ def look(shelf: Shelf, *, afresh: bool) -> str:
         if index is READY and not afresh:
             parts.append(_cover(n, index, f"({_ARRIVALS}) arrived", index.time))
     named = ", ".join([f"moment AS ({_MOMENT})", *written])
-    return f"WITH {named} {' UNION ALL '.join(parts)} LIMIT %(most)s"
+    # The times are given in UTC, since those of the connection's zone may repeat in autumn.
+    return f"""WITH {named}
+    SELECT n, lane, first AT TIME ZONE 'UTC', id, last AT TIME ZONE 'UTC', place
+    FROM ({" UNION ALL ".join(parts)}) found (n, lane, first, id, last, place) LIMIT %(most)s"""
 
 
 def _columns(shelf: Shelf, table: str) -> str:
