@@ -8,6 +8,7 @@
     trial       runs one program in this thread, and has the model follow each move
     shrinking   makes a failing program small
     guards      takes fixes out of the product, to show that the model would notice
+    bulk        a second model, of bulk jobs and `keep`
 
 For a long run: python -m tests.model sqlite --programs 5000 --seed 1
 

@@ -10,27 +10,40 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 
 import django
+import pytest
 from django.core.management import call_command
 
 from tests.support.databases import IN_MEMORY, from_url
 from tests.support.servers import MariaDB, Postgres
 
 from . import guards
+from .bulk import generator as bulk_generator
 from .generator import generate
 
 SERVERS = {"sqlite": None, "postgres": Postgres, "mysql": MariaDB}
+_SHARED = {"act": "actions", "lose": "crashes", "call_back": "callbacks", "rest": "comparisons"}
+#: For each model, the moves that its summary counts.
+COUNTED = {
+    "workflows": {"begin": "runs", "enter": "steps", "deadlock": "deadlocks", **_SHARED},
+    "bulk": {"begin": "calls", "raise_": "of them raised", "leave": "parents", **_SHARED},
+}
 
 
 def parse():
     parser = argparse.ArgumentParser("python -m tests.model")
     add = parser.add_argument
     add("database", nargs="?", default="sqlite", choices=SERVERS)
-    add("--programs", type=int, default=500)
+    add("--model", choices=COUNTED, help="run this one alone")
+    add("--programs", type=int, default=500, help="for each model")
     add("--seed", type=int, default=1, help="of the first program; the next has the next")
     add("--failures", type=int, default=3, help="stop after so many")
     add("--no-shrink", action="store_true", help="show a failing program as it was generated")
     add("--without", choices=guards.GUARDS, help="take a fix out of the product")
-    return parser.parse_args()
+    add("--bookmarks", action="store_true", help="scan by bookmarks alone, on PostgreSQL")
+    options = parser.parse_args()
+    if options.bookmarks and options.database != "postgres":
+        parser.error("only postgres has bookmarks")
+    return options
 
 
 def set_up(kind, stack):
@@ -49,28 +62,32 @@ def set_up(kind, stack):
     gc.freeze()  # Or each full collection would go through all of Django.
 
 
-def run(options):
+def run(options, model):
     from . import shrinking, trial
+    from .bulk import trial as bulk_trial
 
+    make, try_out, shrink = {
+        "workflows": (generate, trial.run, shrinking.shrink),
+        "bulk": (bulk_generator.generate, bulk_trial.run, bulk_trial.shrink),
+    }[model]
     began, moves, left_open, failures, ran = time.monotonic(), Counter(), Counter(), 0, 0
     while ran < options.programs and failures < options.failures:
         seed, ran = options.seed + ran, ran + 1
-        verdict = trial.run(program := generate(seed))
+        verdict = try_out(program := make(seed))
         moves.update(move[0] for move in verdict.moves)
         left_open.update(filter(None, [verdict.left_open]))
         if verdict.breach:
             failures += 1
             if not options.no_shrink:
-                program, verdict = shrinking.shrink(program, verdict)
+                program, verdict = shrink(program, verdict)
             print(shrinking.report(seed, program, verdict), end="\n\n", flush=True)
     seconds = time.monotonic() - began
-    print(f"{ran:,} programs in {seconds:.0f} s ({1000 * seconds / ran:.0f} ms each): ", end="")
-    print(f"{failures} failed, {left_open.total()} followed only until nothing was promised")
     print(
-        f"{moves['begin']:,} runs, {moves['enter']:,} steps, {moves['act']:,} actions, "
-        f"{moves['lose']:,} crashes, {moves['call_back']:,} callbacks, "
-        f"{moves['deadlock']:,} deadlocks, {moves['rest']:,} comparisons"
+        f"{model}: {ran:,} programs in {seconds:.0f} s ({1000 * seconds / ran:.0f} ms each): ",
+        end="",
     )
+    print(f"{failures} failed, {left_open.total()} followed only until nothing was promised")
+    print(", ".join(f"{moves[move]:,} {what}" for move, what in COUNTED[model].items()))
     for why, times in left_open.most_common():
         print(f"{times:6} left open: {why}")
     return int(bool(failures))
@@ -84,7 +101,11 @@ def main(options):
         set_up(kind, stack)
         if options.without:
             stack.enter_context(guards.without(options.without))
-        return run(options)
+        if options.bookmarks:
+            from tests.support.bookmarks import by_bookmarks
+
+            stack.enter_context(by_bookmarks(pytest.MonkeyPatch()))
+        return max([run(options, model) for model in COUNTED if options.model in (None, model)])
 
 
 if __name__ == "__main__":

@@ -53,4 +53,56 @@ def _revival():
     yield mock.patch.object(children, "revived", return_value=[])
 
 
-GUARDS = {"checkpoint": _checkpoint, "branch": _branch, "revival": _revival}
+def _bulk_fence():
+    """An atomic call commits, though one of its items was cancelled, moved or taken back."""
+    from django_zmsched.store.jobs import results
+
+    def mark_those_left(done, others, lease):
+        results.complete(done)
+        return True
+
+    yield mock.patch.object(results, "mark_all_done", mark_those_left)
+
+
+def _halving():
+    """A call that raises is blamed on all its items."""
+    from django_zmsched.execution import attempt, decision
+
+    def as_if_alone(outcome, backoff, among):
+        return decision.decide(outcome, backoff, is_last=False)
+
+    yield mock.patch.object(attempt, "decide_for_several", as_if_alone)
+
+
+def _waiting():
+    """A call begins as soon as it has one item."""
+    from django_zmsched.runtime.worker import gathering
+
+    form = gathering.form
+    yield mock.patch.object(gathering, "form", lambda all, size, _, now: form(all, size, 0, now))
+
+
+def _need():
+    """A job is pruned, though a parent or a batch still needs it."""
+    from django_zmsched.store import pruning
+
+    yield mock.patch.object(pruning, "_unneeded", list)
+
+
+def _stamp():
+    """A job that is changed through its loaded row is not stamped. Only bookmarks miss it."""
+    from django_zmsched.store.vendors.base import Vendor
+
+    yield mock.patch.object(Vendor, "_stamping", return_value=[])
+
+
+GUARDS = {
+    "checkpoint": _checkpoint,
+    "branch": _branch,
+    "revival": _revival,
+    "bulk-fence": _bulk_fence,
+    "halving": _halving,
+    "waiting": _waiting,
+    "need": _need,
+    "stamp": _stamp,
+}

@@ -13,16 +13,17 @@ def report(seed, program, verdict):
     return f"Seed {seed}: {verdict.breach}\n\n{program}\n\nThe last moves: {'; '.join(moves)}"
 
 
-def shrink(program, verdict, seconds=60):
+def shrink(program, verdict, seconds=60, *, run=trial.run, is_whole=None):
     """Returns the smallest program found that breaks the same kind of promise, and its verdict."""
+    is_whole = is_whole or _is_whole
     deadline, refuted = time.monotonic() + seconds, set()
     while True:
         for cut, smaller in sorted(_cuts(program), key=lambda each: len(repr(each[1]))):
             if time.monotonic() > deadline:
                 return program, verdict
-            if cut in refuted or not _is_whole(smaller):
+            if cut in refuted or not is_whole(smaller):
                 continue
-            if kind(found := trial.run(smaller)) == kind(verdict):
+            if kind(found := run(smaller)) == kind(verdict):
                 program, verdict = smaller, found
                 break
             refuted.add(cut)
@@ -54,12 +55,12 @@ def _cuts(value):
             yield from ((cut, replace(value, **{field.name: rest})) for cut, rest in _cuts(given))
 
 
-def _parts(value):
+def parts(value):
     if is_dataclass(value):
         yield value
         value = tuple(getattr(value, field.name) for field in fields(value))
     for each in value if isinstance(value, tuple) else ():
-        yield from _parts(each)
+        yield from parts(each)
 
 
 def _is_whole(program):
@@ -81,4 +82,4 @@ def _is_whole(program):
         return not hasattr(part, "script") or part.script in keys
 
     places = [*program.scripts, program.actions]
-    return all(fits(part, within) for within in places for part in _parts(within))
+    return all(fits(part, within) for within in places for part in parts(within))

@@ -159,11 +159,11 @@ def record(program):
                     recorder.act(action)
             except (Exception, Endless) as error:
                 recorder.saw("fault", repr(error))
-    _empty_the_tables()
+    empty_the_tables()
     return recorder.moves
 
 
-def _empty_the_tables():
+def empty_the_tables():
     """A rollback would be quicker, but jobs must commit as they do on a replica."""
     with transaction.atomic(), connection.cursor() as cursor:
         for model in [Effect, *apps.get_app_config("django_zmsched").get_models()]:
