@@ -23,6 +23,7 @@ GUARDS = {
         "a moved job took effect on its new date alone",
     },
     "claim-id": {"each atomic effect is there exactly once"},
+    "bulk-fence": {"no job cancelled in time had an effect"},
     "start-record": {"a job with rerun=False started once, or is dead as crashed"},
     "containment": {"each damaged job is dead, and says why"},
     "health": {"no replica stood still while it reported health"},
@@ -136,7 +137,9 @@ def main(options):
         }
         if options.scenario == "programs":
             apps["INSTALLED_APPS"].append("tests.model")
-        elif options.scenario != "storm":
+        elif options.scenario == "storm":
+            apps["INSTALLED_APPS"].append("tests.chaos.bulk")
+        else:
             apps["INSTALLED_APPS"].append("tests.chaos.upgrade")
         os.environ.update(
             CHAOS_STARTS=str(starts),

@@ -13,9 +13,12 @@ from django_zmsched.models import Batch, Job, Run
 from django_zmsched.models.jobs import UNFINISHED
 from tests.support.threads import in_thread
 
-from .audit import Audit, recoveries
+from . import snapshot
+from .audit import recoveries
+from .bulk.audit import BulkAudit, await_pruning
+from .bulk.load import BulkLoad
 from .faults import LEASE, POLL, SABOTAGE, UNRULY_LOGGING, Faults
-from .load import Load, persist
+from .load import persist
 from .watch import Watch
 
 CALM_KILLS = 3
@@ -30,16 +33,18 @@ def run(options, fleet, server, relay, starts):
         sabotage = SABOTAGE.get(options.without, "")
         return fleet.start(
             database={**fleet.database, "PORT": seat.proxy.port} if seat.proxy else None,
-            prelude=f"import django; django.setup()\n{UNRULY_LOGGING}{sabotage}",
+            prelude=f"import django; django.setup()\n{UNRULY_LOGGING}{snapshot.PRELUDE}{sabotage}",
             env={"CHAOS_SEAT": str(seat.number)},
             **options.settings,
         )
 
     began = time.monotonic()
     with Faults(start, options.replicas, server, options.seed, relay) as faults:
-        load = Load(options.jobs, options.seconds, options.seed, relay=bool(relay))
+        load = BulkLoad(options.jobs, options.seconds, options.seed, relay=bool(relay))
         loading, deadline = in_thread(load.run), time.monotonic() + options.seconds
         watch = Watch(faults.seats)
+        has_bookmarks = connection.vendor == "postgresql"
+        old = snapshot.OldSnapshot(faults.seats, options.seconds) if has_bookmarks else None
         for turn in range(min(CALM_KILLS, options.faults // 5)):
             faults.calm_kill(turn)
         while (left := options.faults - faults.injected.total()) > 0:
@@ -50,12 +55,16 @@ def run(options, fleet, server, relay, starts):
             time.sleep(max(0, deadline - time.monotonic()) / (left + 1))
         faults.settle(), loading.result(options.seconds + 600)
         await_the_end(endless=["durable"])
+        await_pruning(STALLED)
+        if old:
+            old.wait()
         watch.stop()
         faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     if relay and relay.exits:
         print(f"Celery:    its worker exited, and was started again, {relay.exits} times")
-    return _report(Audit(load.promises, starts, faults.forgotten, faults.touches), faults, watch)
+    audit = BulkAudit(load.promises, starts, faults.forgotten, faults.touches)
+    return _report(audit, faults, watch, old)
 
 
 def await_the_end(endless):
@@ -85,7 +94,7 @@ def listed(counts):
     return ", ".join(f"{count:,} {what}" for what, count in counts.most_common())
 
 
-def _report(audit, faults, watch):
+def _report(audit, faults, watch, old):
     instants = Counter()
     for outcome, count in Run.objects.values_list("outcome", "count"):
         instants[outcome] += count
@@ -99,6 +108,9 @@ def _report(audit, faults, watch):
     print(f"           {len(promises.moved):,} moved, {Batch.objects.count():,} batches")
     print(f"           {Job.objects.filter(name='flow').count():,} workflows")
     print(f"           {taken_back:,} taken back from a dead replica")
+    sizes = [items for items, _ in audit.calls()]
+    print(f"Bulk:      {sum(sizes):,} items in {len(sizes):,} calls, {len(promises.doomed)} doomed")
+    print(f"Keep:      {len(promises.unkeyed):,} jobs with no key")
     print(f"Plain:     {audit.undisturbed.total():,} jobs and steps ran with no fault near")
     print(f"           {reruns:,} reruns in all")
     print(f"Instants:  {listed(instants)}")
@@ -116,6 +128,9 @@ def _report(audit, faults, watch):
         "no limit gave out more room than it has": watch.overfull,
         "SIGTERM ended with status 0": faults.unclean_exits,
     }
+    if old:
+        print(f"Snapshot:  {old.summary()}")
+        checks["each replica worked by bookmarks under the old snapshot"] = old.breaches()
     return judge(checks)
 
 
