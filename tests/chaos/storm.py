@@ -110,6 +110,7 @@ def _report(audit, faults, watch, old):
     print(f"           {taken_back:,} taken back from a dead replica")
     sizes = [items for items, _ in audit.calls()]
     print(f"Bulk:      {sum(sizes):,} items in {len(sizes):,} calls, {len(promises.doomed)} doomed")
+    print(f"           {audit.changed_in_a_call():,} cancelled or moved during a call")
     print(f"Keep:      {len(promises.unkeyed):,} jobs with no key")
     print(f"Plain:     {audit.undisturbed.total():,} jobs and steps ran with no fault near")
     print(f"           {reruns:,} reruns in all")

@@ -26,6 +26,9 @@ class BulkAudit(Audit):
         """Return the number of items and of groups in each call whose writes have committed."""
         return [tuple(map(int, detail.split())) for detail, _ in self.effects.get("call", [])]
 
+    def changed_in_a_call(self):
+        return Job.objects.filter(name=tasks.bulk.name, revoked_claim_id__isnull=False).count()
+
     def checks(self):
         unkeyed = self.promises.unkeyed
         return super().checks() | {

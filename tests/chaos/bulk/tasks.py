@@ -45,8 +45,9 @@ def bulk(ctx, items):
     """Its items have dedupe keys, so their rows have to stay in spite of `keep`."""
     entries = _work(items, ctx.items)
     _raise_for_flaws(items, ctx.items)
+    # A call outlasts a round of the load, so that the next round can cancel one of its items.
     # SQLite runs atomic handlers singly, so there they cannot be slow.
-    time.sleep(0 if connection.vendor == "sqlite" else 0.15)
+    time.sleep(0 if connection.vendor == "sqlite" else 0.3)
     return entries
 
 
