@@ -68,6 +68,8 @@ READERS: dict[str, values.Reader] = {
 class _ItemHandler(Handler):
     """A bulk job's function, described as if it took one item and returned that item's result."""
 
+    takes_items = True
+
     @cached_property
     def annotations(self) -> dict[str, Any]:
         of_list = next(iter(hints.of_parameters(self.function).values()), Any)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from types import NoneType
-from typing import Any
+from typing import Any, ClassVar
 
 from asgiref.sync import iscoroutinefunction
 
@@ -35,6 +35,8 @@ class Handler:
     #: The signature of a decorator around the function, which may read, add or drop arguments.
     wrapper: inspect.Signature | None = None
     adapter: Adapter = UNADAPTED
+    #: Whether the function is a bulk job's, which takes a list of items.
+    takes_items: ClassVar[bool] = False
 
     @classmethod
     def of(cls, function: Callable[..., Any], *, unbound: bool = False) -> "Handler":

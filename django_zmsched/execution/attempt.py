@@ -11,6 +11,7 @@ from . import errors, expecting
 from .base import Runner
 from .bulk import BulkExecution
 from .classifying import classify
+from .context import AbortSignal
 from .decision import decide, decide_for_several
 from .jobs import JobExecution
 from .observers import Observers, log
@@ -62,7 +63,8 @@ def for_each_item(job: JobExecution, whole: Transition, observers: Observers) ->
         if item in job.strangers:
             found.append(Transition(item.claim, job.spec, to.Regrouped(job.strangers[item])))
         elif item.error is not None and (has_returned or item.payload_unfit):
-            item.began, item.ended = job.began, job.ended
+            # Its own error decides, even if the call was aborted later.
+            item.began, item.ended, item.signal = job.began, job.ended, AbortSignal()
             found.append(run(item, None, observers))
         elif has_returned:
             result_json = item.result_json()

@@ -1,6 +1,7 @@
 """One call of a bulk job's handler, with the items that share it."""
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 from django.db import Error
@@ -27,6 +28,11 @@ class BulkExecution(JobExecution):
         self.items = self.in_call = items
         self.job_count = len(items)
         self.timeout, self.records_start = first.spec.timeout, any(e.records_start for e in items)
+        for item in items:
+            item.signal = self.signal
+        #: The loaded items, and the list of them that the handler has, and may change.
+        self._values: list[Any] = []
+        self._given: list[Any] = []
         #: The items that are left out because they are of another group, each with that group.
         self.strangers: dict[JobExecution, str | None] = {}
 
@@ -42,7 +48,8 @@ class BulkExecution(JobExecution):
         self.in_call = [*loaded]
         first = self.in_call[0]
         self.claim, self.attempts_allowed = first.claim, first.attempts_allowed
-        return self.handler.function(*[ctx] * self.handler.takes_context, [*loaded.values()])
+        self._values, self._given = [*loaded.values()], [*loaded.values()]
+        return self.handler.function(*[ctx] * self.handler.takes_context, self._given)
 
     def _load(self) -> dict[JobExecution, Any]:
         """Load the items that belong in this call. One that cannot be loaded fails alone.
@@ -80,6 +87,11 @@ class BulkExecution(JobExecution):
             raise GiveUp(
                 f"{self.name} returned {what} for {len(self.in_call)} items; "
                 "return None, or a list with a result or an exception for each item"
+            )
+        if len(self._given) == len(entries) and not all(map(is_, self._given, self._values)):
+            raise GiveUp(
+                f"{self.name} changed its list, so it is unclear which entry is whose; "
+                "sort a copy, and return the entries in the order in which the items came"
             )
         for item, entry in zip(self.in_call, entries, strict=True):
             if isinstance(entry, BaseException):

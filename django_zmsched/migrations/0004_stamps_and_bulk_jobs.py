@@ -63,6 +63,12 @@ class Migration(migrations.Migration):
                 where={"sent_at__isnull": False},
             ),
         ),
+        AddIndexOnline(
+            "Schedule",
+            PartialIndex(
+                name="zmsched_schedule_last", fields=["last_job_id"], where={"every__isnull": False}
+            ),
+        ),
         IndexStamps(
             "Job",
             "zmsched_job_stamp",

@@ -53,6 +53,9 @@ class Schedule(models.Model):
         indexes = [
             models.Index(fields=["fire_at"], name="zmsched_schedule_due"),
             PartialIndex(
+                fields=["last_job_id"], name="zmsched_schedule_last", where={"every__isnull": False}
+            ),
+            PartialIndex(
                 fields=["fingerprint"], name="zmsched_schedule_coded", where={"fingerprint__gt": ""}
             ),
         ]

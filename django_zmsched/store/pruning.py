@@ -22,6 +22,7 @@ from ..models import (
     NameSample,
     Run,
     Sample,
+    Schedule,
     TaskState,
 )
 from ..models.jobs import FINISHED, UNFINISHED, Arrival
@@ -127,7 +128,7 @@ def _delete_jobs(only: Q, ids: Sequence[UUID]) -> int:
 
 
 def _unneeded(ids: Sequence[UUID]) -> list[UUID]:
-    """Return those of the jobs that no parent and no batch still needs."""
+    """Return those of the jobs that no parent, batch or schedule still needs."""
     # These are separate queries, since the planner has joined them by comparing all pairs of rows.
     users = [
         *db.rows(InboxItem).filter(child_id__in=ids).values_list("child_id", "job_id"),
@@ -135,6 +136,9 @@ def _unneeded(ids: Sequence[UUID]) -> list[UUID]:
     ]
     live = {id for some in db.slices([*{by for _, by in users if by}]) for id in _live(some)}
     needed = {id for id, by in users if by in live}
+    # An interval counts from the end of its schedule's last job.
+    intervals = db.rows(Schedule).filter(every__isnull=False, last_job_id__in=ids)
+    needed.update(intervals.values_list("last_job_id", flat=True))
     return [id for id in ids if id not in needed]
 
 

@@ -80,6 +80,7 @@ class Place(NamedTuple):
     setbacks: int | None
     bulk_group: str | None
     bulk_size: int | None
+    expires_at: datetime | None
 
 
 class Failure(NamedTuple):

@@ -264,6 +264,37 @@ def test_a_list_of_another_length_is_an_error_and_rolls_back(clock, wrong):
     assert written() == [] and "a result or an exception for each" in fresh(sent[0]).error_message
 
 
+def test_entries_for_a_list_that_was_sorted_in_place_go_to_no_wrong_item(clock):
+    task, _ = recording(lambda items: items.sort() or [10 * each for each in items])
+    sent = send(task, [3, 1, 2])
+    drain(on_error=lambda *args: None)
+    assert "sort a copy" in fresh(sent[0]).error_message
+    settle(clock)
+    assert [fresh(each).result for each in sent] == [30, 10, 20]
+
+
+def test_a_failed_entry_of_an_async_handler_is_reported_off_the_event_loop():
+    @bulk_job
+    async def task(items):
+        return [GiveUp()]
+
+    task.enqueue(1), Worker([task], on_error=lambda *args: write([1])).run_once()
+    assert written() == [1]
+
+
+def test_an_item_does_not_wait_until_it_expires(clock):
+    task, calls = recording(wait=60)
+    send(task, [1], expires=30), clock.advance(14), drain(), clock.advance(1)
+    assert not calls and drain() == 1
+
+
+def test_an_item_that_is_left_out_of_a_call_keeps_its_expiry(clock):
+    task, calls = recording(lambda items: clock.advance(11) and None, group_by="{item}")
+    _, second = send(task, "ab", expires=10)
+    Job.objects.update(bulk_group=None), drain()
+    assert calls == [["a"]] and fresh(second).reason == "expired"
+
+
 def test_an_item_that_cannot_be_loaded_fails_alone_and_at_once(clock):
     calls = []
 
@@ -314,7 +345,7 @@ def test_a_call_that_times_out_is_halved_and_spends_no_attempt(running):
     def task(ctx, items):
         calls.append(items)
         if "slow" in items:
-            ctx.signal.wait(60)
+            ctx.items[-1].signal.wait(60)
 
     quick, slow = send(task, ["quick", "slow"])
     running(Worker([task], on_error=lambda *args: None)).start()

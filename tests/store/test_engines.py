@@ -184,7 +184,7 @@ def test_the_first_ready_jobs_are_listed_in_order_and_left_ready(anywhere, names
     line = Job.objects.filter(name__in=names, priority__lt=9).order_by("-priority", "id")
     places = anywhere.first_ready("default", [*names], 7)
     assert [each._replace(size=each.size // 3) for each in places] == [
-        (-each.priority, each.due_at, str(each.id), 1, 0, None, "g", 4) for each in line[:7]
+        (-each.priority, each.due_at, str(each.id), 1, 0, None, "g", 4, None) for each in line[:7]
     ]
     assert not Job.objects.exclude(state="pending").exists()
 

@@ -16,10 +16,11 @@ from django_zmsched import (
     Worker,
     batch,
     bulk_job,
+    enqueue,
     enqueue_many,
     job,
 )
-from django_zmsched.models import Job, Replica, Run
+from django_zmsched.models import AdmissionRequest, Job, Replica, Run
 from django_zmsched.runtime.pruner import Pruner
 from django_zmsched.store import connections, db, engines, replicas
 from django_zmsched.store.bookmarks import horizon, indexes, looks, spans
@@ -346,6 +347,63 @@ def test_room_that_is_passed_on_just_after_an_admissions_look_still_counts(bookm
     assert len(engines.current().in_use(["pairs"])) == 2 and ran == [0]
 
 
+def test_a_job_that_is_moved_just_after_a_look_is_not_overtaken(bookmarks, clock, monkeypatch):
+    for n, key in enumerate("abc"):
+        ordered.using(dedupe_key=key, delay=20 * n).enqueue(key)
+    worker, look, moved_to = HandWorker(TASKS), looks.look, clock.now() + timedelta(seconds=25)
+    running = worker.claim()
+    clock.advance(60), worker.claim()
+
+    def look_and_be_overtaken(*args):
+        marks = look(*args)
+        monkeypatch.setattr(looks, "look", look)
+        in_thread(lambda: ordered.move("b", due_at=moved_to)).result(30)
+        return marks
+
+    monkeypatch.setattr(looks, "look", look_and_be_overtaken)
+    worker.finish(running), worker.drain()
+    assert ran == ["a", "b", "c"]
+
+
+def test_requests_do_not_pile_up_behind_a_rate_that_is_used_up(bookmarks, clock):
+    hourly = job(name="hourly", limit=Limit("hourly", rate="1/h"))(note)
+    worker = HandWorker([hourly])
+    for n in range(20):
+        hourly.enqueue(n), worker.finish(worker.claim()), clock.advance(1)
+    assert AdmissionRequest.objects.count() <= 2
+    clock.advance(3600), worker.drain()
+    assert ran == [0, 1]
+
+
+@pytest.mark.parametrize("straggler", ["expired", "running"])
+def test_a_job_that_stays_among_others_that_pass_does_not_make_them_dearer(
+    bookmarks, clock, straggler
+):
+    task = plain.using(expires=1) if straggler == "expired" else metered
+
+    def scene():
+        db.execute("SET enable_seqscan = off")
+        worker, found, running = HandWorker(TASKS, slots=30), [], []
+        if straggler == "expired":
+            enqueue("unknown", expires=0.1)
+        else:
+            task.enqueue("long"), worker.claim()
+
+        def overlap():
+            """Some of the jobs are unfinished at every look."""
+            clock.advance(0.5), enqueue_many(map(task.prepare, range(5)))
+            earlier, running[:] = running[:], worker.claim()
+            worker.finish(earlier)
+
+        for _ in range(60):
+            found.append(rows_read(overlap))
+        return found
+
+    with old_snapshot():
+        found = in_a_loop(scene)
+    assert len(ran) == 295 and max(found[45:]) <= 1.2 * max(found[5:20]), found
+
+
 def test_a_lowered_limit_holds_as_the_running_jobs_end(bookmarks):
     def with_limit(running):
         return job(name="paired", limit=Limit("pairs", running=running))(note)
@@ -474,6 +532,6 @@ def test_joining_and_halving_spans_uncovers_no_row(seed):
         return {row for row in rows if any(s[:2] <= row and row[0] <= s.last for s in some)}
 
     given = [any_span() for _ in range(dice.randrange(1, 25))]
-    joined = spans.joined(given, 9)
+    joined = spans.joined(given, 9, 4)
     assert covered(given) <= covered(joined) == covered(spans.halve_if_stuck(joined, joined))
     assert all(one.last < following.first for one, following in pairwise(joined))

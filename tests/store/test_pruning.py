@@ -7,7 +7,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connection, transaction
 
-from django_zmsched import Worker, batch, bulk_job, job
+from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, batch, bulk_job, job
 from django_zmsched.models import Job, Memo, NameSample
 from django_zmsched.runtime.pruner import Pruner
 from django_zmsched.store import db, memos, pruning
@@ -116,6 +116,20 @@ def test_a_job_stays_while_its_parent_or_its_batch_needs_it(clock):
     clock.advance(1), drain()
     assert after(clock, 0) == 2 and fresh(sent).result == [7, None]
     assert Job.objects.get(pk=fresh(started).callback_id).result == [1, 2]
+
+
+def test_an_interval_still_counts_from_the_end_of_a_job_that_is_not_kept(clock, running):
+    starts, began = [], clock.now()
+
+    @job(name="task", keep=0)
+    def task():
+        starts.append((clock.now() - began).total_seconds()), clock.advance(50)
+
+    task.schedule("s", every=60)
+    scheduler = running(Scheduler([task], leases=DatabaseLeaseStore()))
+    while len(starts) < 3:
+        scheduler.tick(), drain(), after(clock, 10)
+    assert starts == [60, 170, 280] and after(clock, 0) == 1
 
 
 @pytest.mark.parametrize("returns", [int, None])

@@ -133,6 +133,8 @@ class _Stay:
             # either is needed, return, so that the slot continues in a thread.
             if slot.thread or execution.error is not None or execution.signal.aborted:
                 return
+            if execution.handler.takes_items:  # Any of them may have failed.
+                return
             slot.see_through(None)
             # Yield now and then, or handlers that never await would starve the loop's other tasks.
             if turn % 32 == 0:

@@ -104,12 +104,18 @@ def _form(places: Sequence[Place], size: int, wait: float, now: datetime) -> _Ca
             filling[key] = items, taken
     next_in = math.inf
     for items, _ in filling.values():
-        left = wait - (now - min(each.next_attempt_at for each in items)).total_seconds()
+        left = min(_wait_left(each, wait, now) for each in items)
         if left > 0 and wait:
             next_in = min(next_in, left)
         else:
             due.append(items)
     return _Calls(sorted(due), next_in)
+
+
+def _wait_left(place: Place, wait: float, now: datetime) -> float:
+    if place.expires_at:  # Wait for at most half the time that the item has before it expires.
+        wait = min(wait, (place.expires_at - place.next_attempt_at).total_seconds() / 2)
+    return wait - (now - place.next_attempt_at).total_seconds()
 
 
 def _most_with(place: Place, size: int) -> int:

@@ -17,6 +17,8 @@ class WaitingIndex:
     time: str
     #: Whether the index sorts rows of the same time by their job's id.
     by_id: bool = False
+    #: Whether a row may well stay while those behind it go, as a long job does among short ones.
+    has_stragglers: bool = False
 
     @property
     def table(self) -> str:
@@ -38,7 +40,9 @@ READY = WaitingIndex(
     Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True
 )
 LATER = WaitingIndex(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _AT, True)
-EXPIRING = WaitingIndex(Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at")
+EXPIRING = WaitingIndex(
+    Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at", has_stragglers=True
+)
 PUBLISHED = WaitingIndex(Job, "state = 'published'", (), _AT)
 AWAITED = WaitingIndex(Job, "awaited_at IS NOT NULL AND finished_at IS NOT NULL", (), "awaited_at")
 _LIMITED = "limit_key IS NOT NULL"
@@ -52,7 +56,8 @@ IN_USE = WaitingIndex(
     "AND (state <> 'pending' OR stage = 'ready')",
     ("limit_key", "state", "stage", "priority"),
     _AT,
-    True,
+    by_id=True,
+    has_stragglers=True,
 )
 ORDERED = WaitingIndex(Job, f"{_LIMITED} AND {_PENDING}", ("limit_key",), "due_at", True)
 REQUESTS = WaitingIndex(AdmissionRequest, "true", ("limit_name",), "at")

@@ -141,8 +141,9 @@ class Bookmarks:
         groups, name = self._spans[index], lane[0] if lane else None
         group = groups.setdefault(name, {})
         before = group.pop(lane, [])
-        if own := spans.joined(found if is_trimmed else before + found, now):
-            if is_trimmed and lane in self.claimed_from:
+        most = 50 if index.has_stragglers else 4
+        if own := spans.joined(found if is_trimmed else before + found, now, most):
+            if is_trimmed and (index.has_stragglers or lane in self.claimed_from):
                 own = spans.halve_if_stuck(before, own)
             group[lane] = own
         elif not group:
@@ -189,6 +190,14 @@ def past_the_dead(
         return Q()
     earliest = marks.earliest(index, only)
     return Q(**{f"{index.time}__gte": earliest}) if earliest else Q(pk__in=[])
+
+
+def each_due_span(index: WaitingIndex, now: datetime) -> list[Q]:
+    """Return filters that together match an index's live entries up to `now`, and few dead ones."""
+    if (marks := last_look(FOR_HOUSEKEEPING)) is None:
+        return [Q()]
+    due = (span for _, span in marks.of(index) if span.first <= now)
+    return [Q(**{f"{index.time}__range": (span.first, span.last)}) for span in due]
 
 
 @contextmanager

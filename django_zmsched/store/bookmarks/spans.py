@@ -10,9 +10,9 @@ Lane = tuple[Any, ...]
 ANY_ID = "00000000-0000-0000-0000-000000000000"
 #: A new span joins the one before it if the gap is no wider than this.
 _NEAR = timedelta(seconds=1)
-#: A lane keeps at most `_MOST_LASTING` spans that are over `_LASTING` seconds old. Younger ones are
-#: left apart, since their rows will probably be gone in a moment.
-_MOST_LASTING, _LASTING = 4, 2.0
+#: A lane keeps only a few spans that are over this many seconds old. Younger ones are left apart,
+#: since their rows will probably be gone in a moment.
+_LASTING = 2.0
 _WORTH_HALVING = timedelta(seconds=0.05)
 
 
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     found_at: float
 
 
-def joined(spans: Iterable[Span], now: float) -> list[Span]:
+def joined(spans: Iterable[Span], now: float, most_lasting: int) -> list[Span]:
     """Return sorted spans that do not overlap, and that cover all of these."""
     kept: list[Span] = []
     for span in sorted(spans):
@@ -34,7 +34,7 @@ def joined(spans: Iterable[Span], now: float) -> list[Span]:
             kept[-1] = _both(kept[-1], span)
         else:
             kept.append(span)
-    return _fewer(kept, now) if len(kept) > _MOST_LASTING else kept
+    return _fewer(kept, now, most_lasting) if len(kept) > most_lasting else kept
 
 
 def _belong_together(one: Span, following: Span, now: float) -> bool:
@@ -47,7 +47,7 @@ def _both(one: Span, following: Span) -> Span:
     return Span(one.first, one.id, max(one.last, following.last), found_at)
 
 
-def _fewer(spans: list[Span], now: float) -> list[Span]:
+def _fewer(spans: list[Span], now: float, most: int) -> list[Span]:
     """Close the narrowest gaps between old spans, as each span costs a lookup at every look."""
     is_old = [now - span.found_at > _LASTING for span in spans]
     gaps = sorted(
@@ -55,7 +55,7 @@ def _fewer(spans: list[Span], now: float) -> list[Span]:
         for n in range(1, len(spans))
         if is_old[n - 1] and is_old[n]
     )
-    closed = {n for _, n in gaps[: max(0, sum(is_old) - _MOST_LASTING)]}
+    closed = {n for _, n in gaps[: max(0, sum(is_old) - most)]}
     kept: list[Span] = []
     for n, span in enumerate(spans):
         kept.append(_both(kept.pop(), span) if n in closed else span)
@@ -63,10 +63,10 @@ def _fewer(spans: list[Span], now: float) -> list[Span]:
 
 
 def halve_if_stuck(before: list[Span], spans: list[Span]) -> list[Span]:
-    """Cut the first wide span in two, if it still begins where it did `before` a claim.
+    """Cut the first wide span in two, if it still begins where it did `before`.
 
-    Its first row is then locked, and every claim reads the dead entries that pile up behind that
-    row. Later looks trim each half, and so come to leave those entries out.
+    Its first row then stays, perhaps locked, and every scan reads the dead entries that pile up
+    behind it. Later looks trim each half, and so come to leave those entries out.
     """
     for n, span in enumerate(spans):
         if span.last - span.first > _WORTH_HALVING:

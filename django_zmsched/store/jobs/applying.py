@@ -214,7 +214,7 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
         case to.Split():
             lifecycle.split(job, now, fate.among, fate.delay, fate.cause)
         case to.Regrouped():
-            lifecycle.regroup(job, now, fate.group)
+            lifecycle.regroup(job, now, fate.group, transition.claim.expires_at)
         case to.Published():
             lifecycle.publish(job, now, lease)
         case to.NotPublished():

@@ -223,9 +223,12 @@ def split(job: Job, now: datetime, among: int, delay: timedelta, cause: Failure 
     _line_up(job, now, now + delay if cause else min(now, job.next_attempt_at))
 
 
-def regroup(job: Job, now: datetime, group: str | None) -> None:
-    """Requeue an item under the group that the worker's code computes for it."""
-    job.bulk_group = group
+def regroup(job: Job, now: datetime, group: str | None, expires_at: datetime | None) -> None:
+    """Requeue an item under the group that the worker's code computes for it.
+
+    It gets back its expiry, which was cleared as the call began that it was left out of.
+    """
+    job.bulk_group, job.expires_at = group, expires_at
     _line_up(job, now, min(now, job.next_attempt_at))
 
 

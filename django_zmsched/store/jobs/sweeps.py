@@ -95,7 +95,8 @@ def expire(now: datetime, names: Collection[str], end: Callable[[Job, datetime],
     Other jobs are left alone: this replica lacks their code, so it cannot know their `on_failure`.
     """
     late = changes.jobs().filter(state="pending", expires_at__lte=now, name__in=names)
-    return sweep(late.filter(looks.past_the_dead(indexes.EXPIRING)), "marked as expired", end)
+    spans = looks.each_due_span(indexes.EXPIRING, now)
+    return sum(sweep(late.filter(span), "marked as expired", end) for span in spans)
 
 
 def recall(now: datetime) -> int:

@@ -13,7 +13,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from uuid import UUID
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from ...common.logs import logger
 from ...declare.limits import LimitSpec
@@ -145,7 +145,7 @@ def _repair(
         # No damaged job was marked dead, so the error may recur. Wait a second before checking this
         # key again.
         _consume_requests([key], limit, now)
-        _look_again({key: 1}, now)
+        _look_again({key: 1}, limit, now)
 
 
 @db.retried
@@ -185,7 +185,7 @@ def _admit(
         elif window and count >= window.room:
             again[key] = window.seconds_until_room()
     holding = engines.current().holding(again, ordered=limit.ordered)
-    _look_again({key: again[key] for key in holding}, now)
+    _look_again({key: again[key] for key in holding}, limit, now)
     # A key that has more jobs in use than a lowered limit allows keeps its old policy for now. A
     # job that ends then comes back here, instead of passing its room on.
     within = {key: row for key, row in rows.items() if not running or len(active[key]) <= running}
@@ -196,14 +196,18 @@ def _admit(
 def _consume_requests(keys: Collection[str], limit: LimitSpec, asked_by: datetime) -> None:
     own = db.rows(AdmissionRequest).filter(limit_key__in=keys)
     if looks.are_in_use():
-        # The index by key has no bookmarks. So find them by time.
-        due = db.rows(AdmissionRequest).filter(_requests_of(limit.name), at__lte=asked_by)
-        own = due.alias(key=db.unindexed("limit_key")).filter(key__in=keys)
+        own = _bookmarked_requests(keys, limit).filter(at__lte=asked_by)
     # Delete by id. On MySQL, a DELETE by `limit_key` would wait for any transaction that has
     # inserted a request for that key and not yet committed.
     ids = list(own.values_list("pk", flat=True))
     for some in db.slices(ids):
         db.rows(AdmissionRequest).filter(pk__in=some).delete()
+
+
+def _bookmarked_requests(keys: Collection[str], limit: LimitSpec) -> QuerySet[AdmissionRequest]:
+    """Find the requests of these keys by their times, since the index by key has no bookmarks."""
+    every = db.rows(AdmissionRequest).filter(_requests_of(limit.name))
+    return every.alias(key=db.unindexed("limit_key")).filter(key__in=keys)
 
 
 def _active(keys: Collection[str], atomic: Collection[str]) -> Mapping[str, rates.Active]:
@@ -243,5 +247,11 @@ def _remember(
     db.update_each([rows[key] for key, each in windows.items() if each.rewrites_starts], ["starts"])
 
 
-def _look_again(seconds: Mapping[str, float], now: datetime) -> None:
-    requests.admission_at({key: now + timedelta(seconds=wait) for key, wait in seconds.items()})
+def _look_again(seconds: Mapping[str, float], limit: LimitSpec, now: datetime) -> None:
+    times = {key: now + timedelta(seconds=wait) for key, wait in seconds.items()}
+    if times and looks.are_in_use():
+        # Requests for later were not deleted then, so add none for a key that has one in time.
+        later = _bookmarked_requests(times, limit).filter(at__gt=now).values_list("limit_key", "at")
+        in_time = {key for key, at in later if at <= times[key] + timedelta(milliseconds=1)}
+        times = {key: at for key, at in times.items() if key not in in_time}
+    requests.admission_at(times)

@@ -19,7 +19,7 @@ FEATURES = {
     "one-key": ("running=2 under one key", 1500, 20_000),
     "rate": ("A high rate under one key", 5000, 50_000),
     "dates": ("Dates", 10_000, 50_000),
-    "workflows": ("Workflows", 2000, 20_000),
+    "workflows": ("Workflows", 500, 5000),
 }
 #: For each measure: its label, its unit, and our target for the ratio of after to before.
 MEASURES = {

@@ -10,8 +10,8 @@ from tests.bench.systems import OURS, RIVAL
 
 #: For each way to enqueue: how many jobs, and the most bytes of log and of disk for one of ours.
 LOADS = {
-    "in bulk": (50_000, {"log": 1500, "disk": 900}),
-    "singly": (4000, {"log": 1500, "disk": 900}),
+    "in bulk": (50_000, {"log": 1450, "disk": 720}),
+    "singly": (4000, {"log": 1450, "disk": 720}),
 }
 LABELS = {"log": "Log written", "disk": "Disk kept"}
 

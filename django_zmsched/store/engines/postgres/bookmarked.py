@@ -135,7 +135,7 @@ class BookmarkedEngine(PostgresEngine):
         spans = sorted(marks.of(index, keys), key=lambda each: each[0][1:], reverse=True)
         for record in records(index, spans):
             line[record["limit_key"]].append(record)
-        return {"line": json.dumps(line)}
+        return {**marks.moment, "line": json.dumps(line)}
 
 
 def _housekeepers() -> Bookmarks | None:

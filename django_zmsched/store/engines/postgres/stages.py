@@ -55,7 +55,12 @@ def next_in_order(*, by_spans: bool) -> str:
         AND state || limit_key = 'pending' || room.limit_key AND checkpoints IS NOT NULL"""
     line = f"SELECT id FROM {_OWN} ORDER BY due_at, id"
     if by_spans:
-        line = statements.within(indexes.ORDERED, LINE_SPANS, "id", "LIMIT 1")
+        # A job may have been moved since the look, and none may overtake it. So read new stamps.
+        head = statements.within(indexes.ORDERED, LINE_SPANS, "id, due_at", "LIMIT 1")
+        written = statements.written_since(JOB, "id, due_at, limit_key, state")
+        line = f"""SELECT id FROM (({head} LIMIT 1) UNION ALL
+            SELECT id, due_at FROM ({written}) written
+            WHERE limit_key = room.limit_key AND state = 'pending') line ORDER BY due_at, id"""
     return f"SELECT coalesce(({begun}), ({line} LIMIT 1))"
 
 
