@@ -35,8 +35,9 @@ NAMES = 40
 
 def snapshot(lab: Lab) -> Iterator[Figure]:
     passed = lab.passed or 1_000_000
-    idle = max(2, round(20 * lab.scale))
-    cpu = {"server": lab.postgres.pid, "singly": lab.size(3000), "idle": idle}
+    # Autovacuum returns once a minute to the rows that it may not remove, so measure whole minutes.
+    idle = max(2, round(60 * lab.scale))
+    cpu = {"server": lab.postgres.pid, "singly": lab.size(12_000), "idle": idle}
     for system in shaped.with_rival(lab):
         load = {
             "passed": lab.size(passed if system == OURS else min(passed, RIVAL_PASSES)),
