@@ -94,7 +94,7 @@ def crowded_limit(db, monkeypatch):
 
 def test_a_limit_with_many_keys_delays_no_other_limit(crowded_limit):
     limit_of = {spec_of(each).name: spec_of(each).limit for each in crowded_limit[:2]}
-    assert admission.admit(db.now(), limit_of) == {"crowd": 10, "lone": 1}
+    assert admission.admit(db.now(), limit_of) == {"crowd": (10, 10), "lone": (1, 1)}
 
 
 def test_a_limit_with_many_keys_does_not_fill_the_queue_ahead_of_others(crowded_limit, monkeypatch):

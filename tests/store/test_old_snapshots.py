@@ -20,7 +20,7 @@ from django_zmsched import (
     enqueue_many,
     job,
 )
-from django_zmsched.models import AdmissionRequest, Job, Replica, Run
+from django_zmsched.models import AdmissionRequest, Job, LimitKey, Replica, Run
 from django_zmsched.runtime.pruner import Pruner
 from django_zmsched.store import connections, db, engines, replicas
 from django_zmsched.store.bookmarks import horizon, indexes, looks, spans
@@ -45,7 +45,11 @@ def note(n):
 
 
 def fail_once(ctx, n):
-    note(n), 1 / (ctx.attempt - 1)
+    1 / (ctx.attempt - 1), note(n)
+
+
+def pass_on(n):
+    note(n), n and chained.enqueue(n - 1)
 
 
 def errand(ctx, n):
@@ -59,6 +63,7 @@ brief = job(name="brief", keep=0)(note)
 paired = job(name="paired", limit=Limit("pairs", running=2))(note)
 metered = job(name="metered", limit=Limit("meter", rate="100000/s"))(note)
 ordered = job(name="ordered", limit=Limit("book", ordered=True))(note)
+chained = job(name="chained", limit=Limit("chain", rate="100/s"))(pass_on)
 flaky = job(name="flaky", backoff=Fixed(0))(fail_once)
 flow = job(name="flow")(errand)
 items = bulk_job(lambda numbers: None, name="items", size=5)
@@ -241,6 +246,14 @@ def replayed():
     sent.replay()
 
 
+def retried():
+    first = flaky.using(priority=1).enqueue("behind")
+    held = (elsewhere := HandWorker([flaky])).claim()
+    yield
+    elsewhere.finish(held)
+    assert Job.objects.get(pk=first.pk).attempts == 1
+
+
 def in_a_new_lane():
     yield
     other.using(priority=7).enqueue("behind")
@@ -262,7 +275,7 @@ def inserted_by_release_1_1():
     "way",
     [
         *(late_commit, late_commit_of_many, dated_in_the_past, moved, replaced, handed_back),
-        *(taken_from_a_dead_replica, replayed, in_a_new_lane, inserted_by_release_1_1),
+        *(taken_from_a_dead_replica, replayed, retried, in_a_new_lane, inserted_by_release_1_1),
     ],
 )
 def test_a_job_that_lands_behind_the_bookmarks_is_first_at_the_next_poll(bookmarks, way, announced):
@@ -402,6 +415,24 @@ def test_a_job_that_stays_among_others_that_pass_does_not_make_them_dearer(
     with old_snapshot():
         found = in_a_loop(scene)
     assert len(ran) == 295 and max(found[45:]) <= 1.2 * max(found[5:20]), found
+
+
+def test_a_rates_row_is_not_rewritten_for_every_job(bookmarks, monkeypatch, settings):
+    monkeypatch.setattr(horizon, "is_held", lambda: True)
+    settings.ZMSCHED = {"POLL_INTERVAL": 3600}
+    worker = HandWorker(TASKS, slots=50)
+    for _ in range(2):  # A check that lets many jobs through is followed by another at once.
+        enqueue_many(map(metered.prepare, range(200))), worker.service.housekeeping.do_all()
+    for n in range(10):
+        metered.enqueue(n), worker.drain()
+    assert len(ran) == 401 and len(LimitKey.objects.get().admitted) == 401
+
+
+def test_a_worker_comes_back_to_a_rate_that_has_rested(running, monkeypatch):
+    monkeypatch.setattr(horizon, "OLD", 0)
+    worker = running(Worker([chained]))
+    worker.start(), until(horizon.is_held), chained.enqueue(3)
+    assert until(lambda: ran == [3, 2, 1, 0])
 
 
 def test_a_lowered_limit_holds_as_the_running_jobs_end(bookmarks):

@@ -26,6 +26,10 @@ _REST = 5
 #: When a limit has more keys than one pass can check, we stop checking it until the jobs that it
 #: has let through are claimed, but for at most this many seconds.
 _CROWDED_REST = 0.5
+#: Each check of a rate rewrites its key's row, and under an old snapshot every later check reads
+#: all those versions. So a limit that has only a rate then rests for this fraction of a poll, after
+#: a check that has let fewer than `_MANY` jobs through.
+_RATE_REST, _MANY = 0.25, 200
 _ADMITTING = "admitting limited jobs"
 
 
@@ -68,8 +72,14 @@ class Housekeeping:
         #: Maps the name of each limit that had more keys than one pass can check to the time of
         #: that pass.
         self._crowded: dict[str, float] = {}
+        self._rates = {
+            e.name for e in self._limit_of.values() if e and not (e.running or e.ordered)
+        }
+        #: The monotonic time until which each of those limits rests.
+        self._rates_rest: dict[str, float] = {}
         self._looked_at = self._next_review = self._next_page = -math.inf
         self._page_below: UUID | None = None
+        self._waits_for_rates = False
 
     def duties(self) -> list[Duty]:
         tasks = [Duty(name, partial(self._do_if_due, name)) for name in self._tasks]
@@ -93,6 +103,7 @@ class Housekeeping:
         self._looked_at = began
         if _ADMITTING not in self._due:
             self._crowded.clear()
+        self._waits_for_rates = False
         # Any finished job may complete an open batch, so have each stored result wake us.
         listeners = self._pipeline.writer.listeners
         if agenda.open_batch or "closing batches" in self._due:
@@ -116,12 +127,12 @@ class Housekeeping:
         return math.inf
 
     def _end_turn(self) -> float:
-        if not (self._due or self._crowded):
+        if not (self._due or self._crowded or self._waits_for_rates):
             self.idle_at = self._looked_at
         if not self.has_begun:
             self.has_begun = True
             self._pipeline.wants_more.set()
-        return SPACING if self._crowded else math.inf
+        return SPACING if self._crowded else 5 * SPACING if self._waits_for_rates else math.inf
 
     def _review_at(self, agenda: sweeps.Agenda) -> datetime | None:
         return agenda.now if clock.elapsed() >= self._next_review else None
@@ -157,11 +168,16 @@ class Housekeeping:
         """
         since = max(self._pipeline.crews[0].intake.caught_up_at, time.monotonic() - _CROWDED_REST)
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
-        checked = admission.admit(now, self._limit_of, resting=self._crowded, atomic=self._atomic)
-        for name, keys in checked.items():
+        began = time.monotonic()
+        rates = {name for name, until in self._rates_rest.items() if began < until}
+        checked = admission.admit(now, self._limit_of, {*self._crowded, *rates}, self._atomic)
+        self._waits_for_rates = bool(rates)
+        for name, (keys, jobs) in checked.items():
             if keys == admission.KEYS:
                 self._crowded[name] = time.monotonic()
-        return sum(checked.values())
+            elif name in self._rates and jobs < _MANY and horizon.is_held():
+                self._rates_rest[name] = began + _RATE_REST * conf.settings().poll_interval
+        return sum(each.keys for each in checked.values())
 
     def _expire(self, now: datetime) -> int:
         def end(job: Job, now: datetime) -> None:

@@ -86,9 +86,7 @@ class Bookmarks:
         self._keys, self.moment = set(), {}
         began = time.monotonic()
         is_whole = self._read(statements.look(self._shelf, afresh=True), only, {})
-        # Keys are read as they come, so the cost of this statement says little about the whole.
-        least = 600 if self._shelf.on_demand else conf.settings().poll_interval
-        self._afresh_at = began + max(least, horizon.rest_after(began))
+        self._afresh_at = began + max(conf.settings().poll_interval, horizon.rest_after(began))
         return is_whole
 
     def _go_on(self, only: Collection[Any] | None) -> bool:
@@ -113,6 +111,8 @@ class Bookmarks:
         if len(rows) == MOST_SPANS or not self._note_moment(*min(rows, key=lambda r: r[0])[1]):
             return False
         self._keys |= new
+        if new:  # These keys were read from their heads, and starting afresh would repeat that.
+            self._afresh_at += horizon.rest_after(now)
         found: dict[tuple[WaitingIndex, Lane], list[Span]] = defaultdict(list)
         for n, lane, first, id, last, place in rows:
             first, last = first and first.replace(tzinfo=UTC), last and last.replace(tzinfo=UTC)

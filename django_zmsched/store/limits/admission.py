@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
+from typing import NamedTuple
 from uuid import UUID
 
 from django.db.models import Q, QuerySet
@@ -33,6 +34,13 @@ _IDLE = timedelta(hours=1)
 Limits = Mapping[str, LimitSpec | None]
 
 
+class Checked(NamedTuple):
+    """How many of a limit's keys a pass has checked, and how many jobs it has let through."""
+
+    keys: int
+    jobs: int = 0
+
+
 def by_name(limit_of: Limits) -> dict[str, LimitSpec]:
     return {limit.name: limit for limit in limit_of.values() if limit}
 
@@ -52,12 +60,12 @@ def describe(limit: LimitSpec) -> str:
 
 def admit(
     now: datetime, limit_of: Limits, resting: Collection[str] = (), atomic: Collection[str] = ()
-) -> dict[str, int]:
+) -> dict[str, Checked]:
     """Make waiting jobs claimable, as far as their limits allow.
 
     It checks the limit keys that have a due `AdmissionRequest`, except under the limits named in
-    `resting`. `atomic` has the names of the atomic jobs. Returns the number of keys checked for
-    each limit's name.
+    `resting`. `atomic` has the names of the atomic jobs. Returns what it has done, by each
+    limit's name.
     """
     known = by_name(limit_of)
     return {
@@ -93,24 +101,23 @@ def _requests_of(name: str) -> Q:
 
 def _admit_or_repair(
     keys: list[str], limit: LimitSpec, shape: str, atomic: Collection[str], now: datetime
-) -> int:
+) -> Checked:
     present = set(db.rows(LimitKey).filter(pk__in=keys).values_list("pk", flat=True))
     fresh = {"policy": describe(limit), "shape": shape, "idle_at": now + _IDLE}
     missing = [LimitKey(key=key, **fresh) for key in sorted(set(keys) - present)]
     db.retried(db.rows(LimitKey).bulk_create)(missing, ignore_conflicts=True)
-    checked = 0
+    parts: list[Checked] = []
 
     def check(some: Sequence[str]) -> None:
-        nonlocal checked
-        checked += _admit(some, limit, atomic, now)
+        parts.append(_admit(some, limit, atomic, now))
 
     for key, error in faults.isolate(keys, check):
         if not faults.is_bad_row(error):
             raise error
         with looks.forgotten_on_error():
             _repair(key, limit, atomic, error, now)
-        checked += 1
-    return checked
+        parts.append(Checked(1))
+    return Checked(sum(each.keys for each in parts), sum(each.jobs for each in parts))
 
 
 @db.transactional
@@ -153,11 +160,11 @@ def _repair(
 @db.write()
 def _admit(
     keys: Sequence[str], limit: LimitSpec, atomic: Collection[str], asked_by: datetime
-) -> int:
-    """Let waiting jobs through under these limit keys. Returns how many keys it could lock."""
+) -> Checked:
+    """Let waiting jobs through under those of these limit keys that it can lock."""
     rows = {row.key: row for row in db.lock_available(db.rows(LimitKey).filter(pk__in=keys))}
     if not rows:
-        return 0
+        return Checked(0)
     # Delete the requests before reading the jobs. If a job changes too late for us to see it, the
     # request made with that change then survives, and the key is checked again.
     _consume_requests(rows, limit, asked_by)
@@ -190,7 +197,7 @@ def _admit(
     # job that ends then comes back here, instead of passing its room on.
     within = {key: row for key, row in rows.items() if not running or len(active[key]) <= running}
     _remember(rows if limit.rate else within, limit, windows, admitted, now)
-    return len(rows)
+    return Checked(len(rows), sum(map(len, admitted.values())))
 
 
 def _consume_requests(keys: Collection[str], limit: LimitSpec, asked_by: datetime) -> None:
