@@ -56,7 +56,7 @@ def _await_a_try(migration, model):
 
 
 def _interrupt_behind_transactions(new):
-    """The migration waits at its first table, and is killed while it waits at its last."""
+    """The migration waits at its first table, and is killed while it waits at a later one."""
     with _held_by_a_writer(Batch):
         with _held_by_a_writer(Job):
             _await_a_try(migration := new.manage("migrate"), Job)
