@@ -78,8 +78,8 @@ def _waiting():
     """A call begins as soon as it has one item."""
     from django_zmsched.runtime.worker import gathering
 
-    form = gathering.form
-    yield mock.patch.object(gathering, "form", lambda all, size, _, now: form(all, size, 0, now))
+    form = gathering._form
+    yield mock.patch.object(gathering, "_form", lambda all, size, _, now: form(all, size, 0, now))
 
 
 def _need():
