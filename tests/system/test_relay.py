@@ -120,7 +120,8 @@ def test_a_job_on_the_fleet_is_a_job_like_any_other(site, tmp_path, pool):
 
     running = reaches(gated.enqueue(str(tmp_path), obedient=True), "running")
     until(lambda: len((tmp_path / "started").read_text().split()) == 2)
-    assert Replica.objects.get(name=running._reload().replica).serves == {"fleet": True}
+    serves = Replica.objects.get(name=running._reload().replica).serves
+    assert serves == {"fleet": True, "stamps": True}
     running.cancel()
     until(lambda: len((tmp_path / "ended").read_text().split()) == 2)
     assert worker.stop() == 0
