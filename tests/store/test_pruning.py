@@ -46,7 +46,12 @@ def work_of(function):
 
 @pytest.mark.only("postgresql", "sqlite")
 @pytest.mark.parametrize("analysed", [False, True])
-def test_each_child_of_a_live_parent_costs_a_pass_the_same_however_many_there_are(clock, analysed):
+def test_each_child_of_a_live_parent_costs_a_pass_the_same_however_many_there_are(
+    clock, monkeypatch, analysed
+):
+    if connection.vendor == "sqlite":
+        # SQLite scans a table that is only a few times longer than a list of ids.
+        monkeypatch.setattr(db, "BATCH", 50)
     child = bulk_job(lambda items: None, name="child", size=5000)
 
     @job(name="parent")
