@@ -48,7 +48,7 @@ class Reach:
     until: dict[object, datetime] = field(default_factory=dict)
     #: For each finished state, the values of `dedupe_seconds` that its jobs had.
     periods: dict[str, list[int]] = field(default_factory=dict)
-    #: How many of those jobs had to stay.
+    #: How many of the jobs that were looked at had to stay.
     spared: int = 0
 
 
