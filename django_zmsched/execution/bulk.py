@@ -1,14 +1,13 @@
 """One call of a bulk job's handler, with the items that share it."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import is_
 from typing import Any
 
-from django.db import Error
-
 from .. import payloads
 from ..declare import bulk, middleware
-from ..exceptions import GiveUp, InvalidPayload, LeaseLost
+from ..exceptions import GiveUp, InvalidPayload
 from ..store import db
 from ..store.jobs import claims, results
 from ..store.transitions import DONE, Transition
@@ -108,14 +107,8 @@ class BulkExecution(JobExecution):
         failed = [each.claim for each in self.in_call if each.error is not None]
         self.raise_if_timed_out()
         self._committing = self.marker_sent = True
-        try:
-            marked = results.mark_all_done(done, failed, self.lease)
-        except Error as error:
-            self._marker_error = error
-            raise
-        if not marked:
-            self.note_fenced_out()
-            raise LeaseLost(f"the claim on an item of {self.name} is gone")
+        mark = partial(results.mark_all_done, done, failed, self.lease)
+        self._send_marker(mark, f"an item of {self.name}")
 
 
 async def _nothing() -> None:

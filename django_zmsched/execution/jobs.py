@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.db import Error
@@ -180,16 +181,21 @@ class JobExecution(Execution):
         result_json = PENDING if comes_later else self._result_json
         written = result_json, self.progress_json(), self.detail_json
         done = Transition(self.claim, self.spec, DONE, *written)
+        mark = partial(results.mark_done, done, self.lease, again=again, last=self._committing)
+        self._send_marker(mark, f"job {self.claim.id}")
+        if not self.atomic:
+            db.connection().on_commit(self._note_commit)
+
+    def _send_marker(self, mark: Callable[[], bool], whose: str) -> None:
+        """Call `mark`, and raise `LeaseLost` if it finds that this worker has lost the claim."""
         try:
-            marked = results.mark_done(done, self.lease, again=again, last=self._committing)
+            marked = mark()
         except Error as error:
             self._marker_error = error
             raise
         if not marked:
             self.note_fenced_out()
-            raise LeaseLost(f"the claim on job {self.claim.id} is gone")
-        if not self.atomic:
-            db.connection().on_commit(self._note_commit)
+            raise LeaseLost(f"the claim on {whose} is gone")
 
     def note_fenced_out(self) -> None:
         self.fenced_out = self.fenced_out or not self.signal.aborted
