@@ -45,12 +45,32 @@ def span(duration: timedelta | float) -> str:
         return _("%s ms") % round(seconds * 1000)
     if seconds < 10:
         return _("%s s") % f"{seconds:.2g}"
-    units = [(86400, _("%s d")), (3600, _("%s h")), (60, _("%s min")), (1, _("%s s"))]
     left, parts = round(seconds), []
-    for size, unit in [each for each in units if each[0] <= left][:2]:
-        whole, left = divmod(left, size)
+    for size, unit in [each for each in _units() if each[0].total_seconds() <= left][:2]:
+        whole, left = divmod(left, int(size.total_seconds()))
         parts += [unit % whole] if whole else []
     return " ".join(parts)
+
+
+def exact(duration: timedelta) -> str:
+    """Format a duration that somebody has chosen, with nothing rounded: `1 d 30 min`, `1.5 s`."""
+    parts = []
+    *larger, (_second, seconds) = _units()
+    for size, unit in larger:
+        whole, duration = divmod(duration, size)
+        parts += [unit % whole] if whole else []
+    if duration or not parts:
+        parts.append(seconds % f"{duration.total_seconds():f}".rstrip("0").rstrip("."))
+    return " ".join(parts)
+
+
+def _units() -> list[tuple[timedelta, str]]:
+    return [
+        (timedelta(days=1), _("%s d")),
+        (timedelta(hours=1), _("%s h")),
+        (timedelta(minutes=1), _("%s min")),
+        (timedelta(seconds=1), _("%s s")),
+    ]
 
 
 def percentile(buckets: Counter[str], percent: int) -> float | None:

@@ -18,7 +18,8 @@ from ..reports.replicas import Cluster
 from ..store.jobs.lifecycle import NEVER
 
 register = template.Library()
-for function in (words.span, words.stamp, words.zoned, words.count, words.pretty, runs.why):
+_FILTERS = words.span, words.exact, words.stamp, words.zoned, words.count, words.pretty, runs.why
+for function in _FILTERS:
     register.filter(f"zm_{function.__name__}", function)
 register.filter("zm_may_see", access.may_see)
 register.filter("zm_query", urlencode)
