@@ -230,9 +230,15 @@ def untranslated() -> Iterator[None]:
     """
     language, nothing = translation.get_language(), gettext.NullTranslations()
     vars(nothing)["to_language"] = lambda: language
-    with translation.override(language):
-        vars(trans_real)["_active"].value = nothing
-        yield
+    active = vars(trans_real)["_active"]
+    outer = getattr(active, "value", None)
+    try:
+        with translation.override(language):
+            active.value = nothing
+            yield
+    finally:
+        if outer:  # `override` has turned translation on, even if the caller had turned it off.
+            active.value = outer
 
 
 def own_command_line() -> list[str]:

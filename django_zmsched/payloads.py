@@ -231,8 +231,15 @@ def _revive(found: dict[str, Any]) -> Any:
 
 
 _dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
-# `raw_decode` does not skip whitespace, which makes it twice as fast as `decode` on small texts.
-_parse = json.JSONDecoder(object_hook=_revive).raw_decode
+_Parser = Callable[[str], tuple[Any, int]]
+
+
+def parser(parse_float: Callable[[str], Any] = float) -> _Parser:
+    # `raw_decode` does not skip whitespace, so it is twice as fast as `decode` on small texts.
+    return json.JSONDecoder(object_hook=_revive, parse_float=parse_float).raw_decode
+
+
+_parse = parser()
 
 
 def refuse(what: str, path: Sequence[str | int], why: str) -> NoReturn:
@@ -294,9 +301,9 @@ def _largest(flat: Any) -> list[str]:
     return sorted(named, key=lambda name: len(_dumps(named[name])))[-1:]
 
 
-def decode(text: str) -> Any:
+def decode(text: str, parse: _Parser = _parse) -> Any:
     try:
-        value, end = _parse(text := str.strip(text))
+        value, end = parse(text := str.strip(text))
         if end < len(text):
             raise json.JSONDecodeError("Extra data", text, end)
         return value

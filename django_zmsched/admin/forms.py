@@ -1,54 +1,28 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import timedelta
 from typing import Any
 
 from django import forms
 from django.utils.crypto import salted_hmac
-from django.utils.text import capfirst
+from django.utils.text import Truncator
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from .. import payloads
 from ..common import values
 from ..declare import registry, schedulespec
+from ..declare.jobspec import JobSpec
 from ..models import Schedule
-from ..reports import reading
+from ..reports import reading, words
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary
 from ..store import db
 from ..store.schedules import definitions
+from .fields import DurationField, JobSelect, json_field, sentence
 
 CATCH_UP = [("none", _("Skip them")), ("latest", _("Run the latest")), ("all", _("Run all"))]
-
-
-class MoveForm(forms.Form):
-    due_at = forms.CharField(
-        label=_("New date"),
-        help_text=_("With a zone, such as 2027-03-01 09:00Z or 2027-03-01T09:00+01:00."),
-    )
-
-    def clean_due_at(self) -> datetime:
-        try:
-            return reading.read_instant(self.cleaned_data["due_at"])
-        except ValueError as error:
-            raise forms.ValidationError(str(error)) from None
-
-
-class EventForm(forms.Form):
-    name = forms.CharField(label=_("Name"), max_length=200)
-    value = forms.CharField(
-        label=_("Value"),
-        required=False,
-        widget=forms.Textarea({"rows": 4, "spellcheck": "false"}),
-        help_text=_("As JSON. Empty means none."),
-    )
-
-    def clean_value(self) -> Any:
-        try:
-            return reading.read_value(self.cleaned_data["value"])
-        except ValueError as error:
-            raise forms.ValidationError(f"{capfirst(str(error))}.") from None
 
 
 def key_of(row: Schedule) -> str:
@@ -60,8 +34,23 @@ def _version(row: Schedule) -> str:
     return salted_hmac(__name__, repr(row.definition), algorithm="sha256").hexdigest()
 
 
+def _payload_help(job_name: str) -> str:
+    spec = registry.project().jobs.get(job_name)
+    if not (parameters := spec and reading.describe_parameters(spec.handler)):
+        return gettext("The job takes no arguments.") if spec else ""
+    return gettext("A JSON object of the job's arguments: %s") % parameters
+
+
+def _shown(field: str, value: Any) -> str:
+    if not value:
+        return gettext("none")
+    if isinstance(value, timedelta):
+        return words.exact(value)
+    return f"“{dict(CATCH_UP)[value] if field == 'catch_up' else Truncator(value).chars(300)}”"
+
+
 class ScheduleForm(forms.Form):
-    job = forms.ChoiceField(label=_("Job"))
+    job = forms.ChoiceField(label=_("Job"), widget=JobSelect)
     name = forms.CharField(label=_("Name"), help_text=_("Unique for this job, such as tenant-42."))
     cron = forms.CharField(
         label=_("Cron expression"), required=False, help_text=_("Such as 0 9 * * MON.")
@@ -69,27 +58,22 @@ class ScheduleForm(forms.Form):
     time_zone = forms.CharField(
         label=_("Time zone"), required=False, help_text=_("Such as Asia/Tokyo. Empty means UTC.")
     )
-    every = forms.DurationField(
+    every = DurationField(
         label=_("Interval"),
         required=False,
-        help_text=_("Instead of a cron expression: seconds, or HH:MM:SS."),
+        help_text=_("Instead of a cron expression, such as 90s, 5m or 1h 30m."),
     )
     catch_up = forms.ChoiceField(label=_("Missed instants"), required=False, choices=CATCH_UP)
-    tolerance = forms.DurationField(
-        label=_("Tolerance"), required=False, help_text=_("How late it may start. Default: 60 s.")
+    tolerance = DurationField(
+        label=_("Tolerance"), required=False, help_text=_("How late it may start. Default: 1 min.")
     )
-    jitter = forms.DurationField(
+    jitter = DurationField(
         label=_("Jitter"), required=False, help_text=_("Delays each start by up to this long.")
     )
-    expires = forms.DurationField(
+    expires = DurationField(
         label=_("Expires"), required=False, help_text=_("Cancels a job not started by then.")
     )
-    payload = forms.CharField(
-        label=_("Payload"),
-        required=False,
-        widget=forms.Textarea({"rows": 4, "spellcheck": "false"}),
-        help_text=_("The job's arguments by name, as a JSON object."),
-    )
+    payload = json_field(_("Payload"), "")
 
     #: A hash of the definition that the form was opened with. It reveals a concurrent edit.
     version = forms.CharField(required=False, widget=forms.HiddenInput)
@@ -109,7 +93,11 @@ class ScheduleForm(forms.Form):
         job = self.fields["job"]
         assert isinstance(job, forms.ChoiceField)
         job.choices = [(name, name) for name in sorted(names)]
-        if not sees_data:
+        if sees_data:
+            job.widget.parameters = helps = {name: _payload_help(name) for name in sorted(names)}
+            chosen = self["job"].value() or min(names, default="")
+            self.fields["payload"].help_text = helps.get(chosen, "")
+        else:
             del self.fields["payload"]
 
     def clean(self) -> dict[str, Any]:
@@ -127,12 +115,8 @@ class ScheduleForm(forms.Form):
         if "job" in given and not spec:
             self.add_error("job", _("This job is gone from the code."))
         with self._errors_under("payload"):
-            # A user who may not see the payload has no field for it, and keeps the stored one.
-            payload = given.get("payload", self._row.payload_json if self._row else "")
-            options["payload"] = schedulespec.read_payload(
-                payloads.decode(payload or "{}"), "the payload"
-            )
             if spec:
+                options["payload"] = self._payload(spec)
                 schedulespec.payload_json(spec, options["payload"])
         if spec and "name" in given:
             with self._errors_under("name"):
@@ -143,6 +127,13 @@ class ScheduleForm(forms.Form):
         if not self.errors:
             self._definition = schedulespec.stored(self._spec, options)
         return given
+
+    def _payload(self, spec: JobSpec) -> dict[str, Any]:
+        if "payload" in self.cleaned_data:
+            return reading.read_payload(self.cleaned_data["payload"], spec.handler)
+        # A user who may not see the payload has no field for it, and keeps the stored one.
+        stored = payloads.decode(self._row.payload_json if self._row else "{}")
+        return schedulespec.read_payload(stored, "the payload")
 
     def _check_together(self, options: dict[str, Any]) -> None:
         if ("cron" in options) == ("every" in options) and "every" not in self.errors:
@@ -161,9 +152,8 @@ class ScheduleForm(forms.Form):
             yield
         except ValueError as error:
             text = re.sub(r"as time_zone=\S+", "in the time zone field", str(error))
-            stop = "" if text.endswith((".", "?")) else "."
             if field in self.fields:
-                self.add_error(field, f"{capfirst(text)}{stop}")
+                self.add_error(field, sentence(text))
             else:  # The error might quote the payload, which this user may not see.
                 self.add_error(None, _("The payload, which you may not set, does not fit the job."))
 
@@ -178,15 +168,27 @@ class ScheduleForm(forms.Form):
         with db.write():
             same = db.rows(Schedule).filter(pk=self._row.pk if self._row else 0).select_for_update()
             stored, seen = same.first(), self.cleaned_data["version"]
-            if not (stored and seen and seen != _version(stored)):
+            is_stale = stored and seen and seen != _version(stored)
+            if not (stored and is_stale and (differences := [*self._differences(stored)])):
                 return self._store()
         text = _(
             "Somebody has changed this schedule since you opened it, and nothing was saved. "
-            "Compare it with what is stored, and save again to replace that."
+            "Save again to replace what is stored."
         )
-        self.add_error(None, text)
+        for each in (str(text), *differences):
+            self.add_error(None, each)
         self.data = {**dict(self.data.items()), "version": _version(stored)}
         return None
+
+    def _differences(self, stored: Schedule) -> Iterator[str]:
+        """Say, for each field, what saving this form would overwrite."""
+        text = _("%(label)s: %(stored)s is stored, and you have %(own)s.")
+        for field in (*self._OPTIONS, "payload"):
+            column = "payload_json" if field == "payload" else field
+            both = {"stored": getattr(stored, column), "own": getattr(self._definition, column)}
+            if field in self.fields and both["stored"] != both["own"]:
+                shown = {whose: _shown(field, value) for whose, value in both.items()}
+                yield text % {"label": self[field].label, **shown}
 
     def _store(self) -> Schedule:
         return definitions.store(self._spec.names, self._key, self._definition)

@@ -21,7 +21,7 @@ from ..reports import jobs, words
 from ..store import db, memos
 from ..store.jobs import operations
 from .base import Pages
-from .forms import MoveForm
+from .job_forms import MoveForm
 
 #: One action takes on at most this many jobs, since it has to finish within its request.
 MOST = 100_000

@@ -21,8 +21,8 @@ from ..reports.replicas import Cluster
 from ..store import db
 from ..store.jobs import lifecycle, operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
-from .forms import EventForm
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
+from .job_forms import EventForm
 
 
 class JobAdmin(Pages):
@@ -123,9 +123,7 @@ class JobAdmin(Pages):
     def _send(self, request: HttpRequest) -> HttpResponse | None:
         if (job := self.selected(request).first()) is None:
             return self.gone(request)
-        name = next(iter(workflows.awaited_events(job)), "")
-        typed = request.POST if "post" in request.POST else None
-        form = EventForm(typed, initial={"name": name}, label_suffix="")
+        form = EventForm(request.POST if "post" in request.POST else None, job)
         if form.is_valid():
             try:
                 sent = job.send(name := form.cleaned_data["name"], form.cleaned_data["value"])

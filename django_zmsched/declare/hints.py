@@ -52,7 +52,7 @@ class Need(IntEnum):
 
 
 def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
-    names = _names_seen_by(function)
+    names = names_seen_by(function)
     return {
         OTHERS if each.kind is each.VAR_KEYWORD else name: _resolved(each.annotation, names)
         for name, each in compat.signature(function).parameters.items()
@@ -61,10 +61,15 @@ def of_parameters(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def of_result(function: Callable[..., Any]) -> Any:
-    return _resolved(compat.signature(function).return_annotation, _names_seen_by(function))
+    return _resolved(compat.signature(function).return_annotation, names_seen_by(function))
 
 
-def _names_seen_by(function: Callable[..., Any]) -> dict[str, Any]:
+def written_in(function: Callable[..., Any], annotation: str) -> Any:
+    """Evaluate the text of an annotation that stands in this function's body."""
+    return _resolved(annotation, names_seen_by(function))
+
+
+def names_seen_by(function: Callable[..., Any]) -> dict[str, Any]:
     inner = inspect.unwrap(function.func if isinstance(function, partial) else function)
     return _names_around(inner)
 

@@ -37,7 +37,7 @@ def encode_plainly(
 
 
 def _waiver(hints: Mapping[str, Any], arguments: Mapping[str, Any]) -> Waiver:
-    return waivers.of((value, _hint(hints, name)) for name, value in arguments.items())
+    return waivers.of((value, hint_of(hints, name)) for name, value in arguments.items())
 
 
 def encode_arguments(
@@ -91,15 +91,15 @@ def _encode_checked(
             if (about := notes.about(arguments.note, name)) and is_plain(value)
         }
     for name, value in arguments.items():
-        with _blaming(_ARGUMENT, name):
-            dumped[name] = earlier.get(name) or dumper.dump(value, _hint(hints, name))
+        with blaming(_ARGUMENT, name):
+            dumped[name] = earlier.get(name) or dumper.dump(value, hint_of(hints, name))
     plain = {name: each[0] for name, each in dumped.items()}
     if note := notes.gathered((name, each[1]) for name, each in dumped.items()):
         plain = payloads.Noted(plain, note, needed=dumper.needs_notes)
     text = payloads.encode_exactly(plain, _ARGUMENT)[0]
     loaded, misfits = _load_each(hints, payloads.decode(text))
     for name, value in arguments.items():
-        with _blaming(_ARGUMENT, name):
+        with blaming(_ARGUMENT, name):
             found = difference(value, loaded[name], Allow.CONVERTED, dumper.waiver)
             if found and name not in earlier:
                 raise misfits.get(name) or Misfit(found.why, found.path)
@@ -113,13 +113,13 @@ def _load_each(
     loaded, misfits = dict(stored), {}
     for name, value in stored.items():
         try:
-            loaded[name] = _load(value, _hint(hints, name), notes.about(note, name))
+            loaded[name] = _load(value, hint_of(hints, name), notes.about(note, name))
         except Misfit as misfit:
             misfits[name] = misfit
     return loaded, misfits
 
 
-def _hint(hints: Mapping[str, Any], name: str) -> Any:
+def hint_of(hints: Mapping[str, Any], name: str) -> Any:
     return hints.get(name, hints.get(OTHERS, Any))
 
 
@@ -156,7 +156,7 @@ def _typed(
 ) -> tuple[str, Any]:
     """Return a result and its type data as JSON, and the value that loading this JSON gives."""
     try:
-        with _blaming(what):
+        with blaming(what):
             plain, note = Dumper(anything, careful=careful, converts=False).dump(value, hint)
             noted = [payloads.encode(note, what, payloads.MAX_BYTES_WITH_NOTES)] if note else []
             text = f"[{','.join([payloads.encode_exactly(plain, what)[0], *noted])}]"
@@ -172,12 +172,13 @@ def _typed(
 def load_one(text: str, hint: Any, what: str) -> Any:
     """Decode a result that `encode_one` stored with type data, and convert it to type `hint`."""
     plain, *note = payloads.decode(text)
-    with _blaming(what):
+    with blaming(what):
         return _load(plain, hint, note[0] if note else notes.NONE)
 
 
 @contextmanager
-def _blaming(what: str, *path: str) -> Iterator[None]:
+def blaming(what: str, *path: str) -> Iterator[None]:
+    """Turn a `Misfit` into an `InvalidPayload` that says where in `what` the bad value is."""
     try:
         yield
     except Misfit as misfit:

@@ -5,7 +5,6 @@ from functools import partial
 from django.core.exceptions import ImproperlyConfigured
 from django.db.models import Q
 
-from ... import payloads
 from ...common import values
 from ...declare import registry
 from ...enqueueing import api
@@ -28,21 +27,23 @@ def _changed(count: int, text: str, *, ok: bool = True) -> Answer:
 def enqueue(options: Namespace) -> Answer:
     # Refuse a job name that is not declared in the code. The Python API accepts such a name, but on
     # the command line it is probably a typo.
-    name = registry.project().job_named(options.name).name
+    spec = registry.project().job_named(options.name)
     try:
-        payload = payloads.decode(options.payload)
+        payload = reading.read_payload(options.payload, spec.handler)
     except InvalidPayload as error:
-        raise InvalidPayload(f"""{error}; write the payload like '{{"user_id": 7}}'""") from None
+        takes = reading.describe_parameters(spec.handler) or "no arguments"
+        raise InvalidPayload(f"{error} ({spec.name} takes {takes})") from None
     given = {key: getattr(options, key) for key in ("due_at", "dedupe_key", "queue", "priority")}
-    job = api.enqueue(name, payload, **given)
+    job = api.enqueue(spec.name, payload, **given)
     text = f"Enqueued {job}." if job.created else f"{job} already has this key, and is {job.state}."
     return Answer({**facts_of(job), "created": job.created}, [text])
 
 
 def send(options: Namespace) -> Answer:
-    value, named = reading.read_value(options.value), jobs.Filter(name=options.name or "")
+    named = jobs.Filter(name=options.name or "")
     if not (job := _one_job(options.target, named.which(db.now()))):
         return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
+    value = reading.read_event(options.value, job.name, options.event)
     if not job.send(options.event, value, options.dedupe_key):
         return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
     awaited = workflows.awaited_events(job)

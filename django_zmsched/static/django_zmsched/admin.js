@@ -83,6 +83,13 @@
   addEventListener("pageshow", () => setSubmitting(false));
   addEventListener("keydown", (event) => event.key === "Escape" && setSubmitting(false));
 
+  const [job, parameters] = [byId("id_job"), byId("id_payload_helptext")];
+  if (job && parameters) {
+    const showParameters = () => (parameters.textContent = job.selectedOptions[0]?.dataset.parameters);
+    job.addEventListener("change", showParameters);
+    addEventListener("pageshow", showParameters);
+  }
+
   const all = byId("zm-all");
   if (all) {
     all.hidden = false;

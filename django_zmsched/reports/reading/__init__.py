@@ -1,0 +1,14 @@
+"""Reads what operators type into the admin and `zmsched`: as it was meant, or not at all."""
+
+from .arguments import describe_event, describe_parameters, read_event, read_payload
+from .dates import read_instant
+from .durations import read_duration
+
+__all__ = [
+    "describe_event",
+    "describe_parameters",
+    "read_duration",
+    "read_event",
+    "read_instant",
+    "read_payload",
+]
