@@ -45,9 +45,13 @@ class SortedSpool(Generic[T]):
         if not (rows := [(key, pickle.dumps(item)) for key, item in keyed]):
             return
         if self._file is None:
-            # An unnamed database is private, stays in memory while small, and is deleted on close.
-            self._file = sqlite3.connect("")
-            self._file.execute("CREATE TABLE items (key, item)")
+            # A temporary table is private, stays in memory while small, and is deleted on close.
+            self._file = sqlite3.connect(":memory:")
+            try:
+                tempfile.gettempdir()
+            except OSError:  # With no directory to write to, it has to stay in memory.
+                self._file.execute("PRAGMA temp_store = MEMORY")
+            self._file.execute("CREATE TEMP TABLE items (key, item)")
         self._file.executemany("INSERT INTO items VALUES (?, ?)", rows)
 
     def __iter__(self) -> Iterator[T]:
