@@ -2,14 +2,15 @@
 
 import asyncio
 import multiprocessing
+import os
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from django_zmsched import job
+from django_zmsched import enqueue_many, job
 
-from .tasks import trace
+from .tasks import record, trace
 
 fork = multiprocessing.get_context("fork")
 
@@ -35,6 +36,43 @@ def terminates():
 @job(name="reads.stdin", attempts=1)
 def reads_stdin():
     return subprocess.run(["cat"], capture_output=True, text=True).stdout
+
+
+@job(name="leaves.orphans", attempts=1)
+def leaves_orphans():
+    """Return the statuses of children that had long been dead when the handler asked for them."""
+    # The children of a thread that has ended look just like orphans.
+    with ThreadPoolExecutor() as executor:
+        plain = executor.submit(subprocess.Popen, ["sh", "-c", "exit 3"]).result()
+    (forked := fork.Process(target=os._exit, args=[4])).start()
+    for child in (plain, forked):
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    for _ in range(5):
+        orphan = int(subprocess.check_output("sleep 0.01 & echo $!", shell=True))
+        while os.path.exists(f"/proc/{orphan}"):
+            time.sleep(0.01)
+    forked.join()
+    return [plain.wait(), forked.exitcode]
+
+
+@job(name="reads.environment", attempts=1)
+def reads_environment(name):
+    return os.environ.get(name)
+
+
+@job(name="spools", attempts=1)
+def spools(ctx):
+    """Pass more through each kind of spool than it would keep in memory."""
+    large = "x" * 500_000
+    later = record.using(delay=600)
+    keyed = (later.using(dedupe_key=str(n)).prepare(large) for n in range(12))
+    stored = ctx.step("keyed", lambda: enqueue_many(keyed))
+    return [stored, len(ctx.gather("all", [measures.prepare(large) for _ in range(12)]))]
+
+
+@job(name="measures")
+def measures(text):
+    return len(text)
 
 
 def endless(folder):

@@ -19,8 +19,8 @@ def database_of(connection, **changes):
 
 
 class Process:
-    def __init__(self, arguments, log, settings, env=None, prelude=""):
-        """`prelude` is Python to run first, to bend the process's world."""
+    def __init__(self, arguments, log, settings, env=None, prelude="", under=()):
+        """`prelude` is Python to run first, and `under` a command that is to start Python."""
         self._log = log
         program = (
             f"{prelude}\nfrom django.core.management import execute_from_command_line as m; m()"
@@ -28,7 +28,7 @@ class Process:
         entry = ["-c", program] if prelude else ["-m", "django"]
         with log.open("wb") as output:
             self.popen = subprocess.Popen(
-                [sys.executable, "-u", *entry, *arguments],
+                [*under, sys.executable, "-u", *entry, *arguments],
                 cwd=ROOT,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -74,7 +74,9 @@ class Fleet:
         self._folder, self.database = folder, database
         self.processes = []
 
-    def manage(self, *arguments, zmsched=None, database=None, env=None, prelude="", **settings):
+    def manage(
+        self, *arguments, zmsched=None, database=None, env=None, prelude="", under=(), **settings
+    ):
         """Start a management command. Other keywords are Django settings."""
         settings = {
             "DATABASES": {"default": database or self.database},
@@ -82,7 +84,7 @@ class Fleet:
             **settings,
         }
         log = self._folder / f"process-{len(self.processes)}.log"
-        self.processes.append(process := Process(arguments, log, settings, env, prelude))
+        self.processes.append(process := Process(arguments, log, settings, env, prelude, under))
         return process
 
     def start(self, *flags, **options):

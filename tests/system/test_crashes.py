@@ -152,17 +152,16 @@ def test_a_supervised_process_that_cannot_even_report_is_killed(fleet):
 
 
 @pytest.mark.once
-def test_a_process_that_has_nowhere_to_report_is_left_alone(fleet, tmp_path):
-    (temporary := tmp_path / "temporary").mkdir()
-    options = {"zmsched": {"GRACE": 0.2, "LEASE": 2}, "env": {"TMPDIR": str(temporary)}}
-    supervisor = fleet.start("--processes", "1", **options)
+@pytest.mark.slow
+def test_a_supervisor_that_was_frozen_does_not_blame_its_child(fleet):
+    supervisor = fleet.start("--processes", "1", zmsched={"GRACE": 0, "LEASE": 2})
     [child] = until(pids)
-    [report] = until(lambda: list(temporary.glob("zmsched-*/1.json")))
-    first = report.stat().st_mtime_ns
-    until(lambda: report.stat().st_mtime_ns > first + 10**9)  # The supervisor has read one.
-    report.parent.rename(tmp_path / "gone")
-    supervisor.says(f"Process {child} cannot report, and is left alone")
-    until(report.exists)
+    assert tasks.record.using(delay=0.5).enqueue("reported").wait(30).state == "done"
+    os.kill(child, signal.SIGSTOP), supervisor.signal(signal.SIGSTOP)
+    expiry = Replica.objects.get().expires_at
+    until(lambda: (expiry.now(expiry.tzinfo) - expiry).total_seconds() > 0.5)
+    supervisor.signal(signal.SIGCONT), os.kill(child, signal.SIGCONT)
+    assert tasks.record.enqueue("a").wait(30).state == "done"
     assert supervisor.stop() == 0 and "stopped responding" not in supervisor.output
 
 

@@ -43,10 +43,12 @@ def test_what_a_handler_has_started_ends_with_the_replica(fleet, tmp_path, name,
 
 
 @pytest.mark.slow
-def test_under_gevent_sync_jobs_run_and_an_async_one_is_refused_at_the_start(fleet):
+def test_under_gevent_sync_jobs_run_and_an_async_one_is_refused_at_the_start(fleet, tmp_path):
     refused = fleet.start(zmsched=SPAWNING, prelude=GEVENT)
     assert refused.wait() == 1 and "awaits.thread: an async handler cannot run" in refused.output
     replica = fleet.start(prelude=GEVENT)
     assert tasks.record.enqueue("a").wait(30).state == "done" and replica.stop() == 0
-    replica = fleet.start(prelude=GEVENT, zmsched={"QUEUES": {"default": {"isolated": True}}})
+    isolating = {"QUEUES": {"default": {"isolated": True}}}
+    (tmp_path / "sitecustomize.py").write_text(GEVENT)
+    replica = fleet.start("--processes=1", env={"PYTHONPATH": str(tmp_path)}, zmsched=isolating)
     assert tasks.record.enqueue("b").wait(30).state == "done" and replica.stop() == 0

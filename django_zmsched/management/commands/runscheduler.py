@@ -2,14 +2,13 @@ import argparse
 import gc
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser
 
 from ... import compat, conf
-from ...common import values
+from ...common import pipes, processes, values
 from ...declare import registry
 from ...exceptions import InvalidOption
 from ...execution.observers import Observers
@@ -17,7 +16,7 @@ from ...execution.runners.isolated import program
 from ...runtime.monitoring import http
 from ...runtime.scheduler.service import SchedulerService
 from ...runtime.service import LINGER
-from ...runtime.supervisor import exiting, parent
+from ...runtime.supervisor import exiting, init, parent
 from ...runtime.supervisor.process import Process
 from ...runtime.supervisor.stop_requests import StopRequests
 from ...runtime.worker.service import WorkerService
@@ -49,6 +48,8 @@ class Command(BaseCommand):
         add("--reload", action="store_true", help="Restart when the code changes (development).")
 
     def execute(self, *args: Any, **options: Any) -> Any:
+        if sys.platform == "linux" and os.getpid() == 1 and compat.owns_process(self):
+            init.become()
         if program.DESCRIPTORS not in os.environ:
             return super().execute(*args, **options)
         from ...execution.runners.isolated.serving import serve  # Windows cannot import it.
@@ -62,24 +63,21 @@ class Command(BaseCommand):
             raise CommandError("--no-schedules and --no-jobs together leave nothing to do.")
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
-        requests = StopRequests()
-        # Remove the variable from the environment. Otherwise a `runscheduler` that a handler starts
-        # would inherit it, and think that it has a supervisor.
-        report_to = os.environ.pop(parent.REPORT_TO, None)
+        requests, report_to = StopRequests(), pipes.take(parent.REPORT_TO)
+        if stop_pipe := processes.take_stdin() if report_to else pipes.take(init.STOP_PIPE):
+            requests.from_parent(stop_pipe)
         try:
             with (
                 requests.from_signals(),
                 console.logging_here(options["verbosity"]),
                 http.serving(None if report_to else options["http"]) as self._probes,
             ):
-                self._run(requests, Path(report_to) if report_to else None, options)
+                self._run(requests, report_to, options)
         except (ImproperlyConfigured, InvalidOption) as error:
             raise CommandError(error) from None
 
-    def _run(self, requests: StopRequests, report_to: Path | None, options: dict[str, Any]) -> None:
+    def _run(self, requests: StopRequests, report_to: int | None, options: dict[str, Any]) -> None:
         tasks, queues = registry.load(None), _queues(options["queues"])
-        if report_to:
-            requests.from_supervisor()
         database = startup.DatabaseCheck()
         database.verify()
         if not report_to and options["verbosity"]:

@@ -1,10 +1,12 @@
 """How a process is doing, as it tells its supervisor or an HTTP probe."""
 
 import json
+import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
+from ...common import pipes
 from ..meter import Meter
 
 #: A process lists this in `Status.unready` to ask its supervisor not to kill it during a shutdown.
@@ -21,11 +23,15 @@ class Status:
     retiring: bool = False
     meter: dict[str, Any] = field(default_factory=lambda: Meter().snapshot())
 
-    def write(self, path: Path) -> None:
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(asdict(self)))
-        draft.replace(path)
+    def send(self, pipe: int) -> None:
+        line = json.dumps(asdict(self)).encode() + b"\n"
+        while line:
+            line = line[os.write(pipe, line) :]
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        return cls(**json.loads(path.read_text()))
+    def received(cls, pipe: int) -> Iterator[Self]:
+        """Yield each status that arrives whole, until the pipe closes."""
+        unfinished = b""
+        for chunk in pipes.chunks(pipe):
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            yield from (cls(**json.loads(line)) for line in lines)

@@ -2,20 +2,20 @@
 
 import os
 import subprocess
-import tempfile
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from ... import conf
+from ...common import pipes, threads
 from ...common.logs import logger
 from ..meter import Meter
 from ..monitoring.status import FINISHING, Status
 from ..service import LAST_WRITES, LINGER
-from .stop_requests import HURRY, STOP, StopRequests
+from .init import HURRY, STOP
+from .stop_requests import StopRequests
 
-#: This environment variable names the file in which a child reports its status.
+#: This environment variable names the pipe on which a child reports its status.
 REPORT_TO = "ZMSCHED_REPORT_TO"
 #: A child's exit status when it has ended in order to be replaced.
 RECYCLED = 75
@@ -24,53 +24,47 @@ _LONGEST_BACKOFF = 30
 
 
 class Supervised:
-    def __init__(self, command: list[str], report: Path) -> None:
+    def __init__(self, command: list[str]) -> None:
         self.status = Status(unready=["it is starting"])
-        self.started = self._heard = time.monotonic()
-        self._report, self._written = report, 0
+        self.started = self._looked_at = time.monotonic()
+        self._silence, self._has_reported = 0.0, False
+        reports, childs_end = os.pipe()
+        name, sharing = pipes.share(childs_end)
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, REPORT_TO: str(report)},
+            env={**os.environ, REPORT_TO: name},
             start_new_session=True,  # Ctrl-C then reaches the child only once, through us.
+            **sharing,
         )
+        os.close(childs_end)
         self.pid = self.process.pid
+        self._reader = threads.run_once("reports", self._read_reports, reports)
 
     def send(self, request: bytes) -> None:
         assert self.process.stdin is not None
         with suppress(OSError):
             self.process.stdin.write(request)
 
-    def read_report(self) -> None:
-        with suppress(OSError):
-            if (written := self._report.stat().st_mtime_ns) != self._written:
-                self.status = Status.read(self._report)
-                self._written, self._heard = written, time.monotonic()
+    def _read_reports(self, pipe: int) -> None:
+        for status in Status.received(pipe):
+            self.status, self._silence, self._has_reported = status, 0, True
+        os.close(pipe)
 
     def silent(self) -> bool:
         """Whether the child has stopped reporting, as when a handler's C code holds the GIL."""
+        before, self._looked_at = self._looked_at, time.monotonic()
+        # A long time between two looks means that we were frozen, which is not the child's fault.
+        self._silence += min(self._looked_at - before, 0.5)
         limit = max(conf.settings().lease, 2) + conf.settings().grace
-        return time.monotonic() - self._heard > (limit if self._written else _START_UP)
+        return self._silence > (limit if self._has_reported else _START_UP)
 
-    def reporting_error(self) -> OSError | None:
-        """Test whether status files can be written, and return the error if they cannot.
-
-        The child is then not to blame for failing to report, so its time limit starts again.
-        """
-        try:
-            Status().write(self._report.with_name("probe.json"))
-        except OSError as error:
-            self._heard = time.monotonic()
-            with suppress(OSError):
-                self._report.parent.mkdir(0o700)
-            return error
-        return None
-
-    def forget(self) -> None:
+    def close(self) -> None:
+        """Take the last report of a child that has ended."""
         assert self.process.stdin is not None
         self.process.stdin.close()
-        self._report.unlink(missing_ok=True)
+        self._reader.join(1)  # A process that a handler has forked may keep the pipe open.
 
 
 class Supervisor:
@@ -94,46 +88,36 @@ class Supervisor:
         self._departed = Meter()
         #: Held while a child's metrics move to `_departed`, so /metrics counts them exactly once.
         self._departing = threading.Lock()
-        self._spawned = self._failures = 0
+        self._failures = 0
         self._not_before = 0.0
 
     def run(self) -> None:
-        with tempfile.TemporaryDirectory(prefix="zmsched-") as folder:
-            try:
-                while not self._requests.stop and (self._size or self._children):
-                    self._check_children()
-                    self._start_children(Path(folder))
-                    self._requests.wait(0.1)
-            finally:
-                self._stop()
+        try:
+            while not self._requests.stop and (self._size or self._children):
+                self._check_children()
+                self._start_children()
+                self._requests.wait(0.1)
+        finally:
+            self._stop()
 
-    def _start_children(self, folder: Path) -> None:
+    def _start_children(self) -> None:
         # A child that is stopping to be replaced takes no work, so start its replacement now.
         working = sum(not child.status.retiring for child in self._children)
         if time.monotonic() >= self._not_before:
             for _ in range(min(self._size - working, 2 * self._size - len(self._children))):
-                self._spawned += 1
-                self._children.append(Supervised(self._command, folder / f"{self._spawned}.json"))
+                self._children.append(Supervised(self._command))
 
     def _check_children(self) -> None:
         for child in list(self._children):
-            exit_code = child.process.poll()
-            child.read_report()
-            if exit_code is not None:
+            if (exit_code := child.process.poll()) is not None:
+                child.close()
                 with self._departing:
                     self._children.remove(child)
                     self._departed.absorb(child.status.meter)
-                child.forget()
                 self._note_exit(child, exit_code)
             elif child.silent():
-                self._note_silence(child)
-
-    def _note_silence(self, child: Supervised) -> None:
-        if error := child.reporting_error():
-            logger.error("Process %d cannot report, and is left alone: %s", child.pid, error)
-        else:
-            logger.error("Process %d has stopped responding; killing it", child.pid)
-            child.process.kill()
+                logger.error("Process %d has stopped responding; killing it", child.pid)
+                child.process.kill()
 
     def _note_exit(self, child: Supervised, code: int) -> None:
         if code == 0 and self._burst:

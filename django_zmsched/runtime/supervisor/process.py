@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from ... import compat
 from ...common import threads
@@ -31,8 +30,8 @@ class Process:
     burst: bool = False
     reload: bool = False
     max_memory: int | None = None
-    #: The file in which a supervised process reports its status.
-    report_to: Path | None = None
+    #: The pipe on which a supervised process reports its status.
+    report_to: int | None = None
 
     def __post_init__(self) -> None:
         self._services: list[Service] = [each for each in (self.scheduler, self.worker) if each]
@@ -161,9 +160,8 @@ class Process:
 
     def _report(self) -> None:
         if self.report_to:
-            # If the file cannot be written, the supervisor finds that out and logs it.
-            with suppress(OSError):
-                self.status().write(self.report_to)
+            with suppress(OSError):  # The supervisor has died, so we are stopping already.
+                self.status().send(self.report_to)
 
     def aborted_handlers(self) -> bool:
         return any(each.aborted_at_shutdown for each in self._services)

@@ -1,10 +1,10 @@
-import os
 import signal
 import threading
 from contextlib import AbstractContextManager, suppress
 from queue import Empty, SimpleQueue
 
-from ...common import processes, threads
+from ...common import pipes, processes, threads
+from .init import HURRY
 
 
 class StopRequests:
@@ -31,22 +31,17 @@ class StopRequests:
         self.stop, self.hurry, self._signalled = True, self.hurry or self._signalled, True
         self.wake()
 
-    def from_supervisor(self) -> None:
-        """Read the supervisor's stop requests from a pipe. If it dies, the pipe closes and we stop.
+    def from_parent(self, pipe: int) -> None:
+        """Read our parent's stop requests from a pipe. If it dies, the pipe closes and we stop.
 
         Unlike a signal, a pipe works on Windows, and is never mistaken for a second SIGTERM.
         """
-        pipe = processes.take_stdin()
 
         def listen() -> None:
-            while True:
-                request = os.read(pipe, 1)
-                self.stop, self.hurry = True, self.hurry or request == HURRY
+            for requests in pipes.chunks(pipe):
+                self.stop, self.hurry = True, self.hurry or HURRY in requests
                 self.wake()
-                if not request:
-                    return
+            self.stop = True
+            self.wake()
 
         threads.keep_running("stop-requests", listen)
-
-
-STOP, HURRY = b"s", b"h"
