@@ -197,6 +197,8 @@ def test_burst_leaves_no_connection_that_would_keep_a_test_database_from_being_d
         (["--no-jobs", "--no-schedules"], "nothing to do"),
         (["--concurrency", "0"], "a whole number above 0"),
         (["--queues", " , "], "names no queue"),
+        *(([f"--max-seconds={n}"], "--max-seconds must be") for n in (0, -1, "nan", "inf", 1e99)),
+        (["--max-seconds=soon"], "invalid float value"),
     ],
 )
 def test_bad_flags(flags, said):

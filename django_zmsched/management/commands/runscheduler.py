@@ -42,6 +42,7 @@ class Command(BaseCommand):
         add("--no-schedules", action="store_true", help="Fire no schedules.")
         add("--no-jobs", action="store_true", help="Run no jobs.")
         add("--burst", action="store_true", help="Exit once nothing is due.")
+        add("--max-seconds", type=float, metavar="N", help="Stop, as on SIGTERM, after N seconds.")
         add("--max-jobs", type=_count, metavar="N", help="End a process after N jobs.")
         add("--max-memory", type=_count, metavar="MB", help="End a process that grows past this.")
         add("--http", metavar="HOST:PORT", help="Serve /livez, /readyz and /metrics.")
@@ -63,7 +64,9 @@ class Command(BaseCommand):
             raise CommandError("--no-schedules and --no-jobs together leave nothing to do.")
         if options["max_memory"] and sys.platform == "win32":
             raise CommandError("--max-memory is not available on Windows; use --max-jobs.")
-        requests, report_to = StopRequests(), pipes.take(parent.REPORT_TO)
+        report_to = pipes.take(parent.REPORT_TO)
+        # The supervisor keeps the time for its children, which may have started long after it.
+        requests = StopRequests(None if report_to else _seconds(options["max_seconds"]))
         if stop_pipe := processes.take_stdin() if report_to else pipes.take(init.STOP_PIPE):
             requests.from_parent(stop_pipe)
         try:
@@ -83,9 +86,11 @@ class Command(BaseCommand):
         if not report_to and options["verbosity"]:
             self._describe(tasks, database, queues, options)
         while options["burst"] and not database.verify():
-            requests.wait(0.1)
+            if requests.is_out_of_time:
+                raise CommandError("The database did not answer within --max-seconds.")
             if requests.stop:
                 return
+            requests.wait(0.1)
 
         if not report_to and (options["processes"] or options["reload"]):
             command = compat.own_command_line()
@@ -151,6 +156,13 @@ class Command(BaseCommand):
             exiting.within(LINGER if process.aborted_handlers() else conf.settings().grace, status)
         if status:
             sys.exit(status)
+
+
+def _seconds(given: object) -> float | None:
+    try:
+        return None if given is None else values.seconds(given, "--max-seconds")
+    except InvalidOption as error:
+        raise CommandError(error) from None
 
 
 def _queues(given: str | list[str] | None) -> list[str] | None:

@@ -44,6 +44,8 @@ class Process:
         self.recycled = False
 
     def run(self) -> None:
+        if self.requests.stop:
+            return
         if self.burst and inline.is_required():
             self._run_burst()
         else:
@@ -81,7 +83,8 @@ class Process:
             self.requests.wake()
 
         if self.requests.stop:
-            logger.info("Stopping; waiting up to %g s for what is running", grace)
+            why = " after --max-seconds" * self.requests.is_out_of_time
+            logger.info("Stopping%s; waiting up to %g s for what is running", why, grace)
         if self.requests.stop and self._finishing():
             logger.info("A job that must not be rerun may take longer; a second signal aborts it")
         thread, hurried = threads.run_once("stop", stop_and_wake, grace), False
@@ -106,7 +109,7 @@ class Process:
             if self.scheduler:
                 self.scheduler.tick()
             if self.worker and not self.requests.stop:
-                self.worker.run_once()
+                self.worker.run_once(until=lambda: self.requests.stop)
             if inline.is_required():
                 stop(self._services, self._grace)
         except BaseException as error:

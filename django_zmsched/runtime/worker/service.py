@@ -133,9 +133,14 @@ class WorkerService(PipelineService):
                 self.pipeline.hand_back_unstarted()
             self._claiming = False
 
-    def run_once(self) -> int:
+    def run_once(self, until: Callable[[], bool] = lambda: False) -> int:
+        """Run jobs until none is due, and return how many were started.
+
+        Where jobs have to run in the calling thread, which no shutdown can then use, `until()` is
+        asked before each claim.
+        """
         if inline.is_required() and not self.loops:
-            return self.run_inline()
+            return self.run_inline(until)
         temporary, before = not self.loops, self.started() if self.loops else 0
         self.start()
         try:
@@ -182,7 +187,7 @@ class WorkerService(PipelineService):
             time.sleep(0.005)
         return False
 
-    def run_inline(self) -> int:
+    def run_inline(self, until: Callable[[], bool] = lambda: False) -> int:
         """Like `run_once`, but run the jobs one at a time in the calling thread.
 
         No job is sent to a broker.
@@ -191,15 +196,15 @@ class WorkerService(PipelineService):
         with self.in_callers_thread():
             self.heartbeat.join(self)
             try:
-                called = self._run_until_idle()
+                called = self._run_until_idle(until)
             finally:
                 self.heartbeat.leave(self)
         self.is_open = False
         return called
 
-    def _run_until_idle(self) -> int:
+    def _run_until_idle(self, until: Callable[[], bool]) -> int:
         called, [claimer], [crew] = 0, self.claimers, self.pipeline.crews
-        while called < self.max_jobs:
+        while called < self.max_jobs and not until():
             hooks = len(compat.commit_hooks(db.connection()))
             self.heartbeat.poll()
             changed = self.housekeeping.do_all()
