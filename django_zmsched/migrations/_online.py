@@ -6,7 +6,7 @@ It waits only briefly for that lock and then retries, since other queries queue 
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from django.db import OperationalError, migrations, models, transaction
@@ -14,6 +14,7 @@ from django.db.migrations.operations.base import Operation
 
 from ..common.logs import logger
 from ..models.schema import TRANSACTION_ID
+from . import _blockers
 
 _POSTGRES_WAIT = "250ms"
 #: Seconds that MySQL may wait for a table lock. It accepts only whole seconds, so 1 is the least.
@@ -122,13 +123,38 @@ def _add_index(editor: Any, model: type[models.Model], index: models.Index) -> N
         time.sleep(_PAUSE)
     if not editor.collect_sql and _has_index(editor, model._meta.db_table, index.name):
         return
-    if connection.vendor == "postgresql" and not connection.in_atomic_block:
+    if connection.vendor != "postgresql" or connection.in_atomic_block:
+        with _locking_briefly(editor, model._meta.db_table):
+            editor.add_index(model, index)
+    elif editor.collect_sql or not _add_index_if_unused(editor, model, index):
         # An interrupted build leaves an invalid index behind, so drop that before building.
         editor.remove_index(model, index, concurrently=True)
         editor.add_index(model, index, concurrently=True)
-    else:
-        with _locking_briefly(editor, model._meta.db_table):
+
+
+def _add_index_if_unused(editor: Any, model: type[models.Model], index: models.Index) -> bool:
+    """On a first install, build an index the plain way, and return whether that was done.
+
+    A concurrent build would wait for every older query in the database, whatever that reads.
+    """
+    table = model._meta.db_table
+    if not _is_unused(editor, table):
+        return False
+    with _locking_briefly(editor, table):
+        editor.execute(f"LOCK TABLE {editor.quote_name(table)} IN SHARE MODE")
+        # Ask again, since a large insert may have committed while we waited for the lock.
+        if unused := _is_unused(editor, table):
+            editor.remove_index(model, index)
             editor.add_index(model, index)
+    return unused
+
+
+def _is_unused(editor: Any, table: str) -> bool:
+    """Whether neither this table nor that of the replicas takes any room, even for deleted rows."""
+    with editor.connection.cursor() as cursor:
+        sizes = "SELECT pg_relation_size(%s) + pg_relation_size('django_zmsched_replica')"
+        cursor.execute(sizes, [table])
+        return not cursor.fetchone()[0]
 
 
 def _columns(editor: Any, table: str) -> set[str]:
@@ -187,17 +213,19 @@ def _locking_briefly(editor: Any, table: str) -> Iterator[None]:
 
 
 def _persist(editor: Any, table: str, change: Callable[[], None]) -> None:
-    told = False
-    while True:
-        try:
-            return change()
-        except OperationalError as error:
-            if editor.connection.in_atomic_block or not _is_about_a_lock(error):
-                raise
-        if not told:
-            logger.warning("A transaction holds %s. The migration tries until that ends", table)
-            told = True
-        time.sleep(_PAUSE)
+    connection, told = editor.connection, False
+    can_ask = connection.vendor == "postgresql" and not editor.collect_sql
+    with _blockers.logged(connection, table) if can_ask else nullcontext():
+        while True:
+            try:
+                return change()
+            except OperationalError as error:
+                if connection.in_atomic_block or not _is_about_a_lock(error):
+                    raise
+            if not told:
+                logger.warning("A transaction holds %s. The migration tries until that ends", table)
+                told = True
+            time.sleep(_PAUSE)
 
 
 def _is_about_a_lock(error: OperationalError) -> bool:
