@@ -9,10 +9,10 @@ from django.utils.translation import ngettext
 
 from ..models import Job, LimitKey
 from ..reports import groups, words
+from ..reports.consequences import Account, Forecast
 from ..store import db
 from ..store.jobs import operations
 from .base import PAGE_SIZE, Operation, Pages, paged
-from .job_actions import will_be_aborted
 
 
 class BatchAdmin(Pages):
@@ -45,12 +45,14 @@ class BatchAdmin(Pages):
     def _cancel(self, request: HttpRequest) -> HttpResponse | None:
         if not (batch := self.selected(request).first()):
             return self.gone(request)
-        if "post" not in request.POST:
-            return self._ask(request, groups.batches(str(batch.pk)).get())
         own = operations.cancellable_members(batch.id)
-        count = sum(operations.in_batches(operations.cancel, own))
+        forecast = Forecast("cancel", [own])
+        if "post" not in request.POST or (forecast.running and request.POST.get("running") == "0"):
+            return self._ask(request, groups.batches(str(batch.pk)).get(), forecast)
+        account = Account()
+        count = sum(map(account.add, operations.in_batches(operations.cancel, own)))
         text = ngettext("%s job was cancelled.", "%s jobs were cancelled.", count)
-        text %= words.count(count)
+        text = " ".join([text % words.count(count), *account.details])
         if count:
             self.log_change(request, batch, text)
         left = _left_running(batch.jobs.filter(operations.APPLIES["cancel"]).count())
@@ -58,7 +60,7 @@ class BatchAdmin(Pages):
         self.tell(request, count, f"{text} {left}".strip(), otherwise)
         return None
 
-    def _ask(self, request: HttpRequest, batch: Any) -> HttpResponse:
+    def _ask(self, request: HttpRequest, batch: Any, forecast: Forecast) -> HttpResponse:
         [progress] = groups.progress([batch])
         text = _("Batch %(id)s of %(name)s has %(count)s of %(total)s unfinished, to be cancelled.")
         own = db.rows(Job).filter(operations.cancellable_members(batch.id))
@@ -66,13 +68,16 @@ class BatchAdmin(Pages):
         text %= {"id": batch.pk, "name": batch.job_name or "?", **counts}
         callback = groups.callback_name(batch.on_failure_json) if batch.state == "open" else ""
         then = _("Then %s is enqueued.") % callback if callback else _("No callback is enqueued.")
-        running, left = own.filter(state="running").count(), progress.unfinished - count
         return self.confirm(
             request,
             _("Cancel the batch?"),
             f"{text} {then}",
             _("Cancel its jobs"),
-            warnings=[*filter(None, [running and will_be_aborted(running), _left_running(left)])],
+            seen={"running": str(len(forecast.running))},
+            warnings=[
+                *forecast.warnings,
+                *filter(None, [_left_running(progress.unfinished - count)]),
+            ],
         )
 
 

@@ -1,13 +1,15 @@
 """Implements the admin's actions on jobs: Run now, Move, Replay and Cancel.
 
-A confirmed action changes only the jobs that the confirmation page counted, even if more jobs have
-come to match the filter since.
+A confirmed action changes only the jobs that its question counted, and only as the question showed
+them. So a question about one sleep of a workflow cannot end the next.
 """
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from django.core.exceptions import BadRequest
 from django.db.models import Q, QuerySet
@@ -17,7 +19,9 @@ from django.utils.translation import gettext as _
 from django.utils.translation import gettext_lazy, ngettext
 
 from ..models import Job
-from ..reports import jobs, words
+from ..reports import jobs, timeline, words
+from ..reports.consequences import Account, Forecast
+from ..reports.replicas import Cluster
 from ..store import db, memos
 from ..store.jobs import operations
 from .base import Pages
@@ -34,6 +38,8 @@ _WORDS = {
     "cancel": (gettext_lazy("Cancel jobs?"), gettext_lazy("Cancelled.")),
 }
 ACTIONS = tuple(_WORDS)
+#: Maps each job's id, in hex, to a checksum of where the job stands.
+Marks = dict[str, str]
 
 
 def filter_of(request: HttpRequest) -> jobs.Filter:
@@ -52,18 +58,22 @@ def describe_filter(chosen: jobs.Filter) -> dict[str, str]:
         "queue": _("queue"),
         "error": _("error"),
         "batch": _("batch"),
+        "parent": _("parent"),
         "limit_key": _("limit"),
     }
     return {field: f"{labels[field]}: {value}" for field, value in chosen.given.items()}
 
 
-def will_be_aborted(running: int) -> str:
-    text = ngettext(
-        "%s job is running, and will be aborted.",
-        "%s jobs are running, and will be aborted.",
-        running,
-    )
-    return text % words.count(running)
+def marks_of(action: str, chosen: QuerySet[Job]) -> Marks:
+    """Return a checksum for each job, which changes when a question about it is out of date."""
+    places: dict[UUID, object]
+    if action in ("run", "replay"):  # These are about one wait or one death.
+        places = dict(chosen.values_list("pk", "token"))
+    else:
+        # A retry does not count here, or a job that fails every second could never be moved.
+        rows = chosen.values_list("pk", "due_at", "checkpoints", "waits_for", "next_attempt_at")
+        places = {id: [*place, waits and until] for id, *place, waits, until in rows}
+    return {id.hex: f"{zlib.crc32(repr(place).encode()):x}" for id, place in places.items()}
 
 
 @dataclass
@@ -73,136 +83,156 @@ class Action:
     request: HttpRequest
 
     def __post_init__(self) -> None:
-        self._across = self.request.POST.get("select_across") == "1"
-        self._confirmed = "post" in self.request.POST
+        self._post = self.request.POST
+        self._across = self._post.get("select_across") == "1"
         self._applies = operations.APPLIES[self.name]
+        self._form = None
+        if self.name == "move":
+            self._form = MoveForm(self._post if "due_at" in self._post else None, label_suffix="")
+        self._due_at: Any = (
+            self._form and self._form.is_valid() and self._form.cleaned_data["due_at"]
+        )
 
     def answer(self) -> HttpResponse | None:
-        if self.name == "move":
-            return self._move()
-        # Cancelling cannot be undone, so it needs confirmation even for a single job.
-        asks = not self._confirmed and (self._across or self.name == "cancel" or self._how_early())
-        if asks or self._has_started_since():
-            return self._ask()
-        change = {"run": operations.hurry, "replay": operations.replay, "cancel": operations.cancel}
-        self._act(change[self.name])
+        if not (shown := self._shown()):
+            return None
+        present = self._present(shown) if "asked" in self._post else shown
+        moved_on = sum(shown[id] != mark for id, mark in present.items())
+        forecast = Forecast(
+            self.name, (Q(pk__in=ids) for ids in db.slices([*present])), self._due_at
+        )
+        if present and self._needs_question(forecast, moved_on):
+            return self._ask(present, forecast, moved_on)
+        self._act(shown)
         return None
 
-    def _has_started_since(self) -> bool:
-        """Whether a job has started since the confirmation page said that none would be aborted."""
-        post = self.request.POST
-        asked = (memos.read(post.get("asked", "")) or "") if post.get("aborts") == "0" else ""
-        return bool(asked and self._aborts(asked.split()))
+    def _needs_question(self, forecast: Forecast, moved_on: int) -> bool:
+        if self._form and not self._due_at:
+            return True
+        if forecast.past and self._post.get("past") != str(forecast.past):
+            return True
+        if "post" not in self._post:  # Cancelling cannot be undone, so it always needs a question.
+            return self._across or self.name == "cancel" or bool(forecast.warnings)
+        # Ask again only once, since among many jobs one has always moved on.
+        is_outdated = moved_on and "again" not in self._post
+        return bool(is_outdated or (forecast.running and self._post.get("running") == "0"))
 
-    def _aborts(self, ids: list[str]) -> int:
-        if self.name not in ("move", "cancel"):
-            return 0
-        running = db.rows(Job).filter(state="running").values_list("pk", flat=True)
-        return len({id.hex for id in running}.intersection(ids))
-
-    def _move(self) -> HttpResponse | None:
-        post = self.request.POST
-        form = MoveForm(post if "due_at" in post else None, label_suffix="")
-        asks = not form.is_valid() or (self._across and not self._confirmed)
-        if asks or self._has_started_since():
-            return self._ask(form)
-        due_at, now = form.cleaned_data["due_at"], db.now()
-        if due_at <= now and post.get("past") != due_at.isoformat():
-            warning = _("That date was %s, so the jobs will run at once. Confirm again to do so.")
-            return self._ask(form, warning % words.relative(due_at, now), past=due_at.isoformat())
-        expiring: set[Job] = set()
-        self._act(partial(operations.move, due_at=due_at, expiring=expiring), expiring)
-        return None
-
-    def _chosen(self) -> QuerySet[Job]:
-        if not self._across:
-            return self.pages.selected(self.request).filter(self._applies)
-        return db.rows(Job).filter(filter_of(self.request).which(db.now()), self._applies)
-
-    def _ids(self) -> list[str]:
-        """Return the ids of the jobs to act on. If that fails, warn the user and return []."""
-        if key := self.request.POST.get("asked"):
+    def _shown(self) -> Marks:
+        """Return the jobs to act on, as the question showed them. If there are none, say why."""
+        if key := self._post.get("asked"):
             if not (kept := memos.read(key)):
                 self.pages.warn(self.request, _("The question is too old. Nothing was changed."))
-            return kept.split() if kept else []
-        ids = self._chosen().values_list("pk", flat=True)
-        if ids[: MOST + 1].count() <= MOST:
-            if not (found := sorted(id.hex for id in ids[:MOST])):
+            return {each[:32]: each[32:] for each in (kept or "").split()}
+        chosen = self.pages.selected(self.request)
+        if self._across:
+            chosen = db.rows(Job).filter(filter_of(self.request).which(db.now()))
+        chosen = chosen.filter(self._applies)
+        if chosen[: MOST + 1].count() <= MOST:
+            if not (found := marks_of(self.name, chosen[:MOST])):
                 self._say_none_applies()
-            return found
+            return dict(sorted(found.items()))
         text = _(
             "%(count)s jobs match, and the admin changes %(most)s at a time. Narrow the list, or "
             "use manage.py zmsched %(action)s --all."
         )
-        facts = {"count": words.count(ids.count()), "most": words.count(MOST), "action": self.name}
-        self.pages.warn(self.request, text % facts)
-        return []
+        facts = {"count": words.count(chosen.count()), "most": words.count(MOST)}
+        self.pages.warn(self.request, text % {**facts, "action": self.name})
+        return {}
 
-    def _ask(self, form: Any = None, warning: str = "", **seen: str) -> HttpResponse | None:
-        if not (ids := self._ids()):
-            return None
-        text = ngettext("This applies to %s job.", "This applies to %s jobs.", len(ids))
-        text %= words.count(len(ids))
+    def _present(self, shown: Marks) -> Marks:
+        """Return the present marks of those jobs to which the action still applies."""
+        applying = db.rows(Job).filter(self._applies).order_by("pk")
+        found: Marks = {}
+        for ids in db.slices([*shown]):
+            found |= marks_of(self.name, applying.filter(pk__in=ids))
+        return found
+
+    def _ask(self, marks: Marks, forecast: Forecast, moved_on: int) -> HttpResponse:
+        text = ngettext("This applies to %s job.", "This applies to %s jobs.", len(marks))
+        text %= words.count(len(marks))
         if self._across:
             given = ", ".join(describe_filter(filter_of(self.request)).values()) or _("no filter")
             across = _("That is every job that matches (%s), and none that comes later.")
             text += " " + across % given
-        named = db.rows(Job).filter(pk__in=ids[:_NAMED]).defer("payload_json").order_by("pk")
-        more, aborts = len(ids) - _NAMED, self._aborts(ids)
-        asked = self.request.POST.get("asked") or memos.keep(" ".join(ids))
-        warnings = [will_be_aborted(aborts) if aborts else "", self._how_early(), warning]
+        warnings, cluster, more = forecast.warnings, Cluster.read(), len(marks) - _NAMED
+        asked = memos.keep(" ".join(id + mark for id, mark in marks.items()))
+        seen = {"asked": asked, "running": str(len(forecast.running))}
+        if forecast.past:
+            warnings.append(_("Confirm again to use a date that has passed."))
+            seen["past"] = str(forecast.past)
+        if moved_on:
+            warning = ngettext(
+                "Nothing was changed, because %s job has moved on since you were asked.",
+                "Nothing was changed, because %s jobs have moved on since you were asked.",
+                moved_on,
+            )
+            warnings.insert(0, warning % words.count(moved_on))
+            seen["again"] = "1"
+        named = db.rows(Job).filter(pk__in=[*marks][:_NAMED]).defer("payload_json").order_by("pk")
+        explain = partial(timeline.explain, cluster=cluster, with_message=False)
         return self.pages.confirm(
             self.request,
             str(_WORDS[self.name][0]),
             text,
             _("Confirm"),
-            seen={"asked": asked, "aborts": str(aborts), **seen},
-            form=form,
-            jobs=[(job, jobs.standing(job, db.now())) for job in named],
+            seen=seen,
+            form=self._form,
+            jobs=[(job, jobs.standing(job, cluster.now), explain(job)) for job in named],
             more=_("and %s more") % words.count(more) if more > 0 else "",
-            warnings=[each for each in warnings if each],
+            warnings=warnings,
         )
 
-    def _how_early(self) -> str:
-        return jobs.how_early(self._chosen(), db.now()) if self.name == "run" else ""
-
-    def _act(self, change: Callable[[Q], int], expiring: set[Job] | None = None) -> None:
-        if not (ids := self._ids()):
-            return
-        logged = str(_WORDS[self.name][1])
-        changed = (self._change_all if self._across else self._change_each)(ids, change, logged)
-        text = ngettext("%s job was changed.", "%s jobs were changed.", changed)
-        if changed:
-            self.pages.tell(self.request, True, f"{logged} {text % words.count(changed)}")
-        if expiring:
-            self.pages.warn(self.request, jobs.left_unmoved(expiring))
-        if left := len(ids) - changed - len(expiring or ()):
+    def _act(self, shown: Marks) -> None:
+        account, left = Account(), set(shown)
+        logged, which = str(_WORDS[self.name][1]), self._applies
+        if self._across:
+            which &= filter_of(self.request).which(db.now())
+        try:
+            for ids in db.slices([*shown]):
+                account.add(changed := self._change(which, ids, shown))
+                left -= {id.hex for id in (*changed.asked, *changed.relatives)}
+        finally:  # Log even after a failure, since the earlier batches have been committed.
+            self._log(sorted(shown.keys() - left), account)
+        text = ngettext("%s job was changed.", "%s jobs were changed.", account.changed)
+        if account.changed:
+            text = " ".join([logged, text % words.count(account.changed), *account.details])
+            self.pages.tell(self.request, True, text)
+        if account.expiring:
+            self.pages.warn(self.request, account.left_unmoved)
+        if count := len(left) - len(account.expiring):
             text = ngettext(
                 "%s job was left, because it had changed meanwhile.",
                 "%s jobs were left, because they had changed meanwhile.",
-                left,
+                count,
             )
-            self.pages.warn(self.request, text % words.count(left))
+            self.pages.warn(self.request, text % words.count(count))
 
-    def _change_each(self, ids: list[str], change: Callable[[Q], int], logged: str) -> int:
-        changed = 0
+    @db.transactional
+    def _change(self, which: Q, ids: Sequence[str], shown: Marks) -> operations.Changed:
+        # A cancel ends the job wherever it has got to. Otherwise nobody could stop a fast workflow.
+        if self.name == "cancel":
+            return operations.cancel(which & Q(pk__in=ids))
+        locked = db.rows(Job).filter(which, pk__in=ids).select_for_update().order_by("pk")
+        same = [id for id, mark in marks_of(self.name, locked).items() if mark == shown[id]]
+        changes: dict[str, Callable[[Q], operations.Changed]] = {
+            "run": operations.hurry,
+            "replay": operations.replay,
+            "move": partial(operations.move, due_at=self._due_at, leaves_expiring=True),
+        }
+        return changes[self.name](Q(pk__in=same))
+
+    def _log(self, ids: list[str], account: Account) -> None:
+        logged = str(_WORDS[self.name][1])
+        message = " ".join([logged, *account.details])
+        if self._across:
+            facts = {"count": account.changed, "filter": urlencode(filter_of(self.request).given)}
+            what = _("%(count)s jobs matching ?%(filter)s") % facts
+            self.pages.log_other(self.request, what, message)
+            return
+        # With several jobs, the details are about all of them together, and fit no single entry.
+        message = message if len(ids) == 1 else logged
         for job in db.rows(Job).filter(pk__in=ids).only("name").order_by("pk"):
-            if change(Q(pk=job.pk)):
-                changed += 1
-                self.pages.log_change(self.request, job, logged)
-        return changed
-
-    def _change_all(self, ids: list[str], change: Callable[[Q], int], logged: str) -> int:
-        chosen, changed = filter_of(self.request), 0
-        which = chosen.which(db.now()) & self._applies
-        try:
-            for some in db.slices(ids):
-                changed += change(which & Q(pk__in=some))
-        finally:  # Log even after a failure, since the earlier batches have been committed.
-            what = _("%(count)s jobs matching ?%(filter)s")
-            what %= {"count": changed, "filter": urlencode(chosen.given)}
-            self.pages.log_other(self.request, what, logged)
-        return changed
+            self.pages.log_change(self.request, job, message)
 
     def _say_none_applies(self) -> None:
         nothing = not (self._across or self.pages.selected(self.request).exists())

@@ -5,15 +5,16 @@ from typing import Any
 
 from django.contrib import messages
 from django.core.exceptions import BadRequest
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern
-from django.utils.text import capfirst
 from django.utils.translation import gettext as _
 
 from .. import payloads
 from ..common import values
 from ..declare import registry
 from ..declare.results import why_missing
+from ..enqueueing import api
 from ..exceptions import InvalidOption
 from ..models import Job
 from ..reports import jobs, names, queues, timeline, words, workflows
@@ -21,6 +22,7 @@ from ..reports.replicas import Cluster
 from ..store import db
 from ..store.jobs import lifecycle, operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
+from .fields import sentence
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
 from .job_forms import EventForm
 
@@ -39,7 +41,7 @@ class JobAdmin(Pages):
             chosen = filter_of(request)
             rows, tally = chosen.page(now, (number - 1) * PAGE_SIZE, PAGE_SIZE)
         except BadRequest as error:
-            self.message_user(request, f"{capfirst(str(error))}.", messages.ERROR)
+            self.message_user(request, sentence(error), messages.ERROR)
             chosen, rows, tally = jobs.Filter(), [], words.Tally()
         return {
             "filter": chosen,
@@ -93,6 +95,7 @@ class JobAdmin(Pages):
             _("Progress"): detail is not None and payloads.encode(detail, "detail"),
             _("Metadata"): row.metadata_json,
         }
+        explanation = timeline.explain(row, cluster, with_message=sees_data(request))
         return self.render(
             request,
             "job",
@@ -100,11 +103,13 @@ class JobAdmin(Pages):
             job=row,
             progress=row.progress,
             standing=jobs.standing(row, cluster.now),
-            explanation=timeline.explain(row, cluster, with_message=sees_data(request)),
+            explanation=explanation,
+            named=jobs.named_in(explanation, but=row),
+            run=jobs.run_of(row),
             callback_of=callback_of,
             flow=workflows.read(row),
             sleeps=any(call.kind == "sleep" for call in lifecycle.awaited(row)),
-            has_date=row.next_attempt_at != lifecycle.NEVER,
+            has_date=not row.waits_for or row.state != "pending" or workflows.first_ends([row]),
             entries=timeline.entries(row),
             data={k: words.pretty(v) for k, v in stored.items() if v and sees_data(request)},
         )
@@ -123,20 +128,33 @@ class JobAdmin(Pages):
     def _send(self, request: HttpRequest) -> HttpResponse | None:
         if (job := self.selected(request).first()) is None:
             return self.gone(request)
+        # An answer that was typed for one wait must not end a later wait of the same name.
+        place = str(job.checkpoints) if workflows.awaited_events(job) else ""
+        has_moved_on = not job.finished and request.POST.get("wait", "") not in ("", place)
         form = EventForm(request.POST if "post" in request.POST else None, job)
-        if form.is_valid():
+        if form.is_valid() and not has_moved_on:
+            name, value = form.cleaned_data["name"], form.cleaned_data["value"]
+            unchanged = Q(pk=job.pk, checkpoints=job.checkpoints) if place else Q(pk=job.pk)
             try:
-                sent = job.send(name := form.cleaned_data["name"], form.cleaned_data["value"])
+                sent = api.send(unchanged, name, value, None, on_request=True)
             except ValueError as error:
-                form.add_error(None, f"{capfirst(str(error))}.")
+                form.add_error(None, sentence(error))
             else:
                 text = _("The event “%s” was sent.") % name
                 if sent:
                     self.log_change(request, job, text)
-                self.tell(request, sent, text, _("Nothing was sent: the job has finished."))
+                text = f"{text} {workflows.kept_for_later(job, name)}".strip()
+                self.tell(
+                    request, sent, text, _("Nothing was sent: the job has finished, or moved on.")
+                )
                 return None
         text = _("To %s. It is kept until the job receives it.") % job
-        return self.confirm(request, _("Send an event"), text, _("Send"), form=form)
+        text += " " + timeline.explain(job, Cluster.read(), with_message=False)
+        warnings = [_("Nothing was sent, because that wait has ended meanwhile.")] * has_moved_on
+        context = {"form": form, "warnings": warnings}
+        return self.confirm(
+            request, _("Send an event"), text, _("Send"), seen={"wait": place}, **context
+        )
 
     def _pause_queue(self, pause: bool, request: HttpRequest) -> None:
         try:

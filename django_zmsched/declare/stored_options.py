@@ -29,8 +29,7 @@ class StoredOptions(NamedTuple):
     #: For a job that a schedule enqueued: the time it fired for, and its name if declared in code.
     scheduled_for: datetime | None = None
     schedule: str | None = None
-    #: For a job that a schedule enqueued, these are the instant for which the schedule fired, and
-    #: the schedule's name. The name is set only for a schedule that is declared in code.
+    #: For a batch's callback: the batch's id, and its `joined`.
     batch: UUID | None = None
     batch_joined: int | None = None
     #: Options unknown to this class, stored by an adapter or a newer release, are kept unchanged.

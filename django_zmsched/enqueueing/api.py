@@ -40,9 +40,12 @@ def _run_eagerly(names: Collection[str]) -> None:
         draining.run_eagerly(names)
 
 
-def send(which: Q, name: str, value: object, dedupe_key: str | None) -> bool:
+def send(
+    which: Q, name: str, value: object, dedupe_key: str | None, *, on_request: bool = False
+) -> bool:
     """Send an event to the unfinished jobs that match `which`, and return whether any did."""
-    _run_eagerly(names := operations.send(which, name, value, dedupe_key))
+    store = operations.send_on_request if on_request else operations.send
+    _run_eagerly(names := store(which, name, value, dedupe_key))
     return bool(names)
 
 

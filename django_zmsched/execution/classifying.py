@@ -67,11 +67,18 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
         outcome = replace(outcome, fatal_reason="crashed")
     return replace(
         outcome,
+        failure=outcome.failure and outcome.failure._replace(step=_failed_step(job)),
         result_json=result_json,
         progress_json=progress,
         detail_json=job.detail_json,
         seconds=seconds,
     )
+
+
+def _failed_step(job: JobExecution) -> str:
+    if job.reported and job.reported.failure:  # Only an isolated job's own process knows its steps.
+        return job.reported.failure.step
+    return job.workflow.failed_step() if job.workflow else ""
 
 
 def _result_after_marker(job: JobExecution, error: BaseException | None) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Min, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, Exists, Min, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 
@@ -16,12 +16,25 @@ from ..store import db
 from . import words
 from .jobs import containing, uuid_in
 
+_FAILED = ("dead", "cancelled")
+
 
 @dataclass
 class Headcount:
     batch: Batch
+    #: How the job stands that the batch has enqueued at its end, unless there is none.
+    callback_state: str | None
     #: Counts the batch's jobs by state, leaving out those that are done or have been pruned.
     states: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def callback_has_failed(self) -> bool:
+        return self.callback_state in _FAILED
+
+    @property
+    def state(self) -> str:
+        """Return the batch's state as an operator sees it: not done, if its callback has failed."""
+        return "failed" if self.callback_has_failed else str(self.batch.state)
 
     @property
     def unfinished(self) -> int:
@@ -85,14 +98,21 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
     """Find batches, newest first. If a batch has no name, `job_name` is that of one of its jobs."""
     member = db.rows(Job).filter(batch_id=OuterRef("pk")).order_by("state").values("name")[:1]
     found = db.rows(Batch).annotate(job_name=Coalesce("name", Subquery(member))).order_by("-id")
+    callback = db.rows(Job).filter(pk=OuterRef("callback_id"))
     if text:
         found = found.filter(Q(pk=id) if (id := uuid_in(text)) else containing("job_name", text))
-    return found.filter(state=state) if state else found
+    has_failed = Q(Exists(callback.filter(state__in=_FAILED)))
+    shown_as = {"failed": Q(state="failed") | has_failed, "done": Q(state="done") & ~has_failed}
+    return found.filter(shown_as.get(state, Q(state=state))) if state else found
 
 
 def progress(batches: Sequence[Batch]) -> list[Headcount]:
     """Count each batch's jobs by state. Done jobs, usually most of them, are skipped for speed."""
-    found = {batch.id: Headcount(batch) for batch in batches}
+    callbacks = db.rows(Job).filter(
+        pk__in=[each.callback_id for each in batches if each.callback_id]
+    )
+    state_of: dict[Any, str] = dict(callbacks.values_list("pk", "state"))
+    found = {batch.id: Headcount(batch, state_of.get(batch.callback_id)) for batch in batches}
     not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
     members = db.rows(Job).filter(not_done, batch_id__in=found)
     for id, state, count in members.values_list("batch_id", "state").annotate(Count("state")):

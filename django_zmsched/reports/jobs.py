@@ -1,9 +1,11 @@
 """Finds jobs. Queries repeat the conditions of the table's partial indexes, so as to use them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import InitVar, asdict, dataclass
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,16 +14,15 @@ from uuid import UUID
 from django.db.models import Count, Max, Q, QuerySet, Value
 from django.db.models.functions import Lower
 from django.db.models.lookups import Contains, Exact
-from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
 
 from ..common import values
 from ..declare import registry
-from ..models import Job
+from ..models import Job, Run, Schedule
 from ..models.jobs import FINISHED
 from ..store import batches, db
 from ..store.jobs import keys
-from .words import Tally, count, span
+from ..store.workflows import children
+from .words import Tally
 
 #: A list counts up to this many jobs, or to the end of the requested page if that is further.
 LIST_CAP = 1000
@@ -104,6 +105,24 @@ def uuid_in(text: str) -> UUID | None:
         return None
 
 
+def named_in(text: str, but: Job) -> list[Job]:
+    """Return the other jobs whose ids stand in a text, such as the job that holds this one back."""
+    ids = {*map(UUID, re.findall(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", text)[:20])}
+    return list(db.rows(Job).filter(pk__in=ids - {but.id}).only("name").order_by("pk"))
+
+
+def run_of(job: Job) -> Run | None:
+    """Return the run of a schedule that has enqueued this job, if any."""
+    instant = None
+    with suppress(ValueError, TypeError):  # A damaged job's options cannot be read.
+        instant = job.options.scheduled_for
+    if instant is None:
+        return None
+    # Runs have no index on their jobs, so look them up by their schedules' names.
+    names = db.rows(Schedule).filter(job_name=job.name).values("name")
+    return db.rows(Run).filter(name__in=names, scheduled_for=instant, job_id=job.id).first()
+
+
 def identified(text: str) -> Q:
     """Match the job with this id, or the jobs with this dedupe or coalesce key."""
     by_key = Q(key_digest=keys.digest(values.key(text, "the id or key")))
@@ -127,6 +146,8 @@ class Filter:
     #: The type of the last error, or `-` for none, as with a job that crashed.
     error: str = ""
     batch: str = ""
+    #: The id of a workflow, whose children are wanted.
+    parent: str = ""
     limit_key: str = ""
     #: If true, a `name` that no job has matches every name that contains it.
     partly: InitVar[bool] = False
@@ -139,8 +160,9 @@ class Filter:
                 setattr(self, field, values.name(value, field))
         if self.state:
             self.state = values.choice(*STATES)(self.state, "state")
-        if self.batch and not uuid_in(self.batch):
-            raise values.refuse("batch", "the id of a batch", self.batch)
+        for field, what in ("batch", "a batch"), ("parent", "a job"):
+            if (id := getattr(self, field)) and not uuid_in(id):
+                raise values.refuse(field, f"the id of {what}", id)
 
     @property
     def given(self) -> dict[str, str]:
@@ -162,6 +184,8 @@ class Filter:
         if batch_id := uuid_in(self.batch):
             listed = batches.listed().filter(job_id=batch_id).values("child_id")
             which &= Q(pk__in=listed) if listed.exists() else Q(batch_id=batch_id)
+        if parent_id := uuid_in(self.parent):
+            which &= Q(pk__in=children.of(parent_id).values("child_id"))
         if self.name:
             which &= Q(name__in=self._names)
         if self.error:
@@ -216,41 +240,30 @@ class Filter:
         return [jobs.order_by("-id")], "id"
 
 
-def how_early(chosen: QuerySet[Job], now: datetime) -> str:
-    """Return a warning if running the jobs now would start some over an hour early, or else ""."""
-    far = chosen.filter(state="pending", next_attempt_at__gt=now + timedelta(hours=1))
-    early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
-    if not early["count"]:
-        return ""
-    facts = {"count": count(early["count"]), "by": span(early["last"] - now)}
-    return _("This runs %(count)s of them early, by up to %(by)s.") % facts
-
-
-def left_unmoved(expiring: set[Job]) -> str:
-    text = ngettext(
-        "%(count)s job was left, because it expires before that date: %(job)s.",
-        "%(count)s jobs were left, because they expire before that date; one is %(job)s.",
-        len(expiring),
-    )
-    return text % {"count": count(len(expiring)), "job": min(map(str, expiring))}
-
-
 class DeadGroup(NamedTuple):
     name: str
     error_type: str
     tally: Tally
     last: datetime
+    #: The reason for which they are dead, such as `crashed`. It stands in for a missing error.
+    reason: str
 
 
 def dead_groups() -> list[DeadGroup]:
     """Group the newest `DEAD_CAP` or so dead jobs by name and error, the largest group first."""
     counts: Counter[tuple[str, str]] = Counter()
     lasts: dict[tuple[str, str], datetime] = {}
+    reasons: dict[tuple[str, str], str] = {}
     parts, capped = newest_counted("dead", DEAD_CAP)
     for part in parts:
-        groups = part.values_list("name", "error_type")
-        for name, error, dead, last in groups.annotate(Count("state"), Max("finished_at")):
+        groups = part.values_list("name", "error_type").annotate(
+            Count("state"), Max("finished_at"), Max("reason")
+        )
+        for name, error, dead, last, reason in groups:
+            reasons[name, error] = reason
             counts[name, error] += dead
             lasts[name, error] = max(last, lasts.get((name, error), last))
     order = sorted(counts, key=lambda group: (counts[group], lasts[group], group), reverse=True)
-    return [DeadGroup(*group, Tally(counts[group], capped), lasts[group]) for group in order]
+    return [
+        DeadGroup(*each, Tally(counts[each], capped), lasts[each], reasons[each]) for each in order
+    ]

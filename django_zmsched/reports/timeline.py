@@ -42,7 +42,7 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
     if job.state == "running" and job.replica not in cluster.live:
         text = _("Claimed by %(replica)s, which has stopped beating. A live one will take it back.")
         return text % facts
-    last = job.history[-1] if job.history else {}
+    last = _last_noted(job)
     match standing(job, now):
         case "claimed" if job.limit_key and not _is_relayed(job):
             text = _("Claimed by %(replica)s. It waits for its process, or to run alone.")
@@ -50,6 +50,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             text = _("Claimed, not published: %(replica)s has yet to hand it to the broker.")
         case "published":
             text = _("Published, not picked up. Unless a worker takes it, it is resent %(next)s.")
+        case "running" if job.timed_out_token == job.token:
+            text = _("Timed out, and its handler still runs on %(replica)s, for %(age)s now.")
         case "running":
             text = _("Running on %(replica)s for %(age)s.")
         case _ if job.crashes >= lifecycle.MAY_HAVE_RUN:
@@ -93,6 +95,11 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
     return text % facts
 
 
+def _last_noted(job: Job) -> dict[str, Any]:
+    """Return the last entry of the job's history that can bear on its state."""
+    return next((each for each in reversed(job.history) if each["event"] != "sent"), {})
+
+
 def _may_wait_for_items(job: Job, now: datetime) -> bool:
     spec = registry.project().jobs.get(job.name)
     return bool(spec and spec.bulk and (now - job.next_attempt_at).total_seconds() < spec.bulk.wait)
@@ -124,7 +131,7 @@ def _ending(job: Job, error: str) -> str:
         "rejected": _("Rejected, with an error that it expects: %(error)s."),
         "expired": _("Cancelled: it expired before it could start."),
     }.get(job.reason, "%(state)s: %(reason)s")
-    if job.reason == "crashed" and not lifecycle.CRASHED <= job.crashes < lifecycle.MAY_HAVE_RUN:
+    if job.state == "dead" and lifecycle.may_have_run(job):
         text = _(
             "Dead: its run was cut short, and it has rerun=False. "
             "Find out whether it had its effect before you replay it."
@@ -132,7 +139,9 @@ def _ending(job: Job, error: str) -> str:
         text += " " + _("Its last error was %(error)s.") if error else ""
     facts = {"attempts": job.attempts, "state": job.state, "reason": job.reason}
     text %= {**facts, "error": error, "cycle": job.error_text}
-    last = job.history[-1] if job.history else {}
+    last = _last_noted(job)
+    if job.state == "dead" and "step" in last:
+        text += " " + _("That was in the step “%s”.") % last["step"]
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
         text = _("Cancelled on request, %s.") % _by(last)
     if job.state == "done" and (why := why_missing(job.result_json)):
@@ -140,16 +149,15 @@ def _ending(job: Job, error: str) -> str:
     if last.get("event") == "cancel-too-late":
         return text + " " + _("A request to cancel it came too late.")
     if last.get("event") == "cancelled" and last.get("state") == "running":
-        return text + " " + _("It was already claimed, so it may have started.")
+        return text + " " + _("It was already claimed, so it may have run all the same.")
     return text
 
 
 def entries(job: Job) -> list[Entry]:
     history = job.history
-    first_due = next(
-        (e["was"] for e in history if e["event"] in ("moved", "replaced") and "was" in e),
-        job.due_at,
-    )
+    moves = (each for each in history if each["event"] in ("moved", "replaced") and "was" in each)
+    # Release 1.1 stored no `was_due_at`, and had that date in `was`.
+    first_due = next((each.get("was_due_at", each["was"]) for each in moves), job.due_at)
     text = _("Enqueued, to run at %s.") % words.stamp(first_due)
     story = [Entry(job.enqueued_at, "enqueued", text)]
     story += [entry for noted in history for entry in _entries_or_bare(noted)]
@@ -164,17 +172,29 @@ def _follows(noted: Entry, entry: Entry) -> bool:
 
 def _present(job: Job) -> Iterator[Entry]:
     """Yield entries for the job's current attempt and its end, which its history does not hold."""
+    began = workflows.began_at(job)
+    # A step's start is its end less its duration, so it can seem to lie just before its run.
+    is_resumed = began and not (job.started_at and began > job.started_at - timedelta(seconds=0.1))
+    if began and is_resumed:
+        yield Entry(max(began, job.enqueued_at), "started", _("Began its first step."))
     if job.started_at and job.state in ("running", "done"):
-        yield _started(job.started_at, job.replica, job.started_at - job.next_attempt_at)
+        lag = job.started_at - job.next_attempt_at
+        yield _started(job.started_at, job.replica, lag, is_resumed=bool(is_resumed))
     if job.finished_at and job.state == "done":
-        took = words.span(job.finished_at - (job.started_at or job.finished_at))
-        yield Entry(job.finished_at, "done", _("Done in %s.") % took)
+        facts = {"run": words.span(job.finished_at - (job.started_at or job.finished_at))}
+        text = _("Done in %(run)s.")
+        if began and is_resumed:
+            facts["all"] = words.span(job.finished_at - began)
+            text = _("Done in %(all)s, counted from its first step. Its last run took %(run)s.")
+        yield Entry(job.finished_at, "done", text % facts)
     elif job.finished_at and job.reason != "requested":
         yield Entry(job.finished_at, job.state, _ending(job, job.error_type))
 
 
-def _started(at: datetime, replica: str | None, lag: timedelta) -> Entry:
+def _started(at: datetime, replica: str | None, lag: timedelta, is_resumed: bool = False) -> Entry:
     text = _("Started on %(replica)s, %(lag)s after it was due.")
+    if is_resumed:
+        text = _("Resumed on %(replica)s, %(lag)s after it was due.")
     return Entry(at, "started", text % {"replica": replica, "lag": words.span(lag)})
 
 
@@ -192,11 +212,13 @@ def _entries_or_bare(noted: dict[str, Any]) -> list[Entry]:
             entry = entry._replace(text=f"{entry.text.removesuffix('.')}, {_by(noted)}.")
         if run := noted.get("run"):
             before = [_started(run["started_at"], run["replica"], run["lag"])]
-            cut_short = _("That aborted its run, after %s.") % words.span(entry.at - before[0].at)
+            cut_short = _("Its run was told to stop, after %s.")
+            cut_short %= words.span(entry.at - before[0].at)
             if progress := run.get("progress"):
                 facts = {"done": progress[0], "total": progress[1] or "?"}
                 cut_short += " " + _("It had got to %(done)s of %(total)s.") % facts
-            entry = entry._replace(text=f"{entry.text} {cut_short}")
+            doubt = _("The handler may have run on, and had its effect.")
+            entry = entry._replace(text=f"{entry.text} {cut_short} {doubt}")
     except (LookupError, TypeError):  # The entry's details are damaged, so show only its event.
         return [Entry(noted["at"], noted["event"], noted["event"])]
     return [*before, entry]
@@ -220,12 +242,15 @@ def _entry(noted: dict[str, Any]) -> Entry:
         else _("Its call of %(among)s items was rolled back, because one was taken away."),
         "no-process": _("Handed back by %(replica)s, which could start no process: %(why)s."),
         "killed": _("Its process was killed, since it still ran %(after)g s after its abort."),
-        "lost": _("Taken back from %(replica)s, which had died."),
+        "lost": _("Taken back from %(replica)s, which had died or lost touch with the database."),
         "running-alone": _("Run alone in its process, as a suspect in earlier crashes."),
         "published": _("Published to the broker by %(replica)s."),
         "not-published": _("Not published: the transport raised %(error)s."),
         "not-picked-up": _("Taken back, because no worker picked its message up."),
-        "moved": _("Moved from %(was)s to %(due_at)s."),
+        "moved": _("Moved to %(due_at)s, while it waited with no timeout.")
+        if noted.get("was") == lifecycle.NEVER
+        else _("Moved from %(was)s to %(due_at)s."),
+        "sent": _("The event “%(name)s” was sent."),
         "replaced": _("Replaced, and now due at %(due_at)s."),
         "hurried": _("Told to run now, instead of at %(was)s."),
         "cancelled": _("Cancelled while %(state)s."),
@@ -235,6 +260,8 @@ def _entry(noted: dict[str, Any]) -> Entry:
     }.get(event, "%(event)s") % facts
     if event == "handed-back" and noted.get("why"):
         text += " " + _("The cause: %s.") % noted["why"]
+    if noted.get("step"):
+        text += " " + _("That was in the step “%s”.") % noted["step"]
     if noted.get("times"):
         text += " " + _("(%s times)") % noted["times"]
     return Entry(at, event, text, noted.get("traceback", ""))

@@ -1,6 +1,8 @@
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 from uuid import UUID
 
 from django.db.models import Count
@@ -23,7 +25,7 @@ _RECEIVES = ("receive", "any")
 class Flow:
     steps: list[tuple[Step, str]] = field(default_factory=list)
     earlier_steps: int = 0
-    #: The workflow's child jobs, with those that are not done listed first.
+    #: The workflow's child jobs, the dead ones first and the done ones last.
     children: list[Job] = field(default_factory=list)
     other_children: int = 0
     parents: list[Job] = field(default_factory=list)
@@ -37,7 +39,8 @@ def read(job: Job) -> Flow:
     links = db.rows(InboxItem).filter(child_id=job.id).exclude(name="").order_by("-owned", "id")
     flow = Flow(parents=_jobs([*links.values_list("job_id", flat=True)[:FEW]]))
     flow.events, flow.other_events = list(events[:FEW]), events[FEW:].count()
-    if not job.checkpoints:
+    failure = _last_failure_in_a_step(job)
+    if not (job.checkpoints or failure):
         return flow
     states: dict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
     by_step = children.of(job.id).values_list("name", "use", "state")
@@ -47,10 +50,49 @@ def read(job: Job) -> Flow:
     shown = reversed([*steps[:STEPS]])
     flow.steps = [(each, _status(each, states[each.name, each.use])) for each in shown]
     flow.earlier_steps = steps[STEPS:].count()
+    if failure:
+        _add_failed_step(flow, job, failure)
     ids = children.of(job.id).order_by("id").values_list("child_id", flat=True)
-    flow.children = _jobs([*ids.exclude(state="done")[:FEW], *ids.filter(state="done")[:FEW]][:FEW])
-    flow.other_children = max(0, sum(each.total() for each in states.values()) - FEW)
+    counts = sum(states.values(), Counter())
+    order = [state for state in ("dead", "cancelled", "awaited", "done") if counts[state]]
+    flow.children = _jobs([id for state in order for id in ids.filter(state=state)[:FEW]][:FEW])
+    flow.other_children = max(0, counts.total() - FEW)
     return flow
+
+
+def _last_failure_in_a_step(job: Job) -> dict[str, Any] | None:
+    """Return the history's entry for the job's last failed attempt, if a step has failed it."""
+    ends = [each for each in job.history if "attempt" in each or each["event"] == "replaced"]
+    return ends[-1] if ends and "step" in ends[-1] and job.state != "done" else None
+
+
+def _add_failed_step(flow: Flow, job: Job, failure: dict[str, Any]) -> None:
+    """List a step that has failed. It has a row only if it ran beside others, or has run again."""
+    status = _("timed out") if failure["event"] == "timed-out" else _("raised %s") % job.error_type
+    stored = next((step for step, _how in flow.steps if str(step) == failure["step"]), None)
+    if stored and stored.finished_at:
+        return
+    step = stored or Step(name=failure["step"], use=1, kind="step")
+    step.error_type, step.error_text = job.error_type, job.error_message
+    flow.steps = [*(each for each in flow.steps if each[0] is not step), (step, status)]
+
+
+def began_at(job: Job) -> datetime | None:
+    """Return when a workflow began its first step or wait, or None for any other job."""
+    starts = db.rows(Step).filter(job_id=job.id).values_list("started_at", flat=True)
+    return starts.order_by("started_at").first() if job.checkpoints else None
+
+
+def first_ends(jobs: Sequence[Job]) -> dict[UUID, Step]:
+    """Map each suspended job to its sleep or timeout that ends first. One with none is left out."""
+    calls = {(job.id, call.name, call.use) for job in jobs for call in lifecycle.awaited(job)}
+    steps = db.rows(Step).filter(job_id__in=[job.id for job in jobs], finished_at=None)
+    return {
+        step.job_id: step
+        for step in steps.exclude(until=None).order_by("-until")
+        # Release 1.1 stored no `use` for the wait that a job is in.
+        if calls & {(step.job_id, step.name, use) for use in (step.use, None)}
+    }
 
 
 def _jobs(ids: list[UUID | None]) -> list[Job]:
@@ -76,7 +118,15 @@ def awaited_events(job: Job) -> list[str]:
     return list(dict.fromkeys(name for call in lifecycle.awaited(job) for name in call.events))
 
 
-def _explain_any(job: Job, now: datetime) -> str:
+def kept_for_later(job: Job, event: str) -> str:
+    """If the job waits for other events than the one that was sent, say so."""
+    if not (awaited := awaited_events(job)) or event in awaited:
+        return ""
+    names = _(" or ").join(map(repr, awaited[:FEW]))
+    return _("It waits for %s, so this one is kept for later.") % names
+
+
+def _explain_any(job: Job, at: datetime | None, now: datetime) -> str:
     def described(call: Awaited) -> list[str]:
         if call.is_for_children:
             return [_("the children of “%s”") % call.name]
@@ -84,8 +134,8 @@ def _explain_any(job: Job, now: datetime) -> str:
         return events or [_("the end of the sleep “%s”") % call.name]
 
     things = [each for call in lifecycle.awaited(job) for each in described(call)]
-    what, at = ", ".join([*things[:FEW], *["…"] * (len(things) > FEW)]), job.next_attempt_at
-    if at == lifecycle.NEVER:
+    what = ", ".join([*things[:FEW], *["…"] * (len(things) > FEW)])
+    if at is None:
         return _("Waiting, with no timeout, for the first of: %s.") % what
     text = _("Waiting for the first of: %(what)s. It goes on by %(at)s, which is %(in)s.")
     return text % {"what": what, "at": words.stamp(at), "in": words.relative(at, now)}
@@ -93,14 +143,15 @@ def _explain_any(job: Job, now: datetime) -> str:
 
 def explain_wait(job: Job, now: datetime) -> str:
     kind, _colon, name = (job.waits_for or "").partition(":")
-    at = job.next_attempt_at
+    # Not `next_attempt_at`: a move sets that even for a wait that has no end, and gives it none.
+    at = next((step.until for step in first_ends([job]).values()), None)
+    facts = {"name": name, "at": at and words.stamp(at), "in": at and words.relative(at, now)}
     if kind == "any":
-        return _explain_any(job, now)
-    if kind == "receive" and at == lifecycle.NEVER:
-        return _("Waiting for the event “%s”, with no timeout.") % name
-    facts = {"name": name, "at": words.stamp(at), "in": words.relative(at, now)}
+        return _explain_any(job, at, now)
     if kind == "sleep":
         return _("Sleeping in “%(name)s” until %(at)s, which is %(in)s.") % facts
+    if kind == "receive" and at is None:
+        return _("Waiting for the event “%s”, with no timeout.") % name
     if kind == "receive":
         return _("Waiting for the event “%(name)s” until %(at)s, which is %(in)s.") % facts
     left = inbox.awaited(job.id).filter(name=name).count()

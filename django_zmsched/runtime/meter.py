@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from ..common import values
 from ..store.samples import Tally
 
 #: The upper bounds, in seconds, of every histogram's buckets. One more bucket takes the rest.
@@ -36,6 +37,10 @@ class Meter:
         with self._lock:
             self._counts[series] += by
             self.total += by
+
+    def count_failure(self, name: str, error_type: str, job_id: str) -> None:
+        self.last_errors[name] = values.ascii_only(error_type)[:200], job_id
+        self.count("failures", name)
 
     def observe(self, *series: str, seconds: Iterable[float]) -> None:
         """Add values to a histogram.
@@ -72,9 +77,10 @@ class Meter:
         tallies: dict[str, Tally] = defaultdict(Counter)
         with self._lock:
             for (metric, *labels), count in self._counts.items():
-                if metric == "jobs" and labels[-1] in ("done", "retry", "dead"):
-                    ending = "done" if labels[-1] == "done" else "failed"
-                    tallies[labels[0]]["jobs", ending] += count
+                if metric == "failures":
+                    tallies[labels[0]]["jobs", "failed"] += count
+                elif metric == "jobs" and labels[-1] == "done":
+                    tallies[labels[0]]["jobs", "done"] += count
             for (metric, name, *_), buckets in self._histograms.items():
                 if metric in ("run", "due_lag"):
                     for bound, count in zip([*BOUNDS, "inf"], map(int, buckets), strict=False):

@@ -88,6 +88,8 @@ class Failure(NamedTuple):
     traceback: str
     class_path: str
     message: str = ""
+    #: The workflow's step in which the run failed, if any, spelled as `str(Step)` spells it.
+    step: str = ""
 
 
 def aborted(why: str) -> Failure:

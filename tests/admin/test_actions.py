@@ -91,9 +91,9 @@ def test_moving_warns_of_a_past_date_and_of_a_run(admin_client):
     job = scenes.due()
     claims.claim("web-1", "default", ["record"], 1)
     question = act(admin_client, "move", job)
-    assert "1 job is running, and will be aborted" in question.text
+    assert "1 job is running, and will be told to stop" in question.text
     again = confirm(admin_client, question, due_at="2025-01-14 9:30Z")
-    assert "will run at once" in again.text and fresh(job).state == "running"
+    assert "1 job runs at once" in again.text and fresh(job).state == "running"
     confirm(admin_client, again, due_at="2025-01-14 9:30Z")
     assert fresh(job).due_at.year == 2025
 
@@ -147,6 +147,6 @@ def test_a_job_that_has_started_since_the_question_is_asked_about_again(admin_cl
     question = act(admin_client, action, job)
     claims.claim("web-1", "default", ["record"], 1)
     again = confirm(admin_client, question, **typed)
-    assert "will be aborted" in again.text and fresh(job).state == "running"
+    assert "will be told to stop" in again.text and fresh(job).state == "running"
     confirm(admin_client, again, **typed)
     assert fresh(job).state != "running"

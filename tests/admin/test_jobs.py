@@ -92,8 +92,10 @@ def test_data_needs_its_own_permission(pages, staff):
     assert [page.split("/")[1] for page in showing] == ["job", "job", "run", "schedule"]
 
 
-def test_overview_needs_the_permission_for_jobs(staff):
-    assert "needs the permission to view jobs" in text_of(staff("view_lease"))
+def test_without_the_permission_for_jobs_the_overview_gives_way_to_a_menu(staff):
+    client = staff("view_lease")
+    assert "Overview" not in text_of(client, f"{ROOT}lease/") + (menu := text_of(client))
+    assert "Scheduler Refresh Leases" in menu and "replica" not in menu
 
 
 def test_pages_work_on_a_custom_site_and_keep_text_as_text(pages, admin_client, settings):

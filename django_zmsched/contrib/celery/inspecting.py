@@ -166,4 +166,4 @@ def purge(adoption: Adoption, queue: str) -> int:
     """
     which = _tasks(adoption) & Q(state="pending", queue=options.our_queue(adoption.app, queue))
     which &= ~(_served(_workers(adoption)) & Q(next_attempt_at__gt=db.now()))
-    return sum(operations.in_batches(operations.cancel, which))
+    return sum(map(len, operations.in_batches(operations.cancel, which)))

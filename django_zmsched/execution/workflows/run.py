@@ -14,6 +14,7 @@ from django.db.transaction import TransactionManagementError
 
 from ... import compat
 from ...exceptions import GiveUp, LeaseLost, Waiting
+from ...models import Step
 from ...store import db, faults
 from ...store.limits import starts
 from ...store.records import Awaited, Call, Checkpoint, Claim, StepWrite, Wait
@@ -75,6 +76,8 @@ class Workflow:
         self.stop: tuple[BaseException, Call] | None = None
         #: The error in `stop`, if this library raised it rather than the user's step function.
         self.halted_with: BaseException | None = None
+        #: The step whose function this run has called most recently.
+        self.last_step: Call | None = None
         self.wait: Wait | None = None
         #: Whether the handler is under an asyncio timeout. If so, we refuse to suspend the job,
         #: because the timeout would not carry over to the next run.
@@ -161,6 +164,13 @@ class Workflow:
     def has_finished(self, call: Call) -> bool:
         point = self._points.get(call[:2])
         return point is not None and point.finished
+
+    def failed_step(self) -> str:
+        """Name the step that has stopped this run or is still under way, or return ""."""
+        call = self.stop[1] if self.stop else self.last_step
+        if call is None or call.kind != "step" or self.has_finished(call):
+            return ""
+        return str(Step(name=call.name, use=call.use or 1))
 
     def of_call(self, call: Call, error: Exception) -> Exception:
         self._raised[id(error)] = error, call

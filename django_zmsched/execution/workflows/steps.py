@@ -82,7 +82,7 @@ class StepAction:
                 left = await sync_to_async(self._begin)(run, call, has_siblings)
         if not (left or self.is_async):
             return
-        entered = inside.set((run, call))
+        entered, run.last_step = inside.set((run, call)), call
         try:
             point = _returned(run, call, await (left.awaitable if left else self.function()))
         except self.throws as error:
@@ -103,7 +103,7 @@ class StepAction:
 
 
 def _call_inside(run: Workflow, call: Call, function: Callable[[], T]) -> T:
-    entered = inside.set((run, call))
+    entered, run.last_step = inside.set((run, call)), call
     try:
         return function()
     finally:

@@ -1,5 +1,6 @@
 from argparse import Namespace
 from collections.abc import Callable
+from datetime import datetime
 from functools import partial
 
 from django.core.exceptions import ImproperlyConfigured
@@ -11,13 +12,17 @@ from ...enqueueing import api
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease
 from ...reports import jobs, reading, timeline, words, workflows
+from ...reports.consequences import Account, Forecast
 from ...reports.replicas import Cluster
 from ...reports.schedules import Summary, rows
 from ...store import db, pruning
 from ...store.jobs import operations
 from ...store.schedules import cursors, runs
+from ...store.workflows import inbox
 from .output import Answer, table, with_progress
 from .showing import facts_of, filter_of, misspelt
+
+Change = Callable[[Q], operations.Changed]
 
 
 def _changed(count: int, text: str, *, ok: bool = True) -> Answer:
@@ -43,14 +48,13 @@ def send(options: Namespace) -> Answer:
     named = jobs.Filter(name=options.name or "")
     if not (job := _one_job(options.target, named.which(db.now()))):
         return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
-    value = reading.read_event(options.value, job.name, options.event)
-    if not job.send(options.event, value, options.dedupe_key):
+    event, key = values.name(options.event, "the event's name"), options.dedupe_key
+    value = reading.read_event(options.value, job.name, event)
+    if key and not job.finished and inbox.has(job.id, event, values.key(key, "--dedupe-key")):
+        return _changed(0, f"Nothing was added: {job} has had {event!r} with that key.")
+    if not api.send(Q(pk=job.pk), event, value, key, on_request=True):
         return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
-    awaited = workflows.awaited_events(job)
-    text = f"Sent {options.event.strip()!r} to {job}."
-    if awaited and options.event.strip() not in awaited:
-        text += f" It waits for {' or '.join(map(repr, awaited))}, so this one is kept for later."
-    return _changed(1, text)
+    return _changed(1, f"Sent {event!r} to {job}. {workflows.kept_for_later(job, event)}".strip())
 
 
 def cancel(options: Namespace) -> Answer:
@@ -58,16 +62,8 @@ def cancel(options: Namespace) -> Answer:
 
 
 def move(options: Namespace) -> Answer:
-    expiring: set[Job] = set()
-    change = partial(operations.move, due_at=options.due_at, expiring=expiring)
-    answer = _act(options, change, "Moved")
-    if options.due_at <= db.now() and answer.data["changed"]:
-        text = f"{answer.data['text']} That date has passed, so it is due at once."
-        answer = _changed(answer.data["changed"], text)
-    if not expiring:
-        return answer
-    moved = answer.data["text"] + " " if options.all else ""
-    return _changed(answer.data["changed"], moved + jobs.left_unmoved(expiring), ok=False)
+    change = partial(operations.move, due_at=options.due_at, leaves_expiring=True)
+    return _act(options, change, "Moved", options.due_at)
 
 
 def replay(options: Namespace) -> Answer:
@@ -84,33 +80,38 @@ def run(options: Namespace) -> Answer:
     return _act(options, operations.hurry, "Brought forward")
 
 
-def _act(options: Namespace, change: Callable[[Q], int], verb: str) -> Answer:
+def _act(options: Namespace, change: Change, verb: str, due_at: datetime | None = None) -> Answer:
     if bool(options.target) == options.all:
         raise InvalidOption("give either a job's id or key, or --all with any filters")
-    chosen = filter_of(options)
-    which = chosen.which(db.now())
     if options.all:
-        # A bare --all would change even jobs due months from now, and cannot be undone.
-        if not chosen.given and options.subcommand != "replay":
-            raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
-        which &= operations.APPLIES[options.subcommand]
-        total = (matching := db.rows(Job).filter(which)).count()
-        if running := matching.filter(state="running").count():
-            options.stderr.write(f"Running, and so aborted: {words.count(running)}.")
-        if options.subcommand == "run" and (early := jobs.how_early(matching, db.now())):
-            options.stderr.write(early)
-        count = sum(with_progress(operations.in_batches(change, which), total, options.stderr))
-        text = f"{verb} {words.count(count)} job{'s' * (count != 1)}."
-        return _changed(count, text if total else text + misspelt(chosen))
-    if not (job := _one_job(options.target, which)):
+        return _act_on_all(options, change, verb, due_at)
+    if not (job := _one_job(options.target, filter_of(options).which(db.now()))):
         hint = _nearest_schedule(options.target) if options.subcommand == "run" else ""
         return _changed(0, f"Nothing matches {options.target!r}{hint or '.'}", ok=False)
-    if change(Q(pk=job.pk)):
-        aborted = " It was running, and is aborted." * (job.state == "running")
-        early = f" It was due {words.relative(job.next_attempt_at, db.now())}."
-        early *= options.subcommand == "run" and job.state == "pending"
-        return _changed(1, f"{verb} {job}.{aborted}{early}")
-    return _changed(0, f"{job} is unchanged. {timeline.explain(job, Cluster.read())}", ok=False)
+    cautions, account = Forecast(options.subcommand, [Q(pk=job.pk)], due_at).cautions, Account()
+    if not account.add(change(Q(pk=job.pk))):
+        unchanged = f"{job} is unchanged. {timeline.explain(job, Cluster.read())}"
+        return _changed(0, account.left_unmoved or unchanged, ok=False)
+    said = [f"{verb} {job}."]
+    if account.relatives:
+        said.append(f"{words.count(account.changed)} jobs were changed.")
+    return _changed(account.changed, " ".join([*said, *account.details, *cautions]))
+
+
+def _act_on_all(options: Namespace, change: Change, verb: str, due_at: datetime | None) -> Answer:
+    chosen, account = filter_of(options), Account()
+    # A bare --all would change even jobs due months from now, and cannot be undone.
+    if not chosen.given and options.subcommand != "replay":
+        raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
+    which = chosen.which(db.now()) & operations.APPLIES[options.subcommand]
+    total = db.rows(Job).filter(which).count()
+    for warning in Forecast(options.subcommand, [which], due_at).warnings:
+        options.stderr.write(warning)
+    counts = map(account.add, operations.in_batches(change, which))
+    count = sum(with_progress(counts, total, options.stderr))
+    said = [f"{verb} {words.count(count)} job{'s' * (count != 1)}.", *account.details]
+    text = " ".join([*said, account.left_unmoved]).strip() + ("" if total else misspelt(chosen))
+    return _changed(count, text, ok=not account.expiring)
 
 
 def _one_job(target: str, which: Q) -> Job | None:

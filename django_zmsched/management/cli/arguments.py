@@ -28,6 +28,7 @@ def _filters(parser: ArgumentParser) -> None:
     parser.add_argument("--queue")
     parser.add_argument("--error", help="The type of the last error, such as ValueError.")
     parser.add_argument("--batch", metavar="ID")
+    parser.add_argument("--parent", metavar="ID", help="The children of this workflow.")
 
 
 def add_to(command: ArgumentParser) -> None:

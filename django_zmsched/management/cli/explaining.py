@@ -4,7 +4,7 @@ from typing import Any
 
 from ...models import Job
 from ...reports import timeline, words, workflows
-from ...reports.jobs import searched
+from ...reports.jobs import identified, run_of, searched
 from ...reports.replicas import Cluster
 from ...store import db
 from .output import Answer, table
@@ -15,8 +15,11 @@ MOST_EXPLAINED = 20
 
 def explain(options: Namespace) -> Answer:
     cluster, data, lines = Cluster.read(), [], []
-    matching = db.rows(Job).filter(searched(options.target)).order_by("-id")
-    found = list(matching.defer("payload_json")[: MOST_EXPLAINED + 1])
+    newest = db.rows(Job).defer("payload_json").order_by("-id")
+    # A workflow's id is also its children's correlation id, and they must not crowd it out.
+    own = list(newest.filter(identified(options.target))[: MOST_EXPLAINED + 1])
+    related = newest.filter(searched(options.target))[: MOST_EXPLAINED + 1]
+    found = list(dict.fromkeys([*own, *related]))
     if not found:
         text = f"No job has the id, key or correlation id {options.target!r}."
         why = "They match whole and by case. Otherwise it was never committed, or has been pruned."
@@ -64,6 +67,7 @@ def _story(job: Job, entries: list[timeline.Entry], flow: workflows.Flow) -> Ite
         "correlation id": job.correlation_id,
         "limit": job.limit_key,
         "batch": job.batch_id,
+        "schedule": (run := run_of(job)) and run.name,
         "parent": ", ".join(map(str, flow.parents)),
         "progress": progress and f"{progress.done} of {progress.total or '?'}",
     }
@@ -71,5 +75,7 @@ def _story(job: Job, entries: list[timeline.Entry], flow: workflows.Flow) -> Ite
     yield ""
     yield from table([], [(entry.at, entry.text) for entry in entries])
     yield from _tables(flow)
+    if flow.other_children:
+        yield f"`zmsched jobs --parent {job.id}` lists the children."
     if job.error:
         yield from ["", *job.error.splitlines()]

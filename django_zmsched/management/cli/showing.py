@@ -27,7 +27,7 @@ def facts_of(job: Job) -> dict[str, Any]:
 
 
 def filter_of(options: Namespace, q: str = "", *, partly: bool = False) -> Filter:
-    fields = ("state", "name", "queue", "error", "batch")
+    fields = ("state", "name", "queue", "error", "batch", "parent")
     given = {field: value for field in fields if (value := getattr(options, field)) is not None}
     # An empty filter is refused: an unset shell variable must not widen an action to every job.
     given = {field: values.key(value, f"--{field}") for field, value in given.items()}
@@ -147,7 +147,11 @@ def job_names(options: Namespace) -> Answer:
     ]
     cells = [
         (
-            *(each.name, ",".join(sorted(each.queues)), "yes" if each.handled else "no"),
+            *(
+                each.name,
+                ",".join(sorted(each.queues)),
+                "yes" if each.handled else "no" * bool(each.unhandled),
+            ),
             *(each.hour.done, each.hour.failed, each.day.done, each.day.failed),
             *(seconds and words.span(seconds) for seconds in (each.day.median, each.day.p95)),
             each.error_type,

@@ -87,10 +87,7 @@ def _receiver(node: ast.expr | None, event: str, function: Any) -> str:
         case ast.Call(func=ast.Attribute(attr=method), args=args) if method in _RECEIVERS:
             constants = hints.names_seen_by(function)
             for name in args if "any" in method else args[:1]:
-                if event.strip() in (
-                    constants.get(ast.unparse(name)),
-                    getattr(name, "value", None),
-                ):
+                if event.strip() == constants.get(ast.unparse(name), getattr(name, "value", None)):
                     return method
     return ""
 

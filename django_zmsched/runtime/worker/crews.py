@@ -78,6 +78,9 @@ class Crew:
     def report_timeout(self, job: JobExecution) -> None:
         """Count a timeout as a failed attempt now. The job stays claimed until its handler ends."""
         assert job.interruption is not None
-        if not job.committed and len(job.in_call) <= 1:
-            self._writer.submit(attempt.overdue(job))
+        if not job.committed:
+            for each in job.in_call or (job,):
+                self._writer.count_timeout(each.claim, job.name, job.interruption)
+            if len(job.in_call) <= 1:
+                self._writer.submit(attempt.overdue(job))
         self._observers.failed(job.context(), job.interruption)

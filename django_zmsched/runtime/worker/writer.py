@@ -7,13 +7,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...common import values
 from ...common.health import Problem, Severity, Streak
 from ...common.logs import log_job, logger
 from ...store import faults
 from ...store import transitions as to
 from ...store.jobs import applying
-from ...store.records import ClaimKey
+from ...store.records import Claim, ClaimKey
 from ...store.transitions import DONE, Transition
 from ..meter import Meter
 
@@ -39,6 +38,14 @@ _LABELS: dict[type, str] = {
 }
 
 
+def _cause(transition: Transition, fate: to.Fate) -> str:
+    """Name what an attempt has failed of: the type of its error, or a reason such as `crashed`."""
+    if failure := fate.cause if isinstance(fate, to.Split) else transition.failure:
+        return failure.kind
+    # A job that is found to have no attempts left has had each of them counted already.
+    return fate.reason if isinstance(fate, to.Dead) and fate.reason != "attempts-exhausted" else ""
+
+
 class Writer:
     def __init__(self, meter: Meter, lease: float) -> None:
         self._meter, self._lease = meter, lease
@@ -52,6 +59,8 @@ class Writer:
         self.listeners: set[threading.Event] = set()
         self._streak = Streak(lease)
         self._refused: set[ClaimKey] = set()
+        #: The jobs whose timeout has been counted as a failure, and whose handlers have not ended.
+        self._timed_out: set[ClaimKey] = set()
         #: Whether the database has refused a result that it had not refused before, and has stored
         #: no result since then.
         self._blocked = False
@@ -144,16 +153,26 @@ class Writer:
                 self._meter.count("jobs", name, label, by=len(some))
                 self._time(name, some, done=label == "done")
 
-    def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
-        """Remember the attempt's error, if any, and return the label to count its outcome under.
+    def count_timeout(self, claim: Claim, name: str, error: BaseException) -> None:
+        """Count a failed attempt at once, since a handler that hangs may never report it."""
+        self._timed_out.add(claim.key)
+        self._meter.count_failure(name, type(error).__qualname__, claim.id)
 
-        Returns "" for an outcome that the metrics do not count.
-        """
+    def _note(self, transition: Transition, receipt: applying.Receipt) -> str:
+        """Count the attempt if it has failed, and return the label to count its outcome under."""
+        claim, label = transition.claim, self._label(transition, receipt)
+        fate = receipt.instead.get(claim.key, transition.fate)
+        if isinstance(fate, to.Overdue):
+            return label
+        if claim.key in self._timed_out:
+            self._timed_out.remove(claim.key)
+        elif label in ("retry", "dead") and (cause := _cause(transition, fate)):
+            self._meter.count_failure(transition.spec.name, cause, claim.id)
+        return label
+
+    def _label(self, transition: Transition, receipt: applying.Receipt) -> str:
+        """Return the metrics' label for an outcome, or "" for one that they do not count."""
         claim, fate, failure = transition.claim, transition.fate, transition.failure
-        error = fate.cause if isinstance(fate, to.Split) else failure
-        if error and not isinstance(fate, to.Rejected):
-            kind = values.ascii_only(error.kind)[:200]
-            self._meter.last_errors[transition.spec.name] = kind, claim.id
         if instead := receipt.instead.get(claim.key):
             return _LABELS[type(instead)]
         if transition.lost_claim and claim.key not in receipt.not_lost:

@@ -31,10 +31,20 @@
     const [notice, live] = [byId("zm-stale"), byId("zm-live")];
     let why = "";
     if (live) why = !byId("zm-refresh").checked ? "off" : inUse(live) ? "in-use" : failed && "failed";
+    const wasHidden = notice.hidden;
     notice.hidden = !failed && Date.now() - currentAt < STALE_MS[live ? "live" : "still"];
     const time = new Date(currentAt).toLocaleTimeString();
     if (notice.querySelector("time").textContent !== time) notice.querySelector("time").textContent = time;
     for (const each of notice.querySelectorAll("[data-why]")) each.hidden = each.dataset.why !== why;
+    if (wasHidden) uncoverFocus();
+  }
+
+  // The notice sticks to the bottom of the window, where it could hide what the keyboard is on.
+  function uncoverFocus() {
+    const [notice, focused] = [byId("zm-stale"), document.querySelector("#zm :focus-visible:not(section)")];
+    if (!focused || notice.hidden || notice.contains(focused)) return;
+    const [bar, box] = [notice.getBoundingClientRect(), focused.getBoundingClientRect()];
+    if (box.bottom > bar.top && box.top < innerHeight) focused.scrollIntoView({ block: "center" });
   }
 
   async function refresh() {
@@ -68,7 +78,11 @@
   }
 
   labelCells();
-  if (byId("zm-stale")) setInterval(showStaleness, 1000);
+  if (byId("zm-stale")) {
+    setInterval(showStaleness, 1000);
+    // The browser scrolls to a newly focused element only after this event.
+    addEventListener("focusin", () => requestAnimationFrame(uncoverFocus));
+  }
   if (byId("zm-refresh")) {
     byId("zm-refresh").parentElement.hidden = false;
     setTimeout(refresh, REFRESH_MS);

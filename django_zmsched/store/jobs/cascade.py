@@ -16,6 +16,8 @@ from .. import db, requests
 from . import changes, joins, lifecycle
 
 _FAILED = ("dead", "cancelled")
+#: Maps the ids of jobs that were changed to the states that they had before.
+States = dict[UUID, str]
 
 
 def _workflows(jobs: Iterable[Job]) -> list[Job]:
@@ -32,19 +34,20 @@ def _locked(ids: Sequence[UUID], states: Sequence[str]) -> Iterator[list[Job]]:
         yield list(jobs.select_for_update().order_by("pk"))
 
 
-def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool = False) -> None:
+def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool = False) -> States:
     """Cancel the jobs' unfinished descendants, except those that another caller also enqueued."""
-    parents = _workflows(jobs)
+    parents, cancelled = _workflows(jobs), {}
     seen = set(parents)
     for parent in parents:
         owned = _ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True))
         for locked in _locked(owned, [*UNFINISHED, "dead"]):
             # Look for other callers only after locking the children, so that we also see one who
             # was enqueueing the same child just then.
-            shared = joins.shared([child.id for child in locked], parent.id)
+            shared = joins.shared({child.id: parent.id for child in locked})
             own = [child for child in locked if child.id not in shared and child not in seen]
             unfinished = [child for child in own if not child.finished]
             for child in unfinished:
+                cancelled[child.id] = child.state
                 lifecycle.orphan(child, now)
             changes.save(unfinished, now)
             if frees_the_dead:
@@ -52,6 +55,23 @@ def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool 
                 db.rows(Job).filter(pk__in=dead).update(orphaned_token=F("token"))
             parents += _workflows(own)
             seen.update(_workflows(own))
+    return cancelled
+
+
+def descendants(parents: Iterable[UUID], states: Sequence[str]) -> Iterator[Job]:
+    """Yield the jobs that these own, and theirs, by way of jobs in `states`. This locks nothing."""
+    level, seen = list(parents), set()
+    while level:
+        owned = db.rows(InboxItem).filter(owned=True).values_list("child_id", "job_id")
+        owner_of = {id: by for some in db.slices(level) for id, by in owned.filter(job_id__in=some)}
+        level = []
+        for ids in db.slices([id for id in owner_of if id and id not in seen]):
+            shared = joins.shared({id: owner_of[id] for id in ids})
+            found = db.rows(Job).filter(pk__in={*ids} - shared, state__in=states)
+            for child in found.only(*lifecycle.STANDING):
+                seen.add(child.id)
+                level += [child.id] * bool(child.checkpoints)
+                yield child
 
 
 def start_over(job: Job, now: datetime) -> None:
@@ -68,19 +88,23 @@ def forget(ids: Sequence[UUID]) -> None:
     db.rows(InboxItem).filter(job_id__in=ids).delete()
 
 
-def revive(jobs: Sequence[Job], now: datetime) -> None:
+def revive(jobs: Sequence[Job], now: datetime) -> States:
     """After these jobs were replayed, replay the children and parents that failed with them."""
     revived, parents = [job.id for job in jobs], _workflows(jobs)
+    relatives: States = {}
     for parent in parents:
         for replayed in _replay_children(parent, now):
-            revived += [child.id for child in replayed]
+            relatives |= {child.id: state for child, state in replayed.items()}
             parents += _workflows(replayed)
         forget_failure(parent)
+    revived += relatives
     while revived:
         level, revived = revived, []
         for some in db.slices(level):
             revived += _tell_parents(some, now)
             joins.note_waiting(some)
+        relatives |= dict.fromkeys(revived, "dead")
+    return relatives
 
 
 def forget_failure(job: Job) -> None:
@@ -98,8 +122,11 @@ def forget_failure(job: Job) -> None:
     fatal.delete()
 
 
-def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
-    """Replay the children whose failure ended this parent, and those cancelled along with it."""
+def _replay_children(parent: Job, now: datetime) -> Iterator[dict[Job, str]]:
+    """Replay the children whose failure ended this parent, and those cancelled along with it.
+
+    Yields them some at a time, each with the state that it had.
+    """
     calls = db.rows(Step).filter(Q(fatal=True) | Q(finished_at=None), job_id=parent.id)
     owned = set(_ids(db.rows(InboxItem).filter(job_id=parent.id, owned=True)))
     for call in calls.filter(kind__in=["call", "gather"]):
@@ -110,16 +137,16 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[list[Job]]:
         # those were, so its steps are treated like the first case.
         wanted = owned if call.fatal or call.turn is None else ()
         for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
-            shared, replayed = joins.shared([child.id for child in locked], parent.id), []
+            shared, replayed = joins.shared({child.id: parent.id for child in locked}), {}
             for child in locked:
                 if is_orphan := lifecycle.is_orphan(child):
                     joins.forget(child.id)
                     links.filter(child_id=child.id).update(owned=True)
                 if is_orphan or (child.finished and child.id in wanted and child.id not in shared):
+                    replayed[child] = child.state
                     lifecycle.replay(child, now)
                     child.awaited_at = now
-                    replayed.append(child)
-            changes.save(replayed, now)
+            changes.save([*replayed], now)
             joins.note(locked, parent.id.hex)
             yield replayed
 

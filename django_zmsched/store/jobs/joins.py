@@ -5,7 +5,7 @@ is an `InboxItem` row. Writing it to the job's own row would lock the job for as
 caller's transaction stays open.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from uuid import UUID
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
@@ -56,9 +56,10 @@ def by_others(owner: UUID) -> QuerySet[InboxItem]:
     return _notes().exclude(name=owner.hex)
 
 
-def shared(ids: Sequence[UUID], owner: UUID) -> set[UUID]:
-    """Return those of the jobs that a caller other than `owner` has also enqueued."""
-    return set(by_others(owner).filter(job_id__in=ids).values_list("job_id", flat=True))
+def shared(owner_of: Mapping[UUID, UUID]) -> set[UUID]:
+    """Return those of the jobs that a caller other than their owner has also enqueued."""
+    askers = _notes().filter(job_id__in=owner_of).values_list("job_id", "name")
+    return {id for id, asker in askers if asker != owner_of[id].hex}
 
 
 def forget(id: UUID) -> None:

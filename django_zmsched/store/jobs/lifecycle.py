@@ -42,6 +42,11 @@ START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
+#: The columns that `may_have_run` and `awaited` read.
+STANDING = (
+    *("state", "reason", "crashes", "token", "timed_out_token"),
+    *("checkpoints", "waits_for", "waits_json"),
+)
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
@@ -90,6 +95,15 @@ def _started(job: Job) -> None:
         job.crashes = 0
 
 
+def may_have_run(job: Job) -> bool:
+    """Whether a job with `rerun=False` has begun a run whose effect nobody knows."""
+    if job.reason == "crashed":
+        return not CRASHED <= job.crashes < MAY_HAVE_RUN
+    has_timed_out = job.timed_out_token == job.token - 1  # Ending the job has raised its token.
+    is_open = not job.finished or job.reason in ("requested", "damaged") or has_timed_out
+    return job.crashes >= MAY_HAVE_RUN and is_open
+
+
 def time_out(job: Job, now: datetime, failure: Failure) -> None:
     """Count a timeout as a failed attempt.
 
@@ -105,7 +119,7 @@ def spend_attempt(job: Job, now: datetime, failure: Failure, event: str = "faile
     job.attempts += 1
     job.error_type, job.error_text, job.error = failure.kind, failure.message, failure.traceback
     details = {"attempt": job.attempts, "replica": job.replica, "started_at": job.started_at}
-    details["class_path"] = failure.class_path
+    details |= {"class_path": failure.class_path} | ({"step": failure.step} if failure.step else {})
     note(job, now, event, due_at=job.next_attempt_at, traceback=failure.traceback, **details)
 
 
@@ -321,7 +335,9 @@ def _start_over(job: Job, now: datetime, at: datetime) -> None:
 
 
 def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> None:
-    note_request(job, now, event, was=job.due_at, due_at=due_at, state=job.state)
+    # A job that has run waits for another date than its `due_at`, such as the end of its sleep.
+    dates = {"was": _place_in_line(job), "was_due_at": job.due_at, "due_at": due_at}
+    note_request(job, now, event, state=job.state, **dates)
     # A started workflow with a limit keeps its `due_at`. An ordered limit runs jobs in order of
     # `due_at`, so a later one could let another job overtake the workflow. `LimitKey.holder_id`
     # prevents that too, but is not set for a workflow that began under release 1.1.

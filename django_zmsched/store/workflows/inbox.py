@@ -35,12 +35,21 @@ def awaited(job_id: UUID | str) -> QuerySet[InboxItem]:
     return db.rows(InboxItem).filter(job_id=job_id, state="awaited")
 
 
+def _digest(name: str, dedupe_key: str) -> str:
+    return keys.digest(f"{name}\n{dedupe_key}")
+
+
+def has(job_id: UUID, name: str, dedupe_key: str) -> bool:
+    """Whether the job has been sent an event with this name and key."""
+    return db.rows(InboxItem).filter(job_id=job_id, key_digest=_digest(name, dedupe_key)).exists()
+
+
 @db.retried
 def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> None:
     """Store an event for a job. It does not lock the job, so a long transaction blocks nobody."""
-    digest = dedupe_key and keys.digest(f"{name}\n{dedupe_key}")
+    digest = dedupe_key and _digest(name, dedupe_key)
     if not (allowance := _allowance(job_id)):
-        if digest and db.rows(InboxItem).filter(job_id=job_id, key_digest=digest).exists():
+        if dedupe_key and has(job_id, name, dedupe_key):
             return
         allowance = min(MOST_EVENTS - unreceived(job_id).count(), _MOST_UNCOUNTED)
     if allowance <= 0:

@@ -9,7 +9,7 @@ from ...outcome import Outcome
 
 #: Increase the number whenever a message changes. After a deploy, a replica may start a child
 #: process from newer code, and it refuses one whose version differs from its own.
-VERSION = 3, Claim._fields, Outcome.__match_args__
+VERSION = 4, Claim._fields, Outcome.__match_args__
 
 
 class Setup(NamedTuple):
