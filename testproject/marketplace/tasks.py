@@ -1,9 +1,14 @@
 from datetime import timedelta
+from typing import TypedDict
 
 from django_zmsched import JobContext, job
 
 from .models import Reminder
 from .renewals import charge, extend, lapse, make_offer
+
+
+class Answer(TypedDict):
+    card: str
 
 
 @job(name="marketplace.remind", atomic=True)
@@ -17,7 +22,7 @@ def renew(ctx: JobContext, contract_id: int) -> str:
     ctx.sleep("notice", until=offer["notice_at"])
     ctx.call("remind", remind.prepare(contract_id, offer["seller"]))
     try:
-        answer = ctx.receive("answer", timeout=timedelta(days=14))
+        answer: Answer = ctx.receive("answer", timeout=timedelta(days=14))
     except TimeoutError:
         ctx.step("lapse", lambda: lapse(offer["id"]), atomic=True)
         return "lapsed"

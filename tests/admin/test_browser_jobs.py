@@ -14,6 +14,7 @@ from tests.app import tasks
 from tests.support import scenes
 from tests.support.scenes import fresh
 from tests.support.waiting import until
+from tests.system.test_relay import reaches, site  # noqa: F401
 
 # ruff: noqa: F811
 pytestmark = [pytest.mark.only("sqlite", "postgresql"), pytest.mark.slow]
@@ -61,6 +62,25 @@ def test_from_a_parent_to_its_dead_child_and_a_cancel_that_reaches_a_relayed_one
     says(page, "40 jobs were changed. That includes 39 jobs")
     page.goto(f"job/{relayed.pk}/change/")
     says(page, "Cancelled while published, by admin in the admin")
+
+
+@pytest.mark.only("postgresql")
+def test_a_relayed_job_that_is_picked_up_during_the_question_and_runs_on(page, site, tmp_path):
+    site.relay({"LEASE": 30})
+    sent = reaches(tasks.gated.using(queue="relayed").enqueue(str(tmp_path)), "published")
+    page.goto(f"job/{sent.pk}/change/")
+    press(page, "Cancel")
+    says(page, "Published, not picked up")
+    site.worker({"LEASE": 30}, pool="threads")
+    until((tmp_path / "started").exists)
+    press(page, "Confirm")
+    says(page, "1 job is running, and will be told to stop")
+    press(page, "Confirm")
+    says(page, "1 job was changed. 1 was running, and is told to stop")
+    assert not (tmp_path / "ended").exists()
+    (tmp_path / "go").touch()
+    until((tmp_path / "ended").exists)
+    says(page, "The handler may have run on, and had its effect")
 
 
 def test_the_form_shows_the_parameters_of_the_chosen_job(page):

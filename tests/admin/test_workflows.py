@@ -48,6 +48,9 @@ def test_an_operator_sends_an_event(admin_client, renewal):
     assert 'value="answer"' in question.text
     refused = confirm(admin_client, question, name="answer", value="yes")
     assert "write the value like" in refused.text
+    assert "“answer” takes {card: str}" in refused.text
+    refused = confirm(admin_client, refused, name="answer", value='{"crad": "1"}')
+    assert "did you mean &#x27;card" in refused.text
     assert "was sent" in confirm(admin_client, refused, name="answer", value='{"card": "1"}').text
     assert drain() == 1 and renewal.wait(0).result == "renewed"
 

@@ -48,12 +48,14 @@ def send(options: Namespace) -> Answer:
     named = jobs.Filter(name=options.name or "")
     if not (job := _one_job(options.target, named.which(db.now()))):
         return _changed(0, f"Nothing matches {options.target!r}.", ok=False)
+    if job.finished:
+        return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
     event, key = values.name(options.event, "the event's name"), options.dedupe_key
     value = reading.read_event(options.value, job.name, event)
-    if key and not job.finished and inbox.has(job.id, event, values.key(key, "--dedupe-key")):
+    if key and inbox.has(job.id, event, values.key(key, "--dedupe-key")):
         return _changed(0, f"Nothing was added: {job} has had {event!r} with that key.")
     if not api.send(Q(pk=job.pk), event, value, key, on_request=True):
-        return _changed(0, f"Nothing was sent: {job} is {job.state}.", ok=False)
+        return _changed(0, f"Nothing was sent: {job} has just finished.", ok=False)
     return _changed(1, f"Sent {event!r} to {job}. {workflows.kept_for_later(job, event)}".strip())
 
 

@@ -45,7 +45,7 @@ def read_datetime(text: str, *, may_be_naive: bool = False) -> datetime:
     if may_be_naive:
         return wall
     own = timezone.get_current_timezone()
-    message = _("%(text)s has no time zone; add Z for UTC, or for %(zone)s write %(like)s")
+    message = _("%(text)s has no time zone; for %(zone)s write %(like)s")
     raise _refusal(message, text, zone=own, like=_spelled(wall.replace(tzinfo=own)))
 
 
