@@ -111,7 +111,10 @@ def _database() -> Iterator[CheckMessage]:
             hint="Have allow_migrate() agree with db_for_write().",
             id="zmsched.E003",
         )
-    if (vendor := vendors.if_supported(connection)) is None:
+    vendor = vendors.if_supported(connection)
+    if problem := vendors.driver_problem(connection):
+        yield Error(problem, id="zmsched.E004")
+    elif vendor is None:
         yield Error(
             f"Database {alias!r} is {connection.display_name}, "
             "which django_zmsched does not support.",

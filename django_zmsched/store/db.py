@@ -36,7 +36,8 @@ _turnstile = Turnstile()
 def alias() -> str:
     if not django_settings.USE_TZ:
         raise ImproperlyConfigured(registry.NEEDS_USE_TZ)
-    if problem := zone_problem(connections[name := router.db_for_write(Job)]):
+    connection = connections[name := router.db_for_write(Job)]
+    if problem := vendors.driver_problem(connection) or zone_problem(connection):
         raise ImproperlyConfigured(problem)
     return name
 

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from django.db import Error
@@ -54,6 +55,10 @@ class Session:
         self.connection, self._is_ours = connection, is_ours
         self._vendor = vendors.if_supported(connection)
         self._pooled = bool(connection.settings_dict["OPTIONS"].get("pool"))
+        #: Whether we can tell an open transaction. With AUTOCOMMIT off, only the driver can.
+        self._sees_transactions = connection.settings_dict["AUTOCOMMIT"] or (
+            self._vendor is not None and self._vendor.sees_transactions
+        )
         #: Under django-tenants, the tenant to switch back to after each handler.
         self._first_tenant = connection.tenant if hasattr(connection, "set_tenant") else None
         self._tested_at = self._answered_at = 0.0
@@ -78,8 +83,10 @@ class Session:
         try:
             connect()
             # After a failover every pooled connection is broken, so drop them until one works.
-            for _ in range(compat.pool_size(self.connection) if self._pooled else 0):
-                if not self._looks_unfit():
+            # Only PostgreSQL's ever look unfit, so no other kind of pool is touched.
+            dropped = 0
+            while self._pooled and self._looks_unfit():
+                if (dropped := dropped + 1) > compat.pool_size(self.connection):
                     break
                 compat.drop_from_pool(self.connection)
                 connect()
@@ -107,7 +114,9 @@ class Session:
         if compat.is_past_max_age(self.connection, now):
             return False
         if not self._is_ours:
-            return bool(self.connection.is_usable())
+            with suppress(Exception):  # Not every backend implements the test.
+                return bool(self.connection.is_usable())
+            return False
         with guarded(self.connection):
             return bool(self.connection.is_usable())
 
@@ -146,4 +155,4 @@ class Session:
                 vendor.allow_idling(connection)
             except Error:
                 compat.discard(connection)
-        return bool(left_open)
+        return bool(in_block or (left_open and self._sees_transactions))

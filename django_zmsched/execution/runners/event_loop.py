@@ -177,7 +177,7 @@ class _Stay:
 def _connection(alias: str) -> Any:
     if (stay := _stay.get(None)) is None:  # The proxy is used outside any handler.
         return connections[alias]
-    if resources := stay.resources():
+    if (resources := stay.resources()) and alias in resources.sessions:
         return resources.sessions[alias].connection
     return connections.create_connection(alias)
 

@@ -37,7 +37,8 @@ class Inline:
         execution.after_checkpoint = keep_steps
         execution.callers_blocks = compat.open_blocks(connection)
         if execution.handler.is_async:
-            own.run(async_to_sync(_call_with), execution, list(connections.all()))
+            callers = list(connections.all(initialized_only=True))
+            own.run(async_to_sync(_call_with), execution, callers)
         else:
             own.run(call_sync, execution)
         if not savepoint:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from django.core.cache import caches
+from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, InterfaceError, InternalError, OperationalError, connections
 from django.db.transaction import TransactionManagementError
 
@@ -29,12 +30,11 @@ class Resources:
     def __init__(self, role: Role, lease: float) -> None:
         self._lease = lease
         self._own = Session(configured(role, lease), is_ours=True)
-        self.sessions = {
-            alias: self._own
-            if alias == db.alias()
-            else Session(connections.create_connection(alias), is_ours=False)
-            for alias in connections
-        }
+        self.sessions = {db.alias(): self._own}
+        for alias in connections.settings.keys() - {db.alias()}:
+            # Skip a database whose driver is missing. A handler that uses it will get the error.
+            with suppress(ImproperlyConfigured, ImportError):
+                self.sessions[alias] = Session(connections.create_connection(alias), is_ours=False)
         # Django keeps cache connections per context, so each handler would otherwise reconnect.
         self.caches: dict[str, Any] = {}
         for alias in caches:

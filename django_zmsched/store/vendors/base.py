@@ -48,11 +48,16 @@ class Landmark(NamedTuple):
 
 class Vendor(ABC):
     now: str
+    #: How the modules of the drivers that we know begin, and what to install. Empty means any.
+    drivers: tuple[str, ...] = ()
+    driver_packages = ""
     #: The SQL for the size in bytes of the column that is put in its braces.
     bytes_of = "OCTET_LENGTH({})"
     #: The SQL that stamps a row with its transaction, or "" if this database needs no bookmarks.
     stamp = ""
     has_notifications = False
+    #: Whether `in_transaction` asks the driver, and so is right even with AUTOCOMMIT off.
+    sees_transactions = True
     #: Whether the database stores absolute times, and not local times in the connection's zone.
     stores_instants = False
     #: Whether one write transaction keeps every other from starting.

@@ -43,8 +43,9 @@ WHERE id <> CONNECTION_ID() AND (
 
 class MySQL(Vendor):
     now = "UTC_TIMESTAMP(6)"
+    drivers, driver_packages = ("MySQLdb", "pymysql"), "mysqlclient or PyMySQL"
     reads_miss_conflicts = lists_snapshots = True
-    counts_new_rows = False
+    counts_new_rows = sees_transactions = False
     skip_taken_keys = "ON DUPLICATE KEY UPDATE token = token"
 
     def configure(self, connection: Any, *, for_loop: bool, patience: int) -> None:

@@ -28,6 +28,7 @@ _KINDS: dict[ErrorKind, tuple[str, ...]] = {
 
 
 class PostgreSQL(Vendor):
+    drivers, driver_packages = ("psycopg",), "psycopg or psycopg2"
     now, stamp = "clock_timestamp()", TRANSACTION_ID
     stores_instants = has_notifications = needs_watchdog = lists_snapshots = True
 

@@ -46,7 +46,7 @@ class Program(NamedTuple):
         # start a plain Python process, and pass it our Django settings.
         module, changed = compat.changed_settings()
         # Pass on the database names too, or under a test runner the child would use the real ones.
-        names = {alias: connections[alias].settings_dict["NAME"] for alias in connections}
+        names = {alias: database["NAME"] for alias, database in connections.settings.items()}
         prologue = module, dict(map(_pickled, changed.items())), names
         command = [sys.executable, "-c", _BOOT, *map(os.fspath, sys.path)]
         return cls(command, os.getcwd(), dict(os.environ), pickle.dumps(prologue))
