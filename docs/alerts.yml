@@ -41,12 +41,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.name }} starts {{ $value | humanizeDuration }} late."
-      # A series begins with its first event, which increase() misses. The second half finds it.
+      # The next three fire for 15 minutes after a counter rises. increase() would miss the first
+      # event, since the series begins with it. So a counter has risen if:
+      # - it differs from what the last scrape before those minutes saw, however long ago that was;
+      # - or a scrape in those minutes succeeded without it, as after a restart;
+      # - or its replica has started in those minutes.
       - alert: ZmschedJobsDead
         expr: >
           sum by (name) (
-            increase(zmsched_attempts_total{outcome="dead"}[15m]) > 0
-            or (zmsched_attempts_total{outcome="dead"} unless zmsched_attempts_total offset 15m)
+            (last_over_time(zmsched_attempts_total{outcome="dead"}[15m])
+              unless last_over_time(zmsched_attempts_total{outcome="dead"}[15m])
+                == last_over_time(zmsched_attempts_total{outcome="dead"}[1d] offset 15m))
+              and ignoring (name, outcome) last_over_time(zmsched_database_up[1d] offset 15m)
+            or zmsched_attempts_total{outcome="dead"}
+              and count_over_time(zmsched_attempts_total{outcome="dead"}[15m])
+                < ignoring (name, outcome) group_left count_over_time(zmsched_database_up[15m])
+            or zmsched_attempts_total{outcome="dead"}
+              and ignoring (name, outcome) zmsched_uptime_seconds < 900
           )
         labels: {severity: warning}
         annotations:
@@ -54,8 +65,15 @@ groups:
       - alert: ZmschedScheduleFailed
         expr: >
           sum by (name) (
-            increase(zmsched_schedule_runs_total{outcome!="done"}[15m]) > 0
-            or (zmsched_schedule_runs_total{outcome!="done"} unless zmsched_schedule_runs_total offset 15m)
+            (last_over_time(zmsched_schedule_runs_total{outcome!="done"}[15m])
+              unless last_over_time(zmsched_schedule_runs_total{outcome!="done"}[15m])
+                == last_over_time(zmsched_schedule_runs_total{outcome!="done"}[1d] offset 15m))
+              and ignoring (name, outcome) last_over_time(zmsched_database_up[1d] offset 15m)
+            or zmsched_schedule_runs_total{outcome!="done"}
+              and count_over_time(zmsched_schedule_runs_total{outcome!="done"}[15m])
+                < ignoring (name, outcome) group_left count_over_time(zmsched_database_up[15m])
+            or zmsched_schedule_runs_total{outcome!="done"}
+              and ignoring (name, outcome) zmsched_uptime_seconds < 900
           )
         labels: {severity: warning}
         annotations:
@@ -63,8 +81,15 @@ groups:
       - alert: ZmschedScheduleMissed
         expr: >
           sum by (name) (
-            increase(zmsched_schedule_skips_total{reason="missed"}[15m]) > 0
-            or (zmsched_schedule_skips_total{reason="missed"} unless zmsched_schedule_skips_total offset 15m)
+            (last_over_time(zmsched_schedule_skips_total{reason="missed"}[15m])
+              unless last_over_time(zmsched_schedule_skips_total{reason="missed"}[15m])
+                == last_over_time(zmsched_schedule_skips_total{reason="missed"}[1d] offset 15m))
+              and ignoring (name, reason) last_over_time(zmsched_database_up[1d] offset 15m)
+            or zmsched_schedule_skips_total{reason="missed"}
+              and count_over_time(zmsched_schedule_skips_total{reason="missed"}[15m])
+                < ignoring (name, reason) group_left count_over_time(zmsched_database_up[15m])
+            or zmsched_schedule_skips_total{reason="missed"}
+              and ignoring (name, reason) zmsched_uptime_seconds < 900
           )
         labels: {severity: warning}
         annotations:

@@ -8,6 +8,7 @@ import subprocess
 import time
 from datetime import timedelta
 from http.client import HTTPConnection
+from itertools import product
 
 import pytest
 from django.core.management import CommandError, call_command
@@ -74,7 +75,7 @@ def test_a_working_replica_is_ready_and_counts_its_jobs(fleet, flags):
     served.answers("/readyz", 200)
     assert served.get("/livez/?probe=1") == (200, "ok\n")
     assert served.get("/")[0] == 404
-    assert served.metric("database_up") == 1
+    assert served.metric("database_up") == 1 and 0 < served.metric("uptime_seconds") < 120
     assert MARKER not in served.get("/metrics")[1] + served.process.output
     assert served.process.stop() == 0
 
@@ -187,21 +188,66 @@ def snapshot_cases():
         yield {"interval": "1m", "input_series": inputs, "alert_rule_test": [check]}
 
 
-def test_promtool_accepts_the_metrics_and_sees_the_first_dead_job(require, exposition, tmp_path):
+COUNTED = {
+    "ZmschedJobsDead": ("attempts", 'outcome="dead"', "Jobs of mail have died."),
+    "ZmschedScheduleFailed": (
+        "schedule_runs",
+        'outcome="lost"',
+        "A run of mail failed, timed out or was lost.",
+    ),
+    "ZmschedScheduleMissed": ("schedule_skips", 'reason="missed"', "mail missed an instant."),
+}
+#: A scrape a minute: a digit is the count, "." has no such series, and "x" fails. At "|" the replica
+#: starts anew; otherwise it is a day old. With each are the minutes in which the alert fires.
+SCRAPES = {
+    "the first event": ("." * 20 + "1" * 30, range(20, 35)),
+    "the second": ("1" * 20 + "2" * 30, range(20, 35)),
+    "a failed scrape": ("3" * 20 + "x" + "3" * 30, []),
+    "a long gap": ("3" * 20 + "x" * 40 + "3" * 30, []),
+    "a failed scrape while it fires": ("." * 20 + "111x" + "1" * 30, range(20, 35)),
+    "an event in a long gap": ("3" * 20 + "x" * 40 + "4" * 30, range(60, 75)),
+    "the first event in a long gap": ("." * 20 + "x" * 40 + "1" * 30, range(60, 75)),
+    "a restart": ("3" * 20 + "x|" + "." * 30, []),
+    "the same count after a restart": ("1" * 20 + "|" + "." * 30 + "1" * 30, range(50, 65)),
+    "the same count at once": ("1" * 20 + "|" + "1" * 30, range(20, 35)),
+    "a new replica": ("x" * 20 + "|" + "." * 30, []),
+    "an event before its first scrape": ("x" * 20 + "|" + "1" * 30, range(20, 35)),
+    "a new Prometheus": ("x" * 20 + "3" * 30, []),
+}
+
+
+def counter_cases():
+    for (story, (scrapes, firing)), alert in product(SCRAPES.items(), COUNTED):
+        counter, label, summary = COUNTED[alert]
+        before, _, after = scrapes.partition("|")
+        ages = [86400] * len(before) + [30 + 60 * minute for minute in range(len(after))]
+        seen = list(zip(before + after, ages, strict=True))
+        series = {
+            f'{counter}_total{{job="a",name="mail",{label}}}': [n.strip(".x") for n, _ in seen],
+            'database_up{job="a"}': ["1" * (n != "x") for n, _ in seen],
+            'uptime_seconds{job="a"}': [str(age) * (n != "x") for n, age in seen],
+        }
+        raised = {
+            "exp_labels": {"name": "mail", "severity": "warning"},
+            "exp_annotations": {"summary": summary},
+        }
+        yield {
+            "name": f"{alert}: {story}",
+            "interval": "1m",
+            "input_series": [
+                {"series": f"zmsched_{name}", "values": " ".join(n or "stale" for n in values)}
+                for name, values in series.items()
+            ],
+            "alert_rule_test": [
+                {"alertname": alert, "eval_time": f"{at}m", "exp_alerts": [raised] * (at in firing)}
+                for at in range(len(seen))
+                if at != 15 + min(firing, default=-99)  # Prometheus 2 and 3 differ at the edge.
+            ],
+        }
+
+
+def test_promtool_accepts_the_metrics_and_sees_the_alerts_fire(require, exposition, tmp_path):
     require(shutil.which("promtool"), "promtool")
-    dead = 'zmsched_attempts_total{name="mail",outcome="dead"}'
-    alert = {
-        "exp_labels": {"name": "mail", "severity": "warning"},
-        "exp_annotations": {"summary": "Jobs of mail have died."},
-    }
-    case = {
-        "interval": "1m",
-        "input_series": [{"series": dead, "values": "_x20 1+0x40 2+0x5"}],
-        "alert_rule_test": [
-            {"alertname": "ZmschedJobsDead", "eval_time": at, "exp_alerts": alerts}
-            for at, alerts in {"22m": [alert], "50m": [], "63m": [alert]}.items()
-        ],
-    }
     summary = {"summary": "The workers are not keeping up with the jobs that are published."}
     behind = {"exp_labels": {"severity": "warning"}, "exp_annotations": summary}
     wavering = {
@@ -211,7 +257,7 @@ def test_promtool_accepts_the_metrics_and_sees_the_first_dead_job(require, expos
             {"alertname": "ZmschedFleetBehind", "eval_time": "25m", "exp_alerts": [behind]}
         ],
     }
-    cases = {"rule_files": [str(ALERTS)], "tests": [case, wavering, *snapshot_cases()]}
+    cases = {"rule_files": [str(ALERTS)], "tests": [wavering, *snapshot_cases(), *counter_cases()]}
     (tmp_path / "test.yml").write_text(json.dumps(cases))
 
     for command in (

@@ -1,6 +1,7 @@
 import socket
 import socketserver
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -22,6 +23,7 @@ class Reply(NamedTuple):
 class Probes:
     def __init__(self) -> None:
         self.status: Callable[[], Status] = lambda: Status(unready=["it is starting"])
+        self._started = time.monotonic()
 
     def answer(self, path: str) -> Reply:
         if path == "/metrics":
@@ -39,7 +41,8 @@ class Probes:
             from . import metrics
         except ModuleNotFoundError as error:
             return Reply(HTTPStatus.NOT_IMPLEMENTED, f"{error}\n")
-        return Reply(HTTPStatus.OK, metrics.render(self.status().meter), metrics.CONTENT_TYPE)
+        text = metrics.render(self.status().meter, time.monotonic() - self._started)
+        return Reply(HTTPStatus.OK, text, metrics.CONTENT_TYPE)
 
 
 class _Handler(BaseHTTPRequestHandler):

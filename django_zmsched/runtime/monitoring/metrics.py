@@ -97,8 +97,11 @@ _reader = _Reader()
 @dataclass(eq=False)
 class _Scrape:
     snapshot: dict[str, Any]
+    uptime: float
 
     def collect(self) -> Iterator[Metric]:
+        text = "How long ago the counters started from zero."
+        yield GaugeMetricFamily("zmsched_uptime_seconds", text, self.uptime)
         for key, (name, text, labels) in _COUNTERS.items():
             counter = CounterMetricFamily(f"zmsched_{name}", text, labels=labels)
             for values, count in self._series("counts", key):
@@ -137,5 +140,5 @@ def _oldest_snapshot(found: snapshots.Snapshot | None) -> Iterator[Metric]:
     yield whose
 
 
-def render(snapshot: dict[str, Any]) -> str:
-    return generate_latest(_Scrape(snapshot)).decode()
+def render(snapshot: dict[str, Any], uptime: float = 0) -> str:
+    return generate_latest(_Scrape(snapshot, uptime)).decode()
