@@ -197,8 +197,8 @@ COUNTED = {
     ),
     "ZmschedScheduleMissed": ("schedule_skips", 'reason="missed"', "mail missed an instant."),
 }
-#: A scrape a minute: a digit is the count, "." has no such series, and "x" fails. At "|" the replica
-#: starts anew; otherwise it is a day old. With each are the minutes in which the alert fires.
+#: One scrape a minute: a digit is the count, "." has no such series, and "x" fails. The replica is
+#: a day old, or starts anew at "|". With each story are the minutes in which the alert fires.
 SCRAPES = {
     "the first event": ("." * 20 + "1" * 30, range(20, 35)),
     "the second": ("1" * 20 + "2" * 30, range(20, 35)),
