@@ -20,28 +20,53 @@ def describe(expression: str) -> str:
     except ImportError:
         return ""
     parsed = dialect.parse(expression)
-    # Normalise the fields first: the library misreads `*/90`, and lacks some of our syntax.
-    second, minute, hour, day, month, weekday = parsed.plain_fields()
-    days = [(day, weekday)]
-    if not parsed.says_both and not any(parsed.fields[each].startswith("*") for each in (3, 5)):
-        # Cron fires if the day of the month or the weekday matches, but some versions of the
-        # library say that both must. So describe the two separately.
-        days = [(day, "*"), ("*", weekday)]
-    if "," in day and "L" in day:  # The library cannot read L (the last day) inside a list.
-        others = ",".join(each for each in day.split(",") if each != "L")
-        days = [(others, days[0][1]), ("L", days[0][1]), *days[1:]]
     locale = _nearest_locale(Path(cron_descriptor.__file__).with_name("locale"))
     options = cron_descriptor.Options(locale_code=locale, use_24hour_time_format=True)
+    time, month = _time_of_day(parsed), parsed.plain_fields()[4]
+
+    def words(day: str, weekday: str) -> str:
+        whole = f"{time} {day} {month} {weekday if day == '*' else '*'}"
+        text = cron_descriptor.get_description(whole, options)
+        if "*" not in (day, weekday):
+            # Given both day fields, some versions of the library say "or" and others "only". So
+            # the weekday is worded by itself, which always reads as a further condition.
+            alone = cron_descriptor.ExpressionDescriptor(f"0 0 * * {weekday}", options)
+            text += alone.get_description(cron_descriptor.DescriptionTypeEnum.DAYOFWEEK)
+        return str(text)
+
     try:
-        described = [
-            cron_descriptor.get_description(
-                f"{second} {minute} {hour} {of_month} {month} {of_week}".upper(), options
-            )
-            for of_month, of_week in days
-        ]
+        described = _("; or: ").join(words(*each) for each in _days(parsed))
     except Exception:
         return ""  # The description is optional, and the expression is shown anyway.
-    return _("; or: ").join(described)
+    # Versions before 2.1 leave a blank in place of the word "fourth".
+    return "" if "#4" in parsed.fields[5] and "  " in described else described
+
+
+def _time_of_day(parsed: dialect.Expression) -> str:
+    """Return the second, minute and hour fields, in a form that the library words truthfully."""
+    second, minute, hour = parsed.plain_fields()[:3]
+    once_an_hour = len(parsed.seconds) == len(parsed.minutes) == 1
+    if hour.startswith("*"):
+        return f"{second} {minute} {hour}"
+    if once_an_hour and (second == "0" or len(parsed.hours) == 1):
+        # Some versions word `0 9-17` as "between 09:00 and 17:59", with no hint of how often.
+        hour = ",".join(map(str, parsed.hours))
+    else:
+        # The library words an hour in a list as "at 03:00", even if it fires until 03:59.
+        hour = ",".join(f"{run[0]}-{run[-1]}" for run in dialect.consecutive(parsed.hours))
+    return f"{second} {minute} {hour}"
+
+
+def _days(parsed: dialect.Expression) -> list[tuple[str, str]]:
+    """Return pairs of a day of the month and of the week. A date must match both of some pair."""
+    *_time, day, _month, weekday = parsed.plain_fields()
+    # The library cannot read L (the last day) inside a list.
+    days = [day.removesuffix(",L"), "L"] if day.endswith(",L") else [day]
+    if not parsed.takes_either_day:
+        return [(each, weekday) for each in days]
+    if "*" in (day, weekday):
+        return [("*", "*")]
+    return [*((each, "*") for each in days), ("*", weekday)]
 
 
 def _nearest_locale(catalogues: Path) -> str:

@@ -2,8 +2,9 @@
 
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from ..exceptions import InvalidSchedule
 
@@ -46,18 +47,22 @@ class Field:
     def step_of(self, item: str) -> int:
         return int(item.partition("/")[2] or 0)
 
-    def plain(self, item: str) -> str:
-        if item in ("*", "l"):
-            return item.upper()
-        chosen, step = self._item(item), self.step_of(item)
+    def plain(self, items: list[str]) -> str:
+        """Spell the values of a field in one way: as `*`, as an even step, or as numbers."""
+        every = self.expand(["*"])
+        chosen = self.expand([item for item in items if item != "l"])
         if self is WEEKDAY:
-            days = sorted({each % 7 for each in chosen})
-            unbroken = len(days) > 2 and days[-1] - days[0] == len(days) - 1
-            return f"{days[0]}-{days[-1]}" if unbroken else _listed(days)
-        even = item[0] == "*" and self is not DAY and not (self.high + 1 - self.low) % step
-        if even and len(chosen) > 1:
-            return item
-        return _listed(list(chosen)) if step or len(chosen) == 1 else f"{chosen[0]}-{chosen[-1]}"
+            every, chosen = every[:7], tuple(sorted({each % 7 for each in chosen}))
+        if chosen == every:
+            return "*"
+        if self in (SECOND, MINUTE, HOUR) and "/" in items[0] and len(chosen) > 1:
+            step, left_over = divmod(len(every), len(chosen))
+            if chosen == every[::step] and not left_over:
+                return f"*/{step}"
+        spelled = [
+            f"{run[0]}-{run[-1]}" if len(run) > 2 else _listed(run) for run in consecutive(chosen)
+        ]
+        return ",".join([*spelled, *["L"] * ("l" in items)])
 
     def _item(self, item: str) -> range:
         match = _ITEM.fullmatch(item)
@@ -105,6 +110,11 @@ class Expression:
     def restricts_both_days(self) -> bool:
         return "*" not in (self.fields[3], self.fields[5])
 
+    @property
+    def takes_either_day(self) -> bool:
+        """Whether a date need match only one of the day of the month and the day of the week."""
+        return _takes_either(self.fields[3], self.fields[5], self.says_both)
+
     def uneven_steps(self) -> Iterator[str]:
         """Yield a warning for each step that misleads: `*/90` is not every 90 minutes."""
         for field, text in zip(FIELDS, self.fields, strict=True):
@@ -130,7 +140,7 @@ class Expression:
             if field is WEEKDAY and (nth := _nth_weekday(text)):
                 plain.append(f"{nth[1:]}L" if nth.startswith("L") else nth)
             else:
-                plain.append(",".join(dict.fromkeys(map(field.plain, text.split(",")))))
+                plain.append(field.plain(text.split(",")))
         return plain
 
 
@@ -178,6 +188,18 @@ def _listed(numbers: tuple[int, ...] | list[int]) -> str:
     return ",".join(map(str, numbers))
 
 
+def consecutive(numbers: Sequence[int]) -> list[list[int]]:
+    """Split ascending numbers into runs without a gap: 1, 2, 5 gives [1, 2] and [5]."""
+    runs = groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    return [[number for _, number in run] for _, run in runs]
+
+
+def _takes_either(day: str, weekday: str, says_both: bool) -> bool:
+    # As in crontab, a date must match the day of the month or the day of the week. It must match
+    # both if one of those fields starts with `*`, or the weekday was written with `+`.
+    return not (says_both or day.startswith("*") or weekday.startswith("*"))
+
+
 def _dates(day: str, month: str, weekday: str, both: bool) -> tuple[tuple[str, str, str], ...]:
     items = day.split(",")
     days = DAY.expand([item for item in items if item != "l"])
@@ -190,9 +212,7 @@ def _dates(day: str, month: str, weekday: str, both: bool) -> tuple[tuple[str, s
     weekdays = _listed(sorted({each % 7 for each in WEEKDAY.expand(weekday.split(","))}))
     longest = max(_LONGEST_MONTH[each - 1] for each in months)
     by_day = [_listed([each for each in days if each <= longest]), "L" if "l" in items else ""]
-    # As in crontab, a date must match the day of the month or the day of the week. It must match
-    # both if one of those fields starts with `*`, or the weekday was written with `+`.
-    if both or day.startswith("*") or weekday.startswith("*"):
+    if not _takes_either(day, weekday, both):
         dates = [(each, _listed(months), weekdays) for each in by_day if each]
     else:
         dates = [(each, _listed(months), "*") for each in by_day if each]
