@@ -1,5 +1,6 @@
 from .batches import Batch
 from .celery import TaskState as TaskState
+from .cluster import Departure as Departure
 from .cluster import Lease
 from .cluster import NameSample as NameSample
 from .cluster import Replica as Replica

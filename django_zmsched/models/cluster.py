@@ -47,6 +47,22 @@ class Replica(models.Model):
         return str(self.name)
 
 
+class Departure(models.Model):
+    """The last replica that stopped firing a schedule. It outlives that replica's own row."""
+
+    schedule = ExactCharField(max_length=401, primary_key=True)
+    replica = ExactCharField(max_length=100)
+    #: When the replica began to shut down or, if it died, its last heartbeat.
+    at = models.DateTimeField()
+    died = models.BooleanField()
+
+    class Meta:
+        default_permissions = []
+
+    def __str__(self) -> str:
+        return f"{self.replica} from {self.schedule}"
+
+
 class Sample(models.Model):
     """What one replica finished in one minute, so that charts never scan the jobs."""
 

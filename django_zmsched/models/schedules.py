@@ -1,12 +1,15 @@
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
+from uuid import UUID
 
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
 from ..declare.schedulespec import Definition
 from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
+
+_LOSSES = ("released", "expired", "died", "shut-down", "gone", "lease-lost")
 
 
 class Schedule(models.Model):
@@ -80,6 +83,30 @@ class Schedule(models.Model):
         return Definition(**{each.name: getattr(self, each.name) for each in fields(Definition)})
 
 
+@dataclass(frozen=True)
+class Cause:
+    """Why instants were skipped or late, or why a run was lost. `reports.causes` words each kind.
+
+    For a skipped or late instant, `since` and `until` bound the period that the cause lasted. For a
+    lost run, `since` is when its replica was last heard from, and `until` is the end of that
+    replica's rest, which is known once the handler has stopped.
+    """
+
+    kind: str
+    since: datetime | None = None
+    until: datetime | None = None
+    #: The replica that it is about or, for a release, who asked for it.
+    by: str = ""
+    #: The run or job that was in the way.
+    id: UUID | None = None
+
+    def covers(self, at: datetime) -> bool:
+        return (self.since or at) <= at <= (self.until or at)
+
+    def as_json(self) -> dict[str, str]:
+        return {name: str(value) for name, value in vars(self).items() if value}
+
+
 class Run(models.Model):
     """The outcome of one instant of a schedule, or of `count` consecutive skipped instants."""
 
@@ -101,10 +128,11 @@ class Run(models.Model):
     count = models.BigIntegerField(_("instants"), default=1)
     #: If `count` is above 1, the last instant covered. `scheduled_for` is the first.
     through = models.DateTimeField(_("through"), null=True)
-    #: This is `late` for a run that began late. For a missed instant it gives the cause:
+    #: This is `late` for a run that began late. For a missed instant it gives the rule:
     #: `overtaken` if a newer instant replaced it, `redefined` if the schedule was changed, or NULL
     #: if it was simply too late to run.
     remark = models.CharField(max_length=16, null=True)
+    cause_json = models.JSONField(null=True)
     manual = models.BooleanField(_("run by hand"), default=False)
     replica = ExactCharField(_("replica"), max_length=100, default="")
     started_at = models.DateTimeField(_("started at"), null=True)
@@ -124,3 +152,23 @@ class Run(models.Model):
 
     def __str__(self) -> str:
         return f"{self.name} at {self.scheduled_for}"
+
+    @property
+    def cause(self) -> Cause | None:
+        if not (stored := self.cause_json):
+            return None
+        since, until = (
+            datetime.fromisoformat(stored[each]) if each in stored else None
+            for each in ("since", "until")
+        )
+        id = UUID(stored["id"]) if "id" in stored else None
+        return Cause(stored["kind"], since, until, stored.get("by", ""), id)
+
+    @cause.setter
+    def cause(self, cause: Cause | None) -> None:
+        self.cause_json = cause and cause.as_json()
+
+    @property
+    def loss(self) -> Cause | None:
+        """Return the cause, if it says how the run lost its lease and not why it began late."""
+        return cause if (cause := self.cause) and cause.kind in _LOSSES else None

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from ..models import Job, Lease, Replica, Run
 from . import clock_steps, db
 from .jobs import changes, damage, lifecycle
-from .schedules import runs
+from .schedules import attendance, runs
 
 W = TypeVar("W", Job, Run)
 
@@ -73,9 +73,13 @@ def rewind() -> None:
 
 @db.retried
 def delete_expired(now: datetime) -> None:
-    # The expiry is tested in the DELETE itself, and not in an earlier query, so that a replica
-    # whose heartbeat has just arrived is not deleted.
-    db.rows(Replica).filter(expires_at__lte=now).delete()
+    expired = db.rows(Replica).filter(expires_at__lte=now)
+    for name, beat_at, serves in expired.values_list("name", "beat_at", "serves"):
+        if "schedules" in serves:
+            attendance.depart(name, serves["schedules"], beat_at, died=True)
+    # The expiry is tested again in the DELETE itself, so that a replica whose heartbeat has just
+    # arrived is not deleted.
+    expired.delete()
 
 
 @db.retried
@@ -93,8 +97,9 @@ def reap() -> bool:
         damage.contain(orphans, "taken back from a dead replica", _take_back)
     if (lost := runs.active().filter(replica__in=dead)).exists():
         with db.write():
-            ids = [run.pk for run in _lock_orphans(lost.only("replica"))]
-            runs.lose(lost.filter(pk__in=ids), "its replica died", db.now())
+            now = db.now()
+            for run in _lock_orphans(lost.only("name", "replica")):
+                runs.lose_for_absence(run, now)
     return owners.all().exists()
 
 

@@ -21,6 +21,7 @@ from django_zmsched.store.jobs import inserts
 from django_zmsched.testing import drain, enqueued
 from tests.app.tasks import record
 from tests.runtime.test_scheduler import CLUSTER, at, history, step
+from tests.support import scenes
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 
@@ -230,3 +231,75 @@ def test_jobs_whose_names_and_keys_spell_the_same_do_not_overwrite_each_other(db
     with pytest.raises(ValueError, match="a:b:c is taken"):
         long.schedule("c", every=5)
     assert not long.unschedule("c") and Schedule.objects.get().job_name == "a"
+
+
+EACH_MINUTE = {"cron": "* * * * *", "payload": {"key": "a"}}
+
+
+@pytest.mark.parametrize("again", [record, job(name="new", aliases=["record"])(lambda key: None)])
+@pytest.mark.parametrize("when", [{"cron": "* * * * *"}, {"every": 60}], ids=str)
+def test_a_schedule_that_is_deleted_and_added_again_waits_for_its_job(start, clock, when, again):
+    record.schedule("t", **EACH_MINUTE)
+    step(clock, 60, scheduler := start(record))
+    record.unschedule("t"), again.schedule("t", payload={"key": "a"}, **when)
+    step(clock, 60, scheduler)
+    assert Job.objects.count() == 1
+    drain(), step(clock, 60, scheduler)
+    assert Job.objects.count() == 2
+
+
+def test_nor_does_it_fire_an_instant_again_after_the_clock_went_back(start, clock, monkeypatch):
+    record.schedule("t", **EACH_MINUTE)
+    step(clock, 60, scheduler := start(record)), drain(), record.unschedule("t")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(clock, "now", lambda: at("10:00:59"))
+        assert record.schedule("t", **EACH_MINUTE).next_at == at("10:02")
+    scheduler.tick()
+    assert history() == [("enqueued", 1)]
+
+
+def test_deleting_a_schedule_accounts_for_the_instants_that_were_due(db, clock):
+    record.schedule("t", **EACH_MINUTE), clock.advance(125), record.unschedule("t")
+    assert history() == [("missed", 2)]
+
+
+def test_a_row_of_the_code_that_was_deleted_by_hand_waits_for_its_job(start, clock):
+    task = cron("* * * * *", runs=CLUSTER)(job(lambda: None))
+    step(clock, 60, start(task)), Schedule.objects.all().delete()
+    step(clock, 60, start(task))
+    assert history() == [("enqueued", 1), ("still-running", 1)]
+
+
+def test_merging_two_rows_keeps_the_unfinished_job_of_either(start, clock):
+    record.schedule("t", **EACH_MINUTE)
+    step(clock, 60, scheduler := start())
+    job(name="new")(lambda key: None).schedule("t", cron="@daily", payload={"key": "a"})
+    job(name="new", aliases=["record"])(lambda key: None).schedule("t", **EACH_MINUTE)
+    step(clock, 60, scheduler)
+    assert history() == [("enqueued", 1), ("still-running", 1)]
+
+
+def test_a_schedule_that_is_put_over_a_job_waits_for_its_last_run(start, clock):
+    declare = cron("* * * * *", runs=CLUSTER, name="task")
+    start(declare(lambda: None))
+    run = scenes.held_lease("task", scenes.replica().name)
+    Schedule.objects.update(last_run_id=run.pk)
+    step(clock, 60, start(declare(job(lambda: None))))
+    assert history() == [("running", 1), ("still-running", 1)]
+
+
+@pytest.mark.parametrize(
+    ("state", "known", "outcome"),
+    [
+        ("running", False, "still-running"),
+        ("pending", True, "still-running"),
+        ("pending", False, "done"),
+    ],
+)
+def test_one_that_is_taken_off_its_job_waits_if_that_may_run(start, clock, state, known, outcome):
+    declare = cron("* * * * *", runs=CLUSTER, name="task")
+    step(clock, 60, start(declare(job(name="bill")(lambda: None))))
+    Job.objects.update(state=state, replica=scenes.replica().name)
+    jobs = [job(name="bill")(lambda: None)] * known
+    step(clock, 60, start(declare(lambda: None), *jobs))
+    assert history() == [("enqueued", 1), (outcome, 1)]

@@ -3,15 +3,19 @@
 import math
 import threading
 from collections.abc import Collection
+from datetime import timedelta
 
 from ... import clock, conf
 from ...execution.context import abort
+from ...models.schedules import Cause
 from ...store import db, faults
+from ...store.jobs.lifecycle import NEVER
 from ...store.schedules import runs
 from ...store.schedules.leases import LeaseStore
 from ..meter import Meter
 from .executions import ClusterExecution
 from .firing import release
+from .lapses import Lapses
 
 
 class ActiveRuns:
@@ -20,8 +24,8 @@ class ActiveRuns:
     The scheduler's thread adds and records them. The heartbeat's thread only calls `renew`.
     """
 
-    def __init__(self, leases: LeaseStore) -> None:
-        self._leases = leases
+    def __init__(self, leases: LeaseStore, lapses: Lapses) -> None:
+        self._leases, self._lapses = leases, lapses
         self._runs: dict[str, ClusterExecution] = {}
         #: The outcome last written to each run's row, by schedule name, so it is not written twice.
         self._written: dict[str, str] = {}
@@ -61,13 +65,19 @@ class ActiveRuns:
             return True
         if finished_at:
             run.lease.stop_watching()
-        if not runs.report(run.id, outcome, error, finished_at, atomic=run.atomic):
+        pause, rest = conf.settings().resume_after, None
+        if finished_at and run.lost:
+            rest = NEVER if pause is None else db.now() + timedelta(seconds=pause)
+        if not runs.report(
+            run.id, outcome, error, finished_at, atomic=run.atomic, rests_until=rest
+        ):
             return False
         self._written[run.name] = outcome
         if finished_at:
-            if run.lost:
+            if rest:
                 meter.count("leases_lost", run.name)
-                pause = conf.settings().resume_after
+                period = Cause("resting", run.started_at, rest, replica, run.id)
+                self._lapses.rests[run.name] = period
                 self._suspended[run.name] = math.inf if pause is None else clock.elapsed() + pause
             with self._releasing:
                 del self._runs[run.name], self._written[run.name]
@@ -80,7 +90,7 @@ class ActiveRuns:
         if (unknown := runs.active().filter(replica=replica).exclude(pk__in=known)).exists():
             why = "the connection failed as it was starting, or the database has lost its end"
             with db.write():
-                runs.lose(unknown, why, db.now())
+                runs.lose(unknown, db.now(), why)
 
     def abandon(self) -> None:
         """End the runs left at shutdown. Once that is stored, their `ctx.fence()` calls raise."""
@@ -103,6 +113,6 @@ class ActiveRuns:
         if failure:
             raise failure
         if running := {run.id: run for run in list(self._runs.values()) if run.ended is None}:
-            for id in runs.superseded(running):
-                running[id].lease.lose("the run was superseded")
+            for id, why in runs.superseded(running).items():
+                running[id].lease.lose(why)
         return min(delays)

@@ -21,6 +21,7 @@ from .active import ActiveRuns
 from .executions import ClusterExecution
 from .firing import Fired, Firer
 from .held_lease import HeldLease
+from .lapses import Lapses
 from .pool import RunPool
 
 
@@ -29,7 +30,8 @@ class ClusterSchedules:
 
     def __init__(self, registry: Registry, leases: LeaseStore, pool: RunPool, lease: float) -> None:
         self.specs = {name: s for name, s in registry.schedules.items() if s.runs == CLUSTER}
-        self.active = ActiveRuns(leases)
+        self.lapses = Lapses()
+        self.active = ActiveRuns(leases, self.lapses)
         self.lease_store_streak = Streak(lease)
         self._registry, self._leases, self._pool = registry, leases, pool
         self._fingerprints = {spec.fingerprint for spec in self.specs.values()}
@@ -73,14 +75,20 @@ class ClusterSchedules:
     def poll(self, heartbeat: Heartbeat) -> float:
         """Fire a batch of due schedules and start their runs. Returns the seconds to sleep."""
         pause = conf.settings().poll_interval
-        now, look = cursors.next_look(self._ignored(), None)
-        is_due = look and look <= now
         try:
-            if is_due and self._fire(now, heartbeat):
-                # If all our threads are busy, pause, so that other replicas can fire the rest.
-                return 0.1 if self._pool.full else 0
+            now, look = cursors.next_look(self._ignored(), None)
+            self.lapses.begin_look(now, heartbeat)
+            is_due = look and look <= now
+            progressed = is_due and self._fire(now, heartbeat)
+        except Exception as error:
+            self.lapses.note_failure(error)
+            raise
         finally:
             self._pool.start_waiting()
+        self.lapses.end_look(now)
+        if progressed:
+            # If all our threads are busy, pause, so that other replicas can fire the rest.
+            return 0.1 if self._pool.full else 0
         self._report_fired_elsewhere(now)
         # A schedule was due but we did not fire it, so another replica is probably firing it. Check
         # again soon, in case that replica fails.
@@ -90,8 +98,10 @@ class ClusterSchedules:
 
     def fire_all(self, by: datetime, heartbeat: Heartbeat) -> None:
         """Fire all that is due at the time `by`, and leave the runs waiting in the pool."""
+        self.lapses.begin_look(by, heartbeat)
         while self._fire(by, heartbeat):
             pass
+        self.lapses.end_look(by)
         self._report_fired_elsewhere(by)
 
     def _ignored(self) -> set[str]:
@@ -121,7 +131,7 @@ class ClusterSchedules:
         self, due: Sequence[Due], by: datetime, heartbeat: Heartbeat
     ) -> Iterator[Fired]:
         replica = heartbeat.name, heartbeat.lease, set(self.active.names), heartbeat.recovering
-        firer = Firer(self._registry, self._leases, *replica)
+        firer = Firer(self._registry, self._leases, *replica, self.lapses)
         committed: list[Fired] = []
 
         def fire(some: Sequence[Due]) -> None:

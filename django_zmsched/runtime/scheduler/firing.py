@@ -18,11 +18,15 @@ from ...exceptions import InvalidPayload
 from ...execution.context import firing_id
 from ...execution.observers import Skipped
 from ...models import Run, Schedule
+from ...models.schedules import Cause
 from ...store import db
 from ...store.jobs import inserts
-from ...store.schedules import cursors, rewinding, runs
+from ...store.schedules import cursors, predecessors, rewinding, runs, skips
+from ...store.schedules.attendance import Attendance
 from ...store.schedules.leases import LeaseStore
+from ...store.schedules.predecessors import Predecessor
 from ...triggers.timing import Busy, Plan, Timing
+from .lapses import Lapses
 
 
 @dataclass
@@ -67,6 +71,7 @@ class Firer(NamedTuple):
     running: Collection[str]
     #: Whether an outage has just ended, so that no other replica counts as dead yet.
     recovering: bool
+    lapses: Lapses
 
 
 class _Turn(NamedTuple):
@@ -78,11 +83,28 @@ class _Turn(NamedTuple):
     #: The `Run` row, if any, of instants that were recorded as missed only because the database's
     #: clock was wrongly ahead. Now that it has been set back, they are to be fired after all.
     gap: Run | None
+    last: Predecessor
+    attendance: Attendance
+    lapses: Lapses
 
     @property
     def first(self) -> datetime:
         """The earliest instant that has been neither run nor recorded as skipped."""
         return self.gap.scheduled_for if self.gap else self.row.next_at
+
+    def hindrances(self, instant: datetime) -> list[Cause]:
+        """Return the known periods, from this instant on, in which the schedule could not fire."""
+        start = instant + self.timing.offset
+        recorded = skips.hindrances(self.row, start, self.last, self.attendance)
+        return [*recorded, *self.lapses.of(self.row.name)]
+
+    def plan_if_stranded(self) -> Plan | None:
+        lapses = self.lapses.of(self.row.name)
+        return skips.plan_if_stranded(self.row, self.timing, self.last, self.attendance, lapses)
+
+    def put_off(self, kind: str) -> None:
+        """Note why the schedule stays due, in case its instant is missed in the end."""
+        self.lapses.refusals[self.row.name] = Cause(kind, self.first + self.timing.offset, self.now)
 
 
 class _Choice(NamedTuple):
@@ -103,18 +125,16 @@ def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
     # due, take only a few schedules, so that other replicas get a share of the runs.
     most = db.BATCH // 2 if all(each.job_name for each in due) else 25
     rows, now = cursors.take(due, by, most), db.now()
-    last_runs, last_jobs = cursors.last_runs(rows), cursors.last_jobs(rows)
+    lasts, attendance = predecessors.of_each(rows), Attendance(now, firer.lapses.here_since)
     missed_early = rewinding.missed_early(rows, now)
     for row in rows:
-        before, last = row.fire_at, last_runs.get(row.id)
+        before, last = row.fire_at, lasts[row.id].that_counts(row, firer.registry.jobs)
         try:
             timing = row.definition.timing(row.name)
             gap = rewinding.still_open(missed_early.get(row.name, []), timing, now)
-            turn = _Turn(row, timing, now, gap)
-            if row.job_name:
-                _advance(turn, _enqueue(firer, turn, last_jobs.get(row.id), last, fired), fired)
-            else:
-                _advance(turn, _start_here(firer, turn, last, fired), fired)
+            turn = _Turn(row, timing, now, gap, last, attendance, firer.lapses)
+            decide = _enqueue if row.job_name else _start_here
+            _advance(turn, decide(firer, turn, fired), fired)
         except (ValueError, OverflowError) as error:
             _break(row, error)
         fired.cursors[row.name] = row.next_at
@@ -131,12 +151,14 @@ def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
 
 
 def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
-    row, timing, now, gap = turn
+    row, timing, now, gap, *_ = turn
     start = turn.first + timing.offset
     if row.paused:
         plan = timing.skip("paused", turn.first, now)
     elif row.owed:
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
+    elif busy and (stranded := turn.plan_if_stranded()):
+        plan = stranded
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
         # The row says to fire later than we would now, for instance because the schedule used to
         # have a longer jitter. Add the difference to the lateness that we tolerate, so that this
@@ -150,16 +172,10 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     return _Choice(plan, instant, occupied)
 
 
-def _enqueue(
-    firer: Firer, turn: _Turn, busy: Busy | None, last: Run | None, fired: Fired
-) -> _Choice:
+def _enqueue(firer: Firer, turn: _Turn, fired: Fired) -> _Choice:
     """Decide what to do for a due schedule that enqueues a job, and prepare the job if it fires."""
-    row = turn.row
-    if (spec := firer.registry.jobs.get(row.job_name)) and spec.handler.adapter.overlaps:
-        busy = None
-    elif busy and last and last.job_id == row.last_job_id:
-        busy = busy._replace(manual=last.manual)
-    if instant := (choice := _choose(turn, busy)).instant:
+    row, spec = turn.row, firer.registry.jobs.get(turn.row.job_name)
+    if instant := (choice := _choose(turn, turn.last.busy)).instant:
         prepared = _prepare(spec, turn, instant)
         fired.records.append(run := _new_run(firer, turn, choice, "enqueued", finished_at=turn.now))
         fired.jobs.append((row, run, prepared))
@@ -193,25 +209,24 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     return inserts.unattended(prepared)
 
 
-def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _Choice | None:
+def _start_here(firer: Firer, turn: _Turn, fired: Fired) -> _Choice | None:
     """Decide what a due schedule with its own handler does now. None means to try again later."""
-    row, timing, now, _ = turn
-    here, held = row.name in firer.running, False
+    row, timing, now, *_ = turn
+    here, held, last = row.name in firer.running, False, turn.last.run
     if last and last.finished_at is None and not here:
         if firer.recovering:
             # After an outage we cannot yet tell whether the last run is still going, so wait.
+            turn.put_off("recovering")
             return None
         # If we can acquire the lease, the replica of the last run no longer holds it. Mark that run
         # as lost, unless its row is locked.
-        held, old = _acquire(firer, row.name, fired), runs.active().filter(pk=last.pk)
-        if held and runs.lose(old, "its lease was taken over", now):
-            last.outcome, last.finished_at = "lost", now
-    busy = Busy(last.started_at or now, last.finished_at, last.manual) if last else None
+        if held := _acquire(firer, row.name, fired):
+            runs.lose_for_absence(last, now)
+            # Read it again, since a heartbeat may have marked it first.
+            last.refresh_from_db(db.alias(), ["outcome", "finished_at"])
+    busy = turn.last.busy
     if here:
-        busy = busy._replace(until=None) if busy else Busy(now, None)
-    elif last and last.outcome == "lost" and last.finished_at:
-        # We do not know when a lost run really ended, so skip no instant as overlapping it.
-        busy = None
+        busy = Busy(last.started_at or now, None, last.manual) if last else Busy(now, None)
 
     choice = _choose(turn, busy)
     if choice.instant is None:
@@ -220,10 +235,11 @@ def _start_here(firer: Firer, turn: _Turn, last: Run | None, fired: Fired) -> _C
     elif held or _acquire(firer, row.name, fired):
         fired.records.append(run := _new_run(firer, turn, choice, "running", started_at=now))
         fired.starts.append(run)
-        row.last_run_id = run.id
+        row.last_run_id, row.last_job_id = run.id, None
     else:
         # Leave the instant due, so that it still runs if the lease is freed before it is too late.
         fired.skipped.append(Skipped(row.name, timing.local(choice.instant), "lease-not-held"))
+        turn.put_off("no-lease-store" if row.name in fired.store_errors else "lease-held")
         return None
     return choice
 
@@ -232,7 +248,9 @@ def _new_run(firer: Firer, turn: _Turn, choice: _Choice, outcome: str, **times: 
     instant = choice.plan.fire or turn.now
     run = runs.new(turn.row.name, instant, outcome, replica=firer.name, **times)
     run.manual = not choice.plan.fire
-    run.remark = "late" if turn.timing.is_late(instant, turn.now) else None
+    if turn.timing.is_late(instant, turn.now):
+        run.remark = "late"
+        run.cause = skips.covering(instant + turn.timing.offset, turn.hindrances(instant))
     return run
 
 
@@ -249,7 +267,7 @@ def _acquire(firer: Firer, name: str, fired: Fired) -> bool:
 
 def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
     """Move the schedule past the instants just handled, and set when to look at it next."""
-    row, timing, now, gap = turn
+    row, timing, now, gap, *_ = turn
     reached = choice.plan.next_at if choice else turn.first
     if choice:
         _record_skips(turn, choice, fired)
@@ -271,14 +289,16 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
 
 
 def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:
-    row, timing, now, _ = turn
+    row, timing, now, *_ = turn
+    missed = [skip.first for skip in choice.plan.skips if skip.reason == "missed"]
+    periods = turn.hindrances(missed[0]) if missed else []
+    fired.records += skips.records(row.name, timing, choice.plan.skips, turn.last, periods, now)
     for skip in choice.plan.skips:
-        fired.records.append(runs.skipped(row.name, skip, now))
         first = timing.local(skip.first)
         fired.skipped.append(Skipped(row.name, first, skip.reason, skip.instants))
     if row.run_requested and choice.occupied:
-        fired.records.append(refused := runs.new(row.name, now, "still-running", finished_at=now))
-        refused.manual = True
+        refusal = {"finished_at": now, "manual": True, "cause": turn.last.as_cause}
+        fired.records.append(runs.new(row.name, now, "still-running", **refusal))
 
 
 def _break(row: Schedule, error: Exception) -> None:

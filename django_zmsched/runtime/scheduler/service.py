@@ -25,7 +25,7 @@ from ...store import db
 from ...store.schedules.leases import LeaseStore
 from ..heartbeat import Heartbeat
 from ..loop import Duty
-from ..service import Service
+from ..service import Grace, Service
 from .cluster import ClusterSchedules
 from .executions import ScheduleExecution
 from .local import LocalSchedules
@@ -63,6 +63,8 @@ class SchedulerService(Service):
             if leases is not None:
                 self.cluster = ClusterSchedules(registry, leases, self._cluster_pool, self.lease)
         self.is_open = False
+        #: When the last shutdown began, in seconds by the scheduler's clock.
+        self._stopped_at = 0.0
 
     def use_heartbeat(self, heartbeat: Heartbeat) -> None:
         super().use_heartbeat(heartbeat)
@@ -170,12 +172,20 @@ class SchedulerService(Service):
     def busy(self) -> bool:
         return self._local_turn.locked() or self._cluster_turn.locked() or bool(self.running())
 
+    def stop_taking_work(self, grace: Grace) -> None:
+        if self.stopping is None:
+            with self.in_callers_thread():
+                self._stopped_at = clocks.elapsed()
+        super().stop_taking_work(grace)
+
     def _release(self) -> None:
         if cluster := self.cluster:
             try:
                 cluster.active.abandon()
                 cluster.active.record(self.heartbeat.name, self.heartbeat.meter)
                 cluster.synced_among = None
+                ago = clocks.elapsed() - self._stopped_at
+                cluster.lapses.depart(self.heartbeat.name, self.serves()["schedules"], ago)
             finally:
                 self.heartbeat.leave(self)
 
@@ -192,6 +202,7 @@ class SchedulerService(Service):
             # List each schedule under its former names too. Replicas with older code then see that
             # we define it, and stop storing their own definition under the old name.
             "schedules": {name: spec.fingerprint for spec in specs for name in spec.names},
+            "resume_after": conf.settings().resume_after,
             "local": {spec.name: str(spec.timing) for spec in self._local_specs},
         }
 

@@ -1,14 +1,16 @@
 """Finds due schedules, advances their `next_at`, and pauses or runs them for an operator."""
 
-from collections.abc import Callable, Collection, Iterable
-from datetime import datetime
+from collections.abc import Collection
+from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from ...models import Job, Replica, Run, Schedule
-from ...triggers.timing import Busy, Plan, Timing
+from ...models import Schedule
+from ...triggers.timing import Timing
 from .. import db
 from ..bookmarks import indexes, looks
-from . import runs
+from . import predecessors, runs, skips
+from .attendance import Attendance
 
 STATE = [
     *("next_at", "fire_at", "owed", "run_requested", "run_requested_at"),
@@ -75,33 +77,6 @@ def set_aside(due: Due, why: str) -> None:
         row.update(error=why, fire_at=None, run_requested=False)
 
 
-def last_runs(rows: Iterable[Schedule]) -> dict[int, Run]:
-    owners = {row.last_run_id: row.id for row in rows if row.last_run_id}
-    return {owners[id]: run for id, run in db.rows(Run).defer("error").in_bulk(owners).items()}
-
-
-def last_jobs(rows: Iterable[Schedule]) -> dict[int, Busy]:
-    owners = {row.last_job_id: row.id for row in rows if row.last_job_id}
-    jobs = db.rows(Job).filter(pk__in=owners).values_list("pk", "enqueued_at", "finished_at")
-    return {owners[id]: Busy(since, until) for id, since, until in jobs}
-
-
-def last_busy(row: Schedule) -> Busy | None:
-    """Return when the schedule's last run or job began and ended, without taking its lease.
-
-    It is None for a dead replica's run, since nobody knows when that ended.
-    """
-    run = last_runs([row]).get(row.id)
-    if row.job_name:
-        busy = last_jobs([row]).get(row.id)
-        return busy and busy._replace(manual=bool(run and run.job_id == row.last_job_id))
-    if run is None or run.started_at is None or run.outcome == "lost":
-        return None
-    alive = db.rows(Replica).filter(name=run.replica, expires_at__gt=db.now())
-    known = run.finished_at or alive.exists()
-    return Busy(run.started_at, run.finished_at, run.manual) if known else None
-
-
 def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
     """Set `fire_at` to the earliest time at which the schedule has something to run.
 
@@ -113,17 +88,29 @@ def aim(row: Schedule, timing: Timing, next_at: datetime | None = None) -> None:
     row.fire_at = min([(next_at or row.next_at) + timing.offset, *owed, *asked])
 
 
-def account(row: Schedule, plan_by: Callable[[Timing], Plan], now: datetime) -> None:
-    """Advance `next_at` and record the skipped instants. The caller locks and saves the row."""
+def account(row: Schedule, now: datetime, skip_as: str = "", *, changed: bool = False) -> None:
+    """Move `next_at` past the instants that are due. The caller locks and saves the row.
+
+    They are recorded with the outcome `skip_as`. Without one, those that `catch_up` keeps are owed.
+    If the schedule is being `changed`, instants that still wait out their jitter count as due.
+    """
     if row.fire_at is None:
         return
     try:
         timing = row.definition.timing(row.name)
-    except ValueError:
+    except (ValueError, OverflowError):
         return  # A broken definition has no instants.
-    plan = plan_by(timing)
-    runs.record([runs.skipped(row.name, skip, now) for skip in plan.skips])
-    row.next_at, row.owed_instants = plan.next_at, [*row.owed_instants, *(plan.owed or ())]
+    due = replace(timing, offset=timedelta()) if changed else timing
+    if (start := row.next_at + due.offset) <= now:
+        last, attendance = predecessors.of_each([row])[row.id].that_counts(row, {}), Attendance(now)
+        if skip_as:
+            remark = "redefined" if skip_as == "missed" else None
+            plan = due.skip(skip_as, row.next_at, now, remark)
+        else:
+            plan = skips.settle(row, due, last, attendance)
+        periods = list(skips.hindrances(row, start, last, attendance))
+        runs.record(list(skips.records(row.name, due, plan.skips, last, periods, now)))
+        row.next_at, row.owed_instants = plan.next_at, [*row.owed_instants, *(plan.owed or ())]
     aim(row, timing)
 
 
@@ -136,11 +123,8 @@ def set_paused(name: str, paused: bool) -> bool:
     row = db.rows(Schedule).select_for_update().filter(name=name, paused=not paused).first()
     if row is None:
         return False
-    row.paused, now = paused, db.now()
-    if paused:
-        account(row, lambda timing: timing.settle(row.next_at, now, last_busy(row)), now)
-    else:
-        account(row, lambda timing: timing.skip("paused", row.next_at, now), now)
+    row.paused = paused
+    account(row, db.now(), "" if paused else "paused")
     db.update_each([row], ["paused", *STATE])
     return True
 

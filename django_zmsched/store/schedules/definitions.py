@@ -1,10 +1,9 @@
 """Writes schedules' definitions to their rows, whether from the code or created at run time."""
 
 from collections import ChainMap
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
-from datetime import datetime, timedelta
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 from django.db.models import Q
@@ -12,9 +11,9 @@ from django.db.models import Q
 from ...common.logs import logger
 from ...declare.schedulespec import Definition, ScheduleSpec
 from ...models import Replica, Run, Schedule
-from ...triggers.timing import Plan, Skip, Timing
+from ...triggers.timing import Skip
 from .. import db
-from . import cursors, runs
+from . import cursors, predecessors, runs
 
 
 class _Deploy:
@@ -87,7 +86,7 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
     wanted = [name for spec in specs for name in (spec.name, *deploy.rows_of(spec))]
     rows = {row.name: row for row in db.lock_available(db.rows(Schedule).filter(name__in=wanted))}
     # Look again under the locks: a newer replica may have started and written meanwhile.
-    deploy, fresh = _Deploy(), []
+    deploy, fresh = _Deploy(), {}
     for spec in specs:
         names = deploy.rows_of(spec) | (rows.keys() & {spec.name})
         if not deploy.holds(spec) or names - rows.keys():
@@ -103,10 +102,12 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
             row.aliases = sorted(known_as - {spec.name})
             _redefine(row, spec.definition, spec.fingerprint, now)
         else:
-            fresh.append(row := _new(spec.name, spec.definition, spec.fingerprint, since or now))
+            fresh[spec.names] = row = _new(
+                spec.name, spec.definition, spec.fingerprint, since or now
+            )
             row.aliases = sorted(spec.aliases)
             row.paused = bool(spec.job and spec.job.handler.adapter.starts_paused(spec.name))
-    db.rows(Schedule).bulk_create(fresh, ignore_conflicts=True)
+    _insert(fresh)
 
 
 def create(spec: ScheduleSpec) -> None:
@@ -114,8 +115,23 @@ def create(spec: ScheduleSpec) -> None:
 
     This is for callers that need the row before any replica has started and written it.
     """
-    row = _new(spec.name, spec.definition, spec.fingerprint, db.now())
-    db.rows(Schedule).bulk_create([row], ignore_conflicts=True)
+    _insert({spec.names: _new(spec.name, spec.definition, spec.fingerprint, db.now())})
+
+
+def _insert(rows: Mapping[tuple[str, ...], Schedule]) -> None:
+    """Insert new rows, each given by all its names, unless they exist.
+
+    A schedule that has been deleted and comes back goes on from its history: it waits for what it
+    had left unfinished, and fires no instant that is on record.
+    """
+    by_name = {name: row for names, row in rows.items() for name in names}
+    if on_record := predecessors.latest_instants(by_name):
+        predecessors.take_up_unfinished(by_name)
+    for name, latest in on_record.items():
+        if latest and (row := by_name[name]).next_at <= latest:
+            row.next_at = row.definition.timing(row.name).after(latest)
+            _aim(row)
+    db.rows(Schedule).bulk_create(rows.values(), ignore_conflicts=True)
 
 
 def _merged(rows: list[Schedule], name: str) -> Schedule:
@@ -125,6 +141,8 @@ def _merged(rows: list[Schedule], name: str) -> Schedule:
         db.rows(Schedule).filter(pk__in=[row.pk for row in rows if row is not kept]).delete()
         db.rows(Run).filter(name__in=old).update(name=name)
         kept.name, kept.paused = name, any(row.paused for row in rows)
+        if len(rows) > 1:
+            predecessors.take_up_unfinished({name: kept})
     return kept
 
 
@@ -145,23 +163,21 @@ def _aim(row: Schedule) -> None:
     row.fire_at = row.next_at + row.definition.timing(row.name).offset if row.enabled else None
 
 
-def _last_plan(row: Schedule, new: Definition, now: datetime, timing: Timing) -> Plan:
-    """Decide which due instants of the old definition still run, and which are skipped."""
-    timing = replace(timing, offset=timedelta())
-    if row.paused:
-        return timing.skip("paused", row.next_at, now)
-    if new.enabled and "none" not in (row.catch_up, new.catch_up):
-        return timing.settle(row.next_at, now, cursors.last_busy(row))
-    return timing.skip("missed", row.next_at, now, "redefined")
+def _wind_up(row: Schedule, new: Definition | None, now: datetime) -> None:
+    """Account for the due instants of a definition that is being replaced or, for None, removed."""
+    goes_on = new is not None and new.enabled
+    catches_up = goes_on and new and "none" not in (row.catch_up, new.catch_up)
+    skip_as = "paused" if row.paused else "" if catches_up else "missed"
+    cursors.account(row, now, skip_as, changed=True)
+    if not goes_on:
+        dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants]
+        runs.record([runs.skipped(row.name, skip, None, now) for skip in dropped])
+        row.owed = None
 
 
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
     if row.error or not definition.same_instants(row.definition):
-        cursors.account(row, partial(_last_plan, row, definition, now), now)
-        if not definition.enabled:
-            dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants]
-            runs.record([runs.skipped(row.name, skip, now) for skip in dropped])
-            row.owed = None
+        _wind_up(row, definition, now)
         # Start after the last recorded instant, so that none fires twice if the clock went back.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
         latest = history.values_list("scheduled_for", "through").first() or ()
@@ -200,9 +216,9 @@ def store(
     name, now = stored_name(job_names[0], key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
     if not (found := list(existing)):
-        new = _new(name, definition, "", now, first)
+        names = tuple(stored_name(each, key) for each in job_names)
         # Of two callers that create it at once, the second waits here and then updates it.
-        db.rows(Schedule).bulk_create([new], ignore_conflicts=True)
+        _insert({names: _new(name, definition, "", now, first)})
         if not (found := list(existing.all())):
             raise ValueError(f"{name} is taken, by the code or by another job; choose another")
     row = _merged(found, name)
@@ -213,4 +229,9 @@ def store(
 
 @db.transactional
 def remove(job_names: Collection[str], key: str) -> bool:
-    return bool(db.rows(Schedule).filter(_stored(job_names, key)).delete()[0])
+    """Delete a stored schedule, and record the instants that were due. False if there was none."""
+    found = list(db.rows(Schedule).filter(_stored(job_names, key)).select_for_update())
+    for row in found:
+        _wind_up(row, None, db.now())
+        row.delete()
+    return bool(found)

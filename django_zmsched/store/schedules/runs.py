@@ -6,15 +6,18 @@ Renewing leases and firing schedules write to other tables, and never wait for t
 """
 
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import datetime
 from uuid import UUID
 
 from django.db.models import Case, F, QuerySet, Value, When
 
-from ...common import ids, values
+from ...common import current, ids, values
 from ...models import Lease, Run, Schedule
+from ...models.schedules import Cause
 from ...triggers.timing import Skip
 from .. import db, faults
+from . import attendance
 from .leases import DatabaseLeaseStore
 
 
@@ -22,9 +25,9 @@ def new(name: str, scheduled_for: datetime, outcome: str, **more: object) -> Run
     return Run(id=UUID(ids.new()), name=name, scheduled_for=scheduled_for, outcome=outcome, **more)
 
 
-def skipped(name: str, skip: Skip, now: datetime) -> Run:
+def skipped(name: str, skip: Skip, cause: Cause | None, now: datetime) -> Run:
     through = skip.last if skip.instants > 1 else None
-    several = {"count": skip.instants, "through": through}
+    several = {"count": skip.instants, "through": through, "cause": cause}
     return new(name, skip.first, skip.reason, remark=skip.remark, finished_at=now, **several)
 
 
@@ -59,53 +62,88 @@ def fence(id: UUID, lease: float, *, done: bool = False) -> bool:
 
     Returns False if the run has already ended, for example because another replica took over.
     """
-    current = active().filter(pk=id).update(outcome="done" if done else F("outcome"))
+    stands = active().filter(pk=id).update(outcome="done" if done else F("outcome"))
     db.vendor().limit_idling(db.connection(), lease)
-    return bool(current)
+    return bool(stands)
 
 
 def report(
-    id: UUID, outcome: str, error: str, finished_at: datetime | None, *, atomic: bool = False
+    id: UUID,
+    outcome: str,
+    error: str,
+    finished_at: datetime | None,
+    *,
+    atomic: bool = False,
+    rests_until: datetime | None = None,
 ) -> bool:
-    """Write a run's outcome. False if the row is locked, so that the caller must try again."""
+    """Write a run's outcome. False if the row is locked, so that the caller must try again.
+
+    A replica that has lost the lease gives `rests_until`, when it will fire the schedule again.
+    """
     if atomic and outcome == "done":
         # An atomic run commits `done` together with its writes, and `_report` never overwrites
         # that. So `lost` is written only if the database no longer has that commit.
         outcome, error = "lost", "the database no longer has its commit, as after a failover"
     try:
-        return _report(id, outcome, error, finished_at)
+        return _report(id, outcome, error, finished_at, rests_until)
     except Exception as refusal:
         if not faults.is_bad_row(refusal):
             raise
-        return _report(id, outcome, values.ascii_only(error), finished_at)
+        return _report(id, outcome, values.ascii_only(error), finished_at, rests_until)
 
 
 @db.transactional
-def _report(id: UUID, outcome: str, error: str, finished_at: datetime | None) -> bool:
-    own = db.rows(Run).filter(pk=id)
-    run = db.lock_available(own.only("outcome", "error", "finished_at")).first()
-    if run is None:
+def _report(
+    id: UUID, outcome: str, error: str, finished_at: datetime | None, rests_until: datetime | None
+) -> bool:
+    own, columns = db.rows(Run).filter(pk=id), ["outcome", "error", "finished_at", "cause_json"]
+    if (run := db.lock_available(own.only(*columns)).first()) is None:
         return not own.exists()
+    loss = run.loss or (Cause("lease-lost") if rests_until else None)
+    if loss and finished_at:
+        # A replica that reports has not died, whatever the others took it for.
+        kind = "expired" if loss.kind in ("died", "gone") else loss.kind
+        run.cause = replace(loss, kind=kind, until=rests_until or finished_at)
     if run.finished_at is None:
         if run.outcome != "done":  # Keep a `done` that was committed with the handler's writes.
             run.outcome, run.error = outcome, error
         run.finished_at = finished_at
-        db.update_each([run], ["outcome", "error", "finished_at"])
+    db.update_each([run], columns)
     return True
 
 
-def lose(runs: QuerySet[Run], why: str, now: datetime) -> int:
+def lose(runs: QuerySet[Run], now: datetime, why: str, cause: Cause | None = None) -> None:
     """Mark unfinished runs as lost, skipping locked rows. It needs a transaction."""
     free = list(db.lock_available(runs.filter(finished_at=None)).values_list("pk", flat=True))
     text = Run._meta.get_field("error")
     error = Case(When(outcome="running", then=Value(why)), default="error", output_field=text)
     outcome = Case(When(outcome="running", then=Value("lost")), default="outcome")
+    ended = {"finished_at": now, **({"cause_json": cause.as_json()} if cause else {})}
     # `outcome` is set last: MySQL assigns left to right, and `error` depends on its old value.
-    return db.rows(Run).filter(pk__in=free).update(error=error, finished_at=now, outcome=outcome)
+    db.rows(Run).filter(pk__in=free).update(**ended, error=error, outcome=outcome)
 
 
-def superseded(ids: Collection[UUID]) -> set[UUID]:
-    return set(ids) - set(active().filter(pk__in=ids).values_list("pk", flat=True))
+def lose_for_absence(run: Run, now: datetime) -> None:
+    """Mark a run as lost because its replica has not kept the lease. It needs a transaction."""
+    fate = attendance.fate_of(run.replica, run.name, now)
+    why = {
+        "expired": "its lease ran out, and was taken over",
+        "died": "its replica died",
+        "shut-down": "its replica was shut down",
+        "gone": "its replica is gone",
+    }[fate.kind]
+    lose(db.rows(Run).filter(pk=run.pk), now, why, fate)
+
+
+def superseded(ids: Collection[UUID]) -> dict[UUID, str]:
+    """Return those of the runs that others have ended, each with the reason."""
+    reasons = dict.fromkeys(ids, "the run was superseded")
+    for run in db.rows(Run).filter(pk__in=ids).only("finished_at", "cause_json"):
+        if run.finished_at is None:
+            del reasons[run.id]
+        elif run.loss and run.loss.kind == "released":
+            reasons[run.id] = "it was released by hand"
+    return reasons
 
 
 def holding(leases: Collection[Lease]) -> dict[str, str]:
@@ -129,6 +167,6 @@ def force_release(key: str, holder: str, run_id: str | None = None) -> bool:
     locked = [str(id) for id in run.select_for_update().values_list("pk", flat=True)]
     if run_id is not None and run_id not in (locked or [""]):
         return False
-    lose(run, "its lease was released by hand", now)
+    lose(run, now, "its lease was released by hand", Cause("released", by=current.actor.get()))
     DatabaseLeaseStore().release(key, holder)
     return True
