@@ -5,7 +5,9 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils.translation import gettext as _
 
 from ..models import Lease
-from ..reports.schedules import lease_state
+from ..reports import leases
+from ..reports.replicas import Cluster
+from ..reports.rests import Rests
 from ..store import db
 from ..store.schedules import runs
 from .base import Operation, Pages, paged
@@ -14,12 +16,7 @@ from .base import Operation, Pages, paged
 class LeaseAdmin(Pages):
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         found, pager = paged(request, db.rows(Lease).order_by("key"))
-        now, held_for = db.now(), runs.holding(found)
-        rows = [
-            (lease, lease_state(lease, now), lease.expires_at - now, held_for[lease.key])
-            for lease in found
-        ]
-        return {"rows": rows, "pager": pager}
+        return {"rows": leases.holdings(found, db.now()), "pager": pager}
 
     def detail(self, request: HttpRequest, row: Lease) -> HttpResponse:
         return HttpResponseRedirect(self.url())
@@ -34,16 +31,16 @@ class LeaseAdmin(Pages):
         holder = request.POST.get("holder", lease.holder)
         run = request.POST.get("run", runs.holding([lease])[lease.key])
         facts = {"name": lease.key, "holder": holder}
+        sequel = Rests(Cluster.read()).after_release(lease) if run else ""
         if "post" not in request.POST:
-            text = _(
-                "%(holder)s loses the lease on %(name)s. Its run is aborted and cannot commit "
-                "fenced work, and another replica may start the next instant."
-            )
+            text = _("%(holder)s loses the lease on %(name)s.") % facts
+            if run:
+                text += f" {_('Its run is aborted, and cannot commit fenced work.')} {sequel}"
             title, seen = _("Release the lease?"), {"holder": holder, "run": run}
-            return self.confirm(request, title, text % facts, _("Release"), seen=seen)
+            return self.confirm(request, title, text.strip(), _("Release"), seen=seen)
         if released := runs.force_release(lease.key, holder, run):
             self.log_change(request, lease, _("Released from %(holder)s.") % facts)
         text = _("The lease on %(name)s is released.")
         late = _("The lease on %(name)s is no longer held by %(holder)s for that run.")
-        self.tell(request, released, text % facts, late % facts)
+        self.tell(request, released, f"{text % facts} {sequel}".strip(), late % facts)
         return None

@@ -8,13 +8,14 @@ from django.urls import URLPattern
 from django.utils.translation import gettext as _
 
 from ..models import Schedule
-from ..reports import words
+from ..reports import runs, words
 from ..reports.jobs import containing
 from ..reports.replicas import Cluster
 from ..reports.schedules import Summary, rows
 from ..store.schedules import cursors, definitions
 from .base import ModelAdmin, Operation, Pages, paged, require, sees_data
 from .forms import CATCH_UP, ScheduleForm, key_of
+from .runs import how_job_stands
 
 
 class ScheduleAdmin(Pages):
@@ -31,10 +32,12 @@ class ScheduleAdmin(Pages):
     def listing(self, request: HttpRequest) -> dict[str, Any]:
         cluster, search = Cluster.read(), request.GET.get("q", "").strip()
         matching = rows().filter(containing("name", search)) if search else rows()
+        if name := request.GET.get("name"):  # A link to one schedule lists no other.
+            matching, search = rows().filter(name=name), name
         found, pager = paged(request, matching)
         return {
             "q": search,
-            "rows": [Summary(row, cluster) for row in found],
+            "rows": Summary.of_each(found, cluster),
             "pager": pager,
             "local": [(*pair, count) for pair, count in cluster.local_schedules.items()],
             "may_add": self.has_add_permission(request),
@@ -44,9 +47,12 @@ class ScheduleAdmin(Pages):
         editable = row.stored and self.has_change_permission(request)
         require(editable or request.method != "POST")
         shows_payload = row.job_name and sees_data(request)
+        summary = Summary(row, cluster := Cluster.read())
         context = {
             "title": row.name,
-            "schedule": Summary(row, Cluster.read()),
+            "schedule": summary,
+            "stories": runs.stories(summary.runs),
+            "job_stands": how_job_stands(request, summary.link, cluster),
             "payload": words.pretty(row.payload_json) if shows_payload else "",
             "catch_up": dict(CATCH_UP).get(row.catch_up, row.catch_up),
             "may_delete": row.stored and self.has_delete_permission(request),

@@ -10,10 +10,12 @@ from django.utils.translation import ngettext
 
 from ..models import Job, Run, Schedule
 from ..store import clock_steps, db
+from ..store.jobs.lifecycle import NEVER
 from ..store.schedules import rewinding
 from . import jobs, snapshots, words
 from .queues import CAP, Census
 from .replicas import Cluster
+from .rests import Rests
 from .schedules import LATE
 
 _MOST = 5
@@ -108,9 +110,11 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
     table = db.rows(Schedule)
     for name in table.filter(fire_at=None).exclude(error="").values_list("name", flat=True)[:_MOST]:
         text = _("Schedule %s is broken, and does not fire.") % name
-        yield Finding("error", text, "schedule", {"q": name})
+        yield Finding("error", text, "schedule", {"name": name})
     if any("schedules" in replica.serves for replica in cluster.working):
-        late = table.filter(fire_at__lt=cluster.now - LATE, paused=False)
+        resting = dict(_resting(cluster))
+        yield from list(resting.values())[:_MOST]
+        late = table.filter(fire_at__lt=cluster.now - LATE, paused=False).exclude(name__in=resting)
         ours = late.filter(fingerprint="") | late.filter(name__in=cluster.declared)
         for row in ours.defer("payload_json").order_by("fire_at")[:_MOST]:
             assert row.fire_at is not None
@@ -118,7 +122,7 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
             if row.run_requested and row.next_at > cluster.now:
                 text = _("A request to run schedule %(name)s has waited %(age)s.")
             text %= {"name": row.name, "age": words.span(cluster.now - row.fire_at)}
-            yield Finding("error", text, "schedule", {"q": row.name})
+            yield Finding("error", text, "schedule", {"name": row.name})
     elif cluster.working and table.filter(fire_at__isnull=False).exists():
         yield Finding("error", _("No live replica runs schedules."), "schedule")
     yield from _clock_gone_back(cluster)
@@ -128,7 +132,19 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
     failing = table.filter(Exists(bad) | Exists(dead), name__in=cluster.declared)
     for name in failing.values_list("name", flat=True)[:_MOST]:
         text = _("The last run of schedule %s did not succeed.") % name
-        yield Finding("warning", text, "schedule", {"q": name})
+        yield Finding("warning", text, "schedule", {"name": name})
+
+
+def _resting(cluster: Cluster) -> Iterator[tuple[str, Finding]]:
+    rests = Rests(cluster)
+    rows = db.rows(Schedule).filter(name__in=rests.names, paused=False, fire_at__isnull=False)
+    for row in rows.defer("payload_json").order_by("name"):
+        if rest := rests.of(row):
+            text = _("Schedule %s is resting.") % row.name + f" {rest}"
+            # A rest with no end in sight stops the schedule until somebody acts.
+            hangs = not rest.until and cluster.now - (rest.run.finished_at or cluster.now) > LATE
+            level = "error" if hangs or rest.until == NEVER else "warning"
+            yield row.name, Finding(level, text, "schedule", {"name": row.name})
 
 
 def _clock_gone_back(cluster: Cluster) -> Iterator[Finding]:
@@ -143,4 +159,4 @@ def _clock_gone_back(cluster: Cluster) -> Iterator[Finding]:
         if row.fire_at and row.fire_at > timing.after(now) + timing.offset + clock_steps.SMALLEST:
             text = _("Schedule %(name)s is silent until %(next)s: its instants ran early.")
             text %= {"name": row.name, "next": words.stamp(row.fire_at)}
-            yield Finding("error", text, "schedule", {"q": row.name})
+            yield Finding("error", text, "schedule", {"name": row.name})

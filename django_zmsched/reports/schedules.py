@@ -1,29 +1,32 @@
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
-from django.db.models import Case, Max, QuerySet, When
+from django.db.models import Case, QuerySet, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from .. import conf, payloads
+from .. import payloads
 from ..declare import registry
 from ..declare.schedulespec import Definition
 from ..exceptions import InvalidPayload
-from ..models import Job, Lease, Run, Schedule
+from ..models import Schedule
 from ..store import db
+from ..store.jobs.lifecycle import NEVER
+from ..store.schedules import predecessors
+from ..store.schedules.predecessors import Predecessor
 from ..triggers import dialect
 from ..triggers.timing import Timing
-from . import crons, runs, words
+from . import causes, crons, runs, words
 from .replicas import Cluster
+from .rests import Rest, Rests
 
 #: A due job or schedule that has waited longer than this is reported as late.
 LATE = timedelta(minutes=1)
-_LONG_AGO = datetime.fromtimestamp(0, UTC)
-_NOT_RUN = ("missed", "still-running", "paused")
 
 
 def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
@@ -49,12 +52,46 @@ class Summary:
     row: Schedule
     cluster: Cluster
 
+    @classmethod
+    def of_each(cls, found: Iterable[Schedule], cluster: Cluster) -> list[Self]:
+        """Summarise many schedules, with a few queries for all and not for each."""
+        summaries, rests = [cls(row, cluster) for row in found], Rests(cluster)
+        lasts = predecessors.of_each([each.row for each in summaries])
+        for each in summaries:
+            each._rests, each._predecessor = rests, lasts[each.row.id]
+        return summaries
+
+    @cached_property
+    def _rests(self) -> Rests:
+        return Rests(self.cluster)
+
+    @cached_property
+    def _predecessor(self) -> Predecessor:
+        return predecessors.of_each([self.row])[self.row.id]
+
+    @property
+    def _last(self) -> Predecessor:
+        return self._predecessor.that_counts(self.row, registry.project().jobs)
+
+    @cached_property
+    def rest(self) -> Rest | None:
+        return self._rests.of(self.row)
+
+    @property
+    def blocker(self) -> runs.Link | None:
+        """Return the unfinished run or job that the schedule's instants must not overlap."""
+        busy, cause = self._last.busy, self._last.as_cause
+        if busy and busy.until is None and cause and cause.id:
+            return runs.Link(cause.kind, cause.id)
+        return None
+
     @cached_property
     def _timing(self) -> Timing | None:
         row = self.row
         try:
             # Build the definition by hand: `row.definition` would query for the deferred payload.
-            plain = Definition(row.cron, row.every, row.time_zone, jitter=row.jitter)
+            lateness = row.tolerance, row.catch_up, row.jitter
+            plain = Definition(row.cron, row.every, row.time_zone, *lateness)
             return plain.timing(row.name)
         except (ValueError, OverflowError):
             return None
@@ -91,6 +128,8 @@ class Summary:
             return "inert"
         if row.paused:
             return "paused"
+        if self.rest:
+            return "resting"
         # Do not use `fire_at` alone: "run now" moves it earlier, which must not count as overdue.
         due_at = min([row.next_at + self._timing.offset, *row.owed_instants])
         due_at = max(due_at, row.fire_at or due_at)
@@ -101,25 +140,59 @@ class Summary:
         return self.state not in ("broken", "disabled", "inert")
 
     @property
+    def unattended(self) -> bool:
+        """Whether it would fire, but for the lack of a replica."""
+        return self.state in ("active", "overdue") and not self._rests.firing(self.row)
+
+    @property
     def explanation(self) -> str:
-        explanations: dict[str, str] = {
+        """Say what keeps the schedule from firing, or return "" if nothing does."""
+        sentences = [self._misfit or self._about_state(), self._about_blocker()]
+        if owed := len(self.row.owed or ()):
+            left = ngettext(
+                "%s instant from before a pause, a change or an outage has yet to be caught up.",
+                "%s instants from before a pause, a change or an outage have yet to be caught up.",
+                owed,
+            )
+            sentences.append(left % words.count(owed))
+        return " ".join(filter(None, sentences))
+
+    def _about_state(self) -> str:
+        if self.state == "resting" and self.rest:
+            return f"{causes.loss(self.rest.run)} {self.rest}".strip()
+        if self.unattended:
+            return _("No replica is running this schedule, so it does not fire.")
+        overdue = _("It is due, but has not fired. Is its lease held, or a replica in trouble?")
+        return {
             "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
             "disabled": _("The code declares it with enabled=False."),
             "inert": _("It is gone from the code. Its history and its pause are kept."),
             "paused": _("Instants are passed over until it is resumed."),
-            "overdue": _("It is due, but has not fired. Is a replica running, or its lease held?"),
-        }
-        text = self._misfit or explanations.get(self.state, "")
-        if not text and self.row.every and self.row.next_at <= self.cluster.now:
-            text = "" if self._last_end else _("Its next run waits for the one in progress.")
-        if owed := len(self.row.owed or ()):
-            left = ngettext(
-                "%s instant from before a pause or a change has yet to be caught up.",
-                "%s instants from before a pause or a change have yet to be caught up.",
-                owed,
-            )
-            text = f"{text} {left % words.count(owed)}".strip()
-        return text
+            "overdue": "" if self.blocker else overdue,
+        }.get(self.state, "")
+
+    def _about_blocker(self) -> str:
+        if self.blocker is None:
+            return ""
+        if self.row.every:
+            return _("Its next run waits for the one in progress.")
+        if self.blocker.model == "job":
+            return _("Its last job has not finished. No instant runs until it has.")
+        return _("Its last run has not ended. No instant runs until it has.")
+
+    @property
+    def tone(self) -> str:
+        """Return the word whose colour the explanation takes. Nothing that it says is green."""
+        if self.state != "active":
+            return self.state
+        return "warning" if self.unattended else "running"
+
+    @property
+    def link(self) -> runs.Link | None:
+        """Return the run or job that the explanation is about."""
+        if self.state == "resting" and self.rest:
+            return runs.Link("run", self.rest.run.id)
+        return self.blocker
 
     @property
     def request(self) -> str:
@@ -133,44 +206,20 @@ class Summary:
     @property
     def obstacle(self) -> str:
         """Say what would keep a request to run the schedule from starting now, or return ""."""
-        row, now = self.row, self.cluster.now
-        firing = [
-            each.name
-            for each in self.cluster.working
-            if "schedules" in each.serves and (row.stored or row.name in each.serves["schedules"])
-        ]
-        if not firing:
+        if not self._rests.firing(self.row):
             return _("No live replica runs this schedule, so the request waits for one.")
-        if self._last_end is None:
+        if self.blocker:
             return _("Its last run has not ended. Unless it ends first, the request is skipped.")
-        pause = conf.settings().resume_after
-        lost = db.rows(Run).filter(name=row.name, outcome="lost", replica__in=firing)
-        ends = dict(lost.values_list("replica").annotate(Max("finished_at")))
-        if ends.keys() != set(firing) or None in ends.values():
-            return ""
-        if pause is None:
-            return _("Each replica has lost its lease, and leaves it alone until it is restarted.")
-        if (until := min(ends.values()) + timedelta(seconds=pause)) > now:
-            text = _("Each replica has lost its lease, and waits out RESUME_AFTER until %s.")
-            return text % words.stamp(until)
-        return ""
+        return str(self.rest or "")
 
     def answer_to_request(self) -> str:
         if obstacle := self.obstacle:
             return _("A run of %s is requested.") % self.row + " " + obstacle
         return _("A replica will run %s now.") % self.row
 
-    @cached_property
-    def _last_end(self) -> datetime | None:
-        """Return when the last run or job ended: None if still going, 1970 if there was none."""
-        row = self.row
-        model, id = (Job, row.last_job_id) if row.job_name else (Run, row.last_run_id)
-        last: QuerySet[Any] = db.rows(model).filter(pk__in=[id] if id else [])
-        return next(iter(last.values_list("finished_at", flat=True)), _LONG_AGO)
-
     @property
     def trigger(self) -> str:
-        return _("every %s") % words.span(self.row.every) if self.row.every else self.row.cron
+        return _("every %s") % words.exact(self.row.every) if self.row.every else self.row.cron
 
     @property
     def description(self) -> str:
@@ -189,34 +238,42 @@ class Summary:
         For an interval schedule, `row.next_at` may not yet allow for how long the last run took, so
         the interval is counted from that run's end.
         """
-        row = self.row
-        ran = [run for run in self.runs if run.outcome not in _NOT_RUN] if row.every else []
-        if not row.every or (ran and (ran[0].manual or ran[0].outcome == "lost")):
+        row, busy = self.row, self._last.busy
+        if not row.every or not busy or busy.manual:
             return row.next_at
-        return max(row.next_at, (self._last_end or self.cluster.now) + row.every)
+        return max(row.next_at, (busy.until or self.cluster.now) + row.every)
 
     @property
+    def _rest_ends(self) -> datetime | None:
+        until = self.rest.until if self.rest and self.state == "resting" else None
+        return None if until == NEVER else until
+
+    @cached_property
     def next_at(self) -> datetime | None:
+        """Return the next instant that will run, or None if that is not known."""
+        if self._rest_ends and self._timing:
+            plan = self._timing.plan(self._cursor, self._rest_ends, None)
+            return plan.fire or plan.next_at
         return self._cursor if self.state in ("active", "overdue") else None
 
     @property
     def starts_at(self) -> datetime | None:
-        return self.next_at + self._timing.offset if self.next_at and self._timing else None
+        if not (self.next_at and self._timing):
+            return None
+        return max(filter(None, [self.next_at + self._timing.offset, self._rest_ends]))
 
     @property
     def upcoming(self) -> list[datetime]:
-        return self.if_running if self.next_at else []
+        if not (self.next_at and self.starts_at and self._timing):
+            return []
+        # An interval counts on from its real start, which a rest may have put off.
+        first = self.starts_at - self._timing.offset if self.row.every else self.next_at
+        return upcoming(self._timing, first)
 
     @property
     def if_running(self) -> list[datetime]:
         return upcoming(self._timing, self._cursor) if self._timing else []
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[Any]:
         return list(runs.history().filter(name=self.row.name).order_by("-scheduled_for")[:15])
-
-
-def lease_state(lease: Lease, now: datetime) -> str:
-    if lease.released:
-        return "released"
-    return "held" if lease.expires_at > now else "expired"

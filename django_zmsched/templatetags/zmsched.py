@@ -13,12 +13,12 @@ from django.utils.safestring import mark_safe
 from django.utils.translation import gettext_lazy as _
 
 from ..models import Job, Run
-from ..reports import access, charts, crons, problems, queues, runs, traffic, words
+from ..reports import access, charts, crons, problems, queues, traffic, words
 from ..reports.replicas import Cluster
 from ..store.jobs.lifecycle import NEVER
 
 register = template.Library()
-_FILTERS = words.span, words.exact, words.stamp, words.zoned, words.count, words.pretty, runs.why
+_FILTERS = words.span, words.exact, words.stamp, words.zoned, words.count, words.pretty
 for function in _FILTERS:
     register.filter(f"zm_{function.__name__}", function)
 register.filter("zm_may_see", access.may_see)
@@ -36,6 +36,7 @@ _LABELS = {
     "claimed": _("claimed"),
     "active": _("active"),
     "overdue": _("overdue"),
+    "resting": _("resting"),
     "inert": _("inert"),
     "disabled": _("disabled"),
     "broken": _("broken"),

@@ -1,25 +1,33 @@
 """The pages of schedules, runs and leases."""
 
+import json
+import re
 import sys
 from datetime import timedelta
+from functools import partial
+from io import StringIO
 
 import pytest
 from django.contrib.admin.models import ADDITION, CHANGE, DELETION, LogEntry
 from django.contrib.auth.models import Permission
+from django.core.management import call_command
 
-from django_zmsched import DatabaseLeaseStore, payloads
+from django_zmsched import DatabaseLeaseStore, Scheduler, Worker, job, payloads
 from django_zmsched.declare import jobspec, registry
-from django_zmsched.models import Lease, Schedule
+from django_zmsched.models import Job, Lease, Run, Schedule
 from django_zmsched.reports import crons
+from django_zmsched.store import db
+from django_zmsched.store.jobs import claims, lifecycle
 from django_zmsched.store.schedules import runs
-from tests.admin.test_jobs import ROOT, act, text_of
+from tests.admin.test_jobs import ROOT, act, staff, text_of  # noqa: F401
 from tests.app import tasks
 from tests.declare.test_roundtrip import NOON, Open
 from tests.declare.test_shapes import taking
 from tests.support import scenes
+from tests.support.costs import statements
 from tests.support.scenes import fresh
 
-SCHEDULES, LEASES = f"{ROOT}schedule/", f"{ROOT}lease/"
+SCHEDULES, RUNS, LEASES = f"{ROOT}schedule/", f"{ROOT}run/", f"{ROOT}lease/"
 NEW = {"job": "record", "name": "tenant-42", "cron": "0 9 * * mon", "payload": '{"key": "a"}'}
 pytestmark = [pytest.mark.django_db, pytest.mark.usefixtures("clock")]
 
@@ -160,7 +168,7 @@ def test_a_schedule_of_the_code_cannot_be_edited(admin_client):
 def test_runs_are_filtered(admin_client):
     wanted, *_ = scenes.run("a", "failed"), scenes.run("a", "done"), scenes.run("b", "failed")
     response = admin_client.get(f"{ROOT}run/", {"name": "a", "outcome": "failed"})
-    assert response.context["runs"] == [wanted]
+    assert [each.run for each in response.context["stories"]] == [wanted]
 
 
 def test_leases(admin_client, clock):
@@ -181,3 +189,126 @@ def test_a_forced_release_fences_the_holder_that_was_shown(admin_client):
     act(admin_client, "release", lease, url=LEASES, holder="web-1", post="yes")
     assert (fresh(lease).released, fresh(run).outcome) == (True, "lost")
     assert not runs.fence(run.id, 60)
+
+
+def test_a_schedules_page_has_its_whole_definition_with_nothing_rounded(admin_client):
+    chosen = {"every": 88200, "tolerance": 3601.5, "jitter": 90061, "expires": 172801}
+    row = tasks.record.schedule("x", payload={"key": "a"}, **chosen)
+    text = text_of(admin_client, f"{SCHEDULES}{row.pk}/change/")
+    for fact in (
+        *("every 1 d 30 min", "Tolerance 1 h 1.5 s", "Jitter 1 d 1 h 1 min 1 s"),
+        *("Expires 2 d 1 s", "Queue default", "Priority 0"),
+    ):
+        assert fact in text
+    assert "Every 1 d 30 min" in text_of(admin_client, SCHEDULES)
+    assert "every 1 d 30 min" in zmsched("schedules")
+
+
+def test_a_link_to_one_schedule_or_its_runs_lists_no_other(admin_client):
+    for name in ("tenant-4", "tenant-42"):
+        tasks.record.schedule(name, cron="@daily", payload={"key": "a"})
+    scenes.run("record:tenant-42")
+    for page in (SCHEDULES, RUNS):
+        assert "tenant-42" not in text_of(admin_client, page, name="record:tenant-4")
+    assert "tenant-42" in text_of(admin_client, RUNS, name="tenant-4")
+
+
+def zmsched(*arguments):
+    call_command("zmsched", *arguments, stdout=(out := StringIO()))
+    return json.loads(out.getvalue()) if "--json" in arguments else out.getvalue()
+
+
+def fire(task, clock, times=1):
+    """Lets a schedule over this job fire, and returns the page of its first run."""
+    task.schedule("x", cron="* * * * *")
+    scheduler = Scheduler([task], leases=DatabaseLeaseStore())
+    for _ in range(times):
+        scheduler.tick(), clock.advance(60), scheduler.tick()
+    return f"{RUNS}{Run.objects.get(outcome='enqueued').pk}/change/"
+
+
+def test_a_durable_run_gives_the_times_and_the_replica_of_its_job(admin_client, clock):
+    url = fire(task := job(name="nap")(lambda ctx: ctx.sleep("night", 30)), clock)
+    text = text_of(admin_client, url)
+    assert "Its job is waiting to run" in text and "Enqueued 2026-01-14 10:01:00" in text
+    assert not re.search("Finished|Replica|started", text)
+    Worker([task]).run_once()
+    assert "has begun, and now sleeps or waits. Sleeping in “night”" in text_of(admin_client, url)
+    assert "nap:x waiting" in text_of(admin_client, RUNS, outcome="waiting")
+    clock.advance(40), Worker([task]).run_once()
+    worker, scheduler = Job.objects.get().replica, Run.objects.get().replica
+    assert f"Replica {worker} Last started" in (text := text_of(admin_client, url))
+    assert "Finished 2026-01-14 10:01:40" in text
+    for listed in text_of(admin_client, RUNS), zmsched("schedules", "nap"):
+        assert worker in listed and scheduler not in listed
+    Job.objects.all().delete()
+    assert not re.search("Finished|Replica|/job/.*/change", admin_client.get(url).text)
+
+
+def test_a_relayed_run_names_the_worker_and_not_the_relay(admin_client, clock):
+    url = fire(job(name="far")(lambda: None), clock)
+    claims.claim("relay-1", "default", ["far"], 1), Job.objects.update(started_at=None)
+    assert "is claimed by a replica, and has yet to start" in text_of(admin_client, url)
+    lifecycle.publish(sent := Job.objects.get(), clock.now(), 60), sent.save()
+    assert "published to the broker, and not yet picked up" in text_of(admin_client, url)
+    assert "relay-1" not in text_of(admin_client, RUNS)
+    lifecycle.pick_up(sent, clock.now(), "celery-1"), sent.save()
+    assert "running celery-1" in text_of(admin_client, RUNS)
+
+
+def test_the_job_that_blocks_is_linked_from_everywhere_but_only_for_its_viewers(staff, clock):  # noqa: F811
+    fire(job(name="slow")(lambda: None), clock, times=17)
+    blocker, row = Job.objects.get().pk, Schedule.objects.get()
+    skipped = f"{RUNS}{Run.objects.latest('scheduled_for').pk}/change/"
+    own, link = f"{SCHEDULES}{row.pk}/change/", f"{ROOT}job/{blocker}/change/"
+    client = staff("view_schedule", "view_run", "view_job")
+    assert [client.get(url).text.count(link) for url in (own, skipped, RUNS)] == [16, 1, 17]
+    assert own in client.get(skipped).text and own in client.get(RUNS).text
+    client = staff("view_run")
+    for url in skipped, RUNS:
+        assert link not in (page := client.get(url).text) and own not in page
+    assert "no live replica handles" not in text_of(client, skipped)
+    [shown] = zmsched("schedules", "slow:x", "--json")
+    assert shown["blocked_by"] == shown["runs"][0]["blocked_by"]
+    assert f"No instant runs until it has. (job {blocker})" in zmsched("schedules")
+
+
+def test_pages_ask_no_more_for_many_runs_than_for_one(admin_client, clock):
+    def costs():
+        pages = RUNS, LEASES, f"{SCHEDULES}{Schedule.objects.earliest('pk').pk}/change/"
+        asking = [partial(admin_client.get, page) for page in pages]
+        return [statements(each) for each in (*asking, partial(zmsched, "schedules"))]
+
+    fire(task := job(name="slow")(lambda: None), clock, times=2)
+    scenes.held_lease(), costs()
+    few, scheduler = costs(), Scheduler([task], leases=DatabaseLeaseStore())
+    for n in range(5):
+        task.schedule(str(n), cron="* * * * *"), scenes.held_lease(str(n))
+        clock.advance(60), scheduler.tick()
+    assert costs() == few
+
+
+def test_a_schedule_that_no_replica_runs_says_so(admin_client):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    page = admin_client.get(f"{SCHEDULES}{row.pk}/change/").text
+    assert 'zm-warning"><span>No replica is running this schedule' in page
+
+
+def test_a_run_that_the_last_release_recorded_as_lost_gives_its_own_reason(staff):  # noqa: F811
+    scenes.run(outcome="lost", error="its lease was released by hand", started_at=db.now())
+    assert "Its lease was released by hand." in text_of(staff("view_run"), RUNS)
+
+
+@pytest.mark.parametrize(
+    ("others", "pause", "said"),
+    [
+        (0, 90, "web-1 rests for 1 min 30 s. No other replica can fire the schedule"),
+        (0, None, "alone until it is restarted. No other replica"),
+        (1, 90, "Another replica may start the next instant."),
+    ],
+)
+def test_the_question_before_a_release_says_what_follows(admin_client, others, pause, said):
+    for name in ["web-1", "web-2"][: 1 + others]:
+        scenes.replica(name, schedules={"nightly": "f"}, resume_after=pause)
+    scenes.coded_schedule(), scenes.held_lease()
+    assert said in act(admin_client, "release", Lease.objects.get(), url=LEASES).text

@@ -82,11 +82,11 @@ def test_a_durable_run_shows_how_its_job_stands_and_can_be_found_by_that(admin_c
     ends = {"dead": scenes.dead(), "done": scenes.ran(scenes.due())}
     ends |= {"retrying": scenes.ran(tasks.fail.enqueue()), "pending": scenes.later()}
     made = {end: scenes.run(outcome="enqueued", job_id=each.pk) for end, each in ends.items()}
-    shown = admin_client.get(f"{ROOT}run/").context["runs"]
+    shown = [each.run for each in admin_client.get(f"{ROOT}run/").context["stories"]]
     assert {run.ending: run for run in shown} == made
     for end in ("dead", "done", "retrying"):
-        found = admin_client.get(f"{ROOT}run/", {"outcome": end, "name": "NIGHT"}).context["runs"]
-        assert found == [made[end]]
+        found = admin_client.get(f"{ROOT}run/", {"outcome": end, "name": "NIGHT"}).context
+        assert [each.run for each in found["stories"]] == [made[end]]
 
 
 def test_a_batch_stays_true_after_pruning_and_leads_to_its_callback(admin_client, clock):

@@ -46,6 +46,10 @@ def history():
     ]
 
 
+def why(**which):
+    return runs.Story(runs.history().get(**which)).why
+
+
 def summary():
     return Summary(Schedule.objects.get(), Cluster.read())
 
@@ -95,7 +99,7 @@ def test_a_new_zone_keeps_what_is_owed_or_says_why_not(db, clock, catch_up):
     if catch_up == "all":
         assert history() == [("01:00", "ran", 1), ("02:00", "ran", 1)]
     else:
-        assert runs.why(runs.history().get()) == "It had not started when the schedule was changed."
+        assert why().endswith("It had not started when the schedule was changed or deleted.")
 
 
 def test_run_now_leaves_an_intervals_next_instant_where_the_page_shows_it(declare, clock):
@@ -112,13 +116,13 @@ def test_run_now_leaves_an_intervals_next_instant_where_the_page_shows_it(declar
 def test_a_late_run_says_so(declare, clock):
     work = declare(60)
     clock.advance(180), work()
-    assert runs.why(runs.history().get()) == "It fired 2 min after its instant."
+    assert why().startswith("It fired 2 min after its instant.")
 
 
 def test_an_instant_within_its_tolerance_is_not_blamed_on_that(declare, clock):
     work = declare("*/10 * * * * *")
     clock.advance(timedelta(seconds=24)), work()
-    assert "a later instant came" in runs.why(runs.history().get(outcome="missed"))
+    assert "fired nothing from" in why(outcome="missed")
 
 
 @pytest.mark.parametrize(

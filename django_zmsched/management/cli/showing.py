@@ -8,11 +8,13 @@ from ...declare.schedulespec import Definition
 from ...models import Job, Lease
 from ...reports import crons, groups, names, problems, queues, runs, snapshots, words
 from ...reports.jobs import Filter, containing, standing
+from ...reports.leases import holdings
 from ...reports.replicas import Cluster
-from ...reports.schedules import Summary, lease_state, rows, upcoming
+from ...reports.schedules import Summary, rows, upcoming
 from ...store import db
 from ...store.jobs.lifecycle import NEVER
 from ...triggers import dialect
+from . import timetable
 from .output import Answer, table
 
 _JOB_FIELDS = (
@@ -99,34 +101,18 @@ def status(options: Namespace) -> Answer:
 
 
 def schedules(options: Namespace) -> Answer:
-    cluster = Cluster.read()
-    matching = rows().filter(containing("name", options.search.strip()))
-    found, outcomes = [Summary(row, cluster) for row in matching], runs.last(matching)
+    search = options.search.strip()
+    matching = rows().filter(containing("name", search))
+    found, lasts = Summary.of_each(matching, Cluster.read()), runs.last(matching)
+    # A search that singles out one schedule also shows its recent runs.
+    named = [each for each in found if each.row.name == search] or found
+    single = named[0] if search and len(named) == 1 else None
+    recent = runs.stories(single.runs) if single else []
     data = [
-        {
-            "name": each.row.name,
-            "state": each.state,
-            "paused": each.row.paused,
-            "stored": each.row.stored,
-            "cron": each.row.cron or None,
-            "every": each.row.every,
-            "time_zone": each.row.time_zone,
-            "next_at": each.next_at,
-            "starts_at": each.starts_at,
-            "last_outcome": ending if ending in ("dead", "cancelled") else outcome,
-            "last_ending": ending,
-            "request": each.request or None,
-        }
+        timetable.facts_of(each, lasts.get(each.row.name), recent if each is single else None)
         for each in found
-        for outcome, ending in [outcomes.get(each.row.name, (None, None))]
     ]
-    cells = [
-        (d["name"], s.trigger, d["cron"] and d["time_zone"], s.state, s.starts_at, d["last_ending"])
-        for d, s in zip(data, found, strict=True)
-    ]
-    headings = ["name", "when", "zone", "state", "next instant", "last outcome"]
-    requests = [f"{d['name']}: {d['request']}" for d in data if d["request"]]
-    return Answer(data, [*table(headings, cells, "No schedules."), *requests])
+    return Answer(data, [*timetable.lines(found, lasts), *timetable.history(recent)])
 
 
 def job_names(options: Namespace) -> Answer:
@@ -174,15 +160,13 @@ def next_instants(options: Namespace) -> Answer:
 
 
 def leases(options: Namespace) -> Answer:
-    found, now = list(db.rows(Lease).order_by("key")), db.now()
     data, cells = [], []
-    for lease in found:
-        state, until = lease_state(lease, now), lease.expires_at
-        data.append(
-            {"name": lease.key, "holder": lease.holder, "state": state, "expires_at": until}
-        )
-        cells.append((lease.key, lease.holder, state, words.span(until - now) * (state == "held")))
-    return Answer(data, table(["name", "holder", "state", "time left"], cells, "No leases."))
+    for each in holdings(list(db.rows(Lease).order_by("key")), db.now()):
+        lease, state, run = each.lease, each.state, each.held_for or None
+        facts = {"name": lease.key, "holder": lease.holder, "state": state}
+        data.append({**facts, "expires_at": lease.expires_at, "run_id": run})
+        cells.append((*facts.values(), words.span(each.left) * (state == "held"), run))
+    return Answer(data, table(["name", "holder", "state", "time left", "run"], cells, "No leases."))
 
 
 def jobs(options: Namespace) -> Answer:
