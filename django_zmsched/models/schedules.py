@@ -43,7 +43,7 @@ class Schedule(models.Model):
     run_requested = models.BooleanField(default=False)
     run_requested_at = models.DateTimeField(null=True)
     #: Unix times of instants that were due but had not run when the schedule was paused or
-    #: redefined. They still run, ahead of `next_at`.
+    #: redefined, or whose last job an outage had held up. They still run, ahead of `next_at`.
     owed = models.JSONField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)

@@ -163,13 +163,14 @@ class Summary:
         if self.unattended:
             return _("No replica is running this schedule, so it does not fire.")
         overdue = _("It is due, but has not fired. Is its lease held, or a replica in trouble?")
-        return {
+        texts: dict[str, str] = {
             "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
             "disabled": _("The code declares it with enabled=False."),
             "inert": _("It is gone from the code. Its history and its pause are kept."),
             "paused": _("Instants are passed over until it is resumed."),
             "overdue": "" if self.blocker else overdue,
-        }.get(self.state, "")
+        }
+        return texts.get(self.state, "")
 
     def _about_blocker(self) -> str:
         if self.blocker is None:

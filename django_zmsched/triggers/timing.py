@@ -35,7 +35,7 @@ class Plan:
     next_at: datetime
     fire: datetime | None = None
     skips: list[Skip] = field(default_factory=list)
-    #: Times that came due before a pause or redefinition and must still run. None means no change.
+    #: Times that came due and must still run, as after a pause. None means no change.
     owed: list[datetime] | None = None
 
 
@@ -102,8 +102,14 @@ class Timing:
     ) -> Plan:
         """Fire or skip the `owed` times, as the schedule's `catch_up` option says.
 
-        These are the times that came due before a pause or a redefinition, and have not run yet.
+        These came due before a pause or a redefinition, or in an outage, and have not run yet.
         """
+        if busy and busy.since < owed[0] + self.offset and isinstance(self.trigger, Calendar):
+            # This run is from before the outage, and no part of the catching up. So the times that
+            # come while it goes on are skipped as usual.
+            end = now if busy.until is None else min(now, busy.until - _TICK)
+            if (overlap := self.skip("still-running", next_at, end)).skips:
+                return overlap
         if busy and busy.until is None:
             return Plan(next_at)
         kept = owed[-(MAX_CATCH_UP if self.catch_up == "all" else 1) :]

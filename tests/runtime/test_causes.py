@@ -149,6 +149,21 @@ def test_a_kill_in_a_job_does_not_cost_the_catching_up(start, clock, catch_up, m
     assert seen == minutes
 
 
+@pytest.mark.parametrize(("catch_up", "minutes"), [("all", [1, 2, 4]), ("latest", [1, 4])])
+def test_between_two_gaps_that_job_blocks_as_usual(start, clock, catch_up, minutes):
+    seen = []
+    task = durable(lambda ctx: seen.append(ctx.scheduled_for.minute), catch_up=catch_up)
+    step(clock, 60, first := start(task))
+    first.shutdown(), clock.advance(70)
+    step(clock, 60, second := start(task))
+    second.shutdown(), clock.advance(60)
+    third = start(task)
+    for _ in range(4):
+        Worker([task]).run_once(), step(clock, 1, third)
+    assert seen == minutes
+    assert [each.run.scheduled_for for each in stories("still-running")] == [at("10:03")]
+
+
 def test_a_workflow_that_sleeps_into_a_gap_is_the_reason_until_it_would_have_woken(start, clock):
     task = durable(lambda ctx: ctx.sleep("nap", 150))
     step(clock, 60, old := start(task))

@@ -155,10 +155,10 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     start = turn.first + timing.offset
     if row.paused:
         plan = timing.skip("paused", turn.first, now)
+    elif busy and (stranded := turn.plan_if_stranded()):
+        plan = replace(stranded, owed=[*row.owed_instants, *(stranded.owed or ())])
     elif row.owed:
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
-    elif busy and (stranded := turn.plan_if_stranded()):
-        plan = stranded
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
         # The row says to fire later than we would now, for instance because the schedule used to
         # have a longer jitter. Add the difference to the lateness that we tolerate, so that this
