@@ -129,11 +129,11 @@ def test_commands():
     def usage(name):
         return load_command_class("django_zmsched", name).create_parser("", name).format_help()
 
-    flags = """queues concurrency processes no-schedules no-jobs burst max-jobs max-memory http
-        reload"""
+    flags = """queues concurrency processes no-schedules no-jobs burst max-seconds max-jobs
+        max-memory http reload"""
     subcommands = """status health schedules next leases release jobs names explain enqueue send
         run cancel move replay pause resume prune import-beat"""
-    assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:10] == flags.split()
+    assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:11] == flags.split()
     assert re.findall(r"^    ([\w-]+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 
 
