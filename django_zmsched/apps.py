@@ -10,6 +10,9 @@ class ZmschedConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks
+        from .common import imports
+        from .contrib import sentry_privacy
 
         django_checks.register(checks.check_project, "zmsched")
         django_checks.register(checks.check_deployment, "zmsched", deploy=True)
+        imports.after("sentry_sdk", sentry_privacy.install)

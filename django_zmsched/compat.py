@@ -83,6 +83,12 @@ def hide_from_tracers(connection: Any) -> None:
     connection.make_debug_cursor = partial(_UnpatchedDebugCursor, db=connection)
 
 
+def untraced(cursor: Any) -> Any:
+    """Return a wrapper of the same cursor whose statements Sentry does not see."""
+    kind = _UnpatchedDebugCursor if isinstance(cursor, CursorDebugWrapper) else _UnpatchedCursor
+    return kind(cursor.cursor, cursor.db)
+
+
 def share_between_threads(connection: Any) -> None:
     connection.inc_thread_sharing()
 

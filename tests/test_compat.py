@@ -134,6 +134,16 @@ def test_hooks_on_a_connection_see_what_a_patched_cursor_does_not(own, monkeypat
     assert seen[-3:] == ["connected", "SELECT 1", "SELECT 1"] and len(own.queries) == 1
 
 
+def test_one_statement_is_kept_from_tracers(own, monkeypatch):
+    own.ensure_connection()
+    for own.force_debug_cursor in (False, True):
+        with own.cursor() as cursor, monkeypatch.context() as patch:
+            patch.setattr(CursorWrapper, "execute", lambda *args: pytest.fail("it was traced"))
+            compat.untraced(cursor).execute("SELECT 7")
+            assert cursor.fetchone() == (7,)
+    assert [each["sql"] for each in own.queries] == ["SELECT 7"]
+
+
 def test_a_shared_connection_and_a_lazy_object(own):
     compat.share_between_threads(own)
     in_thread(own.validate_thread_sharing).result(30)

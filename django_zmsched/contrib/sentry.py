@@ -13,6 +13,7 @@ from ..common import extras
 from ..declare.prepared import Prepared
 from ..execution.context import Context, JobContext, current_context
 from ..execution.expecting import is_failure
+from . import sentry_privacy
 
 with extras.required("sentry", "SentryMiddleware"):
     import sentry_sdk
@@ -72,36 +73,20 @@ def _report(error: BaseException, **signal: object) -> None:
 
 
 def _process(event: Any, hint: dict[str, Any]) -> Any:
-    """Remove job data from a Sentry event, and tag the event with the running job or schedule.
+    """Tag a Sentry event with the running job or schedule, or drop it if it is a repeat.
 
     This is a global event processor, since we also log errors while no handler is running.
     """
-    # Drop our own queries from every event, since their parameters hold arguments and results.
-    if crumbs := _values(event, "breadcrumbs"):
-        event["breadcrumbs"]["values"] = [each for each in crumbs if not _is_our_query(each)]
-    ctx = current_context()
-    if ctx is None and event.get("logger") != "django_zmsched":
+    if not sentry_privacy.is_about_a_run(event):
         return event
     if (error := (hint.get("exc_info") or [None] * 2)[1]) is not None:
         if _REPORTED in vars(error):
             return None
         vars(error)[_REPORTED] = True
-    # Drop the frames' local variables, since they hold the job's arguments and result.
-    for trace in [*_values(event, "exception"), *_values(event, "threads")]:
-        for frame in (trace.get("stacktrace") or {}).get("frames", ()):
-            frame.pop("vars", None)
-    if ctx and event.get("type") is None:
+    if (ctx := current_context()) and event.get("type") is None:
         tags = {"zmsched.name": ctx.name, "zmsched.correlation_id": ctx.correlation_id}
         if isinstance(ctx, JobContext):
             tags |= {"zmsched.job_id": str(ctx.job_id), "zmsched.attempt": str(ctx.attempt)}
         event["tags"] = {**event.get("tags", {}), **tags}
         event["transaction"] = ctx.name
     return event
-
-
-def _is_our_query(crumb: dict[str, Any]) -> bool:
-    return crumb.get("category") == "query" and "django_zmsched_" in str(crumb.get("message"))
-
-
-def _values(event: Any, section: str) -> Any:
-    return (event.get(section) or {}).get("values", ())

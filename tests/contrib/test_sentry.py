@@ -9,7 +9,7 @@ from cronsim import CronSim
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from django_zmsched import ScheduleContext, Scheduler, conf, cron, interval
+from django_zmsched import InvalidPayload, ScheduleContext, Scheduler, conf, cron, interval
 from django_zmsched.contrib import sentry_monitors
 from django_zmsched.declare import registry
 from django_zmsched.declare.registry import Registry
@@ -84,6 +84,17 @@ def test_errors_outside_jobs_keep_their_locals(sent):
 
     [event] = sent.of("event")
     assert "sent" in event["exception"]["values"][0]["stacktrace"]["frames"][0]["vars"]
+
+
+def test_an_enqueue_that_fails_keeps_only_the_locals_of_its_caller(sent):
+    try:
+        observed.flaky.enqueue(object())
+    except InvalidPayload:
+        sentry_sdk.capture_exception()
+
+    [event] = sent.of("event")
+    caller, *ours = event["exception"]["values"][-1]["stacktrace"]["frames"]
+    assert "sent" in caller["vars"] and ours and not any("vars" in each for each in ours)
 
 
 def test_cluster_schedules_check_in_and_stored_ones_do_not(clock, sent):

@@ -13,6 +13,7 @@ from ...declare.jobspec import DeclaredJob
 from ...declare.stored_options import NO_OPTIONS, StoredOptions
 from ...exceptions import GiveUp, InvalidPayload, Retry, Snooze
 from ...execution.context import JobContext, execution_of
+from .. import sentry_privacy
 from . import (
     chords,
     current,
@@ -167,7 +168,7 @@ class CeleryJob(DeclaredJob):
         app = self.adoption.app
         _, soft = options.time_limits(app, self.task, message.headers.get("timelimit"))
         try:
-            with soft_limits.enforced(soft):
+            with soft_limits.enforced(soft), sentry_privacy.around_celery_task():
                 return internals.run(app, self.task, request, message.args, message.kwargs)
         except BaseException as error:
             # A MemoryError or SystemExit would kill a Celery worker, so report it as Celery reports

@@ -64,8 +64,8 @@ def _fetch(connection: Any, sql: str, params: Params) -> list[Any]:
         else:
             # Omit `_BY_INDEX`, which would affect the rest of the caller's transaction. Write the
             # parameters into the SQL, since this connection may use server-side binding, and the
-            # server could not infer their types.
-            cursor.execute(connection.ops.compose_sql(sql, params))
+            # server could not infer their types. The text then has results, so keep it from Sentry.
+            compat.untraced(cursor).execute(connection.ops.compose_sql(sql, params))
         while cursor.description is None:  # Skip the SETs' results, which psycopg 3 gives first.
             cursor.nextset()
         return list(cursor.fetchall())
