@@ -72,7 +72,7 @@ def _unlikely_settings() -> Iterator[CheckMessage]:
         yield Warning(
             "django_zmsched is in TENANT_APPS, so a job that a tenant enqueues goes into that "
             "tenant's own table, which no replica reads.",
-            hint="List it in SHARED_APPS alone, and use contrib.tenants.TenantMiddleware.",
+            hint="List it in SHARED_APPS alone. A job still runs in its tenant's schema.",
             id="zmsched.W009",
         )
     for kind, kept in vars(settings.retention).items():

@@ -1,4 +1,4 @@
-"""Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"]."""
+"""Runs the hooks of the classes in ZMSCHED["MIDDLEWARE"], and of ours for django-tenants."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -6,7 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from django.apps import apps
+from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from .. import conf, payloads
 from ..common import current, values
@@ -15,11 +18,29 @@ from .prepared import Prepared, correlation_id, for_one_job
 #: An `around` hook takes the handler's `ctx`, and returns a context manager to run the handler in.
 Around = Callable[[Any], AbstractContextManager[Any]]
 _NEVER_RUN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+_FOR_TENANTS = "django_zmsched.contrib.tenants.TenantMiddleware"
 
 
 @conf.cached
 def _instances() -> dict[str, Any]:
-    return {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+    listed = {path: conf.build(path, "MIDDLEWARE") for path in conf.settings().middleware}
+    if _has_tenants():
+        ours = conf.build(_FOR_TENANTS, "MIDDLEWARE")
+        # It goes first, so that the others find the schema set. One that is listed keeps its place.
+        if not any(isinstance(each, type(ours)) for each in listed.values()):
+            return {_FOR_TENANTS: ours, **listed}
+    return listed
+
+
+def _has_tenants() -> bool:
+    alias = getattr(django_settings, "TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)
+    return apps.is_installed("django_tenants") and hasattr(connections[alias], "set_schema")
+
+
+@conf.cached
+def guards() -> list[Callable[[Any], object]]:
+    """Return the checks that may refuse a run. Unlike `around`, they may always make queries."""
+    return [each.zmsched_guard for each in _instances().values() if hasattr(each, "zmsched_guard")]
 
 
 @conf.cached

@@ -8,6 +8,8 @@ from contextlib import AsyncContextDecorator, ContextDecorator, ExitStack, conte
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
+from asgiref.sync import sync_to_async
+
 from ..declare import middleware
 from ..store import db
 from .base import Execution
@@ -21,6 +23,8 @@ def call_sync(execution: Execution) -> None:
         ctx = execution.begin()
         execution.signal.raise_if_aborted()
         if middleware.hooks()[1] or execution.handler.adapter.around:
+            for guard in middleware.guards():
+                guard(ctx)
             with _around(execution, ctx):
                 _call(execution, ctx)
         else:
@@ -42,6 +46,8 @@ async def call_async(execution: Execution) -> None:
         on_abort(execution.signal, lambda: loop.call_soon_threadsafe(execution.cancel, task))
         execution.signal.raise_if_aborted()
         if middleware.hooks()[1]:
+            for guard in middleware.guards():
+                await sync_to_async(guard)(ctx)
             with _around(execution, ctx):
                 await _acall(execution, ctx)
         else:

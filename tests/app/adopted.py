@@ -73,6 +73,13 @@ def sleeps():
     time.sleep(60)
 
 
+@app.task(name="looks.again", bind=True)
+def looks_again(self):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return connection.schema_name
+
+
 @app.task(name="looks")
 def looks():
     return connection.schema_name

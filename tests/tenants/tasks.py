@@ -3,6 +3,7 @@ from django.db import connection
 from django_tenants.utils import schema_context
 
 from django_zmsched import job
+from django_zmsched.contrib.tenants import TenantMiddleware
 
 
 def schema():
@@ -35,6 +36,10 @@ async def switches_async():
 def backend():
     schema()
     return connection.connection.info.backend_pid
+
+
+class Subclass(TenantMiddleware):
+    pass
 
 
 class InB:
