@@ -62,7 +62,8 @@ def test_connector_python_may_serve_another_database(fleet):
 @pytest.mark.slow
 def test_connector_python_is_refused_for_ours(fleet):
     database = database_of(connection, ENGINE=CONNECTOR)
-    for command in (["check"], ["runscheduler"], ["runscheduler", "--skip-checks"]):
+    # Only our checks, since from Django 6.1 that backend crashes some of Django's own.
+    for command in (["check", "-t=zmsched"], ["runscheduler"], ["runscheduler", "--skip-checks"]):
         process = fleet.manage(*command, database=database)
         assert process.wait() == 1 and "Traceback" not in process.output
         assert "'mysql.connector'" in process.output and "mysqlclient or PyMySQL" in process.output
