@@ -209,6 +209,15 @@ def test_a_dead_run_that_a_heartbeat_closes_meanwhile_blocks_nothing(start, cloc
     assert history() == [("lost", 1), ("missed", 2), ("running", 1)]
 
 
+def test_a_run_whose_end_is_not_yet_stored_blocks_nothing(start, clock):
+    scheduler = start(plain())
+    for seconds in (20, 45):
+        clock.advance(seconds), scheduler.cluster.fire_all(clock.now(), scheduler.heartbeat)
+        scheduler._cluster_pool.run_waiting_inline()
+    scheduler.tick()
+    assert history() == [("done", 1), ("missed", 1), ("done", 1)]
+
+
 def test_a_run_that_a_shutdown_aborts_blames_no_death(probe, clock):
     scheduler = probe.replica(EACH_MINUTE, lambda ctx: ctx.signal.wait(1000))
     scheduler.start(), clock.advance(60), until(lambda: probe.fired)

@@ -38,6 +38,10 @@ class ActiveRuns:
     def names(self) -> Collection[str]:
         return self._runs.keys()
 
+    def ended(self) -> dict[str, bool]:
+        """Return, by its schedule's name, whether each run has ended."""
+        return {name: run.final is not None for name, run in self._runs.items()}
+
     def add(self, run: ClusterExecution) -> None:
         self._runs[run.name], self._written[run.name] = run, "running"
 

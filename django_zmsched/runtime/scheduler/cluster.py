@@ -130,7 +130,7 @@ class ClusterSchedules:
     def _fire_despite_bad_rows(
         self, due: Sequence[Due], by: datetime, heartbeat: Heartbeat
     ) -> Iterator[Fired]:
-        replica = heartbeat.name, heartbeat.lease, set(self.active.names), heartbeat.recovering
+        replica = heartbeat.name, heartbeat.lease, self.active.ended(), heartbeat.recovering
         firer = Firer(self._registry, self._leases, *replica, self.lapses)
         committed: list[Fired] = []
 
