@@ -1,7 +1,9 @@
+import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import takewhile
 from typing import Any
 
 from django import forms
@@ -41,12 +43,16 @@ def _payload_help(job_name: str) -> str:
     return gettext("A JSON object of the job's arguments: %s") % parameters
 
 
-def _shown(field: str, value: Any) -> str:
+def _shown(field: str, value: Any, other: Any) -> str:
+    """Show one of a field's two values. A long text is cut to where it differs from the other."""
     if not value:
         return gettext("none")
     if isinstance(value, timedelta):
         return words.exact(value)
-    return f"“{dict(CATCH_UP)[value] if field == 'catch_up' else Truncator(value).chars(300)}”"
+    if field == "catch_up":
+        return f"“{dict(CATCH_UP)[value]}”"
+    alike = len(list(takewhile(bool, map(operator.eq, value, other or ""))))
+    return f"“{Truncator(f'…{value[alike - 100 :]}' if alike > 200 else value).chars(300)}”"
 
 
 class ScheduleForm(forms.Form):
@@ -129,9 +135,10 @@ class ScheduleForm(forms.Form):
         return given
 
     def _payload(self, spec: JobSpec) -> dict[str, Any]:
-        if "payload" in self.cleaned_data:
-            return reading.read_payload(self.cleaned_data["payload"], spec.handler)
-        # A user who may not see the payload has no field for it, and keeps the stored one.
+        typed = self.cleaned_data.get("payload")
+        if typed is not None and not (self._row and typed == self._row.payload_json):
+            return reading.read_payload(typed, spec.handler)
+        # A payload that was not edited, or that this user may not see, is kept as it is stored.
         stored = payloads.decode(self._row.payload_json if self._row else "{}")
         return schedulespec.read_payload(stored, "the payload")
 
@@ -185,9 +192,9 @@ class ScheduleForm(forms.Form):
         text = _("%(label)s: %(stored)s is stored, and you have %(own)s.")
         for field in (*self._OPTIONS, "payload"):
             column = "payload_json" if field == "payload" else field
-            both = {"stored": getattr(stored, column), "own": getattr(self._definition, column)}
-            if field in self.fields and both["stored"] != both["own"]:
-                shown = {whose: _shown(field, value) for whose, value in both.items()}
+            theirs, own = getattr(stored, column), getattr(self._definition, column)
+            if field in self.fields and theirs != own:
+                shown = {"stored": _shown(field, theirs, own), "own": _shown(field, own, theirs)}
                 yield text % {"label": self[field].label, **shown}
 
     def _store(self) -> Schedule:

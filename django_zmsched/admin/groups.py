@@ -75,7 +75,7 @@ class BatchAdmin(Pages):
             _("Cancel its jobs"),
             seen={"running": str(len(forecast.running))},
             warnings=[
-                *forecast.warnings,
+                *forecast.effects,
                 *filter(None, [_left_running(progress.unfinished - count)]),
             ],
         )

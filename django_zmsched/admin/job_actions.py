@@ -5,10 +5,10 @@ them. So a question about one sleep of a workflow cannot end the next.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from datetime import datetime
 from functools import partial
-from typing import Any
 from uuid import UUID
 
 from django.core.exceptions import BadRequest
@@ -89,9 +89,9 @@ class Action:
         self._form = None
         if self.name == "move":
             self._form = MoveForm(self._post if "due_at" in self._post else None, label_suffix="")
-        self._due_at: Any = (
-            self._form and self._form.is_valid() and self._form.cleaned_data["due_at"]
-        )
+        self._due_at: datetime | None = None
+        if self._form and self._form.is_valid():
+            self._due_at = self._form.cleaned_data["due_at"]
 
     def answer(self) -> HttpResponse | None:
         if not (shown := self._shown()):
@@ -154,7 +154,7 @@ class Action:
             given = ", ".join(describe_filter(filter_of(self.request)).values()) or _("no filter")
             across = _("That is every job that matches (%s), and none that comes later.")
             text += " " + across % given
-        warnings, cluster, more = forecast.warnings, Cluster.read(), len(marks) - _NAMED
+        warnings, cluster, more = forecast.effects, Cluster.read(), len(marks) - _NAMED
         asked = memos.keep(" ".join(id + mark for id, mark in marks.items()))
         seen = {"asked": asked, "running": str(len(forecast.running))}
         if forecast.past:
@@ -214,12 +214,9 @@ class Action:
             return operations.cancel(which & Q(pk__in=ids))
         locked = db.rows(Job).filter(which, pk__in=ids).select_for_update().order_by("pk")
         same = [id for id, mark in marks_of(self.name, locked).items() if mark == shown[id]]
-        changes: dict[str, Callable[[Q], operations.Changed]] = {
-            "run": operations.hurry,
-            "replay": operations.replay,
-            "move": partial(operations.move, due_at=self._due_at, leaves_expiring=True),
-        }
-        return changes[self.name](Q(pk__in=same))
+        if self._due_at:
+            return operations.move(Q(pk__in=same), self._due_at, leaves_expiring=True)
+        return (operations.hurry if self.name == "run" else operations.replay)(Q(pk__in=same))
 
     def _log(self, ids: list[str], account: Account) -> None:
         logged = str(_WORDS[self.name][1])
@@ -229,8 +226,9 @@ class Action:
             what = _("%(count)s jobs matching ?%(filter)s") % facts
             self.pages.log_other(self.request, what, message)
             return
-        # With several jobs, the details are about all of them together, and fit no single entry.
-        message = message if len(ids) == 1 else logged
+        if len(ids) > 1 and account.details:  # The details are about all the jobs together.
+            total = _("The action changed %s jobs.") % words.count(account.changed)
+            message = " ".join([logged, total, *account.details])
         for job in db.rows(Job).filter(pk__in=ids).only("name").order_by("pk"):
             self.pages.log_change(self.request, job, message)
 

@@ -29,9 +29,10 @@ class EventForm(forms.Form):
         super().__init__(data, initial={"name": next(iter(awaited), "")}, label_suffix="")
         self._job = job
         for name in awaited[: workflows.FEW]:
-            if takes := reading.describe_event(job.name, name):
-                text = _("“%(name)s” takes %(takes)s.") % {"name": name, "takes": takes}
-                self.fields["value"].help_text = f"{self.fields['value'].help_text} {text}"
+            takes = reading.describe_event(job.name, name)
+            typed, plain = _("“%(name)s” takes %(takes)s."), _("“%(name)s” gets it as it is typed.")
+            text = (typed if takes else plain) % {"name": name, "takes": takes}
+            self.fields["value"].help_text = f"{self.fields['value'].help_text} {text}"
 
     def clean_value(self) -> Any:
         given = self.cleaned_data

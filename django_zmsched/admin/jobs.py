@@ -20,7 +20,7 @@ from ..models import Job
 from ..reports import jobs, names, queues, timeline, words, workflows
 from ..reports.replicas import Cluster
 from ..store import db
-from ..store.jobs import lifecycle, operations
+from ..store.jobs import operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
 from .fields import sentence
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
@@ -101,14 +101,14 @@ class JobAdmin(Pages):
             "job",
             title=row.name,
             job=row,
-            progress=row.progress,
+            progress=jobs.progress_of(row),
             standing=jobs.standing(row, cluster.now),
             explanation=explanation,
             named=jobs.named_in(explanation, but=row),
             run=jobs.run_of(row),
             callback_of=callback_of,
             flow=workflows.read(row),
-            sleeps=any(call.kind == "sleep" for call in lifecycle.awaited(row)),
+            sleeps=any(call.kind == "sleep" for call in workflows.awaited(row)),
             has_date=not row.waits_for or row.state != "pending" or workflows.first_ends([row]),
             entries=timeline.entries(row),
             data={k: words.pretty(v) for k, v in stored.items() if v and sees_data(request)},
@@ -129,12 +129,12 @@ class JobAdmin(Pages):
         if (job := self.selected(request).first()) is None:
             return self.gone(request)
         # An answer that was typed for one wait must not end a later wait of the same name.
-        place = str(job.checkpoints) if workflows.awaited_events(job) else ""
-        has_moved_on = not job.finished and request.POST.get("wait", "") not in ("", place)
+        waits = workflows.open_receives(job)
+        has_moved_on = not (job.finished or {*request.POST.get("waits", "").split()} <= {*waits})
         form = EventForm(request.POST if "post" in request.POST else None, job)
         if form.is_valid() and not has_moved_on:
             name, value = form.cleaned_data["name"], form.cleaned_data["value"]
-            unchanged = Q(pk=job.pk, checkpoints=job.checkpoints) if place else Q(pk=job.pk)
+            unchanged = Q(pk=job.pk, checkpoints=job.checkpoints) if waits else Q(pk=job.pk)
             try:
                 sent = api.send(unchanged, name, value, None, on_request=True)
             except ValueError as error:
@@ -150,10 +150,15 @@ class JobAdmin(Pages):
                 return None
         text = _("To %s. It is kept until the job receives it.") % job
         text += " " + timeline.explain(job, Cluster.read(), with_message=False)
-        warnings = [_("Nothing was sent, because that wait has ended meanwhile.")] * has_moved_on
-        context = {"form": form, "warnings": warnings}
+        late = _("Nothing was sent, because that wait has ended meanwhile.")
         return self.confirm(
-            request, _("Send an event"), text, _("Send"), seen={"wait": place}, **context
+            request,
+            _("Send an event"),
+            text,
+            _("Send"),
+            seen={"waits": " ".join(waits)},
+            form=form,
+            warnings=[late] if has_moved_on else [],
         )
 
     def _pause_queue(self, pause: bool, request: HttpRequest) -> None:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, cast
 
 from asgiref.sync import sync_to_async
@@ -37,6 +38,7 @@ _running: ContextVar[TaskResult[Any, Any]] = ContextVar("zmsched_task")
 class TaskAdapter(Adapter):
     def __init__(self, task: Task[Any, Any]) -> None:
         self.task = task
+        self.function = partial(task.func, None) if task.takes_context else task.func
         # Check against the outermost decorator, since it may supply some of the arguments.
         self._signature = compat.signature(task.func, follow_wrapped=False)
 

@@ -59,6 +59,10 @@ class Adapter:
     #: Returns a context manager to run the handler in. It is entered last, inside those of the
     #: middleware.
     around: Callable[[Any], AbstractContextManager[object]] | None = None
+    #: The task's own function, by whose parameters a payload is read that an operator has typed.
+    function: Callable[..., Any] | None = None
+    #: The classes beyond JSON's whose instances reach the task as they were sent.
+    carries: tuple[type, ...] = ()
 
     #: Turns the stored payload into the arguments.
     decode: Callable[[str], Any] = staticmethod(payloads.decode)

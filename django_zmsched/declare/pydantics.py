@@ -5,6 +5,7 @@ import json
 from collections import abc, deque
 from collections.abc import Iterator
 from contextlib import suppress
+from datetime import date, datetime
 from functools import cache
 from itertools import product
 from typing import Any
@@ -15,6 +16,11 @@ from .notes import Note
 
 #: `has_validators` skips these keys of a pydantic schema, since they do not affect validation.
 _IDLE = ("metadata", "serialization", "default")
+#: These annotations of pydantic's only add a check to the class that they stand for.
+_CHECKED = {
+    **dict.fromkeys(["AwareDatetime", "PastDatetime", "FutureDatetime"], datetime),
+    **dict.fromkeys(["PastDate", "FutureDate"], date),
+}
 
 
 def plain_forms(model: Any) -> Iterator[Any]:
@@ -93,6 +99,27 @@ def is_excluded(kind: Any, name: str) -> bool:
 
 def annotation_of(kind: Any, name: str) -> Any:
     return kind.model_fields[name].annotation if name in kind.model_fields else Any
+
+
+def plain_class(kind: Any) -> Any:
+    """Return `datetime` for pydantic's `AwareDatetime` and the like, or else `kind` itself."""
+    is_pydantics = isinstance(kind, type) and kind.__module__ == "pydantic.types"
+    return _CHECKED.get(kind.__name__, kind) if is_pydantics else kind
+
+
+def annotations_by_key(kind: Any) -> dict[str, Any]:
+    """Return the annotations of a model's fields, by the keys from which it reads them."""
+    return {
+        each.validation_alias if isinstance(each.validation_alias, str) else name: each.annotation
+        for name, each in kind.model_fields.items()
+    }
+
+
+def reads_other_keys(kind: Any) -> bool:
+    """Whether a model has a use for keys that are neither the names nor aliases of its fields."""
+    aliases = [each.validation_alias for each in kind.model_fields.values()]
+    has_paths = not all(isinstance(each, str | None) for each in aliases)
+    return has_paths or kind.model_config.get("extra") == "allow"
 
 
 def put(model: Any, name: str, value: Any) -> None:

@@ -18,7 +18,8 @@ from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
 from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
-FINISHED = ("done", "dead", "cancelled")
+FAILED = ("dead", "cancelled")
+FINISHED = ("done", *FAILED)
 #: In `Replica.progress`, a job's detail is stored under its id plus this suffix.
 DETAIL = ":detail"
 

@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
+from itertools import starmap
+from operator import attrgetter
 from uuid import UUID
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..models import InboxItem, Job
+from ..models import InboxItem, Job, Step
 from ..models.jobs import UNFINISHED
 from ..store import db
-from ..store.jobs import cascade, lifecycle, operations
+from ..store.jobs import cascade, lifecycle, operations, wait_ends
 from . import words, workflows
 
 #: Running a job earlier than this before its time needs a confirmation.
@@ -24,6 +27,15 @@ def _counted(text: str, count: int) -> str:
     return text % words.count(count) if count else ""
 
 
+def _ids(jobs: QuerySet[Job]) -> Iterable[UUID]:
+    return jobs.values_list("pk", flat=True)
+
+
+def _that_may_have_run(jobs: QuerySet[Job]) -> Iterator[UUID]:
+    begun = jobs.filter(Q(crashes__gte=lifecycle.MAY_HAVE_RUN) | Q(reason="crashed"))
+    return (job.id for job in begun.only(*lifecycle.STANDING) if lifecycle.may_have_run(job))
+
+
 class Forecast:
     """What an action would do beyond the obvious, to the jobs that match any of `chosen`."""
 
@@ -32,9 +44,10 @@ class Forecast:
         #: The new date of a move, if it is one that has passed.
         self.past = due_at if due_at and due_at <= self._now else None
         self.running: set[UUID] = set()
+        #: The chosen jobs that have steps, and those that are some workflow's child.
         self._workflows: set[UUID] = set()
-        self._children: set[UUID] = set()
-        self._parents: set[UUID] = set()
+        self._chosen_children: set[UUID] = set()
+        self._waiting_parents: set[UUID] = set()
         self._may_have_run: set[UUID] = set()
         #: Counts the jobs by what their date is the end of: a `sleep`, a `timeout` or an ordinary
         #: `wait`. A wait that has no end is counted as `endless`.
@@ -42,86 +55,97 @@ class Forecast:
         self._early, self._latest = 0, self._now
         for which in chosen:
             self._add(db.rows(Job).filter(which, operations.APPLIES[action]))
-        self._add_descendants()
+        descendants = [*cascade.descendants(self._workflows)] if action == "cancel" else []
+        self.running.update(child.id for child in descendants if child.state == "running")
+        self._descendants = {child.id for child in descendants}
 
     def _add(self, jobs: QuerySet[Job]) -> None:
         if self._action in ("move", "cancel"):
-            self.running.update(jobs.filter(state="running").values_list("pk", flat=True))
+            self.running.update(_ids(jobs.filter(state="running")))
         if self._action in ("move", "replay"):
-            begun = jobs.filter(Q(crashes__gte=lifecycle.MAY_HAVE_RUN) | Q(reason="crashed"))
-            self._note_begun(begun.only(*lifecycle.STANDING).iterator())
+            self._may_have_run.update(_that_may_have_run(jobs))
         if self._action in ("cancel", "replay"):
-            self._workflows.update(jobs.filter(checkpoints__gt=0).values_list("pk", flat=True))
+            self._workflows.update(_ids(jobs.filter(checkpoints__gt=0)))
+            link = db.rows(InboxItem).filter(child_id=OuterRef("pk")).exclude(state="member")
+            self._chosen_children.update(_ids(jobs.filter(Exists(link))))
         else:
             self._add_dates(jobs)
         if self._action == "cancel":
             awaited = jobs.exclude(awaited_at=None).values("pk")
             links = db.rows(InboxItem).filter(child_id__in=awaited, state="awaited")
             waiting = db.rows(Job).filter(pk__in=links.values("job_id"), state__in=UNFINISHED)
-            self._parents.update(waiting.values_list("pk", flat=True))
-
-    def _note_begun(self, jobs: Iterable[Job]) -> None:
-        self._may_have_run.update(job.id for job in jobs if lifecycle.may_have_run(job))
+            self._waiting_parents.update(_ids(waiting))
 
     def _add_dates(self, jobs: QuerySet[Job]) -> None:
-        waiting = list(
-            jobs.filter(state="pending").exclude(waits_for=None).only(*lifecycle.STANDING)
-        )
-        self._dates["wait"] += jobs.count() - len(waiting)
-        for some in db.slices(waiting):
-            ends = workflows.first_ends(some)
-            self._dates.update(
-                "sleep" if end.kind == "sleep" else "timeout" for end in ends.values()
-            )
-            self._dates["endless"] += len(some) - len(ends)
-        if self._action == "run":
+        is_suspended = Q(state="pending", waits_for__isnull=False)
+        suspended = list(jobs.filter(is_suspended).only(*lifecycle.STANDING))
+        ends: list[Step] = []
+        for some in db.slices(suspended):
+            ends += workflows.first_ends(some).values()
+        self._dates["endless"] += len(suspended) - len(ends)
+        self._dates["wait"] += jobs.count() - len(suspended)
+        if self._action == "move":
+            # One task of a handler may be in a sleep while another runs, or is being retried.
+            unfinished = db.rows(Step).filter(job_id=OuterRef("pk"), finished_at=None)
+            timed = unfinished.exclude(until=None)
+            for job in jobs.filter(~is_suspended, Exists(timed)).only(*lifecycle.STANDING):
+                if steps := [step for _call, step in wait_ends.present_waits(job) if step.until]:
+                    ends.append(min(steps, key=attrgetter("until")))
+        else:
             far = jobs.filter(state="pending", next_attempt_at__gt=self._now + _EARLY)
             early = far.aggregate(count=Count("state"), last=Max("next_attempt_at"))
             self._early += early["count"]
             self._latest = max(self._latest, early["last"] or self._now)
+        self._dates.update("sleep" if end.kind == "sleep" else "timeout" for end in ends)
 
-    def _add_descendants(self) -> None:
-        if self._action == "replay":
-            self._note_begun(cascade.descendants(self._workflows, ["dead", "cancelled"]))
-            return
-        for child in cascade.descendants(self._workflows, [*UNFINISHED, "dead"]):
-            if not child.finished:
-                self._children.add(child.id)
-            if child.state == "running":
-                self.running.add(child.id)
+    @cached_property
+    def _revived(self) -> set[UUID]:
+        """Find the other jobs that a replay reaches, by doing it and rolling it back."""
+        related, reached = self._workflows | self._chosen_children, set[UUID]()
+        for some in db.slices(sorted(related) if self._action == "replay" else []):
+            with db.rehearsal():
+                reached.update(operations.replay(Q(pk__in=some)).relatives)
+        return reached - related
 
     @property
-    def warnings(self) -> list[str]:
-        """Return the sentences for a question that is asked before the action."""
+    def effects(self) -> list[str]:
+        """Return the sentences for a question: what else the action reaches, and the warnings."""
         children = ngettext(
             "%s unfinished child is cancelled with its parent.",
             "%s unfinished children are cancelled with their parents.",
-            count := len(self._children),
+            count := len(self._descendants - self._chosen_children),
+        )
+        revived = ngettext(
+            "%s other job is replayed with its parent or child.",
+            "%s other jobs are replayed with their parents or children.",
+            len(self._revived),
         )
         running = ngettext(
             "%s job is running, and will be told to stop. A handler that ignores that runs on.",
             "%s jobs are running, and will be told to stop. A handler that ignores that runs on.",
             len(self.running),
         )
-        counted = _counted(children, count), _counted(running, len(self.running))
-        return [*filter(None, counted), *self.cautions]
+        counted = (children, count), (revived, len(self._revived)), (running, len(self.running))
+        return [*filter(None, starmap(_counted, counted)), *self.warnings]
 
     @property
-    def cautions(self) -> list[str]:
-        """Return those of the sentences that are still worth saying after the action."""
+    def warnings(self) -> list[str]:
+        """Return the sentences that call for a question, and are still worth saying afterwards."""
+        doubtful = set(self._may_have_run)
+        for some in db.slices([*self._revived]):
+            doubtful.update(_that_may_have_run(db.rows(Job).filter(pk__in=some)))
         begun = ngettext(
             "%s job has rerun=False and may have had its effect. A new run may repeat that.",
             "%s jobs have rerun=False and may have had their effects. A new run may repeat those.",
-            len(self._may_have_run),
+            len(doubtful),
         )
         parents = ngettext(
             "%s workflow waits for what is cancelled, and gets Failed.",
             "%s workflows wait for what is cancelled, and get Failed.",
-            count := len(self._parents - self._workflows - self._children),
+            count := len(self._waiting_parents - self._workflows - self._descendants),
         )
         dates = self._of_hurrying() if self._action == "run" else self._of_moving()
-        found = *dates, _counted(begun, len(self._may_have_run)), _counted(parents, count)
-        return [*filter(None, found)]
+        return [*filter(None, [*dates, _counted(begun, len(doubtful)), _counted(parents, count)])]
 
     def _of_hurrying(self) -> Iterator[str]:
         count = self._dates.total() - self._dates["wait"]

@@ -11,12 +11,10 @@ from django.utils.translation import gettext as _
 from .. import payloads
 from ..exceptions import InvalidPayload
 from ..models import Batch, Job, LimitKey
-from ..models.jobs import UNFINISHED
+from ..models.jobs import FAILED, UNFINISHED
 from ..store import db
 from . import words
 from .jobs import containing, uuid_in
-
-_FAILED = ("dead", "cancelled")
 
 
 @dataclass
@@ -29,7 +27,7 @@ class Headcount:
 
     @property
     def callback_has_failed(self) -> bool:
-        return self.callback_state in _FAILED
+        return self.callback_state in FAILED
 
     @property
     def state(self) -> str:
@@ -101,7 +99,7 @@ def batches(text: str = "", state: str = "") -> QuerySet[Any]:
     callback = db.rows(Job).filter(pk=OuterRef("callback_id"))
     if text:
         found = found.filter(Q(pk=id) if (id := uuid_in(text)) else containing("job_name", text))
-    has_failed = Q(Exists(callback.filter(state__in=_FAILED)))
+    has_failed = Q(Exists(callback.filter(state__in=FAILED)))
     shown_as = {"failed": Q(state="failed") | has_failed, "done": Q(state="done") & ~has_failed}
     return found.filter(shown_as.get(state, Q(state=state))) if state else found
 
@@ -113,7 +111,7 @@ def progress(batches: Sequence[Batch]) -> list[Headcount]:
     )
     state_of: dict[Any, str] = dict(callbacks.values_list("pk", "state"))
     found = {batch.id: Headcount(batch, state_of.get(batch.callback_id)) for batch in batches}
-    not_done = Q(state__in=[*UNFINISHED, "dead", "cancelled"])
+    not_done = Q(state__in=[*UNFINISHED, *FAILED])
     members = db.rows(Job).filter(not_done, batch_id__in=found)
     for id, state, count in members.values_list("batch_id", "state").annotate(Count("state")):
         assert id is not None

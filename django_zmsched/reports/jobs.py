@@ -18,7 +18,7 @@ from django.db.models.lookups import Contains, Exact
 from ..common import values
 from ..declare import registry
 from ..models import Job, Run, Schedule
-from ..models.jobs import FINISHED
+from ..models.jobs import FINISHED, Progress
 from ..store import batches, db
 from ..store.jobs import keys
 from ..store.workflows import children
@@ -121,6 +121,13 @@ def run_of(job: Job) -> Run | None:
     # Runs have no index on their jobs, so look them up by their schedules' names.
     names = db.rows(Schedule).filter(job_name=job.name).values("name")
     return db.rows(Run).filter(name__in=names, scheduled_for=instant, job_id=job.id).first()
+
+
+def progress_of(job: Job) -> Progress | None:
+    try:
+        return job.progress
+    except (ValueError, TypeError):  # The column is damaged.
+        return None
 
 
 def identified(text: str) -> Q:

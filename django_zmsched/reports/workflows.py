@@ -69,12 +69,14 @@ def _last_failure_in_a_step(job: Job) -> dict[str, Any] | None:
 def _add_failed_step(flow: Flow, job: Job, failure: dict[str, Any]) -> None:
     """List a step that has failed. It has a row only if it ran beside others, or has run again."""
     status = _("timed out") if failure["event"] == "timed-out" else _("raised %s") % job.error_type
-    stored = next((step for step, _how in flow.steps if str(step) == failure["step"]), None)
+    names = failure["step"], failure["step"].rpartition(" #")[0]  # Its label may end in its use.
+    alike = db.rows(Step).filter(job_id=job.id, name__in=names).defer("result_json")
+    stored = next((step for step in alike.iterator() if str(step) == failure["step"]), None)
     if stored and stored.finished_at:
         return
     step = stored or Step(name=failure["step"], use=1, kind="step")
     step.error_type, step.error_text = job.error_type, job.error_message
-    flow.steps = [*(each for each in flow.steps if each[0] is not step), (step, status)]
+    flow.steps = [*(each for each in flow.steps if each[0] != step), (step, status)]
 
 
 def began_at(job: Job) -> datetime | None:
@@ -85,7 +87,7 @@ def began_at(job: Job) -> datetime | None:
 
 def first_ends(jobs: Sequence[Job]) -> dict[UUID, Step]:
     """Map each suspended job to its sleep or timeout that ends first. One with none is left out."""
-    calls = {(job.id, call.name, call.use) for job in jobs for call in lifecycle.awaited(job)}
+    calls = {(job.id, call.name, call.use) for job in jobs for call in awaited(job)}
     steps = db.rows(Step).filter(job_id__in=[job.id for job in jobs], finished_at=None)
     return {
         step.job_id: step
@@ -114,15 +116,29 @@ def _status(step: Step, states: Counter[str]) -> str:
     return (_("received after %s") if step.kind in _RECEIVES else _("took %s")) % took
 
 
+def awaited(job: Job) -> list[Awaited]:
+    """Return the waits in which the job is suspended. None is known if their column is damaged."""
+    try:
+        return lifecycle.awaited(job)
+    except (ValueError, TypeError):
+        return []
+
+
+def open_receives(job: Job) -> list[str]:
+    """Return the ids of the steps in which the job has begun to wait for an event."""
+    steps = db.rows(Step).filter(job_id=job.id, kind__in=_RECEIVES, finished_at=None)
+    return [*map(str, steps.order_by("id").values_list("pk", flat=True))]
+
+
 def awaited_events(job: Job) -> list[str]:
-    return list(dict.fromkeys(name for call in lifecycle.awaited(job) for name in call.events))
+    return list(dict.fromkeys(name for call in awaited(job) for name in call.events))
 
 
 def kept_for_later(job: Job, event: str) -> str:
     """If the job waits for other events than the one that was sent, say so."""
-    if not (awaited := awaited_events(job)) or event in awaited:
+    if not (wanted := awaited_events(job)) or event in wanted:
         return ""
-    names = _(" or ").join(map(repr, awaited[:FEW]))
+    names = _(" or ").join(map(repr, wanted[:FEW]))
     return _("It waits for %s, so this one is kept for later.") % names
 
 
@@ -133,8 +149,8 @@ def _explain_any(job: Job, at: datetime | None, now: datetime) -> str:
         events = [_("the event “%s”") % name for name in call.events]
         return events or [_("the end of the sleep “%s”") % call.name]
 
-    things = [each for call in lifecycle.awaited(job) for each in described(call)]
-    what = ", ".join([*things[:FEW], *["…"] * (len(things) > FEW)])
+    things = [each for call in awaited(job) for each in described(call)]
+    what = ", ".join(things if len(things) <= FEW else [*things[:FEW], "…"])
     if at is None:
         return _("Waiting, with no timeout, for the first of: %s.") % what
     text = _("Waiting for the first of: %(what)s. It goes on by %(at)s, which is %(in)s.")
@@ -143,8 +159,9 @@ def _explain_any(job: Job, at: datetime | None, now: datetime) -> str:
 
 def explain_wait(job: Job, now: datetime) -> str:
     kind, _colon, name = (job.waits_for or "").partition(":")
-    # Not `next_attempt_at`: a move sets that even for a wait that has no end, and gives it none.
-    at = next((step.until for step in first_ends([job]).values()), None)
+    # Under release 1.1, a move set `next_attempt_at` even for a wait that has no end.
+    end = first_ends([job]).get(job.id)
+    at = end.until if end else job.next_attempt_at if kind == "sleep" else None
     facts = {"name": name, "at": at and words.stamp(at), "in": at and words.relative(at, now)}
     if kind == "any":
         return _explain_any(job, at, now)

@@ -204,7 +204,9 @@ def _other_rows(now: datetime) -> Iterator[QuerySet[Any]]:
     yield db.rows(Memo).filter(at__lte=now - timedelta(days=1))
     yield db.rows(Arrival).filter(at__lte=now - timedelta(days=1))
     yield db.rows(Lease).filter(expires_at__lte=now - max(retention.runs, timedelta(days=1)))
-    yield db.rows(Run).filter(finished_at__lte=now - retention.runs)
+    # A schedule that is added again finds its unfinished job by way of the run that enqueued it.
+    unfinished = own.filter(finished_at=None)
+    yield db.rows(Run).filter(~Exists(unfinished), finished_at__lte=now - retention.runs)
 
 
 def _surplus_successes(since: datetime | None) -> Iterator[int]:

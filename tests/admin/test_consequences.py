@@ -1,20 +1,22 @@
 """A question says all that its action will do, and the answer all that it has done."""
 
+import asyncio
 import io
 import random
 import re
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 from django.contrib.admin.models import LogEntry
 from django.db.models import Q
 
-from django_zmsched import Fixed, Worker, batch, job
+from django_zmsched import Failed, Fixed, Worker, batch, job
 from django_zmsched.clock import current as current_clock
 from django_zmsched.declare import registry
 from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import Job, Schedule
-from django_zmsched.reports import timeline
+from django_zmsched.reports import timeline, workflows
 from django_zmsched.store import db
 from django_zmsched.store.jobs import operations
 from django_zmsched.testing import drain
@@ -114,6 +116,20 @@ def test_an_answer_to_one_wait_does_not_end_the_next(admin_client, clock):
     assert scenes.ran(sent).result == 2
 
 
+def test_but_another_task_may_go_on_meanwhile(admin_client, clock):
+    @job(name="polling")
+    async def polling(ctx):
+        async def poll():
+            for _ in range(2):
+                await ctx.asleep("tick", 60)
+
+        return (await asyncio.gather(poll(), ctx.areceive("answer")))[1]
+
+    question = act(admin_client, "send", sent := scenes.ran(polling.enqueue()))
+    clock.advance(60), scenes.ran(sent)
+    assert "was sent" in confirm(admin_client, question, name="answer", value="1").text
+
+
 def test_cancelling_a_parent_counts_its_descendants(admin_client, clock):
     parent = scenes.ran(tree.enqueue(["a", "b", ["c", "d"], "shared"]))
     shared = tasks.record.using(dedupe_key="shared").enqueue("shared")
@@ -157,9 +173,11 @@ def test_every_figure_agrees_with_the_table(admin_client, zmsched, monkeypatch, 
     cancelled = set(Job.objects.filter(state="cancelled"))
     assert re.search(rf"Cancelled\.? {len(cancelled)} job", answer) and "left" not in answer
     foretold = int(next(iter(re.findall(r"(\d+) unfinished child", question)), 0))
-    assert len(cancelled - set(chosen)) <= foretold < len(cancelled)
+    assert foretold == len(cancelled - set(chosen))
     logged = list(LogEntry.objects.values_list("object_repr", flat=True))
     assert len(logged) == {"selected": len(chosen), "across": 1, "command": 0}[way]
+    if way == "selected" and foretold and len(chosen) > 1:
+        assert f"changed {len(cancelled)} jobs" in LogEntry.objects.first().change_message
     assert way != "across" or logged[0].startswith(f"{len(cancelled)} jobs matching")
 
 
@@ -177,7 +195,12 @@ def test_a_replay_counts_the_relatives_that_it_revives(admin_client, zmsched, cl
     parent = scenes.ran(calls.enqueue())
     answer = "2 jobs were changed. That includes 1 job that went with its parent or child."
     assert answer in act(admin_client, "replay", Job.objects.get(name="fail")).text
-    assert scenes.ran(parent).state == "dead" and answer in zmsched("replay", parent.pk)
+    assert scenes.ran(parent).state == "dead"
+    for name, foretold in ("calls", True), ("fail", True), ("", False):
+        question = act(admin_client, "replay", url=f"{JOBS}?name={name}", select_across="1")
+        assert ("1 other job is replayed" in question.text) == foretold
+    assert set(Job.objects.values_list("state", flat=True)) == {"dead"}
+    assert answer in zmsched("replay", parent.pk)
 
 
 @pytest.mark.parametrize(
@@ -207,8 +230,39 @@ def test_a_moved_wait_with_no_timeout_shows_no_deadline(admin_client, zmsched, c
     assert "has no timeout, and gets none" in zmsched("move", sent.pk, "--due-at=2026-02-01 0:00Z")
     page = text_of(admin_client, f"{JOBS}{sent.pk}/change/")
     assert "the event “answer”, with no timeout. Send an event Cancel" in page
+    assert "2026-02-01" not in text_of(admin_client, JOBS) + zmsched("jobs")
     clock.advance(400 * DAY)
     assert scenes.ran(sent).waits_for == "receive:answer"
+
+
+def test_a_move_names_the_sleep_of_a_workflow_that_is_being_retried(zmsched):
+    sent = scenes.changed(scenes.ran(dunning.enqueue()), waits_for=None, attempts=1)
+    assert "1 sleep ends at once" in zmsched("move", sent.pk, "--due-at=2026-01-01 0:00Z")
+    assert scenes.ran(sent).waits_for == "sleep:grace"
+
+
+@pytest.mark.parametrize("column", ["waits_json", "progress_json"])
+def test_a_damaged_workflow_can_be_seen_and_cancelled(admin_client, zmsched, column):
+    sent = scenes.changed(scenes.ran(dunning.enqueue()), **{column: "{bad"})
+    sleeping = "Sleeping in “notice” until 2026-01-14 10:10"
+    assert sleeping in text_of(admin_client, f"{JOBS}{sent.pk}/change/")
+    assert sleeping in zmsched("explain", sent.pk)
+    confirm(admin_client, act(admin_client, "cancel", sent))
+    assert fresh(sent).state == "cancelled"
+
+
+def test_a_step_that_failed_once_is_not_listed_as_failed_long_after(zmsched, clock, monkeypatch):
+    divisors = [1, 0]
+
+    @job(name="lengthy", backoff=Fixed(1))
+    def long(ctx):
+        ctx.step("first", lambda: 1 / divisors.pop())
+        ctx.step("second", int), ctx.sleep("rest", 600)
+
+    monkeypatch.setattr(workflows, "STEPS", 2)
+    sent = scenes.ran(long.enqueue())
+    clock.advance(5)
+    assert [step.name for step, _ in workflows.read(scenes.ran(sent)).steps] == ["second", "rest"]
 
 
 def test_a_run_that_was_told_to_stop_is_not_said_to_have_stopped():
@@ -236,6 +290,36 @@ def test_a_job_that_may_have_had_its_effect_is_not_run_again_unwarned(admin_clie
     assert warning in act(admin_client, "replay", parent).text
     running = scenes.changed(pays.enqueue(0), state="running", crashes=100)
     assert warning in act(admin_client, "move", running).text
+
+
+def test_a_child_that_a_replay_leaves_alone_is_not_warned_of(admin_client):
+    @job(name="forgiving", attempts=1)
+    def forgiving(ctx):
+        with suppress(Failed):
+            ctx.call("it", pays.prepare(10))
+        raise ValueError
+
+    assert "1 job was changed" in act(admin_client, "replay", scenes.ran(forgiving.enqueue())).text
+
+
+def test_an_edit_leaves_a_payload_alone_that_it_did_not_touch(admin_client, monkeypatch):
+    @job(name="invoice")
+    def invoice(tenant: int, ref: str): ...
+
+    monkeypatch.setitem(registry.project().jobs, "invoice", spec_of(invoice))
+    row = invoice.schedule("x", cron="@daily", payload={"tenant": "007", "ref": None})
+    url, stored = f"{SCHEDULES}{row.pk}/change/", row.payload_json
+    confirm(admin_client, admin_client.get(url), url, cron="0 * * * *", payload=stored)
+    assert (fresh(row).cron, row.payload_json) == ("0 * * * *", stored)
+
+
+def test_an_edit_conflict_shows_where_long_payloads_differ(admin_client):
+    row = tasks.record.schedule("x", cron="@daily", payload={"key": "a"})
+    url, long = f"{SCHEDULES}{row.pk}/change/", "y" * 400
+    opened = admin_client.get(url)
+    tasks.record.schedule("x", cron="@daily", payload={"key": f"{long}theirs"})
+    refused = confirm(admin_client, opened, url, cron="@daily", payload=f'{{"key": "{long}mine"}}')
+    assert "ytheirs" in (said := refused.context["form"].non_field_errors()[1]) and "ymine" in said
 
 
 def test_an_edit_conflict_names_each_field_that_differs(admin_client):

@@ -1,5 +1,6 @@
 """The pages of schedules, runs and leases."""
 
+import io
 import json
 import re
 import sys
@@ -312,3 +313,6 @@ def test_the_question_before_a_release_says_what_follows(admin_client, others, p
         scenes.replica(name, schedules={"nightly": "f"}, resume_after=pause)
     scenes.coded_schedule(), scenes.held_lease()
     assert said in act(admin_client, "release", Lease.objects.get(), url=LEASES).text
+    out = io.StringIO()
+    call_command("zmsched", "release", "nightly", stdout=out)
+    assert said in out.getvalue()

@@ -1,6 +1,6 @@
 """The backend for django.tasks, or before Django 6 for its backport."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from importlib import import_module
 from uuid import uuid4
 
@@ -13,8 +13,11 @@ from django.db import transaction
 from django_zmsched import Aborted, Fixed, InvalidPayload, Scheduler, Worker, conf, enqueue
 from django_zmsched.backend import ZmschedBackend
 from django_zmsched.backend import framework as api
+from django_zmsched.backend.jobs import TaskJob
 from django_zmsched.declare import registry
+from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import Job
+from django_zmsched.reports import reading
 from django_zmsched.store import db, sessions
 from django_zmsched.testing import drain, enqueued
 from tests.app import tasks as jobs
@@ -265,3 +268,16 @@ def test_a_dead_connection_does_not_cost_a_task_its_one_attempt(running, tasks, 
     Job.objects.get(pk=tasks.record.enqueue("first").id).wait(30)
     db.execute("SELECT pg_terminate_backend(%s, 5000)", backends)
     assert Job.objects.get(pk=tasks.record.enqueue("second").id).wait(30).state == "done"
+
+
+def bill(context, count: int, period: datetime): ...
+
+
+def test_a_typed_payload_is_read_by_the_tasks_parameters_as_far_as_json_goes(tasks):
+    task = import_module(PACKAGE).task(takes_context=True)(bill)
+    handler = spec_of(TaskJob(task, {}, object)).handler
+    assert reading.describe_parameters(handler) == "count: int, period: any"
+    read = reading.read_payload('{"count": "7", "period": "2027-01-01"}', handler)
+    assert read == {"count": 7, "period": "2027-01-01"}
+    with pytest.raises(InvalidPayload, match="'count' must be int"):
+        reading.read_payload('{"count": "abc", "period": 1}', handler)

@@ -53,6 +53,7 @@ def test_an_instant_in_any_spelling(typed):
         ("2027-06-01+02:00", "has no time of day"),
         ("2027-06-01-05:00", "has no time of day"),
         *[(f"2027-06-01 09:00{zone}", "time zone") for zone in ("+5.30", "+530", "+25", "+02:60")],
+        ("2027-06-01 09:00-17:00", "time zone"),
         *[(f"2027-06-01 {clock}Z", "write it like") for clock in ("14.5", "14,45", "14:45.30")],
         *[(f"2027-06-01 {clock}Z", "write it like") for clock in ("24:00", "9:60", "13:00 pm ")],
         *[(f"{day} 09:00Z", "write it like") for day in ("2027-02-30", "27-06-01", "2027-13-01")],
@@ -77,6 +78,8 @@ def test_whatever_python_or_our_pages_print_is_read_back(settings):
             duration = timedelta(microseconds=dice.randrange(10 ** dice.randrange(1, 14)))
             for typed in (str(duration), words.exact(duration)):
                 assert reading.read_duration(typed) == duration, typed
+            for typed in (str(-duration), f"-{words.exact(duration)}"):
+                assert reading.read_duration(typed) == -duration, typed
 
 
 @pytest.mark.parametrize(
@@ -133,6 +136,12 @@ class Order(pydantic.BaseModel):
     at: datetime | None = None
 
 
+class Terms(pydantic.BaseModel):
+    price: Decimal = pydantic.Field(alias="Price", gt=0)
+    grace: timedelta = timedelta()
+    orders: pydantic.RootModel[list[Order]] | None = None
+
+
 def handler_taking(hint):
     def function(value): ...
 
@@ -176,6 +185,11 @@ def received(hint, typed):
         (Pair, '["1", "14.45"]', Pair(1, time(14, 45))),
         (tuple[int, ...], '[1, "2"]', (1, 2)),
         (Order, '{"id": 1}', Order(id=1)),
+        (Order, '{"id": 1, "at": "2027-06-21 12.45Z"}', Order(id=1, at=MEANT)),
+        (Terms, '{"Price": 19.10, "grace": "5m"}', Terms(Price=Decimal("19.10"), grace=300)),
+        (pydantic.AwareDatetime, '"2027-06-21T12:45Z"', MEANT),
+        (dict[datetime, Decimal], '{"2027-06-21T12:45Z": 1}', {MEANT: Decimal(1)}),
+        (dict[Decimal, Line], '{"1.5": {"amount": 2}}', {Decimal("1.5"): Line(Decimal(2))}),
         (Any, '{"a": [1.10, "2027-06-21"]}', {"a": [1.1, "2027-06-21"]}),
     ],
 )
@@ -204,7 +218,16 @@ def test_json_is_read_by_the_annotation(hint, typed, meant):
         (tuple[int, int], "[1]", "must be tuple[int, int]"),
         (dict[int, str], '{"x": "y"}', "has a key that is not"),
         (Counter[str], "[]", "must be Counter[str]"),
-        (Order, '{"id": "x"}', "'value'['id'] does not fit Order: Input should be a valid integer"),
+        (Order, '{"id": "1.000"}', "'value'['id'] must be int"),
+        (Order, '{"id": 1, "at": "2027"}', "'value'['at'] must be datetime"),
+        (Order, '{"id": 1, "att": null}', "did you mean 'at'"),
+        (Terms, '{"Price": 0}', "['Price'] does not fit Terms: Input should be greater than 0"),
+        (Terms, '{"Price": 1, "grace": "01:30"}', "is ambiguous"),
+        (Terms, '{"Price": 1, "orders": [{"id": true}]}', "['orders'][0]['id'] must be int"),
+        *[(Pair, each, "must be [id: int, at: time]") for each in ("[1]", '[1, "9:00", 3]')],
+        (dict[float, int], '{"x": 1}', "has a key that must be float"),
+        (dict[Decimal, int], '{"1": 1, "1.0": 2}', "two keys that mean the same"),
+        (Literal["none"], "null", 'must be "none", not null'),
         (Any, "[" * 400 + "]" * 400, "nested"),
     ],
     ids=lambda each: str(each)[:30],
@@ -222,7 +245,8 @@ def test_defaults_keywords_and_a_bulk_jobs_item():
     typed = '{"plan": "f", "lines": [], "count": null, "from": "2027-06-21"}'
     assert reading.read_payload(typed, handler)["from"] == MEANT.date()
     assert reading.describe_parameters(handler) == (
-        'plan: "f" | "p", lines: list[{amount: Decimal, due: date}], count: int (optional), …'
+        'plan: "f" | "p", lines: list[{amount: Decimal, due: date}], count: int (optional), '
+        "any others"
     )
 
     def together(days: list[date]): ...
@@ -239,7 +263,9 @@ async def negotiate(ctx):
     answer: Answer = await ctx.areceive("answer", 60)
     until: datetime = ctx.receive(EXTEND)
     choice: tuple[str, Decimal] = ctx.receive_any("raise", "lower")
-    return answer, until, choice, ctx.receive("other")
+    day: date
+    day = ctx.receive(name="day")
+    return day, answer, until, choice, ctx.receive("other")
 
 
 def test_an_event_is_read_by_the_annotation_of_the_variable_that_receives_it(monkeypatch):
@@ -251,6 +277,7 @@ def test_an_event_is_read_by_the_annotation_of_the_variable_that_receives_it(mon
     assert (
         reading.read_event(at, "deal", "other") == reading.read_event(at, "gone", "x") == at[1:-1]
     )
+    assert reading.read_event('"2027-06-21"', "deal", "day") == MEANT.date()
     assert reading.describe_event("deal", "answer") == "{card: str, until: datetime}"
     with pytest.raises(InvalidPayload, match="the value 'card' is missing"):
         reading.read_event("{}", "deal", "answer")

@@ -17,6 +17,7 @@ from django_zmsched import (
     job,
 )
 from django_zmsched.models import Job, Replica, Run, Schedule
+from django_zmsched.store import pruning
 from django_zmsched.store.jobs import inserts
 from django_zmsched.testing import drain, enqueued
 from tests.app.tasks import record
@@ -246,6 +247,13 @@ def test_a_schedule_that_is_deleted_and_added_again_waits_for_its_job(start, clo
     assert Job.objects.count() == 1
     drain(), step(clock, 60, scheduler)
     assert Job.objects.count() == 2
+
+
+def test_even_if_that_job_is_older_than_the_retention_of_runs(start, clock):
+    record.schedule("t", **EACH_MINUTE)
+    step(clock, 60, start(record)), record.unschedule("t")
+    clock.advance(timedelta(days=400)), list(pruning.prune())
+    assert record.schedule("t", **EACH_MINUTE).last_job_id == Job.objects.get().pk
 
 
 def test_nor_does_it_fire_an_instant_again_after_the_clock_went_back(start, clock, monkeypatch):

@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any, NoReturn
+from uuid import UUID
 
 from celery import signals, states
 from celery.exceptions import WorkerLostError
@@ -47,6 +49,7 @@ logging.getLogger("celery.app.trace").addFilter(
 
 class CeleryAdapter(Adapter):
     overlaps = takes_any_interval = True
+    carries = (datetime, date, time, Decimal, UUID)
     decode = staticmethod(messages.decode)
 
     def __init__(self, job: "CeleryJob") -> None:
@@ -54,6 +57,8 @@ class CeleryAdapter(Adapter):
         if task := job.task:
             self.pool = pools.of_app(job.adoption.app)
             self.outlives_process = bool(task.acks_late and task.reject_on_worker_lost)
+            # With `typing` off, Celery does not hold a call to the function's parameters either.
+            self.function = task.run if task.typing else None
 
     def revision(self, asked: BaseException) -> Revision | None:
         return vars(asked).get(_REVISION)

@@ -14,6 +14,7 @@ from ...models import Job, Lease
 from ...reports import jobs, reading, timeline, words, workflows
 from ...reports.consequences import Account, Forecast
 from ...reports.replicas import Cluster
+from ...reports.rests import Rests
 from ...reports.schedules import Summary, rows
 from ...store import db, pruning
 from ...store.jobs import operations
@@ -90,14 +91,14 @@ def _act(options: Namespace, change: Change, verb: str, due_at: datetime | None 
     if not (job := _one_job(options.target, filter_of(options).which(db.now()))):
         hint = _nearest_schedule(options.target) if options.subcommand == "run" else ""
         return _changed(0, f"Nothing matches {options.target!r}{hint or '.'}", ok=False)
-    cautions, account = Forecast(options.subcommand, [Q(pk=job.pk)], due_at).cautions, Account()
+    warnings, account = Forecast(options.subcommand, [Q(pk=job.pk)], due_at).warnings, Account()
     if not account.add(change(Q(pk=job.pk))):
         unchanged = f"{job} is unchanged. {timeline.explain(job, Cluster.read())}"
         return _changed(0, account.left_unmoved or unchanged, ok=False)
     said = [f"{verb} {job}."]
     if account.relatives:
         said.append(f"{words.count(account.changed)} jobs were changed.")
-    return _changed(account.changed, " ".join([*said, *account.details, *cautions]))
+    return _changed(account.changed, " ".join([*said, *account.details, *warnings]))
 
 
 def _act_on_all(options: Namespace, change: Change, verb: str, due_at: datetime | None) -> Answer:
@@ -107,7 +108,7 @@ def _act_on_all(options: Namespace, change: Change, verb: str, due_at: datetime 
         raise InvalidOption("--all needs a filter; for every waiting job, say --state pending")
     which = chosen.which(db.now()) & operations.APPLIES[options.subcommand]
     total = db.rows(Job).filter(which).count()
-    for warning in Forecast(options.subcommand, [which], due_at).warnings:
+    for warning in Forecast(options.subcommand, [which], due_at).effects:
         options.stderr.write(warning)
     counts = map(account.add, operations.in_batches(change, which))
     count = sum(with_progress(counts, total, options.stderr))
@@ -148,8 +149,11 @@ def _nearest_schedule(name: str) -> str:
 
 def release(options: Namespace) -> Answer:
     lease = db.rows(Lease).filter(key=options.name.strip()).first()
-    if lease and runs.force_release(lease.key, lease.holder, runs.holding([lease])[lease.key]):
-        return _changed(1, f"Released {lease} from {lease.holder}.")
+    if lease:
+        run = runs.holding([lease])[lease.key]
+        sequel = Rests(Cluster.read()).after_release(lease) if run else ""
+        if runs.force_release(lease.key, lease.holder, run):
+            return _changed(1, f"Released {lease} from {lease.holder}. {sequel}".strip())
     return _changed(0, f"Nobody holds a lease named {options.name!r}.", ok=False)
 
 

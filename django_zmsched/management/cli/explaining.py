@@ -4,7 +4,7 @@ from typing import Any
 
 from ...models import Job
 from ...reports import timeline, words, workflows
-from ...reports.jobs import identified, run_of, searched
+from ...reports.jobs import identified, progress_of, run_of, searched
 from ...reports.replicas import Cluster
 from ...store import db
 from .output import Answer, table
@@ -60,7 +60,7 @@ def _tables(flow: workflows.Flow) -> Iterator[str]:
 
 
 def _story(job: Job, entries: list[timeline.Entry], flow: workflows.Flow) -> Iterator[str]:
-    progress = job.progress
+    progress = progress_of(job)
     facts = {
         "queue": job.queue,
         "key": job.dedupe_key or job.coalesce_key,

@@ -136,7 +136,7 @@ def job_names(options: Namespace) -> Answer:
             *(
                 each.name,
                 ",".join(sorted(each.queues)),
-                "yes" if each.handled else "no" * bool(each.unhandled),
+                "yes" if each.handled else "no" if each.unhandled else "nothing waits",
             ),
             *(each.hour.done, each.hour.failed, each.day.done, each.day.failed),
             *(seconds and words.span(seconds) for seconds in (each.day.median, each.day.p95)),

@@ -1,8 +1,9 @@
 """Reads what operators type into the admin and `zmsched`: as it was meant, or not at all."""
 
-from .arguments import describe_event, describe_parameters, read_event, read_payload
+from .arguments import describe_parameters, read_payload
 from .dates import read_instant
 from .durations import read_duration
+from .events import describe_event, read_event
 
 __all__ = [
     "describe_event",

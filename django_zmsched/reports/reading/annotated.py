@@ -15,13 +15,11 @@ from types import NoneType
 from typing import Any, Literal, Self, Union
 from uuid import UUID
 
-from django.conf import settings
-
-from ... import payloads
+from ... import compat, payloads
 from ...common import values
 from ...declare import hints, loading, pydantics
 from ...declare.hints import DICTS, LISTS, SETS, is_a, parts
-from ...exceptions import InvalidOption
+from ...exceptions import InvalidOption, InvalidPayload
 from ...payloads import Misfit
 from . import dates
 from .durations import read_duration
@@ -41,20 +39,26 @@ class _Written(float):
 _PARSE = payloads.parser(parse_float=_Written)
 
 
-def decode(text: str) -> Any:
-    return payloads.decode(text, _PARSE)
+def decode(text: str, advice: str) -> Any:
+    """Parse typed JSON. If it is malformed, the error ends with `advice`."""
+    if len(text) > payloads.MAX_BYTES_WITH_NOTES:
+        raise InvalidPayload("the JSON is over 1 MiB; store it elsewhere and pass its id")
+    try:
+        return payloads.decode(text, _PARSE)
+    except InvalidPayload as error:
+        raise InvalidPayload(f"{error}; {advice}") from None
 
 
 def read(value: Any, hint: Any) -> Any:
     """Return a value from `decode` as `hint` wants it, or raise `Misfit`."""
     kind, args = parts(hint)
-    base = hints.base_of(kind) or kind
+    base = hints.base_of(kind) or pydantics.plain_class(kind)
     if kind is Union:
         return _one_of(value, hint)
     if choices := _choices(kind, args):
         return _chosen(value, choices, hint)
     if hints.is_model(kind):
-        return _model(_plain(value), kind)
+        return _model(value, kind)
     if hints.is_dataclass(kind) or hints.is_typed_dict(kind):
         return _record(value, kind, args)
     if base in DICTS:
@@ -100,8 +104,8 @@ def _one_of(value: Any, hint: Any) -> Any:
         except Misfit as misfit:
             misfits += [] if member is NoneType else [misfit]
     # As in an enqueue from code, a value that fits a member as it is stays so.
-    for each in [each for each in converted if repr(each) == repr(value)] or converted:
-        return each
+    if converted:
+        return next((each for each in converted if repr(each) == repr(value)), converted[0])
     inner = [each for each in misfits if each.path or len(misfits) == 1]
     raise inner[0] if inner else _not_a(hint, value)
 
@@ -124,12 +128,23 @@ def _chosen(value: Any, choices: list[Any], hint: Any) -> Any:
     word = str(value).strip().casefold()
     by_value = [each for each in choices if str(_stored(each)).casefold() == word]
     by_name = [each for each in choices if isinstance(each, Enum) and each.name.casefold() == word]
-    if len(meant := by_value or by_name) == 1:
+    if value is not None and len(meant := by_value or by_name) == 1:
         return _stored(meant[0])
     raise _not_a(hint, value)
 
 
 def _model(value: Any, kind: Any) -> Any:
+    # Read the fields ourselves, since pydantic takes "2027" for a time in 1970, and drops a typo.
+    if pydantics.is_root(kind):
+        value = read(value, pydantics.annotation_of(kind, "root"))
+    elif isinstance(value, dict):
+        known = {name: each.annotation for name, each in kind.model_fields.items()}
+        known |= _fields_of(kind, ())
+        if not pydantics.reads_other_keys(kind):
+            _refuse_unknown(value, known)
+        value = fields(value, lambda name: known.get(name, Any), ())
+    else:
+        value = _plain(value)
     try:
         pydantics.validated(kind, value)
     except Exception as error:  # The model's own validators may raise anything.
@@ -142,12 +157,17 @@ def _record(value: Any, kind: Any, args: tuple[Any, ...]) -> Any:
     if not isinstance(value, dict):
         raise _not_a(kind, value)
     known = hints.fields_of(kind, args)
-    for name in value.keys() - known.keys():
-        raise Misfit(f"has no field {dates.quoted(name)}{values.suggestion(name, known)}")
-    for name in sorted(_required(kind) - value.keys()):
-        raise Misfit("is missing", (name,))
+    _refuse_unknown(value, known)
+    if missing := _required(kind) - value.keys():
+        raise Misfit("is missing", (min(missing),))
     nullable = [name for name in known if getattr(kind, name, ...) is None]
     return fields(value, known.__getitem__, nullable)
+
+
+def _refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    if unknown := given.keys() - known.keys():
+        name = min(unknown)
+        raise Misfit(f"has no field {dates.quoted(name)}{values.suggestion(name, known)}")
 
 
 def _required(kind: Any) -> set[str]:
@@ -164,18 +184,38 @@ def _entries(value: Any, hint: Any) -> Any:
     if not isinstance(value, dict):
         raise _not_a(hint, value)
     of_keys, of_value = hints.entries_of(*parts(hint))
-    for key in value:
-        loading.read_key(key, of_keys, exact=True)
-    return fields(value, of_value, ())
+    found = fields(value, of_value, ())
+    if isinstance(found, payloads.Noted):  # Its note says what the keys are.
+        return found
+    with_keys = {_key(key, of_keys): each for key, each in found.items()}
+    if len(with_keys) < len(found):
+        raise Misfit("has two keys that mean the same")
+    return with_keys
+
+
+def _key(text: str, hint: Any) -> Any:
+    # A key that `loading` can convert stays text, which also an event can carry.
+    if loading.read_key(text, hint, exact=True) is not text:
+        return text
+    try:
+        return read(text, hint)
+    except Misfit as misfit:
+        raise Misfit(f"has a key that {misfit.why}") from None
 
 
 def _items(value: Any, hint: Any) -> list[Any]:
     kind, args = parts(hint)
-    is_fixed = kind is tuple and args and args[-1] is not ...
-    if not isinstance(value, list) or (is_fixed and len(value) != len(args)):
+    if not (isinstance(value, list) and _may_have(len(value), kind, args)):
         raise _not_a(hint, value)
     each_hint = hints.items_of(kind, args, len(value))
     return [_part(item, each_hint[at], at) for at, item in enumerate(value)]
+
+
+def _may_have(count: int, kind: Any, args: tuple[Any, ...]) -> bool:
+    if hints.is_named_tuple(kind):
+        own = compat.signature(kind).parameters.values()
+        return sum(each.default is each.empty for each in own) <= count <= len(own)
+    return kind is not tuple or not args or args[-1] is ... or count == len(args)
 
 
 def _number(text: str) -> Decimal:
@@ -200,7 +240,7 @@ _SCALARS: Mapping[type, tuple[Any, Callable[[str], Any]]] = {
     Decimal: (str | int | float, _number),
     str: (int, str),
     UUID: (str, UUID),
-    datetime: (str, lambda text: dates.read_datetime(text, may_be_naive=not settings.USE_TZ)),
+    datetime: (str, dates.read_datetime),
     date: (str, dates.read_date),
     time: (str, dates.read_time),
     timedelta: (str | int | float, read_duration),
@@ -236,7 +276,7 @@ def describe(hint: Any, levels: int = 3) -> str:
         return " | ".join(describe(each, levels) for each in hints.members(hint))
     if choices := _choices(kind, args):
         spelled = [json.dumps(_stored(each), default=str, ensure_ascii=False) for each in choices]
-        return " | ".join([*spelled[:10], *["…"] * (len(spelled) > 10)])
+        return " | ".join(spelled if len(spelled) <= 10 else [*spelled[:10], "…"])
     if hints.is_open(kind) or kind in (NoneType, ...):
         return {NoneType: "null", ...: "…"}.get(kind, "any")
     name = str(getattr(kind, "__name__", kind))
@@ -249,6 +289,6 @@ def describe(hint: Any, levels: int = 3) -> str:
 
 def _fields_of(kind: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     if hints.is_model(kind) and not pydantics.is_root(kind):
-        return {each.alias or name: each.annotation for name, each in kind.model_fields.items()}
+        return pydantics.annotations_by_key(kind)
     has_fields = hints.is_dataclass(kind) or hints.is_typed_dict(kind) or hints.is_named_tuple(kind)
     return hints.fields_of(kind, args) if has_fields else {}

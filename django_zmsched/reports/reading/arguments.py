@@ -1,29 +1,34 @@
-"""Reads a job's arguments and an event's value from typed JSON, by the handler's annotations."""
+"""Reads a job's arguments from typed JSON, by the annotations of its handler's parameters."""
 
-import ast
-import inspect
-import textwrap
+from contextlib import suppress
 from functools import partial
-from typing import Any, Union
+from types import NoneType
+from typing import Any, Literal, Union
 
-from ... import payloads
-from ...declare import hints, registry
+from ...declare import hints
 from ...declare.handlers import Handler
 from ...declare.roundtrip import blaming, hint_of
-from ...exceptions import InvalidPayload
+from ...exceptions import InvalidOption
 from . import annotated
 
-_RECEIVERS = ("receive", "areceive", "receive_any", "areceive_any")
+_JSON = (Union, NoneType, bool, int, float, str, list, dict)
 
 
 def read_payload(text: str, handler: Handler) -> dict[str, Any]:
     """Return the arguments in a JSON object, each as its parameter's annotation wants it."""
-    given = _decoded(text.strip() or "{}", 'write the payload like {"user": 7}')
+    given = annotated.decode(text.strip() or "{}", 'write the payload like {"user": 7}')
     handler.check(given)
-    wanted = _annotations(handler)
-    nullable = [name for name, default in handler.defaults.items() if default is None]
+    callee, wanted = _parameters(handler)
+    # Another library's task has keys that are not parameters, such as `*` for positional values.
+    if all(map(str.isidentifier, given)):
+        callee.check(given)
+    nullable = [name for name, default in callee.defaults.items() if default is None]
+
+    def hint(name: str) -> Any:
+        return Any if handler.is_adapted and not name.isidentifier() else hint_of(wanted, name)
+
     with blaming("argument"):
-        arguments: dict[str, Any] = annotated.fields(given, partial(hint_of, wanted), nullable)
+        arguments: dict[str, Any] = annotated.fields(given, hint, nullable)
     return arguments
 
 
@@ -32,70 +37,28 @@ def describe_parameters(handler: Handler) -> str:
 
     Defaults are left out, since they may be secrets.
     """
-    wanted = _annotations(handler)
-    names = dict.fromkeys([*handler.positional, *sorted(handler.required), *handler.defaults])
-    listed = [
-        f"{name}: {annotated.describe(wanted.get(name, Any))}"
-        + " (optional)" * (name in handler.defaults)
-        for name in names
-    ]
-    return ", ".join([*listed, *["…"] * (handler.accepted is None)])
+    callee, wanted = _parameters(handler)
+    listed = []
+    for name in dict.fromkeys([*callee.positional, *sorted(callee.required), *callee.defaults]):
+        text = f"{name}: {annotated.describe(wanted.get(name, Any))}"
+        listed.append(f"{text} (optional)" if name in callee.defaults else text)
+    if callee.accepted is None:
+        listed.append("any others" if listed else "any")
+    return ", ".join(listed)
 
 
-def _annotations(handler: Handler) -> dict[str, Any]:
-    # Celery and django.tasks pass plain JSON to a task, whatever its annotations say.
-    return {} if handler.is_adapted else handler.annotations
+def _parameters(handler: Handler) -> tuple[Handler, dict[str, Any]]:
+    """Return the user's function that gets the arguments, and the annotations to read them by."""
+    if function := handler.adapter.function:
+        with suppress(InvalidOption):  # Another library allows parameters that we do not.
+            if not (task := Handler.of(function)).takes_context:
+                arrives = partial(_is_made_of, (*_JSON, *handler.adapter.carries))
+                return task, {k: hint for k, hint in task.annotations.items() if arrives(hint)}
+    return handler, handler.annotations
 
 
-def read_event(text: str, job_name: str, event: str) -> Any:
-    """Return an event's value. A bare word is refused, since `no` would be a truthy string."""
-    value = _decoded(text.strip() or "null", 'write the value like true, "yes" or {"card": 7}')
-    with blaming("the value"):
-        return annotated.read(value, _annotation_of(job_name, event))
-
-
-def describe_event(job_name: str, event: str) -> str:
-    """Spell the annotation that a job gives an event's value, or return "" if it gives none."""
-    hint = _annotation_of(job_name, event)
-    return "" if hint is Any else annotated.describe(hint)
-
-
-def _annotation_of(job_name: str, event: str) -> Any:
-    """Return `Answer` for a handler that says `answer: Answer = ctx.receive("answer")`, or Any.
-
-    Python keeps no annotations of local variables, so this reads the handler's source.
-    """
-    if not (spec := registry.project().jobs.get(job_name)):
-        return Any
-    function = spec.handler.function
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError, TypeError):
-        return Any
-    found = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.AnnAssign) and (method := _receiver(node.value, event, function)):
-            hint = hints.written_in(function, ast.unparse(node.annotation))
-            # `receive_any` returns a pair, whose second item is the value.
-            found.append(hints.items_of(*hints.parts(hint), 2)[1] if "any" in method else hint)
-    return Union[tuple(found)] if found else Any  # noqa: UP007
-
-
-def _receiver(node: ast.expr | None, event: str, function: Any) -> str:
-    """If `node` is a call that receives this event, return the method's name. Otherwise ""."""
-    match node.value if isinstance(node, ast.Await) else node:
-        case ast.Call(func=ast.Attribute(attr=method), args=args) if method in _RECEIVERS:
-            constants = hints.names_seen_by(function)
-            for name in args if "any" in method else args[:1]:
-                if event.strip() == constants.get(ast.unparse(name), getattr(name, "value", None)):
-                    return method
-    return ""
-
-
-def _decoded(text: str, hint: str) -> Any:
-    if len(text) > payloads.MAX_BYTES_WITH_NOTES:
-        raise InvalidPayload("the JSON is over 1 MiB; store it elsewhere and pass its id")
-    try:
-        return annotated.decode(text)
-    except InvalidPayload as error:
-        raise InvalidPayload(f"{error}; {hint}") from None
+def _is_made_of(kinds: tuple[Any, ...], hint: Any, levels: int = 8) -> bool:
+    kind, args = hints.parts(hint)
+    if kind is Literal or hints.is_open(kind):
+        return True
+    return levels > 0 and kind in kinds and all(_is_made_of(kinds, a, levels - 1) for a in args)

@@ -20,7 +20,8 @@ _CLOCK = (
     r"(?![\d:.,])(?: ?(?P<half>[AP])\.?M\b\.?)?"
 )
 _ZONE = r" ?(?P<zone>[-+A-Z]\S*(?: [-+]\S+)?)?"
-_OFFSET = r"(?:UTC|GMT|Z)? ?(?:([-+])([01]?\d|2[0-3])(?:(?::|(?<=\d\d))([0-5]\d))?)?"
+#: No zone is over 14 hours from UTC, so 09:00-17:00 is not a time with an offset.
+_OFFSET = r"(?:UTC|GMT|Z)? ?(?:([-+])(0?\d|1[0-4])(?:(?::|(?<=\d\d))([0-5]\d))?)?"
 #: The orders in which a day may be written, once its separators have been replaced by blanks.
 _DAY_FORMATS = (
     *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%Y%m%d", "%G W%V %u", "%GW%V%u"),
@@ -33,7 +34,7 @@ def read_instant(text: str) -> datetime:
     return values.instant(read_datetime(text), "the date")
 
 
-def read_datetime(text: str, *, may_be_naive: bool = False) -> datetime:
+def read_datetime(text: str) -> datetime:
     """Read a date with a time and a zone, and return it in that zone."""
     example = "2027-03-01 09:00Z"
     typed = _match(rf"{_DAY}(?:(?:,? |T| T ){_CLOCK})?{_ZONE}", text, example)
@@ -42,8 +43,6 @@ def read_datetime(text: str, *, may_be_naive: bool = False) -> datetime:
     wall = datetime.combine(_day(typed, text, example), _clock(typed, text, example))
     if typed["zone"]:
         return _zoned(wall, typed["zone"], text)
-    if may_be_naive:
-        return wall
     own = timezone.get_current_timezone()
     message = _("%(text)s has no time zone; for %(zone)s write %(like)s")
     raise _refusal(message, text, zone=own, like=_spelled(wall.replace(tzinfo=own)))

@@ -36,19 +36,21 @@ def read_duration(text: str) -> timedelta:
         message = _("%(text)s is ambiguous; write %(one)s h %(two)s min or %(one)s min %(two)s s")
         raise InvalidOption(message % {**facts, "one": int(pair[1]), "two": int(pair[2])})
     try:
-        read = _read(typed.removeprefix("-")) if len(typed) <= 100 else None
+        read = _read(typed) if len(typed) <= 100 else None
     except OverflowError:
         raise InvalidOption(_("%(text)s is too long") % facts) from None
     if read is None:
         raise InvalidOption(_("%(text)s is not a duration; write it like 5m or 1h 30m") % facts)
-    return -read if typed.startswith("-") else read
+    return read
 
 
 def _read(typed: str) -> timedelta | None:
-    if re.fullmatch(_DJANGOS, typed):
-        return parse_duration(typed.upper() if typed.startswith("p") else typed)
+    # Django gets the sign too, since in Python's `-1 day, 23:00:00` only the day is negative.
+    if re.fullmatch(f"-?(?:{_DJANGOS})", typed):
+        return parse_duration(typed.upper() if "p" in typed else typed)
+    sign, typed = -1 if typed.startswith("-") else 1, typed.removeprefix("-")
     typed += "s" if re.fullmatch(_NUMBER, typed) else ""
     parts = _PART.findall(typed)
     if not parts or _PART.sub("", typed) or any(unit not in _UNITS for _, unit in parts):
         return None
-    return sum((float(n.replace(",", ".")) * _UNITS[unit] for n, unit in parts), timedelta())
+    return sign * sum((float(n.replace(",", ".")) * _UNITS[unit] for n, unit in parts), timedelta())

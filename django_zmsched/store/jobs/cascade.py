@@ -10,12 +10,11 @@ from uuid import UUID
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from ...models import InboxItem, Job, Step
-from ...models.jobs import UNFINISHED
+from ...models.jobs import FAILED, UNFINISHED
 from ...models.schema import Stamp
 from .. import db, requests
 from . import changes, joins, lifecycle
 
-_FAILED = ("dead", "cancelled")
 #: Maps the ids of jobs that were changed to the states that they had before.
 States = dict[UUID, str]
 
@@ -58,20 +57,20 @@ def cancel_children(jobs: Iterable[Job], now: datetime, *, frees_the_dead: bool 
     return cancelled
 
 
-def descendants(parents: Iterable[UUID], states: Sequence[str]) -> Iterator[Job]:
-    """Yield the jobs that these own, and theirs, by way of jobs in `states`. This locks nothing."""
-    level, seen = list(parents), set()
+def descendants(parents: Iterable[UUID]) -> Iterator[Job]:
+    """Yield the unfinished jobs that cancelling these would cancel too. This locks nothing."""
+    level, seen = list(parents), set[UUID]()
     while level:
         owned = db.rows(InboxItem).filter(owned=True).values_list("child_id", "job_id")
         owner_of = {id: by for some in db.slices(level) for id, by in owned.filter(job_id__in=some)}
         level = []
         for ids in db.slices([id for id in owner_of if id and id not in seen]):
             shared = joins.shared({id: owner_of[id] for id in ids})
-            found = db.rows(Job).filter(pk__in={*ids} - shared, state__in=states)
-            for child in found.only(*lifecycle.STANDING):
-                seen.add(child.id)
-                level += [child.id] * bool(child.checkpoints)
-                yield child
+            found = db.rows(Job).filter(pk__in={*ids} - shared, state__in=[*UNFINISHED, "dead"])
+            children = list(found.only("state", "checkpoints"))
+            seen.update(child.id for child in children)
+            level += [child.id for child in _workflows(children)]
+            yield from (child for child in children if not child.finished)
 
 
 def start_over(job: Job, now: datetime) -> None:
@@ -136,7 +135,7 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[dict[Job, str]]:
         # cancelled along with it. Release 1.1, whose steps have no `turn`, did not record which
         # those were, so its steps are treated like the first case.
         wanted = owned if call.fatal or call.turn is None else ()
-        for locked in _locked(_ids(links), [*UNFINISHED, *_FAILED]):
+        for locked in _locked(_ids(links), [*UNFINISHED, *FAILED]):
             shared, replayed = joins.shared({child.id: parent.id for child in locked}), {}
             for child in locked:
                 if is_orphan := lifecycle.is_orphan(child):
@@ -162,7 +161,7 @@ def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
         return []
     db.rows(Job).filter(pk__in=linked).update(awaited_at=now, stamp=Stamp())
     call = db.rows(Step).filter(**{each: OuterRef(each) for each in ("job_id", "name", "use")})
-    failed, replayed = links.filter(state__in=_FAILED), []
+    failed, replayed = links.filter(state__in=FAILED), []
     # A parent that has already received a child's failure may be about to be marked dead. Lock it,
     # so that either we find it dead and replay it, or its worker finds that the child has been
     # replayed.

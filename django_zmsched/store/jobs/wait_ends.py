@@ -10,7 +10,7 @@ from ..records import Awaited
 from . import lifecycle
 
 
-def _present(job: Job) -> list[tuple[Awaited, Step]]:
+def present_waits(job: Job) -> list[tuple[Awaited, Step]]:
     """Return the job's unfinished sleeps and waits, each with its `Step` row."""
     newest_first = db.rows(Step).filter(job_id=job.id).order_by("-id")
     unfinished = newest_first.filter(finished_at=None).exclude(kind="begun")
@@ -32,7 +32,8 @@ def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sle
 
     If it has several, this moves the one that ends first, and any that would end before that time.
     """
-    present = _present(job) if job.checkpoints else []
+    present = present_waits(job) if job.checkpoints else []
+    is_suspended = job.state == "pending" and job.waits_for
     change(job)
     if not present:
         return
@@ -44,6 +45,9 @@ def follow(job: Job, now: datetime, change: Callable[[Job], object], *, only_sle
     )
     moved = [pk for place, (until, pk) in enumerate(ends) if place == 0 or until < at]
     db.rows(Step).filter(pk__in=moved).update(until=at)
+    if is_suspended and at > now and not ends:
+        # The job would only wake to wait again, and lists would show that date as its deadline.
+        job.next_attempt_at = lifecycle.NEVER
     lifecycle.set_awaited(job, [call for call, _ in present])
     # An awaited event or child may have arrived already, so have housekeeping check the job again.
     names = [name for call, _ in present for name in call.events or [call.name]]
