@@ -127,7 +127,8 @@ def test_but_another_task_may_go_on_meanwhile(admin_client, clock):
 
     question = act(admin_client, "send", sent := scenes.ran(polling.enqueue()))
     clock.advance(60), scenes.ran(sent)
-    assert "was sent" in confirm(admin_client, question, name="answer", value="1").text
+    confirm(admin_client, question, name="answer", value="1"), clock.advance(60)
+    assert scenes.ran(sent).result == 1
 
 
 def test_cancelling_a_parent_counts_its_descendants(admin_client, clock):
