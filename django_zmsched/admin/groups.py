@@ -8,6 +8,7 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..models import Job, LimitKey
+from ..models.jobs import FAILED
 from ..reports import groups, words
 from ..reports.consequences import Account, Forecast
 from ..store import db
@@ -27,7 +28,7 @@ class BatchAdmin(Pages):
         return groups.batches()
 
     def detail(self, request: HttpRequest, row: Any) -> HttpResponse:
-        failed = row.jobs.filter(state__in=["dead", "cancelled"])
+        failed = row.jobs.filter(state__in=FAILED)
         shown = failed.only("name", "state", "reason", "error_type", "finished_at")
         [progress] = groups.progress([row])
         return self.render(

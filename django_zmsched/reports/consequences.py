@@ -21,6 +21,9 @@ from . import words, workflows
 
 #: Running a job earlier than this before its time needs a confirmation.
 _EARLY = timedelta(hours=1)
+#: The columns that `lifecycle.may_have_run` reads, and those that say what a job waits for.
+_OF_LAST_RUN = ("state", "reason", "crashes", "token", "timed_out_token")
+_OF_WAITS = ("waits_for", "waits_json")
 
 
 def _counted(text: str, count: int) -> str:
@@ -33,7 +36,7 @@ def _ids(jobs: QuerySet[Job]) -> Iterable[UUID]:
 
 def _that_may_have_run(jobs: QuerySet[Job]) -> Iterator[UUID]:
     begun = jobs.filter(Q(crashes__gte=lifecycle.MAY_HAVE_RUN) | Q(reason="crashed"))
-    return (job.id for job in begun.only(*lifecycle.STANDING) if lifecycle.may_have_run(job))
+    return (job.id for job in begun.only(*_OF_LAST_RUN) if lifecycle.may_have_run(job))
 
 
 class Forecast:
@@ -78,7 +81,7 @@ class Forecast:
 
     def _add_dates(self, jobs: QuerySet[Job]) -> None:
         is_suspended = Q(state="pending", waits_for__isnull=False)
-        suspended = list(jobs.filter(is_suspended).only(*lifecycle.STANDING))
+        suspended = list(jobs.filter(is_suspended).only(*_OF_WAITS))
         ends: list[Step] = []
         for some in db.slices(suspended):
             ends += workflows.first_ends(some).values()
@@ -88,7 +91,7 @@ class Forecast:
             # One task of a handler may be in a sleep while another runs, or is being retried.
             unfinished = db.rows(Step).filter(job_id=OuterRef("pk"), finished_at=None)
             timed = unfinished.exclude(until=None)
-            for job in jobs.filter(~is_suspended, Exists(timed)).only(*lifecycle.STANDING):
+            for job in jobs.filter(~is_suspended, Exists(timed)).only(*_OF_WAITS):
                 if steps := [step for _call, step in wait_ends.present_waits(job) if step.until]:
                     ends.append(min(steps, key=attrgetter("until")))
         else:
@@ -128,7 +131,7 @@ class Forecast:
         counted = (children, count), (revived, len(self._revived)), (running, len(self.running))
         return [*filter(None, starmap(_counted, counted)), *self.warnings]
 
-    @property
+    @cached_property
     def warnings(self) -> list[str]:
         """Return the sentences that call for a question, and are still worth saying afterwards."""
         doubtful = set(self._may_have_run)

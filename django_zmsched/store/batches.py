@@ -23,7 +23,7 @@ from ..common.logs import logger
 from ..declare.prepared import Prepared
 from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
-from ..models.jobs import UNFINISHED
+from ..models.jobs import FAILED, UNFINISHED
 from ..models.schema import Stamp
 from . import clock_steps, db, faults, lines, wakeups
 from .bookmarks import indexes, looks
@@ -265,7 +265,7 @@ def _follow(id: UUID) -> bool:
             return False
         waits.delete()
         return True
-    not_done = batch.jobs.order_by().filter(state__in=[*UNFINISHED, "dead", "cancelled"])
+    not_done = batch.jobs.order_by().filter(state__in=[*UNFINISHED, *FAILED])
     states = dict(not_done.values_list("state").annotate(Count("state")))
     if states.keys() & UNFINISHED:
         return False

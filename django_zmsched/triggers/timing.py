@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .cron import Calendar
 
 MAX_CATCH_UP = 1000
-_TICK = timedelta(microseconds=1)
+TICK = timedelta(microseconds=1)
 _CLOCK_SLACK = timedelta(seconds=2)
 
 
@@ -67,8 +67,7 @@ class Timing:
             return self._plan_interval(self.trigger, next_at, now, busy)
         if busy and next_at + self.offset > busy.since:
             # Skip the times that came due while the previous run was going, even if it has ended.
-            end = now if busy.until is None else min(now, busy.until - _TICK)
-            overlap = self.skip("still-running", next_at, end)
+            overlap = self._skip_during(busy, next_at, now)
             if busy.until is None:
                 return overlap
             rest = self._plan_cron(self.trigger, overlap.next_at, now)
@@ -79,6 +78,10 @@ class Timing:
                 return Plan(next_at)
             return self.skip("missed", next_at, now, "overtaken")
         return self._plan_cron(self.trigger, next_at, now)
+
+    def _skip_during(self, busy: Busy, next_at: datetime, now: datetime) -> Plan:
+        end = now if busy.until is None else min(now, busy.until - TICK)
+        return self.skip("still-running", next_at, end)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
         """Return a plan that moves `next_at` past all due times, but fires none of them now.
@@ -107,8 +110,8 @@ class Timing:
         if busy and busy.since < owed[0] + self.offset and isinstance(self.trigger, Calendar):
             # This run is from before the outage, and no part of the catching up. So the times that
             # come while it goes on are skipped as usual.
-            end = now if busy.until is None else min(now, busy.until - _TICK)
-            if (overlap := self.skip("still-running", next_at, end)).skips:
+            overlap = self._skip_during(busy, next_at, now)
+            if overlap.skips:
                 return overlap
         if busy and busy.until is None:
             return Plan(next_at)
@@ -147,7 +150,7 @@ class Timing:
         fire = [next_at, *newest][-keep:][0]
         if self.catch_up == "none" and self.is_late(fire, now):
             return self.skip("missed", next_at, now)
-        missed = self.skip("missed", next_at, fire + self.offset - _TICK, "overtaken")
+        missed = self.skip("missed", next_at, fire + self.offset - TICK, "overtaken")
         return Plan(self.after(fire), fire, missed.skips)
 
     def _plan_interval(

@@ -10,6 +10,7 @@ from django_zmsched.store.schedules import definitions, runs
 from django_zmsched.store.schedules.leases import DatabaseLeaseStore
 from django_zmsched.testing import drain
 from tests.app import tasks
+from tests.support.waiting import until
 
 SECRET = "s3cret-marker"
 
@@ -48,6 +49,12 @@ def later(**options):
 def ran(job):
     drain(on_error=lambda *args: None)
     return fresh(job)
+
+
+def wait_for_a_beat():
+    """Waits until the only replica has beaten again, and so has outlived what was done to it."""
+    beat = Replica.objects.get().beat_at
+    until(lambda: Replica.objects.get().beat_at > beat)
 
 
 def dead(**options):

@@ -13,6 +13,7 @@ from django_zmsched.execution.runners.isolated.keeper import children_of
 from django_zmsched.models import Replica
 from tests.app import tasks
 from tests.support.replicas import ROOT
+from tests.support.scenes import wait_for_a_beat
 from tests.support.waiting import until
 from tests.system.test_crashes import events
 from tests.system.test_replicas import marks
@@ -63,8 +64,7 @@ def test_a_sigterm_to_every_process_is_one_signal_and_the_next_skips_the_grace(f
     container.says("Stopping")
     os.kill(first, signal.SIGTERM)
     for _ in range(2):
-        beat = Replica.objects.get().beat_at
-        until(lambda: Replica.objects.get().beat_at > beat)  # noqa: B023
+        wait_for_a_beat()
     assert (events(sent), sent.state) == ([], "running")
     os.kill(first, signal.SIGINT)
     assert (container.wait(), events(sent), sent.state) == (0, ["handed-back"], "pending")

@@ -11,6 +11,7 @@ from django_zmsched.models import Job, Replica
 from django_zmsched.runtime.heartbeat import Heartbeat
 from tests.app import tasks
 from tests.app.models import Effect
+from tests.support.scenes import wait_for_a_beat
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 from tests.system.test_replicas import marks
@@ -203,8 +204,7 @@ def test_a_sigterm_to_every_process_at_once_is_still_one_signal(fleet, tmp_path)
     [child] = until(lambda: marks(tmp_path, "started"))
     os.kill(int(child), signal.SIGTERM), supervisor.signal(signal.SIGTERM)
     supervisor.says("Stopping")
-    beat = Replica.objects.get().beat_at
-    until(lambda: Replica.objects.get().beat_at > beat)
+    wait_for_a_beat()
     (tmp_path / "go").touch()
     assert (supervisor.wait(), sent.wait(0).state, events(sent)) == (0, "done", [])
 

@@ -14,6 +14,7 @@ from django_zmsched import enqueue, enqueue_many, job
 from django_zmsched.models import Job, Lease, Replica
 from tests.app import tasks
 from tests.support.replicas import ROOT, database_of
+from tests.support.scenes import wait_for_a_beat
 from tests.support.servers import HOST, free_port
 from tests.support.waiting import until
 from tests.system.test_crashes import events, gone, pids
@@ -62,8 +63,7 @@ requests.time = types.SimpleNamespace(
     )
     process.says("Stopping after --max-seconds")
     process.signal(signal.SIGTERM)
-    beat = Replica.objects.get().beat_at
-    until(lambda: Replica.objects.get().beat_at > beat)
+    wait_for_a_beat()
     (tmp_path / "go").touch()
     assert (process.wait(), sent.wait(0).state, events(sent)) == (0, "done", [])
 

@@ -14,6 +14,7 @@ from django_zmsched.models import Job, Lease, Replica, Run
 from tests.app import tasks
 from tests.app.models import Effect
 from tests.support.databases import from_url
+from tests.support.scenes import wait_for_a_beat
 from tests.support.threads import in_thread
 from tests.support.waiting import until
 
@@ -213,8 +214,7 @@ def test_sigterm_waits_out_the_grace_and_a_second_signal_skips_it(fleet, tmp_pat
     process.signal(signal.SIGTERM)
     process.says("Stopping")
     unclaimed = tasks.record.enqueue("a")
-    beat = Replica.objects.get().beat_at
-    until(lambda: Replica.objects.get().beat_at > beat)
+    wait_for_a_beat()
     process.signal(signal.SIGINT)
     assert process.wait() == 0
     assert set(Job.objects.values_list("pk", "state", "attempts", "crashes")) == {

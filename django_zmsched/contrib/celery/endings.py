@@ -14,6 +14,7 @@ from ...declare.jobspec import DeclaredJob
 from ...declare.prepared import Prepared
 from ...enqueueing import api
 from ...models import Job
+from ...models.jobs import FAILED
 from ...store import db
 from . import failures, internals, messages, pools, task_states
 from .adoption import Adoption, adoptions
@@ -73,7 +74,7 @@ def reporter(adoption: Adoption) -> DeclaredJob:
 
 
 def _report(job_id: str) -> None:
-    job = db.rows(Job).filter(pk=job_id, state__in=["dead", "cancelled"]).first()
+    job = db.rows(Job).filter(pk=job_id, state__in=FAILED).first()
     if job and (task := _task(job.name)):
         task.app.set_current()
         _tell(task, job)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...models.jobs import FAILED
 from ...reports.runs import Link, Story
 from ...reports.schedules import Summary
 from .output import table
@@ -26,7 +27,7 @@ def facts_of(
         **{each: getattr(row, each) for each in defined},
         "next_at": summary.next_at,
         "starts_at": summary.starts_at,
-        "last_outcome": ending if ending in ("dead", "cancelled") else outcome,
+        "last_outcome": ending if ending in FAILED else outcome,
         "last_ending": ending,
         "last_why": (last and last.why) or None,
         "explanation": summary.explanation or None,

@@ -139,7 +139,7 @@ def _model(value: Any, kind: Any) -> Any:
         value = read(value, pydantics.annotation_of(kind, "root"))
     elif isinstance(value, dict):
         known = {name: each.annotation for name, each in kind.model_fields.items()}
-        known |= _fields_of(kind, ())
+        known |= pydantics.annotations_by_key(kind)
         if not pydantics.reads_other_keys(kind):
             _refuse_unknown(value, known)
         value = fields(value, lambda name: known.get(name, Any), ())

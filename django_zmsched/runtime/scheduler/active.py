@@ -38,9 +38,9 @@ class ActiveRuns:
     def names(self) -> Collection[str]:
         return self._runs.keys()
 
-    def ended(self) -> dict[str, bool]:
-        """Return, by its schedule's name, whether each run has ended."""
-        return {name: run.final is not None for name, run in self._runs.items()}
+    def ended(self) -> set[str]:
+        """Return the schedules whose runs have ended, and are yet to be recorded."""
+        return {name for name, run in self._runs.items() if run.final is not None}
 
     def add(self, run: ClusterExecution) -> None:
         self._runs[run.name], self._written[run.name] = run, "running"

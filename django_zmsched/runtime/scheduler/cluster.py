@@ -130,7 +130,8 @@ class ClusterSchedules:
     def _fire_despite_bad_rows(
         self, due: Sequence[Due], by: datetime, heartbeat: Heartbeat
     ) -> Iterator[Fired]:
-        replica = heartbeat.name, heartbeat.lease, self.active.ended(), heartbeat.recovering
+        own_runs = set(self.active.names), self.active.ended()
+        replica = heartbeat.name, heartbeat.lease, *own_runs, heartbeat.recovering
         firer = Firer(self._registry, self._leases, *replica, self.lapses)
         committed: list[Fired] = []
 

@@ -1,7 +1,7 @@
 """Fires due cluster schedules in one transaction, by starting their runs or enqueueing jobs."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
@@ -67,8 +67,10 @@ class Firer(NamedTuple):
     leases: LeaseStore
     name: str
     lease: float
-    #: For each schedule that has an unrecorded run in this process, whether that run has ended.
-    running: Mapping[str, bool]
+    #: The schedules that have a run in this process.
+    running: Collection[str]
+    #: Those of them whose run has ended, and is yet to be recorded.
+    ended: Collection[str]
     #: Whether an outage has just ended, so that no other replica counts as dead yet.
     recovering: bool
     lapses: Lapses
@@ -213,7 +215,7 @@ def _start_here(firer: Firer, turn: _Turn, fired: Fired) -> _Choice | None:
     """Decide what a due schedule with its own handler does now. None means to try again later."""
     row, timing, now, *_ = turn
     here, held, last = row.name in firer.running, False, turn.last.run
-    if firer.running.get(row.name):
+    if row.name in firer.ended:
         # The run's end is yet to be stored, as after an outage. It held up no instant since then.
         return None
     if last and last.finished_at is None and not here:

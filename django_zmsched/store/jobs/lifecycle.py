@@ -42,11 +42,6 @@ START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
-#: The columns that `may_have_run` and `awaited` read.
-STANDING = (
-    *("state", "reason", "crashes", "token", "timed_out_token"),
-    *("checkpoints", "waits_for", "waits_json"),
-)
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:

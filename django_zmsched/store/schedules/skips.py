@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from ...models import Run, Schedule
 from ...models.schedules import Cause
-from ...triggers.timing import Plan, Skip, Timing
+from ...triggers.timing import TICK, Plan, Skip, Timing
 from . import runs
 from .attendance import Attendance
 from .predecessors import Predecessor
-
-_TICK = timedelta(microseconds=1)
 
 
 def plan_if_stranded(
@@ -34,7 +32,7 @@ def plan_if_stranded(
     if not (stranded := absence and last.stranded(absence, attendance)):
         return None
     assert stranded.until is not None
-    before = timing.skip("still-running", row.next_at, (stranded.since or start) - _TICK)
+    before = timing.skip("still-running", row.next_at, (stranded.since or start) - TICK)
     if timing.catch_up == "none":
         during = timing.skip("missed", before.next_at, stranded.until)
     else:
@@ -97,7 +95,7 @@ def _split(
         cause = covering(start := skip.first + timing.offset, periods)
         # The cause holds until its own end, or until a period begins that is listed before it.
         preferred = periods[: periods.index(cause)] if cause else periods
-        ends = [each.since - _TICK for each in preferred if each.since and each.since > start]
+        ends = [each.since - TICK for each in preferred if each.since and each.since > start]
         end = min(filter(None, [*ends, cause.until if cause else None]), default=None)
         if end is None or end >= skip.last + timing.offset:
             yield skip, cause

@@ -16,6 +16,7 @@ from django.db.models import Max, QuerySet
 from ...declare.prepared import Prepared
 from ...exceptions import GiveUp
 from ...models import InboxItem, Job
+from ...models.jobs import FAILED
 from ...models.schema import Stamp
 from .. import db, engines, faults, lines, wakeups
 from ..jobs import damage, inserts
@@ -78,7 +79,7 @@ def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
 
 def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
     """Return the children that this step was told had failed, but whose state has changed since."""
-    links = of(job_id).filter(name=call.name, use=call.use, state__in=["dead", "cancelled"])
+    links = of(job_id).filter(name=call.name, use=call.use, state__in=FAILED)
     reported = dict(links.values_list("child_id", "state"))
     jobs = db.rows(Job).select_for_update().order_by("pk") if lock else db.rows(Job)
     return [
