@@ -1,5 +1,7 @@
 """What keeps it fast, held by query counts and plans. Timings belong to `make bench`."""
 
+from types import SimpleNamespace
+
 import pytest
 from django.db import connection
 
@@ -9,6 +11,7 @@ from django_zmsched.declare.prepared import Prepared
 from django_zmsched.execution.outcome import failure_of
 from django_zmsched.execution.runners.inline import Inline
 from django_zmsched.models import Job
+from django_zmsched.runtime.worker import rounds
 from django_zmsched.store import db, engines
 from django_zmsched.store.jobs import claims, operations, results
 from django_zmsched.store.limits import admission
@@ -112,7 +115,15 @@ def test_many_queues_are_claimed_from_in_turns_and_not_in_crumbs(transactional_d
     assert max(sent) <= 5 and len(set().union(*queues)) == 20
 
 
-def test_each_of_many_queues_costs_the_same_however_many_there_are(transactional_db):
+@pytest.fixture
+def round_clock(monkeypatch):
+    """A round also ends by time, so on the real clock a slow machine would list queues more."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(rounds, "time", clock)
+    return clock
+
+
+def test_each_of_many_queues_costs_the_same_however_many_there_are(transactional_db, round_clock):
     def cost_of_each(queues):
         enqueue_many(record.using(queue=f"q{n}").prepare("a") for n in range(queues))
         if is_postgres := connection.vendor == "postgresql":
@@ -122,6 +133,17 @@ def test_each_of_many_queues_costs_the_same_however_many_there_are(transactional
 
     few, many = in_a_loop(lambda: [cost_of_each(queues) for queues in (20, 120)])
     assert many <= 1.2 * few and Job.objects.filter(state="done").count() == 140, (few, many)
+
+
+def test_a_new_queue_is_found_half_a_poll_into_a_long_round(transactional_db, round_clock):
+    worker = HandWorker([record])
+    enqueue_many(record.using(queue=f"q{n}").prepare("a") for n in range(20))
+    worker.finish(worker.claim())
+    record.using(queue="new").enqueue("a")
+    for now, is_found in (0.4, False), (0.5, True):
+        round_clock.now = now
+        worker.finish(worker.claim())
+        assert ("new" in worker.claimer._round.queues) == is_found
 
 
 def test_among_many_queues_an_urgent_job_of_another_name_still_goes_first(transactional_db):
