@@ -9,14 +9,16 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from .declare.backoff import Fixed as Fixed
     from .declare.decorators import cron as cron
     from .declare.decorators import interval as interval
-    from .declare.limits import Limit as Limit
     from .declare.prepared import Prepared as Prepared
+    from .enqueueing.api import abatch as abatch
+    from .enqueueing.api import aenqueue_many as aenqueue_many
     from .enqueueing.api import batch as batch
     from .enqueueing.api import enqueue as enqueue
     from .enqueueing.api import enqueue_many as enqueue_many
     from .enqueueing.functions import JobFunction as JobFunction
     from .enqueueing.functions import bulk_job as bulk_job
     from .enqueueing.functions import job as job
+    from .enqueueing.limits import Limit as Limit
     from .exceptions import Aborted as Aborted
     from .exceptions import Failed as Failed
     from .exceptions import GiveUp as GiveUp
@@ -43,10 +45,10 @@ _HOMES = {
     "clock": "Clock",
     "declare.backoff": "Exponential Fixed",
     "declare.decorators": "cron interval",
-    "declare.limits": "Limit",
     "declare.prepared": "Prepared",
-    "enqueueing.api": "batch enqueue enqueue_many",
+    "enqueueing.api": "abatch aenqueue_many batch enqueue enqueue_many",
     "enqueueing.functions": "JobFunction bulk_job job",
+    "enqueueing.limits": "Limit",
     "exceptions": "Aborted Failed GiveUp InvalidOption InvalidPayload InvalidSchedule LeaseLost "
     "Retry Snooze",
     "execution.context": "JobContext ScheduleContext current_context",

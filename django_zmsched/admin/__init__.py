@@ -3,9 +3,10 @@
 from django.contrib import admin
 
 from ..models import Batch, Job, Lease, LimitKey, Run, Schedule
-from .groups import BatchAdmin, LimitAdmin
+from .groups import BatchAdmin
 from .jobs import JobAdmin
 from .leases import LeaseAdmin
+from .limits import LimitAdmin
 from .runs import RunAdmin
 from .schedules import ScheduleAdmin
 

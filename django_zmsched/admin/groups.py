@@ -2,12 +2,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.utils.http import urlencode
+from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..models import Job, LimitKey
+from ..models import Job
 from ..models.jobs import FAILED
 from ..reports import groups, words
 from ..reports.consequences import Account, Forecast
@@ -89,15 +88,3 @@ def _left_running(count: int) -> str:
         count,
     )
     return text % words.count(count) if count > 0 else ""
-
-
-class LimitAdmin(Pages):
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def listing(self, request: HttpRequest) -> dict[str, Any]:
-        return {"keys": groups.busiest_keys()}
-
-    def detail(self, request: HttpRequest, row: LimitKey) -> HttpResponse:
-        jobs = self.url_if_allowed(request, model="job")
-        return HttpResponseRedirect(f"{jobs}?{urlencode({'limit_key': row.key})}")

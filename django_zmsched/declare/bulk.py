@@ -10,7 +10,7 @@ from typing import Any, Union
 
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload
-from . import hints, limits
+from . import hints, templates
 from .handlers import Handler
 
 #: The name under which an item is stored in its job's payload, and known in `group_by`.
@@ -19,6 +19,7 @@ MOST_ITEMS = 10_000
 #: The options of `@job` that a bulk job refuses, each with the reason.
 REFUSED = {
     "limit": "a limit counts jobs, and each item is one; give the job a queue with a concurrency",
+    "fair_by": "its items leave in calls, and cannot take turns; use group_by",
     "rerun": "a call that fails is repeated in smaller sets, to find the item at fault",
     "kill_after": "a bulk job does not run in a process of its own",
     "max_memory": "a bulk job does not run in a process of its own",
@@ -50,7 +51,7 @@ def _size(value: object, what: str) -> int:
 
 def _group_by(value: object, what: str) -> str:
     try:
-        named = limits.arguments_in(value)
+        named = templates.read(value, what).arguments
     except InvalidOption:
         named = frozenset()
     if named != {ITEM}:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -13,13 +14,14 @@ from django.core.exceptions import ImproperlyConfigured
 from .. import conf
 from ..common import values
 from ..exceptions import InvalidPayload
-from . import backoff, bulk, limits
+from . import backoff, bulk, limits, templates
 from .adapters import UNADAPTED, Adapter
 from .backoff import Backoff, Exponential
 from .bulk import BulkSpec
 from .handlers import Handler
-from .limits import LimitSpec
+from .limits import Filing, LimitSpec
 from .origins import Origin
+from .templates import Template
 
 DEDUPE_FOR = timedelta(days=90)
 #: A `max_memory` is in megabytes. From this value up it was surely meant as bytes, and is refused.
@@ -44,7 +46,8 @@ class JobSpec:
     #: For how many seconds a done job is kept. None leaves that to the RETENTION setting.
     keep: float | None = None
     on_failure: DeclaredJob | None = None
-    limit: LimitSpec | None = None
+    limits: tuple[LimitSpec, ...] = ()
+    fair_by: Template | None = None
     rerun: bool = True
     #: Whether the job runs in a child process. `isolated_in` overrides this for some queues.
     isolated: bool = False
@@ -65,18 +68,40 @@ class JobSpec:
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
 
-    def limit_key(self, arguments: Mapping[str, Any]) -> str | None:
-        """Return the key, such as "api:tenant7", of the jobs that share this job's `Limit`."""
-        if self.limit is None:
+    def fair_key(self, arguments: Mapping[str, Any]) -> str | None:
+        """Return the key that `fair_by` makes of the stored arguments. An empty one is no key."""
+        if self.fair_by is None:
             return None
+        key = self._formatted(partial(self.fair_by.fill, what="fair_by"), arguments)
+        return fitted_fair_key(key) or None
+
+    def filing(
+        self, arguments: Mapping[str, Any], fair_key: str | None, debounce_key: str | None
+    ) -> Filing:
+        """Return where a job with these stored arguments and keys waits for its limits."""
+        keys = [self._formatted(limit.key_for, arguments) for limit in self.limits]
+        return limits.filing(self.limits, keys, fair_key, debounce_limit(self.name, debounce_key))
+
+    def _formatted(
+        self, make: Callable[[Mapping[str, Any]], str], arguments: Mapping[str, Any]
+    ) -> str:
         handler = self.handler
         try:
-            return self.limit.key_for({**handler.defaults, **arguments})
+            return make({**handler.defaults, **arguments})
         except InvalidPayload:
             if not handler.shapes:
                 raise
         # A key template such as "{order.id}" fails on raw JSON, so retry with loaded objects.
-        return self.limit.key_for({**handler.defaults, **handler.loaded(arguments)})
+        return make({**handler.defaults, **handler.loaded(arguments)})
+
+
+def fitted_fair_key(key: str) -> str:
+    return templates.fitted(key, 64)
+
+
+def debounce_limit(name: str, debounce_key: str | None) -> str | None:
+    """Return the limit key that the jobs with this name and debounce key share."""
+    return debounce_key and limits.DEBOUNCE.key_of(templates.digest(f"{name}\n{debounce_key}"))
 
 
 def dotted_path(target: Any) -> str:
@@ -167,7 +192,8 @@ _READERS = DEFAULTABLE | {
     "name": values.optional(values.name),
     "aliases": values.names,
     "on_failure": values.optional(_failure_job),
-    "limit": values.optional(limits.read),
+    "limit": limits.read_all,
+    "fair_by": values.optional(templates.read),
     "throws": values.errors,
     "expires": values.optional(values.duration),
     "rerun": values.flag,
@@ -205,18 +231,22 @@ def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:
         return None
     if queue := conf.route(options["name"]):
         options["queue"] = queue
+    if its_limits := options.pop("limit", ()):
+        options["limits"] = its_limits
     spec = JobSpec(handler=handler, **(defaults()[0] | options | _isolation(options, problems)))
     if spec.atomic and handler.is_async:
         problems.append(ATOMIC_ASYNC)
     if spec.bulk:
-        problems += _unfit_for_bulk(spec, options)
+        problems += _unfit_for_bulk(spec, {**options, "limit": its_limits or None})
         return replace(spec, isolated_in={})
-    if spec.limit and handler.accepted is not None:
-        problems += [
-            f"the key of limit {spec.limit.name!r} names {argument!r}, which is not an argument"
-            + values.suggestion(argument, handler.accepted)
-            for argument in sorted(spec.limit.arguments - handler.accepted)
-        ]
+    formats = {f"the key of limit {limit.name!r}": limit.key for limit in spec.limits}
+    for what, template in {**formats, "fair_by": spec.fair_by}.items():
+        if template and handler.accepted is not None:
+            problems += [
+                f"{what} names {argument!r}, which is not an argument"
+                + values.suggestion(argument, handler.accepted)
+                for argument in sorted(template.arguments - handler.accepted)
+            ]
     return spec
 
 

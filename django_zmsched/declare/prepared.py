@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from itertools import combinations
 from typing import TYPE_CHECKING, Any, Generic, TypedDict
 from uuid import UUID
 
@@ -11,7 +12,7 @@ from .. import conf, payloads
 from ..common import ids, values
 from ..common.values import Duration
 from ..exceptions import InvalidOption, InvalidPayload
-from . import bulk, jobspec, roundtrip
+from . import bulk, jobspec, roundtrip, templates
 from .jobspec import DeclaredJob, JobSpec
 from .stored_options import NO_OPTIONS, StoredOptions
 
@@ -29,6 +30,9 @@ else:
 class Options(TypedDict, total=False):
     dedupe_key: str | None
     coalesce_key: str | None
+    debounce_key: str | None
+    max_delay: Duration | None
+    fair_key: str | int | UUID | None
     due_at: datetime | None
     delay: Duration | None
     expires: datetime | Duration | None
@@ -54,6 +58,7 @@ class Prepared(Generic[Result]):
     priority: int = 0
     dedupe_key: str | None = None
     coalesce_key: str | None = None
+    debounce_key: str | None = None
     dedupe_seconds: int = 0
     due_at: datetime | None = None
     delay: timedelta | None = None
@@ -61,7 +66,9 @@ class Prepared(Generic[Result]):
     correlation_id: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     aliases: tuple[str, ...] = ()
+    fair_key: str | None = None
     limit_key: str | None = None
+    limit_keys_json: str | None = None
     #: For an item of a bulk job: its value of `group_by`, or "" without that option.
     group: str | None = None
     options: StoredOptions = NO_OPTIONS
@@ -76,6 +83,11 @@ class Prepared(Generic[Result]):
         """The id that the job will have once stored. Storing this object again uses a new id."""
         self.hex_id = self.hex_id or ids.new()
         return UUID(self.hex_id)
+
+    @property
+    def key(self) -> str | None:
+        """The job's dedupe, coalesce or debounce key. It has at most one."""
+        return self.dedupe_key or self.coalesce_key or self.debounce_key
 
 
 def for_one_job(prepared: Prepared) -> Prepared:
@@ -98,11 +110,18 @@ def _metadata(value: object, what: str) -> dict[str, Any]:
     return metadata
 
 
+def _fair_key(value: object, what: str) -> str:
+    return jobspec.fitted_fair_key(templates.given_key(value, what))
+
+
 _READERS: dict[str, values.Reader] = {
     option: values.optional(reader)
     for option, reader in {
         "dedupe_key": values.key,
         "coalesce_key": values.key,
+        "debounce_key": values.key,
+        "max_delay": values.span,
+        "fair_key": _fair_key,
         "due_at": values.instant,
         "delay": values.span,
         "expires": values.expiry,
@@ -117,11 +136,18 @@ _READERS: dict[str, values.Reader] = {
 }
 
 
+_EXCLUSIVE = [
+    *combinations(("dedupe_key", "coalesce_key", "debounce_key"), 2),
+    ("due_at", "delay"),
+    ("debounce_key", "due_at"),
+]
+
+
 def read_options(given: Mapping[str, Any], earlier: Mapping[str, Any] = {}) -> dict[str, Any]:
     """Check enqueue options and merge them over `earlier`. A value of None unsets an option."""
     options = {**earlier, **values.read_all(given, _READERS)}
     options = {option: value for option, value in options.items() if value is not None}
-    for one, other in (("dedupe_key", "coalesce_key"), ("due_at", "delay")):
+    for one, other in _EXCLUSIVE:
         if one in options and other in options:
             raise InvalidOption(f"a job takes {one} or {other}, not both")
     if "due_at" in options:
@@ -145,7 +171,7 @@ def prepare(
 ) -> Prepared:
     """Build a `Prepared` job. `spec` is its `@job` options, or None to use the defaults."""
     try:
-        prepared = _for_spec(name, spec, arguments) if spec else _for_name(name, arguments)
+        prepared = _for_spec(name, spec, arguments, options) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
         raise InvalidPayload(f"{name}: {error}") from None
     if spec and (implied := spec.handler.adapter.options_for(arguments)):
@@ -157,6 +183,10 @@ def prepare(
             prepared.options = prepared.options._replace(**{option: value})
         else:
             setattr(prepared, option, dict(value) if option == "metadata" else value)
+    if prepared.debounce_key or "max_delay" in options:
+        _check_debounce(prepared)
+        if not spec:
+            prepared.limit_key = jobspec.debounce_limit(name, prepared.debounce_key)
     if prepared.dedupe_key is not None:
         default = jobspec.defaults()[0].get("dedupe_for", jobspec.DEDUPE_FOR)
         prepared.dedupe_seconds = dedupe_seconds(spec.dedupe_for if spec else default)
@@ -165,22 +195,45 @@ def prepare(
     return prepared
 
 
+def _check_debounce(prepared: Prepared) -> None:
+    delay, max_delay = prepared.delay, prepared.options.max_delay
+    if prepared.debounce_key is None:
+        raise InvalidOption("max_delay needs a debounce_key")
+    if delay is None:
+        raise InvalidOption("debounce_key needs a delay: how long to wait for a further call")
+    if max_delay is not None and max_delay < delay:
+        raise values.refuse(
+            "max_delay", f"at least the delay, {delay.total_seconds():g} s", max_delay
+        )
+
+
 def _check_item_options(name: str, options: Mapping[str, Any]) -> None:
+    if "fair_key" in options:
+        raise InvalidOption(f"{name}: an item has no fair_key: {bulk.REFUSED['fair_by']}")
+    if "debounce_key" in options:
+        raise InvalidOption(
+            f"{name}: an item has no debounce_key, since it shares its call; use the job's wait"
+        )
     if "timeout" in options:
         raise InvalidOption(f"{name}: an item has no timeout of its own, since it shares its call")
     if (queue := conf.settings().queues.get(options.get("queue", ""))) and queue.transport:
         raise InvalidOption(f"{name}: queue {options['queue']!r} relays one job at a time")
 
 
-def _for_spec(name: str, spec: JobSpec, arguments: dict[str, Any]) -> Prepared:
+def _for_spec(
+    name: str, spec: JobSpec, arguments: dict[str, Any], options: Mapping[str, Any]
+) -> Prepared:
     handler = spec.handler
     handler.check(arguments)
     payload_json, is_typed = handler.encode(name, arguments)
     prepared = Prepared(name, payload_json, spec.queue, spec.priority, aliases=spec.aliases)
     if is_typed or spec.expires:
         prepared.options = StoredOptions(typed=is_typed, expires=spec.expires)
-    if spec.limit:
-        prepared.limit_key = spec.limit_key(payloads.decode(payload_json))
+    if spec.limits or spec.fair_by or "debounce_key" in options:
+        stored = payloads.decode(payload_json)
+        prepared.fair_key = options.get("fair_key") or spec.fair_key(stored)
+        filing = spec.filing(stored, prepared.fair_key, options.get("debounce_key"))
+        prepared.limit_key, prepared.limit_keys_json = filing
     if spec.bulk:
         # Use the item as the handler will get it, since it may have been given as plain JSON.
         stored = payloads.decode(payload_json) if spec.bulk.group_by else {}

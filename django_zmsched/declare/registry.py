@@ -116,11 +116,12 @@ class Registry:
             return
         self._names.update(("job", alias) for alias in spec.aliases)
         self.jobs |= dict.fromkeys(spec.names, spec)
-        if spec.limit and self.limits.setdefault(spec.limit.name, spec.limit) != spec.limit:
-            self.problems.append(
-                f"{spec.name}: two different limits are named {spec.limit.name!r}; "
-                "share one Limit, or rename one"
-            )
+        for limit in spec.limits:
+            if self.limits.setdefault(limit.name, limit) != limit:
+                self.problems.append(
+                    f"{spec.name}: two different limits are named {limit.name!r}; "
+                    "share one Limit, or rename one"
+                )
         if spec.on_failure:
             self._add(spec.on_failure)
 

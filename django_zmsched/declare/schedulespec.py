@@ -178,7 +178,8 @@ def payload_json(job: JobSpec, payload: dict[str, Any] | None) -> str:
     try:
         job.handler.check(arguments := payload or {})
         encoded = job.handler.encode(job.name, arguments)[0]
-        job.limit_key(payloads.decode(encoded))
+        stored = payloads.decode(encoded)
+        job.filing(stored, job.fair_key(stored), None)
         return encoded
     except InvalidPayload as error:
         raise InvalidPayload(f"the payload does not fit {job.name}: {error}") from None

@@ -1,19 +1,20 @@
 """Enqueues jobs singly, in bulk or as a batch, and runs them at once under EAGER."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Collection, Iterable, Iterator, Mapping
 from typing import Any, Unpack
 
+from asgiref.sync import sync_to_async
 from django.db.models import Q
 
 from .. import conf, payloads
 from ..common import values
-from ..declare import middleware, registry
+from ..declare import followers, middleware, registry
 from ..declare.middleware import each_outgoing
 from ..declare.prepared import Options, Prepared, prepare, read_options
 from ..exceptions import InvalidPayload
 from ..models import Batch, Job
 from ..store import batches, db
-from ..store.jobs import inserts, operations
+from ..store.jobs import cascade, cleanups, inserts, operations
 
 
 def submit(prepared: Prepared) -> Job:
@@ -50,7 +51,13 @@ def send(
 
 
 def cancel(which: Q) -> bool:
-    return bool(operations.cancel(which))
+    if not conf.settings().eager:
+        return bool(operations.cancel(which))
+    ids = list(db.rows(Job).filter(which).values_list("pk", flat=True))
+    kept = cleanups.standing([*ids, *(child.id for child in cascade.descendants(ids))])
+    if (cancelled := bool(operations.cancel(which))) and kept:
+        _run_eagerly({each.job_name for each in kept})
+    return cancelled
 
 
 def replay(which: Q) -> bool:
@@ -84,6 +91,10 @@ def enqueue_many(jobs: Iterable[Prepared]) -> int:
     return created
 
 
+async def aenqueue_many(jobs: Iterable[Prepared] | AsyncIterable[Prepared]) -> int:
+    return await sync_to_async(enqueue_many)(await _iterable(jobs))
+
+
 def batch(
     jobs: Iterable[Prepared], *, then: Prepared | None = None, on_failure: Prepared | None = None
 ) -> Batch:
@@ -103,6 +114,20 @@ def batch(
     return started
 
 
+async def abatch(
+    jobs: Iterable[Prepared] | AsyncIterable[Prepared],
+    *,
+    then: Prepared | None = None,
+    on_failure: Prepared | None = None,
+) -> Batch:
+    return await sync_to_async(batch)(await _iterable(jobs), then=then, on_failure=on_failure)
+
+
+async def _iterable(jobs: Iterable[Prepared] | AsyncIterable[Prepared]) -> Iterable[Prepared]:
+    """Read an async generator to its end. A plain one is left to the thread that stores jobs."""
+    return jobs if isinstance(jobs, Iterable) else [each async for each in jobs]
+
+
 def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
     """Yield the jobs while adding their names to `names`, so that EAGER mode can run them."""
     for prepared in jobs:
@@ -111,7 +136,4 @@ def _noted(jobs: Iterator[Prepared], names: set[str]) -> Iterator[Prepared]:
 
 
 def _callback(prepared: Prepared, what: str) -> Prepared:
-    [prepared] = each_outgoing([prepared], what)
-    if key := prepared.dedupe_key or prepared.coalesce_key:
-        raise values.refuse(what, "a job without a key, or another job could swallow it", key)
-    return prepared
+    return middleware.outgoing(followers.checked(prepared, what))

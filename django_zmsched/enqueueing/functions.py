@@ -28,9 +28,9 @@ from ..declare import origins, registry, schedulespec
 from ..declare.backoff import Backoff
 from ..declare.decorators import TimingOptions
 from ..declare.jobspec import DeclaredJob, spec_of
-from ..declare.limits import Limit
 from ..declare.prepared import Options, Prepared, Result, prepare, read_options
 from ..exceptions import InvalidPayload
+from .limits import Limit
 
 if TYPE_CHECKING:
     from ..execution.context import JobContext
@@ -60,7 +60,8 @@ class _CommonOptions(TypedDict, total=False):
 
 
 class JobOptions(_CommonOptions, total=False):
-    limit: Limit | None
+    limit: Limit | Sequence[Limit] | None
+    fair_by: str | None
     isolated: bool
     kill_after: Duration | None
     max_memory: int | None
@@ -141,6 +142,9 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
 
         return operations.find(spec_of(self).names, values.key(dedupe_key, "dedupe_key"))
 
+    async def afind(self, dedupe_key: str) -> Job | None:
+        return await sync_to_async(self.find)(dedupe_key)
+
     def move(self, dedupe_key: str, *, due_at: datetime) -> bool:
         """Reschedule the job with this dedupe key. Returns False if it is missing or finished."""
         from ..store.jobs import keys, operations
@@ -148,12 +152,18 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         key, due_at = values.key(dedupe_key, "dedupe_key"), values.instant(due_at, "due_at")
         return bool(operations.move(keys.holder(spec_of(self).names, key), due_at))
 
+    async def amove(self, dedupe_key: str, *, due_at: datetime) -> bool:
+        return await sync_to_async(self.move)(dedupe_key, due_at=due_at)
+
     def cancel(self, dedupe_key: str) -> bool:
         """Cancel the job with this dedupe key. Returns False if it is missing or finished."""
-        from ..store.jobs import keys, operations
+        from ..store.jobs import keys
+        from . import api
 
-        key = values.key(dedupe_key, "dedupe_key")
-        return bool(operations.cancel(keys.holder(spec_of(self).names, key)))
+        return api.cancel(keys.holder(spec_of(self).names, values.key(dedupe_key, "dedupe_key")))
+
+    async def acancel(self, dedupe_key: str) -> bool:
+        return await sync_to_async(self.cancel)(dedupe_key)
 
     def send(
         self, key: str, name: str, value: object = None, dedupe_key: str | None = None
@@ -189,11 +199,24 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         registry.expect(self)
         return definitions.store(spec_of(self).names, name, definition)
 
+    async def aschedule(
+        self,
+        name: str,
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        **options: Unpack[TimingOptions],
+    ) -> Schedule:
+        return await sync_to_async(self.schedule)(name, cron=cron, every=every, **options)
+
     def unschedule(self, name: str) -> bool:
         """Remove a stored schedule. Returns False if there is none of this name."""
         from ..store.schedules import definitions
 
         return definitions.remove(spec_of(self).names, values.name(name, "name"))
+
+    async def aunschedule(self, name: str) -> bool:
+        return await sync_to_async(self.unschedule)(name)
 
 
 class _JobDecorator(Protocol):

@@ -1,5 +1,7 @@
+import asyncio
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -10,7 +12,7 @@ from django.utils.translation import gettext_lazy as _
 
 from .. import payloads
 from ..common import values
-from ..declare import registry, results
+from ..declare import limits, registry, results
 from ..declare.stored_options import StoredOptions
 from ..exceptions import InvalidPayload
 from .cluster import Replica
@@ -20,6 +22,8 @@ from .workflows import Step
 UNFINISHED = ("pending", "running", "published")
 FAILED = ("dead", "cancelled")
 FINISHED = ("done", *FAILED)
+#: The stages in which a pending job waits only for a worker.
+CLAIMABLE = ("ready", "turn")
 #: In `Replica.progress`, a job's detail is stored under its id plus this suffix.
 DETAIL = ":detail"
 
@@ -56,6 +60,7 @@ class Job(models.Model):
     state = ExactCharField(_("state"), max_length=10, choices=State, default="pending")
     reason = models.CharField(_("reason"), max_length=20, default="")
     #: What a pending job waits for: its time (`later`), a limit (`held`) or a worker (`ready`).
+    #: A job with a fair key waits for a worker as `turn`, since it is claimed in its key's turn.
     stage = ExactCharField(max_length=5, default="ready")
     #: Goes up whenever a replica claims or loses the job, so a former owner's writes match no row.
     token = models.IntegerField(default=0)
@@ -109,15 +114,24 @@ class Job(models.Model):
 
     dedupe_key = UnicodeTextField(_("dedupe key"), null=True)
     coalesce_key = UnicodeTextField(_("coalesce key"), null=True)
-    #: A hash of the dedupe or coalesce key, which is itself too long to index and compare exactly.
+    debounce_key = UnicodeTextField(_("debounce key"), null=True)
+    #: A hash of whichever of those keys it has, which is too long to index and compare exactly.
     key_digest = ExactCharField(max_length=40, null=True)
-    #: `dedupe:<job name>` or `coalesce:<job name>` while this job holds its key. It is set to NULL
-    #: when the job gives the key up, so that another job can use it.
+    #: The kind of key and the job's name, as in `dedupe:mail.send`, while this job holds its key.
+    #: It is set to NULL when the job gives the key up, so that another job can use it.
     key_scope = ExactCharField(max_length=210, null=True)
     dedupe_seconds = models.BigIntegerField(default=0)
 
     correlation_id = ExactCharField(_("correlation id"), max_length=200, null=True)
+    fair_key = ExactCharField(_("fair key"), max_length=100, null=True)
+    #: The line in which the job waits for its limits; see `declare.limits.Filing`.
     limit_key = ExactCharField(_("limit"), max_length=200, null=True)
+    #: The limit keys that the job needs room under, in JSON, unless that is `limit_key` alone.
+    limit_keys_json = UnicodeTextField(null=True)
+    #: For the first held job of a line that shares its limits: the limit key that has no room for
+    #: it, and its place among the other lines that wait for that key.
+    blocked_by = ExactCharField(max_length=200, null=True)
+    blocked_at = models.DateTimeField(null=True)
     batch_id = models.UUIDField(_("batch"), null=True)
     #: For an item of a bulk job: a hash of what the items of one call must have in common.
     bulk_group = ExactCharField(max_length=16, null=True)
@@ -153,6 +167,11 @@ class Job(models.Model):
                 name="zmsched_job_ready",
                 fields=["queue", "name", "-priority", "next_attempt_at", "id"],
                 where={"state": "pending", "stage": "ready"},
+            ),
+            PartialIndex(
+                name="zmsched_job_turn",
+                fields=["queue", "name", "-priority", "fair_key", "next_attempt_at", "id"],
+                where={"state": "pending", "stage": "turn"},
             ),
             PartialIndex(
                 name="zmsched_job_later",
@@ -207,6 +226,11 @@ class Job(models.Model):
                 where={"state": "pending", "limit_key__isnull": False},
             ),
             PartialIndex(
+                name="zmsched_job_blocked",
+                fields=["blocked_by", "-priority", "blocked_at", "id"],
+                where={"state": "pending", "stage": "held", "blocked_by__isnull": False},
+            ),
+            PartialIndex(
                 name="zmsched_job_batch",
                 fields=["batch_id", "state"],
                 where={"batch_id__isnull": False},
@@ -224,6 +248,21 @@ class Job(models.Model):
     @property
     def finished(self) -> bool:
         return self.state not in UNFINISHED
+
+    @property
+    def key(self) -> str | None:
+        """The job's dedupe, coalesce or debounce key. It has at most one."""
+        key: str | None = self.dedupe_key or self.coalesce_key or self.debounce_key
+        return key
+
+    @property
+    def limit_keys(self) -> tuple[str, ...]:
+        return limits.Filing(self.limit_key, self.limit_keys_json).keys
+
+    @property
+    def named_limit_keys(self) -> list[str]:
+        """The limit keys that come from the job's own limits, and not from a debounce key."""
+        return [key for key in self.limit_keys if not limits.is_internal(key)]
 
     @property
     def payload(self) -> Any:
@@ -307,14 +346,34 @@ class Job(models.Model):
 
     def wait(self, timeout: values.Duration | None = None) -> "Job":
         """Refresh the job until it has finished and has its result, or raise `TimeoutError`."""
-        seconds = values.span(values.LONGEST if timeout is None else timeout, "timeout")
-        deadline, pause = time.monotonic() + seconds.total_seconds(), 0.005
-        while not self._reload().finished or self.result_json == results.PENDING:
-            if (left := deadline - time.monotonic()) <= 0:
-                state = "running" if self.finished else self.state
-                raise TimeoutError(f"job {self} is still {state} after {seconds}")
-            time.sleep(min(pause := min(pause * 1.5, 0.25), left))
+        pauses = self._pauses(timeout)
+        while not self._reload()._has_result:
+            time.sleep(next(pauses))
         return self
+
+    async def async_wait(self, timeout: values.Duration | None = None) -> "Job":
+        """Like `wait`, but it holds no thread between its queries."""
+        pauses = self._pauses(timeout)
+        while not (await sync_to_async(self._reload)())._has_result:
+            await asyncio.sleep(next(pauses))
+        return self
+
+    @property
+    def _has_result(self) -> bool:
+        return self.finished and self.result_json != results.PENDING
+
+    def _pauses(self, timeout: values.Duration | None) -> Iterator[float]:
+        """Return ever longer pauses for a wait. Asking for one past the timeout raises."""
+        seconds = values.span(values.LONGEST if timeout is None else timeout, "timeout")
+        deadline = time.monotonic() + seconds.total_seconds()
+
+        def pauses(pause: float) -> Iterator[float]:
+            while (left := deadline - time.monotonic()) > 0:
+                yield min(pause := min(pause * 1.5, 0.25), left)
+            state = "running" if self.finished else self.state
+            raise TimeoutError(f"job {self} is still {state} after {seconds}")
+
+        return pauses(0.005)
 
     def cancel(self) -> bool:
         """Cancel the job, in the caller's transaction. Returns False if the job has finished."""
@@ -322,11 +381,17 @@ class Job(models.Model):
 
         return self._changed(api.cancel(models.Q(pk=self.pk)))
 
+    async def acancel(self) -> bool:
+        return await sync_to_async(self.cancel)()
+
     def replay(self) -> bool:
         """Revive a dead job, with its attempts reset. Returns False if the job is not dead."""
         from ..enqueueing import api
 
         return self._changed(api.replay(models.Q(pk=self.pk)))
+
+    async def areplay(self) -> bool:
+        return await sync_to_async(self.replay)()
 
     def _changed(self, changed: bool) -> bool:
         try:
@@ -338,34 +403,3 @@ class Job(models.Model):
     def _reload(self) -> "Job":
         self.refresh_from_db(using=router.db_for_write(Job))
         return self
-
-
-class Arrival(models.Model):
-    """Stands for the stamps of many ready jobs that one statement inserted, on PostgreSQL.
-
-    A stamp on each would add to the server's log, and every replica would have to read them all.
-    """
-
-    queue = ExactCharField(max_length=100)
-    name = ExactCharField(max_length=200)
-    priority = models.IntegerField()
-    at = models.DateTimeField()
-    first_id = models.UUIDField()
-    stamp = StampField()
-
-    class Meta:
-        default_permissions = []
-
-    def __str__(self) -> str:
-        return f"{self.name} at {self.at}"
-
-
-class PausedQueue(models.Model):
-    name = ExactCharField(max_length=100, primary_key=True)
-    paused_at = models.DateTimeField()
-
-    class Meta:
-        default_permissions = []
-
-    def __str__(self) -> str:
-        return str(self.name)

@@ -4,7 +4,7 @@ from .schema import ExactCharField, UnicodeTextField
 
 
 class Memo(models.Model):
-    """What the admin keeps between requests, such as the jobs that a user is asked to confirm."""
+    """A text that is kept for a day, such as the jobs that a user is asked to confirm."""
 
     key = ExactCharField(max_length=64, primary_key=True)
     at = models.DateTimeField()

@@ -42,7 +42,7 @@ STAMPED = {
     "django_zmsched_job": "stamp IS NOT NULL AND (finished_at IS NULL OR awaited_at IS NOT NULL)",
     **{
         f"django_zmsched_{table}": "stamp IS NOT NULL"
-        for table in ("arrival", "inboxitem", "nudge", "schedule")
+        for table in ("arrival", "inboxitem", "limituser", "nudge", "schedule")
     },
 }
 

@@ -15,16 +15,16 @@ class Step(models.Model):
     name = ExactCharField(max_length=200)
     #: Tells apart a job's steps of the same name: 1 for the first, 2 for the second, and so on.
     use = models.IntegerField()
-    #: `step`, `sleep`, `call`, `gather`, `receive`, or `any` for `receive_any`. A step whose row is
-    #: written before it has finished has the kind `begun` until then, because a replica on our
-    #: release 1.1 takes every `step` row to be finished.
+    #: `step`, `sleep`, `call`, `gather`, `receive`, `any` for `receive_any`, or `cleanup` for
+    #: `on_cancel`. A step whose row is written before it has finished has the kind `begun` until
+    #: then, because a replica on our release 1.1 takes every `step` row to be finished.
     kind = ExactCharField(max_length=10)
     #: The asyncio task that ran this step: "" for the handler itself, NULL if release 1.1 wrote it.
     branch = ExactCharField(max_length=16, null=True)
     #: The order in which the job's steps and waits finished, so that a later run can repeat it.
     turn = models.IntegerField(null=True)
     started_at = models.DateTimeField()
-    #: The end of a sleep or of a timeout.
+    #: The end of a sleep or of a timeout, or when a clean-up was enqueued.
     until = models.DateTimeField(null=True)
     finished_at = models.DateTimeField(null=True)
     result_json = UnicodeTextField(null=True)
@@ -52,6 +52,8 @@ class Step(models.Model):
     @property
     def result(self) -> Any:
         """The step's result. Child jobs' results take a query, and are None unless done."""
+        if self.kind == "cleanup":
+            return None
         if self.kind not in ("call", "gather") or self.finished_at is None:
             return payloads.decode(self.result_json or "null")
         results = [child.value for child in self.children]

@@ -16,7 +16,7 @@ from django.utils.translation import ngettext
 from ..models import InboxItem, Job, Step
 from ..models.jobs import UNFINISHED
 from ..store import db
-from ..store.jobs import cascade, lifecycle, operations, wait_ends
+from ..store.jobs import cascade, cleanups, lifecycle, operations, wait_ends
 from . import words, workflows
 
 #: Running a job earlier than this before its time needs a confirmation.
@@ -61,6 +61,8 @@ class Forecast:
         descendants = [*cascade.descendants(self._workflows)] if action == "cancel" else []
         self.running.update(child.id for child in descendants if child.state == "running")
         self._descendants = {child.id for child in descendants}
+        cancelled = [*self._workflows, *(child.id for child in descendants if child.checkpoints)]
+        self._cleanups = cleanups.standing([*{*cancelled}]) if action == "cancel" else []
 
     def _add(self, jobs: QuerySet[Job]) -> None:
         if self._action in ("move", "cancel"):
@@ -148,7 +150,19 @@ class Forecast:
             count := len(self._waiting_parents - self._workflows - self._descendants),
         )
         dates = self._of_hurrying() if self._action == "run" else self._of_moving()
-        return [*filter(None, [*dates, _counted(begun, len(doubtful)), _counted(parents, count)])]
+        counted = _counted(begun, len(doubtful)), _counted(parents, count), self._of_cleanups()
+        return [*filter(None, [*dates, *counted])]
+
+    def _of_cleanups(self) -> str:
+        kinds = Counter(f"{each.step.name} ({each.job_name})" for each in self._cleanups)
+        names = [f"{kind} x {words.count(n)}" if n > 1 else kind for kind, n in kinds.items()]
+        listed = ", ".join(names if len(names) <= workflows.FEW else [*names[: workflows.FEW], "…"])
+        text = ngettext(
+            "Cancelling enqueues %(count)s clean-up: %(names)s.",
+            "Cancelling enqueues %(count)s clean-ups: %(names)s.",
+            kinds.total(),
+        )
+        return text % {"count": words.count(kinds.total()), "names": listed} if kinds else ""
 
     def _of_hurrying(self) -> Iterator[str]:
         count = self._dates.total() - self._dates["wait"]

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from django.db.models import Count, Exists, Min, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Count, Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext as _
 
 from .. import payloads
 from ..exceptions import InvalidPayload
-from ..models import Batch, Job, LimitKey
+from ..models import Batch, Job
 from ..models.jobs import FAILED, UNFINISHED
 from ..store import db
 from . import words
@@ -120,26 +120,3 @@ def progress(batches: Sequence[Batch]) -> list[Headcount]:
         states = batch.jobs.filter(not_done).order_by().values_list("state")
         found[batch.id].states = Counter(dict(states.annotate(Count("state"))))
     return list(found.values())
-
-
-def busiest_keys(most: int = 50) -> list[dict[str, Any]]:
-    limited = db.rows(Job).filter(limit_key__isnull=False)
-    waiting = limited.filter(state="pending", stage="held").values_list("limit_key")
-    counted = waiting.annotate(held=Count("*"), since=Min("next_attempt_at")).order_by("-held")
-    backlog = {key: (count, since) for key, count, since in counted[:most]}
-    running: Counter[str] = Counter()
-    for state in ("running", "published"):
-        by_key = limited.filter(state=state).values_list("limit_key").annotate(Count("state"))
-        running.update(dict(by_key))
-    keys = [*backlog, *(key for key, _ in running.most_common() if key not in backlog)][:most]
-    policies = dict(db.rows(LimitKey).filter(pk__in=keys).values_list("key", "policy"))
-    return [
-        {
-            "key": key,
-            "policy": policies.get(key, ""),
-            "running": running[key],
-            "held": backlog.get(key, (0, None))[0],
-            "held_since": backlog.get(key, (0, None))[1],
-        }
-        for key in keys
-    ]

@@ -1,6 +1,5 @@
 """Explains why a concurrency, rate or ordering limit keeps a job from starting."""
 
-import re
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -8,47 +7,67 @@ from django.db.models import Q
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from ..declare.limits import Rate
-from ..models import Job, LimitKey
+from ..declare import limits
+from ..models import Job, LimitKey, LimitUser
+from ..models.jobs import CLAIMABLE
 from ..store import db, lines
 from ..store.limits import rates
 from . import words
 from .jobs import standing
 from .replicas import Cluster
 
+_SHOWN = ("name", "queue", "state", "stage", "attempts", "started_at", "next_attempt_at")
+
 
 def explain(job: Job, cluster: Cluster) -> str:
-    key = db.rows(LimitKey).filter(pk=job.limit_key).first()
-    limit = f"{job.limit_key} ({key.policy})" if key and key.policy else job.limit_key
-    causes = list(_causes(job, key, cluster)) if key else []
+    """Name each limit that has no room for the job, and why. If all have room, name them all."""
+    rows = db.rows(LimitKey).in_bulk(job.limit_keys)
+    causes = {key: [*_causes(job, row, cluster)] for key, row in rows.items()}
+    full = [key for key in job.limit_keys if causes.get(key)]
+    named = full or job.named_limit_keys
+    text = [each for key in named for each in (_heading(key, rows.get(key)), *causes.get(key, ()))]
+    if any(rows[key].sharing == "turns" for key in full if not limits.is_internal(key)):
+        text.append(_("Fair keys take turns for the room."))
+    others = []
     if not cluster.working:
-        causes.append(_("No replica is running to let it through."))
+        others.append(_("No replica is running to let it through."))
     if job.queue in cluster.paused_queues:
-        causes.append(_("Its queue, %s, is paused.") % job.queue)
-    causes = causes or [_("It starts when there is room.")]
-    return " ".join([_("Held back by the limit %s.") % limit, *causes])
+        others.append(_("Its queue, %s, is paused.") % job.queue)
+    if not (full or others):
+        others.append(_("It starts when there is room."))
+    return " ".join([*text, *others])
 
 
-def _causes(job: Job, key: LimitKey, cluster: Cluster) -> Iterator[str]:
-    own = db.rows(Job).filter(limit_key=key.key)
-    own = own.only("name", "queue", "state", "stage", "attempts", "started_at", "next_attempt_at")
-    in_use = Q(state__in=["running", "published"]) | Q(state="pending", stage="ready")
-    active = list(own.filter(in_use).order_by("id"))
-    running = re.search(r"running=(\d+)|ordered", key.policy)
-    if running and len(active) >= int(running[1] or 1):
+def _heading(key: str, row: LimitKey | None) -> str:
+    if limits.is_internal(key):
+        return _("It waits for an earlier job with its debounce key.")
+    policy = row and (row.resized or row.policy)
+    return _("Held back by the limit %s.") % (f"{key} ({policy})" if policy else key)
+
+
+def _causes(job: Job, row: LimitKey, cluster: Cluster) -> Iterator[str]:
+    limit, jobs = row.applied, db.rows(Job).only(*_SHOWN, "limit_key", "limit_keys_json")
+    users = db.rows(LimitUser).filter(limit_key=row.key).values_list("line", flat=True)
+    in_use = Q(state__in=["running", "published"]) | Q(state="pending", stage__in=CLAIMABLE)
+    active = [
+        each
+        for some in db.slices([row.key, *users])
+        for each in jobs.filter(in_use, limit_key__in=some).order_by("id")
+        if row.key in each.limit_keys
+    ]
+    if limit.at_a_time and len(active) >= limit.at_a_time:
         if started := sum(each.state != "pending" for each in active):
             yield ngettext("%s job is running.", "%s jobs are running.", started) % started
         yield from [_keeps_room(each, cluster) for each in active if each.state == "pending"][:1]
-    if "ordered" in key.policy:
+    if limit.ordered:
         claimed = [each for each in active if each.state != "pending"]
-        for first in claimed[:1] or own.filter(pk=lines.first_in_order(key.key)):
+        for first in claimed[:1] or jobs.filter(pk=lines.first_in_order(row.key)):
             if first != job:
                 facts = {"ahead": first, "standing": standing(first, cluster.now)}
                 yield _("First in order is %(ahead)s, which is %(standing)s.") % facts
-    if rate := re.search(r"rate=(\d+)/(\d+)s", key.policy):
-        started_at = {each.id.hex: each.started_at for each in active}
-        allowed, now = Rate(int(rate[1]), int(rate[2])), cluster.now
-        if (window := rates.Window(key, allowed, started_at, now.timestamp())).room <= 0:
+    if limit.rate:
+        started_at, now = {each.id.hex: each.started_at for each in active}, cluster.now
+        if (window := rates.Window(row, limit.rate, started_at, now.timestamp())).room <= 0:
             until = now + timedelta(seconds=window.seconds_until_room())
             when = {"at": words.stamp(until), "wait": words.relative(until, now)}
             yield _("The rate is used up until %(at)s, which is %(wait)s.") % when

@@ -1,5 +1,6 @@
 """Finds jobs. Queries repeat the conditions of the table's partial indexes, so as to use them."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from django.db.models import Count, Max, Q, QuerySet, Value
-from django.db.models.functions import Lower
-from django.db.models.lookups import Contains, Exact
+from django.db.models.functions import Lower, StrIndex
+from django.db.models.lookups import Contains, Exact, GreaterThan
 
 from ..common import values
 from ..declare import registry
-from ..models import Job, Run, Schedule
-from ..models.jobs import FINISHED, Progress
+from ..models import Job, LimitKey, Run, Schedule
+from ..models.jobs import CLAIMABLE, FINISHED, Progress
 from ..store import batches, db
 from ..store.jobs import keys
 from ..store.workflows import children
@@ -40,7 +41,7 @@ def in_state(state: str) -> Q:
     if state == "claimed":
         return Q(state="running", started_at=None)
     if state == "unfinished":
-        waits = [Q(state="pending", stage=each) for each in ("ready", "later")]
+        waits = [Q(state="pending", stage=each) for each in (*CLAIMABLE, "later")]
         return Q(*waits, _HELD, Q(state="running"), Q(state="published"), _connector=Q.OR)
     return Q(state=state, finished_at__isnull=False) if state in FINISHED else Q(state=state)
 
@@ -49,7 +50,10 @@ def waiting(stage: str, now: datetime) -> list[Q]:
     later = Q(state="pending", stage="later")
     return {
         # A due job stays `later` until a replica marks it `ready`, so look in both stages.
-        "due": [Q(state="pending", stage="ready"), later & Q(next_attempt_at__lte=now)],
+        "due": [
+            *(Q(state="pending", stage=e) for e in CLAIMABLE),
+            later & Q(next_attempt_at__lte=now),
+        ],
         "held": [_HELD],
         "later": [later & Q(next_attempt_at__gt=now)],
         "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0, waits_for=None)],
@@ -131,7 +135,7 @@ def progress_of(job: Job) -> Progress | None:
 
 
 def identified(text: str) -> Q:
-    """Match the job with this id, or the jobs with this dedupe or coalesce key."""
+    """Match the job with this id, or the jobs with this dedupe, coalesce or debounce key."""
     by_key = Q(key_digest=keys.digest(values.key(text, "the id or key")))
     return by_key | Q(pk=id) if (id := uuid_in(text)) else by_key
 
@@ -140,6 +144,14 @@ def searched(text: str) -> Q:
     typed = text.strip()
     found = identified(text) | Q(key_digest=keys.digest(typed)) | Q(correlation_id=typed)
     return found | Q(batch_id=id) if (id := uuid_in(text)) else found
+
+
+def _under_limit(key: str) -> Q:
+    own = Q(limit_key=key)
+    # No index has the other keys of a job, so search them only if some line may share this one.
+    if db.rows(LimitKey).filter(pk=key, sharing=None).exists():
+        return own
+    return own | Q(GreaterThan(StrIndex("limit_keys_json", Value(json.dumps(key))), 0))
 
 
 @dataclass
@@ -186,8 +198,9 @@ class Filter:
         return (self.state,) if self.state in (*STAGES, *KINDS_OF_LATER) else ()
 
     def which(self, now: datetime) -> Q:
-        columns = {"queue": self.queue, "limit_key": self.limit_key}
-        which = Q(**{column: value for column, value in columns.items() if value})
+        which = Q(queue=self.queue) if self.queue else Q()
+        if self.limit_key:
+            which &= _under_limit(self.limit_key)
         if batch_id := uuid_in(self.batch):
             listed = batches.listed().filter(job_id=batch_id).values("child_id")
             which &= Q(pk__in=listed) if listed.exists() else Q(batch_id=batch_id)

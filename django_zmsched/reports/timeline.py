@@ -12,7 +12,7 @@ from ..declare import registry
 from ..declare.results import why_missing
 from ..models import Job
 from ..store.jobs import lifecycle
-from . import held, words, workflows
+from . import held, turns, words, workflows
 from .jobs import standing
 from .replicas import Cluster
 
@@ -74,6 +74,8 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             text = _("Being retried: attempt %(attempts)s raised %(error)s. The next is %(next)s.")
         case "later" if last.get("event") == "not-published":
             text = _("Not published: the broker did not take it. The next try is %(next)s.")
+        case "later" if job.debounce_key and job.key_scope:
+            text = _("Waiting for its time, which is %(next)s. A further call puts that off.")
         case "later":
             text = _("Waiting for its time, which is %(next)s.")
         case _ if job.queue in cluster.paused_queues:
@@ -92,6 +94,7 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             )
         case _:
             text = _("Due for %(age)s and not claimed. It is waiting for a free slot.")
+            return " ".join([text % facts, *turns.explain(job)])
     return text % facts
 
 
@@ -143,7 +146,7 @@ def _ending(job: Job, error: str) -> str:
     if job.state == "dead" and "step" in last:
         text += " " + _("That was in the step “%s”.") % last["step"]
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
-        text = _("Cancelled on request, %s.") % _by(last)
+        text = _("Cancelled on request, %s.") % words.by(last["by"])
     if job.state == "done" and (why := why_missing(job.result_json)):
         text += " " + _("It has no result: %s.") % why
     if last.get("event") == "cancel-too-late":
@@ -198,18 +201,11 @@ def _started(at: datetime, replica: str | None, lag: timedelta, is_resumed: bool
     return Entry(at, "started", text % {"replica": replica, "lag": words.span(lag)})
 
 
-def _by(noted: dict[str, Any]) -> str:
-    kind, _colon, user = str(noted["by"]).partition(":")
-    if kind == "user":
-        return _("by %s in the admin") % user
-    return _("by the zmsched command") if kind == "command" else _("by code")
-
-
 def _entries_or_bare(noted: dict[str, Any]) -> list[Entry]:
     try:
         entry, before = _entry(noted), []
         if "by" in noted:
-            entry = entry._replace(text=f"{entry.text.removesuffix('.')}, {_by(noted)}.")
+            entry = entry._replace(text=f"{entry.text.removesuffix('.')}, {words.by(noted['by'])}.")
         if run := noted.get("run"):
             before = [_started(run["started_at"], run["replica"], run["lag"])]
             cut_short = _("Its run was told to stop, after %s.")

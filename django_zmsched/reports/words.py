@@ -106,3 +106,11 @@ def pretty(stored: str) -> str:
         return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
     except InvalidPayload:
         return stored
+
+
+def by(actor: object) -> str:
+    """Say who has made a change, given the value that `current.actor` had."""
+    kind, _colon, user = str(actor).partition(":")
+    if kind == "user":
+        return _("by %s in the admin") % user
+    return _("by the zmsched command") if kind == "command" else _("by code")

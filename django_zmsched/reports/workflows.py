@@ -11,7 +11,8 @@ from django.utils.translation import ngettext
 
 from ..models import InboxItem, Job, Step
 from ..store import db
-from ..store.jobs import lifecycle
+from ..store.jobs import cleanups, lifecycle
+from ..store.jobs.cleanups import CleanUp
 from ..store.records import Awaited
 from ..store.workflows import children, inbox
 from . import words
@@ -32,6 +33,8 @@ class Flow:
     #: These events have been sent to the job, which has not yet received them.
     events: list[InboxItem] = field(default_factory=list)
     other_events: int = 0
+    #: The clean-ups that have not been withdrawn, each with how it stands.
+    cleanups: list[tuple[CleanUp, str]] = field(default_factory=list)
 
 
 def read(job: Job) -> Flow:
@@ -50,6 +53,7 @@ def read(job: Job) -> Flow:
     shown = reversed([*steps[:STEPS]])
     flow.steps = [(each, _status(each, states[each.name, each.use])) for each in shown]
     flow.earlier_steps = steps[STEPS:].count()
+    flow.cleanups = [(each, _fate(each, job)) for each in cleanups.of([job.id])[-STEPS:]]
     if failure:
         _add_failed_step(flow, job, failure)
     ids = children.of(job.id).order_by("id").values_list("child_id", flat=True)
@@ -58,6 +62,18 @@ def read(job: Job) -> Flow:
     flow.children = _jobs([id for state in order for id in ids.filter(state=state)[:FEW]][:FEW])
     flow.other_children = max(0, counts.total() - FEW)
     return flow
+
+
+def _fate(cleanup: CleanUp, job: Job) -> str:
+    if cleanup.step.error_type:
+        return _("could not be enqueued, because of %s") % str(cleanup.step.error_type)
+    if cleanup.step.until:
+        return _("was enqueued at %s") % words.stamp(cleanup.step.until)
+    if job.state == "dead":
+        return _("is kept, since the job may be replayed")
+    if job.finished:
+        return _("was not enqueued")
+    return _("is enqueued if the job is cancelled or starts over")
 
 
 def _last_failure_in_a_step(job: Job) -> dict[str, Any] | None:
@@ -106,6 +122,8 @@ def _status(step: Step, states: Counter[str]) -> str:
     if states:
         labels = {**dict(Job.State.choices), "awaited": _("unfinished")}
         return ", ".join(f"{words.count(n)} {labels[state]}" for state, n in states.most_common())
+    if step.kind == cleanups.KIND:
+        return _("kept a clean-up") if step.result_json else _("withdrew the clean-up")
     if step.kind == "begun":
         return _("has not finished")
     if step.finished_at is None:

@@ -6,7 +6,6 @@ closes the batch or makes it watch another member. So the end of any other membe
 the end of an ordinary job.
 """
 
-import math
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from functools import partial
@@ -17,17 +16,16 @@ from django.db.models import Case, Count, Exists, OuterRef, Q, QuerySet, Subquer
 from django.db.models.functions import Coalesce
 from django.db.models.lookups import Exact
 
-from .. import payloads
 from ..common import ids
 from ..common.logs import logger
+from ..declare import followers
 from ..declare.prepared import Prepared
-from ..declare.stored_options import StoredOptions
 from ..models import Batch, InboxItem, Job
 from ..models.jobs import FAILED, UNFINISHED
 from ..models.schema import Stamp
 from . import clock_steps, db, faults, lines, wakeups
 from .bookmarks import indexes, looks
-from .jobs import inserts, results
+from .jobs import inserts, new_rows, results
 from .records import Call
 from .workflows import children
 
@@ -37,20 +35,14 @@ _RENEWED = timedelta(seconds=5)
 #: A batch waits for a member as a workflow waits for a child job, and this stands in for the
 #: workflow's step. No real step has an empty name, so the name marks a batch's `InboxItem` rows.
 _WAIT = Call("", 0, "batch")
-#: The fields of a callback that are stored with its batch.
-_KEPT = (
-    *("name", "payload_json", "queue", "priority", "due_at", "delay"),
-    *("correlation_id", "limit_key"),
-)
 #: Adds an `InboxItem` row in the state `member` for each job that the batch itself created.
 _LIST_OWN = f"""INSERT INTO {InboxItem._meta.db_table} (job_id, name, state, child_id, place)
     SELECT batch_id, '', 'member', id, id FROM {Job._meta.db_table} WHERE batch_id = %s"""
 
 
 def start(jobs: Iterable[Prepared], then: Prepared | None, on_failure: Prepared | None) -> Batch:
-    batch = Batch(
-        id=UUID(ids.new()), then_json=_serialized(then), on_failure_json=_serialized(on_failure)
-    )
+    batch = Batch(id=UUID(ids.new()), then_json=then and followers.encode(then))
+    batch.on_failure_json = on_failure and followers.encode(on_failure)
     jobs = iter(jobs)
     first = list(islice(jobs, 1))
     batch.name = first[0].name if first else None
@@ -101,18 +93,6 @@ def _list_found(batch: Batch, found: list[inserts.Placed]) -> None:
     ]
     db.rows(InboxItem).bulk_create(members, ignore_conflicts=True)  # A job may be given twice.
     batch.joined = batch.joined or len(members) or None
-
-
-def _serialized(callback: Prepared | None) -> str | None:
-    if callback is None:
-        return None
-    kept = {field: getattr(callback, field) for field in _KEPT}
-    kept["options"] = callback.options.as_dict()
-    # The metadata stays JSON text, so that closing the batch need not decode users' values.
-    metadata = payloads.encode(callback.metadata, "metadata", math.inf)
-    return payloads.encode(
-        {**kept, "id": callback.hex_id, "metadata_json": metadata}, "callback", math.inf
-    )
 
 
 def _waits() -> QuerySet[InboxItem]:
@@ -285,12 +265,8 @@ def _follow(id: UUID) -> bool:
 
 
 def _call_back(batch: Batch, stored: str) -> None:
-    kept = payloads.decode(stored)
-    callback, metadata = Prepared(**{each: kept[each] for each in _KEPT}), kept["metadata_json"]
-    options = StoredOptions.from_dict(kept["options"])
+    callback, metadata_json = followers.decode(stored)
     # `batch.joined` is the number of members that existed before the batch. The callback needs it
     # to build the queryset `ctx.batch.jobs`, so pass it along and save a query.
-    callback.options = options._replace(batch=batch.id, batch_joined=batch.joined)
-    callback.hex_id = kept.get("id")
-    batch.callback_id = inserts.insert(callback).id
-    db.rows(Job).filter(pk=batch.callback_id).update(metadata_json=metadata)
+    callback.options = callback.options._replace(batch=batch.id, batch_joined=batch.joined)
+    batch.callback_id = new_rows.store_follower(callback, metadata_json, db.now())

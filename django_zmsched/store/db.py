@@ -217,10 +217,11 @@ def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None
         vendor().update_each(connection(), instances, [*map(instances[0]._meta.get_field, names)])
 
 
-def distinct(queryset: models.QuerySet[Any], column: str) -> Iterator[Any]:
+def distinct(queryset: models.QuerySet[Any], column: str, after: Any = None) -> Iterator[Any]:
     """Yield the distinct values of an indexed column, by one seek each instead of a scan."""
     values = queryset.order_by(column).values_list(column, flat=True)
-    value = values.first()
-    while value is not None:
-        yield value
-        value = values.filter(**{f"{column}__gt": value}).first()
+    while True:
+        rest = values if after is None else values.filter(**{f"{column}__gt": after})
+        if (after := rest.first()) is None:
+            return
+        yield after

@@ -5,22 +5,48 @@ from datetime import datetime
 from typing import Any
 from uuid import UUID
 
-from django.db.models import OuterRef, QuerySet, Subquery
-from django.db.models.functions import Coalesce
+from django.db.models import F, OuterRef, QuerySet, Subquery
+from django.db.models.functions import Coalesce, Length
 
 from ..declare.results import PENDING
 from ..models import InboxItem, Job, LimitKey
+from ..models.jobs import CLAIMABLE
 from . import db
 from .bookmarks import indexes, looks
+from .records import Head
 
 #: A queue's name and a priority, which together select a group of waiting jobs.
 Line = tuple[str, int]
 #: The order in which ready jobs are claimed.
 IN_LINE = ("-priority", "next_attempt_at", "id")
+#: About how many bytes a claim of the job has to fetch.
+SIZE = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
 
 
 def ready() -> QuerySet[Job]:
     return db.rows(Job).filter(state="pending", stage="ready")
+
+
+def in_turn() -> QuerySet[Job]:
+    """Return the claimable jobs that have a fair key."""
+    return db.rows(Job).filter(state="pending", stage="turn")
+
+
+def claimable(column: str, queue: str | None = None) -> list[list[str]]:
+    """Return a column's distinct values among the ready jobs, and among those with a fair key."""
+    # One statement finds the first of each, so that fair keys cost nothing where there are none.
+    firsts = (
+        f"(SELECT {column} FROM {Job._meta.db_table} WHERE state = 'pending' AND stage = '{stage}' "
+        f"{'AND queue = %s' if queue else ''} ORDER BY {column} LIMIT 1)"
+        for stage in CLAIMABLE
+    )
+    params = [queue, queue] if queue else []
+    found = db.vendor().row_by_index(db.connection(), f"SELECT {', '.join(firsts)}", params)
+    kinds = (jobs.filter(queue=queue) if queue else jobs for jobs in (ready(), in_turn()))
+    return [
+        [] if first is None else [first, *db.distinct(jobs, column, after=first)]
+        for jobs, first in zip(kinds, found, strict=True)
+    ]
 
 
 def later() -> QuerySet[Job]:
@@ -70,13 +96,28 @@ def first_in_order(key: str) -> Any:
     return _first([key], True, "id").get(key)
 
 
-def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
-    """Lock and return the ids of the next `most` jobs that a limit key holds back."""
+def lock_held(key: str, ordered: bool) -> QuerySet[Job]:
+    """Return a query that locks the jobs which a line holds back, in order."""
     # A job that somebody else has locked is skipped. Under an ordered limit, none may overtake it.
     line = _line(key, ordered)
     if ordered:
         line = db.rows(Job).filter(pk=first_in_order(key), state="pending", stage="held")
-    return list(db.lock_available(line).values_list("pk", flat=True)[:most])
+    return db.lock_available(line)
+
+
+def lock_first(key: str, ordered: bool, most: int) -> list[UUID]:
+    return list(lock_held(key, ordered).values_list("pk", flat=True)[:most])
+
+
+def blocked(key: str | OuterRef) -> QuerySet[Job]:
+    """Return the first job of each line that waits for room under this limit key, in order."""
+    held = db.rows(Job).filter(state="pending", stage="held", blocked_by=key)
+    return held.order_by("-priority", "blocked_at", "id")
+
+
+def heads(jobs: QuerySet[Job], most: int) -> list[Head]:
+    rows = jobs.values_list(-F("priority"), *Head._fields[1:])[:most]
+    return [Head(rank, at, str(id), *rest) for rank, at, id, *rest in rows]
 
 
 def holding(keys: Collection[str], ordered: bool) -> list[str]:

@@ -26,6 +26,13 @@ def fill(key: str, text: str) -> None:
     db.rows(Memo).filter(pk=key).update(text=text)
 
 
+@db.transactional
+def put(key: str, text: str) -> None:
+    """Keep the text under a key of the caller's, in place of any that is there."""
+    db.rows(Memo).bulk_create([Memo(key=key, at=(now := db.now()))], ignore_conflicts=True)
+    db.rows(Memo).filter(pk=key).update(at=now, text=text)
+
+
 @db.retried
 def drop(key: str) -> None:
     db.rows(Memo).filter(pk=key).delete()

@@ -13,11 +13,13 @@ from .. import conf
 from ..common.logs import logger
 from ..declare.results import PENDING
 from ..models import (
+    Arrival,
     Batch,
     InboxItem,
     Job,
     Lease,
     LimitKey,
+    LimitUser,
     Memo,
     NameSample,
     Run,
@@ -25,8 +27,8 @@ from ..models import (
     Schedule,
     TaskState,
 )
-from ..models.jobs import FINISHED, UNFINISHED, Arrival
-from . import db, faults, samples
+from ..models.jobs import FINISHED, UNFINISHED
+from . import db, faults, lines, samples
 from .jobs import cascade
 
 SUCCESSES_KEPT = 1000
@@ -168,6 +170,8 @@ def _delete(expired: QuerySet[Any], ids: Sequence[Any]) -> int:
     ids = list(db.lock_available(expired.filter(pk__in=ids)).values_list("pk", flat=True))
     if expired.model is Batch:
         cascade.forget(ids)
+    elif expired.model is LimitKey:
+        db.rows(LimitUser).filter(limit_key__in=ids).delete()
     db.rows(expired.model).filter(pk__in=ids).only("pk").delete()
     return len(ids)
 
@@ -194,7 +198,12 @@ def _other_rows(now: datetime) -> Iterator[QuerySet[Any]]:
     closed = Q(state__in=["done", "failed"], finished_at__lte=now - retention.finished)
     yield db.rows(Batch).filter(closed, ~Exists(members), ~Exists(callback))
     limited = db.rows(Job).filter(limit_key=OuterRef("pk"), state__in=UNFINISHED)
-    yield db.rows(LimitKey).filter(~Exists(limited), idle_at__lte=now)
+    blocked = lines.blocked(OuterRef("pk"))
+    of_line = db.rows(Job).filter(limit_key=OuterRef("line"), state__in=UNFINISHED)
+    users = db.rows(LimitUser).filter(Exists(of_line), limit_key=OuterRef("pk"))
+    yield db.rows(LimitKey).filter(
+        *(~Exists(e) for e in (limited, blocked, users)), idle_at__lte=now
+    )
     yield db.rows(Sample).filter(minute__lte=now - SAMPLES_KEPT)
     for period, seconds in samples.SLOTS.items():
         yield db.rows(NameSample).filter(seconds=seconds, start__lte=now - 2 * period)

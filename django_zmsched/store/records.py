@@ -4,6 +4,9 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
+from uuid import UUID
+
+from ..declare.limits import Filing
 
 #: Identifies one claim on a job, as the values of its `id`, `token` and `claim_id` columns. A
 #: worker's write applies only if the row still has all three. Otherwise the worker has lost the
@@ -58,6 +61,13 @@ class Claim(NamedTuple):
     awaited_at: datetime | None
     checkpoints: int | None
     setbacks: int | None
+    fair_key: str | None
+    limit_keys_json: str | None
+    debounce_key: str | None
+
+    @property
+    def filing(self) -> Filing:
+        return Filing(self.limit_key, self.limit_keys_json)
 
     @property
     def key(self) -> ClaimKey:
@@ -81,6 +91,46 @@ class Place(NamedTuple):
     bulk_group: str | None
     bulk_size: int | None
     expires_at: datetime | None
+
+
+class Names(NamedTuple):
+    """The names that have claimable jobs in one queue: without a fair key, and with one."""
+
+    plain: list[str]
+    fair: list[str]
+
+    def only(self, test: Callable[[str], bool]) -> "Names":
+        return Names([*filter(test, self.plain)], [*filter(test, self.fair)])
+
+
+class Level(NamedTuple):
+    """The claimable jobs of one queue and priority. Among them, fair keys take turns."""
+
+    queue: str
+    priority: int
+
+
+#: A claimable job that has a fair key: that key, when the job was due, its id, and its size.
+Entrant = tuple[str, datetime, str, int]
+
+
+#: A job that counts against its limits: `limit_key`, id, name, `started_at` and `limit_keys_json`.
+InUse = tuple[Any, UUID, str, datetime | None, str | None]
+
+
+class Head(NamedTuple):
+    """One of the first jobs that a line holds back."""
+
+    #: The job's priority, negated.
+    rank: int
+    next_attempt_at: datetime
+    id: str
+    name: str
+    fair_key: str | None
+    limit_key: str
+    limit_keys_json: str | None
+    blocked_by: str | None
+    blocked_at: datetime | None
 
 
 class Failure(NamedTuple):

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from ..declare.adapters import Revision
 from ..declare.jobspec import JobSpec
+from ..declare.limits import Filing
 from ..declare.prepared import dedupe_seconds
 from .records import Call, Claim, Failure, Patience, Wait
 
@@ -96,9 +97,9 @@ class Deferred:
 
 @dataclass(frozen=True)
 class Refiled:
-    """The job was stored with one limit key, and the present code gives it another."""
+    """The job was stored with some limit keys, and the present code gives it others."""
 
-    limit_key: str
+    filing: Filing
 
 
 @dataclass(frozen=True)

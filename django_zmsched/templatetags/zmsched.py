@@ -18,7 +18,7 @@ from ..reports.replicas import Cluster
 from ..store.jobs.lifecycle import NEVER
 
 register = template.Library()
-_FILTERS = words.span, words.exact, words.stamp, words.zoned, words.count, words.pretty
+_FILTERS = words.span, words.exact, words.stamp, words.zoned, words.count, words.pretty, words.by
 for function in _FILTERS:
     register.filter(f"zm_{function.__name__}", function)
 register.filter("zm_may_see", access.may_see)

@@ -7,7 +7,6 @@ from datetime import timedelta
 import pytest
 
 from django_zmsched import DatabaseLeaseStore, Fixed, Limit, Scheduler, Worker, batch, bulk_job, job
-from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import Job, Run
 from django_zmsched.reports import names, timeline, workflows
 from django_zmsched.reports.replicas import Cluster
@@ -20,6 +19,7 @@ from tests.admin.test_jobs import JOBS, ROOT, act, listed, text_of
 from tests.app import tasks
 from tests.management.test_zmsched import zmsched  # noqa: F401
 from tests.support import scenes
+from tests.support.parts import catalog
 from tests.support.scenes import fresh
 from tests.support.waiting import until
 
@@ -183,5 +183,5 @@ def test_a_job_leads_to_its_run_and_to_the_job_that_holds_it(admin_client, zmsch
 
     book = job(name="book", limit=Limit("book", ordered=True))(lambda: None)
     first, second = book.enqueue(), book.enqueue()
-    admission.admit(db.now(), {"book": spec_of(book).limit}), scenes.replica(jobs=["book"])
+    admission.admit(db.now(), catalog(book)), scenes.replica(jobs=["book"])
     assert page_of(first) in admin_client.get(page_of(second)).text

@@ -9,7 +9,6 @@ import pytest
 from django.contrib.auth.models import Permission
 
 from django_zmsched import Limit, batch, enqueue_many, job
-from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import Job, LimitKey, Run, Schedule
 from django_zmsched.reports import names, queues, reading, timeline
 from django_zmsched.reports.replicas import Cluster
@@ -21,6 +20,7 @@ from tests.admin.test_jobs import JOBS, ROOT, act, listed, pages, staff, text_of
 from tests.admin.test_schedules import NEW, SCHEDULES
 from tests.app import tasks
 from tests.support import scenes
+from tests.support.parts import catalog
 from tests.support.scenes import SECRET, fresh
 
 # ruff: noqa: F811
@@ -124,7 +124,7 @@ def test_a_held_job_says_what_holds_it(limit, scene, cause):
     sync = job(name="sync", limit=Limit("crm", **limit))(lambda: None)
     sync.using(queue="first").enqueue()
     held = sync.enqueue()
-    admission.admit(db.now(), {"sync": spec_of(sync).limit})
+    admission.admit(db.now(), catalog(sync))
     {
         "ran": drain,
         "running": lambda: claims.claim("web-1", "first", ["sync"], 1),

@@ -9,6 +9,7 @@
     shrinking   makes a failing program small
     guards      takes fixes out of the product, to show that the model would notice
     bulk        a second model, of bulk jobs and `keep`
+    turns       a third, of who gets a slot or a limit's room while many jobs run at once
 
 For a long run: python -m tests.model sqlite --programs 5000 --seed 1
 

@@ -19,6 +19,7 @@ from tests.support.servers import MariaDB, Postgres
 from . import guards
 from .bulk import generator as bulk_generator
 from .generator import generate
+from .turns import language as turns
 
 SERVERS = {"sqlite": None, "postgres": Postgres, "mysql": MariaDB}
 _SHARED = {"act": "actions", "lose": "crashes", "call_back": "callbacks", "rest": "comparisons"}
@@ -26,6 +27,7 @@ _SHARED = {"act": "actions", "lose": "crashes", "call_back": "callbacks", "rest"
 COUNTED = {
     "workflows": {"begin": "runs", "enter": "steps", "deadlock": "deadlocks", **_SHARED},
     "bulk": {"begin": "calls", "raise_": "of them raised", "leave": "parents", **_SHARED},
+    "turns": {"start": "starts", "act": "actions"},
 }
 
 
@@ -65,10 +67,12 @@ def set_up(kind, stack):
 def run(options, model):
     from . import shrinking, trial
     from .bulk import trial as bulk_trial
+    from .turns import trial as turns_trial
 
     make, try_out, shrink = {
         "workflows": (generate, trial.run, shrinking.shrink),
         "bulk": (bulk_generator.generate, bulk_trial.run, bulk_trial.shrink),
+        "turns": (turns.generate, turns_trial.run, turns_trial.shrink),
     }[model]
     began, moves, left_open, failures, ran = time.monotonic(), Counter(), Counter(), 0, 0
     while ran < options.programs and failures < options.failures:

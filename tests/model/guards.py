@@ -96,6 +96,47 @@ def _stamp():
     yield mock.patch.object(Vendor, "_stamping", return_value=[])
 
 
+def _undoing():
+    """A workflow whose clean-ups were enqueued goes on where it was, if it is revived."""
+    from django_zmsched.store.jobs import cleanups
+
+    yield mock.patch.object(cleanups, "were_enqueued", return_value=set())
+
+
+def _debounce():
+    """The jobs of one debounce key may overlap, and overtake each other."""
+    from django_zmsched.declare import jobspec
+
+    yield mock.patch.object(jobspec, "debounce_limit", return_value=None)
+
+
+def _users():
+    """A limit key counts only the jobs of its own line."""
+    from django_zmsched.store.engines.portable import Engine
+
+    yield mock.patch.object(Engine, "users", return_value=[])
+
+
+def _ring():
+    """Each claim begins again at the first fair key."""
+    from django_zmsched.runtime.worker.turns import Turns
+
+    def forget(self, level):
+        self._last[level] = ""
+        return ""
+
+    yield mock.patch.object(Turns, "_last_of", forget)
+
+
+def _marks():
+    """A line that a shared key has no room for is not marked, so nothing brings it back."""
+    from django_zmsched.store.engines.portable import Engine
+    from django_zmsched.store.engines.postgres import PostgresEngine
+
+    for engine in (Engine, PostgresEngine):
+        yield mock.patch.object(engine, "blocked", return_value=[])
+
+
 GUARDS = {
     "checkpoint": _checkpoint,
     "branch": _branch,
@@ -105,4 +146,9 @@ GUARDS = {
     "waiting": _waiting,
     "need": _need,
     "stamp": _stamp,
+    "undoing": _undoing,
+    "debounce": _debounce,
+    "users": _users,
+    "ring": _ring,
+    "marks": _marks,
 }

@@ -6,6 +6,7 @@ from zlib import crc32
 
 HOUR, DAY = 3600, 86400
 ATTEMPTS = 3
+MAX_DELAY = 4 * HOUR
 ONCE, UNTIL_MENDED = "once", "until mended"
 #: Stands for a result that cannot be read.
 MISSING = "missing"
@@ -67,6 +68,14 @@ class Call(Part):
 
 
 @part
+class OnCancel(Part):
+    """Keeps a clean-up under its name, or withdraws it."""
+
+    name: str
+    withdraws: bool = False
+
+
+@part
 class Race(Part):
     """Runs each wait as an asyncio task, and cancels the losers."""
 
@@ -111,13 +120,23 @@ class Script(Part):
     name: str
     body: tuple = ()
     is_async: bool = False
-    #: "dedupe" or "coalesce". The key is the script's name.
+    #: "dedupe", "coalesce" or "debounce". The key is the script's name.
     key: str | None = None
     #: "running" or "ordered". Each has room for one job of the program.
     limit: str | None = None
     #: Whether a parent passes its own argument on, in place of 0.
     inherits: bool = False
     storable: bool = True
+    #: Whether it is under one more limit, which `Resize` can give room for two jobs.
+    shares: bool = False
+    #: Whether its jobs have its name as their fair key.
+    is_fair: bool = False
+
+    @property
+    def line(self):
+        """Jobs of the same line run one at a time, in order. None for a script that has none."""
+        own = f"debounce {self.name}" if self.key == "debounce" else None
+        return "ordered" if self.limit == "ordered" else own
 
 
 # What an operator does. An action that names a script is about the newest job of that script.
@@ -170,6 +189,13 @@ class RunNow(Part):
 @part
 class Mend(Part):
     script: str
+
+
+@part
+class Resize(Part):
+    """Sets the size of the limit that scripts share, or unsets it."""
+
+    running: int | None
 
 
 @part

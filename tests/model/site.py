@@ -15,7 +15,7 @@ from django_zmsched.store.jobs import operations
 from tests.app.models import Effect
 
 from . import tasks
-from .language import Batch, Cancel, Enqueue, Mend, Move, Prune, Replay, RunNow, Send
+from .language import Batch, Cancel, Enqueue, Mend, Move, Prune, Replay, Resize, RunNow, Send
 
 
 class Site:
@@ -25,7 +25,8 @@ class Site:
         #: By id, each job's name in the model: its script, and which of that script's jobs it is.
         self.names = {}
         self._made, self._batches = Counter(), 0
-        jobs = Job.objects.filter(correlation_id=self.folder).exclude(name=tasks.callback.name)
+        jobs = Job.objects.filter(correlation_id=self.folder)
+        jobs = jobs.exclude(name__in=[tasks.callback.name, tasks.clean_up.name])
         self._jobs = jobs.only("name", "state", "reason", "payload_json", "result_json")
 
     def rows(self):
@@ -57,6 +58,11 @@ class Site:
             case Prune():
                 list(pruning.prune())
                 return None
+            case Resize(running=None):
+                tasks.SHARED.unset(self.folder)
+                return None
+            case Resize():
+                return tasks.SHARED.set(self.folder, running=action.running)
             case Batch():
                 return self._batch(action).total
             case Enqueue():

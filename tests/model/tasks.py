@@ -9,6 +9,7 @@ import pickle
 import time
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
@@ -19,10 +20,12 @@ from tests.app.models import Effect
 
 from .language import (
     ATTEMPTS,
+    MAX_DELAY,
     MISSING,
     ONCE,
     Call,
     MarkDone,
+    OnCancel,
     Race,
     Raise,
     Receive,
@@ -41,6 +44,7 @@ LIMITS = {
     "running": Limit("model running", key="{folder}", running=1),
     "ordered": Limit("model ordered", key="{folder}", ordered=True),
 }
+SHARED = Limit("model shared", key="{folder}", running=1)
 
 
 class Planned(Exception):
@@ -75,7 +79,10 @@ def prepare(folder, name, arg, **options):
     script = program_in(folder).script(name)
     if script.key:
         options[f"{script.key}_key"] = f"{folder} {name}"
-    handler = HANDLERS[script.is_async, script.limit]
+    if script.key == "debounce":
+        options |= {"delay": options.get("delay") or 0, "max_delay": MAX_DELAY}
+    options["fair_key"] = name if script.is_fair else None
+    handler = HANDLERS[script.is_async, script.limit, script.shares]
     return handler.using(correlation_id=folder, **options), (folder, name, arg)
 
 
@@ -157,6 +164,11 @@ class Handler:
         pairs = zip(op.scripts, inherits, strict=True)
         return [prepared(self.folder, name, self.arg * passed) for name, passed in pairs]
 
+    def clean_up(self, label, op):
+        witness.saw("reach", self.number, label)
+        kept = clean_up.prepare(self.folder, str(self.ctx.job_id), f"undo {label} of {self.arg}")
+        return op.name, None if op.withdraws else kept
+
     @contextmanager
     def waiting(self, label):
         witness.saw("reach", self.number, label)
@@ -205,6 +217,8 @@ class Sync(Handler):
                 return self.maybe_raise(label, op)
             case MarkDone():
                 return self.mark_done(label, op, seen)
+            case OnCancel():
+                return self.ctx.on_cancel(*self.clean_up(label, op))
         with self.waiting(label):
             return self.wait(op)
 
@@ -245,6 +259,8 @@ class Async(Handler):
                 return self.maybe_raise(label, op)
             case MarkDone():
                 return await sync_to_async(self.mark_done)(label, op, seen)
+            case OnCancel():
+                return await self.ctx.aon_cancel(*self.clean_up(label, op))
             case Together():
                 return await self.together(label, op)
         with self.waiting(label):
@@ -298,13 +314,14 @@ async def run_async(ctx, folder, name, arg):
     return await (await sync_to_async(Async)(ctx, folder, name, arg)).run()
 
 
-def _declare(is_async, limit):
-    name = f"model {'async' if is_async else 'sync'} {limit or 'free'}"
-    declare = job(name=name, attempts=ATTEMPTS, backoff=Fixed(0), limit=LIMITS[limit])
+def _declare(is_async, limit, shares):
+    name = f"model {'async' if is_async else 'sync'} {limit or 'free'}{' shared' * shares}"
+    limits = [*filter(None, [LIMITS[limit], shares and SHARED])]
+    declare = job(name=name, attempts=ATTEMPTS, backoff=Fixed(0), limit=limits)
     return declare(run_async if is_async else run_sync)
 
 
-HANDLERS = {(form, limit): _declare(form, limit) for form in (False, True) for limit in LIMITS}
+HANDLERS = {each: _declare(*each) for each in product((False, True), LIMITS, (False, True))}
 # A replica finds jobs among a module's names.
 globals().update({each.name: each for each in HANDLERS.values()})
 
@@ -314,3 +331,8 @@ def callback(ctx, folder, number, which):
     witness.called_back(number)
     members = [[each.payload["name"], each.state, result_of(each)] for each in ctx.batch.jobs]
     note(folder, f"batch {number}", effect(which, members))
+
+
+@job(name="model clean-up", atomic=True)
+def clean_up(folder, workflow, what):
+    note(folder, workflow, what)

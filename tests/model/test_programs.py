@@ -36,6 +36,8 @@ def test_generated_programs_keep_to_the_model_by_bookmarks(transactional_db, boo
         ("checkpoint", "meanwhile", r"after it had lost its claim"),
         ("branch", "patient", r"ran step \S+task\S+ again"),
         ("revival", "Replay", r"ended too soon"),
+        ("undoing", "OnCancel", r"."),
+        ("debounce", "debounce", r"its limit puts"),
     ],
 )
 def test_the_model_notices_when_a_fix_is_taken_out(transactional_db, guard, needs, breach):

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from django_zmsched import Limit, Worker, batch, enqueue_many, job
-from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.declare.prepared import Prepared
 from django_zmsched.execution.observers import Observers
 from django_zmsched.models import Batch, Job
@@ -18,6 +17,7 @@ from django_zmsched.store.limits import admission
 from django_zmsched.store.records import Wanted
 from tests.app.tasks import record
 from tests.support.costs import in_a_loop, statements
+from tests.support.parts import catalog
 from tests.support.threads import uncommitted
 
 NAMES = [*(f"name {n}" for n in range(30)), 'q"uo\\te', "100%s", "a,b {c}", "NULL"]
@@ -93,8 +93,8 @@ def crowded_limit(db, monkeypatch):
 
 
 def test_a_limit_with_many_keys_delays_no_other_limit(crowded_limit):
-    limit_of = {spec_of(each).name: spec_of(each).limit for each in crowded_limit[:2]}
-    assert admission.admit(db.now(), limit_of) == {"crowd": (10, 10), "lone": (1, 1)}
+    known = catalog(*crowded_limit[:2])
+    assert admission.admit(db.now(), known) == {"crowd": (10, 10), "lone": (1, 1)}
 
 
 def test_a_limit_with_many_keys_does_not_fill_the_queue_ahead_of_others(crowded_limit, monkeypatch):

@@ -20,6 +20,7 @@ from tests.app.tasks import record
 from tests.support import attempts, parts
 from tests.support.costs import in_a_loop, queries, rows_read, statements
 from tests.support.hands import HandWorker
+from tests.support.parts import catalog
 from tests.support.threads import uncommitted
 
 
@@ -90,7 +91,7 @@ def test_an_admission_takes_no_more_statements_for_more_keys(transactional_db, s
 
     def statements_for(keys):
         enqueue_many(task.prepare(f"{keys} {key}") for key in range(keys) for _ in range(3))
-        return statements(lambda: admission.admit(db.now(), {"task": spec_of(task).limit}))
+        return statements(lambda: admission.admit(db.now(), catalog(task)))
 
     one, many = in_a_loop(lambda: [statements_for(keys) for keys in (1, 300)])
     assert one == many

@@ -151,7 +151,7 @@ def test_what_is_ready_leaves_out_paused_queues_and_its_age_does_not(anywhere, e
     old, _ = stored("b", priority=-1), stored("b")
     lone, paused = stored("a"), stored("a", queue="paused")
     stored("c", delay=HOUR), stored("d", limit_key="l"), operations.pause_queue("paused")
-    assert anywhere.ready_names() == {"default": ["a", "b"]}
+    assert anywhere.ready_names() == {"default": (["a", "b"], [])}
     oldest = {row[:2]: row[2] for row in sorted(engine.oldest_ready(), reverse=True)}
     assert oldest == {(each.queue, each.name): each.due_at for each in (old, lone, paused)}
 
@@ -173,7 +173,7 @@ def test_what_is_ready_can_be_asked_of_one_queue(anywhere):
     stored("b"), stored("a"), stored("c", queue="other"), stored("d", queue="paused")
     operations.pause_queue("paused")
     found = [anywhere.ready_names(queue) for queue in ("default", "paused", "empty")]
-    assert found == [{"default": ["a", "b"]}, {}, {}]
+    assert found == [{"default": (["a", "b"], [])}, {}, {}]
 
 
 @pytest.mark.parametrize("names", ["a", "ab"])
@@ -222,7 +222,9 @@ def test_a_limit_key_has_jobs_in_use_and_may_hold_others(engine, ordered):
     stored(limit_key="l:b"), stored(limit_key="l:c", delay=HOUR)
     LimitKey.objects.bulk_create(LimitKey(key=f"l:{key}", idle_at=db.now()) for key in "abc")
     keys = ["l:a", "l:b", "l:c"]
-    assert sorted(engine.in_use(keys)) == [("l:a", id, "record", None) for id in sorted(using)]
+    assert sorted(engine.in_use(keys)) == [
+        ("l:a", id, "record", None, None) for id in sorted(using)
+    ]
     assert engine.holding(keys, ordered=ordered) == ["l:b"]
 
 

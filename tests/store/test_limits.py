@@ -8,12 +8,13 @@ from django.test.utils import CaptureQueriesContext
 
 from django_zmsched import GiveUp, Limit, Retry, Snooze, Worker, enqueue, enqueue_many, job
 from django_zmsched.declare import limits
-from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import AdmissionRequest, Job, LimitKey
 from django_zmsched.store import pruning, replicas
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.limits import admission, redeploys
+from django_zmsched.store.limits.catalog import Catalog
 from django_zmsched.testing import drain
+from tests.support.parts import catalog
 from tests.support.threads import uncommitted
 from tests.support.waiting import until
 
@@ -25,7 +26,7 @@ def stages():
 
 
 def admit(clock):
-    admission.admit(clock.now(), {"sync": limits.read(ONE, "limit")})
+    admission.admit(clock.now(), Catalog({"sync": limits.read_all(ONE, "limit")}))
 
 
 @pytest.fixture
@@ -166,9 +167,9 @@ def test_a_key_is_made_of_the_arguments_as_they_are_stored(db):
 def test_a_claim_that_comes_back_late_goes_through_its_rate_again(db, clock):
     starts, limit = [], Limit("api", rate="1/m")
     call = job(name="call", limit=limit)(lambda: starts.append(clock.now()))
-    call.enqueue(), admission.admit(clock.now(), {"call": spec_of(call).limit})
+    call.enqueue(), admission.admit(clock.now(), catalog(call))
     [_] = claims.claim("replica", "default", ["call"], 1)
-    clock.advance(2), call.enqueue(), admission.admit(clock.now(), {"call": spec_of(call).limit})
+    clock.advance(2), call.enqueue(), admission.admit(clock.now(), catalog(call))
     clock.advance(18), claims.return_strays("replica", known=[])
     while len(starts) < 2:
         Worker([call]).run_once(), clock.advance(15)
@@ -181,7 +182,7 @@ def test_a_job_that_waits_for_the_one_write_lock_keeps_its_room_under_a_rate(
 ):
     limit = Limit("api", rate="1/m")
     call = job(name="call", limit=limit, atomic=atomic)(lambda: None)
-    call.enqueue(), call.enqueue(), admission.admit(clock.now(), {"call": spec_of(call).limit})
+    call.enqueue(), call.enqueue(), admission.admit(clock.now(), catalog(call))
     [_] = claims.claim("replica", "default", ["call"], 1)
     monkeypatch.setattr(replicas, "reap", lambda *args, **kwargs: 0)
     clock.advance(62), Worker([call]).run_once()
@@ -194,7 +195,7 @@ def test_a_deploy_costs_no_more_queries_for_more_keys(sync, clock, deployed):
     enqueue_many(sync.prepare(n % 100) for n in range(200))
     admit(clock)
     with CaptureQueriesContext(connection) as queries:
-        assert redeploys.review({"sync": deployed and limits.read(deployed, "limit")}) == 100
+        assert redeploys.review(Catalog({"sync": limits.read_all(deployed, "limit")})) == 100
     assert len(queries) < 20
 
 
@@ -237,7 +238,7 @@ def test_a_caller_who_holds_the_first_job_stalls_only_an_ordered_limit(
     joining = task.using(coalesce_key="k")
     joining.enqueue(), task.enqueue()
     with uncommitted(joining.enqueue):
-        admission.admit(clock.now(), {"task": spec_of(task).limit})
+        admission.admit(clock.now(), catalog(task))
         assert stages() == ["held", expected]
     clock.advance(1)
     assert drain() == 2

@@ -478,7 +478,7 @@ def test_spans_keep_their_order_when_the_connections_clocks_go_back(bookmarks):
 def test_bookmarks_start_afresh_on_a_server_that_has_lost_transactions(bookmarks):
     looks.look(indexes.FOR_CLAIMS).moment["next"] += 10**6
     plain.enqueue(1)
-    assert claims.ready_names() == {"default": ["plain"]}
+    assert claims.ready_names() == {"default": (["plain"], [])}
 
 
 @pytest.mark.parametrize("why", ["too many lanes", "a date out of range"])

@@ -3,13 +3,13 @@
 import pytest
 
 from django_zmsched import Limit, enqueue_many, job
-from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.models import AdmissionRequest, Job
 from django_zmsched.store import db
 from django_zmsched.store.jobs import claims
 from django_zmsched.store.limits import admission
 from tests.store.test_limits import stages
 from tests.support import attempts
+from tests.support.parts import catalog
 from tests.support.rows import refusing
 from tests.support.threads import uncommitted
 
@@ -21,7 +21,7 @@ def declare(name="crm", **limit):
 
 
 def admit(task):
-    admission.admit(db.now(), {"sync": spec_of(task).limit})
+    admission.admit(db.now(), catalog(task))
 
 
 def start(task, count):

@@ -42,7 +42,10 @@ def fill(many):
 
 
 def done(claimed, limit=None):
-    return [Transition(each, replace(spec_of(record), limit=limit), DONE) for each in claimed]
+    return [
+        Transition(each, replace(spec_of(record), limits=(limit,) * bool(limit)), DONE)
+        for each in claimed
+    ]
 
 
 def work(note):
@@ -141,4 +144,4 @@ def test_a_session_that_has_lost_its_statements_goes_on_without(transactional_db
         return claims.ready_names()
 
     enqueue_many([Prepared("name", "{}")])
-    assert in_a_loop(scene) == {"default": ["name"]}
+    assert in_a_loop(scene) == {"default": (["name"], [])}

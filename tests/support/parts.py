@@ -1,9 +1,11 @@
 """What stands behind a `Worker` and a `Scheduler`, for tests that drive or watch an inner part."""
 
 from django_zmsched.declare import registry
+from django_zmsched.declare.jobspec import spec_of
 from django_zmsched.execution.observers import Observers
 from django_zmsched.runtime.scheduler.service import SchedulerService
 from django_zmsched.runtime.worker.service import WorkerService
+from django_zmsched.store.limits.catalog import Catalog
 
 
 def worker(tasks, **options):
@@ -20,3 +22,7 @@ def heartbeat(tasks):
     member = worker(tasks)
     member.heartbeat.join(member)
     return member.heartbeat
+
+
+def catalog(*jobs):
+    return Catalog({spec.name: spec.limits for spec in map(spec_of, jobs)})

@@ -12,7 +12,8 @@ from celery import Celery
 
 from ... import conf
 from ...common import values
-from ...declare.limits import MAX_RATE, Limit
+from ...declare.limits import MAX_RATE
+from ...enqueueing.limits import Limit
 from . import internals
 
 UNLOCK = "celery.chord_unlock"

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from ...common import values
 from ...common.values import Duration, Errors
+from ...declare import followers
 from ...declare.prepared import Prepared
 from ...exceptions import Failed, InvalidOption
 
@@ -71,6 +72,13 @@ class WorkflowCalls:
         event: tuple[str, Any] = self._make("receive_any", *_receive_any(names, timeout))
         return event
 
+    def on_cancel(self, name: str, prepared: Prepared | None) -> None:
+        """Keep a job that is enqueued if this one is cancelled or starts over.
+
+        A later call with the same name replaces it, and one with None withdraws it.
+        """
+        self._make("on_cancel", name, _on_cancel(prepared))
+
     @overload
     async def astep(
         self, name: str, function: Callable[[], Awaitable[T]], *, throws: Errors = ()
@@ -116,6 +124,9 @@ class WorkflowCalls:
     async def areceive_any(self, *names: str, timeout: Duration | None = None) -> tuple[str, Any]:
         event: tuple[str, Any] = await self._amake(*_receive_any(names, timeout))
         return event
+
+    async def aon_cancel(self, name: str, prepared: Prepared | None) -> None:
+        await self._amake(name, _on_cancel(prepared))
 
     def _make(self, method: str, name: str, action: Action) -> Any:
         if self._execution.handler.is_async and _is_on_event_loop():
@@ -186,6 +197,12 @@ def _events(kind: str, names: list[str], timeout: object) -> Action:
     span = values.optional(_time_left)(timeout, "timeout")
     receive: Action = _later().waits.Receive(kind, names, span)
     return receive
+
+
+def _on_cancel(job: object) -> Action:
+    kept = None if job is None else followers.checked(job, "a clean-up")
+    on_cancel: Action = _later().waits.OnCancel(kept)
+    return on_cancel
 
 
 def _call(job: object) -> Action:

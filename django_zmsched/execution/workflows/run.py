@@ -57,8 +57,10 @@ class Workflow:
         self.execution, self.history = execution, History()
         #: All the job's checkpoints so far, by name and by which use of that name it is (1, 2...).
         self._points: dict[tuple[str, int], Checkpoint] = {}
-        self._is_ordered = bool(execution.spec.limit and execution.spec.limit.ordered)
-        self.is_loaded = not (execution.claim.checkpoints or self._is_ordered)
+        is_ordered = any(limit.ordered for limit in execution.spec.limits)
+        #: Whether the job keeps the others of its line out until it has finished.
+        self.is_ordered = is_ordered or bool(execution.claim.debounce_key)
+        self.is_loaded = not (execution.claim.checkpoints or self.is_ordered)
         self.endings: dict[tuple[str, int], list[children.Ending]] | None = None
         #: The bytes of the results in `_points`, and of those that were last read into `endings`.
         self._step_bytes = self._child_bytes = 0
@@ -132,7 +134,7 @@ class Workflow:
     def load(self, call: Call) -> None:
         with self.writing, self.halting(call), self.noting_outages():
             if not self.is_loaded:
-                if self._is_ordered:
+                if self.is_ordered:
                     starts.hold_line(self.execution.claim)
                 try:
                     self.history = History(checkpoints.read(self.execution.claim, MOST_BYTES))

@@ -9,12 +9,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from ... import payloads
-from ...declare import middleware, registry
+from ...declare import followers, middleware, registry
 from ...declare.prepared import Prepared
 from ...declare.results import is_typed, why_missing
 from ...exceptions import Failed, GiveUp, InvalidPayload
 from ...models import Job
 from ...store import db
+from ...store.jobs import cleanups
 from ...store.records import Call, Checkpoint, Claim
 from ...store.workflows import children, inbox
 from .gathering import Gathered
@@ -85,6 +86,24 @@ class Sleep(WaitAction):
         return None
 
 
+@dataclass
+class OnCancel(WaitAction):
+    """Keeps a job to clean up with, or withdraws one. It is over as soon as it has begun."""
+
+    job: Prepared | None
+    kind = cleanups.KIND
+
+    def begin(self, run: Workflow, call: Call, now: datetime) -> None:
+        kept = followers.encode(middleware.outgoing(self.job)) if self.job else None
+        run.write(call, Checkpoint(kept and payloads.escaped(kept)), now)
+
+    def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
+        """Do nothing, since `begin` finishes it."""
+
+    def answer(self, run: Workflow, call: Call) -> None:
+        return None
+
+
 class Receive(WaitAction):
     """A wait for an event. It returns the event's value, or (name, value) for `receive_any`."""
 
@@ -128,15 +147,15 @@ class Children(WaitAction):
 
     def begin(self, run: Workflow, call: Call, now: datetime) -> None:
         """Enqueue the child jobs. If there are none, the wait is stored as already finished."""
-        claim, limit = run.execution.claim, run.execution.spec.limit
+        claim = run.execution.claim
         room = children.MOST - children.of(claim.id).count()
         with closing(Gathered(call.name)) as jobs:
             for job in middleware.each_outgoing(self._jobs):
                 if jobs.count >= room:
                     raise GiveUp(f"a job has at most {children.MOST:,} children")
-                if limit and limit.ordered and job.limit_key == claim.limit_key:
-                    why = f"{call.name}: an ordered limit would keep a child behind its parent"
-                    raise GiveUp(why)
+                if run.is_ordered and job.limit_key == claim.limit_key:
+                    what = "its debounce key" if job.debounce_key else "an ordered limit"
+                    raise GiveUp(f"{call.name}: {what} would keep a child behind its parent")
                 jobs.add(job)
             point = Checkpoint(finished=not jobs.count)
             run.write(call, point, now, lambda claim: children.start(claim, call, jobs, now))

@@ -11,7 +11,7 @@ from ...declare import registry
 from ...enqueueing import api
 from ...exceptions import InvalidOption, InvalidPayload
 from ...models import Job, Lease
-from ...reports import jobs, reading, timeline, words, workflows
+from ...reports import jobs, limits, reading, timeline, words, workflows
 from ...reports.consequences import Account, Forecast
 from ...reports.replicas import Cluster
 from ...reports.rests import Rests
@@ -145,6 +145,19 @@ def pause_or_resume(options: Namespace) -> Answer:
 
 def _nearest_schedule(name: str) -> str:
     return values.suggestion(name, rows().values_list("name", flat=True)[:1000])
+
+
+def set_limit(options: Namespace) -> Answer:
+    limit, key = limits.read_key(options.limit, options.key)
+    return _changed(1, limits.resize(limit, key, options.running, options.rate))
+
+
+def unset_limit(options: Namespace) -> Answer:
+    # A size may have outlived its limit, so first take the key as `limits` lists it.
+    changed, text = limits.reset(":".join(filter(None, [options.limit, options.key])))
+    if not changed:
+        changed, text = limits.reset(limits.read_key(options.limit, options.key)[1])
+    return _changed(changed, text)
 
 
 def release(options: Namespace) -> Answer:

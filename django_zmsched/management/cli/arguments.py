@@ -66,6 +66,16 @@ def add_to(command: ArgumentParser) -> None:
     parser = add("release", acting.release, "Take a lease from its holder, and fence its run.")
     parser.add_argument("name")
 
+    parser = add("limits", showing.limit_keys, "List the busiest limit keys, and the resized ones.")
+    parser.add_argument("search", nargs="?", default="", help="Part of a key.")
+    resize = add("set-limit", acting.set_limit, "Give one key of a limit a size of its own.")
+    reset = add("unset-limit", acting.unset_limit, "Put a key back to the size in the code.")
+    for parser in (resize, reset):
+        parser.add_argument("limit", help="The limit's name.")
+        parser.add_argument("key", nargs="?", default="", help="Such as a tenant's id.")
+    resize.add_argument("--running", type=int, help="How many jobs at a time.")
+    resize.add_argument("--rate", help="Such as 100/m or 5/10s.")
+
     parser = add("jobs", showing.jobs, "List jobs.")
     parser.add_argument("target", nargs="?", metavar="search", help="Id, key or correlation id.")
     parser.add_argument("--count", type=_count, default=50)

@@ -43,6 +43,10 @@ def _data(flow: workflows.Flow) -> dict[str, Any]:
         "children": [child.id for child in flow.children],
         "parents": [parent.id for parent in flow.parents],
         "events": [{"name": event.name, "sent_at": event.sent_at} for event in flow.events],
+        "cleanups": [
+            {"name": each.step.name, "job": each.job_name, "enqueued_at": each.step.until}
+            for each, _ in flow.cleanups
+        ],
     }
 
 
@@ -52,6 +56,7 @@ def _tables(flow: workflows.Flow) -> Iterator[str]:
         (["step", "kind", "began", "finished", "outcome"], steps, flow.earlier_steps),
         (["child", "state"], [(each, each.state) for each in flow.children], flow.other_children),
         (["event not received", "sent"], [(e, e.sent_at) for e in flow.events], flow.other_events),
+        (["clean-up", "job", ""], [(e.step.name, e.job_name, how) for e, how in flow.cleanups], 0),
     ):
         if cells:
             yield from ["", *table(headings, cells)]
@@ -63,9 +68,10 @@ def _story(job: Job, entries: list[timeline.Entry], flow: workflows.Flow) -> Ite
     progress = progress_of(job)
     facts = {
         "queue": job.queue,
-        "key": job.dedupe_key or job.coalesce_key,
+        "key": job.key,
+        "fair key": job.fair_key,
         "correlation id": job.correlation_id,
-        "limit": job.limit_key,
+        "limit": ", ".join(job.named_limit_keys),
         "batch": job.batch_id,
         "schedule": (run := run_of(job)) and run.name,
         "parent": ", ".join(map(str, flow.parents)),

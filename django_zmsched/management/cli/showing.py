@@ -6,7 +6,7 @@ from ...common import values
 from ...declare import registry
 from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import crons, groups, names, problems, queues, runs, snapshots, words
+from ...reports import crons, limits, names, problems, queues, runs, snapshots, words
 from ...reports.jobs import Filter, containing, standing
 from ...reports.leases import holdings
 from ...reports.replicas import Cluster
@@ -19,13 +19,16 @@ from .output import Answer, table
 
 _JOB_FIELDS = (
     *("id", "name", "queue", "priority", "state", "reason", "attempts", "error_type"),
-    *("dedupe_key", "coalesce_key", "correlation_id", "limit_key", "batch_id"),
+    *("dedupe_key", "coalesce_key", "debounce_key", "fair_key", "correlation_id", "batch_id"),
     *("enqueued_at", "due_at", "next_attempt_at", "finished_at"),
 )
+_OF_LIMITS = ["limit key", "limit", "running", "held", "oldest held"]
 
 
 def facts_of(job: Job) -> dict[str, Any]:
-    return {field: getattr(job, field) for field in _JOB_FIELDS}
+    keys = job.named_limit_keys
+    limited = {"limit_key": keys[0] if keys else None, "limit_keys": keys}
+    return {field: getattr(job, field) for field in _JOB_FIELDS} | limited
 
 
 def filter_of(options: Namespace, q: str = "", *, partly: bool = False) -> Filter:
@@ -55,7 +58,8 @@ def health(options: Namespace) -> Answer:
 
 def status(options: Namespace) -> Answer:
     cluster = Cluster.read()
-    census, limits, now = queues.census(cluster), groups.busiest_keys(10), cluster.now
+    census, now = queues.census(cluster), cluster.now
+    busiest = [each.as_dict() for each in limits.busiest_keys(10)]
     found = problems.find(cluster, census)
     replicas = [
         {
@@ -80,7 +84,7 @@ def status(options: Namespace) -> Answer:
             for queue in census.queues
         ],
         "replicas": replicas,
-        "limits": limits,
+        "limits": busiest,
         "oldest_snapshot": census.snapshot and snapshots.facts(census.snapshot, now),
     }
     queue_rows = [
@@ -95,9 +99,28 @@ def status(options: Namespace) -> Answer:
         [f"{each.level}: {each.text}" for each in found] or ["Work is flowing."],
         table(["queue", *queues.COLUMNS, "oldest due"], queue_rows),
         table(["replica", "state", "busy", "slots", "last beat"], map(dict.values, replicas)),
-        table(["limit key", "limit", "running", "held", "oldest held"], map(dict.values, limits)),
+        table(_OF_LIMITS, map(dict.values, busiest)),
     ]
     return Answer(data, [line for lines in sections if lines for line in ("", *lines)][1:])
+
+
+def limit_keys(options: Namespace) -> Answer:
+    search = options.search.strip()
+    busiest = [e.as_dict() for e in limits.busiest_keys() if search.lower() in e.key.lower()]
+    resized = [
+        {"key": e.key, "policy": e.policy, "declared": e.declared}
+        | {"set_at": e.size.set_at, "set_by": e.size.set_by}
+        for some in db.slices([*limits.resized_keys(search)])
+        for e in limits.reports(some)
+        if e.size
+    ]
+    cells = [[*(each | {"set_by": words.by(each["set_by"])}).values()] for each in resized]
+    lines = [
+        *table(_OF_LIMITS, map(dict.values, busiest), "No job is running or held under a limit."),
+        "",
+        *table(["own size", "limit", "in the code", "set", ""], cells, "No key has its own size."),
+    ]
+    return Answer({"busiest": busiest, "resized": resized}, lines)
 
 
 def schedules(options: Namespace) -> Answer:
@@ -176,7 +199,7 @@ def jobs(options: Namespace) -> Answer:
         (
             *(job.id, job.name, job.queue, standing(job, now), job.attempts),
             job.finished_at or (job.next_attempt_at != NEVER and job.next_attempt_at) or None,
-            (job.dedupe_key or job.coalesce_key or "")[:40],
+            (job.key or "")[:40],
             job.error_type,
         )
         for job in found

@@ -4,18 +4,23 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import chain, zip_longest
+
+from django.db.models import Q
 
 from ... import conf
 from ...execution.jobs import JobExecution
+from ...store import db
 from ...store.jobs import claims
-from ...store.records import Claim, Wanted
+from ...store.records import Claim, Entrant, Names, Wanted
 from .crews import Crew
 from .gathering import Gatherer
 from .pipeline import Pipeline
 from .publisher import Publisher
 from .rounds import Round
+from .turns import KEYLESS, Turns
 from .watching import StartWatch
 
 
@@ -45,6 +50,8 @@ class Claimer:
         self._single = [name for name in crew.jobs if name not in self._bulk]
         #: When the names that have ready jobs were last listed.
         self._listed_at = -math.inf
+        self.turns = Turns(crew.jobs)
+        self._has_fair_keys = any(spec.fair_by for spec in crew.jobs.values())
 
     def announce(self, only_ready: bool) -> None:
         """Wake the thread that claims jobs, because new jobs were enqueued.
@@ -97,9 +104,8 @@ class Claimer:
         # jobs. So it is not used while the starting of their processes is paused.
         if announced and room and intake.is_caught_up and paused_for == math.inf:
             room -= (arrived := self._claim_arrivals(room))
-            # That claim leaves out bulk jobs, so it must not be the only one for long.
-            seeks_calls = self._bulk and (not arrived or time.monotonic() - self._listed_at > 0.05)
-            if intake.is_caught_up and not (intake.caps or self._publishers or seeks_calls):
+            has_others = intake.caps or self._publishers or self._may_have_missed(arrived)
+            if intake.is_caught_up and not has_others:
                 room = 0
         if self._round.serves(room):
             for queue in self._publishers:
@@ -117,6 +123,13 @@ class Claimer:
             self._claim_in_turns(ready, room)
             yield max(0, self._gatherer.look_at - time.monotonic())
         yield intake.pause(len(self._backlog.unfinished))
+
+    def _may_have_missed(self, arrived: int) -> bool:
+        """Whether to look for what `_claim_arrivals` leaves out: bulk jobs, and fair keys."""
+        since = time.monotonic() - self._listed_at
+        if self._bulk or self._has_fair_keys:
+            return not arrived or since > 0.05
+        return since > conf.settings().poll_interval / 2  # Any enqueue may give a `fair_key`.
 
     def _room(self) -> int:
         held, resting = self._backlog.unfinished.__len__, len(self._crew.slots.resting)
@@ -145,25 +158,23 @@ class Claimer:
         crew.intake.note_arrivals(time.monotonic(), were_all=were_all)
         return len(claimed)
 
-    def _ready_names(self, only: str | None = None) -> dict[str, list[str]]:
+    def _ready_names(self, only: str | None = None) -> dict[str, Names]:
         ours = {
-            queue: [
-                name
-                for name in names
-                if self._relays(queue, name) or self._pipeline.can_run(self._crew, name, queue)
-            ]
+            queue: names.only(partial(self._serves, queue))
             for queue, names in claims.ready_names(only).items()
             if self._queues is None or queue in self._queues
         }
-        ours = {queue: names for queue, names in ours.items() if names}
+        ours = {queue: names for queue, names in ours.items() if any(names)}
+        self._has_fair_keys |= any(names.fair for names in ours.values())
         if not (ours or only) and self._pipeline.is_idle(self._crew):
             self.watch.note_nothing_due()
         return ours
 
-    def _relays(self, queue: str, name: str) -> bool:
-        return queue in self._publishers and name in self._crew.jobs
+    def _serves(self, queue: str, name: str) -> bool:
+        is_relayed = queue in self._publishers and name in self._crew.jobs
+        return is_relayed or self._pipeline.can_run(self._crew, name, queue)
 
-    def _claim_in_turns(self, ready: Mapping[str, list[str] | None], room: int) -> int:
+    def _claim_in_turns(self, ready: Mapping[str, Names | None], room: int) -> int:
         """Claim from these queues, and return how much of `room` that has filled.
 
         `ready` has each queue's ready names, or None where they have yet to be listed.
@@ -173,8 +184,9 @@ class Claimer:
 
         def claim(queue: str, most: int) -> int:
             nonlocal filled
-            names = ready[queue] or self._ready_names(queue).get(queue, [])
-            count = self._claim_from(queue, names, most, taken)
+            names = ready[queue] or self._ready_names(queue).get(queue, Names([], []))
+            taken.append(jobs := list[JobExecution]())
+            count = self._claim_from(queue, names, most, jobs)
             self._round.note_turn(queue, has_more=count == most)
             filled += count
             return count
@@ -190,35 +202,78 @@ class Claimer:
                 taken.clear()
         return filled
 
-    def _claim_from(
-        self, queue: str, names: list[str], most: int, taken: list[list[JobExecution]]
-    ) -> int:
-        """Claim work for up to `most` slots, add it to `taken`, and return for how many it is."""
-        jobs: list[JobExecution] = []
-        taken.append(jobs)
+    def _claim_from(self, queue: str, names: Names, most: int, jobs: list[JobExecution]) -> int:
+        """Claim work for up to `most` slots, add it to `jobs`, and return for how many it is."""
+        if not names.fair:
+            return self._claim_keyless(queue, names.plain, most, jobs)
         count = 0
-        if not self._bulk.isdisjoint(names):
+        # Locked jobs are rare, and telling them from the others is dear. So that is a second try.
+        for free in (False, True, True, True):
+            chosen = self.turns.choose(queue, names, most - count, free=free)
+            if chosen is None:  # A row is damaged, and only claims of single jobs find it.
+                count += self._claim_keyless(queue, names.plain, (most - count) // 2, jobs)
+                which = Q(queue=queue, name__in=names.fair)
+                jobs += self._accept(claimed := self._take_singly(queue, which, most - count))
+                return count + len(claimed)
+            keyless, taken = self._claim_chosen(queue, names.plain, chosen, jobs)
+            count += taken
+            if taken == len(chosen):
+                break
+            if keyless < chosen.count(KEYLESS):  # The others may be items that wait for more.
+                names = names._replace(plain=[])
+        return count
+
+    def _claim_chosen(
+        self, queue: str, plain: list[str], chosen: list[Entrant], jobs: list[JobExecution]
+    ) -> tuple[int, int]:
+        """Add jobs in the order chosen. Returns how many were claimed: keyless, and in all."""
+        ids, others = [id for _, _, id, _ in chosen if id], list[JobExecution]()
+        fair: dict[str, JobExecution] = {}
+        try:
+            keyless = self._claim_keyless(queue, plain, len(chosen) - len(ids), others)
+            replica, to_run = self._pipeline.replica, queue not in self._publishers
+            if (claimed := claims.claim_chosen(replica, ids, to_run=to_run) if ids else []) is None:
+                claimed = self._take_singly(queue, Q(pk__in=ids[: db.BATCH]), len(ids))
+            fair = {each.claim.id: each for each in self._accept(claimed)}
+        finally:
+            rest = iter(others)
+            jobs += filter(
+                None, (fair.get(id) if id else next(rest, None) for _, _, id, _ in chosen)
+            )
+        return keyless, keyless + len(claimed)
+
+    def _claim_keyless(
+        self, queue: str, names: list[str], most: int, jobs: list[JobExecution]
+    ) -> int:
+        count, to_run = 0, queue not in self._publishers
+        if most and to_run and not self._bulk.isdisjoint(names):
             calls, names = self._gatherer.claim(queue, names, most)
             for items in calls:
                 self._note_claim(items)
                 jobs += self._pipeline.accept_together(self._crew, items)
             count = len(calls)
         if names and count < most:
-            jobs += self._accept(claimed := self._take(queue, names, most - count))
+            jobs += self._accept(
+                claimed := self._take(claims.claim, queue, names, most - count, to_run=to_run)
+            )
             count += len(claimed)
         return count
 
-    def _relay(self, queue: str, names: list[str]) -> float:
-        publisher = self._publishers[queue]
+    def _relay(self, queue: str, names: Names) -> float:
+        publisher, jobs = self._publishers[queue], list[JobExecution]()
         if not (room := publisher.room()):
             return 0.1
-        claimed = self._take(queue, names, room, to_run=False)
-        publisher.put(self._accept(claimed))
-        return 0 if len(claimed) == room else 0.05
-
-    def _take(self, queue: str, names: list[str], most: int, *, to_run: bool = True) -> list[Claim]:
         try:
-            return claims.claim(self._pipeline.replica, queue, names, most, to_run=to_run)
+            return 0 if self._claim_from(queue, names, room, jobs) == room else 0.05
+        finally:
+            publisher.put(jobs)
+
+    def _take_singly(self, queue: str, which: Q, most: int) -> list[Claim]:
+        return self._take(claims.claim_singly, which, most, to_run=queue not in self._publishers)
+
+    def _take(self, claim: Callable[..., list[Claim]], *what: object, to_run: bool) -> list[Claim]:
+        try:
+            return claim(self._pipeline.replica, *what, to_run=to_run)
         except claims.Blocked as blocked:
             self.watch.note_blocked(blocked)
             return []

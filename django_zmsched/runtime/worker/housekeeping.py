@@ -15,6 +15,7 @@ from ...store import batches
 from ...store.bookmarks import horizon
 from ...store.jobs import applying, promotion, results, sweeps
 from ...store.limits import admission, redeploys
+from ...store.limits.catalog import Catalog
 from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
 from .pipeline import Pipeline
@@ -47,7 +48,7 @@ class Housekeeping:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
-        self._limit_of = {name: spec.limit for name, spec in self._jobs.items()}
+        self._catalog = Catalog({name: spec.limits for name, spec in self._jobs.items()})
         self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
         #: The start time of the latest pass that left no work to do. `run_once` waits for this.
@@ -73,7 +74,7 @@ class Housekeeping:
         #: that pass.
         self._crowded: dict[str, float] = {}
         self._rates = {
-            e.name for e in self._limit_of.values() if e and not (e.running or e.ordered)
+            name for name, each in self._catalog.by_name.items() if each.rate and not each.at_a_time
         }
         #: The monotonic time until which each of those limits rests.
         self._rates_rest: dict[str, float] = {}
@@ -138,7 +139,7 @@ class Housekeeping:
         return agenda.now if clock.elapsed() >= self._next_review else None
 
     def _review_limits(self, now: datetime) -> int:
-        began, released = time.monotonic(), redeploys.review(self._limit_of)
+        began, released = time.monotonic(), redeploys.review(self._catalog)
         pause = max(self._pipeline.lease, horizon.rest_after(began))
         self._next_review = clock.elapsed() + (0 if released else pause)
         # Always report a change, so that another pass follows at once and handles any jobs that the
@@ -170,7 +171,7 @@ class Housekeeping:
         self._crowded = {name: at for name, at in self._crowded.items() if at > since}
         began = time.monotonic()
         rates = {name for name, until in self._rates_rest.items() if began < until}
-        checked = admission.admit(now, self._limit_of, {*self._crowded, *rates}, self._atomic)
+        checked = admission.admit(now, self._catalog, {*self._crowded, *rates}, self._atomic)
         self._waits_for_rates = bool(rates)
         for name, (keys, jobs) in checked.items():
             if keys == admission.KEYS:
@@ -193,4 +194,4 @@ class Housekeeping:
             job.error_type, job.error_text, job.error = "Deadlock", why, f"Deadlock: {why}"
             applying.end_unsuccessfully(job, now, self._jobs[job.name], "dead", "deadlocked")
 
-        return deadlocks.resolve(now, self._limit_of, end)
+        return deadlocks.resolve(now, self._catalog, end)

@@ -92,7 +92,9 @@ class Pipeline:
                     execution = IsolatedExecution(execution, self.children)
                 if fate := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Transition(claim, spec, fate))
-                elif spec.limit and (transition := self._check_limit(execution, refile)):
+                elif (spec.limits or claim.debounce_key) and (
+                    transition := self._check_limit(execution, refile)
+                ):
                     self.writer.submit(transition)
                 elif claim.crashes >= lifecycle.RUNS_ALONE and claim.started_at:
                     self.quarantine.add(BulkExecution([execution]) if spec.bulk else execution)
@@ -109,18 +111,21 @@ class Pipeline:
         return [BulkExecution(items)] if items else []
 
     def _check_limit(self, execution: JobExecution, refile: bool) -> Transition | None:
-        """Check the limit key that the job was stored with against the one that the code computes.
+        """Compare the job's stored limit keys to those that the code computes.
 
         Returns None if the job may run. Otherwise returns the outcome to store instead: a failure
-        if the payload is invalid or, if `refile` is set and the keys differ, a move to the new key.
+        if the payload is invalid or, if `refile` is set and the keys differ, a move to the code's.
         """
+        claim, spec = execution.claim, execution.spec
         try:
-            key = execution.spec.limit_key(execution.arguments(as_stored=True))
+            filing = spec.filing(
+                execution.arguments(as_stored=True), claim.fair_key, claim.debounce_key
+            )
         except InvalidPayload as error:
             execution.error = error
             return attempt.run(execution, None, self._observers)
-        if refile and key and key != execution.claim.limit_key:
-            return Transition(execution.claim, execution.spec, Refiled(key))
+        if refile and filing != claim.filing:
+            return Transition(claim, spec, Refiled(filing))
         return None
 
     def can_run(self, crew: Crew, name: str, queue: str) -> bool:

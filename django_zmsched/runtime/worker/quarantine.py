@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from ...common.logs import log_job
-from ...declare.limits import Rate
 from ...execution.jobs import JobExecution
 from ...store.jobs import claims
 from ...store.limits import starts
@@ -57,8 +56,7 @@ class Quarantine:
         ordinary jobs run. The pause ends early if no ordinary job is ready.
         """
         while self._arrivals:
-            if rate := _rate_of(arrival := self._arrivals.popleft()):
-                starts.postpone([arrival.claim], rate)
+            starts.postpone([self._arrivals.popleft().claim])
         now = time.monotonic()
         others_run = any(each.backlog.unfinished for each in self._crews)
         others_are_over = not others_run and self._writer.idle
@@ -85,8 +83,7 @@ class Quarantine:
     def _start(self, suspect: JobExecution) -> None:
         """Start a quarantined job, or requeue it. If this raises, `return_strays` requeues it."""
         self._patience = self._lease
-        rate = _rate_of(suspect)
-        has_room = not rate or starts.confirm(suspect.claim, rate)
+        has_room = not suspect.claim.limit_key or starts.confirm(suspect.claim)
         if has_room and claims.record_running_alone(suspect.claim):
             self._one_is_running = True
             log_job(logging.WARNING, suspect.claim, _ALONE)
@@ -99,7 +96,3 @@ class Quarantine:
         while self.suspects:
             suspect = self.suspects.popleft()
             self._writer.submit(Transition(suspect.claim, suspect.spec, fate))
-
-
-def _rate_of(execution: JobExecution) -> Rate | None:
-    return execution.spec.limit.rate if execution.spec.limit else None

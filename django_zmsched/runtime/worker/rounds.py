@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 
 from ... import conf
+from ...store.records import Names
 
 #: With up to this many queues, listing them all again is cheap.
 _FEW = 8
@@ -17,10 +18,10 @@ class Round:
         self.queues: set[str] = set()
         self._turns, self._names, self._ends_at = 0, 0, -math.inf
 
-    def begin(self, ready: Mapping[str, Sized]) -> None:
+    def begin(self, ready: Mapping[str, Names]) -> None:
         """Start a round, given the names that have ready jobs in each queue."""
         self.queues, self._turns = set(ready), len(ready) if len(ready) > _FEW else 0
-        self._names = sum(map(len, ready.values()))
+        self._names = sum(len(names) for each in ready.values() for names in each)
         self._ends_at = time.monotonic() + conf.settings().poll_interval / 2
 
     def note_turn(self, queue: str, *, has_more: bool) -> None:

@@ -256,6 +256,8 @@ class WorkerService(PipelineService):
 
     def _release(self) -> None:
         self.pipeline.release()
+        for claimer in self.claimers:
+            claimer.turns.save()
         self.heartbeat.leave(self)
 
     def problems(self) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from django.db.models import Model
 
-from ...models import AdmissionRequest, InboxItem, Job, Schedule
+from ...models import AdmissionRequest, InboxItem, Job, LimitUser, Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,10 @@ _PENDING, _AT = "state = 'pending'", "next_attempt_at"
 READY = WaitingIndex(
     Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True
 )
+#: Its lanes begin with the fair key, so that a look can trim only the keys whose turn it is.
+IN_TURN = WaitingIndex(
+    Job, f"{_PENDING} AND stage = 'turn'", ("fair_key", "queue", "name", "priority"), _AT, True
+)
 LATER = WaitingIndex(Job, f"{_PENDING} AND stage = 'later'", ("queue", "priority"), _AT, True)
 EXPIRING = WaitingIndex(
     Job, f"{_PENDING} AND expires_at IS NOT NULL", (), "expires_at", has_stragglers=True
@@ -53,21 +57,32 @@ HELD = WaitingIndex(
 IN_USE = WaitingIndex(
     Job,
     f"{_LIMITED} AND state IN ('pending', 'published', 'running') "
-    "AND (state <> 'pending' OR stage = 'ready')",
+    "AND (state <> 'pending' OR stage IN ('ready', 'turn'))",
     ("limit_key", "state", "stage", "priority"),
     _AT,
     by_id=True,
     has_stragglers=True,
 )
+BLOCKED = WaitingIndex(
+    Job,
+    f"blocked_by IS NOT NULL AND {_PENDING} AND stage = 'held'",
+    ("blocked_by", "priority"),
+    "blocked_at",
+    by_id=True,
+)
+USERS = WaitingIndex(LimitUser, "true", ("limit_key",), "at", has_stragglers=True)
 ORDERED = WaitingIndex(Job, f"{_LIMITED} AND {_PENDING}", ("limit_key",), "due_at", True)
 REQUESTS = WaitingIndex(AdmissionRequest, "true", ("limit_name",), "at")
 NOTICES = WaitingIndex(InboxItem, "notice_at IS NOT NULL", (), "notice_at")
 FIRING = WaitingIndex(Schedule, "fire_at IS NOT NULL", (), "fire_at")
 
 FOR_CLAIMS = Shelf((READY,))
+FOR_TURNS = Shelf((IN_TURN,))
 FOR_HOUSEKEEPING = Shelf((LATER, EXPIRING, PUBLISHED, AWAITED, REQUESTS, NOTICES))
 FOR_JOBS_IN_USE = Shelf((IN_USE,), on_demand=True)
 #: By whether the limit is ordered: the jobs that wait for it.
 FOR_WAITING_JOBS = {False: Shelf((HELD,), on_demand=True), True: Shelf((ORDERED,), on_demand=True)}
+FOR_BLOCKED_JOBS = Shelf((BLOCKED,), on_demand=True)
+FOR_USERS = Shelf((USERS,), on_demand=True)
 FOR_RELAY = Shelf((PUBLISHED,))
 FOR_SCHEDULES = Shelf((FIRING,))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import chain
 from typing import Any
 
 from django.db.models import Q
@@ -60,6 +61,9 @@ class Bookmarks:
         for group in groups.values() if only is None else filter(None, map(groups.get, only)):
             yield from ((lane, own[0].first) for lane, own in group.items())
 
+    def lanes(self, index: WaitingIndex) -> Iterator[Lane]:
+        return chain.from_iterable(self._spans[index].values())
+
     def earliest(self, index: WaitingIndex, only: Collection[Any] | None = None) -> datetime | None:
         return min((at for _, at in self.heads(index, only)), default=None)
 
@@ -92,6 +96,8 @@ class Bookmarks:
     def _go_on(self, only: Collection[Any] | None) -> bool:
         given = {index: self.of(index, only) for index in self._shelf.indexes}
         is_few = sum(map(len, given.values())) < MOST_SPANS
+        if not self._shelf.on_demand:  # Lanes that are not trimmed pile up, as fair keys' do.
+            is_few &= sum(map(len, self._spans.values())) < MOST_SPANS
         return is_few and self._read(statements.look(self._shelf, afresh=False), only, given)
 
     def _read(
@@ -158,10 +164,16 @@ def are_in_use() -> bool:
 
 def _kept(shelf: Shelf) -> Bookmarks:
     kept = state_of(db.connection()).bookmarks
-    if shelf not in kept or kept[shelf].period != horizon.period:
+    if not has_begun(shelf):
         kept[shelf] = Bookmarks(shelf)
     found: Bookmarks = kept[shelf]
     return found
+
+
+def has_begun(shelf: Shelf) -> bool:
+    """Whether this thread has used the shelf since bookmarks last came into use."""
+    kept = state_of(db.connection()).bookmarks
+    return shelf in kept and kept[shelf].period == horizon.period
 
 
 def look(shelf: Shelf, only: Collection[Any] | None = None) -> Bookmarks | None:

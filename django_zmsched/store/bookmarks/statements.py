@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from ...models import Replica
-from ...models.jobs import Arrival
+from ...models import Arrival, Replica
 from ...models.schema import STAMPED
 from .indexes import READY, Shelf, WaitingIndex
 from .spans import ANY_ID, Lane, Span
@@ -103,7 +102,8 @@ def look(shelf: Shelf, *, afresh: bool) -> str:
     parts = ["SELECT * FROM moment"]
     for n, index in enumerate(shelf.indexes):
         if shelf.on_demand:
-            own = f"SELECT * FROM {index.table} WHERE limit_key = key AND {index.where} OFFSET 0"
+            of_key = f"{index.lane[0]} = key AND {index.where}"
+            own = f"SELECT * FROM {index.table} WHERE {of_key} OFFSET 0"
             parts.append(_cover(n, index, f"unnest(%(new)s::text[]) key, LATERAL ({own}) own"))
         elif afresh:
             parts.append(_cover(n, index, index.table))

@@ -9,25 +9,39 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from datetime import datetime, timedelta
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Case, F, Min, OuterRef, QuerySet, Subquery, Value, When
-from django.db.models.functions import Coalesce, Length
+from django.db.models import Case, Exists, F, Min, OuterRef, QuerySet, Subquery, Value, When
+from django.db.models.functions import Length
 
-from ...models import InboxItem, Job, PausedQueue, Step
+from ...models import InboxItem, Job, LimitKey, LimitUser, PausedQueue, Step
+from ...models.jobs import CLAIMABLE
 from ...models.schema import Stamp
 from .. import db, lines, requests
 from ..lines import Line
-from ..records import Checkpoint, Claim, Holder, Place, Row, StepWrite, Wanted
+from ..records import (
+    Checkpoint,
+    Claim,
+    Entrant,
+    Head,
+    Holder,
+    InUse,
+    Level,
+    Names,
+    Place,
+    Row,
+    StepWrite,
+    Wanted,
+)
 from ..transitions import Transition
 from . import sql
 
-#: The new `key_scope` of a job that is claimed or ended. It is NULL for a job with a coalesce key,
-#: so that the next enqueue with that key makes a new job.
-_SCOPE_UNLESS_COALESCING = Case(When(coalesce_key=None, then="key_scope"))
-_SIZE = Length("payload_json") + Coalesce(Length("metadata_json"), 0)
+#: The new `key_scope` of a job that is claimed or ended. It is NULL for a job with a coalesce or
+#: debounce key, so that the next enqueue with that key makes a new job.
+_SCOPE_IF_DEDUPED = Case(When(coalesce_key=None, debounce_key=None, then="key_scope"))
+_CLAIMABLE = Case(When(fair_key=None, then=Value("ready")), default=Value("turn"))
 #: Maps each `InboxItem` column to the column of a finished child job that is copied into it.
 _DELIVERED = {"value_json": "result_json"} | {
     each: each for each in ("state", "error_type", "error_text")
@@ -112,7 +126,7 @@ class Engine:
     def promote_among(self, jobs: QuerySet[Job], now: datetime, most: int) -> int:
         first = db.lock_available(jobs).values_list("pk", "limit_key")[: min(most, db.BATCH)]
         limit_keys = dict(first)
-        stage = Case(When(limit_key=None, then=Value("ready")), default=Value("held"))
+        stage = Case(When(limit_key=None, then=_CLAIMABLE), default=Value("held"))
         db.rows(Job).filter(pk__in=limit_keys).update(stage=stage, stamp=Stamp())
         requests.admission(limit_keys.values(), now)
         return len(limit_keys)
@@ -128,35 +142,85 @@ class Engine:
             self.make_ready(some)
         return {key: [id.hex for id in ids] for key, ids in found.items() if ids}
 
-    def in_use(self, keys: Collection[str]) -> Iterable[tuple[Any, UUID, str, datetime | None]]:
-        """Return the jobs that count against these limit keys, as seen by one snapshot.
-
-        Each is a (limit key, id, name, started_at) of a job that is ready, running or published.
-        """
+    def in_use(self, keys: Collection[str]) -> Iterable[InUse]:
+        """Return the claimable, running and published jobs of these lines, as of one snapshot."""
         # A UNION counts once a job that is being claimed. An OR would do that too, but would scan
         # all the jobs that the limit holds back.
-        columns = ("limit_key", "id", "name", "started_at")
+        columns = ("limit_key", "id", "name", "started_at", "limit_keys_json")
         own = db.rows(Job).filter(limit_key__in=keys).values_list(*columns)
         claimed = [own.filter(state=state) for state in ("running", "published")]
-        return own.filter(state="pending", stage="ready").union(*claimed, all=True)
+        return own.filter(state="pending", stage__in=CLAIMABLE).union(*claimed, all=True)
+
+    def users(self, keys: Collection[str]) -> Iterable[tuple[int, str, str]]:
+        """Return the id, the limit key and the line of each `LimitUser` of these keys."""
+        return db.rows(LimitUser).filter(limit_key__in=keys).values_list("pk", "limit_key", "line")
+
+    def lock_heads(self, wanted: Mapping[str, int], *, ordered: bool) -> list[Head]:
+        """Lock and return the next jobs that these lines hold: up to `wanted[line]` of each."""
+        held = {key: lines.lock_held(key, ordered) for key in lines.holding(wanted, ordered)}
+        return [head for key, line in held.items() for head in lines.heads(line, wanted[key])]
+
+    def blocked(self, wanted: Mapping[str, int]) -> list[Head]:
+        """Return the first jobs that these limit keys block: up to `wanted[key]` of each."""
+        any_job = Exists(lines.blocked(OuterRef("pk")))
+        keys = db.rows(LimitKey).filter(any_job, pk__in=wanted).values_list("pk", flat=True)
+        return [head for key in keys for head in lines.heads(lines.blocked(key), wanted[key])]
 
     def holding(self, keys: Collection[str], *, ordered: bool) -> list[str]:
         """Return the limit keys whose next job waits only for the limit. Call it after `in_use`."""
         return lines.holding(keys, ordered)
 
-    def make_ready(self, locked: Sequence[UUID]) -> None:
-        db.rows(Job).filter(pk__in=locked).update(stage="ready", stamp=Stamp())
+    def make_ready(self, locked: Sequence[UUID | str]) -> None:
+        db.rows(Job).filter(pk__in=locked).update(stage=_CLAIMABLE, stamp=Stamp())
 
-    def ready_names(self, queue: str | None = None) -> dict[str, list[str]]:
+    def ready_names(self, queue: str | None = None) -> dict[str, Names]:
         """Return the names that have ready jobs, for one queue or all. Paused queues have none."""
-        if not (queues := [queue] if queue else list(db.distinct(lines.ready(), "queue"))):
+        if not (queues := [queue] if queue else sorted({*chain(*lines.claimable("queue"))})):
             return {}
         paused = db.rows(PausedQueue).filter(name=queue) if queue else db.rows(PausedQueue)
         names = {
-            each: list(db.distinct(lines.ready().filter(queue=each), "name"))
+            each: Names(*lines.claimable("name", each))
             for each in sorted(set(queues).difference(paused.values_list("name", flat=True)))
         }
-        return {each: found for each, found in names.items() if found}
+        return {each: found for each, found in names.items() if any(found)}
+
+    def top_level(self, queue: str, names: Sequence[str], below: int) -> int | None:
+        """Return the highest priority under `below` at which jobs with a fair key are claimable."""
+        lower = lines.in_turn().filter(queue=queue, priority__lt=below).order_by("-priority")
+        tops = (lower.filter(name=name).values_list("priority", flat=True)[:1] for name in names)
+        return max(chain(*tops), default=None)
+
+    def fair_keys(
+        self, level: Level, names: Sequence[str], after: str, most: int
+    ) -> list[tuple[str, str]]:
+        """Return (fair key, name) for the next `most` keys that have claimable jobs of each name.
+
+        The keys are those that sort after `after`, and then the others from the least.
+        """
+        found = []
+        for name in names:
+            lane = lines.in_turn().filter(**level._asdict(), name=name)
+            ring = chain(
+                db.distinct(lane, "fair_key", after),
+                db.distinct(lane.filter(fair_key__lte=after), "fair_key") if after else (),
+            )
+            found += [(key, name) for key in islice(ring, most)]
+        return found
+
+    def first_in_turn(
+        self, level: Level, lanes: Sequence[tuple[str, str]], each: int, *, free: bool
+    ) -> list[Entrant]:
+        """Return the first `each` claimable jobs of every (fair key, name). See `first_ready`."""
+        line = lines.in_turn().filter(**level._asdict()).order_by("next_attempt_at", "id")
+        first = (db.lock_available(line) if free else line).values_list(
+            "next_attempt_at", "id", lines.SIZE
+        )
+        with db.write() if free else nullcontext():
+            return [
+                (key, at, str(id), size)
+                for key, name in lanes
+                for at, id, size in first.filter(fair_key=key, name=name)[:each]
+            ]
 
     def first_ready(
         self, queue: str, names: Sequence[str], most: int, *, free: bool = False
@@ -167,7 +231,7 @@ class Engine:
         """
         line = lines.ready().filter(queue=queue).order_by(*lines.IN_LINE)
         places = (db.lock_available(line) if free else line).values_list(
-            -F("priority"), "next_attempt_at", "id", _SIZE, *Place._fields[4:]
+            -F("priority"), "next_attempt_at", "id", lines.SIZE, *Place._fields[4:]
         )
         with db.write() if free else nullcontext():
             lanes = [list(places.filter(name=name)[:most]) for name in names]
@@ -176,7 +240,7 @@ class Engine:
 
     def count_due(self, queue: str, now: datetime, most: int) -> int:
         """Count a queue's jobs that are ready or whose time has come, up to `most`."""
-        parts = lines.ready(), lines.come_due(now).order_by()
+        parts = lines.ready(), lines.in_turn(), lines.come_due(now).order_by()
         return min(sum(due.filter(queue=queue)[:most].count() for due in parts), most)
 
     def count_published(self, queue: str | None = None) -> int:
@@ -188,6 +252,7 @@ class Engine:
 
         It may yield rows for later jobs too, so the caller must take the earliest time.
         """
+        yield from self.oldest_in_turn()
         for queue in db.distinct(lines.ready(), "queue"):
             for name in db.distinct(lines.ready().filter(queue=queue), "name"):
                 lane = lines.ready().filter(queue=queue, name=name).order_by(*lines.IN_LINE)
@@ -196,6 +261,10 @@ class Engine:
                 while head:
                     yield queue, name, head[1]
                     head = heads.filter(priority__lt=head[0]).first()
+
+    def oldest_in_turn(self) -> Iterable[tuple[str, str, datetime]]:
+        """Return the part of `oldest_ready` for jobs with a fair key. No index has them by time."""
+        return lines.in_turn().values_list("queue", "name").annotate(Min("next_attempt_at"))
 
     @db.transactional
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
@@ -206,7 +275,7 @@ class Engine:
         """
         most = min(most, db.BATCH)
         line = db.lock_available(lines.ready().filter(queue=queue)).order_by(*lines.IN_LINE)
-        places = line.values_list(-F("priority"), "next_attempt_at", "id", _SIZE)
+        places = line.values_list(-F("priority"), "next_attempt_at", "id", lines.SIZE)
 
         def lane(name: str) -> Iterator[Any]:
             """Yield the ready jobs of one name in order, locking only a few until more are read."""
@@ -227,7 +296,7 @@ class Engine:
             for *place, state, stage in db.lock_available(
                 db.rows(Job).filter(pk__in=some)
             ).values_list(-F("priority"), "next_attempt_at", "id", "state", "stage")
-            if (state, stage) == ("pending", "ready")
+            if state == "pending" and stage in CLAIMABLE
         ]
         chosen = db.slices([id for *_, id in sorted(free)])
         return [claim for some in chosen for claim in self.claim_locked(holder, some)]
@@ -240,7 +309,7 @@ class Engine:
             claim_id=holder.claim_id,
             replica=holder.replica,
             started_at=db.now() if holder.to_run else None,
-            key_scope=_SCOPE_UNLESS_COALESCING,
+            key_scope=_SCOPE_IF_DEDUPED,
             stamp=Stamp(),
         )
         claimed = {id: Claim(str(id), *rest) for id, *rest in chosen.values_list(*Claim._fields)}
@@ -327,7 +396,7 @@ class Engine:
             reason="damaged",
             token=F("token") + 1,
             finished_at=db.now(),
-            key_scope=_SCOPE_UNLESS_COALESCING,
+            key_scope=_SCOPE_IF_DEDUPED,
             error_type=error_type,
             error_text=why,
             error=why,

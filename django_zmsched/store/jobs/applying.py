@@ -12,7 +12,6 @@ from ...common import values
 from ...common.logs import log_job
 from ...declare.adapters import Revision
 from ...declare.jobspec import JobSpec
-from ...declare.limits import Rate
 from ...declare.results import NEVER_RETURNED, PENDING, missing, unstorable
 from ...models import Job
 from .. import db, faults, requests
@@ -106,16 +105,16 @@ def _has_news(transition: Transition) -> bool:
 
 def _keep_turns(transitions: Sequence[Transition]) -> None:
     """Tell rate limits which claimed jobs never started, so that those do not count as starts."""
-    unstarted: dict[tuple[str | None, Rate], list[Claim]] = defaultdict(list)
+    unstarted: dict[str, list[Claim]] = defaultdict(list)
     for each in transitions:
-        if (limit := each.spec.limit) and limit.rate and isinstance(each.fate, to.HandedBack):
-            unstarted[each.claim.limit_key, limit.rate].append(each.claim)
-    for (_, rate), held in unstarted.items():
+        if each.claim.limit_key and isinstance(each.fate, to.HandedBack):
+            unstarted[each.claim.limit_key].append(each.claim)
+    for held in unstarted.values():
         for some in db.slices(held):
             # An error here probably means that the `LimitKey` row is damaged. It can be ignored,
             # since `limits.admission` repairs such rows.
             with faults.suppress_unless_outage():
-                starts.postpone(some, rate)
+                starts.postpone(some)
 
 
 def _apply(job: Job, now: datetime, transition: Transition, lease: float, receipt: Receipt) -> None:
@@ -208,7 +207,7 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
         case to.Refiled():
             # The job no longer counts against its old limit, so another job may now be allowed.
             requests.admission([job.limit_key], now)
-            lifecycle.refile(job, now, fate.limit_key)
+            lifecycle.refile(job, now, fate.filing)
             if job.awaited_at:
                 requests.deadlock_check_of_parents([job.id], now)
         case to.Split():

@@ -13,7 +13,7 @@ from ...models import InboxItem, Job, Step
 from ...models.jobs import FAILED, UNFINISHED
 from ...models.schema import Stamp
 from .. import db, requests
-from . import changes, joins, lifecycle
+from . import changes, cleanups, joins, lifecycle
 
 #: Maps the ids of jobs that were changed to the states that they had before.
 States = dict[UUID, str]
@@ -74,12 +74,16 @@ def descendants(parents: Iterable[UUID]) -> Iterator[Job]:
 
 
 def start_over(job: Job, now: datetime) -> None:
+    """Drop a workflow's progress. The caller has to save `checkpoints` and `options_json` too."""
+    cleanups.enqueue([each.id for each in _workflows([job])], now)
     # Dead children are marked as orphans too, like the cancelled ones. If the restarted workflow
     # enqueues them again, they are then revived.
     cancel_children([job], now, frees_the_dead=True)
     db.rows(Step).filter(job_id=job.id).delete()
     db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
     job.checkpoints = job.waits_json = None
+    # What it does from here on is new work, which needs new idempotency keys.
+    job.options_json = job.options._replace(revision=job.options.revision + 1).encode()
 
 
 def forget(ids: Sequence[UUID]) -> None:
@@ -145,7 +149,10 @@ def _replay_children(parent: Job, now: datetime) -> Iterator[dict[Job, str]]:
                     replayed[child] = child.state
                     lifecycle.replay(child, now)
                     child.awaited_at = now
-            changes.save([*replayed], now)
+            undone = cleanups.were_enqueued([child.id for child in _workflows(replayed)])
+            for child in (child for child in replayed if child.id in undone):
+                start_over(child, now)
+            changes.save([*replayed], now, also=["checkpoints", "options_json"])
             joins.note(locked, parent.id.hex)
             yield replayed
 

@@ -14,7 +14,7 @@ from django.db.models import Q, QuerySet
 from ...models import Job, PausedQueue
 from .. import db, engines, faults, lines
 from ..engines import sql
-from ..records import Claim, ClaimKey, Holder, Place, Wanted, new_claim_id
+from ..records import Claim, ClaimKey, Holder, Names, Place, Wanted, new_claim_id
 from . import changes, damage, lifecycle, sweeps
 
 #: When a claim fails because of a damaged row, we claim jobs one at a time instead, to find that
@@ -39,7 +39,7 @@ def matching(key: ClaimKey) -> QuerySet[Job]:
     return db.rows(Job).filter(db.still("running"), pk=key[0], token=key[1], claim_id=key[2])
 
 
-def ready_names(queue: str | None = None) -> dict[str, list[str]]:
+def ready_names(queue: str | None = None) -> dict[str, Names]:
     """Return the names that have ready jobs, by queue. It costs one index lookup for each name."""
     return engines.current().ready_names(queue)
 
@@ -53,7 +53,7 @@ def claim(
     with faults.suppress_unless_outage():
         return engines.current().claim(holder, queue, names, most)
     _undo(holder)
-    return _claim_singly(holder, queue, names, min(most, _MOST_SINGLY))
+    return _claim_singly(holder, lines.ready().filter(queue=queue, name__in=names), most)
 
 
 def first_ready(queue: str, names: Sequence[str], most: int, *, free: bool) -> list[Place] | None:
@@ -66,9 +66,9 @@ def first_ready(queue: str, names: Sequence[str], most: int, *, free: bool) -> l
     return None
 
 
-def claim_chosen(replica: str, ids: Sequence[str]) -> list[Claim] | None:
+def claim_chosen(replica: str, ids: Sequence[str], *, to_run: bool = True) -> list[Claim] | None:
     """Claim those of the jobs that are still ready. Returns None if a bad row prevents that."""
-    holder = Holder(replica, new_claim_id())
+    holder = Holder(replica, new_claim_id(), to_run)
     with faults.suppress_unless_outage():
         return engines.current().claim_chosen(holder, ids)
     _undo(holder)
@@ -89,8 +89,15 @@ def _undo(holder: Holder) -> None:
     _hand_back(Q(replica=holder.replica, claim_id=holder.claim_id))
 
 
-def _claim_singly(holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
-    ready = lines.ready().filter(queue=queue, name__in=names)
+def claim_singly(replica: str, which: Q, most: int, *, to_run: bool) -> list[Claim]:
+    """Claim jobs that have a fair key one at a time, to set aside the one that is damaged."""
+    return _claim_singly(
+        Holder(replica, new_claim_id(), to_run), lines.in_turn().filter(which), most
+    )
+
+
+def _claim_singly(holder: Holder, ready: QuerySet[Job], most: int) -> list[Claim]:
+    most = min(most, _MOST_SINGLY)
     ready = ready.exclude(queue__in=db.rows(PausedQueue).values("name"))
     line = ready.order_by(*lines.IN_LINE).values_list("pk", flat=True)
     claimed: list[Claim] = []

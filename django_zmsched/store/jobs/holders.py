@@ -10,10 +10,8 @@ from ...models import Job
 from ...models.schema import Stamp
 from .. import db, engines, requests
 from ..records import Row
-from . import cascade, changes, joins, keys, lifecycle, new_rows
+from . import cascade, changes, cleanups, debouncing, joins, keys, lifecycle, new_rows
 from .new_rows import Pair
-
-_REPLACED = ["queue", "priority", "payload_json", "metadata_json", "options_json", "correlation_id"]
 
 
 def of_repeats(pairs: list[Pair], now: datetime) -> dict[str, Job]:
@@ -42,6 +40,8 @@ def insert_or_join(prepared: Prepared, row: Row, now: datetime) -> Job:
 
     The returned job's `created` attribute is True if it is new.
     """
+    if prepared.debounce_key:
+        return debouncing.insert_or_renew(prepared, row, now)
     look_first = prepared.coalesce_key and engines.current().looks_before_coalescing
     names = [prepared.name, *prepared.aliases] if look_first else prepared.aliases
     while True:
@@ -87,7 +87,7 @@ def take_over(prepared: Prepared, row: Row, now: datetime) -> Job | None:
 def _holder(prepared: Prepared, names: Iterable[str]) -> Job | None:
     key = prepared.dedupe_key or prepared.coalesce_key or ""
     coalescing = prepared.coalesce_key is not None
-    holders = db.rows(Job).filter(keys.holder(names, key, coalescing=coalescing))
+    holders = db.rows(Job).filter(keys.holder(names, key, "coalesce" if coalescing else "dedupe"))
     if coalescing:
         return engines.current().lock_coalescing(holders)
     # Under REPEATABLE READ, MySQL sees the row that blocked our insert only with a locking read.
@@ -115,19 +115,16 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
-    # New arguments mean new work, which needs a new idempotency key. That key depends on the job's
-    # revision number, so increment it.
-    differs = not payloads.same(job.payload_json, prepared.payload_json)
-    revision = job.options.revision + differs
-    if differs:
+    is_undone = job.state == "cancelled" and job.checkpoints and cleanups.were_enqueued([job.id])
+    if is_undone or not payloads.same(job.payload_json, prepared.payload_json):
         cascade.start_over(job, now)
-    had_failed = job.finished
+    had_failed, revision = job.finished, job.options.revision
     requests.admission([job.limit_key], now)
-    for column in (*_REPLACED, "limit_key", "bulk_group", "dedupe_seconds"):
+    for column in new_rows.REPLACED:
         setattr(job, column, row.get(column))
     job.options_json = prepared.options._replace(revision=revision).encode()
     lifecycle.move(job, now, row["due_at"], "replaced")
-    changes.save([job], now, also=[*_REPLACED, "checkpoints"])
+    changes.save([job], now, also=[*new_rows.REPLACED, "checkpoints"])
     if had_failed:
         cascade.revive([job], now)
         job.refresh_from_db(fields=["awaited_at"])

@@ -44,7 +44,7 @@ class Placed(NamedTuple):
 
 
 def insert(prepared: Prepared) -> Job:
-    if prepared.dedupe_key or prepared.coalesce_key or prepared.limit_key:
+    if prepared.key or prepared.limit_key:
         return _insert_in_transaction(prepared)
     row = _insert_alone(prepared)
     wakeups.announce(only_ready=new_rows.is_ready(row))
@@ -106,7 +106,7 @@ def insert_many(
             now = db.now()
             rows = [new_rows.of(each, now, batch_id) for each in chunk]
             created += len(new_rows.store(plain := [row for row in rows if "key_scope" not in row]))
-            _announce(plain, now)
+            new_rows.announce(plain, now)
             # Jobs with a dedupe or coalesce key are inserted last, sorted by that key. Two callers
             # that inserted the same keys in different orders could deadlock.
             keyed.add(
@@ -180,13 +180,8 @@ def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Pla
         holder = found[row["id"]] = taken or holder
         placed.append(Placed(row["id"], holder.id.hex, holder.batch_id, bool(taken)))
     joins.note(found.values(), asker)
-    _announce([row for _, row in pairs], now)
+    new_rows.announce([row for _, row in pairs], now)
     return placed
-
-
-def _announce(rows: list[Row], now: datetime) -> None:
-    requests.admission((row["limit_key"] for row in rows if row["stage"] == "held"), now)
-    wakeups.announce(only_ready=all(map(new_rows.is_ready, rows)))
 
 
 @db.retried

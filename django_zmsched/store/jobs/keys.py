@@ -1,4 +1,4 @@
-"""Computes `key_digest` and `key_scope`, the columns that hold a dedupe or coalesce key.
+"""Computes `key_digest` and `key_scope`, the columns that hold a job's key.
 
 A unique index on the two keeps a second job from having the same key.
 """
@@ -14,12 +14,13 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:40]
 
 
-def scope(name: str, *, coalescing: bool = False) -> str:
-    return f"{'coalesce' if coalescing else 'dedupe'}:{name}"
+def scope(name: str, kind: str = "dedupe") -> str:
+    """Return the `key_scope` of a job with a `dedupe`, `coalesce` or `debounce` key."""
+    return f"{kind}:{name}"
 
 
-def holder(names: Iterable[str], key: str, *, coalescing: bool = False) -> Q:
-    scopes = [scope(name, coalescing=coalescing) for name in names]
+def holder(names: Iterable[str], key: str, kind: str = "dedupe") -> Q:
+    scopes = [scope(name, kind) for name in names]
     return Q(key_digest=digest(key), key_scope__in=scopes)
 
 

@@ -5,6 +5,7 @@
                   +--- retry, snooze, hand back, ----+  +---> dead
                        wait, lose, move, replace, replay
 
+A job with a fair key has the stage `turn` in place of `ready`.
 A job that is sent to a Celery broker passes through `published` and is claimed a second time. Any
 unfinished job can be `cancelled`. The most frequent changes (becoming ready, running or done) are
 bulk SQL in `store.engines` instead. So is marking a job dead when its row cannot be loaded.
@@ -23,6 +24,7 @@ from typing import Any
 from ... import payloads
 from ...common import current
 from ...declare.adapters import Revision
+from ...declare.limits import Filing
 from ...exceptions import InvalidPayload
 from ...models import Job
 from ..records import Awaited, Failure, Patience, Wait, new_claim_id
@@ -44,10 +46,14 @@ LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
 
 
-def stage_for(at: datetime, now: datetime, limit_key: str | None) -> str:
+def stage_for(at: datetime, now: datetime, limit_key: str | None, fair_key: str | None) -> str:
     if at > now:
         return "later"
-    return "held" if limit_key else "ready"
+    return "held" if limit_key else _claimable(fair_key)
+
+
+def _claimable(fair_key: str | None) -> str:
+    return "turn" if fair_key else "ready"
 
 
 def expiry(expires: datetime | timedelta | None, due_at: datetime) -> datetime | None:
@@ -71,16 +77,16 @@ def _line_up(job: Job, now: datetime, until: datetime) -> None:
     # Incrementing the token ends any worker's claim: that worker's later writes match no row.
     job.token, job.claim_id = job.token + 1, None
     job.state, job.reason = "pending", ""
-    job.stage = stage_for(until, now, job.limit_key)
+    job.stage = stage_for(until, now, job.limit_key, job.fair_key)
     job.next_attempt_at = until
-    job.replica = job.started_at = job.finished_at = job.waits_for = None
+    job.replica = job.started_at = job.finished_at = job.waits_for = job.blocked_by = None
 
 
 def end(job: Job, now: datetime, state: str, reason: str = "") -> None:
     job.token, job.just_ended = job.token + 1, True
     job.state, job.reason, job.finished_at = state, reason, now
     job.awaited_at = job.awaited_at and now
-    if job.coalesce_key is not None:
+    if job.coalesce_key or job.debounce_key:
         job.key_scope = None
 
 
@@ -180,7 +186,7 @@ def hand_back(job: Job, now: datetime, *, started: bool = False) -> None:
     # started, or was claimed a while ago, a rate limit may have counted that as a start, and must
     # let it through anew.
     if not started and held_for < START_WITHIN / 2:
-        job.stage = "ready"
+        job.stage = _claimable(job.fair_key)
 
 
 def set_back(job: Job, now: datetime, failure: Failure, patience: Patience) -> bool:
@@ -213,12 +219,12 @@ def defer(job: Job, now: datetime, delay: timedelta) -> None:
     _line_up(job, now, now + delay)
 
 
-def refile(job: Job, now: datetime, limit_key: str) -> None:
-    """Requeue a job under the limit key that the worker's code computes for it.
+def refile(job: Job, now: datetime, filing: Filing) -> None:
+    """Requeue a job under the limit keys that the worker's code computes for it.
 
-    The code that enqueued the job stored another key, or none.
+    The code that enqueued the job stored other keys, or none.
     """
-    job.limit_key = limit_key
+    job.limit_key, job.limit_keys_json = filing
     _line_up(job, now, min(now, job.next_attempt_at))
 
 
@@ -243,7 +249,8 @@ def regroup(job: Job, now: datetime, group: str | None, expires_at: datetime | N
 
 def unlimit(job: Job, now: datetime) -> None:
     """Remove a pending job's limit, because the code no longer declares that limit for it."""
-    job.limit_key, job.stage = None, "ready" if job.stage == "held" else job.stage
+    job.limit_key = job.limit_keys_json = None
+    job.stage = _claimable(job.fair_key) if job.stage == "held" else job.stage
 
 
 def run_alone(job: Job, now: datetime) -> None:
@@ -342,12 +349,22 @@ def move(job: Job, now: datetime, due_at: datetime, event: str = "moved") -> Non
     _start_over(job, now, due_at)
 
 
+def postpone(job: Job, now: datetime, due_at: datetime, *, is_refiled: bool) -> None:
+    """Give a debounced job its new date. One that is due, and stays so, keeps its place."""
+    if is_refiled or job.stage == "later" or due_at > now:
+        job.due_at = job.next_attempt_at = due_at
+        job.stage, job.blocked_by = stage_for(due_at, now, job.limit_key, job.fair_key), None
+    job.expires_at = expiry(job.options.expires, job.due_at)
+
+
 def hurry(job: Job, now: datetime) -> None:
     """Make a job due now, if it is pending or was sent to a broker and not yet picked up.
 
-    Its `due_at` and its count of attempts do not change.
+    Its count of attempts does not change, and nor does its `due_at` unless it is debounced.
     """
     note_request(job, now, "hurried", was=job.next_attempt_at)
+    if job.debounce_key:  # The key's jobs run in the order of `due_at`, and none may overtake it.
+        job.due_at = min(job.due_at, now)
     _line_up(job, now, now)
 
 

@@ -8,22 +8,26 @@ from ...declare import limits
 from ...models import AdmissionRequest, Job, LimitKey
 from .. import db, requests
 from ..jobs import changes, lifecycle, sweeps
-from . import admission
+from .catalog import Catalog
 
 
-def review(limit_of: admission.Limits) -> int:
+def review(catalog: Catalog) -> int:
     """Take waiting jobs out from under limits that a deploy has changed or removed.
 
     Returns the number of jobs released. Each gets its new limit, if any, when it is next claimed.
     It makes only a few queries for each limit, however many keys the limit has.
     """
-    now, known = db.now(), admission.by_name(limit_of)
-    shapes = {name: admission.shape(limit, limit_of) for name, limit in known.items()}
-    outdated = db.rows(LimitKey).filter(_has_jobs("key"))
+    now, known, shapes, ours = db.now(), catalog.by_name, catalog.shapes, catalog.limits_of.keys()
+    # The jobs that use a shared key may all be in other lines.
+    is_shared = Q(sharing__isnull=False) & ~Q(key__startswith=limits.INTERNAL)
+    outdated = db.rows(LimitKey).filter(_has_jobs("key") | is_shared)
+    # A track's shape includes its name, and it has no size.
+    outdated = outdated.exclude(shape__in=[shapes[name] for name in known if limits.is_track(name)])
     for name, limit in known.items():
-        outdated = outdated.exclude(
-            _under(name, "key"), policy=admission.describe(limit), shape=shapes[name]
-        )
+        if not limits.is_track(name):
+            outdated = outdated.exclude(
+                _under(name, "key"), policy=limit.policy, shape=shapes[name]
+            )
     found = list(outdated.values_list("key", "shape"))
     requests.admission((key for key, _ in found if limits.name_of(key) in known), now)
     unknown = db.rows(AdmissionRequest).exclude(limit_name__in=known)
@@ -35,13 +39,13 @@ def review(limit_of: admission.Limits) -> int:
             gone.add(name)
         elif was != shapes[name]:
             same_keys = was[:8] == shapes[name][:8]
-            leaving = [job for job, own in limit_of.items() if not same_keys or own != known[name]]
+            leaving = ours - catalog.members[name] if same_keys else ours
             keys = db.rows(LimitKey).filter(_under(name, "key"), shape=was)
             released += (count := _release(Q(limit_key__in=keys.values("key"), name__in=leaving)))
             if count < db.BATCH:
                 keys.update(shape=shapes[name])
     for name in gone:
-        released += _release(_under(name, "limit_key") & Q(name__in=limit_of))
+        released += _release(_under(name, "limit_key") & Q(name__in=ours))
     if gone:
         # Keep requests for a limit that this code does not define for at least an hour, since a
         # replica with newer code may define it.

@@ -7,7 +7,6 @@ While `started_at` is NULL, it counts the job as not yet started.
 from collections.abc import Sequence
 from datetime import datetime
 
-from ...declare.limits import Rate
 from ...models import Job, LimitKey
 from .. import db
 from ..jobs import claims
@@ -15,26 +14,27 @@ from ..records import Claim
 from . import rates
 
 
-@db.transactional
-def postpone(unstarted: Sequence[Claim], rate: Rate) -> None:
-    """Tell the rate limit that these claimed jobs, which share a limit key, have not started yet.
+@db.retried
+def postpone(unstarted: Sequence[Claim]) -> None:
+    """Tell rate limits that these claimed jobs, which are of one line, have not started yet.
 
-    The rate then stops counting them as past starts, and reserves a start for each where it can.
+    The rates then stop counting them as past starts, and reserve a start for each where they can.
     """
-    jobs = [job for job in _lock(unstarted) if job.started_at]
-    if jobs and (kept := _keep_room(jobs, rate)):
-        db.rows(Job).filter(pk__in=[job.id for job in kept]).update(started_at=None)
+    if rated := _rated(unstarted[0]):
+        with db.write():
+            jobs = [job for job in _lock(unstarted) if job.started_at]
+            if kept := _keep_room(jobs, rated):
+                db.rows(Job).filter(pk__in=[job.id for job in kept]).update(started_at=None)
 
 
 @db.transactional
-def confirm(claim: Claim, rate: Rate | None) -> datetime | None:
+def confirm(claim: Claim) -> datetime | None:
     """Record that the job starts now, and return that time.
 
     Returns None if the job must not start: this worker has lost it, its row is locked, it has
-    expired, or the start that the rate limit reserved for it has gone to another job.
+    expired, or the start that a rate limit reserved for it has gone to another job.
     """
-    jobs = _lock([claim])
-    if not jobs or (rate and not _keep_room(jobs, rate)):
+    if not _keep_room(_lock([claim]), _rated(claim)):
         return None
     now = db.now()
     if claim.expires_at and claim.expires_at <= now:
@@ -64,16 +64,24 @@ def _lock(held: Sequence[Claim]) -> list[Job]:
     return [job for job in jobs if claims.key_of(job) in keys]
 
 
-def _keep_room(jobs: list[Job], rate: Rate) -> list[Job]:
-    """Have the rate count these jobs as not yet started, and return those that may still start."""
-    # Waiting for this lock while we hold the jobs' locks is safe and brief, since `admission` never
-    # waits for a job's lock while it holds this one.
-    row = db.rows(LimitKey).filter(pk=jobs[0].limit_key).select_for_update().first()
-    if row is None:
-        return jobs
-    undecided = {each for each in row.admitted if isinstance(each, str)}
-    if not (counted := {job.id.hex: job.started_at for job in jobs if job.id.hex not in undecided}):
-        return jobs
-    undecided |= rates.take_back(row, rate, counted, db.now().timestamp())
-    db.update_each([row], ["admitted", "starts"])
-    return [job for job in jobs if job.id.hex in undecided]
+def _rated(claim: Claim) -> list[str]:
+    """Return the job's limit keys that have a rate, which may be the code's or a key's own."""
+    if not claim.limit_key:
+        return []
+    rows = db.rows(LimitKey).filter(pk__in=claim.filing.keys).only("policy", "resized")
+    return [row.key for row in rows if row.applied.rate]
+
+
+def _keep_room(jobs: list[Job], keys: list[str]) -> list[Job]:
+    """Have the rates count these jobs as not yet started, and return those that may still start."""
+    # Waiting for these locks while we hold the jobs' locks is safe and brief, since `admission`
+    # never waits for a job's lock or a key's while it holds one of these.
+    rows = db.rows(LimitKey).filter(pk__in=keys if jobs else []).select_for_update().order_by("pk")
+    for row in rows:
+        undecided = {each for each in row.admitted if isinstance(each, str)}
+        counted = {job.id.hex: job.started_at for job in jobs if job.id.hex not in undecided}
+        if counted and (rate := row.applied.rate):
+            undecided |= rates.take_back(row, rate, counted, db.now().timestamp())
+            db.update_each([row], ["admitted", "starts"])
+            jobs = [job for job in jobs if job.id.hex in undecided]
+    return jobs

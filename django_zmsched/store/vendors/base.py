@@ -107,6 +107,10 @@ class Vendor(ABC):
         # Such a transaction fails if it has read, and another connection has written since.
         return False
 
+    def repeats_reads(self, connection: Any) -> bool:
+        """Whether a plain SELECT may go on showing a row that an UPDATE has found changed."""
+        return False
+
     def is_private(self, connection: Any) -> bool:
         """Whether no other connection can open this database."""
         return False

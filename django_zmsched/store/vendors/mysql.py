@@ -70,6 +70,9 @@ class MySQL(Vendor):
     def in_transaction(self, connection: Any) -> bool:
         return not connection.autocommit
 
+    def repeats_reads(self, connection: Any) -> bool:
+        return bool(connection.isolation_level != "read committed")
+
     def unsupported(self, connection: Any) -> str | None:
         if connection.features.has_select_for_update_skip_locked:
             return None

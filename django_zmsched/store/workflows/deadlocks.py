@@ -14,10 +14,11 @@ from django.db.models import Q, QuerySet
 
 from ...declare import limits
 from ...models import InboxItem, Job
+from ...models.jobs import CLAIMABLE
 from ...models.schema import Stamp
 from .. import db, lines
 from ..jobs import changes, lifecycle, sweeps
-from ..limits.admission import Limits
+from ..limits.catalog import Catalog
 from . import inbox
 
 _CHECKS_AT_A_TIME = 100
@@ -50,7 +51,7 @@ class _Graph:
 
     def _ahead_of(self, job: Job) -> list[Job]:
         key = job.limit_key
-        leaves_anyway = job.stage == "ready" or job.expires_at
+        leaves_anyway = job.stage in CLAIMABLE or job.expires_at
         if not key or limits.name_of(key) not in self._ordered or leaves_anyway:
             return []
         if key not in self._heads:
@@ -89,14 +90,18 @@ class _Graph:
 
     def describe(self, cycle: list[Job]) -> str:
         parts = [
-            f"stands behind {other} under the ordered limit "
-            + repr(limits.name_of(job.limit_key or ""))
+            f"stands behind {other} under {_order_of(job)}"
             if other in self._ahead[job]
             else f"waits for {other}"
             for job, other in zip(cycle[:_MOST_NAMED], [*cycle[1:], cycle[0]], strict=False)
         ]
         rest = f", and so on through {len(cycle) - len(parts)} more" * (len(cycle) > len(parts))
         return f"its wait could never end: {cycle[0]} {', which '.join(parts)}{rest}"
+
+
+def _order_of(job: Job) -> str:
+    name = limits.name_of(job.limit_key or "")
+    return "its debounce key" if name == limits.DEBOUNCE.name else f"the ordered limit {name!r}"
 
 
 def _children_of(job: Job) -> list[list[Job]]:
@@ -116,17 +121,17 @@ def _children_of(job: Job) -> list[list[Job]]:
     return found
 
 
-def resolve(now: datetime, limit_of: Limits, end: End) -> int:
+def resolve(now: datetime, catalog: Catalog, end: End) -> int:
     """Run the deadlock checks that are due, and call `end` on each job that is deadlocked.
 
     Returns the number of checks that it read, including any that it put off.
     """
     due = lines.noticed(now).filter(db.still("check")).order_by("notice_at")
     job_of = dict(due.values_list("pk", "job_id")[:_CHECKS_AT_A_TIME])
-    ordered = {limit.name for limit in limit_of.values() if limit and limit.ordered}
+    ordered = {name for name, limit in catalog.by_name.items() if limit.ordered}
     postponed: set[UUID] = set()
     for job in _pending().filter(pk__in={*job_of.values()}).exclude(waits_for=None):
-        if job.name not in limit_of or not _end_if_deadlocked(job, ordered, end):
+        if job.name not in catalog.limits_of or not _end_if_deadlocked(job, ordered, end):
             postponed.add(job.id)
     if job_of:
         checks = db.rows(InboxItem).filter(pk__in=job_of)

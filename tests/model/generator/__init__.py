@@ -6,8 +6,9 @@ from .scripts import Author, overtaking_a_branch, sharing_a_dead_child
 
 COMMON = ("children", "keys", "waits", "failures")
 FEATURES = (*COMMON, "async", "limits", "batches", "endings", "mid-run", "cycles", "ages")
+FEATURES += ("clean-ups", "tenants", "debounce")
 #: On replicas the clock is real, and nothing can be timed to the middle of a run.
-ON_REPLICAS = frozenset(FEATURES) - {"mid-run", "ages"}
+ON_REPLICAS = frozenset(FEATURES) - {"mid-run", "ages", "debounce"}
 #: Of every twenty seeds, these get a shape that chance seldom makes.
 RARE = {0: sharing_a_dead_child, 5: overtaking_a_branch, 10: sharing_a_dead_child}
 

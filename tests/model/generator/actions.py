@@ -22,7 +22,11 @@ def any_action(dice, scripts, script):
         (2, None, lambda: op.Cancel(name)),
         (0.5, None, lambda: op.Replay(name)),
         (1, None, lambda: op.RunNow(name)),
-        (2, None, lambda: op.Enqueue(name, dice.randrange(2), delay=delay)),
+        (
+            2 + 6 * (script.key == "debounce"),
+            None,
+            lambda: op.Enqueue(name, dice.randrange(2), delay=delay),
+        ),
         (3 * keyed, None, lambda: op.Enqueue(name, dice.randrange(2), replace=True, delay=delay)),
         (3, "batches", batch),
     )
@@ -63,6 +67,8 @@ class Operator:
         dice, queue = self.dice, self.simulation.model.queue
         if dice.chance(0.2, "ages"):
             return [op.Pass(dice.choice([8, 100]) * DAY), op.Prune()]
+        if dice.chance(0.15, "tenants"):
+            return [op.Resize(dice.choice([2, 2, None]))]
         pairs = [(job, child) for job in queue.jobs.values() for child in job.awaited]
         if pairs and dice.chance(0.6):
             return self._come_between(*dice.choice(pairs))

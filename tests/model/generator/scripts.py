@@ -46,6 +46,7 @@ class Author:
     def _head(self, name):
         dice = self.dice
         key = dice.choice(["dedupe", "dedupe", "coalesce"]) if dice.chance(0.7, "keys") else None
+        key = "debounce" if dice.chance(0.4, "debounce") else key
         limit = (
             dice.choice(["ordered", "ordered", "running"]) if dice.chance(0.5, "limits") else None
         )
@@ -56,6 +57,8 @@ class Author:
             limit=limit,
             inherits=dice.chance(0.5),
             storable=not dice.chance(0.15, "endings"),
+            shares=dice.chance(0.6, "tenants"),
+            is_fair=dice.chance(0.6, "tenants"),
         )
 
     def _script(self, head):
@@ -63,6 +66,8 @@ class Author:
         body = self._body(dice.randint(2, 4) if head.name == "a" else dice.randint(1, 3))
         if head.name == "a" and not self._called and dice.chance(0.7, "children"):
             body = (*body[1:], self._call("") or body[0])
+        if dice.chance(0.6, "clean-ups"):
+            body = (op.OnCancel("undo"), *body)
         if dice.chance(0.3, "endings"):
             meanwhile = self._meanwhile(0.7, may_freeze=False)
             body += (op.MarkDone(dice.chance(0.25), meanwhile),)
@@ -82,6 +87,7 @@ class Author:
         return dice.pick(
             (4, None, lambda: self._step(task)),
             (1.5, "failures", lambda: op.Raise(ONCE if task else self._failure())),
+            (2 * (not task), "clean-ups", self._on_cancel),
             (1.5, "waits", self._sleep),
             (2.5, "waits", lambda: self._receive(task)),
             (5 / (depth + 1), "children", lambda: self._call(task) or self._step(task)),
@@ -107,6 +113,9 @@ class Author:
         if step.atomic:  # Whatever else happened in it would be part of its transaction.
             return replace(step, meanwhile=self._crash() if dice.chance(0.2, "mid-run") else ())
         return replace(step, meanwhile=self._meanwhile(0.6))
+
+    def _on_cancel(self):
+        return op.OnCancel(self.dice.choice(["undo", "refund"]), self.dice.chance(0.35))
 
     def _sleep(self):
         return op.Sleep("nap", self.dice.choice([0, HOUR, HOUR, 5 * HOUR]))

@@ -7,6 +7,7 @@ from ..language import (
     Move,
     Pass,
     Replay,
+    Resize,
     RunNow,
     Send,
     Sleep,
@@ -18,6 +19,9 @@ def act(queue, action):
     match action:
         case Pass():
             queue.now += action.seconds
+            return None
+        case Resize():
+            queue.shared_size = action.running or 1
             return None
         case Batch():
             return queue.batch(action.scripts, action.arg)
@@ -58,7 +62,7 @@ def _run_now(queue, job):
             raise Open("a job was hurried, and it is not plain out of which wait")
         sleeps[0].ends_at = min(sleeps[0].ends_at, queue.now)
     elif job.due > queue.now:
-        line = [each for each in queue.unfinished() if each.script.limit == "ordered"]
-        if job in line and any(queue.now < each.due < job.due for each in line):
+        line = [each for each in queue.unfinished() if each.script.line == job.script.line]
+        if job.script.line and any(queue.now < each.due < job.due for each in line):
             raise Open("a job was hurried past one that is before it in order, and not yet due")
         job.due, job.place = queue.now, None

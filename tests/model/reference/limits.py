@@ -2,13 +2,20 @@
 
 
 def in_the_way(queue, job):
-    """The jobs that a limit puts before this one."""
-    limit = job.script.limit
-    others = [each for each in queue.unfinished() if each.script.limit == limit and each is not job]
-    if limit == "running":
-        return [each for each in others if each.state == "running"]
-    if limit != "ordered" or job.holds_line:
+    """The jobs that some limit puts before this one."""
+    running = [each for each in queue.unfinished() if each.state == "running" and each is not job]
+    found = ahead_in_line(queue, job)
+    if job.script.limit == "running":
+        found += [each for each in running if each.script.limit == "running"]
+    sharing = [each for each in running if each.script.shares]
+    return found + sharing if job.script.shares and len(sharing) >= queue.shared_size else found
+
+
+def ahead_in_line(queue, job):
+    """The jobs that an ordered limit or a debounce key puts before this one."""
+    if not job.script.line or job.holds_line:
         return []
+    others = [e for e in queue.unfinished() if e.script.line == job.script.line and e is not job]
     return [each for each in others if each.holds_line or _is_ahead(queue, each, job)]
 
 
@@ -28,8 +35,7 @@ def on_a_cycle(queue, job):
 
 
 def _waited_for(queue, job):
-    ahead = in_the_way(queue, job) if job.script.limit == "ordered" else []
-    return [each for each in [*job.awaited, *ahead] if not each.finished]
+    return [each for each in [*job.awaited, *ahead_in_line(queue, job)] if not each.finished]
 
 
 def deadlocked(queue):
@@ -39,7 +45,7 @@ def deadlocked(queue):
     def is_stuck(job):
         if job.suspended:
             return all(stuck.intersection(wait.children) for wait in job.waits)
-        return job.script.limit == "ordered" and stuck.intersection(in_the_way(queue, job))
+        return stuck.intersection(ahead_in_line(queue, job))
 
     while free := {job for job in stuck if not is_stuck(job)}:
         stuck -= free

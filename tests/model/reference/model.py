@@ -9,6 +9,7 @@ from ..language import (
     Call,
     MarkDone,
     Mend,
+    OnCancel,
     Prune,
     Race,
     Raise,
@@ -38,10 +39,10 @@ class Model:
         require(job.due <= self.queue.now, f"{name} ran before it was due")
         ahead = limits.in_the_way(self.queue, job)
         require(not ahead, f"{name} ran though its limit puts {ahead} first")
-        self.queue.release_coalesce_key(job)
+        self.queue.release_key(job)
         job.run = self._runs[number] = Run(job)
         job.state, job.suspended, job.blurred = "running", False, False
-        job.holds_line = job.script.limit == "ordered"
+        job.holds_line = bool(job.script.line)
 
     def reach(self, number, label):
         """The handler comes to a wait or a `Raise`. One that it has come to before is no move."""
@@ -54,6 +55,11 @@ class Model:
                 self._raise(run, tip, fatal=tip.op.fails != ONCE)
             else:
                 tip.go_on(None)
+        elif isinstance(tip.op, OnCancel):
+            kept = f"undo {label} of {run.job.arg}"
+            run.job.clean_ups[tip.op.name] = None if tip.op.withdraws else kept
+            run.job.checkpoint()
+            tip.go_on(None)
         elif any(waits.is_refused(self.queue, run.job, op) for op in ops):
             if len(ops) > 1:
                 raise Open("one wait of a race was refused")
@@ -192,7 +198,7 @@ class Model:
             name: (job.arg, job.state, job.reason, job.result)
             for name, job in self.queue.jobs.items()
         }
-        return jobs, self.effects.copy()
+        return jobs, self.effects + self.queue.cleaned_up
 
     def _find(self, number, label):
         run = self._runs[number]

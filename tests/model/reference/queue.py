@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..language import DAY, MISSING
+from ..language import DAY, MAX_DELAY, MISSING
 from .state import Group, Job, Open
 
 FAILED = ("dead", "cancelled")
@@ -14,7 +14,9 @@ class Queue:
     def __init__(self, program):
         self.program, self.now = program, 0
         self.jobs, self.batches = {}, []
-        self._keys, self._made = {}, Counter()
+        self._keys, self._made, self._first_call = {}, Counter(), {}
+        #: The effects of the clean-ups that have been enqueued.
+        self.cleaned_up, self.shared_size = Counter(), 1
 
     def newest(self, script):
         return self.jobs.get(f"{script}#{self._made[script]}")
@@ -31,15 +33,19 @@ class Queue:
             return None
         return job
 
-    def release_coalesce_key(self, job):
-        if job.script.key == "coalesce" and self._keys.get(job.script.name) is job:
+    def release_key(self, job):
+        """A coalesce or debounce key is held only until its job begins."""
+        if job.script.key != "dedupe" and self._keys.get(job.script.name) is job:
             del self._keys[job.script.name]
 
     def enqueue(self, script, arg, delay=0, parent=None):
         if job := self.holder(script):
             if not job.finished and job.owner is not parent:
                 job.owner = None
+            if job.script.key == "debounce":
+                self._debounce(job, arg, delay)
             return job
+        self._first_call[script] = self.now
         self._made[script] += 1
         name, due = f"{script}#{self._made[script]}", self.now + delay
         job = self.jobs[name] = Job(name, self.program.script(script), due, due, parent)
@@ -47,6 +53,12 @@ class Queue:
         if job.script.key:
             self._keys[script] = job
         return job
+
+    def _debounce(self, job, arg, delay):
+        """The call's argument is the one that runs, after its delay or the longest allowed."""
+        due = min(self.now + delay, self._first_call[job.script.name] + MAX_DELAY)
+        job.start(arg)
+        job.due, job.place = due, due if due > self.now else None
 
     def ask(self, script, arg, parent=None):
         """Enqueue for a call or a batch. Unlike a plain enqueue, that undoes a parent's cancel."""
@@ -66,7 +78,7 @@ class Queue:
     def finish(self, job, state, reason=""):
         job.state, job.reason, job.finished_at = state, reason, self.now
         job.holds_line = job.suspended = False
-        self.release_coalesce_key(job)
+        self.release_key(job)
 
     def interrupt(self, job):
         """Take away the claim, if there is one."""
@@ -77,7 +89,13 @@ class Queue:
     def cancel(self, job, *, frees_the_dead=False):
         self.interrupt(job)
         self.finish(job, "cancelled")
+        self._clean_up(job)
         self._cancel_children(job, frees_the_dead=frees_the_dead)
+
+    def _clean_up(self, job):
+        kept, job.clean_ups = [*filter(None, job.clean_ups.values())], {}
+        self.cleaned_up.update((job.name, what) for what in kept)
+        job.is_undone |= bool(kept)
 
     def _cancel_children(self, parent, passed=(), *, frees_the_dead=False):
         for child in self._owned(parent, parent.children):
@@ -120,7 +138,7 @@ class Queue:
         """The job is due as a new one would be. With the same argument, it then goes on."""
         if job.state == "done":
             return
-        if arg != job.arg:
+        if arg != job.arg or job.is_undone:
             self._start_over(job, arg)
         if job.finished:
             self.revive(job)
@@ -132,12 +150,13 @@ class Queue:
         job.spent = job.doubted = 0
         if not job.has_checkpoints:
             job.place, job.holds_line = due, False
-        elif job.script.limit == "ordered" and not job.holds_line and due > self.now:
+        elif job.script.line and not job.holds_line and due > self.now:
             raise Open("a revived workflow got a later date before it had its turn")
 
     def _start_over(self, job, arg):
         if not job.finished:
             self.interrupt(job)
+        self._clean_up(job)
         self._cancel_children(job, frees_the_dead=True)
         for child in self._owned(job, job.children):
             child.owner = None
@@ -154,6 +173,8 @@ class Queue:
         self._share_what_others_wait_for()
 
     def _revive_with_children(self, job):
+        if job.is_undone:
+            self._start_over(job, job.arg)
         children = [c for c in job.awaited if c.name in self.jobs]
         expected = [c for c in children if c.is_orphan or (c.owner is job and c in job.died_of)]
         back = [self._revive_alone(job)]

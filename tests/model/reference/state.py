@@ -91,6 +91,8 @@ class Job:
     def start(self, arg):
         self.arg, self.main = arg, Branch(self, self.script.body, [arg])
         self.inbox, self.children, self.has_checkpoints = [], [], False
+        #: What each clean-up will do, and whether any has been enqueued.
+        self.clean_ups, self.is_undone = {}, False
 
     @property
     def finished(self):

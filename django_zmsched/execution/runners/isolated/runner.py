@@ -12,7 +12,6 @@ from django.db import Error
 from .... import clock
 from ....common.logs import log_job
 from ....common.watchdog import Alarm
-from ....declare.limits import Rate
 from ....exceptions import MemoryExceeded, ProcessDied
 from ....store import connections, wakeups
 from ....store.jobs.lifecycle import START_WITHIN
@@ -75,33 +74,32 @@ class ProcessRunner:
         We hold on to the job while a process starts, so that the job keeps its place in the queue.
         """
         pool, spec = self._pool, execution.spec
-        rate = spec.limit.rate if spec.limit else None
         child = pool.borrow_idle(spec)
         if child and time.monotonic() - execution.offered_at < START_WITHIN:
             return child
-        if child is None and rate:
-            # Starting a process is slow, so the rate limit must not count the job as started yet.
+        if child is None and execution.claim.limit_key:
+            # Starting a process is slow, so a rate limit must not count the job as started yet.
             # An error here is ignored, since `_confirm` records the real start.
             with suppress(Error), connections.brief(pool.lease):
-                starts.postpone([execution.claim], rate)
+                starts.postpone([execution.claim])
         if not (child := child or pool.borrow_new(spec, lambda: execution.signal.aborted)):
             return None
         confirmed = False
         try:
-            stands = self._confirm(execution, rate)
+            stands = self._confirm(execution)
             confirmed = stands and not (pool.closing or execution.signal.aborted)
         finally:
             if not confirmed:
                 pool.give_back(child)
         return child if confirmed else None
 
-    def _confirm(self, execution: IsolatedExecution, rate: Rate | None) -> bool:
+    def _confirm(self, execution: IsolatedExecution) -> bool:
         """Record that the job starts now, and return whether it may.
 
         A database error gives False: the job is requeued, and the process is kept for its next try.
         """
         with suppress(Error), connections.brief(self._pool.lease):
-            if now := starts.confirm(execution.claim, rate):
+            if now := starts.confirm(execution.claim):
                 execution.claim = execution.claim._replace(started_at=now)
                 return True
         return False

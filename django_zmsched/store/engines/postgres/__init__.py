@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from django.db.models import QuerySet
 
@@ -15,13 +16,25 @@ from ....models import Job
 from ... import db, faults, wakeups
 from ...bookmarks import indexes, looks
 from ...lines import Line
-from ...records import Checkpoint, Claim, Holder, Place, Row, StepWrite, Wanted
+from ...records import (
+    Checkpoint,
+    Claim,
+    Entrant,
+    Head,
+    Holder,
+    Level,
+    Names,
+    Place,
+    Row,
+    StepWrite,
+    Wanted,
+)
 from ...transitions import Transition
 from ...vendors import postgres_calls
 from ...vendors.postgres_calls import array, fetch, texts
 from .. import sql
 from ..portable import Engine
-from . import claims, inserts, results, stages, workflows
+from . import claims, inserts, results, stages, turns, workflows
 
 _MOST_DELIVERED = 5000
 
@@ -69,12 +82,46 @@ class PostgresEngine(Engine):
         """Return the parameters that narrow a statement on these limit keys to its bookmarks."""
         return {}
 
-    def ready_names(self, queue: str | None = None) -> dict[str, list[str]]:
+    def lock_heads(self, wanted: Mapping[str, int], *, ordered: bool) -> list[Head]:
+        spans = self._spans_of_limits(wanted, ordered=ordered)
+        return _heads(stages.lock_heads(ordered=ordered, by_spans=bool(spans)), wanted, spans)
+
+    def blocked(self, wanted: Mapping[str, int]) -> list[Head]:
+        spans = self._spans_of_blocked(wanted)
+        return _heads(stages.blocked(by_spans=bool(spans)), wanted, spans)
+
+    def _spans_of_blocked(self, keys: Collection[str]) -> Mapping[str, str]:
+        return {}
+
+    def make_ready(self, locked: Sequence[UUID | str]) -> None:
+        fetch(db.connection(), stages.MAKE_READY, {"ids": array(locked)})
+
+    def ready_names(self, queue: str | None = None) -> dict[str, Names]:
         statement = claims.READY_NAMES_IN_QUEUE if queue else claims.READY_NAMES
-        found = defaultdict(list)
-        for its_queue, name in fetch(db.connection(), statement, {"queue": queue}, often=True):
-            found[its_queue].append(name)
-        return found
+        found: dict[str, Names] = defaultdict(lambda: Names([], []))
+        for its_queue, name, is_fair in fetch(
+            db.connection(), statement, {"queue": queue}, often=True
+        ):
+            found[its_queue][is_fair].append(name)
+        return dict(found)
+
+    def top_level(self, queue: str, names: Sequence[str], below: int) -> int | None:
+        params = {"queue": queue, "names": texts(names), "below": below}
+        top: int | None = fetch(db.connection(), turns.TOP_LEVEL, params, often=True)[0][0]
+        return top
+
+    def fair_keys(
+        self, level: Level, names: Sequence[str], after: str, most: int
+    ) -> list[tuple[str, str]]:
+        params = {**level._asdict(), "names": texts(names), "after": after, "most": most}
+        return fetch(db.connection(), turns.FAIR_KEYS, params, often=True)
+
+    def first_in_turn(
+        self, level: Level, lanes: Sequence[tuple[str, str]], each: int, *, free: bool
+    ) -> list[Entrant]:
+        keys, names = map(texts, zip(*lanes, strict=True))
+        params = {**level._asdict(), "keys": keys, "names": names, "each": each}
+        return fetch(db.connection(), turns.FIRST_IN_TURN[free], params, often=True)
 
     def first_ready(
         self, queue: str, names: Sequence[str], most: int, *, free: bool = False
@@ -84,7 +131,7 @@ class PostgresEngine(Engine):
         return [*map(Place._make, sorted(rows)[:most])]
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
-        return iter(fetch(db.connection(), claims.OLDEST_READY, {}))
+        return iter([*fetch(db.connection(), claims.OLDEST_READY, {}), *self.oldest_in_turn()])
 
     def claim(self, holder: Holder, queue: str, names: Sequence[str], most: int) -> list[Claim]:
         return self._claim(holder, *claims.from_queue(db.connection(), queue, names, most))
@@ -148,6 +195,11 @@ class PostgresEngine(Engine):
             if ids := db.up_to_bytes(fetch(db.connection(), workflows.LOCK_ENDED, params)):
                 fetch(db.connection(), workflows.DELIVER, {"now": now, "ids": array(ids)})
         return len(ids)
+
+
+def _heads(statement: str, wanted: Mapping[str, int], spans: Mapping[str, str]) -> list[Head]:
+    params = {**spans, "wanted": json.dumps(wanted, ensure_ascii=False)}
+    return [*map(Head._make, fetch(db.connection(), statement, params))]
 
 
 @db.retried

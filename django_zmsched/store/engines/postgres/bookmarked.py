@@ -3,46 +3,90 @@
 Each method falls back on a plain scan when its thread has no bookmarks that it can use.
 """
 
+import heapq
 import json
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
-from typing import Any
-from uuid import UUID
 
 from ....models import PausedQueue
 from ... import db
 from ...bookmarks import indexes, looks
-from ...bookmarks.indexes import IN_USE, LATER, PUBLISHED, READY, WaitingIndex
+from ...bookmarks.indexes import IN_TURN, IN_USE, LATER, PUBLISHED, READY, USERS, WaitingIndex
 from ...bookmarks.looks import Bookmarks
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, records
 from ...lines import Line
-from ...records import Claim, Holder, Place, Wanted
+from ...records import Claim, Entrant, Holder, InUse, Level, Names, Place, Wanted
 from ...vendors.postgres_calls import fetch, texts
 from . import PostgresEngine, claims, within
 
 Spans = list[tuple[Lane, Span]]
 #: A small claim reads this many spans in one statement. The first jobs are in the first spans.
 _AT_A_TIME = 64
+#: A scan that finds nothing in more seconds than this has probably read many dead entries.
+_SLOW = 0.02
 
 
 class BookmarkedEngine(PostgresEngine):
-    def ready_names(self, queue: str | None = None) -> dict[str, list[str]]:
+    def ready_names(self, queue: str | None = None) -> dict[str, Names]:
         only = [queue] if queue else None
         if not (marks := looks.look(indexes.FOR_CLAIMS, only)):
             return super().ready_names(queue)
-        found = defaultdict(list)
+        found: dict[str, Names] = defaultdict(lambda: Names([], []))
         for its_queue, name in sorted({lane[:2] for lane, _ in marks.heads(READY, only)}):
-            found[its_queue].append(name)
+            found[its_queue].plain.append(name)
+        for its_queue, name in _fair_names():
+            if queue in (None, its_queue):
+                found[its_queue].fair.append(name)
         paused = set(db.rows(PausedQueue).values_list("name", flat=True)) if found else set()
         return {each: names for each, names in found.items() if each not in paused}
+
+    def top_level(self, queue: str, names: Sequence[str], below: int) -> int | None:
+        if not (marks := looks.last_look(indexes.FOR_TURNS)):
+            return super().top_level(queue, names, below)
+        levels = {lane[1:] for lane in marks.lanes(IN_TURN)}
+        own = (each for at, name, each in levels if at == queue and name in names and each < below)
+        return max(own, default=None)
+
+    def fair_keys(
+        self, level: Level, names: Sequence[str], after: str, most: int
+    ) -> list[tuple[str, str]]:
+        if not (marks := looks.last_look(indexes.FOR_TURNS)):
+            return super().fair_keys(level, names, after, most)
+        wanted = {(level.queue, name, level.priority) for name in names}
+        own = [
+            (lane[0] <= after, lane[0], lane[2])
+            for lane in marks.lanes(IN_TURN)
+            if lane[1:] in wanted
+        ]
+        return [(key, name) for _, key, name in heapq.nsmallest(most * len(names), own)]
+
+    def first_in_turn(
+        self, level: Level, lanes: Sequence[tuple[str, str]], each: int, *, free: bool
+    ) -> list[Entrant]:
+        if not (marks := looks.look(indexes.FOR_TURNS, keys := {key for key, _ in lanes})):
+            return super().first_in_turn(level, lanes, each, free=free)
+        wanted = {(key, level.queue, name, level.priority) for key, name in lanes}
+        spans = [span for span in marks.of(IN_TURN, keys) if span[0] in wanted]
+        marks.claimed_from |= wanted
+        params = {"spans": encode(IN_TURN, spans), "each": each}
+        return fetch(db.connection(), within.FIRST_IN_TURN[free], params, often=True)
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
         if not (marks := looks.look(indexes.FOR_CLAIMS)):
             return super().oldest_ready()
-        return ((queue, name, at) for (queue, name, _), at in marks.heads(READY))
+        plain = [(queue, name, at) for (queue, name, _), at in marks.heads(READY)]
+        return iter([*plain, *self.oldest_in_turn()])
+
+    def oldest_in_turn(self) -> Iterable[tuple[str, str, datetime]]:
+        if not _fair_names():
+            return []
+        if not (marks := looks.look(indexes.FOR_TURNS)):
+            return super().oldest_in_turn()
+        return [(queue, name, at) for (_, queue, name, _), at in marks.heads(IN_TURN)]
 
     def first_ready(
         self, queue: str, names: Sequence[str], most: int, *, free: bool = False
@@ -104,9 +148,13 @@ class BookmarkedEngine(PostgresEngine):
 
     def count_due(self, queue: str, now: datetime, most: int) -> int:
         ready, later = looks.look(indexes.FOR_CLAIMS, [queue]), _housekeepers()
-        if not (ready and later):
+        has_fair_keys = bool(_fair_names())
+        fair = looks.look(indexes.FOR_TURNS, []) if has_fair_keys else None
+        if not (ready and later) or (has_fair_keys and not fair):
             return super().count_due(queue, now, most)
         count = _count(READY, ready.of(READY, [queue]), queue, most)
+        own = [each for each in fair.of(IN_TURN) if each[0][1] == queue] if fair else []
+        count += _count(IN_TURN, own, queue, most - count)
         return count + _count(LATER, _until(now, later.of(LATER, [queue])), queue, most - count)
 
     def count_published(self, queue: str | None = None) -> int:
@@ -114,7 +162,7 @@ class BookmarkedEngine(PostgresEngine):
             return super().count_published(queue)
         return _count(PUBLISHED, marks.of(PUBLISHED), queue, None)
 
-    def in_use(self, keys: Collection[str]) -> Iterable[tuple[Any, UUID, str, datetime | None]]:
+    def in_use(self, keys: Collection[str]) -> Iterable[InUse]:
         if not (marks := looks.look(indexes.FOR_JOBS_IN_USE, keys)):
             return super().in_use(keys)
         spans = encode(IN_USE, marks.of(IN_USE, keys))
@@ -127,15 +175,40 @@ class BookmarkedEngine(PostgresEngine):
         params = {**line, "keys": texts(keys)}
         return [key for (key,) in fetch(db.connection(), within.HOLDING[ordered], params)]
 
+    def users(self, keys: Collection[str]) -> Iterable[tuple[int, str, str]]:
+        if not (marks := looks.look(indexes.FOR_USERS, keys)):
+            return super().users(keys)
+        spans = encode(USERS, marks.of(USERS, keys))
+        return fetch(db.connection(), within.USERS_OF_KEYS, {"spans": spans})
+
     def _spans_of_limits(self, keys: Collection[str], *, ordered: bool) -> Mapping[str, str]:
-        if not (marks := looks.look(shelf := indexes.FOR_WAITING_JOBS[ordered], keys)):
-            return {}
-        [index], line = shelf.indexes, defaultdict(list)
-        # A higher priority comes first. An ordered limit has no priorities in its lanes.
-        spans = sorted(marks.of(index, keys), key=lambda each: each[0][1:], reverse=True)
-        for record in records(index, spans):
-            line[record["limit_key"]].append(record)
-        return {**marks.moment, "line": json.dumps(line)}
+        return _spans_by_key(indexes.FOR_WAITING_JOBS[ordered], keys)
+
+    def _spans_of_blocked(self, keys: Collection[str]) -> Mapping[str, str]:
+        return _spans_by_key(indexes.FOR_BLOCKED_JOBS, keys)
+
+
+def _spans_by_key(shelf: indexes.Shelf, keys: Collection[str]) -> Mapping[str, str]:
+    if not (marks := looks.look(shelf, keys)):
+        return {}
+    [index], line = shelf.indexes, defaultdict(list)
+    # A higher priority comes first. An ordered limit has no priorities in its lanes.
+    spans = sorted(marks.of(index, keys), key=lambda each: each[0][1:], reverse=True)
+    for record in records(index, spans):
+        line[record[index.lane[0]]].append(record)
+    return {**marks.moment, "line": json.dumps(line)}
+
+
+def _fair_names() -> list[tuple[str, str]]:
+    """Return each queue and name that may have claimable jobs with a fair key."""
+    # A look reads every new stamp. So begin only when the index turns out to have entries.
+    if looks.has_begun(shelf := indexes.FOR_TURNS) and (marks := looks.look(shelf, [])):
+        return sorted({lane[1:3] for lane in marks.lanes(IN_TURN)})
+    began = time.monotonic()
+    found = fetch(db.connection(), claims.FAIR_NAMES, {}, often=True)
+    if found or time.monotonic() - began > _SLOW:
+        looks.look(shelf, [])
+    return found
 
 
 def _housekeepers() -> Bookmarks | None:

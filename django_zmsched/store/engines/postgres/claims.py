@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ....models import PausedQueue
+from ....models.jobs import CLAIMABLE
 from ....models.schema import TRANSACTION_ID
 from ... import db
 from ...records import Claim, Place, Wanted
@@ -35,11 +36,19 @@ SIZE = "octet_length(payload_json) + coalesce(octet_length(metadata_json), 0) AS
 # Only FOR UPDATE conflicts with that lock, so a weaker one here would claim the job anyway.
 LOCK = "FOR UPDATE SKIP LOCKED"
 
-READY_NAMES = f"WITH {_LANES} SELECT queue, name FROM lane WHERE queue NOT IN {PAUSED}"
 _IN_QUEUE = f"{_READY} AND queue = %(queue)s"
-READY_NAMES_IN_QUEUE = f"""WITH RECURSIVE {first_of_each("lane", _IN_QUEUE, "name")}
-SELECT %(queue)s::text, name FROM lane WHERE %(queue)s NOT IN {PAUSED}"""
-
+_IN_TURN = pending("turn")
+_FAIR_LANES = first_of_each("fair", _IN_TURN, "queue, name")
+#: Each row is a queue, a name, and whether that name's jobs have fair keys.
+READY_NAMES = f"""WITH {_LANES}, {_FAIR_LANES} SELECT * FROM (
+    SELECT queue, name, false FROM lane UNION ALL SELECT queue, name, true FROM fair
+) every WHERE queue NOT IN {PAUSED}"""
+FAIR_NAMES = f"WITH RECURSIVE {_FAIR_LANES} SELECT queue, name FROM fair"
+READY_NAMES_IN_QUEUE = f"""WITH RECURSIVE {first_of_each("lane", _IN_QUEUE, "name")},
+{first_of_each("fair", f"{_IN_TURN} AND queue = %(queue)s", "name")}
+SELECT %(queue)s::text, * FROM (
+    SELECT name, false FROM lane UNION ALL SELECT name, true FROM fair
+) every WHERE %(queue)s NOT IN {PAUSED}"""
 #: The columns of a `Place`.
 CHOICE = f"-priority AS rank, next_attempt_at, id::text AS hex, {SIZE}, " + ", ".join(
     Place._fields[4:]
@@ -79,7 +88,7 @@ WITH claimed AS (
     UPDATE {JOB} SET
         state = 'running', token = token + 1, claim_id = %(claim_id)s, replica = %(replica)s,
         started_at = CASE WHEN %(to_run)s THEN {NOW} END,
-        key_scope = CASE WHEN coalesce_key IS NULL THEN key_scope END,
+        key_scope = CASE WHEN coalesce_key IS NULL AND debounce_key IS NULL THEN key_scope END,
         stamp = CASE WHEN limit_key IS NOT NULL THEN {TRANSACTION_ID} END
     WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM (
@@ -110,7 +119,7 @@ _FROM_ANY = _from_each(f"""
 
 CHOSEN = claiming(f"""
     SELECT head.* FROM unnest(%(ids)s::uuid[]) wanted (job), LATERAL (
-        SELECT {PLACE}, 0 AS size FROM {JOB} WHERE id = wanted.job AND {still("ready")} {LOCK}
+        SELECT {PLACE}, 0 AS size FROM {JOB} WHERE id = wanted.job AND {still(*CLAIMABLE)} {LOCK}
     ) head""")
 
 

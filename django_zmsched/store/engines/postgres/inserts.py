@@ -6,8 +6,7 @@ from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
-from ....models import Job
-from ....models.jobs import Arrival
+from ....models import Arrival, Job
 from ....models.schema import TRANSACTION_ID
 from ... import db
 from ...records import Row

@@ -3,7 +3,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 
-from ....declare.limits import LimitSpec, name_of
+from ....declare.limits import TRACKS, LimitSpec, is_track, name_of, track_name
 from ....models import LimitKey
 from ... import db
 from ...transitions import Transition
@@ -57,19 +57,28 @@ def _complete_and_pass_on(*, ordered: bool, by_spans: bool) -> str:
         "ORDER BY stage, priority DESC) in_use)"
         for state in (
             "state = 'pending' AND stage = 'ready'",
+            "state = 'pending' AND stage = 'turn'",
             "state = 'running'",
             "state = 'published'",
         )
     )
-    rooms = f"""
-        SELECT limit_key, greatest(0, jobs + least(0, running - ({in_use}))) AS wanted
-        FROM freed WHERE running > 0"""
+    by_code = f"greatest(0, jobs + least(0, running - ({in_use})))"
     if by_spans:
         # That count would read dead entries. But a key has our policy only while it is within it.
         policy = "'ordered'" if ordered else "'running=' || running"
-        stored = f"SELECT policy FROM {LimitKey._meta.db_table} WHERE key = limit_key LIMIT 1"
-        rooms = f"""SELECT limit_key, jobs AS wanted FROM freed
-            WHERE running > 0 AND ({stored}) = {policy}"""
+        by_code = f"CASE WHEN own.policy = {policy} THEN jobs ELSE 0 END"
+    keys = LimitKey._meta.db_table
+    rooms = f"""
+        SELECT limit_key, CASE
+            WHEN own.passes_on IS NULL THEN {by_code}
+            WHEN own.passes_on AND NOT EXISTS (
+                SELECT FROM jsonb_array_elements_text(own.needs) need
+                WHERE (SELECT passes_on FROM {keys} WHERE key = need LIMIT 1) IS NOT TRUE
+            ) THEN jobs ELSE 0
+        END AS wanted
+        FROM freed LEFT JOIN LATERAL (
+            SELECT policy, needs, passes_on FROM {keys} WHERE key = limit_key LIMIT 1
+        ) own ON true WHERE running > 0"""
     return f"""
 WITH {_DONE}, freed AS (
     SELECT limit_key, count(*) AS jobs, min(running) AS running FROM done
@@ -85,13 +94,19 @@ WITH {_DONE}, freed AS (
 _CLAIMED = ("id", "token", "claim_id", "dedupe_key", "checkpoints", "limit_key")
 _WRITTEN = attrgetter("claim", "result_json", "progress_json", "detail_json")
 _KEEP = attrgetter("spec.keep")
+_TRACK = LimitSpec(TRACKS, running=1)
 
 
 def limit_to_pass_on(done: Transition) -> LimitSpec | None:
     """Return the job's limit if a waiting job may take its place as soon as it is done."""
     # That is never so under a rate limit, which counts starts over time and not running jobs.
-    limit, key = done.spec.limit, done.claim.limit_key
-    return limit if limit and key and not limit.rate and limit.name == name_of(key) else None
+    own, line = done.spec.limits, done.claim.limit_key
+    if not (own and line) or any(limit.rate for limit in own):
+        return None
+    if is_track(line):  # Its keys' `LimitKey` rows say whether it may.
+        return _TRACK if name_of(line) == track_name(own) else None
+    # Under an ordered limit among several, the next job may need room under other keys.
+    return own[0] if own[0].name == name_of(line) and not done.claim.limit_keys_json else None
 
 
 def complete(

@@ -2,8 +2,18 @@
 
 from ....models import LimitKey
 from ...bookmarks import indexes, statements
+from ...records import Head
 from ..sql import JOB
-from .fragments import IN_LINE, NOW, REQUEST_ADMISSION, STAMP, first_of_each, pending, still
+from .fragments import (
+    CLAIMABLE_STAGE,
+    IN_LINE,
+    NOW,
+    REQUEST_ADMISSION,
+    STAMP,
+    first_of_each,
+    pending,
+    still,
+)
 
 _LATER = pending("later")
 
@@ -19,7 +29,8 @@ def promoting(locked: str) -> str:
     """Return SQL that promotes jobs. `locked` is a query that must lock them and select `ctid`."""
     return f"""
 WITH promoted AS (
-    UPDATE {JOB} SET stage = CASE WHEN limit_key IS NULL THEN 'ready' ELSE 'held' END, {STAMP}
+    UPDATE {JOB}
+    SET stage = CASE WHEN limit_key IS NULL THEN {CLAIMABLE_STAGE} ELSE 'held' END, {STAMP}
     WHERE ctid = ANY(ARRAY({locked}))
     RETURNING limit_key
 ), requested AS ({REQUEST_ADMISSION} FROM promoted WHERE limit_key IS NOT NULL)
@@ -41,6 +52,8 @@ PROMOTE_IN_LINE = _promote(
 
 
 _OWN = f"{JOB} WHERE limit_key = room.limit_key AND state = 'pending'"
+_ROOMS = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
+_HEAD = f"-priority AS rank, next_attempt_at, id::text AS hex, {', '.join(Head._fields[3:])}"
 _TAKE = "LIMIT room.wanted FOR UPDATE SKIP LOCKED"
 #: With bookmarks, the parameter `line` maps each limit key to the spans of its waiting jobs.
 LINE_SPANS = "%(line)s::jsonb -> room.limit_key"
@@ -64,26 +77,47 @@ def next_in_order(*, by_spans: bool) -> str:
     return f"SELECT coalesce(({begun}), ({line} LIMIT 1))"
 
 
+def _held(columns: str, *, ordered: bool, by_spans: bool) -> str:
+    """Return a query that locks the next `room.wanted` held jobs of the line `room.limit_key`."""
+    if ordered:
+        first = next_in_order(by_spans=by_spans)
+        return f"SELECT {columns} FROM {JOB} WHERE id = ({first}) AND {still('held')} {_TAKE}"
+    if by_spans:
+        return f"{statements.within(indexes.HELD, LINE_SPANS, columns, _TAKE)} LIMIT room.wanted"
+    return f"SELECT {columns} FROM {_OWN} AND stage = 'held' ORDER BY {IN_LINE} {_TAKE}"
+
+
 def let_through(rooms: str, *, ordered: bool, by_spans: bool) -> str:
     """Return an UPDATE that makes jobs ready which a limit has held back.
 
     `rooms` is a query with the columns `limit_key` and `wanted`, the most jobs to make ready.
     """
-    if ordered:
-        first = next_in_order(by_spans=by_spans)
-        line = f"SELECT ctid FROM {JOB} WHERE id = ({first}) AND {still('held')} {_TAKE}"
-    elif by_spans:
-        line = f"{statements.within(indexes.HELD, LINE_SPANS, 'ctid', _TAKE)} LIMIT room.wanted"
-    else:
-        line = f"SELECT ctid FROM {_OWN} AND stage = 'held' ORDER BY {IN_LINE} {_TAKE}"
+    line = _held("ctid", ordered=ordered, by_spans=by_spans)
     return f"""
-    UPDATE {JOB} SET stage = 'ready', {STAMP}
+    UPDATE {JOB} SET stage = {CLAIMABLE_STAGE}, {STAMP}
     WHERE ctid = ANY(ARRAY(SELECT head.ctid FROM ({rooms}) room, LATERAL ({line}) head))
     RETURNING limit_key, id"""
 
 
 def admit(*, ordered: bool, by_spans: bool) -> str:
     """Return SQL that lets jobs through a limit. `wanted` maps limit keys to counts, in JSON."""
-    rooms = "SELECT key AS limit_key, value::int AS wanted FROM json_each_text(%(wanted)s::json)"
-    return f"""WITH admitted AS ({let_through(rooms, ordered=ordered, by_spans=by_spans)})
+    return f"""WITH admitted AS ({let_through(_ROOMS, ordered=ordered, by_spans=by_spans)})
         SELECT limit_key, replace(id::text, '-', '') FROM admitted"""
+
+
+def lock_heads(*, ordered: bool, by_spans: bool) -> str:
+    line = _held(_HEAD, ordered=ordered, by_spans=by_spans)
+    return f"SELECT head.* FROM ({_ROOMS}) room, LATERAL ({line}) head"
+
+
+def blocked(*, by_spans: bool) -> str:
+    line = f"""SELECT {_HEAD} FROM {pending("held")} AND blocked_by = room.limit_key
+        ORDER BY priority DESC, blocked_at, id"""
+    if by_spans:
+        line = statements.within(indexes.BLOCKED, LINE_SPANS, _HEAD, "LIMIT room.wanted")
+    return f"SELECT head.* FROM ({_ROOMS}) room, LATERAL ({line} LIMIT room.wanted) head"
+
+
+MAKE_READY = f"""UPDATE {JOB} SET stage = {CLAIMABLE_STAGE}, {STAMP} WHERE ctid = ANY(ARRAY(
+    SELECT (SELECT ctid FROM {JOB} WHERE id = job LIMIT 1) FROM unnest(%(ids)s::uuid[]) job
+)) RETURNING 1"""

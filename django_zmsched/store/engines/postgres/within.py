@@ -5,11 +5,11 @@ from functools import lru_cache
 from itertools import zip_longest
 from typing import Any
 
-from ...bookmarks.indexes import HELD, IN_USE, LATER, READY, WaitingIndex
+from ...bookmarks.indexes import HELD, IN_TURN, IN_USE, LATER, READY, USERS, WaitingIndex
 from ...bookmarks.spans import Lane, Span
 from ...bookmarks.statements import encode, within, written_since
 from ..sql import JOB
-from . import claims, stages
+from . import claims, stages, turns
 from .fragments import IN_LINE, pending
 
 _SPANS = "%(spans)s::jsonb"
@@ -20,9 +20,16 @@ FIRST_READY = {
     SELECT * FROM chosen"""
     for free, then in ((False, "LIMIT %(each)s"), (True, f"LIMIT %(each)s {claims.LOCK}"))
 }
+FIRST_IN_TURN = {
+    free: f"""WITH chosen AS (
+        {within(IN_TURN, _SPANS, turns.ENTRANT, f"LIMIT %(each)s {claims.LOCK * free}")}
+    ) SELECT * FROM chosen"""
+    for free in (False, True)
+}
+USERS_OF_KEYS = within(USERS, _SPANS, "id, limit_key, line")
 PROMOTE = stages.promoting(f"{within(LATER, _SPANS, 'ctid', _TAKE)} LIMIT %(most)s")
 
-_USER = "limit_key, id, name, started_at"
+_USER = "limit_key, id, name, started_at, limit_keys_json"
 #: Jobs may have been let through or claimed since the look, so this reads the stamps once more.
 JOBS_IN_USE = f"""{within(IN_USE, _SPANS, _USER)}
 UNION SELECT {_USER} FROM ({written_since(JOB, f"{_USER}, state, stage")}) written

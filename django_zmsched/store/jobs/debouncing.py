@@ -1,0 +1,68 @@
+"""Gives a call's arguments to the job that waits under its debounce key, and restarts its delay.
+
+A job holds its debounce key until it is claimed, as it would a coalesce key. The jobs of one key
+are under the ordered limit `DEBOUNCE`, so a later one waits until the earlier has finished.
+"""
+
+from datetime import datetime
+
+from ...declare.prepared import Prepared
+from ...models import Job
+from ...models.schema import Stamp
+from .. import db, requests
+from ..records import Row
+from . import keys, lifecycle, new_rows
+
+_WRITTEN = (*new_rows.REPLACED, "due_at", "next_attempt_at", "expires_at", "stage", "blocked_by")
+
+
+def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
+    """Insert the job, or renew and return the one that waits. It needs a transaction."""
+    names, key = [prepared.name, *prepared.aliases], prepared.debounce_key or ""
+    # The first read takes no lock. On MySQL, waiting for a row by its key would hold the key's
+    # index entry, which a claim of that job has to change, and so the two would deadlock.
+    holders = db.rows(Job).filter(keys.holder(names, key, "debounce"))
+    while True:
+        if (job := next(iter(holders.all()), None)) is None:
+            if new_rows.store([row]):
+                return new_rows.as_job(row)
+        elif _renew(job, prepared, row, now):
+            return job
+        # Somebody else came between, and we may have waited long for them.
+        row |= new_rows.of(prepared, now := db.now(), row.get("batch_id")) | {"id": row["id"]}
+        # Under REPEATABLE READ, MySQL shows what they did only to a locking read.
+        if db.vendor().repeats_reads(db.connection()):
+            holders = holders.select_for_update()
+
+
+def _renew(job: Job, prepared: Prepared, row: Row, now: datetime) -> bool:
+    """Returns False if the job has changed since it was read, or has to give up its key."""
+    own = db.rows(Job).filter(pk=job.pk, key_scope__isnull=False)
+    max_delay = prepared.options.max_delay
+    max_delay = job.options.max_delay if max_delay is None else max_delay
+    due_at = row["due_at"] if max_delay is None else min(row["due_at"], job.enqueued_at + max_delay)
+    # A replica skips a locked job, so callers that queue for an overdue one could keep it from ever
+    # starting. And release 1.1 leaves the key with a job that it claims or cancels.
+    is_crowded = due_at <= now and not db.lock_available(own).values_list("pk")
+    if is_crowded or job.state != "pending" or job.attempts or job.checkpoints:
+        own.update(key_scope=None)
+        return False
+    line, stage, filed = job.limit_key, job.stage, _filing(job)
+    for column in new_rows.REPLACED:
+        setattr(job, column, row.get(column))
+    job.options_json = prepared.options._replace(max_delay=max_delay).encode()
+    lifecycle.postpone(job, now, due_at, is_refiled=filed != _filing(job))
+    # This waits for the job's lock, and holds it until we commit. So the job starts either before
+    # this, and then matches nothing here, or with our arguments.
+    written = {column: getattr(job, column) for column in _WRITTEN}
+    if not own.filter(token=job.token, stage=stage, limit_key=line).update(
+        **written, stamp=Stamp()
+    ):
+        return False
+    if {stage, job.stage} != {"later"} or line != job.limit_key:
+        requests.admission([line, job.limit_key], now)
+    return True
+
+
+def _filing(job: Job) -> tuple[str | None, ...]:
+    return job.limit_key, job.limit_keys_json, job.fair_key
