@@ -18,7 +18,8 @@ NAMES = {
     "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Failed Fixed GiveUp
         InvalidOption InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore
         Limit Message Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport
-        Worker batch bulk_job cron current_context enqueue enqueue_many interval job""",
+        Worker abatch aenqueue_many batch bulk_job cron current_context enqueue enqueue_many
+        interval job""",
     ".admin": "register",
     ".backend": "ZmschedBackend",
     ".contrib.celery": "CeleryTransport adopt register",
@@ -32,12 +33,13 @@ NAMES = {
 }
 MEMBERS = {
     "CronTrigger": "next_after",
-    "JobContext": """acall agather areceive areceive_any asleep astep attempt batch call
+    "JobContext": """acall agather aon_cancel areceive areceive_any asleep astep attempt batch call
         correlation_id dedupe_key due_at enqueued_at gather idempotency_key items job_id
-        last_attempt mark_done metadata name payload progress receive receive_any scheduled_for
-        signal sleep step""",
-    "JobFunction": """aenqueue asend cancel enqueue find move name prepare schedule send unschedule
-        using""",
+        last_attempt mark_done metadata name on_cancel payload progress receive receive_any
+        scheduled_for signal sleep step""",
+    "JobFunction": """acancel aenqueue afind amove aschedule asend aunschedule cancel enqueue find
+        move name prepare schedule send unschedule using""",
+    "Limit": "key ordered rate running set unset",
     "Runtime": "shutdown start",
     "Scheduler": "shutdown start tick",
     "Worker": "run_once shutdown start",
@@ -59,7 +61,7 @@ ATTRIBUTES = {
     "Job": """id name queue priority state reason attempts enqueued_at due_at next_attempt_at
         started_at finished_at dedupe_key coalesce_key correlation_id error payload metadata result
         progress history created wait cancel replay steps send asend error_type error_message
-        progress_detail""",
+        progress_detail debounce_key fair_key acancel areplay async_wait""",
     "Lease": "key holder expires_at",
     "Run": "name scheduled_for count started_at finished_at job_id error outcome",
     "Schedule": "name cron every time_zone next_at paused",
@@ -105,7 +107,7 @@ def test_models(name):
         (
             jobspec._READERS,
             """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
-            on_failure limit isolated kill_after max_memory rerun throws expires keep""",
+            on_failure limit isolated kill_after max_memory rerun throws expires keep fair_by""",
         ),
         (bulk.READERS, "size wait group_by"),
         (
@@ -116,7 +118,7 @@ def test_models(name):
         (
             prepared._READERS,
             """dedupe_key coalesce_key due_at delay expires replace queue priority attempts timeout
-            correlation_id metadata""",
+            correlation_id metadata debounce_key max_delay fair_key""",
         ),
     ],
     ids=["settings", "job", "bulk", "schedule", "using"],

@@ -217,6 +217,15 @@ def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None
         vendor().update_each(connection(), instances, [*map(instances[0]._meta.get_field, names)])
 
 
+def upsert(row: models.Model, columns: Sequence[str]) -> None:
+    """Insert the row, or set these columns of the one that has its primary key."""
+    # MySQL finds the conflicting column by itself, and refuses to be told.
+    target = ["pk"] if connection().features.supports_update_conflicts_with_target else None
+    rows(type(row)).bulk_create(
+        [row], update_conflicts=True, update_fields=columns, unique_fields=target
+    )
+
+
 def distinct(queryset: models.QuerySet[Any], column: str, after: Any = None) -> Iterator[Any]:
     """Yield the distinct values of an indexed column, by one seek each instead of a scan."""
     values = queryset.order_by(column).values_list(column, flat=True)

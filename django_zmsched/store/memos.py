@@ -26,11 +26,20 @@ def fill(key: str, text: str) -> None:
     db.rows(Memo).filter(pk=key).update(text=text)
 
 
-@db.transactional
-def put(key: str, text: str) -> None:
+@db.retried
+def put(key: str, text: str | None) -> None:
     """Keep the text under a key of the caller's, in place of any that is there."""
-    db.rows(Memo).bulk_create([Memo(key=key, at=(now := db.now()))], ignore_conflicts=True)
-    db.rows(Memo).filter(pk=key).update(at=now, text=text)
+    db.upsert(Memo(key=key, at=db.now(), text=text), ["at", "text"])
+
+
+def lock(key: str) -> bool:
+    """Keep other callers with this key waiting until we commit. Returns whether we had to wait."""
+    memo = db.rows(Memo).filter(pk=key)
+    if db.lock_available(memo).values_list("pk"):
+        return False
+    is_taken = memo.exists()
+    put(key, None)
+    return is_taken
 
 
 @db.retried

@@ -9,11 +9,11 @@ import pytest
 from django_zmsched import Limit, enqueue_many, job
 from django_zmsched.declare.prepared import Prepared
 from django_zmsched.declare.results import PENDING
-from django_zmsched.models import AdmissionRequest, InboxItem, Job, LimitKey, Step
+from django_zmsched.models import AdmissionRequest, InboxItem, Job, LimitKey, LimitUser, Step
 from django_zmsched.store import db, engines
 from django_zmsched.store.engines.portable import Engine
 from django_zmsched.store.jobs import new_rows, operations
-from django_zmsched.store.records import Call, Checkpoint, Holder, StepWrite, Wanted
+from django_zmsched.store.records import Call, Checkpoint, Holder, Level, StepWrite, Wanted
 from django_zmsched.store.workflows.children import link
 from tests.app.tasks import record
 from tests.support import attempts
@@ -405,3 +405,63 @@ def test_delivery_copies_each_end_to_every_link_with_one_notice_for_a_waiter(eng
     ]
     noticed = InboxItem.objects.filter(notice_at=now).values_list("job_id", flat=True)
     assert sorted(noticed) == [one.id, other.id]
+
+
+def test_fair_keys_are_listed_in_a_ring_for_each_name_and_level(anywhere):
+    for name, key in ("a1", "a1", "a2", "a3", "b2", "c9"):
+        stored(name, fair_key=key)
+    stored("a", fair_key="4", priority=-3), stored("a", fair_key="5", queue="other"), stored("a")
+    stored("a", fair_key="6", delay=HOUR), stored("a", fair_key="7", limit_key="l")
+    assert anywhere.ready_names("default") == {"default": (["a"], ["a", "b", "c"])}
+    tops = [anywhere.top_level("default", ["a", "b"], below) for below in (2**31, 0, -3)]
+    assert tops == [0, -3, None]
+    level = Level("default", 0)
+    assert anywhere.fair_keys(level, ["a"], "1", 2) == [("2", "a"), ("3", "a")]
+    assert anywhere.fair_keys(level, ["a"], "2", 9) == [("3", "a"), ("1", "a"), ("2", "a")]
+    assert {("2", "a"), ("2", "b")} <= {*anywhere.fair_keys(level, ["a", "b"], "1", 1)}
+
+
+def test_the_first_jobs_of_fair_keys_are_listed_and_can_be_claimed(anywhere):
+    first, second, _ = (stored(fair_key="k") for _ in range(3))
+    other, _ = stored(fair_key="o"), stored(fair_key="unasked")
+    lanes = [("k", "record"), ("o", "record")]
+    found = anywhere.first_in_turn(Level("default", 0), lanes, 2, free=False)
+    wanted = [(job.fair_key, job.due_at, str(job.id), 2) for job in (first, second, other)]
+    assert sorted(found) == wanted
+    assert min(anywhere.oldest_in_turn()) == ("default", "record", first.due_at)
+    assert anywhere.count_due("default", db.now(), 100) == 5
+    assert not anywhere.claim(HOLDER, "default", ["record"], 9)
+    assert ids(anywhere.claim_chosen(HOLDER, [str(second.id)])) == [second.id]
+
+
+@has_row_locks
+def test_a_fair_keys_locked_job_is_left_out_on_request(engine):
+    first, second = stored(fair_key="k"), stored(fair_key="k")
+    with uncommitted(lambda: list(Job.objects.filter(pk=first.pk).select_for_update())):
+        [found] = engine.first_in_turn(Level("default", 0), [("k", "record")], 1, free=True)
+    assert found[2] == str(second.id)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_the_heads_of_a_line_are_locked_and_made_claimable(engine, ordered):
+    LimitKey.objects.create(key="l", idle_at=db.now())
+    early, urgent = stored(limit_key="l", fair_key="k"), stored(limit_key="l", priority=1)
+    stored(limit_key="l", priority=-1), stored(limit_key="m")
+    with db.write():
+        heads = engine.lock_heads({"l": 1 if ordered else 2}, ordered=ordered)
+        assert ids(heads) == ([early.id] if ordered else [urgent.id, early.id])
+        engine.make_ready([each.id for each in heads])
+    assert (fresh(early).stage, fresh(urgent).stage) == ("turn", "held" if ordered else "ready")
+
+
+def test_a_key_knows_the_jobs_that_it_blocks_and_the_lines_that_use_it(engine):
+    LimitKey.objects.create(key="k", idle_at=(now := db.now()))
+    marks = [("k", 0, now + HOUR), ("k", 0, now), ("k", 1, now + 2 * HOUR), ("other", 5, now)]
+    _, early, urgent, _ = (
+        changed(stored(limit_key="l"), blocked_by=key, priority=priority, blocked_at=at)
+        for key, priority, at in marks
+    )
+    changed(stored(limit_key="l", priority=9), blocked_by="k", blocked_at=now, stage="ready")
+    assert ids(engine.blocked({"k": 2})) == [urgent.id, early.id]
+    own, _ = (LimitUser.objects.create(limit_key=key, line="l", at=now) for key in ("k", "other"))
+    assert list(engine.users(["k"])) == [(own.pk, "k", "l")]

@@ -5,6 +5,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from uuid import uuid4
 
 import pytest
 from django.db import connection
@@ -44,6 +45,10 @@ def note(n):
     ran.append(n)
 
 
+def for_tenant(tenant, n):
+    note(n)
+
+
 def fail_once(ctx, n):
     1 / (ctx.attempt - 1), note(n)
 
@@ -67,7 +72,10 @@ chained = job(name="chained", limit=Limit("chain", rate="100/s"))(pass_on)
 flaky = job(name="flaky", backoff=Fixed(0))(fail_once)
 flow = job(name="flow")(errand)
 items = bulk_job(lambda numbers: None, name="items", size=5)
-TASKS = [plain, other, brief, paired, metered, ordered, flaky, flow, items]
+fair = job(name="fair", fair_by="{tenant}")(for_tenant)
+_own, _shared = Limit("own", key="{tenant}", running=1), Limit("shared", running=3)
+several = job(name="several", fair_by="{tenant}", limit=[_own, _shared])(for_tenant)
+TASKS = [fair, several, plain, other, brief, paired, metered, ordered, flaky, flow, items]
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +98,11 @@ LOADS = {
     "rate": lambda numbers: enqueue_many(map(metered.prepare, numbers)),
     "workflows": lambda numbers: enqueue_many(map(flow.prepare, numbers[::4])),
     "batches": lambda numbers: [batch([plain.prepare(n)]) for n in numbers[::4]],
+    "fair": lambda numbers: enqueue_many(fair.prepare(n % 12, n) for n in numbers),
+    "several": lambda numbers: enqueue_many(several.prepare(n % 12, n) for n in numbers),
+    "debounce": lambda numbers: [
+        plain.using(debounce_key=str(uuid4()), delay=SOON).enqueue(n) for n in numbers[::4]
+    ],
     "bulk": lambda numbers: enqueue_many(map(items.prepare, numbers)),
 }
 

@@ -90,7 +90,12 @@ async def amake(execution: "JobExecution", name: str, action: Action) -> Any:
         return action.answer(run, call)
     if isinstance(action, WaitAction):
         run.is_under_timeout = tasks.is_under_timeout()
-        return await sync_to_async(_make)(run, call, action)
-    with run.halting(call):
-        await action.acarry_out(run, call)
+        if isinstance(action, Children):  # Its answer takes queries.
+            return await sync_to_async(_make)(run, call, action)
+        # The answer is not raised in the thread, since some Pythons copy a TimeoutError on its way
+        # out, and the copy would not be known for this wait's.
+        await sync_to_async(action.carry_out)(run, call)
+    else:
+        with run.halting(call):
+            await action.acarry_out(run, call)
     return action.answer(run, call)

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any
 from uuid import UUID
 
-from django.db.models import Case, Exists, F, Min, OuterRef, QuerySet, Subquery, Value, When
+from django.db.models import Case, Exists, F, Min, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.db.models.functions import Length
 
 from ...models import InboxItem, Job, LimitKey, LimitUser, PausedQueue, Step
@@ -134,10 +134,15 @@ class Engine:
     def admit(self, wanted: Mapping[str, int], *, ordered: bool) -> Mapping[str, list[str]]:
         """Make ready some of the jobs that limits hold back: up to `wanted[key]` per limit key.
 
-        Returns the hex ids of those jobs, by limit key. It must be called in a transaction.
+        Returns the hex ids of those jobs, by limit key. It must be called in a transaction. In an
+        ordered line, it leaves a job that needs room under other keys too.
         """
-        keys = lines.holding(wanted, ordered)
-        found = {key: lines.lock_first(key, ordered, wanted[key]) for key in keys}
+        own = Q(limit_keys_json=None) if ordered else Q()
+        held = {key: lines.lock_held(key, ordered) for key in lines.holding(wanted, ordered)}
+        found = {
+            key: list(line.filter(own).values_list("pk", flat=True)[: wanted[key]])
+            for key, line in held.items()
+        }
         for some in db.slices([id for ids in found.values() for id in ids]):
             self.make_ready(some)
         return {key: [id.hex for id in ids] for key, ids in found.items() if ids}

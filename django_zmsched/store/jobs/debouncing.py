@@ -6,10 +6,12 @@ are under the ordered limit `DEBOUNCE`, so a later one waits until the earlier h
 
 from datetime import datetime
 
+from django.db.models.lookups import Exact
+
 from ...declare.prepared import Prepared
 from ...models import Job
 from ...models.schema import Stamp
-from .. import db, requests
+from .. import db, memos, requests
 from ..records import Row
 from . import keys, lifecycle, new_rows
 
@@ -19,23 +21,30 @@ _WRITTEN = (*new_rows.REPLACED, "due_at", "next_attempt_at", "expires_at", "stag
 def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
     """Insert the job, or renew and return the one that waits. It needs a transaction."""
     names, key = [prepared.name, *prepared.aliases], prepared.debounce_key or ""
-    # The first read takes no lock. On MySQL, waiting for a row by its key would hold the key's
-    # index entry, which a claim of that job has to change, and so the two would deadlock.
+    # On MySQL, callers who raced for the key in its index would deadlock, so they take turns.
+    has_waited = db.vendor().locks_gaps and memos.lock(keys.digest(f"{prepared.name}\n{key}"))
     holders = db.rows(Job).filter(keys.holder(names, key, "debounce"))
+    now = _redate(prepared, row) if has_waited else now
     while True:
         if (job := next(iter(holders.all()), None)) is None:
             if new_rows.store([row]):
                 return new_rows.as_job(row)
-        elif _renew(job, prepared, row, now):
+        elif _renew(job, prepared, row, now, has_waited):
             return job
         # Somebody else came between, and we may have waited long for them.
-        row |= new_rows.of(prepared, now := db.now(), row.get("batch_id")) | {"id": row["id"]}
+        now = _redate(prepared, row)
         # Under REPEATABLE READ, MySQL shows what they did only to a locking read.
         if db.vendor().repeats_reads(db.connection()):
             holders = holders.select_for_update()
 
 
-def _renew(job: Job, prepared: Prepared, row: Row, now: datetime) -> bool:
+def _redate(prepared: Prepared, row: Row) -> datetime:
+    """Date the row from now, so that it is due after the jobs of earlier calls. Returns now."""
+    row |= new_rows.of(prepared, now := db.now()) | {"id": row["id"]}
+    return now
+
+
+def _renew(job: Job, prepared: Prepared, row: Row, now: datetime, has_waited: bool) -> bool:
     """Returns False if the job has changed since it was read, or has to give up its key."""
     own = db.rows(Job).filter(pk=job.pk, key_scope__isnull=False)
     max_delay = prepared.options.max_delay
@@ -43,7 +52,7 @@ def _renew(job: Job, prepared: Prepared, row: Row, now: datetime) -> bool:
     due_at = row["due_at"] if max_delay is None else min(row["due_at"], job.enqueued_at + max_delay)
     # A replica skips a locked job, so callers that queue for an overdue one could keep it from ever
     # starting. And release 1.1 leaves the key with a job that it claims or cancels.
-    is_crowded = due_at <= now and not db.lock_available(own).values_list("pk")
+    is_crowded = due_at <= now and (has_waited or not db.lock_available(own).values_list("pk"))
     if is_crowded or job.state != "pending" or job.attempts or job.checkpoints:
         own.update(key_scope=None)
         return False
@@ -55,9 +64,9 @@ def _renew(job: Job, prepared: Prepared, row: Row, now: datetime) -> bool:
     # This waits for the job's lock, and holds it until we commit. So the job starts either before
     # this, and then matches nothing here, or with our arguments.
     written = {column: getattr(job, column) for column in _WRITTEN}
-    if not own.filter(token=job.token, stage=stage, limit_key=line).update(
-        **written, stamp=Stamp()
-    ):
+    # These two are compared so that the planner finds the row by its id.
+    same = Exact(db.unindexed("stage"), stage), Exact(db.unindexed("limit_key"), line or "")
+    if not own.filter(*same, token=job.token).update(**written, stamp=Stamp()):
         return False
     if {stage, job.stage} != {"later"} or line != job.limit_key:
         requests.admission([line, job.limit_key], now)

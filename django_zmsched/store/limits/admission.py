@@ -166,13 +166,14 @@ def _admit(keys: Sequence[str], limit: LimitSpec, rooms: Rooms) -> Checked:
     # Delete the requests before reading the jobs and the sizes. If one changes too late for us to
     # see it, the request made with that change then survives, and the key is checked again.
     _consume_requests(locked, limit.name, rooms.now)
-    is_joint = limits.is_track(limit.name) or limit.name in rooms.catalog.joint
-    shared = {key for key in locked if is_joint or rooms[key].row.sharing}
-    again = Sharing(rooms, _JOBS).admit(shared) if shared else {}
-    rest = [key for key in locked if key not in shared]
-    again |= {key: 0 for key in rest if rooms[key].row.sharing}  # It has just come to be shared.
-    if alone := [key for key in rest if not rooms[key].row.sharing]:
-        again |= _admit_alone(alone, limit, rooms)
+    shared = {key for key in locked if limits.is_track(key) or rooms[key].row.sharing}
+    alone = [key for key in locked if key not in shared]
+    again = _admit_alone(alone, limit, rooms) if alone else {}
+    if limit.ordered:  # A first job that has stayed may need room under other keys too.
+        shared |= {key for key in again if rooms[key].left > 0}
+    if shared:
+        again = {key: again[key] for key in again.keys() - shared}
+        again |= Sharing(rooms, _JOBS).admit(shared)
     if rooms.let_through:
         wakeups.announce(only_ready=True)
     _look_again(again, rooms.now, consumed=locked)

@@ -16,8 +16,7 @@ class Catalog:
         self.by_name = {DEBOUNCE.name: DEBOUNCE}
         #: By the name of a limit or a track: the jobs that may wait in its lines.
         self.members: dict[str, set[str]] = defaultdict(set, {DEBOUNCE.name: set(limits_of)})
-        #: The ordered limits in whose lines a job may need room under other keys too.
-        self.joint = {DEBOUNCE.name}
+        # A job in an ordered line may need room under other limits, which a deploy can change too.
         partners = defaultdict(list)
         for job, own in sorted(limits_of.items()):
             self.by_name |= {limit.name: limit for limit in own}
@@ -28,7 +27,6 @@ class Catalog:
                 self.by_name[track] = LimitSpec(track)
                 self.members[track].add(job)
             elif len(own) > 1:
-                self.joint.add(own[0].name)
                 partners[own[0].name].append((job, track))
             if own:
                 partners[DEBOUNCE.name].append((job, track))

@@ -137,7 +137,8 @@ class Sharing:
         for line, (first, *_) in self._heads.items():
             own = [rooms[key] for key in (line, *self._keys_of(first)) if key in rooms]
             for room in own:
-                room.row.sharing = "turns" if first.fair_key else room.row.sharing or "due"
+                if first.limit_keys_json or room.row.sharing:
+                    room.row.sharing = "turns" if first.fair_key else room.row.sharing or "due"
             wanted[line] = int(max(0, min(most, *(room.left for room in own))))
         return wanted
 

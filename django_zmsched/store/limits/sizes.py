@@ -34,14 +34,7 @@ def store(limit: LimitSpec, limit_key: str, running: object, rate: object) -> Li
 @db.transactional
 def _write(key: str, running: int | None, rate: str | None) -> None:
     size = {"running": running, "rate": rate, "set_at": db.now(), "set_by": current.actor.get()}
-    # MySQL finds the conflicting column by itself, and refuses to be told.
-    target = ["key"] if db.connection().features.supports_update_conflicts_with_target else None
-    db.rows(LimitSize).bulk_create(
-        [row := LimitSize(key=key, **size)],
-        update_conflicts=True,
-        update_fields=[*size],
-        unique_fields=target,
-    )
+    db.upsert(row := LimitSize(key=key, **size), [*size])
     requests.admission([key], row.set_at)
 
 

@@ -64,6 +64,8 @@ class Vendor(ABC):
     has_one_writer = False
     #: Whether a SELECT without a lock may miss the row that an INSERT has just conflicted with.
     reads_miss_conflicts = False
+    #: Whether an INSERT that waits for a taken key can deadlock with the UPDATE that frees the key.
+    locks_gaps = False
     #: Whether an insert's row count leaves out the rows that `skip_taken_keys` skipped.
     counts_new_rows = True
     #: Whether its driver would wait for ever on a connection that has gone silent.

@@ -44,7 +44,7 @@ WHERE id <> CONNECTION_ID() AND (
 class MySQL(Vendor):
     now = "UTC_TIMESTAMP(6)"
     drivers, driver_packages = ("MySQLdb", "pymysql"), "mysqlclient or PyMySQL"
-    reads_miss_conflicts = lists_snapshots = True
+    reads_miss_conflicts = locks_gaps = lists_snapshots = True
     counts_new_rows = sees_transactions = False
     skip_taken_keys = "ON DUPLICATE KEY UPDATE token = token"
 

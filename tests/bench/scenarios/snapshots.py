@@ -49,7 +49,7 @@ def snapshot(lab: Lab) -> Iterator[Figure]:
             shaped.run(lab, "snapshots.mixed", system, NAMES, cpu=cpu, **load)
             for _ in lab.rounds(1)
         ]
-        yield from _before_and_after(system, runs, load["passed"], targets=system == OURS)
+        yield from before_and_after(system, runs, load["passed"], targets=system == OURS)
         yield from _one_backlog(lab, system)
 
 
@@ -60,7 +60,7 @@ def briefly(lab: Lab) -> Iterator[Figure]:
         load = {"passed": passed, "backlog": lab.size(25_000), "drain_within": 15}
         within = 100 if system == OURS else 50
         run = shaped.run(lab, "snapshots.mixed", system, NAMES, pass_within=within, **load)
-        yield from _before_and_after(system, [run], passed, targets=system == OURS)
+        yield from before_and_after(system, [run], passed, targets=system == OURS)
 
 
 def features(lab: Lab) -> Iterator[Figure]:
@@ -75,7 +75,7 @@ def features(lab: Lab) -> Iterator[Figure]:
                         "snapshots.feature", kind=kind, pass_within=240, drain_within=60, **load
                     )
                 )
-        yield from _before_and_after(label, runs, load["passed"], targets=True)
+        yield from before_and_after(label, runs, load["passed"], targets=True)
 
 
 def mariadb(lab: Lab) -> Iterator[Figure]:
@@ -86,10 +86,10 @@ def mariadb(lab: Lab) -> Iterator[Figure]:
             site = Site(OURS, server.url).using(BENCH_MODULE="shaped", BENCH_NAMES=str(NAMES))
             site.run("common.install")
             runs.append(site.run("snapshots.mixed", pass_within=600, drain_within=120, **load))
-    yield from _before_and_after("MariaDB", runs, load["passed"], targets=False)
+    yield from before_and_after("MariaDB", runs, load["passed"], targets=False)
 
 
-def _before_and_after(
+def before_and_after(
     name: str, runs: Sequence[dict[str, Any]], asked: int, *, targets: bool
 ) -> Iterator[Figure]:
     passed = min(run["passed"] for run in runs)

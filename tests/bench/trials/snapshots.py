@@ -98,7 +98,17 @@ def feature(
         "dates": dated,
         "workflows": partial(send, features.errand.prepare),
     }[kind]
+    return of_load(system, enqueue, passed, pass_within, backlog, drain_within)
 
+
+def of_load(
+    system: System,
+    enqueue: Enqueue,
+    passed: int,
+    pass_within: float,
+    backlog: int,
+    drain_within: float,
+) -> dict[str, object]:
     def measure(workers: Workers) -> dict[str, float]:
         _warm_up(workers, enqueue)
         return _drain(system, workers, enqueue, backlog, drain_within)

@@ -33,7 +33,8 @@ class Model:
         self._passed = defaultdict(Counter)
         #: How many jobs may have been let through a key before it was made smaller.
         self._allowed_before = Counter()
-        self._cancelled_at = defaultdict(list)
+        #: For each key: when the jobs that it had or may have let through ended.
+        self._ended_at = defaultdict(list)
 
     def those(self, state):
         return [job for job in self.jobs if job.state == state]
@@ -60,6 +61,9 @@ class Model:
         # Under a limit, a job that was let through earlier may still be waiting for a slot.
         if not job.keys or self.slots > 20:
             self._check_order(job)
+        self._passed.pop(
+            ((job.priority,), job.fair_key), None
+        )  # It was that key's turn for a slot.
         job.state = "running"
 
     def _running(self, key):
@@ -92,13 +96,11 @@ class Model:
             self._allowed_before.clear()
 
     def _has_room(self, key):
-        # A start counts for a second more than the window, and so does a job that was cancelled
-        # after it had been let through.
-        recent = [at for at in self._starts[key] + self._cancelled_at[key] if at >= self.now - 62]
-        rate = LIMITS[key[0]][2] or float("inf")
-        return self._running(key) < self.size(key) and len(recent) < rate
+        # At the latest, a start counts from its job's end. So may a job that was cancelled.
+        running, ended = self._running(key), sum(at >= self.now - 62 for at in self._ended_at[key])
+        return running < self.size(key) and running + ended < (LIMITS[key[0]][2] or float("inf"))
 
-    def cancel(self, job):
-        job.state = "cancelled"
+    def end(self, job, state):
+        job.state = state
         for key in job.keys:
-            self._cancelled_at[key].append(self.now)
+            self._ended_at[key].append(self.now)

@@ -51,13 +51,16 @@ class _Trial:
                 chosen = random.Random(action.seed).sample(running, min(action.count, len(running)))
                 for each in chosen:
                     _retrying.update([each.number] * action.retry)
-                    each.state = "waiting" if action.retry else "done"
+                    model.end(each, "waiting" if action.retry else "done")
                     each.due = model.now + RETRY_AFTER
                 self._worker.finish([self._running.pop(each) for each in chosen])
             case Cancel():
                 own = [each for each in model.those("waiting") if each.tenant == action.tenant]
                 for each in own[: action.count]:
-                    Row.objects.get(pk=self._ids[each.number]).cancel(), model.cancel(each)
+                    (
+                        Row.objects.get(pk=self._ids[each.number]).cancel(),
+                        model.end(each, "cancelled"),
+                    )
             case Resize():
                 limit, key = _LIMITS[action.limit], action.tenant * LIMITS[action.limit][0]
                 limit.set(key, running=action.running) if action.running else limit.unset(key)

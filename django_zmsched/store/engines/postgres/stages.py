@@ -92,10 +92,12 @@ def let_through(rooms: str, *, ordered: bool, by_spans: bool) -> str:
 
     `rooms` is a query with the columns `limit_key` and `wanted`, the most jobs to make ready.
     """
-    line = _held("ctid", ordered=ordered, by_spans=by_spans)
+    line = _held("ctid, limit_keys_json" if ordered else "ctid", ordered=ordered, by_spans=by_spans)
+    # In an ordered line, a job that needs room under other keys too is left to `limits.sharing`.
+    heads = f"({rooms}) room, LATERAL ({line}) head {'WHERE limit_keys_json IS NULL' * ordered}"
     return f"""
     UPDATE {JOB} SET stage = {CLAIMABLE_STAGE}, {STAMP}
-    WHERE ctid = ANY(ARRAY(SELECT head.ctid FROM ({rooms}) room, LATERAL ({line}) head))
+    WHERE ctid = ANY(ARRAY(SELECT head.ctid FROM {heads}))
     RETURNING limit_key, id"""
 
 
