@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta, tzinfo
+from itertools import chain
 from typing import Any, ParamSpec, TypeVar
 
 from django.conf import settings as django_settings
@@ -215,6 +216,17 @@ def update_each(instances: Sequence[models.Model], names: Sequence[str]) -> None
     """Save these fields of locked rows. Django's `bulk_update` is too slow, at 1 ms a row."""
     if instances:
         vendor().update_each(connection(), instances, [*map(instances[0]._meta.get_field, names)])
+
+
+def insert_values(model: type[models.Model], columns: str, values: Sequence[Sequence[Any]]) -> None:
+    """Insert rows whose values are as the driver takes them. It is quicker than `bulk_create`."""
+    width = columns.count(",") + 1
+    row = f"({', '.join(['%s'] * width)})"
+    for some in slices(values, BATCH // width):
+        insert = (
+            f"INSERT INTO {model._meta.db_table} ({columns}) VALUES {', '.join([row] * len(some))}"
+        )
+        execute(insert, [*chain(*some)])
 
 
 def upsert(row: models.Model, columns: Sequence[str]) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from itertools import chain
 from uuid import UUID
 
 from ..declare import limits
@@ -22,10 +21,8 @@ def admission(limit_keys: Iterable[str | None], at: datetime) -> None:
 
 def admission_at(times: Mapping[str, datetime]) -> None:
     """Ask for a check of each of these limit keys at its own time, without waking anybody."""
-    insert = f"INSERT INTO {AdmissionRequest._meta.db_table} (limit_key, limit_name, at) VALUES "
     rows = [(key, limits.name_of(key), db.stored_instant(at)) for key, at in times.items()]
-    for some in db.slices(rows, db.BATCH // 3):
-        db.execute(insert + ", ".join(["(%s, %s, %s)"] * len(some)), [*chain(*some)])
+    db.insert_values(AdmissionRequest, "limit_key, limit_name, at", rows)
 
 
 def deadlock_check(ids: Iterable[UUID], now: datetime) -> None:

@@ -150,7 +150,7 @@ def test_replicas_that_know_different_jobs_share_a_limit():
     workers = HandWorker([call], slots=5), HandWorker([both], slots=5)
     enqueue_many([*map(call.prepare, "aaa"), *map(both.prepare, "bbb")])
     for _ in range(6):
-        while any([each.service.housekeeping.do_all() for each in workers]):
+        while sum(each.service.housekeeping.do_all() for each in workers):
             pass
         taken = [each.claim() for each in workers]
         assert sum(map(len, taken)) == 1

@@ -12,6 +12,7 @@ from ...declare.prepared import Prepared
 from ...models import Job
 from ...models.schema import Stamp
 from .. import db, memos, requests
+from ..engines.sql import JOB
 from ..records import Row
 from . import keys, lifecycle, new_rows
 
@@ -23,10 +24,14 @@ def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
     names, key = [prepared.name, *prepared.aliases], prepared.debounce_key or ""
     # On MySQL, callers who raced for the key in its index would deadlock, so they take turns.
     has_waited = db.vendor().locks_gaps and memos.lock(keys.digest(f"{prepared.name}\n{key}"))
-    holders = db.rows(Job).filter(keys.holder(names, key, "debounce"))
+    # This is raw SQL, since compiling the query takes as long as all the rest of an enqueue.
+    scopes = ", ".join(["%s"] * len(names))
+    holder = f"SELECT * FROM {JOB} WHERE key_digest = %s AND key_scope IN ({scopes})"
+    params = [keys.digest(key), *(keys.scope(name, "debounce") for name in names)]
+    lock = ""
     now = _redate(prepared, row) if has_waited else now
     while True:
-        if (job := next(iter(holders.all()), None)) is None:
+        if (job := next(iter(db.rows(Job).raw(holder + lock, params)), None)) is None:
             if new_rows.store([row]):
                 return new_rows.as_job(row)
         elif _renew(job, prepared, row, now, has_waited):
@@ -34,8 +39,7 @@ def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
         # Somebody else came between, and we may have waited long for them.
         now = _redate(prepared, row)
         # Under REPEATABLE READ, MySQL shows what they did only to a locking read.
-        if db.vendor().repeats_reads(db.connection()):
-            holders = holders.select_for_update()
+        lock = " FOR UPDATE" * db.vendor().repeats_reads(db.connection())
 
 
 def _redate(prepared: Prepared, row: Row) -> datetime:

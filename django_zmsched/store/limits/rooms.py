@@ -86,10 +86,8 @@ class Rooms(dict[str, Room]):
 
     def measure(self) -> None:
         """Find the size and the use of the keys that were locked since the last call."""
-        fresh, self._unmeasured = {key: self[key] for key in self._unmeasured}, []
-        if not fresh:
-            return
-        real = {key: room for key, room in fresh.items() if not limits.is_track(key)}
+        real = {key: self[key] for key in self._unmeasured if not limits.is_track(key)}
+        self._unmeasured = []
         own_sizes, lines = sizes.of(real), set(real)
         for some in db.slices([key for key, room in real.items() if room.row.sharing]):
             for pk, key, line in engines.current().users(some):
@@ -101,10 +99,13 @@ class Rooms(dict[str, Room]):
                     if room := real.get(key):
                         room.active[id.hex] = None if name in self._unstarted else started_at
                         room.lines.add(line)
-        self.now = db.now()
-        for key, room in fresh.items():
-            if room.declared:
-                room.limit = sizes.apply(room.declared, own_sizes.get(key))
+        for key, size in own_sizes.items():
+            if declared := real[key].declared:
+                real[key].limit = sizes.apply(declared, size)
+        # A job that is no longer in use has started by the time that we read after it.
+        if any(room.limit.rate for room in real.values()):
+            self.now = db.now()
+        for room in real.values():
             if rate := room.limit.rate:
                 room.window = rates.Window(room.row, rate, room.active, self.now.timestamp())
 
@@ -120,11 +121,10 @@ class Rooms(dict[str, Room]):
         db.update_each(changed, [*_SAVED, "admitted", "idle_at"])
         windows = (room for room in self.values() if room.window and room.window.rewrites_starts)
         db.update_each([room.row for room in windows], ["starts"])
-        db.rows(LimitUser).bulk_create(
-            LimitUser(limit_key=key, line=line, at=self.now)
-            for key, room in self.items()
-            for line in sorted(room.lines - room.users.keys() - {key})
-        )
+        at = db.stored_instant(self.now)
+        new = ((key, room.lines - room.users.keys() - {key}) for key, room in self.items())
+        users = [(key, line, at) for key, lines in new for line in lines]
+        db.insert_values(LimitUser, "limit_key, line, at", users)
         for some in db.slices([*self._idle_users()]):
             db.rows(LimitUser).filter(pk__in=some).delete()
 

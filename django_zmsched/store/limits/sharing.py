@@ -19,7 +19,7 @@ from .rooms import SOON, Rooms, create_missing
 
 #: A key's first blocked jobs are read: as many as it has room for, and this many more, since some
 #: may now be blocked by another key. But about `_MOST_BLOCKED` at most, for all keys together.
-_SPARE, _MOST_BLOCKED = 4, 500
+_SPARE, _MOST_BLOCKED = 2, 500
 #: Sorts the lines that wait for a key: a job's priority, negated, then a time, then its id.
 _Place = tuple[int, datetime, str]
 _LATEST = datetime.max.replace(tzinfo=UTC)

@@ -46,7 +46,8 @@ def remove(key: str) -> bool:
 
 
 def of(keys: Collection[str]) -> dict[str, LimitSize]:
-    return db.rows(LimitSize).in_bulk([key for key in keys if not limits.is_internal(key)])
+    own = [key for key in keys if not limits.is_internal(key)]
+    return db.rows(LimitSize).in_bulk(own) if own else {}
 
 
 def apply(limit: LimitSpec, size: LimitSize | None) -> LimitSpec:

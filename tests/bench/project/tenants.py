@@ -24,6 +24,9 @@ def wait_if_busy(ctx: JobContext, tenant: object, n: int) -> None:
 
 fair = job(name="bench.fair", fair_by="{tenant}")(note)
 own = job(name="bench.own", limit=TENANT)(note)
+metered = job(
+    name="bench.metered", limit=Limit("metered", key="{tenant}", running=2, rate="100000/s")
+)(note)
 plain = job(name="bench.plain")(note)
 held = job(name="bench.held", limit=[TENANT, SHARED["full"]])(wait_if_busy)
 for name, limit in SHARED.items():

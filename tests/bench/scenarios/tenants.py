@@ -67,6 +67,7 @@ def several_limits(lab: Lab) -> Iterator[Figure]:
     loads = {
         "1,000 keys": ("own", 1000, 20_000),
         "And a roomy limit": ("own_and_roomy", 1000, 20_000),
+        "1,000 keys, each with a rate": ("metered", 1000, 20_000),
         "And a rate": ("own_and_rate", 1000, 20_000),
         "One key": ("own", 1, 1500),
         "One key and a roomy limit": ("own_and_roomy", 1, 1500),
@@ -76,6 +77,7 @@ def several_limits(lab: Lab) -> Iterator[Figure]:
     pairs = [
         ("And a roomy limit", "1,000 keys"),
         ("And a rate", "1,000 keys"),
+        ("And a rate", "1,000 keys, each with a rate"),
         ("One key and a roomy limit", "One key"),
         ("1,000 keys and running=8", "running=8"),
     ]

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from ...records import (
     Entrant,
     Head,
     Holder,
+    InUse,
     Level,
     Names,
     Place,
@@ -81,6 +82,12 @@ class PostgresEngine(Engine):
     def _spans_of_limits(self, keys: Collection[str], *, ordered: bool) -> Mapping[str, str]:
         """Return the parameters that narrow a statement on these limit keys to its bookmarks."""
         return {}
+
+    def in_use(self, keys: Collection[str]) -> Iterable[InUse]:
+        return fetch(db.connection(), stages.JOBS_IN_USE, {"keys": texts(keys)})
+
+    def users(self, keys: Collection[str]) -> Iterable[tuple[int, str, str]]:
+        return fetch(db.connection(), stages.USERS, {"keys": texts(keys)})
 
     def lock_heads(self, wanted: Mapping[str, int], *, ordered: bool) -> list[Head]:
         spans = self._spans_of_limits(wanted, ordered=ordered)

@@ -10,7 +10,7 @@ from ...transitions import Transition
 from ...vendors.postgres_calls import array, fetch
 from ..sql import JOB, set_done, tell_bookmarks
 from .fragments import NOW, REQUEST_ADMISSION
-from .stages import let_through
+from .stages import IN_USE_STATES, let_through
 
 _SET_DONE = set_done(
     attempts="attempts + 1",
@@ -52,16 +52,8 @@ def _complete_and_pass_on(*, ordered: bool, by_spans: bool) -> str:
     never grows. If a finished job is not replaced, as when the limit was lowered, the statement
     adds an `AdmissionRequest`, which has housekeeping check that limit key.
     """
-    in_use = " + ".join(
-        f"(SELECT count(*) FROM (SELECT FROM {JOB} WHERE limit_key = freed.limit_key AND {state} "
-        "ORDER BY stage, priority DESC) in_use)"
-        for state in (
-            "state = 'pending' AND stage = 'ready'",
-            "state = 'pending' AND stage = 'turn'",
-            "state = 'running'",
-            "state = 'published'",
-        )
-    )
+    own = f"SELECT FROM {JOB} WHERE limit_key = freed.limit_key"
+    in_use = " + ".join(f"(SELECT count(*) FROM ({own} AND {e}) in_use)" for e in IN_USE_STATES)
     by_code = f"greatest(0, jobs + least(0, running - ({in_use})))"
     if by_spans:
         # That count would read dead entries. But a key has our policy only while it is within it.

@@ -1,6 +1,6 @@
 """PostgreSQL's statements that make jobs ready when their time comes or their limit allows."""
 
-from ....models import LimitKey
+from ....models import LimitKey, LimitUser
 from ...bookmarks import indexes, statements
 from ...records import Head
 from ..sql import JOB
@@ -120,6 +120,25 @@ def blocked(*, by_spans: bool) -> str:
     return f"SELECT head.* FROM ({_ROOMS}) room, LATERAL ({line} LIMIT room.wanted) head"
 
 
+_KEYS = "unnest(%(keys)s::text[]) key"
+#: The columns of an `InUse`.
+USING = "limit_key, id, name, started_at, limit_keys_json"
+#: Conditions that together match the jobs which count against their limits. Each is one range of
+#: the index by limit key, and `ORDER BY` makes the planner choose that index.
+IN_USE_STATES = [
+    f"{state} ORDER BY stage, priority DESC"
+    for state in (
+        "state = 'pending' AND stage = 'ready'",
+        "state = 'pending' AND stage = 'turn'",
+        "state = 'running'",
+        "state = 'published'",
+    )
+]
+_IN_USE = (f"(SELECT {USING} FROM {JOB} WHERE limit_key = key AND {e})" for e in IN_USE_STATES)
+JOBS_IN_USE = f"SELECT found.* FROM {_KEYS}, LATERAL ({' UNION ALL '.join(_IN_USE)}) found"
+USERS = f"""SELECT found.* FROM {_KEYS}, LATERAL (
+    SELECT id, limit_key, line FROM {LimitUser._meta.db_table} WHERE limit_key = key OFFSET 0
+) found"""
 MAKE_READY = f"""UPDATE {JOB} SET stage = {CLAIMABLE_STAGE}, {STAMP} WHERE ctid = ANY(ARRAY(
     SELECT (SELECT ctid FROM {JOB} WHERE id = job LIMIT 1) FROM unnest(%(ids)s::uuid[]) job
 )) RETURNING 1"""

@@ -29,7 +29,7 @@ FIRST_IN_TURN = {
 USERS_OF_KEYS = within(USERS, _SPANS, "id, limit_key, line")
 PROMOTE = stages.promoting(f"{within(LATER, _SPANS, 'ctid', _TAKE)} LIMIT %(most)s")
 
-_USER = "limit_key, id, name, started_at, limit_keys_json"
+_USER = stages.USING
 #: Jobs may have been let through or claimed since the look, so this reads the stamps once more.
 JOBS_IN_USE = f"""{within(IN_USE, _SPANS, _USER)}
 UNION SELECT {_USER} FROM ({written_since(JOB, f"{_USER}, state, stage")}) written
