@@ -91,6 +91,7 @@ def main() -> None:
     server = serve(int(os.environ.get("DEMO_PORT", 8000)))
     say(f"\nAdmin: http://{HOST}:{server.server_port}/admin/django_zmsched/")
     say(f"Login: {login}")
+    say("One shop has 100 pages to import. Watch the small shops' pages take turns with them.")
     say("Some jobs fail on purpose, so that the admin has something to show. Ctrl-C ends it all.\n")
 
     replicas: list[Replica] = []

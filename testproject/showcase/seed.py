@@ -3,7 +3,7 @@ from datetime import timedelta
 from django.db import transaction
 from django.utils.timezone import now
 
-from django_zmsched import batch
+from django_zmsched import batch, enqueue_many
 from testproject.marketplace.models import Contract
 from testproject.marketplace.tasks import renew
 
@@ -31,6 +31,13 @@ def seed() -> None:
     tasks.export_report.schedule(
         "tenant-42", cron="0 9 * * MON", time_zone="Asia/Tokyo", payload={"tenant_id": 42}
     )
+    enqueue_many(
+        tasks.load_page.using(dedupe_key=f"megastore:{page}").prepare("megastore", page)
+        for page in range(1, 101)
+    )
+    enqueue_many(tasks.load_page.prepare("bakery", page) for page in (1, 2))
+    tasks.per_tenant.set("7", rate="40/m")
+
     batch(
         (tasks.push_contact.prepare(7 if n % 4 else 42, n) for n in range(120)),
         then=tasks.send_mail.prepare(1, "sync-complete"),

@@ -2,4 +2,5 @@
 
 from testproject.settings import *  # noqa: F403
 
-ZMSCHED = {"GRACE": 3}
+# Imports get one slot in each replica, so that their turns are slow enough to watch.
+ZMSCHED = {"GRACE": 3, "QUEUES": {"imports": {"concurrency": 1}}}

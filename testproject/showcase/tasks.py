@@ -37,11 +37,27 @@ def export_report(ctx: JobContext, tenant_id: int, pages: int = 45) -> dict[str,
     return {"pages": pages}
 
 
-@job(name="crm.push_contact", limit=Limit("crm", key="{tenant_id}", running=2, rate="20/m"))
+per_tenant = Limit("crm", key="{tenant_id}", running=2, rate="20/m")
+
+
+@job(name="crm.push_contact", limit=[per_tenant, Limit("crm-api", running=3)])
 def push_contact(ctx: JobContext, tenant_id: int, contact_id: int) -> None:
     if contact_id == 13:
         raise GiveUp("the contact has no address")
     ctx.signal.wait(0.5)
+
+
+@job(name="imports.load_page", queue="imports", fair_by="{shop}")
+def load_page(ctx: JobContext, shop: str, page: int) -> None:
+    """One shop has a hundred pages waiting, and still the others get every other turn."""
+    print(f"importing page {page} of {shop}")
+    ctx.signal.wait(5)
+
+
+@interval(timedelta(seconds=20), name="imports.small_shops", runs="once-per-cluster")
+def import_for_a_small_shop() -> None:
+    shop = random.choice(["corner-shop", "bakery", "florist"])
+    enqueue_many(load_page.prepare(shop, page) for page in (1, 2))
 
 
 @interval(timedelta(seconds=6), name="shop.take_orders", runs="once-per-cluster")

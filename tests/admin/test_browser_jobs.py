@@ -1,17 +1,21 @@
 """What someone on call does about workflows and relayed jobs, in chromium."""
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from django_zmsched import job
+from django_zmsched.declare import registry
 from django_zmsched.models import Job, Schedule
 from django_zmsched.store import db
 from django_zmsched.store.jobs import changes, lifecycle
 from django_zmsched.testing import drain
 from tests.admin.test_browser import page, press, says, server  # noqa: F401
 from tests.admin.test_consequences import DAY, dunning
+from tests.admin.test_tenants import book, mail, sync
 from tests.app import tasks
 from tests.support import scenes
+from tests.support.hands import HandWorker
 from tests.support.scenes import fresh
 from tests.support.waiting import until
 from tests.system.test_relay import reaches, site  # noqa: F401
@@ -124,3 +128,31 @@ def test_the_notice_at_the_bottom_never_hides_the_focus(page, width):
     for _ in range(20):
         until(lambda: page.evaluate(is_in_sight))
         page.keyboard.press("Tab")
+
+
+def test_a_full_key_gets_a_larger_size_and_a_cancel_names_its_clean_ups(page, monkeypatch):
+    project = registry.load([sync, mail, book])
+    monkeypatch.setattr(registry, "project", lambda: project)
+    scenes.replica(jobs=[*project.jobs])
+    *_, held = (sync.enqueue(who) for who in "aaa")
+    HandWorker([sync], slots=9).claim()
+    page.goto(f"job/{held.pk}/change/")
+    says(page, "Held back by the limit tenant:a (running=1). 1 job is running.")
+    page.goto("limitkey/")
+    page.get_by_role("row", name="tenant:a").get_by_role("button", name="Change size").click()
+    page.get_by_label("Rate").fill("soon")
+    press(page, "Save")
+    says(page, "rate must be like")
+    page.get_by_label("Rate").fill(""), page.get_by_label("Running").fill("5")
+    press(page, "Save")
+    says(page, "set by admin in the admin")
+    assert not Axe().run(page, context={"exclude": [["#header"]]}).violations_count
+    assert len(HandWorker([sync], slots=9).claim()) == 1
+    press(page, "Reset")
+    says(page, "tenant:a is back to the size in the code")
+    page.goto(f"job/{scenes.ran(book.enqueue()).pk}/change/")
+    press(page, "Cancel")
+    says(page, "Cancelling enqueues 1 clean-up: seat (mail).")
+    press(page, "Confirm")
+    page.get_by_role("link", name="mail", exact=True).click()
+    says(page, "Fair key")

@@ -41,6 +41,8 @@ def test_three_replicas_and_the_admin_until_one_ctrl_c(tmp_path):
         try:
             wanted = [f"[replica {n}] refreshed this replica's" for n in (1, 2, 3)] + ["] billed"]
             until(lambda: all(each in log.read_text() for each in wanted), 90, log.read_text)
+            until(lambda: "page 2 of bakery" in log.read_text(), 90, log.read_text)
+            assert "page 20 of megastore" not in log.read_text()
             url = re.search(r"Admin: (\S+)", log.read_text())[1]
             assert f":{port}/" not in url
             login = re.search(r"Login: (\S+) / (\S+)", log.read_text()).groups()
