@@ -1,5 +1,7 @@
 """A worker that a test turns by hand, so that all of it runs on one connection."""
 
+import math
+
 from django_zmsched.execution.runners.inline import Inline
 from django_zmsched.store.jobs import claims
 from tests.support import parts
@@ -10,6 +12,8 @@ class HandWorker:
         self.service = parts.worker(tasks, concurrency=slots)
         [self.claimer], [self.crew] = self.service.claimers, self.service.pipeline.crews
         self.crew.intake._most_ahead = 0  # Or the size of a claim would depend on the machine.
+        # A job that a test holds has not begun, and after 0.3 s would have the next handed back.
+        self.crew.backlog.hand_back_overdue = lambda: math.inf
 
     def claim(self, *, announced=False):
         """Do one poll's housekeeping and claiming, and return what is now waiting for a slot."""

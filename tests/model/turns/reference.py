@@ -77,6 +77,8 @@ class Model:
         own = [each for each in level if each.fair_key == job.fair_key]
         earlier = [each for each in own if (each.due, each.number) < (job.due, job.number)]
         require(not earlier, f"{job} overtook {earlier[:1]}, of its own key")
+        if job.kind == "own":  # One tenant's jobs alone get the room of its limit in the order due.
+            return
         where = job.priority, *job.keys
         self._passed.pop((where, job.fair_key), None)
         for key in {each.fair_key for each in level} - {job.fair_key}:
