@@ -76,11 +76,11 @@ class JobSpec:
         return fitted_fair_key(key) or None
 
     def filing(
-        self, arguments: Mapping[str, Any], fair_key: str | None, debounce_key: str | None
+        self, arguments: Mapping[str, Any], fair_key: str | None, debounce: str | None
     ) -> Filing:
-        """Return where a job with these stored arguments and keys waits for its limits."""
+        """Return where a job waits for its limits. `debounce` is a result of `debounce_limit`."""
         keys = [self._formatted(limit.key_for, arguments) for limit in self.limits]
-        return limits.filing(self.limits, keys, fair_key, debounce_limit(self.name, debounce_key))
+        return limits.filing(self.limits, keys, fair_key, debounce)
 
     def _formatted(
         self, make: Callable[[Mapping[str, Any]], str], arguments: Mapping[str, Any]

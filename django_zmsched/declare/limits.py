@@ -163,6 +163,11 @@ class Filing(NamedTuple):
             return _keys_in(self.limit_keys_json)
         return (self.limit_key,) if self.limit_key and not is_track(self.limit_key) else ()
 
+    @property
+    def debounce(self) -> str | None:
+        """The job's key under `DEBOUNCE`, if it has one."""
+        return next((key for key in self.keys if name_of(key) == DEBOUNCE.name), None)
+
 
 def filing(
     limits: Sequence[LimitSpec], keys: Sequence[str], fair_key: str | None, debounce: str | None

@@ -232,7 +232,8 @@ def _for_spec(
     if spec.limits or spec.fair_by or "debounce_key" in options:
         stored = payloads.decode(payload_json)
         prepared.fair_key = options.get("fair_key") or spec.fair_key(stored)
-        filing = spec.filing(stored, prepared.fair_key, options.get("debounce_key"))
+        debounce = jobspec.debounce_limit(name, options.get("debounce_key"))
+        filing = spec.filing(stored, prepared.fair_key, debounce)
         prepared.limit_key, prepared.limit_keys_json = filing
     if spec.bulk:
         # Use the item as the handler will get it, since it may have been given as plain JSON.

@@ -26,6 +26,8 @@ class StoredOptions(NamedTuple):
     positional: int = 0
     #: How often `replace=True` has changed the arguments. It is part of the idempotency key.
     revision: int = 0
+    #: Whether the workflow has started over, and its earlier clean-ups may not have finished yet.
+    after_cleanups: bool = False
     #: For a debounced job: how long after its first call it is due at the latest.
     max_delay: timedelta | None = None
     #: For a job that a schedule enqueued: the time it fired for, and its name if declared in code.

@@ -23,7 +23,8 @@ def explain(job: Job, cluster: Cluster) -> str:
     """Name each limit that has no room for the job, and why. If all have room, name them all."""
     rows = db.rows(LimitKey).in_bulk(job.limit_keys)
     causes = {key: [*_causes(job, row, cluster)] for key, row in rows.items()}
-    full = [key for key in job.limit_keys if causes.get(key)]
+    debounce = job.blocked_by if limits.is_internal(job.blocked_by or "") else None
+    full = [key for key in job.limit_keys if causes.get(key) or key == debounce]
     named = full or job.named_limit_keys
     text = [each for key in named for each in (_heading(key, rows.get(key)), *causes.get(key, ()))]
     if any(rows[key].sharing == "turns" for key in full if not limits.is_internal(key)):

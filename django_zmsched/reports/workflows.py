@@ -43,7 +43,7 @@ def read(job: Job) -> Flow:
     flow = Flow(parents=_jobs([*links.values_list("job_id", flat=True)[:FEW]]))
     flow.events, flow.other_events = list(events[:FEW]), events[FEW:].count()
     failure = _last_failure_in_a_step(job)
-    if not (job.checkpoints or failure):
+    if not (job.checkpoints or failure or job.waits_for):
         return flow
     states: dict[tuple[str, int | None], Counter[str]] = defaultdict(Counter)
     by_step = children.of(job.id).values_list("name", "use", "state")
@@ -181,6 +181,8 @@ def explain_wait(job: Job, now: datetime) -> str:
     end = first_ends([job]).get(job.id)
     at = end.until if end else job.next_attempt_at if kind == "sleep" else None
     facts = {"name": name, "at": at and words.stamp(at), "in": at and words.relative(at, now)}
+    if name == cleanups.AWAITED.name:
+        return _("It has started over, and begins once its clean-ups have finished.")
     if kind == "any":
         return _explain_any(job, at, now)
     if kind == "sleep":

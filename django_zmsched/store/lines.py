@@ -1,6 +1,7 @@
 """Queries for pending jobs, which wait for their time, for a limit or for a worker."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 from uuid import UUID
@@ -8,6 +9,7 @@ from uuid import UUID
 from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Length
 
+from ..declare.limits import Filing
 from ..declare.results import PENDING
 from ..models import InboxItem, Job, LimitKey
 from ..models.jobs import CLAIMABLE
@@ -113,6 +115,20 @@ def blocked(key: str | OuterRef) -> QuerySet[Job]:
     """Return the first job of each line that waits for room under this limit key, in order."""
     held = db.rows(Job).filter(state="pending", stage="held", blocked_by=key)
     return held.order_by("-priority", "blocked_at", "id")
+
+
+def earlier_calls(ids: Sequence[str]) -> dict[str, list[UUID]]:
+    """Map debounced jobs to the unfinished ones of their key that are due sooner in other lines."""
+    digests = db.rows(Job).filter(pk__in=ids).values("key_digest")
+    same = db.rows(Job).filter(key_digest__in=digests, debounce_key__isnull=False, finished_at=None)
+    rows = same.order_by("due_at", "id").values_list("id", "limit_key", "limit_keys_json")
+    before, found = defaultdict[str | None, dict[UUID, str]](dict), {}
+    for id, line, keys_json in rows:
+        # Names are not compared, since a renamed job keeps the limit key of its earlier calls.
+        own = before[Filing(line, keys_json).debounce]
+        found[str(id)] = [other for other, its_line in own.items() if its_line != line]
+        own[id] = line
+    return {id: found[id] for id in ids if found.get(id)}
 
 
 def heads(jobs: QuerySet[Job], most: int) -> list[Head]:

@@ -13,6 +13,7 @@ from .. import conf
 from ..common.logs import logger
 from ..declare.results import PENDING
 from ..models import (
+    AdmissionRequest,
     Arrival,
     Batch,
     InboxItem,
@@ -201,9 +202,10 @@ def _other_rows(now: datetime) -> Iterator[QuerySet[Any]]:
     blocked = lines.blocked(OuterRef("pk"))
     of_line = db.rows(Job).filter(limit_key=OuterRef("line"), state__in=UNFINISHED)
     users = db.rows(LimitUser).filter(Exists(of_line), limit_key=OuterRef("pk"))
-    yield db.rows(LimitKey).filter(
-        *(~Exists(e) for e in (limited, blocked, users)), idle_at__lte=now
-    )
+    # Until a line has been checked, only its row knows the keys under which its last job left room.
+    asked = db.rows(AdmissionRequest).filter(limit_key=OuterRef("pk"))
+    unused = (~Exists(each) for each in (limited, blocked, users, asked))
+    yield db.rows(LimitKey).filter(*unused, idle_at__lte=now)
     yield db.rows(Sample).filter(minute__lte=now - SAMPLES_KEPT)
     for period, seconds in samples.SLOTS.items():
         yield db.rows(NameSample).filter(seconds=seconds, start__lte=now - 2 * period)

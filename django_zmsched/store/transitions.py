@@ -51,6 +51,11 @@ class Suspended:
 
 
 @dataclass(frozen=True)
+class AfterCleanUps:
+    """The workflow has started over, and is requeued to begin once its clean-ups have finished."""
+
+
+@dataclass(frozen=True)
 class Dead:
     reason: str
     #: The step or wait whose stored failure the handler did not catch.
@@ -138,6 +143,7 @@ Fate = (
     | Retried
     | Snoozed
     | Suspended
+    | AfterCleanUps
     | Dead
     | Rejected
     | Expired

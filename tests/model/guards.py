@@ -103,6 +103,13 @@ def _undoing():
     yield mock.patch.object(cleanups, "were_enqueued", return_value=set())
 
 
+def _overtaking():
+    """A workflow that starts over does not wait for its clean-ups."""
+    from django_zmsched.store.jobs import cleanups
+
+    yield mock.patch.object(cleanups, "await_unfinished", return_value=False)
+
+
 def _debounce():
     """The jobs of one debounce key may overlap, and overtake each other."""
     from django_zmsched.declare import jobspec
@@ -137,6 +144,13 @@ def _marks():
         yield mock.patch.object(engine, "blocked", return_value=[])
 
 
+def _teams():
+    """Each line of a fair key has a turn of its own."""
+    from django_zmsched.store.limits import parking
+
+    yield mock.patch.object(parking, "may_have_siblings", return_value=False)
+
+
 GUARDS = {
     "checkpoint": _checkpoint,
     "branch": _branch,
@@ -147,8 +161,10 @@ GUARDS = {
     "need": _need,
     "stamp": _stamp,
     "undoing": _undoing,
+    "overtaking": _overtaking,
     "debounce": _debounce,
     "users": _users,
     "ring": _ring,
     "marks": _marks,
+    "teams": _teams,
 }

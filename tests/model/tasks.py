@@ -66,6 +66,9 @@ class Witness:
     def called_back(self, batch):
         pass
 
+    def cleaned_up(self, job_id):
+        pass
+
 
 witness = Witness()
 
@@ -335,4 +338,5 @@ def callback(ctx, folder, number, which):
 
 @job(name="model clean-up", atomic=True)
 def clean_up(folder, workflow, what):
+    witness.cleaned_up(workflow)
     note(folder, workflow, what)

@@ -37,6 +37,7 @@ def test_generated_programs_keep_to_the_model_by_bookmarks(transactional_db, boo
         ("branch", "patient", r"ran step \S+task\S+ again"),
         ("revival", "Replay", r"ended too soon"),
         ("undoing", "OnCancel", r"."),
+        ("overtaking", "OnCancel", r"before its clean-ups"),
         ("debounce", "debounce", r"its limit puts"),
     ],
 )

@@ -13,7 +13,7 @@ def hold_to_the_model(seeds):
             pytest.fail(shrinking.report(seed, *trial.shrink(program, verdict)), pytrace=False)
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 16), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 16), marks=pytest.mark.slow)])
 def test_generated_programs_keep_to_the_model(transactional_db, seeds):
     hold_to_the_model(seeds)
 
@@ -25,7 +25,8 @@ def test_generated_programs_keep_to_the_model_by_bookmarks(transactional_db, boo
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("guard", "breach"), [("ring", "had turns while"), ("users", "was full"), ("marks", "idles")]
+    ("guard", "breach"),
+    [("ring", "had turns"), ("teams", "had turns"), ("users", "was full"), ("marks", "idles")],
 )
 def test_the_model_notices_when_a_fix_is_taken_out(transactional_db, guard, breach):
     with guards.without(guard):

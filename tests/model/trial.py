@@ -78,6 +78,10 @@ class Recorder(tasks.Witness):
         self._between_runs()
         self.saw("call_back", batch)
 
+    def cleaned_up(self, job_id):
+        self._between_runs()
+        self.saw("clean_up", self._site.names[job_id])
+
     def _between_runs(self):
         if self._running is not None:
             self.saw("end", self._running)

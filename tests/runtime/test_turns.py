@@ -143,6 +143,13 @@ def test_a_first_fair_key_is_found_among_steady_arrivals(running):
     until(lambda: plain.enqueue("next").wait(30) and fresh(sent).finished)
 
 
+def test_an_arrival_does_not_overtake_a_higher_priority_with_a_fair_key():
+    (worker := HandWorker([plain, sync], slots=2)).drain()
+    enqueue_many(map(sync.using(priority=1).prepare, "ab")), enqueue_many(map(plain.prepare, "cd"))
+    worker.finish(worker.claim(announced=True))
+    assert started == ["a", "b"]
+
+
 @pytest.mark.parametrize("keys", [1, 30])
 def test_a_claim_takes_no_more_statements_among_more_keys(keys):
     def cost(more):

@@ -101,6 +101,43 @@ def test_a_retry_of_old_arguments_never_comes_after_the_new(clock, hurried):
     assert versions == [1, 2]
 
 
+BOOK = Limit("book", key="{version}", ordered=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"limit": BOOK}, {"limit": BOOK}),
+        ({"limit": BOOK}, {}),
+        ({}, {"limit": BOOK}),
+        ({}, {"name": "new", "aliases": ["task"]}),
+        ({"limit": BOOK}, {"name": "new", "aliases": ["task"], "limit": BOOK}),
+    ],
+    ids=["in two lines", "limit removed", "limit added", "renamed", "renamed, in two lines"],
+)
+@pytest.mark.parametrize("caller", ["old", "new"])
+def test_nor_does_it_in_another_line_or_after_a_deploy(clock, before, after, caller):
+    old, new = (job(**{"name": "task", "backoff": Fixed(600)} | e)(index) for e in (before, after))
+    old.using(debounce_key="doc", delay=0).enqueue(1, fails=1), Worker([old]).run_once()
+    {"old": old, "new": new}[caller].using(debounce_key="doc", delay=0).enqueue(2)
+    for _ in range(3):
+        Worker([new]).run_once(), clock.advance(800)
+    assert versions == [1, 2]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_call_under_a_new_name_replaces_one_under_the_old(clock, together):
+    renamed = job(name="new", aliases=["reindex"])(index).using(debounce_key="doc", delay=5)
+    edit(1), enqueue_many([renamed.prepare(2)]) if together else renamed.enqueue(2)
+    assert Job.objects.get().payload == {"version": 2}
+
+
+def test_expiry_counts_from_the_last_call_if_the_job_was_overdue(clock):
+    call = reindex.using(debounce_key="doc", delay=30, max_delay=300, expires=60).enqueue
+    call(1), clock.advance(400), call(2), clock.advance(59), drain()
+    assert versions == [2]
+
+
 def test_every_way_to_enqueue_leaves_the_last_arguments(clock):
     prepare = reindex.using(debounce_key="doc", delay=1).prepare
     assert enqueue_many(map(prepare, range(5))) == 1
@@ -123,12 +160,13 @@ def test_the_three_kinds_of_key_do_not_meet():
     assert all(reindex.using(**each).enqueue(1).created for each in kinds)
 
 
-def test_a_child_with_its_parents_key_is_refused():
-    @job(name="again")
-    def again(ctx):
-        ctx.call("child", again.using(debounce_key="k", delay=0).prepare())
+@pytest.mark.parametrize("limit", [None, BOOK])
+def test_a_child_with_its_parents_key_is_refused(limit):
+    @job(name="again", limit=limit)
+    def again(ctx, version):
+        ctx.call("child", again.using(debounce_key="k", delay=0).prepare(version + 1))
 
-    sent = ran(again.using(debounce_key="k", delay=0).enqueue())
+    sent = ran(again.using(debounce_key="k", delay=0).enqueue(1))
     assert sent.state == "dead" and "its debounce key" in sent.error_message
 
 
@@ -190,6 +228,17 @@ def test_callers_that_queue_for_an_overdue_job_let_it_go(clock, monkeypatch):
         third = in_thread(lambda: edit(3))
         until(lambda: asked)
     assert third.result(30).created and fresh(first).payload == {"version": 2}
+
+
+@pytest.mark.only("postgresql")
+@pytest.mark.django_db(transaction=True)
+def test_a_call_without_delay_that_waits_for_another_is_the_last_to_run(clock):
+    edit(1)
+    with uncommitted(lambda: edit(2)):
+        third = in_thread(lambda: reindex.using(debounce_key="doc", delay=0).enqueue(3))
+        until(lambda: db.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    third.result(30), drain(), clock.advance(31), drain()
+    assert versions == [3]
 
 
 @pytest.mark.django_db(transaction=True)

@@ -12,7 +12,7 @@ from django.db import transaction
 from django_zmsched import InvalidOption, Limit, Retry, Worker, batch, enqueue, enqueue_many, job
 from django_zmsched.models import AdmissionRequest, Job, LimitKey, LimitSize, LimitUser
 from django_zmsched.store import pruning
-from django_zmsched.store.limits import starts
+from django_zmsched.store.limits import redeploys, starts
 from django_zmsched.testing import drain
 from tests.support.costs import queries, statements
 from tests.support.hands import HandWorker
@@ -23,6 +23,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.django_db
 TENANT = Limit("tenant", key="{tenant}", running=2)
 API = Limit("api", running=3)
+ONE = Limit("one", running=1)
 started = []
 
 
@@ -82,8 +83,40 @@ def test_fair_keys_take_turns_for_a_limits_room(clock, limit, shared, fair_by, o
     assert "".join(started) == order
 
 
+def by_document(kind, shared):
+    """Return a job, and a function that prepares it in a line of its own."""
+    if kind == "a limit":
+        own = Limit("document", key="{tenant}{n}", running=1)
+        return (sync := declare([shared, own], fair_by="{tenant}")), sync.prepare
+    sync = declare(shared, fair_by="{tenant}")
+    return sync, lambda *each: sync.using(debounce_key=repr(each), delay=0).prepare(*each)
+
+
+@pytest.mark.parametrize("kind", ["a limit", "debounced"])
+@pytest.mark.parametrize("shared", [ONE, Limit("burst", rate="6/m")], ids=["running", "rate"])
+def test_a_fair_key_has_one_turn_however_many_lines_it_has(clock, kind, shared):
+    sync, prepare = by_document(kind, shared)
+    enqueue_many(prepare("a", n) for n in range(40))
+    HandWorker([sync]).service.housekeeping.do_all()
+    enqueue_many(prepare(tenant, n) for tenant in "bc" for n in range(4))
+    for _ in range(9):
+        drain(), clock.advance(62)
+    assert len(started) == 48
+    first = 6 if shared.rate else 1
+    assert Counter(each[0] for each in started[first : first + 12]) == dict.fromkeys("abc", 4)
+
+
+def test_a_fair_key_gets_its_turn_back_if_the_job_that_had_it_is_cancelled(clock):
+    sync, prepare = by_document("a limit", ONE)
+    enqueue_many(prepare(tenant, n) for tenant in "abcde" for n in range(10))
+    running, _ = take(worker := HandWorker([sync]))
+    Job.objects.get(fair_key="e", stage="held", blocked_at__year__lt=3000).cancel()
+    clock.advance(60), worker.finish(running), worker.drain()
+    assert "e" in [each[0] for each in started[:10]]
+
+
 def test_more_lines_than_one_pass_reads_keep_their_priorities():
-    sync = declare([TENANT, Limit("one", running=1)])
+    sync = declare([TENANT, ONE])
     enqueue_many(sync.using(priority=n % 3).prepare(n % 3, f" {n}") for n in range(30))
     enqueue_many(sync.using(priority=n % 3).prepare(f"{n % 3} {n}") for n in range(30))
     drain()
@@ -141,11 +174,37 @@ def test_a_deploy_that_adds_a_limit_applies_it_to_waiting_jobs(clock):
     assert Worker([declare([TENANT, DAILY])]).run_once() == 1
 
 
+def long_after(clock, task):
+    for _ in range(4):
+        clock.advance(timedelta(hours=2)), Worker([task]).run_once()
+
+
+@pytest.mark.parametrize("limit", [[TENANT, ONE, API], [ONE]], ids=["more", "fewer"])
+def test_a_job_that_ends_on_an_old_replica_leaves_its_room_to_the_new(clock, limit):
+    old, new = declare([TENANT, ONE]), declare(limit)
+    old.enqueue("a")
+    running, _ = take(leaving := HandWorker([old]))
+    new.enqueue("b")
+    assert take(HandWorker([new]))[1] == ""
+    leaving.finish(running), long_after(clock, new)
+    assert started == ["a", "b"]
+
+
+@pytest.mark.parametrize("own", [[BOOK], []], ids=["ordered", "debounced"])
+def test_a_job_that_an_old_replica_holds_for_a_removed_limit_goes_on(clock, own):
+    old, new = declare([*own, DAILY]), declare(own)
+    for tenant in "ab":
+        (old if own else old.using(debounce_key=tenant, delay=0)).enqueue(tenant)
+    (leaving := HandWorker([old])).drain()
+    redeploys.review(HandWorker([new]).service.housekeeping._catalog)
+    take(leaving), long_after(clock, new)
+    assert started == ["a", "b"]
+
+
 def test_replicas_that_know_different_jobs_share_a_limit():
-    one = Limit("one", running=1)
     call, both = (
-        declare(one, "call", fair_by="{tenant}"),
-        declare([TENANT, one], fair_by="{tenant}"),
+        declare(ONE, "call", fair_by="{tenant}"),
+        declare([TENANT, ONE], fair_by="{tenant}"),
     )
     workers = HandWorker([call], slots=5), HandWorker([both], slots=5)
     enqueue_many([*map(call.prepare, "aaa"), *map(both.prepare, "bbb")])
@@ -168,13 +227,22 @@ def test_a_late_start_keeps_its_turn_under_each_rate(clock):
 
 
 def test_keys_are_pruned_only_when_no_line_needs_them(clock):
-    worker = HandWorker([sync := declare([TENANT, Limit("one", running=1)])], slots=5)
+    worker = HandWorker([sync := declare([TENANT, ONE])], slots=5)
     sync.enqueue("a"), sync.enqueue("b")
     running, _ = take(worker)
     clock.advance(timedelta(hours=2)), list(pruning.prune()), sync.enqueue("c")
     assert take(worker)[1] == ""
     worker.finish(running), worker.drain(), clock.advance(timedelta(hours=2)), list(pruning.prune())
     assert started == [*"abc"] and not LimitKey.objects.exists() and not LimitUser.objects.exists()
+
+
+def test_a_prune_just_after_a_long_job_leaves_its_room_to_the_next(clock):
+    worker = HandWorker([sync := declare([TENANT, ONE])], slots=5)
+    sync.enqueue("a"), sync.enqueue("b")
+    running, _ = take(worker)
+    clock.advance(timedelta(hours=2)), worker.finish(running), list(pruning.prune())
+    worker.drain()
+    assert started == ["a", "b"]
 
 
 def test_damaged_keys_are_made_anew_and_the_limits_hold(clock):
@@ -184,7 +252,7 @@ def test_damaged_keys_are_made_anew_and_the_limits_hold(clock):
 
 
 def test_a_pass_takes_no_more_statements_when_more_lines_wait():
-    sync = declare([TENANT, Limit("one", running=1)], fair_by="{tenant}")
+    sync = declare([TENANT, ONE], fair_by="{tenant}")
     worker, costs = HandWorker([sync]), []
     for count in (20, 200):
         enqueue_many(sync.prepare(f"{count} {n}") for n in range(count) for _ in range(2))

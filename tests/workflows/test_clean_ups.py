@@ -3,8 +3,10 @@ import asyncio
 import pytest
 from django.db import transaction
 
-from django_zmsched import GiveUp, InvalidOption, Limit, batch, job
+from django_zmsched import Fixed, GiveUp, InvalidOption, Limit, batch, job
 from django_zmsched.models import Job, Step
+from django_zmsched.reports import timeline
+from django_zmsched.reports.replicas import Cluster
 from django_zmsched.store.jobs import operations
 from django_zmsched.testing import drain, enqueued
 from tests.support.scenes import fresh, ran
@@ -99,6 +101,49 @@ def test_a_workflow_that_has_cleaned_up_starts_over_with_new_idempotency_keys(wa
     assert released() == ["1A"]
     first, second = (key for what, _, key in log if what == "taken")
     assert first != second and book.cancel("k") and released() == ["1A", "1A"]
+
+
+def restartable(failures=0, delay=0, limit=None):
+    @job(name="undo", attempts=2, backoff=Fixed(60), limit=limit)
+    def undo(ctx, seat):
+        assert ctx.attempt > failures
+        log.append(f"released {seat}")
+
+    @job(name="hold", limit=limit, priority=0 if limit else 5)
+    def hold(ctx, seat):
+        ctx.on_cancel("seat", undo.using(delay=delay).prepare(seat))
+        ctx.step("seat", lambda: log.append(f"taken {seat}"))
+        ctx.receive("paid")
+
+    return hold.using(dedupe_key="k", replace=True).enqueue
+
+
+@pytest.mark.parametrize("limit", [None, Limit("one", running=1), Limit("line", ordered=True)])
+@pytest.mark.parametrize("seats", ["B", "XB"])
+def test_a_workflow_that_starts_over_waits_until_its_clean_ups_are_done(clock, limit, seats):
+    hold = restartable(failures=1, limit=limit)
+    sent = ran(hold("A"))
+    for seat in seats:
+        hold(seat), drain()
+    assert log == ["taken A"] and (
+        limit or "clean-ups" in timeline.explain(fresh(sent), Cluster.read())
+    )
+    clock.advance(80), drain()
+    assert log == ["taken A", "released A", "taken B"] and fresh(sent).waits_for
+
+
+@pytest.mark.parametrize("clean_up", [{"failures": 2}, {"delay": 3600}], ids=["dead", "dated"])
+def test_it_does_not_wait_for_one_that_is_dead_or_has_a_later_date(clock, clean_up):
+    hold = restartable(**clean_up)
+    hold("A"), drain(), hold("B"), drain(), clock.advance(80), drain()
+    assert log == ["taken A", "taken B"]
+
+
+def test_eager_cleans_up_before_it_starts_over(settings):
+    settings.ZMSCHED = {"EAGER": True}
+    hold = restartable()
+    hold("A"), hold("B")
+    assert log == ["taken A", "released A", "taken B"]
 
 
 def test_one_that_had_withdrawn_it_goes_on_where_it_was():

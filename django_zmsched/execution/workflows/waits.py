@@ -153,8 +153,7 @@ class Children(WaitAction):
             for job in middleware.each_outgoing(self._jobs):
                 if jobs.count >= room:
                     raise GiveUp(f"a job has at most {children.MOST:,} children")
-                if run.is_ordered and job.limit_key == claim.limit_key:
-                    what = "its debounce key" if job.debounce_key else "an ordered limit"
+                if run.is_ordered and (what := _common_order(claim, job)):
                     raise GiveUp(f"{call.name}: {what} would keep a child behind its parent")
                 jobs.add(job)
             point = Checkpoint(finished=not jobs.count)
@@ -194,6 +193,15 @@ class Children(WaitAction):
             raise errors[failed[0]]
         answers = [errors.get(each) or _result(each, names.get(each.child_id)) for each in endings]
         return answers[0] if self.kind == "call" else answers
+
+
+def _common_order(parent: Claim, child: Prepared) -> str | None:
+    if child.debounce_key and (child.name, child.debounce_key) == (
+        parent.name,
+        parent.debounce_key,
+    ):
+        return "its debounce key"
+    return "an ordered limit" if child.limit_key == parent.limit_key else None
 
 
 def _has_failed(ending: children.Ending) -> bool:

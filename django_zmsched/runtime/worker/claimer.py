@@ -100,9 +100,10 @@ class Claimer:
             # when it resumes, so poll again soon.
             yield 0.25
         room = self._room()
-        # `_claim_arrivals` is quicker than the general path below, but cannot leave out isolated
-        # jobs. So it is not used while the starting of their processes is paused.
-        if announced and room and intake.is_caught_up and paused_for == math.inf:
+        # `_claim_arrivals` is quicker than the general path below. But it would overtake jobs with
+        # fair keys, and cannot leave out isolated jobs while no process may be started for them.
+        is_plain = paused_for == math.inf and not self._has_fair_keys
+        if announced and room and intake.is_caught_up and is_plain:
             room -= (arrived := self._claim_arrivals(room))
             has_others = intake.caps or self._publishers or self._may_have_missed(arrived)
             if intake.is_caught_up and not has_others:
@@ -127,7 +128,7 @@ class Claimer:
     def _may_have_missed(self, arrived: int) -> bool:
         """Whether to look for what `_claim_arrivals` leaves out: bulk jobs, and fair keys."""
         since = time.monotonic() - self._listed_at
-        if self._bulk or self._has_fair_keys:
+        if self._bulk:
             return not arrived or since > 0.05
         return since > conf.settings().poll_interval / 2  # Any enqueue may give a `fair_key`.
 

@@ -14,7 +14,7 @@ from ...models import Job
 from ...store import batches
 from ...store.bookmarks import horizon
 from ...store.jobs import applying, promotion, results, sweeps
-from ...store.limits import admission, redeploys
+from ...store.limits import admission, parking, redeploys
 from ...store.limits.catalog import Catalog
 from ...store.workflows import children, deadlocks, inbox
 from ..loop import Duty
@@ -140,6 +140,7 @@ class Housekeeping:
 
     def _review_limits(self, now: datetime) -> int:
         began, released = time.monotonic(), redeploys.review(self._catalog)
+        parking.mend(now)
         pause = max(self._pipeline.lease, horizon.rest_after(began))
         self._next_review = clock.elapsed() + (0 if released else pause)
         # Always report a change, so that another pass follows at once and handles any jobs that the

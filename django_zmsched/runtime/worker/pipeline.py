@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ...common.health import Problem
+from ...declare import jobspec
 from ...declare.jobspec import JobSpec
 from ...exceptions import InvalidPayload
 from ...execution import attempt
@@ -34,7 +35,7 @@ from ...models.jobs import DETAIL
 from ...store.bookmarks import horizon
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
-from ...store.transitions import Dead, Refiled, Transition
+from ...store.transitions import AfterCleanUps, Dead, Refiled, Transition
 from ..heartbeat import Heartbeat
 from ..service import Service
 from .crews import Crew, Share
@@ -92,6 +93,8 @@ class Pipeline:
                     execution = IsolatedExecution(execution, self.children)
                 if fate := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Transition(claim, spec, fate))
+                elif execution.options.after_cleanups:
+                    self.writer.submit(Transition(claim, spec, AfterCleanUps()))
                 elif (spec.limits or claim.debounce_key) and (
                     transition := self._check_limit(execution, refile)
                 ):
@@ -117,10 +120,10 @@ class Pipeline:
         if the payload is invalid or, if `refile` is set and the keys differ, a move to the code's.
         """
         claim, spec = execution.claim, execution.spec
+        # The stored line comes first, since it may be that of a name which the job has had before.
+        debounce = claim.filing.debounce or jobspec.debounce_limit(spec.name, claim.debounce_key)
         try:
-            filing = spec.filing(
-                execution.arguments(as_stored=True), claim.fair_key, claim.debounce_key
-            )
+            filing = spec.filing(execution.arguments(as_stored=True), claim.fair_key, debounce)
         except InvalidPayload as error:
             execution.error = error
             return attempt.run(execution, None, self._observers)

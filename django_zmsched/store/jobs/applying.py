@@ -17,10 +17,10 @@ from ...models import Job
 from .. import db, faults, requests
 from .. import transitions as to
 from ..limits import starts
-from ..records import LOST_COMMIT, PASSING, Call, Claim, ClaimKey, Failure
+from ..records import LOST_COMMIT, PASSING, Call, Claim, ClaimKey, Failure, Wait
 from ..transitions import DONE, Fate, Transition
 from ..workflows import checkpoints, children, inbox
-from . import cascade, claims, damage, inserts, lifecycle, results
+from . import cascade, claims, cleanups, damage, inserts, lifecycle, results
 
 #: Two outcomes that no worker reports, since only the store can detect them: the database has lost
 #: a commit, so the job runs again; or the row cannot be written, so the job is dead.
@@ -186,6 +186,8 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
             _revise(job, fate.revision)
         case to.Suspended():
             inbox.begin_wait(job, now, fate.wait)
+        case to.AfterCleanUps():
+            _await_cleanups(job, now)
         case to.Dead():
             _blame(job, fate.failed_call)
             if not (fate.failed_call and _replay_for_revived_child(job, now, fate.failed_call)):
@@ -220,6 +222,17 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
             lifecycle.fail_to_publish(job, now, lease, fate.error_type)
         case _:
             assert_never(fate)
+
+
+def _await_cleanups(job: Job, now: datetime) -> None:
+    if inbox.is_over(job.id, [cleanups.AWAITED]):
+        job.options_json = job.options._replace(after_cleanups=False).encode()
+        db.update_each([job], ["options_json"])
+        lifecycle.hand_back(job, now)
+    else:
+        expires_at = job.expires_at  # No handler has run, so it may still expire.
+        inbox.begin_wait(job, now, Wait([cleanups.AWAITED], None))
+        job.expires_at = expires_at
 
 
 def _revise(job: Job, revision: Revision | None) -> None:

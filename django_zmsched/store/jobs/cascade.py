@@ -75,15 +75,20 @@ def descendants(parents: Iterable[UUID]) -> Iterator[Job]:
 
 def start_over(job: Job, now: datetime) -> None:
     """Drop a workflow's progress. The caller has to save `checkpoints` and `options_json` too."""
-    cleanups.enqueue([each.id for each in _workflows([job])], now)
+    options = job.options
+    if job.checkpoints:
+        cleanups.enqueue([job.id], now)
+        if cleanups.await_unfinished(job.id, now):
+            options, job.due_at = options._replace(after_cleanups=True), max(job.due_at, now)
     # Dead children are marked as orphans too, like the cancelled ones. If the restarted workflow
     # enqueues them again, they are then revived.
     cancel_children([job], now, frees_the_dead=True)
     db.rows(Step).filter(job_id=job.id).delete()
-    db.rows(InboxItem).filter(job_id=job.id).exclude(state="joined").delete()
+    kept = Q(state="joined") | Q(state="awaited", name=cleanups.AWAITED.name)
+    db.rows(InboxItem).filter(job_id=job.id).exclude(kept).delete()
     job.checkpoints = job.waits_json = None
     # What it does from here on is new work, which needs new idempotency keys.
-    job.options_json = job.options._replace(revision=job.options.revision + 1).encode()
+    job.options_json = options._replace(revision=options.revision + 1).encode()
 
 
 def forget(ids: Sequence[UUID]) -> None:

@@ -5,7 +5,7 @@ Once that job is enqueued, the step's `until` has the time.
 """
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 from uuid import UUID
 
@@ -13,11 +13,15 @@ from django.db.models import QuerySet
 
 from ...common.logs import logger
 from ...declare import followers
-from ...models import Step
+from ...models import InboxItem, Job, Step
+from ...models.schema import Stamp
 from .. import db, faults
+from ..records import Awaited
 from . import new_rows
 
 KIND = "cleanup"
+#: The wait of a workflow that has started over. No name of a user's begins with a blank.
+AWAITED = Awaited("gather", " clean-ups", 1)
 
 
 class CleanUp(NamedTuple):
@@ -58,6 +62,8 @@ def standing(ids: Sequence[UUID]) -> list[CleanUp]:
 
 def enqueue(locked: Sequence[UUID], now: datetime) -> None:
     """Enqueue these workflows' clean-ups, unless that has been done before."""
+    # An ordered limit then puts them before their workflow, should that start over now.
+    just_before = now - timedelta.resolution
     for some in db.slices(locked):
         # The lock is for MySQL, where a plain read may miss what committed after our first query.
         steps = [step for step in _last_calls(_steps(some).select_for_update()) if not step.until]
@@ -65,7 +71,7 @@ def enqueue(locked: Sequence[UUID], now: datetime) -> None:
             step.until = now
             try:
                 with db.write():
-                    new_rows.store_follower(*followers.decode(step.result_json), now)
+                    new_rows.store_follower(*followers.decode(step.result_json), just_before)
             except Exception as error:
                 if not faults.is_bad_row(error):
                     raise
@@ -74,6 +80,20 @@ def enqueue(locked: Sequence[UUID], now: datetime) -> None:
                 what = "The clean-up %r of job %s cannot be enqueued: %s"
                 logger.error(what, step.name, step.job_id, step.error_text)
         db.update_each(steps, ["until", "error_type", "error_text"])
+
+
+def await_unfinished(id: UUID, now: datetime) -> bool:
+    """Have a workflow that starts over wait for its clean-ups, which could undo its new work.
+
+    It does not wait for one with a later date. Returns whether there is any to wait for.
+    """
+    ids = [each.job_id for each in of([id]) if each.job_id]
+    jobs = db.rows(Job).filter(pk__in=ids, finished_at=None, due_at__lte=now)
+    if awaited := list(jobs.select_for_update().order_by("pk").values_list("pk", flat=True)):
+        db.rows(Job).filter(pk__in=awaited).update(awaited_at=now, stamp=Stamp())
+        link = {"job_id": id, "name": AWAITED.name, "use": AWAITED.use, "state": "awaited"}
+        db.rows(InboxItem).bulk_create(InboxItem(child_id=each, **link) for each in awaited)
+    return bool(awaited)
 
 
 def were_enqueued(ids: Sequence[UUID]) -> set[UUID]:

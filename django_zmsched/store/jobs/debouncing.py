@@ -4,10 +4,12 @@ A job holds its debounce key until it is claimed, as it would a coalesce key. Th
 are under the ordered limit `DEBOUNCE`, so a later one waits until the earlier has finished.
 """
 
+from dataclasses import replace
 from datetime import datetime
 
 from django.db.models.lookups import Exact
 
+from ...declare.limits import Filing
 from ...declare.prepared import Prepared
 from ...models import Job
 from ...models.schema import Stamp
@@ -29,6 +31,9 @@ def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
     holder = f"SELECT * FROM {JOB} WHERE key_digest = %s AND key_scope IN ({scopes})"
     params = [keys.digest(key), *(keys.scope(name, "debounce") for name in names)]
     lock = ""
+    if prepared.aliases:
+        prepared = _in_earlier_line(prepared, names, keys.digest(key))
+        row |= new_rows.of(prepared, now) | {"id": row["id"]}
     now = _redate(prepared, row) if has_waited else now
     while True:
         if (job := next(iter(db.rows(Job).raw(holder + lock, params)), None)) is None:
@@ -40,6 +45,18 @@ def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
         now = _redate(prepared, row)
         # Under REPEATABLE READ, MySQL shows what they did only to a locking read.
         lock = " FOR UPDATE" * db.vendor().repeats_reads(db.connection())
+
+
+def _in_earlier_line(prepared: Prepared, names: list[str], digest: str) -> Prepared:
+    """Put a renamed job in the line of its key's unfinished jobs, which is their name's."""
+    earlier = db.rows(Job).filter(key_digest=digest, name__in=names, finished_at=None)
+    filed = earlier.exclude(debounce_key=None).values_list("limit_key", "limit_keys_json")[:1]
+    ours = Filing(prepared.limit_key, prepared.limit_keys_json)
+    own, line = ours.debounce, Filing(*next(iter(filed), ours)).debounce
+    if not (own and line):
+        return prepared
+    limit_key, keys_json = (text and text.replace(own, line) for text in ours)
+    return replace(prepared, limit_key=limit_key, limit_keys_json=keys_json)
 
 
 def _redate(prepared: Prepared, row: Row) -> datetime:
@@ -56,7 +73,8 @@ def _renew(job: Job, prepared: Prepared, row: Row, now: datetime, has_waited: bo
     due_at = row["due_at"] if max_delay is None else min(row["due_at"], job.enqueued_at + max_delay)
     # A replica skips a locked job, so callers that queue for an overdue one could keep it from ever
     # starting. And release 1.1 leaves the key with a job that it claims or cancels.
-    is_crowded = due_at <= now and (has_waited or not db.lock_available(own).values_list("pk"))
+    is_overdue = max(due_at, job.due_at) <= now
+    is_crowded = is_overdue and (has_waited or not db.lock_available(own).values_list("pk"))
     if is_crowded or job.state != "pending" or job.attempts or job.checkpoints:
         own.update(key_scope=None)
         return False

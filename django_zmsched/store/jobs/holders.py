@@ -118,11 +118,12 @@ def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
     is_undone = job.state == "cancelled" and job.checkpoints and cleanups.were_enqueued([job.id])
     if is_undone or not payloads.same(job.payload_json, prepared.payload_json):
         cascade.start_over(job, now)
-    had_failed, revision = job.finished, job.options.revision
+    had_failed, was = job.finished, job.options
     requests.admission([job.limit_key], now)
     for column in new_rows.REPLACED:
         setattr(job, column, row.get(column))
-    job.options_json = prepared.options._replace(revision=revision).encode()
+    options = prepared.options._replace(revision=was.revision, after_cleanups=was.after_cleanups)
+    job.options_json = options.encode()
     lifecycle.move(job, now, row["due_at"], "replaced")
     changes.save([job], now, also=[*new_rows.REPLACED, "checkpoints"])
     if had_failed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple, TypeVar
 from uuid import UUID
 
@@ -167,7 +167,7 @@ def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Pla
     found = holders.of_repeats(keyed, now)
     new = [(each, row) for each, row in keyed if row["id"] not in found]
     new_rows.store([row for _, row in pairs if "key_scope" not in row])
-    created = new_rows.store([row for each, row in new if not each.replace])
+    created = new_rows.store([*_to_try_together(new)])
     for each, row in new:
         if row["id"] not in created and not (job := holders.insert_or_join(each, row, now)).created:
             found[row["id"]] = job
@@ -182,6 +182,15 @@ def _insert_pairs(pairs: list[Pair], now: datetime, asker: str = "") -> list[Pla
     joins.note(found.values(), asker)
     new_rows.announce([row for _, row in pairs], now)
     return placed
+
+
+def _to_try_together(keyed: list[Pair]) -> Iterator[Row]:
+    """Yield the rows that one statement may try to insert. They are sorted by their keys."""
+    for _, same in groupby(keyed, _key_order):
+        for n, (each, row) in enumerate(same):
+            # Were a later debounced call the one to be inserted, an earlier would then replace it.
+            if not (each.replace or (each.debounce_key and (n or each.aliases))):
+                yield row
 
 
 @db.retried

@@ -248,9 +248,11 @@ def regroup(job: Job, now: datetime, group: str | None, expires_at: datetime | N
 
 
 def unlimit(job: Job, now: datetime) -> None:
-    """Remove a pending job's limit, because the code no longer declares that limit for it."""
-    job.limit_key = job.limit_keys_json = None
-    job.stage = _claimable(job.fair_key) if job.stage == "held" else job.stage
+    """Remove a pending job's limits, since the code has changed them. A debounce key's stays."""
+    debounce = Filing(job.limit_key, job.limit_keys_json).debounce
+    job.limit_key, job.limit_keys_json, job.blocked_by = debounce, None, None
+    if job.stage == "held" and not debounce:
+        job.stage = _claimable(job.fair_key)
 
 
 def run_alone(job: Job, now: datetime) -> None:
@@ -354,7 +356,7 @@ def postpone(job: Job, now: datetime, due_at: datetime, *, is_refiled: bool) -> 
     if is_refiled or job.stage == "later" or due_at > now:
         job.due_at = job.next_attempt_at = due_at
         job.stage, job.blocked_by = stage_for(due_at, now, job.limit_key, job.fair_key), None
-    job.expires_at = expiry(job.options.expires, job.due_at)
+    job.expires_at = expiry(job.options.expires, max(job.due_at, now))
 
 
 def hurry(job: Job, now: datetime) -> None:

@@ -32,6 +32,11 @@ def review(catalog: Catalog) -> int:
     requests.admission((key for key, _ in found if limits.name_of(key) in known), now)
     unknown = db.rows(AdmissionRequest).exclude(limit_name__in=known)
     gone = set(unknown.values_list("limit_name", flat=True).distinct())
+    if gone:
+        # The last job of a line that we do not know may have left room under keys that we do.
+        ended = db.rows(LimitKey).filter(key__in=unknown.values("limit_key"))
+        needs = (key for keys in ended.values_list("needs", flat=True) for key in keys or ())
+        requests.admission((key for key in needs if limits.name_of(key) in known), now)
 
     released = 0
     for name, was in {(limits.name_of(key), shape) for key, shape in found}:
@@ -46,6 +51,9 @@ def review(catalog: Catalog) -> int:
                 keys.update(shape=shapes[name])
     for name in gone:
         released += _release(_under(name, "limit_key") & Q(name__in=ours))
+        # A job whose line stays, as an ordered one does, may wait for room under the limit.
+        blocked = db.rows(Job).filter(_under(name, "blocked_by"), state="pending", stage="held")
+        requests.admission(blocked.filter(name__in=ours).values_list("limit_key", flat=True), now)
     if gone:
         # Keep requests for a limit that this code does not define for at least an hour, since a
         # replica with newer code may define it.

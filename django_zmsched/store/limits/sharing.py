@@ -5,25 +5,27 @@ A job is let through when all its keys have room. Otherwise the first job of its
 line that holds a job always has a mark, a request, or a job in use whose end will make a request.
 """
 
-import heapq
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
+from itertools import chain
 
 from ...declare import limits
 from ...declare.limits import Filing
 from ...models import Job
-from .. import db, engines
+from .. import db, engines, lines
 from ..records import Head
+from . import parking
+from .parking import PARKED, Party
+from .places import Place, Queue, Team, next_turn
 from .rooms import SOON, Rooms, create_missing
 
 #: A key's first blocked jobs are read: as many as it has room for, and this many more, since some
 #: may now be blocked by another key. But about `_MOST_BLOCKED` at most, for all keys together.
 _SPARE, _MOST_BLOCKED = 2, 500
-#: Sorts the lines that wait for a key: a job's priority, negated, then a time, then its id.
-_Place = tuple[int, datetime, str]
+#: The seconds after which a line is checked again, while an earlier debounced job keeps it waiting.
+_BEHIND_A_CALL = 5
 _LATEST = datetime.max.replace(tzinfo=UTC)
-_last_turn = datetime.min.replace(tzinfo=UTC)
 
 
 class Sharing:
@@ -38,7 +40,9 @@ class Sharing:
         #: The marked jobs that were found under keys with room, by line.
         self._marked: dict[str, list[Head]] = defaultdict(list)
         #: For a key with waiting jobs that we have not read: the last place that may be served.
-        self._known_up_to: dict[str, _Place] = {}
+        self._known_up_to: dict[str, Place] = {}
+        #: The parties that may have parked lines which we have not read.
+        self._unread: set[Party] = set()
         #: What has been decided: the jobs to let through, and the marks of those that stay.
         self._admitted: list[str] = []
         self._marks: dict[Head, tuple[str, datetime]] = {}
@@ -78,10 +82,10 @@ class Sharing:
         self._again |= dict.fromkeys(keys - rooms.keys(), SOON)
         return keys & rooms.keys()
 
-    def _read_firsts(self, lines: Collection[str]) -> list[str]:
+    def _read_firsts(self, some: Collection[str]) -> list[str]:
         """Lock the next job of each line, and return the keys that those jobs need."""
-        self._read(dict.fromkeys(lines, 1))
-        firsts = (self._heads[line][0] for line in lines if line in self._heads)
+        self._read(dict.fromkeys(some, 1))
+        firsts = (self._heads[line][0] for line in some if line in self._heads)
         return [key for first in firsts for key in self._keys_of(first)]
 
     def _read(self, wanted: Mapping[str, int]) -> None:
@@ -91,9 +95,9 @@ class Sharing:
                 found[head.limit_key].append(head)
         self._heads |= found
 
-    def _by_order(self, lines: Collection[str]) -> Iterator[tuple[bool, Sequence[str]]]:
+    def _by_order(self, every: Collection[str]) -> Iterator[tuple[bool, Sequence[str]]]:
         for ordered in (False, True):
-            own = [line for line in lines if self._rooms[line].limit.ordered == ordered]
+            own = [line for line in every if self._rooms[line].limit.ordered == ordered]
             yield from ((ordered, some) for some in db.slices(own))
 
     def _keys_of(self, head: Head) -> Sequence[str]:
@@ -106,7 +110,7 @@ class Sharing:
 
     def _waiting_for(self, keys: Collection[str]) -> set[str]:
         """Return the first lines that wait for these keys, where there is room for them."""
-        rooms, found, lines = self._rooms, defaultdict(list), set()
+        rooms, found, unmarked = self._rooms, defaultdict(list), set()
         most = _MOST_BLOCKED // max(1, sum(rooms[key].left > 0 for key in keys))
         wanted = {key: int(min(max(rooms[key].left, 0), most)) + _SPARE for key in keys}
         for some in db.slices([*keys]):
@@ -117,18 +121,24 @@ class Sharing:
             room.waiting.update(head.limit_key for head in heads)
             room.knows_who_waits = True
             if len(heads) == wanted[key]:
-                self._known_up_to[key] = (
-                    heads[-1].rank,
-                    heads[-1].blocked_at or _LATEST,
-                    heads[-1].id,
-                )
+                last = heads[-1]
+                self._known_up_to[key] = last.rank, last.blocked_at or _LATEST, last.id
+                if room.left > 0 and room.row.sharing == "turns":
+                    heads += self._parked_behind(key, heads, wanted[key] - _SPARE)
             for head in heads if room.left > 0 else ():
                 self._marked[head.limit_key].append(head)
             # These may wait without a mark: the key's own line, until the key is first shared, and
             # a line that has been passing its room on.
             if room.is_resized or not room.row.sharing:
-                lines |= {key, *room.lines}
-        return lines | self._marked.keys()
+                unmarked |= {key, *room.lines}
+        return unmarked | self._marked.keys()
+
+    def _parked_behind(self, key: str, heads: list[Head], room: int) -> list[Head]:
+        """Read an equal share of the parked lines of these jobs' fair keys."""
+        parties = {Party(key, e.rank, e.fair_key) for e in heads if parking.may_have_siblings(e)}
+        self._unread |= parties
+        share = room // len({head.fair_key for head in heads})
+        return [e for party in parties if share for e in lines.heads(parking.parked(party), share)]
 
     def _shares(self) -> dict[str, int]:
         """Return the most jobs that each line could get, and note that it shares its keys."""
@@ -144,42 +154,79 @@ class Sharing:
 
     def _take_turns(self, wanted: dict[str, int]) -> set[str]:
         """Decide on the jobs in the order of their places. Returns the lines that have run out."""
-        lines, emptied = {line: deque(heads) for line, heads in self._heads.items()}, set()
-        firsts = sorted(heads[0] for heads in lines.values())
-        queue = [(self._place(head, is_first=True), head.limit_key) for head in firsts]
-        heapq.heapify(queue)
+        waiting = {line: deque(heads) for line, heads in self._heads.items()}
+        queue, outrun = self._line_up(), self._behind_earlier_calls()
+        emptied = set()
         while queue:
-            place, line = heapq.heappop(queue)
-            keys = self._keys_of(head := lines[line].popleft())
+            place, line = queue.pop()
+            keys = self._keys_of(head := waiting[line].popleft())
+            is_served = False
             if not all(key in self._rooms for key in keys):
                 self._again[line] = SOON
-            elif blocker := next((key for key in keys if self._blocks(key, place)), None):
+            elif blocker := outrun.get(head.id) or next(self._full(keys, place), None):
                 self._marks[head] = blocker, place[1]
                 self._rooms[blocker].waiting.add(line)
+                if head.id in outrun:
+                    self._again.setdefault(line, _BEHIND_A_CALL)
             elif not wanted[line]:
                 # The line has had its share of this pass. No lower priority may overtake it.
-                self._again[line], last = 0, (head.rank, _LATEST, "")
-                self._known_up_to |= {k: min(last, self._known_up_to.get(k, last)) for k in keys}
+                self._again[line] = 0
+                self._serve_only_up_to(keys, (head.rank, _LATEST, ""))
             else:
                 self._let_through(head, keys)
                 wanted[line] -= 1
-                if lines[line]:
-                    heapq.heappush(queue, (self._place(lines[line][0], is_first=False), line))
+                is_served, place = True, self._last_place(head)
+                if following := next(iter(waiting[line]), None):
+                    queue.add(line, self._last_place(following), self._team(following))
                 else:
                     emptied.add(line)
+            if (team := self._team(head)) and not queue.follow(team, place) and is_served:
+                self._serve_only_up_to([k for k in keys if Party(k, *team) in self._unread], place)
         return emptied
 
-    def _place(self, head: Head, *, is_first: bool) -> _Place:
-        """Return a line's place. Where lines take turns, one that has had its turn goes last."""
-        own = filter(None, map(self._rooms.get, self._keys_of(head)))
-        if not any(room.row.sharing == "turns" for room in own):
-            return head.rank, head.next_attempt_at, head.id
-        marks = [head, *self._marked.get(head.limit_key, ())] if is_first else []
-        since = [each.blocked_at for each in marks if each.blocked_by and each.blocked_at]
-        return head.rank, min(since) if since else _next_turn(self._rooms.now), head.id
+    def _line_up(self) -> Queue:
+        firsts, queue = sorted(heads[0] for heads in self._heads.values()), Queue()
+        places = {head: self._kept_place(head) for head in firsts}
+        # Those that have a place come first, so that it becomes their team's.
+        for head in sorted(firsts, key=lambda head: places[head] or (head.rank, _LATEST, "")):
+            queue.add(head.limit_key, places[head] or self._last_place(head), self._team(head))
+        return queue
 
-    def _blocks(self, key: str, place: _Place) -> bool:
-        return self._rooms[key].left <= 0 or place > self._known_up_to.get(key, place)
+    def _takes_turns(self, head: Head) -> bool:
+        own = filter(None, map(self._rooms.get, self._keys_of(head)))
+        return any(room.row.sharing == "turns" for room in own)
+
+    def _team(self, head: Head) -> Team:
+        shares_its_turn = parking.may_have_siblings(head) and self._takes_turns(head)
+        return (head.rank, head.fair_key) if shares_its_turn else None
+
+    def _kept_place(self, head: Head) -> Place | None:
+        """Return the place that an earlier pass gave a line which takes turns, if it has one."""
+        marks = [head, *self._marked.get(head.limit_key, ())] if self._takes_turns(head) else []
+        since = min((e.blocked_at for e in marks if e.blocked_by and e.blocked_at), default=PARKED)
+        return (head.rank, since, head.id) if since < PARKED else None
+
+    def _last_place(self, head: Head) -> Place:
+        """Return the place of a line that joins the others, or has just been served."""
+        at = next_turn(self._rooms.now) if self._takes_turns(head) else head.next_attempt_at
+        return head.rank, at, head.id
+
+    def _behind_earlier_calls(self) -> dict[str, str]:
+        """Map each job that an earlier debounced job of another line keeps back to their key."""
+        # A debounced job waits in another line than its key's if it has an ordered limit too.
+        firsts = (own[0] for line, own in self._heads.items() if not limits.is_internal(line))
+        found = {each.id: Filing(each.limit_key, each.limit_keys_json).debounce for each in firsts}
+        keys = {id: key for id, key in found.items() if key}
+        return {id: keys[id] for some in db.slices([*keys]) for id in lines.earlier_calls(some)}
+
+    def _serve_only_up_to(self, keys: Iterable[str], last: Place) -> None:
+        self._known_up_to |= {key: min(last, self._known_up_to.get(key, last)) for key in keys}
+
+    def _full(self, keys: Iterable[str], place: Place) -> Iterator[str]:
+        """Yield the keys that have no room for a line in this place."""
+        for key in keys:
+            if self._rooms[key].left <= 0 or place > self._known_up_to.get(key, place):
+                yield key
 
     def _let_through(self, head: Head, keys: Sequence[str]) -> None:
         self._admitted.append(head.id)
@@ -197,6 +244,7 @@ class Sharing:
         self._rooms.let_through += len(self._admitted)
         for some in db.slices(self._admitted):
             engines.current().make_ready(some)
+        turns = self._park()
         moved = [
             Job(id=head.id, blocked_by=key, blocked_at=at)
             for head, (key, at) in self._marks.items()
@@ -211,11 +259,17 @@ class Sharing:
         for some in db.slices([*stale]):
             free = db.lock_available(db.rows(Job).filter(pk__in=some)).values_list("pk", flat=True)
             cleared += db.rows(Job).filter(pk__in=list(free)).update(blocked_by=None)
-        return bool(self._admitted or moved or cleared)
+        return parking.give_turns(turns) or bool(self._admitted or moved or cleared)
 
-
-def _next_turn(now: datetime) -> datetime:
-    """Return a time after all that this has returned before, even while the clock stands still."""
-    global _last_turn
-    _last_turn = turn = max(now, _last_turn + timedelta.resolution)
-    return turn
+    def _park(self) -> dict[Party, datetime]:
+        """Park the new marks of lines that share a turn. Returns the parties that may need one."""
+        turns: dict[Party, datetime] = {}
+        for head, (key, at) in self._marks.items():
+            if (team := self._team(head)) and (head.blocked_by, head.blocked_at) != (key, at):
+                turns.setdefault(party := Party(key, *team), at)
+                self._marks[head] = key, party.parked_at
+        for head in chain(*self._heads.values(), *self._marked.values()):
+            has_stayed = self._marks.get(head) == (head.blocked_by, head.blocked_at)
+            if head.blocked_by and not has_stayed and (team := self._team(head)):
+                turns.setdefault(Party(head.blocked_by, *team), next_turn(self._rooms.now))
+        return turns

@@ -30,8 +30,8 @@ End = Callable[[Job, datetime, str], object]
 
 
 def _pending() -> QuerySet[Job]:
-    columns = ("name", "stage", "token", "waits_for", "waits_json", "limit_key")
-    return db.rows(Job).filter(state="pending").only(*columns, "expires_at")
+    columns = ("name", "stage", "token", "waits_for", "waits_json", "limit_key", "expires_at")
+    return db.rows(Job).filter(state="pending").only(*columns, "debounce_key")
 
 
 class _Graph:
@@ -57,7 +57,11 @@ class _Graph:
         if key not in self._heads:
             head = _pending().filter(pk=lines.first_in_order(key))
             self._heads[key] = list(head.exclude(waits_for=None))
-        return [each for each in self._heads[key] if each != job]
+        ahead = [each for each in self._heads[key] if each != job]
+        if job.debounce_key and not limits.is_internal(key):
+            for earlier in lines.earlier_calls([str(job.id)]).values():
+                ahead += _pending().filter(pk__in=earlier)
+        return ahead
 
     def _blockers(self, job: Job) -> list[Job]:
         return [*self._ahead[job], *(child for call in self._calls[job] for child in call)]
@@ -90,7 +94,7 @@ class _Graph:
 
     def describe(self, cycle: list[Job]) -> str:
         parts = [
-            f"stands behind {other} under {_order_of(job)}"
+            f"stands behind {other} under {_order_of(job, other)}"
             if other in self._ahead[job]
             else f"waits for {other}"
             for job, other in zip(cycle[:_MOST_NAMED], [*cycle[1:], cycle[0]], strict=False)
@@ -99,9 +103,11 @@ class _Graph:
         return f"its wait could never end: {cycle[0]} {', which '.join(parts)}{rest}"
 
 
-def _order_of(job: Job) -> str:
+def _order_of(job: Job, ahead: Job) -> str:
     name = limits.name_of(job.limit_key or "")
-    return "its debounce key" if name == limits.DEBOUNCE.name else f"the ordered limit {name!r}"
+    if limits.is_internal(name) or job.limit_key != ahead.limit_key:
+        return "its debounce key"
+    return f"the ordered limit {name!r}"
 
 
 def _children_of(job: Job) -> list[list[Job]]:

@@ -39,6 +39,7 @@ class Model:
         require(job.due <= self.queue.now, f"{name} ran before it was due")
         ahead = limits.in_the_way(self.queue, job)
         require(not ahead, f"{name} ran though its limit puts {ahead} first")
+        require(name not in self.queue.owed_clean_ups, f"{name} ran before its clean-ups")
         self.queue.release_key(job)
         job.run = self._runs[number] = Run(job)
         job.state, job.suspended, job.blurred = "running", False, False
@@ -160,6 +161,10 @@ class Model:
         batch.called = True
         members = [[each.script.name, each.state, each.result] for each in batch.members]
         self.effects[f"batch {number}", effect(batch.callback, members)] += 1
+
+    def clean_up(self, name):
+        require(name in self.queue.owed_clean_ups, f"a clean-up of {name} ran for no reason")
+        self.queue.owed_clean_ups.remove(name)
 
     def deadlock(self, name):
         job = self.queue.jobs[name]

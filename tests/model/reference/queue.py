@@ -17,6 +17,8 @@ class Queue:
         self._keys, self._made, self._first_call = {}, Counter(), {}
         #: The effects of the clean-ups that have been enqueued.
         self.cleaned_up, self.shared_size = Counter(), 1
+        #: The name of the workflow of each of those that has not run yet.
+        self.owed_clean_ups = []
 
     def newest(self, script):
         return self.jobs.get(f"{script}#{self._made[script]}")
@@ -95,6 +97,7 @@ class Queue:
     def _clean_up(self, job):
         kept, job.clean_ups = [*filter(None, job.clean_ups.values())], {}
         self.cleaned_up.update((job.name, what) for what in kept)
+        self.owed_clean_ups += [job.name] * len(kept)
         job.is_undone |= bool(kept)
 
     def _cancel_children(self, parent, passed=(), *, frees_the_dead=False):

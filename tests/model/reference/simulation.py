@@ -31,6 +31,8 @@ class Simulation:
         model, queue, runs = self.model, self.model.queue, {}
         self._haste.clear()
         while True:
+            while queue.owed_clean_ups:
+                model.clean_up(queue.owed_clean_ups[0])
             for number in model.owed_callbacks():
                 model.call_back(number)
             if stuck := limits.deadlocked(queue):

@@ -15,7 +15,10 @@ KINDS = {
     "both": ("tenant", "api"),
     "metered": ("tenant", "meter"),
     "all": ("tenant", "api", "meter"),
+    "paged": ("api",),
 }
+#: Each job of this kind also has a limit key of its own. So a tenant has as many lines as jobs.
+PAGED = "paged"
 
 
 @part
@@ -68,8 +71,8 @@ class Program(Part):
 
 def generate(seed):
     dice = random.Random(seed)
-    shapes = [["free", "other"], ["call"], dice.sample([*KINDS], 3), [*KINDS]]
-    kinds, tenants = shapes[seed % 4], "abcdefgh"[: dice.randint(2, 8)]
+    shapes = [["free", "other"], ["call"], [PAGED], dice.sample([*KINDS], 3), [*KINDS]]
+    kinds, tenants = shapes[seed % 5], "abcdefgh"[: dice.randint(2, 8)]
     fairness, priorities = dice.choice([1, 0.8, 0.8, 0]), dice.choice([[0], [0], [0, 0, 0, 1, -1]])
 
     def enqueue():

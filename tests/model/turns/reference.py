@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ..reference.state import require
-from .language import KINDS, LIMITS
+from .language import KINDS, LIMITS, PAGED
 
 
 @dataclass(eq=False)
@@ -20,6 +20,11 @@ class Job:
     @property
     def keys(self):
         return [(name, self.tenant * LIMITS[name][0]) for name in KINDS[self.kind]]
+
+    @property
+    def way(self):
+        """Jobs with the same limits, and the same keys of those that they may share."""
+        return (*self.keys, *[PAGED] * (self.kind == PAGED))
 
     def __repr__(self):
         return f"{self.kind} #{self.number} of {self.tenant}"
@@ -61,16 +66,15 @@ class Model:
         # Under a limit, a job that was let through earlier may still be waiting for a slot.
         if not job.keys or self.slots > 20:
             self._check_order(job)
-        self._passed.pop(
-            ((job.priority,), job.fair_key), None
-        )  # It was that key's turn for a slot.
+        # It was that key's turn for a slot.
+        self._passed.pop(((job.priority,), job.fair_key), None)
         job.state = "running"
 
     def _running(self, key):
         return sum(key in job.keys for job in self.those("running"))
 
     def _check_order(self, job):
-        rivals = [each for each in self.due() if each.keys == job.keys and each is not job]
+        rivals = [each for each in self.due() if each.way == job.way and each is not job]
         higher = [each for each in rivals if each.priority > job.priority]
         require(not higher, f"{job} started before {higher[:1]}, of a higher priority")
         level = [each for each in rivals if each.priority == job.priority]
@@ -79,7 +83,7 @@ class Model:
         require(not earlier, f"{job} overtook {earlier[:1]}, of its own key")
         if job.kind == "own":  # One tenant's jobs alone get the room of its limit in the order due.
             return
-        where = job.priority, *job.keys
+        where = job.priority, *job.way
         self._passed.pop((where, job.fair_key), None)
         for key in {each.fair_key for each in level} - {job.fair_key}:
             turns = self._passed[where, key]
@@ -90,7 +94,7 @@ class Model:
 
     def rest(self):
         """No more jobs start by themselves."""
-        waiting = {((job.priority, *job.keys), job.fair_key) for job in self.due()}
+        waiting = {((job.priority, *job.way), job.fair_key) for job in self.due()}
         self._passed = defaultdict(Counter, {k: v for k, v in self._passed.items() if k in waiting})
         if len(self.those("running")) < self.slots:
             idle = [job for job in self.due() if all(map(self._has_room, job.keys))]

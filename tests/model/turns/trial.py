@@ -11,7 +11,7 @@ from tests.support.hands import HandWorker
 
 from ..reference.state import Broken
 from ..trial import Verdict, empty_the_tables
-from .language import KINDS, LIMITS, Cancel, End, Enqueue, Pass, Resize
+from .language import KINDS, LIMITS, PAGED, Cancel, End, Enqueue, Pass, Resize
 from .reference import Job, Model
 
 RETRY_AFTER = 30
@@ -28,10 +28,13 @@ def _work(tenant, number):
         raise Retry(after=RETRY_AFTER)
 
 
-_JOBS = {
-    kind: job(name=f"turns {kind}", attempts=99, limit=[_LIMITS[name] for name in names])(_work)
-    for kind, names in KINDS.items()
-}
+def _declare(kind):
+    limits = [_LIMITS[name] for name in KINDS[kind]]
+    limits += [Limit("page", key="{number}", running=1)] * (kind == PAGED)
+    return job(name=f"turns {kind}", attempts=99, limit=limits)(_work)
+
+
+_JOBS = {kind: _declare(kind) for kind in KINDS}
 
 
 class _Trial:
@@ -57,10 +60,8 @@ class _Trial:
             case Cancel():
                 own = [each for each in model.those("waiting") if each.tenant == action.tenant]
                 for each in own[: action.count]:
-                    (
-                        Row.objects.get(pk=self._ids[each.number]).cancel(),
-                        model.end(each, "cancelled"),
-                    )
+                    Row.objects.get(pk=self._ids[each.number]).cancel()
+                    model.end(each, "cancelled")
             case Resize():
                 limit, key = _LIMITS[action.limit], action.tenant * LIMITS[action.limit][0]
                 limit.set(key, running=action.running) if action.running else limit.unset(key)
