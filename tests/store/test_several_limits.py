@@ -106,6 +106,15 @@ def test_a_fair_key_has_one_turn_however_many_lines_it_has(clock, kind, shared):
     assert Counter(each[0] for each in started[first : first + 12]) == dict.fromkeys("abc", 4)
 
 
+def test_a_fair_keys_lines_go_in_the_order_due(clock):
+    sync, _ = by_document("a limit", ONE)
+    enqueue_many(sync.using(delay=20 - n).prepare("a", 19 - n) for n in range(20))
+    sync.enqueue("b")
+    running, _ = take(worker := HandWorker([sync]))
+    clock.advance(20), take(worker), worker.finish(running), worker.drain()
+    assert started == ["b", *(f"a{n}" for n in range(20))]
+
+
 def test_a_fair_key_gets_its_turn_back_if_the_job_that_had_it_is_cancelled(clock):
     sync, prepare = by_document("a limit", ONE)
     enqueue_many(prepare(tenant, n) for tenant in "abcde" for n in range(10))

@@ -1,9 +1,9 @@
 """Gives a fair key one turn at a limit key, however many of its lines wait for that key.
 
 A tenant has a line for each document, say, if its jobs are debounced or limited by document. The
-mark of one such line has a real place. The others are parked: their place is far in the future, and
-is the same for all lines of a fair key, so that the index finds them. A parked line is never lost,
-since it gets the room if no other line wants it.
+mark of one such line has a real place. The others are parked: their places are far in the future,
+in a span that belongs to the fair key, so that the index finds them in the order due. A parked line
+is never lost, since it gets the room if no other line wants it.
 """
 
 import zlib
@@ -19,7 +19,9 @@ from ...models import Job
 from .. import db, lines
 from ..records import Head
 
-PARKED = datetime(9000, 1, 1, tzinfo=UTC)
+PARKED = datetime(5000, 1, 1, tzinfo=UTC)
+#: A span has a microsecond for each second from 1970 to 2106. So many spans fit before 9999.
+_SPAN, _SPANS = timedelta(microseconds=2**32), 2**25
 
 
 class Party(NamedTuple):
@@ -31,8 +33,11 @@ class Party(NamedTuple):
     fair_key: str | None
 
     @property
-    def parked_at(self) -> datetime:
-        return PARKED + timedelta(seconds=zlib.crc32(ascii(self.fair_key).encode()))
+    def span_start(self) -> datetime:
+        return PARKED + _SPAN * (zlib.crc32(ascii(self.fair_key).encode()) % _SPANS)
+
+    def parked_at(self, due_at: datetime) -> datetime:
+        return self.span_start + timedelta(microseconds=max(0, int(due_at.timestamp()))) % _SPAN
 
 
 def may_have_siblings(head: Head) -> bool:
@@ -42,8 +47,8 @@ def may_have_siblings(head: Head) -> bool:
 
 
 def parked(party: Party) -> QuerySet[Job]:
-    own = {"priority": -party.rank, "blocked_at": party.parked_at, "fair_key": party.fair_key}
-    return lines.blocked(party.key).filter(**own)
+    span = Q(blocked_at__gte=party.span_start, blocked_at__lt=party.span_start + _SPAN)
+    return lines.blocked(party.key).filter(span, priority=-party.rank, fair_key=party.fair_key)
 
 
 def give_turns(places: Mapping[Party, datetime]) -> bool:

@@ -267,7 +267,7 @@ class Sharing:
         for head, (key, at) in self._marks.items():
             if (team := self._team(head)) and (head.blocked_by, head.blocked_at) != (key, at):
                 turns.setdefault(party := Party(key, *team), at)
-                self._marks[head] = key, party.parked_at
+                self._marks[head] = key, party.parked_at(head.next_attempt_at)
         for head in chain(*self._heads.values(), *self._marked.values()):
             has_stayed = self._marks.get(head) == (head.blocked_by, head.blocked_at)
             if head.blocked_by and not has_stayed and (team := self._team(head)):

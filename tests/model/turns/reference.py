@@ -80,6 +80,8 @@ class Model:
         level = [each for each in rivals if each.priority == job.priority]
         own = [each for each in level if each.fair_key == job.fair_key]
         earlier = [each for each in own if (each.due, each.number) < (job.due, job.number)]
+        if job.kind == PAGED:  # Its lines are in the order due to the second.
+            earlier = [each for each in earlier if int(each.due) < int(job.due)]
         require(not earlier, f"{job} overtook {earlier[:1]}, of its own key")
         if job.kind == "own":  # One tenant's jobs alone get the room of its limit in the order due.
             return
