@@ -29,6 +29,8 @@ metered = job(
 )(note)
 plain = job(name="bench.plain")(note)
 held = job(name="bench.held", limit=[TENANT, SHARED["full"]])(wait_if_busy)
+PAGE = Limit("page", key="{n}", running=1)
+paged = job(name="bench.paged", fair_by="{tenant}", limit=[PAGE, SHARED["full"]])(note)
 for name, limit in SHARED.items():
     globals()[name] = job(name=f"bench.{name}", limit=limit)(note)
     globals()[f"own_and_{name}"] = job(name=f"bench.own_and_{name}", limit=[TENANT, limit])(note)

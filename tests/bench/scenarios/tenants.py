@@ -73,6 +73,7 @@ def several_limits(lab: Lab) -> Iterator[Figure]:
         "One key and a roomy limit": ("own_and_roomy", 1, 1500),
         "running=8": ("full", 1, 4000),
         "1,000 keys and running=8": ("own_and_full", 1000, 4000),
+        "A key for each job and running=8, over 20 fair keys": ("paged", 20, 4000),
     }
     pairs = [
         ("And a roomy limit", "1,000 keys"),
