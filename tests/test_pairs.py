@@ -32,6 +32,7 @@ from tests.app.tasks import note, record
 from tests.backend.test_backend import heard, tasks  # noqa: F401
 from tests.contrib.test_sentry import sent as sentry  # noqa: F401
 from tests.contrib.test_tracing import exporter, traces  # noqa: F401
+from tests.support.turns import check_tenants
 from tests.support.waiting import until
 from tests.system.test_replicas import marks
 
@@ -309,3 +310,19 @@ def test_a_replica_runs_eagerly_inside_each_kind_of_handler(fleet):
         assert sent.state == "done", sent.error
     until(lambda: Job.objects.filter(state="done", attempts=1).count() == 20)
     replica.says("EAGER is on")
+
+
+@pytest.mark.parametrize("queues", [{}, {"default": {"concurrency": 1}}], ids=["", "capped"])
+def test_a_replica_serves_tenants_with_each_kind_of_handler(fleet, queues):
+    zmsched = {**PAIRED, "QUEUES": queues}
+    check_tenants("default", lambda: fleet.start("--no-schedules", zmsched=zmsched))
+
+
+def test_stored_schedules_take_turns_under_their_jobs_limits(clock, settings):
+    settings.ZMSCHED = PAIRED
+    for n, tenant in enumerate("aaab"):
+        paired.turn.schedule(f"s{n}", every=60, payload={"tenant": tenant, "n": n})
+    fire(paired.turn, clock, 60)
+    filed = sorted((each.fair_key, each.limit_keys, each.state) for each in enqueued())
+    assert filed == [(tenant, ("api", f"tenant:{tenant}"), "done") for tenant in "aaab"]
+    assert "b3" in Effect.objects.order_by("pk").values_list("key", flat=True)[:2]

@@ -2,11 +2,15 @@
 
 import enum
 import os
+import time
 from dataclasses import dataclass
+from functools import partial
+
+from asgiref.sync import sync_to_async
 
 from django_zmsched import Limit, cron, job
 
-from .tasks import trace, wait_for_file
+from .tasks import note, trace, wait_for_file
 
 
 class SoldOut(Exception):
@@ -75,3 +79,32 @@ outer_apart = job(_enqueue_each, name="outer.isolated", isolated=True)
 async def outer_awaited():
     cart = Cart(Size.LARGE, {4})
     return [(await each.aenqueue(cart)).result for each in (order, atomic, awaited, apart)]
+
+
+def _take_turn(tenant, n):
+    began = time.time()
+    note(f"{tenant}{n}")
+    return [began, time.time()]
+
+
+async def _atake_turn(tenant, n):
+    return await sync_to_async(_take_turn)(tenant, n)
+
+
+_tenants = partial(
+    job,
+    fair_by="{tenant}",
+    limit=[Limit("tenant", key="{tenant}", running=2), Limit("api", running=1)],
+)
+turn = _tenants(_take_turn, name="turn")
+turn_atomic = _tenants(_take_turn, name="turn.atomic", atomic=True)
+turn_awaited = _tenants(_atake_turn, name="turn.async")
+turn_apart = _tenants(_take_turn, name="turn.isolated", isolated=True)
+IN_TURNS = [turn, turn_atomic, turn_awaited, turn_apart]
+
+
+@job(name="reserves", priority=1)
+def reserves(ctx, seat, queue):
+    ctx.on_cancel("seat", turn.using(queue=queue).prepare("released ", seat))
+    ctx.step("seat", lambda: note(f"taken {seat}"))
+    ctx.receive("paid")

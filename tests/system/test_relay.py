@@ -29,6 +29,7 @@ from tests.app.models import Effect
 from tests.support.rows import sql
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.threads import in_thread, uncommitted
+from tests.support.turns import check_tenants
 from tests.support.waiting import until
 from tests.system.test_http import Served
 
@@ -126,6 +127,13 @@ def test_a_job_on_the_fleet_is_a_job_like_any_other(site, tmp_path, pool):
     until(lambda: len((tmp_path / "ended").read_text().split()) == 2)
     assert worker.stop() == 0
     assert Replica.objects.count() == 1
+
+
+@on_postgres
+@pytest.mark.slow
+def test_the_fleet_serves_tenants_as_a_replica_does(site):
+    zmsched = {"MODULES": [*ZMSCHED["MODULES"], "paired"], "LEASE": 6}
+    check_tenants("relayed", lambda: (site.relay(zmsched), site.worker(zmsched, pool="prefork")))
 
 
 @on_postgres
