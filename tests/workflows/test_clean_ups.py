@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 from django.db import transaction
+from django.db.models import Q
 
 from django_zmsched import Fixed, GiveUp, InvalidOption, Limit, batch, job
 from django_zmsched.models import Job, Step
@@ -130,6 +131,26 @@ def test_a_workflow_that_starts_over_waits_until_its_clean_ups_are_done(clock, l
     )
     clock.advance(80), drain()
     assert log == ["taken A", "released A", "taken B"] and fresh(sent).waits_for
+
+
+@pytest.mark.parametrize("meanwhile", ["cancel", "hurry", "move", "send", "cancel the clean-up"])
+def test_that_wait_holds_and_ends_whatever_is_done_to_the_workflow(clock, meanwhile):
+    hold = restartable(failures=1)
+    sent = ran(hold("A"))
+    hold("B"), drain()
+    {
+        "cancel": sent.cancel,
+        "hurry": lambda: operations.hurry(Q(pk=sent.pk)),
+        "move": lambda: operations.move(Q(pk=sent.pk), clock.now()),
+        "send": lambda: sent.send("paid"),
+        "cancel the clean-up": Job.objects.get(name="undo").cancel,
+    }[meanwhile]()
+    drain(), clock.advance(80), drain()
+    if meanwhile == "cancel":
+        hold("B"), drain()
+    released = ["released A"] * (meanwhile != "cancel the clean-up")
+    assert log == ["taken A", *released, "taken B"]
+    assert (fresh(sent).state == "done") == (meanwhile == "send")
 
 
 @pytest.mark.parametrize("clean_up", [{"failures": 2}, {"delay": 3600}], ids=["dead", "dated"])
