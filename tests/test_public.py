@@ -133,8 +133,8 @@ def test_commands():
 
     flags = """queues concurrency processes no-schedules no-jobs burst max-seconds max-jobs
         max-memory http reload"""
-    subcommands = """status health schedules next leases release jobs names explain enqueue send
-        run cancel move replay pause resume prune import-beat"""
+    subcommands = """status health schedules next leases release limits set-limit unset-limit jobs
+        names explain enqueue send run cancel move replay pause resume prune import-beat"""
     assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:11] == flags.split()
     assert re.findall(r"^    ([\w-]+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 

@@ -103,7 +103,8 @@ def read_key(name: str, key: str = "") -> tuple[LimitSpec, str]:
 def resize(limit: LimitSpec, key: str, running: object, rate: object) -> str:
     """Give the key a size, and say what has happened."""
     facts = {"key": key, "size": sizes.store(limit, key, running, rate).policy, "was": limit.policy}
-    text: str = _("%(key)s now has %(size)s, in place of the code's %(was)s.") % facts
+    # No sentence begins with the key, since the admin would give it a capital letter.
+    text: str = _("The key %(key)s now has %(size)s, in place of the code's %(was)s.") % facts
     if limit.key and not db.rows(LimitKey).filter(pk=key).exists():
         text += " " + _("No job has had this key in the last hour. Keys are exact in letter case.")
     return text
@@ -112,5 +113,5 @@ def resize(limit: LimitSpec, key: str, running: object, rate: object) -> str:
 def reset(key: str) -> tuple[bool, str]:
     """Take the key's own size away, and return whether it had one, with a sentence to say so."""
     if sizes.remove(key):
-        return True, _("%s is back to the size in the code.") % key
-    return False, _("%s has no size of its own.") % key
+        return True, _("The key %s is back to the size in the code.") % key
+    return False, _("The key %s has no size of its own.") % key

@@ -19,7 +19,7 @@ def next_turn(now: datetime) -> datetime:
     return turn
 
 
-class Queue:
+class LineUp:
     """Lines in the order of their places. A team has one line in it, and the others wait behind."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from .. import db, engines, lines
 from ..records import Head
 from . import parking
 from .parking import PARKED, Party
-from .places import Place, Queue, Team, next_turn
+from .places import LineUp, Place, Team, next_turn
 from .rooms import SOON, Rooms, create_missing
 
 #: A key's first blocked jobs are read: as many as it has room for, and this many more, since some
@@ -184,8 +184,8 @@ class Sharing:
                 self._serve_only_up_to([k for k in keys if Party(k, *team) in self._unread], place)
         return emptied
 
-    def _line_up(self) -> Queue:
-        firsts, queue = sorted(heads[0] for heads in self._heads.values()), Queue()
+    def _line_up(self) -> LineUp:
+        firsts, queue = sorted(heads[0] for heads in self._heads.values()), LineUp()
         places = {head: self._kept_place(head) for head in firsts}
         # Those that have a place come first, so that it becomes their team's.
         for head in sorted(firsts, key=lambda head: places[head] or (head.rank, _LATEST, "")):
