@@ -25,9 +25,8 @@ from ..models.jobs import FAILED, UNFINISHED
 from ..models.schema import Stamp
 from . import clock_steps, db, faults, lines, wakeups
 from .bookmarks import indexes, looks
-from .jobs import inserts, new_rows, results
+from .jobs import awaiting, inserts, new_rows, results
 from .records import Call
-from .workflows import children
 
 _PAGE = 500
 _CLOSED_AT_A_TIME = 50
@@ -105,7 +104,7 @@ def _pending() -> QuerySet[Job]:
 
 def _link(batch: Batch, member: UUID, now: datetime) -> None:
     db.rows(Job).filter(pk=member).update(awaited_at=now)
-    children.link(batch.id.hex, _WAIT, [(member.hex, False)])
+    awaiting.link(batch.id.hex, _WAIT, [(member.hex, False)])
 
 
 def _lock_pending_member(batch: Batch) -> UUID | None:

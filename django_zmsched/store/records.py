@@ -132,6 +132,10 @@ class Head(NamedTuple):
     blocked_by: str | None
     blocked_at: datetime | None
 
+    @property
+    def filing(self) -> Filing:
+        return Filing(self.limit_key, self.limit_keys_json)
+
 
 class Failure(NamedTuple):
     kind: str

@@ -13,8 +13,8 @@ from django_zmsched.models import AdmissionRequest, InboxItem, Job, LimitKey, Li
 from django_zmsched.store import db, engines
 from django_zmsched.store.engines.portable import Engine
 from django_zmsched.store.jobs import new_rows, operations
+from django_zmsched.store.jobs.awaiting import link
 from django_zmsched.store.records import Call, Checkpoint, Holder, Level, StepWrite, Wanted
-from django_zmsched.store.workflows.children import link
 from tests.app.tasks import record
 from tests.support import attempts
 from tests.support.costs import in_a_loop

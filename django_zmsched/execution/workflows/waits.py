@@ -196,10 +196,9 @@ class Children(WaitAction):
 
 
 def _common_order(parent: Claim, child: Prepared) -> str | None:
-    if child.debounce_key and (child.name, child.debounce_key) == (
-        parent.name,
-        parent.debounce_key,
-    ):
+    """Name what would make the child wait until its parent has finished, if anything."""
+    has_same_key = child.debounce_key and child.debounce_key == parent.debounce_key
+    if has_same_key and child.name == parent.name:
         return "its debounce key"
     return "an ordered limit" if child.limit_key == parent.limit_key else None
 

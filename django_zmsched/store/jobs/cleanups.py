@@ -13,11 +13,10 @@ from django.db.models import QuerySet
 
 from ...common.logs import logger
 from ...declare import followers
-from ...models import InboxItem, Job, Step
-from ...models.schema import Stamp
+from ...models import Job, Step
 from .. import db, faults
 from ..records import Awaited
-from . import new_rows
+from . import awaiting, new_rows
 
 KIND = "cleanup"
 #: The wait of a workflow that has started over. No name of a user's begins with a blank.
@@ -89,10 +88,9 @@ def await_unfinished(id: UUID, now: datetime) -> bool:
     """
     ids = [each.job_id for each in of([id]) if each.job_id]
     jobs = db.rows(Job).filter(pk__in=ids, finished_at=None, due_at__lte=now)
-    if awaited := list(jobs.select_for_update().order_by("pk").values_list("pk", flat=True)):
-        db.rows(Job).filter(pk__in=awaited).update(awaited_at=now, stamp=Stamp())
-        link = {"job_id": id, "name": AWAITED.name, "use": AWAITED.use, "state": "awaited"}
-        db.rows(InboxItem).bulk_create(InboxItem(child_id=each, **link) for each in awaited)
+    awaited = list(jobs.select_for_update().order_by("pk").values_list("pk", flat=True))
+    awaiting.mark_existing(awaited, now)
+    awaiting.link(id.hex, AWAITED, [(each.hex, False) for each in awaited])
     return bool(awaited)
 
 

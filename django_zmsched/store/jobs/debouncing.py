@@ -48,7 +48,7 @@ def insert_or_renew(prepared: Prepared, row: Row, now: datetime) -> Job:
 
 
 def _in_earlier_line(prepared: Prepared, names: list[str], digest: str) -> Prepared:
-    """Put a renamed job in the line of its key's unfinished jobs, which is their name's."""
+    """Give a renamed job the `DEBOUNCE` key of its unfinished earlier calls, so that it waits."""
     earlier = db.rows(Job).filter(key_digest=digest, name__in=names, finished_at=None)
     filed = earlier.exclude(debounce_key=None).values_list("limit_key", "limit_keys_json")[:1]
     ours = Filing(prepared.limit_key, prepared.limit_keys_json)

@@ -14,18 +14,17 @@ from typing import NamedTuple
 
 from django.db.models import Q, QuerySet
 
-from ...declare.limits import Filing
 from ...models import Job
 from .. import db, lines
 from ..records import Head
 
 PARKED = datetime(5000, 1, 1, tzinfo=UTC)
-#: A span has a microsecond for each second from 1970 to 2106. So many spans fit before 9999.
+#: A span has a microsecond for each second from 1970 to 2106. The last span ends before 9999.
 _SPAN, _SPANS = timedelta(microseconds=2**32), 2**25
 
 
 class Party(NamedTuple):
-    """The lines of one priority and fair key that wait for one limit key."""
+    """The lines of one `Team`, which is a priority and a fair key, that wait for one limit key."""
 
     key: str
     #: The priority, negated.
@@ -42,8 +41,7 @@ class Party(NamedTuple):
 
 def may_have_siblings(head: Head) -> bool:
     """Whether one of the job's limit keys depends on something else than its fair key."""
-    keys = Filing(head.limit_key, head.limit_keys_json).keys
-    return any(key.partition(":")[2] not in ("", head.fair_key) for key in keys)
+    return any(key.partition(":")[2] not in ("", head.fair_key) for key in head.filing.keys)
 
 
 def parked(party: Party) -> QuerySet[Job]:
@@ -72,7 +70,7 @@ def give_turns(places: Mapping[Party, datetime]) -> bool:
 
 
 def mend(now: datetime) -> None:
-    """Give a place to the parties that have lost theirs, as when its job was cancelled."""
+    """Give a place to each party that has lost its own, as when that job was cancelled."""
     held = db.rows(Job).filter(state="pending", stage="held", blocked_by__isnull=False)
     found = held.filter(blocked_at__gte=PARKED).values_list("blocked_by", "priority", "fair_key")
     parties = [Party(key, -priority, fair_key) for key, priority, fair_key in found.distinct()]

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 from itertools import chain
 
 from ...declare import limits
-from ...declare.limits import Filing
 from ...models import Job
 from .. import db, engines, lines
 from ..records import Head
@@ -101,7 +100,7 @@ class Sharing:
             yield from ((ordered, some) for some in db.slices(own))
 
     def _keys_of(self, head: Head) -> Sequence[str]:
-        keys = Filing(head.limit_key, head.limit_keys_json).keys
+        keys = head.filing.keys
         if limits.is_track(head.limit_key):
             return keys
         # A deploy may have removed one of its limits. Its line stays, so that it keeps its order.
@@ -155,7 +154,7 @@ class Sharing:
     def _take_turns(self, wanted: dict[str, int]) -> set[str]:
         """Decide on the jobs in the order of their places. Returns the lines that have run out."""
         waiting = {line: deque(heads) for line, heads in self._heads.items()}
-        queue, outrun = self._line_up(), self._behind_earlier_calls()
+        queue, debounced = self._line_up(), self._behind_earlier_calls()
         emptied = set()
         while queue:
             place, line = queue.pop()
@@ -163,10 +162,10 @@ class Sharing:
             is_served = False
             if not all(key in self._rooms for key in keys):
                 self._again[line] = SOON
-            elif blocker := outrun.get(head.id) or next(self._full(keys, place), None):
+            elif blocker := debounced.get(head.id) or next(self._full(keys, place), None):
                 self._marks[head] = blocker, place[1]
                 self._rooms[blocker].waiting.add(line)
-                if head.id in outrun:
+                if head.id in debounced:
                     self._again.setdefault(line, _BEHIND_A_CALL)
             elif not wanted[line]:
                 # The line has had its share of this pass. No lower priority may overtake it.
@@ -212,11 +211,10 @@ class Sharing:
         return head.rank, at, head.id
 
     def _behind_earlier_calls(self) -> dict[str, str]:
-        """Map each job that an earlier debounced job of another line keeps back to their key."""
+        """Return the debounce key of each first job that must wait for one in another line."""
         # A debounced job waits in another line than its key's if it has an ordered limit too.
         firsts = (own[0] for line, own in self._heads.items() if not limits.is_internal(line))
-        found = {each.id: Filing(each.limit_key, each.limit_keys_json).debounce for each in firsts}
-        keys = {id: key for id, key in found.items() if key}
+        keys = {each.id: key for each in firsts if (key := each.filing.debounce)}
         return {id: keys[id] for some in db.slices([*keys]) for id in lines.earlier_calls(some)}
 
     def _serve_only_up_to(self, keys: Iterable[str], last: Place) -> None:

@@ -17,9 +17,8 @@ from ...declare.prepared import Prepared
 from ...exceptions import GiveUp
 from ...models import InboxItem, Job
 from ...models.jobs import FAILED
-from ...models.schema import Stamp
-from .. import db, engines, faults, lines, wakeups
-from ..jobs import damage, inserts
+from .. import db, engines, faults, lines
+from ..jobs import awaiting, damage, inserts
 from ..records import Call, Claim
 from . import sizes
 
@@ -48,33 +47,9 @@ def start(claim: Claim, call: Call, jobs: Iterable[Prepared], now: datetime) -> 
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
-        _await_existing([each.id for each in placed if not each.created], now)
+        awaiting.mark_existing([each.id for each in placed if not each.created], now)
         children = [(each.id, each.created or each.taken_over) for each in placed]
-        link(claim.id, call, children)
-
-
-def link(waiter: str, call: Call, children: Sequence[tuple[str, bool]]) -> None:
-    """Record that the job or batch with the id `waiter` waits for these children.
-
-    Each child is a pair of its id and `owned`, which says whether the waiter created the child or
-    took it over, as opposed to only waiting for it.
-    """
-    shared = {"job_id": waiter, "name": call.name, "use": call.use, "state": "awaited"}
-    db.rows(InboxItem).bulk_create(
-        InboxItem(child_id=id, owned=owned, **shared) for id, owned in children
-    )
-
-
-def _await_existing(ids: Sequence[UUID | str], now: datetime) -> None:
-    """Mark existing jobs as awaited, so that their outcomes are reported to their parents.
-
-    They are locked, so that no outcome is reported before the new parent's wait has committed.
-    """
-    for some in db.slices(ids):
-        children = db.rows(Job).filter(pk__in=some)
-        list(children.select_for_update().order_by("pk").values_list("pk"))
-        children.filter(awaited_at=None).update(awaited_at=now, stamp=Stamp())
-        wakeups.announce()
+        awaiting.link(claim.id, call, children)
 
 
 def revived(job_id: UUID | str, call: Call, *, lock: bool = False) -> list[UUID]:
@@ -96,7 +71,7 @@ def await_again(job_id: str, call: Call, failed: Collection[Ending], now: dateti
     The children stay locked, so that no replay can slip in while the parent records their failure.
     """
     links = of(job_id).filter(name=call.name, use=call.use)
-    _await_existing(ids := revived(job_id, call, lock=True), now)
+    awaiting.mark_existing(ids := revived(job_id, call, lock=True), now)
     for some in db.slices(ids):
         links.filter(child_id__in=some).update(state="awaited")
     standing = links.exclude(state="done").values_list("child_id", "state")
