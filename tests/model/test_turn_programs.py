@@ -26,7 +26,12 @@ def test_generated_programs_keep_to_the_model_by_bookmarks(transactional_db, boo
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("guard", "breach"),
-    [("ring", "had turns"), ("teams", "had turns"), ("users", "was full"), ("marks", "idles")],
+    [
+        ("ring", "had turns while"),
+        ("teams", "had turns while"),
+        ("users", "was full"),
+        ("marks", "idles"),
+    ],
 )
 def test_the_model_notices_when_a_fix_is_taken_out(transactional_db, guard, breach):
     with guards.without(guard):

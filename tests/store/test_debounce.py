@@ -16,6 +16,8 @@ from django_zmsched import (
     job,
 )
 from django_zmsched.models import Job
+from django_zmsched.reports import timeline
+from django_zmsched.reports.replicas import Cluster
 from django_zmsched.store import db
 from django_zmsched.store.jobs import operations
 from django_zmsched.testing import drain
@@ -116,13 +118,20 @@ BOOK = Limit("book", key="{version}", ordered=True)
     ids=["in two lines", "limit removed", "limit added", "renamed", "renamed, in two lines"],
 )
 @pytest.mark.parametrize("caller", ["old", "new"])
-def test_nor_does_it_in_another_line_or_after_a_deploy(clock, before, after, caller):
+def test_calls_keep_their_order_in_two_lines_and_across_a_deploy(clock, before, after, caller):
     old, new = (job(**{"name": "task", "backoff": Fixed(600)} | e)(index) for e in (before, after))
     old.using(debounce_key="doc", delay=0).enqueue(1, fails=1), Worker([old]).run_once()
     {"old": old, "new": new}[caller].using(debounce_key="doc", delay=0).enqueue(2)
     for _ in range(3):
         Worker([new]).run_once(), clock.advance(800)
     assert versions == [1, 2]
+
+
+def test_a_job_says_that_it_waits_for_an_earlier_call_in_another_line(clock):
+    task = job(name="task", backoff=Fixed(600), limit=BOOK)(index)
+    call = task.using(debounce_key="doc", delay=0).enqueue
+    ran(call(1, fails=1))
+    assert "earlier job with its debounce key" in timeline.explain(ran(call(2)), Cluster.read())
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -168,6 +177,21 @@ def test_a_child_with_its_parents_key_is_refused(limit):
 
     sent = ran(again.using(debounce_key="k", delay=0).enqueue(1))
     assert sent.state == "dead" and "its debounce key" in sent.error_message
+
+
+def test_a_grandchild_with_that_key_in_another_line_is_a_deadlock(clock):
+    @job(name="between")
+    def between(ctx):
+        ctx.call("child", again.using(debounce_key="k", delay=0).prepare(2))
+
+    @job(name="again", limit=BOOK)
+    def again(ctx, version):
+        if version == 1:
+            ctx.call("child", between.prepare())
+
+    again.using(debounce_key="k", delay=0).enqueue(1), between.prepare()
+    drain(), clock.advance(60), drain()
+    assert "under its debounce key" in Job.objects.get(reason="deadlocked").error_message
 
 
 @pytest.mark.parametrize(
