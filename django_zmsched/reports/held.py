@@ -20,23 +20,28 @@ _SHOWN = ("name", "queue", "state", "stage", "attempts", "started_at", "next_att
 
 
 def explain(job: Job, cluster: Cluster) -> str:
-    """Name each limit that has no room for the job, and why. If all have room, name them all."""
+    """Name each limit that has no room for the job, and why. If all have room, say so."""
     rows = db.rows(LimitKey).in_bulk(job.limit_keys)
     causes = {key: [*_causes(job, row, cluster)] for key, row in rows.items()}
     debounce = job.blocked_by if limits.is_internal(job.blocked_by or "") else None
     full = [key for key in job.limit_keys if causes.get(key) or key == debounce]
-    named = full or job.named_limit_keys
-    text = [each for key in named for each in (_heading(key, rows.get(key)), *causes.get(key, ()))]
+    text = [each for key in full for each in (_heading(key, rows.get(key)), *causes.get(key, ()))]
+    if not full:
+        text.extend(_not_full(job.named_limit_keys))
     if any(rows[key].sharing == "turns" for key in full if not limits.is_internal(key)):
         text.append(_("Fair keys take turns for the room."))
-    others = []
     if not cluster.working:
-        others.append(_("No replica is running to let it through."))
+        text.append(_("No replica is running to let it through."))
     if job.queue in cluster.paused_queues:
-        others.append(_("Its queue, %s, is paused.") % job.queue)
-    if not (full or others):
-        others.append(_("It starts when there is room."))
-    return " ".join([*text, *others])
+        text.append(_("Its queue, %s, is paused.") % job.queue)
+    return " ".join(text)
+
+
+def _not_full(keys: list[str]) -> Iterator[str]:
+    yield _("Waiting to be let through.")
+    if keys:
+        text = ngettext("Its limit, %s, is not full.", "None of its limits is full: %s.", len(keys))
+        yield text % ", ".join(keys)
 
 
 def _heading(key: str, row: LimitKey | None) -> str:
