@@ -171,6 +171,21 @@ def test_a_job_that_stays_locked_does_not_make_claims_dearer(bookmarks, clock):
     assert len(ran) == 1000 and max(found[50:]) <= 1.2 * max(found[10:20]), found
 
 
+def test_turns_cost_the_same_all_through_a_backlog_and_forget_empty_keys(bookmarks):
+    def scene():
+        db.execute("SET enable_seqscan = off")
+        worker = HandWorker(TASKS, slots=10)
+        enqueue_many(fair.prepare(n % 10, n) for n in range(830))
+        found = [rows_read(lambda: worker.finish(worker.claim())) for _ in range(80)]
+        worker.drain(), worker.claim()
+        return found, list(looks.last_look(indexes.FOR_TURNS).lanes(indexes.IN_TURN))
+
+    with old_snapshot():
+        found, lanes = in_a_loop(scene)
+    assert len(ran) == 830 and sum(found[56:]) <= 1.2 * sum(found[8:32]), found
+    assert not lanes
+
+
 def test_pruning_costs_the_same_however_many_it_has_deleted(bookmarks, clock, monkeypatch):
     monkeypatch.setattr(horizon, "is_held", lambda: True)
     monkeypatch.setattr("django_zmsched.runtime.pruner._REST_A_ROW", 1)

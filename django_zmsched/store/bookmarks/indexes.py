@@ -39,7 +39,7 @@ _PENDING, _AT = "state = 'pending'", "next_attempt_at"
 READY = WaitingIndex(
     Job, f"{_PENDING} AND stage = 'ready'", ("queue", "name", "priority"), _AT, True
 )
-#: Its lanes begin with the fair key, so that a look can trim only the keys whose turn it is.
+#: Its lanes begin with the fair key, so that a look can trim only the keys that need it.
 IN_TURN = WaitingIndex(
     Job, f"{_PENDING} AND stage = 'turn'", ("fair_key", "queue", "name", "priority"), _AT, True
 )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from .. import db, faults
 from ..vendors.postgres_calls import array, fetch, texts
 from ..vendors.state import state_of
 from . import horizon, spans, statements
-from .indexes import FOR_HOUSEKEEPING, Shelf, WaitingIndex
+from .indexes import FOR_HOUSEKEEPING, IN_TURN, Shelf, WaitingIndex
 from .spans import Lane, Span
 
 #: With more spans than this, a look would cost more than it saves.
@@ -26,6 +26,8 @@ MOST_SPANS = 10_000
 _MOST_KEYS = 20_000
 #: After a look has failed, the thread scans without bookmarks for this many seconds.
 _GIVEN_UP = 30
+#: Reading past fewer dead entries than this costs less than trimming their span.
+_WORTH_TRIMMING = 8
 
 
 class Bookmarks:
@@ -42,6 +44,8 @@ class Bookmarks:
         self._server = None
         #: The lanes that have been claimed from since the last look.
         self.claimed_from: set[Lane] = set()
+        #: For each fair key: how many of its jobs have been read since its spans were trimmed.
+        self._passed: Counter[str] = Counter()
         self.is_usable = False
         self._afresh_at = -math.inf
 
@@ -67,6 +71,14 @@ class Bookmarks:
     def earliest(self, index: WaitingIndex, only: Collection[Any] | None = None) -> datetime | None:
         return min((at for _, at in self.heads(index, only)), default=None)
 
+    def note_turns(self, keys: Collection[str], found: Counter[str], asked: int) -> None:
+        """Count the jobs that were found of each fair key. One that had too few may be empty."""
+        for key in filter(self._spans[IN_TURN].__contains__, keys):
+            self._passed[key] += found[key] if found[key] >= asked else _WORTH_TRIMMING
+
+    def worth_trimming(self) -> list[str]:
+        return [key for key, count in self._passed.items() if count >= _WORTH_TRIMMING]
+
     def look(self, only: Collection[Any] | None) -> None:
         began = time.monotonic()
         is_due = began >= self._afresh_at or len(self._keys) > _MOST_KEYS
@@ -87,7 +99,7 @@ class Bookmarks:
     def _start_afresh(self, only: Collection[Any] | None) -> bool:
         """Read the indexes from their heads. That also finds rows that were changed by hand."""
         self._spans = {index: {} for index in self._shelf.indexes}
-        self._keys, self.moment = set(), {}
+        self._keys, self._passed, self.moment = set(), Counter(), {}
         began = time.monotonic()
         is_whole = self._read(statements.look(self._shelf, afresh=True), only, {})
         self._afresh_at = began + max(conf.settings().poll_interval, horizon.rest_after(began))
@@ -155,6 +167,8 @@ class Bookmarks:
         elif not group:
             del groups[name]
         self.claimed_from.discard(lane)
+        if is_trimmed:
+            del self._passed[name]
 
 
 def are_in_use() -> bool:

@@ -6,7 +6,7 @@ Each method falls back on a plain scan when its thread has no bookmarks that it 
 import heapq
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
@@ -67,13 +67,17 @@ class BookmarkedEngine(PostgresEngine):
     def first_in_turn(
         self, level: Level, lanes: Sequence[tuple[str, str]], each: int, *, free: bool
     ) -> list[Entrant]:
-        if not (marks := looks.look(indexes.FOR_TURNS, keys := {key for key, _ in lanes})):
+        last = looks.last_look(indexes.FOR_TURNS)
+        if not (marks := looks.look(indexes.FOR_TURNS, last.worth_trimming() if last else [])):
             return super().first_in_turn(level, lanes, each, free=free)
+        keys = {key for key, _ in lanes}
         wanted = {(key, level.queue, name, level.priority) for key, name in lanes}
         spans = [span for span in marks.of(IN_TURN, keys) if span[0] in wanted]
         marks.claimed_from |= wanted
         params = {"spans": encode(IN_TURN, spans), "each": each}
-        return fetch(db.connection(), within.FIRST_IN_TURN[free], params, often=True)
+        found = fetch(db.connection(), within.FIRST_IN_TURN[free], params, often=True)
+        marks.note_turns(keys, Counter(job[0] for job in found), each)
+        return found
 
     def oldest_ready(self) -> Iterator[tuple[str, str, datetime]]:
         if not (marks := looks.look(indexes.FOR_CLAIMS)):
