@@ -27,7 +27,9 @@ def explain(job: Job, cluster: Cluster) -> str:
     full = [key for key in job.limit_keys if causes.get(key) or key == debounce]
     text = [each for key in full for each in (_heading(key, rows.get(key)), *causes.get(key, ()))]
     if not full:
-        text.extend(_not_full(job.named_limit_keys))
+        text.append(_("Waiting to be let through."))
+        named = (_with_size(key, rows.get(key)) for key in job.named_limit_keys)
+        text.extend(_("The limit %s is not full.") % each for each in named)
     if any(rows[key].sharing == "turns" for key in full if not limits.is_internal(key)):
         text.append(_("Fair keys take turns for the room."))
     if not cluster.working:
@@ -37,18 +39,15 @@ def explain(job: Job, cluster: Cluster) -> str:
     return " ".join(text)
 
 
-def _not_full(keys: list[str]) -> Iterator[str]:
-    yield _("Waiting to be let through.")
-    if keys:
-        text = ngettext("Its limit, %s, is not full.", "None of its limits is full: %s.", len(keys))
-        yield text % ", ".join(keys)
-
-
 def _heading(key: str, row: LimitKey | None) -> str:
     if limits.is_internal(key):
         return _("It waits for an earlier job with its debounce key.")
+    return _("Held back by the limit %s.") % _with_size(key, row)
+
+
+def _with_size(key: str, row: LimitKey | None) -> str:
     policy = row and (row.resized or row.policy)
-    return _("Held back by the limit %s.") % (f"{key} ({policy})" if policy else key)
+    return f"{key} ({policy})" if policy else key
 
 
 def _causes(job: Job, row: LimitKey, cluster: Cluster) -> Iterator[str]:

@@ -20,7 +20,6 @@ ROOT = "/admin/django_zmsched/"
 LIMITS = f"{ROOT}limitkey/"
 tenant, api = Limit("tenant", key="{who}", running=1), Limit("api", running=2)
 sync = job(name="sync", fair_by="{who}", limit=[tenant, api])(lambda who: None)
-single = job(name="single", limit=tenant)(lambda who: None)
 mail = job(name="mail", fair_by="{who}")(lambda who: None)
 
 
@@ -33,9 +32,9 @@ def book(ctx):
 
 @pytest.fixture(autouse=True)
 def _project(monkeypatch):
-    project = registry.load([sync, single, mail, book])
+    project = registry.load([sync, mail, book])
     monkeypatch.setattr(registry, "project", lambda: project)
-    scenes.replica(jobs=["sync", "single", "mail", "book"])
+    scenes.replica(jobs=["sync", "mail", "book"])
 
 
 def zmsched(*args):
@@ -71,10 +70,7 @@ def test_a_held_job_names_the_limits_that_are_full(admin_client):
 
 def test_a_limit_that_has_room_is_not_blamed(admin_client):
     assert said(admin_client, sync.enqueue("a")) == (
-        "Waiting to be let through. None of its limits is full: api, tenant:a."
-    )
-    assert said(admin_client, single.enqueue("a")) == (
-        "Waiting to be let through. Its limit, tenant:a, is not full."
+        "Waiting to be let through. The limit api is not full. The limit tenant:a is not full."
     )
 
 
