@@ -12,9 +12,9 @@ from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, router
 
-from . import conf
+from . import conf, encryption
 from .common import values
-from .declare import middleware, registry, undiscovered
+from .declare import jobspec, middleware, registry, undiscovered
 from .declare.schedulespec import ScheduleSpec
 from .execution.runners.isolated import platforms
 from .models import Job
@@ -30,6 +30,7 @@ def check_project(**kwargs: Any) -> list[CheckMessage]:
         *(Warning(*miss, id="zmsched.W007") for miss in undiscovered.find(found)),
         *(Warning(each, id="zmsched.W013") for each in found.warnings),
         *_dotted_paths(),
+        *_lack_of_keys(found),
         *_unlikely_settings(),
         *_idle_routes(found),
         *_database(),
@@ -58,6 +59,17 @@ def _dotted_paths() -> Iterator[CheckMessage]:
             build()
         except ImproperlyConfigured as error:
             yield Error(str(error), id="zmsched.E002")
+
+
+def _lack_of_keys(found: registry.Registry) -> Iterator[CheckMessage]:
+    names = sorted({spec.name for spec in found.jobs.values() if spec.encrypted})
+    if not encryption.fingerprints():
+        for name in ["ZMSCHED: JOB_DEFAULTS"] if jobspec.is_encrypted_by_default() else names:
+            yield Error(
+                f"{name}: {encryption.NEEDS_KEY}.",
+                hint="Make one with cryptography.fernet.Fernet.generate_key(), and back it up.",
+                id="zmsched.E007",
+            )
 
 
 def _unlikely_settings() -> Iterator[CheckMessage]:

@@ -1,6 +1,8 @@
 """Reads the ZMSCHED setting, lazily so that `override_settings` works."""
 
+import base64
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from fnmatch import fnmatchcase
@@ -13,7 +15,7 @@ from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
-from .common import values
+from .common import extras, values
 from .exceptions import InvalidOption
 
 T = TypeVar("T")
@@ -49,6 +51,7 @@ class Settings:
     queues: Mapping[str, Queue] = field(default_factory=dict)
     routes: Mapping[str, str] = field(default_factory=dict)
     eager: bool = False
+    encryption_keys: tuple[bytes, ...] = field(default=(), repr=False)
 
 
 def _listen(value: object, what: str) -> bool | str:
@@ -91,6 +94,31 @@ def _routes(value: object, what: str) -> dict[str, str]:
     }
 
 
+def _encryption_keys(value: object, what: str) -> tuple[bytes, ...]:
+    # No message here may quote the value, since it ends up in logs.
+    given = [value] if isinstance(value, str | bytes) else value
+    if not isinstance(given, list | tuple):
+        raise InvalidOption(f"{what} must be a list of Fernet keys, not a {type(value).__name__}")
+    return tuple(_fernet_key(each, f"{what}[{place}]") for place, each in enumerate(given))
+
+
+def _fernet_key(value: object, what: str) -> bytes:
+    try:
+        with extras.required("encryption", what):
+            from cryptography.fernet import Fernet
+    except ModuleNotFoundError as error:
+        raise InvalidOption(str(error)) from None
+    if isinstance(value, str | bytes):
+        with suppress(ValueError):
+            Fernet(value.strip())
+            # Decoded and encoded again, so that two spellings of a key get one fingerprint.
+            return base64.urlsafe_b64encode(base64.urlsafe_b64decode(value.strip()))
+    raise InvalidOption(
+        f"{what} is {'no' if value else 'empty, and not a'} Fernet key: one has 44 characters, "
+        "and comes from cryptography.fernet.Fernet.generate_key()"
+    )
+
+
 _READERS: dict[str, values.Reader] = {
     "LEASE": values.seconds,
     "GRACE": values.pause,
@@ -106,6 +134,7 @@ _READERS: dict[str, values.Reader] = {
     "QUEUES": _queues,
     "ROUTES": _routes,
     "EAGER": values.flag,
+    "ENCRYPTION_KEYS": _encryption_keys,
 }
 _caches: list[Any] = []
 

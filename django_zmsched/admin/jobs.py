@@ -13,7 +13,6 @@ from django.utils.translation import gettext as _
 from .. import payloads
 from ..common import values
 from ..declare import registry
-from ..declare.results import why_missing
 from ..enqueueing import api
 from ..exceptions import InvalidOption
 from ..models import Job
@@ -91,7 +90,7 @@ class JobAdmin(Pages):
             detail = row.progress_detail
         stored = {
             _("Payload"): row.payload_json,
-            _("Result"): None if why_missing(row.result_json) else row.result_json,
+            _("Result"): None if row.why_no_result else row.result_json,
             _("Progress"): detail is not None and payloads.encode(detail, "detail"),
             _("Metadata"): row.metadata_json,
         }

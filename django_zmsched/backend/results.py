@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 
 from ..declare.jobspec import dotted_path
-from ..declare.results import PENDING, why_missing
+from ..declare.results import PENDING
 from ..exceptions import Aborted, InvalidPayload
 from .framework import Task, TaskError, TaskException, TaskResult, TaskResultStatus, normalize_json
 
@@ -78,7 +78,7 @@ def of(job: Job, task: Task[Any, Any], payload: Mapping[str, Any]) -> TaskResult
     if job.state == "cancelled" or job.reason in ("crashed", "damaged"):
         why = f"The job is {job.state}: {job.reason}"
         errors.append(TaskError(exception_class_path=dotted_path(Aborted), traceback=why))
-    if lacking := status == TaskResultStatus.SUCCESSFUL and why_missing(job.result_json):
+    if lacking := status == TaskResultStatus.SUCCESSFUL and job.why_no_result:
         status = TaskResultStatus.FAILED
         errors.append(lack_of_result(lacking))
     tries = [(each["replica"], each["started_at"]) for each in failures]

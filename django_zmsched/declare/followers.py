@@ -1,8 +1,10 @@
 """Keeps a prepared job as text until it is enqueued: a batch's callback, or a clean-up."""
 
+import json
 import math
+from collections.abc import Callable
 
-from .. import payloads
+from .. import encryption, payloads
 from ..common import values
 from .prepared import Prepared
 from .stored_options import StoredOptions
@@ -27,7 +29,15 @@ def encode(prepared: Prepared) -> str:
     # The metadata stays JSON text, so that enqueueing the job need not decode users' values.
     metadata = payloads.encode(prepared.metadata, "metadata", math.inf)
     kept |= {"id": prepared.hex_id, "metadata_json": metadata}
-    return payloads.encode(kept, "callback", math.inf)
+    text = payloads.encode(kept, "callback", math.inf)
+    return encrypted(text) if prepared.encrypted else text
+
+
+def encrypted(text: str, how: Callable[[str], str] = encryption.encrypt) -> str:
+    """Encrypt a kept job's payload and metadata. They go into its row as they are, with no key."""
+    kept = json.loads(text)
+    secret = {each: how(kept[each]) for each in ("payload_json", "metadata_json")}
+    return text if secret.items() <= kept.items() else json.dumps(kept | secret)
 
 
 def decode(text: str) -> tuple[Prepared, str]:

@@ -42,6 +42,7 @@ class JobSpec:
     expires: timedelta | None = None
     timeout: float | None = None
     atomic: bool = False
+    encrypted: bool = False
     dedupe_for: timedelta = DEDUPE_FOR
     #: For how many seconds a done job is kept. None leaves that to the RETENTION setting.
     keep: float | None = None
@@ -187,6 +188,7 @@ DEFAULTABLE: dict[str, values.Reader] = {
     "dedupe_for": values.span,
     "keep": values.optional(values.pause),
     "isolated": values.flag,
+    "encrypted": values.flag,
 }
 _READERS = DEFAULTABLE | {
     "name": values.optional(values.name),
@@ -211,7 +213,14 @@ def _given(options: Mapping[str, Any]) -> dict[str, Any]:
 def defaults() -> tuple[dict[str, Any], list[str]]:
     problems: list[str] = []
     read = values.read_all(_given(conf.settings().job_defaults), DEFAULTABLE, problems)
+    # A web server runs no checks, so a misspelt True such as "yes" must not store plain text.
+    if conf.settings().job_defaults.get("encrypted"):
+        read["encrypted"] = True
     return read, [f"ZMSCHED: JOB_DEFAULTS: {problem}" for problem in problems]
+
+
+def is_encrypted_by_default() -> bool:
+    return bool(defaults()[0].get("encrypted"))
 
 
 def _read(declared: DeclaredJob, problems: list[str]) -> JobSpec | None:

@@ -72,6 +72,8 @@ class Prepared(Generic[Result]):
     #: For an item of a bulk job: its value of `group_by`, or "" without that option.
     group: str | None = None
     options: StoredOptions = NO_OPTIONS
+    #: Whether the store is to encrypt the payload and the metadata.
+    encrypted: bool = False
     #: The id that a library such as Celery finds the job by. It is stored in the dedupe key's
     #: column, but does not prevent duplicates.
     task_id: str | None = None
@@ -174,6 +176,7 @@ def prepare(
         prepared = _for_spec(name, spec, arguments, options) if spec else _for_name(name, arguments)
     except InvalidPayload as error:
         raise InvalidPayload(f"{name}: {error}") from None
+    prepared.encrypted = spec.encrypted if spec else jobspec.is_encrypted_by_default()
     if spec and (implied := spec.handler.adapter.options_for(arguments)):
         options = {**implied, **options}
     if spec and spec.bulk:
@@ -259,4 +262,4 @@ def prepare_on_failure(follower: DeclaredJob, job_id: UUID, correlation_id: str 
     # The arguments do not fit the job or its `Limit` key. Enqueue it anyway, without a limit, so
     # that the problem is reported when it runs.
     except InvalidPayload:
-        return prepare(spec.name, None, arguments, options)
+        return replace(prepare(spec.name, None, arguments, options), encrypted=spec.encrypted)

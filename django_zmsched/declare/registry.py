@@ -15,7 +15,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import module_has_submodule
 
-from .. import compat, conf
+from .. import compat, conf, encryption
 from ..common import values
 from ..common.logs import logger
 from . import adapters, djangotasks, jobspec, origins, results, schedulespec
@@ -305,6 +305,7 @@ def spec_named(name: str) -> JobSpec | None:
 
 def read_result(name: str, text: str | None) -> Any:
     """Decode a job's result, converting it by its handler's annotation if this process has one."""
+    text = encryption.decrypt(text)
     spec = spec_named(name) if results.is_typed(text) else None
     return results.load(spec.handler if spec else None, text)
 

@@ -54,6 +54,7 @@ class _CommonOptions(TypedDict, total=False):
     expires: Duration | None
     timeout: Duration | None
     atomic: bool
+    encrypted: bool
     dedupe_for: Duration
     keep: Duration | None
     on_failure: DeclaredJob | None

@@ -23,7 +23,11 @@ class BulkExecution(JobExecution):
 
     def __init__(self, items: Sequence[JobExecution]) -> None:
         first = items[0]
+        if any(each.claim.is_encrypted for each in items):
+            for item in items:  # The call's error is stored with each item, and may quote any.
+                item.encrypt_writes()
         super().__init__(first.claim, first.spec, first.lease, first.report_interruption)
+        self._go_by(first)
         self.items = self.in_call = items
         self.job_count = len(items)
         self.timeout, self.records_start = first.spec.timeout, any(e.records_start for e in items)
@@ -35,6 +39,10 @@ class BulkExecution(JobExecution):
         #: The items that are left out because they are of another group, each with that group.
         self.strangers: dict[JobExecution, str | None] = {}
 
+    def _go_by(self, item: JobExecution) -> None:
+        self.claim, self.attempts_allowed = item.claim, item.attempts_allowed
+        self.payload_json, self.metadata_json = item.payload_json, item.metadata_json
+
     def _write_start(self) -> bool:
         return claims.record_starts([each.claim for each in self.items if each.records_start])
 
@@ -45,8 +53,7 @@ class BulkExecution(JobExecution):
             self.in_call = []
             return _nothing() if self.handler.is_async else None
         self.in_call = [*loaded]
-        first = self.in_call[0]
-        self.claim, self.attempts_allowed = first.claim, first.attempts_allowed
+        self._go_by(self.in_call[0])
         self._values, self._given = [*loaded.values()], [*loaded.values()]
         return self.handler.function(*[ctx] * self.handler.takes_context, self._given)
 
@@ -57,10 +64,10 @@ class BulkExecution(JobExecution):
         """
         assert self.spec.bulk is not None
         loaded, ours, contexts = {}, None, _Contexts()
-        around = contexts[self.claim.metadata_json]
+        around = contexts[self.metadata_json]
         for item in self.items:
             try:
-                if (context := contexts[item.claim.metadata_json]) != around:
+                if (context := contexts[item.metadata_json]) != around:
                     # It is not even loaded here, since loading may run the project's code.
                     self.strangers[item] = bulk.digest("", context)
                     continue

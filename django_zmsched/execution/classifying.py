@@ -7,6 +7,7 @@ from django.db.transaction import TransactionManagementError
 
 from ..common import values
 from ..declare.results import missing
+from ..encryption import MissingKey, Unreadable
 from ..exceptions import GiveUp, LeaseLost, Retry, Snooze, Waiting
 from ..store import db, faults
 from ..store.records import aborted
@@ -52,6 +53,8 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
         outcome = Outcome("setback", cause=aborted("its replica shut down"))
     elif job.signal.reason is not None:
         outcome = Outcome("revoked")
+    elif job.workflow and isinstance(halt := job.workflow.halted_with, Unreadable):
+        outcome = _unreadable(halt)
     elif error is not None:
         outcome = _setback(job, error) or _raised(job, error)
     elif job.marker_sent:
@@ -73,6 +76,12 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
         detail_json=job.detail_json,
         seconds=seconds,
     )
+
+
+def _unreadable(error: Unreadable) -> Outcome:
+    if isinstance(error, MissingKey):
+        return Outcome("no-key", key=error.fingerprint)
+    return Outcome("raised", failure=failure_of(error), fatal_reason="damaged")
 
 
 def _failed_step(job: JobExecution) -> str:

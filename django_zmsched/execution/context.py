@@ -153,7 +153,7 @@ class JobContext(WorkflowCalls):
     @property
     def metadata(self) -> dict[str, Any]:
         if self._metadata is None:
-            self._metadata = dict(payloads.decode(self._execution.claim.metadata_json or "{}"))
+            self._metadata = dict(payloads.decode(self._execution.metadata_json or "{}"))
         return self._metadata
 
     @property

@@ -60,6 +60,8 @@ def decide(
         case "waiting":
             assert outcome.wait is not None
             return to.Suspended(outcome.wait)
+        case "no-key":
+            return to.LacksKey(outcome.key)
         case "rejected":
             return to.Rejected(outcome.failed_call)
         case "snoozed":

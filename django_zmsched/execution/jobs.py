@@ -9,7 +9,7 @@ from typing import Any
 
 from django.db import Error
 
-from .. import compat, payloads
+from .. import compat, encryption, payloads
 from ..common import values
 from ..declare.backoff import Exponential
 from ..declare.jobspec import JobSpec
@@ -68,6 +68,8 @@ class JobExecution(Execution):
         self.timeout, self.attempts_allowed = spec.timeout, spec.attempts
         self.signal, self.report_interruption = AbortSignal(), report_interruption
         self.rerun = spec.rerun
+        #: The claim's texts. They are plain once `decrypt` has been called.
+        self.payload_json, self.metadata_json = claim.payload_json, claim.metadata_json
         if claim.expires_at or not spec.rerun:
             self.records_start = True
         if claim.options_json:
@@ -75,6 +77,19 @@ class JobExecution(Execution):
             self.attempts_allowed = options.attempts or spec.attempts
             if options.timeout is not None:
                 self.timeout = None if options.timeout == math.inf else options.timeout
+
+    def decrypt(self) -> None:
+        """Decrypt an encrypted job's payload and metadata, or raise `Unreadable`."""
+        metadata = self.metadata_json
+        if self.claim.is_encrypted or self.spec.encrypted or encryption.is_encrypted(metadata):
+            self.payload_json = encryption.decrypt_json(self.payload_json)
+            self.metadata_json = metadata and encryption.decrypt_json(metadata)
+            self.encrypt_writes()
+
+    def encrypt_writes(self) -> None:
+        """Have the store encrypt what this run writes, even if the job's row is plain."""
+        if not self.claim.is_encrypted:
+            self.claim = self.claim._replace(payload_json=encryption.encrypt(self.payload_json))
 
     @property
     def is_last_attempt(self) -> bool:
@@ -99,7 +114,7 @@ class JobExecution(Execution):
     def arguments(self, *, as_stored: bool = False) -> dict[str, Any]:
         self.payload_unfit = True
         handler = self.handler
-        arguments = handler.decode(self.claim.payload_json)
+        arguments = handler.decode(self.payload_json)
         # If the arguments matched their type hints when enqueued, a mismatch now is an error.
         if handler.shapes and not as_stored:
             arguments = handler.loaded(arguments, strict=self.options.typed)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
+from .. import encryption
 from ..common import tracebacks
 from ..common.values import UNSTORABLE
 from ..declare.adapters import Revision
@@ -32,6 +33,8 @@ class Outcome:
         "revoked",
         # Something else, such as a shutdown, cut the handler short through no fault of its own.
         "setback",
+        # A workflow came to a step, an event or a result that this replica cannot decrypt.
+        "no-key",
         "unstarted",
     ]
     result_json: str | None = None
@@ -56,6 +59,8 @@ class Outcome:
     wait: Wait | None = None
     #: The workflow step or wait whose stored failure the handler did not catch.
     failed_call: Call | None = None
+    #: The fingerprint of the key that was missing.
+    key: str = ""
 
 
 UNSTARTED = Outcome("unstarted")
@@ -87,4 +92,4 @@ def _bounded(text: str) -> str:
 
 
 def storable(text: str) -> str:
-    return UNSTORABLE.sub("\ufffd", text)
+    return encryption.disarmed(UNSTORABLE.sub("\ufffd", text))

@@ -1,5 +1,6 @@
 from django.db import models
 
+from .. import encryption
 from .schema import ExactCharField, UnicodeTextField
 
 
@@ -24,3 +25,7 @@ class TaskState(models.Model):
 
     def __str__(self) -> str:
         return str(self.digest)
+
+    @property
+    def plain_text(self) -> str:
+        return encryption.decrypt(str(self.text))

@@ -10,13 +10,13 @@ from asgiref.sync import sync_to_async
 from django.db import models, router
 from django.utils.translation import gettext_lazy as _
 
-from .. import payloads
+from .. import encryption, payloads
 from ..common import values
 from ..declare import limits, registry, results
 from ..declare.stored_options import StoredOptions
 from ..exceptions import InvalidPayload
 from .cluster import Replica
-from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
+from .schema import DecryptingTextField, ExactCharField, PartialIndex, StampField, UnicodeTextField
 from .workflows import Step
 
 UNFINISHED = ("pending", "running", "published")
@@ -26,11 +26,17 @@ FINISHED = ("done", *FAILED)
 CLAIMABLE = ("ready", "turn")
 #: In `Replica.progress`, a job's detail is stored under its id plus this suffix.
 DETAIL = ":detail"
+#: The entries of an event in a job's history that can quote an error.
+ERROR_TEXTS = ("traceback", "why")
 
 
 class Progress(NamedTuple):
     done: float
     total: float | None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
 
 
 def _is_event(entry: object) -> bool:
@@ -95,7 +101,8 @@ class Job(models.Model):
     stamp = StampField()
 
     #: While a job's state is `published` (sent to a broker), `next_attempt_at` holds the time at
-    #: which to send it again. This field then keeps the time at which it was due.
+    #: which to send it again. This field then keeps the time at which it was due, as it does while
+    #: the job waits for an encryption key.
     published_for = models.DateTimeField(null=True)
     lost_messages = models.IntegerField(null=True)
     failed_publishes = models.IntegerField(null=True)
@@ -149,7 +156,7 @@ class Job(models.Model):
     history_json = UnicodeTextField(null=True)
     error_type = ExactCharField(_("error"), max_length=200, default="")
     error_text = UnicodeTextField(null=True)
-    error = UnicodeTextField(_("traceback"), default="")
+    error = DecryptingTextField(_("traceback"), default="")
 
     #: True if the enqueue that returned this instance made a new job, and did not find one.
     created = False
@@ -266,11 +273,11 @@ class Job(models.Model):
 
     @property
     def payload(self) -> Any:
-        return payloads.decode(self.payload_json)
+        return payloads.decode(encryption.decrypt(self.payload_json))
 
     @property
     def metadata(self) -> Any:
-        return payloads.decode(self.metadata_json or "{}")
+        return payloads.decode(encryption.decrypt(self.metadata_json or "{}"))
 
     @property
     def options(self) -> StoredOptions:
@@ -282,8 +289,21 @@ class Job(models.Model):
         return registry.read_result(self.name, self.result_json)
 
     @property
+    def why_no_result(self) -> str | None:
+        """Why what the handler returned was not stored, or None if it was or may have been."""
+        return results.why_missing(encryption.shown(self.result_json))
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """The events between the enqueue and the end. Each is a dict with `at` and `event`."""
+        return [
+            event | {k: encryption.shown(event[k]) for k in ERROR_TEXTS if _is_text(event.get(k))}
+            for event in self.stored_history
+        ]
+
+    @property
+    def stored_history(self) -> list[dict[str, Any]]:
+        """The history as it is stored, in which the texts of errors may be encrypted."""
         with suppress(InvalidPayload):
             events = payloads.decode(self.history_json or "[]")
             if isinstance(events, list) and all(map(_is_event, events)):
@@ -308,7 +328,7 @@ class Job(models.Model):
         Reading this for a running job makes a database query.
         """
         reported = self._live(DETAIL) if self.state == "running" else self.detail_json
-        return payloads.decode(reported or "null")
+        return payloads.decode(encryption.decrypt(reported or "null"))
 
     def _live(self, suffix: str) -> Any:
         owner = Replica.objects.using(router.db_for_write(Job)).filter(name=self.replica)
@@ -320,7 +340,7 @@ class Job(models.Model):
         if not self.error_type:  # A success clears the type, but not the text.
             return ""
         if self.error_text is not None:
-            return str(self.error_text)
+            return encryption.shown(self.error_text)
         # Release 1.0 stored no `error_text`, so take the message from the end of the traceback.
         last_line = rf"^(?:\S+\.)?{re.escape(self.error_type)}(?:: |$)"
         _, *messages = re.split(last_line, self.error, flags=re.MULTILINE)

@@ -6,6 +6,9 @@ from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 from django.db.backends.ddl_references import Statement
+from django.db.models.query_utils import DeferredAttribute
+
+from .. import encryption
 
 if TYPE_CHECKING:
     BigIntegerField = models.BigIntegerField[Any, Any]
@@ -31,6 +34,45 @@ class UnicodeTextField(TextField):
     def db_parameters(self, connection: BaseDatabaseWrapper) -> Any:
         collation = "utf8mb4_bin" if connection.vendor == "mysql" else None
         return {**super().db_parameters(connection), "collation": collation}
+
+
+class _Decrypted(str):
+    """A text that remembers its encrypted form, so that copying or saving it leaks nothing."""
+
+    stored: str
+
+
+class _Decrypting(DeferredAttribute):
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        stored: Any = super().__get__(instance, cls)
+        if not (isinstance(stored, str) and encryption.is_encrypted(stored)):
+            return stored
+        plain = _Decrypted(encryption.shown(stored))
+        plain.stored = stored
+        return plain
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self.field.attname] = _as_stored(value)
+
+
+def _as_stored(value: Any) -> Any:
+    return value.stored if isinstance(value, _Decrypted) else value
+
+
+class DecryptingTextField(UnicodeTextField):
+    """A public column that may be encrypted. Its attribute gives the plain text."""
+
+    descriptor_class = _Decrypting
+
+    def get_prep_value(self, value: Any) -> Any:
+        return super().get_prep_value(_as_stored(value))
+
+    def value_from_object(self, obj: models.Model) -> Any:
+        return _as_stored(super().value_from_object(obj))
+
+    def deconstruct(self) -> Any:
+        name, _, args, kwargs = super().deconstruct()
+        return name, f"{__name__}.{UnicodeTextField.__name__}", args, kwargs
 
 
 #: On PostgreSQL, the SQL for the id of the present transaction.

@@ -4,8 +4,8 @@ from typing import Any
 
 from django.db import models, router
 
-from .. import payloads
-from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
+from .. import encryption, payloads
+from .schema import DecryptingTextField, ExactCharField, PartialIndex, StampField, UnicodeTextField
 
 
 class Step(models.Model):
@@ -30,7 +30,7 @@ class Step(models.Model):
     result_json = UnicodeTextField(null=True)
     #: The error that the step or wait ended with, if any: one that `throws` lists, or a timeout.
     error_type = UnicodeTextField(null=True)
-    error_text = UnicodeTextField(null=True)
+    error_text = DecryptingTextField(null=True)
     #: Set if the error in `error_type` made the job fail. Replaying the job then runs this step
     #: again, instead of raising the stored error.
     fatal = models.BooleanField(null=True)
@@ -55,7 +55,7 @@ class Step(models.Model):
         if self.kind == "cleanup":
             return None
         if self.kind not in ("call", "gather") or self.finished_at is None:
-            return payloads.decode(self.result_json or "null")
+            return payloads.decode(encryption.decrypt(self.result_json or "null"))
         results = [child.value for child in self.children]
         return results if self.kind == "gather" else results[0]
 
@@ -129,4 +129,4 @@ class InboxItem(models.Model):
 
     @property
     def value(self) -> Any:
-        return payloads.decode(self.value_json or "null")
+        return payloads.decode(encryption.decrypt(self.value_json or "null"))

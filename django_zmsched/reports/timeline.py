@@ -9,7 +9,6 @@ from django.utils.translation import gettext as _
 
 from .. import conf
 from ..declare import registry
-from ..declare.results import why_missing
 from ..models import Job
 from ..store.jobs import lifecycle
 from . import held, turns, words, workflows
@@ -141,13 +140,13 @@ def _ending(job: Job, error: str) -> str:
         )
         text += " " + _("Its last error was %(error)s.") if error else ""
     facts = {"attempts": job.attempts, "state": job.state, "reason": job.reason}
-    text %= {**facts, "error": error, "cycle": job.error_text}
+    text %= {**facts, "error": error, "cycle": job.error_message}
     last = _last_noted(job)
     if job.state == "dead" and "step" in last:
         text += " " + _("That was in the step “%s”.") % last["step"]
     if job.reason == "requested" and last.get("event") == "cancelled" and "by" in last:
         text = _("Cancelled on request, %s.") % words.by(last["by"])
-    if job.state == "done" and (why := why_missing(job.result_json)):
+    if job.state == "done" and (why := job.why_no_result):
         text += " " + _("It has no result: %s.") % why
     if last.get("event") == "cancel-too-late":
         return text + " " + _("A request to cancel it came too late.")
@@ -237,6 +236,7 @@ def _entry(noted: dict[str, Any]) -> Entry:
         if noted.get("why")
         else _("Its call of %(among)s items was rolled back, because one was taken away."),
         "no-process": _("Handed back by %(replica)s, which could start no process: %(why)s."),
+        "no-key": _("Put back by %(replica)s, which lacks the encryption key %(key)s."),
         "killed": _("Its process was killed, since it still ran %(after)g s after its abort."),
         "lost": _("Taken back from %(replica)s, which had died or lost touch with the database."),
         "running-alone": _("Run alone in its process, as a suspect in earlier crashes."),

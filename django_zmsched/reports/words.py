@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.formats import number_format
 from django.utils.translation import gettext as _
 
-from .. import compat, payloads
+from .. import compat, encryption, payloads
 from ..exceptions import InvalidPayload
 
 
@@ -101,7 +101,8 @@ def zoned(instant: datetime) -> str:
 
 
 def pretty(stored: str) -> str:
-    """Indent stored JSON for display. Text that cannot be decoded is returned as it is."""
+    """Decrypt and indent stored JSON. Text that cannot be decoded is returned as it is."""
+    stored = encryption.shown(stored)
     try:
         return json.dumps(payloads.decode(stored), indent=2, ensure_ascii=False, default=str)
     except InvalidPayload:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from ..declare.limits import Filing
+from ..encryption import PREFIX
 
 #: Identifies one claim on a job, as the values of its `id`, `token` and `claim_id` columns. A
 #: worker's write applies only if the row still has all three. Otherwise the worker has lost the
@@ -72,6 +73,11 @@ class Claim(NamedTuple):
     @property
     def key(self) -> ClaimKey:
         return self[:3]
+
+    @property
+    def is_encrypted(self) -> bool:
+        """Whether the store has to encrypt all that it writes under this claim."""
+        return self.payload_json.startswith(PREFIX)
 
     def advanced(self) -> "Claim":
         """Return the claim after one more checkpoint, which also resets the job's attempts."""

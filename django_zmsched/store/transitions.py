@@ -101,6 +101,13 @@ class Deferred:
 
 
 @dataclass(frozen=True)
+class LacksKey:
+    """This replica cannot decrypt the job, which is to wait for one that has this key."""
+
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class Refiled:
     """The job was stored with some limit keys, and the present code gives it others."""
 
@@ -150,6 +157,7 @@ Fate = (
     | SetBack
     | HandedBack
     | Deferred
+    | LacksKey
     | Refiled
     | Split
     | Regrouped

@@ -63,7 +63,7 @@ def zm_pill(word: str) -> str:
 
 @register.filter
 def zm_when(instant: datetime | None, now: datetime) -> str:
-    if not instant or instant == NEVER:
+    if not instant or instant >= NEVER:
         return ""
     parts = instant.isoformat(), words.stamp(instant), words.relative(instant, now)
     return format_html('<time datetime="{}" title="{}">{}</time>', *parts)

@@ -56,4 +56,6 @@ def _key(task_id: str) -> str:
 
 
 def _added(keys: Sequence[str]) -> list[Any]:
-    return [each for kept in task_states.read_many(keys) for each in messages.loads(kept.text)]
+    return [
+        each for kept in task_states.read_many(keys) for each in messages.loads(kept.plain_text)
+    ]

@@ -7,7 +7,7 @@ from uuid import UUID
 from celery import Celery, signals
 from celery.exceptions import TaskRevokedError
 
-from ... import payloads
+from ... import encryption, payloads
 from ...declare import middleware, registry
 from ...declare.adapters import Adapter
 from ...declare.jobspec import DeclaredJob
@@ -42,7 +42,7 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
     if reason in _SEEN:
         return
     job = db.rows(Job).get(pk=job_id)
-    if task is None and f'"{messages.SENT}"' not in job.payload_json:
+    if task is None and f'"{messages.SENT}"' not in encryption.decrypt(job.payload_json):
         return
     # The task's failure hooks may need context, such as a tenant, that middleware restores from the
     # job's metadata. Middleware runs only around a job, so call the hooks from a new job.
@@ -51,6 +51,7 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
         arguments = payloads.encode({"job_id": str(job_id)}, "payload")
         later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))
         later.correlation_id = job.correlation_id
+        later.encrypted = encryption.is_encrypted(job.metadata_json)
         api.submit(later)
     else:
         _tell(task, job)

@@ -26,7 +26,8 @@ def _tasks(adoption: Adoption) -> Q:
     """Match the app's jobs: those named after its tasks, and any holding a Celery message."""
     registry.project()  # Import all tasks, since a web process may not have them yet.
     names = [*filter(adoption.takes, adoption.app.tasks)]
-    return Q(name__in=names) | Q(payload_json__contains=f'"{messages.SENT}": {{"headers"')
+    # Of the unfinished jobs, only a sent task has a `dedupe_key` that it does not hold.
+    return Q(name__in=names) | Q(dedupe_key__isnull=False, key_scope=None)
 
 
 def _workers(adoption: Adoption) -> list[Replica]:

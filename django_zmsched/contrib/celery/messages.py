@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 from kombu.exceptions import EncodeError
 
-from ... import payloads
+from ... import encryption, payloads
 from ...declare.stored_options import StoredOptions
 from ...exceptions import InvalidPayload
 from ...models import Job
@@ -98,7 +98,7 @@ class TaskMessage:
 
 
 def of_job(job: Job) -> TaskMessage:
-    payload = decode(job.payload_json)
+    payload = decode(encryption.decrypt(job.payload_json))
     return TaskMessage.of(payload) if SENT in payload else stand_in(job, payload)
 
 

@@ -12,7 +12,6 @@ from kombu.exceptions import EncodeError
 
 from ... import clock
 from ...declare.results import PENDING as RESULT_PENDING
-from ...declare.results import why_missing
 from ...models import Job, TaskState
 from . import (
     chords,
@@ -122,7 +121,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
             return run_states.later({**own, WRITTEN: detail.get("at", math.inf)}, said)
         if said or not job.finished or job.result_json == RESULT_PENDING:
             return said or PENDING
-        if why := why_missing(job.result_json):
+        if why := job.why_no_result:
             meta = run_states.unstorable(self, EncodeError(why))
         elif job.state == "done":
             meta = {"status": states.SUCCESS, "result": messages.revived(job.result)}
@@ -157,7 +156,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
         kept = task_states.read(f"group:{group_id}")
         if kept is None:
             return None
-        return {"result": internals.result_of(self.app, messages.loads(kept.text)["result"])}
+        return {"result": internals.result_of(self.app, messages.loads(kept.plain_text)["result"])}
 
     @current.outside_event_loop
     def _delete_group(self, group_id: str) -> None:
@@ -165,7 +164,7 @@ class JobBackend(BaseBackend):  # type: ignore[misc]
 
 
 def _if_still_true(kept: TaskState, job: Job | None) -> dict[str, Any] | None:
-    meta: dict[str, Any] = messages.loads(kept.text)
+    meta: dict[str, Any] = messages.loads(kept.plain_text)
     if job is None:
         return meta
     if kept.job_id != job.id:  # The state is an older job's, whose task id has been reused.

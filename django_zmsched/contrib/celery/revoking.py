@@ -62,7 +62,9 @@ def revoke(app: Celery, task_id: str, *, terminate: bool) -> bool:
 
 def was_revoked_unsent(task_id: str) -> bool:
     kept = task_states.read(task_id)
-    return bool(kept and not kept.job_id and messages.loads(kept.text)["status"] == states.REVOKED)
+    return bool(
+        kept and not kept.job_id and messages.loads(kept.plain_text)["status"] == states.REVOKED
+    )
 
 
 def cancel_if_revoked(ctx: JobContext) -> bool:

@@ -44,7 +44,7 @@ def latest(run: TaskRun) -> dict[str, Any]:
     kept = task_states.read(run.task_id) if WRITTEN in own else None
     if kept is None or kept.job_id != run.ctx.job_id:
         return own
-    return later(own, messages.loads(kept.text))
+    return later(own, messages.loads(kept.plain_text))
 
 
 def packed(app: Any, meta: dict[str, Any]) -> dict[str, Any]:

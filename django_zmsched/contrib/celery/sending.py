@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ...common import values
-from ...declare import middleware
+from ...declare import jobspec, middleware
 from ...declare.prepared import Prepared
 from ...declare.stored_options import StoredOptions
 from ...enqueueing import api
@@ -92,6 +92,7 @@ def prepare(adoption: Adoption, message: TaskMessage) -> Prepared:
         # The job that waits for a chord takes the chord's id, so that members can find and wake it.
         task_id=values.key(message.args[0] if name == options.UNLOCK else message.id, "task_id"),
         limit_key=limit.name if (limit := options.limit_of(app, task)) else None,
+        encrypted=jobspec.is_encrypted_by_default(),
     )
     limits = options.time_limits(app, task, message.headers.get("timelimit"))
     expires = message.instant("expires")

@@ -6,6 +6,8 @@ from uuid import UUID
 
 from django.db.models import Q
 
+from ... import encryption
+from ...declare import jobspec
 from ...models import Job, TaskState
 from ...store import db
 from ...store.jobs import keys, lifecycle, operations
@@ -45,12 +47,16 @@ def read_many(task_ids: Sequence[str]) -> list[TaskState]:
     return [found[each] for each in digests if each in found]
 
 
+def _kept(text: str) -> str:
+    return encryption.encrypt(text) if jobspec.is_encrypted_by_default() else text
+
+
 @db.retried
 def write(
     task_id: str, text: str, job_id: UUID | None, *, stands: bool, chord: str | None = None
 ) -> None:
     state = TaskState(
-        keys.digest(task_id), db.now(), job_id, stands, chord and keys.digest(chord), text
+        keys.digest(task_id), db.now(), job_id, stands, chord and keys.digest(chord), _kept(text)
     )
     names_target = db.connection().features.supports_update_conflicts_with_target
     with db.savepoint_if_needed():
@@ -72,7 +78,7 @@ def leave(task_id: str, text: str, job_id: UUID) -> None:
     kept, newest = read(task_id), newest_job(task_id)
     if newest and newest.id != job_id:
         return
-    digest, fields = keys.digest(task_id), {"job_id": job_id, "stands": True, "text": text}
+    digest, fields = keys.digest(task_id), {"job_id": job_id, "stands": True, "text": _kept(text)}
     outdated = Q(job_id=job_id, stands=False)
     if kept and kept.job_id != job_id:
         outdated |= Q(job_id=kept.job_id)

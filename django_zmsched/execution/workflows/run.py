@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from django.db import Error
 from django.db.transaction import TransactionManagementError
 
-from ... import compat
+from ... import compat, encryption
 from ...exceptions import GiveUp, LeaseLost, Waiting
 from ...models import Step
 from ...store import db, faults
@@ -137,10 +137,13 @@ class Workflow:
                 if self.is_ordered:
                     starts.hold_line(self.execution.claim)
                 try:
-                    self.history = History(checkpoints.read(self.execution.claim, MOST_BYTES))
+                    records = checkpoints.read(self.execution.claim, MOST_BYTES)
                 except sizes.TooLarge:
                     self._refuse_size(call, "loading its checkpoints")
-                self._points = {key: each.point for key, each in self.history.records.items()}
+                self.history = History(records)
+                self._points = {
+                    each[:2]: self._decrypted_point(call, each.point) for each in records
+                }
                 self._step_bytes = sum(map(_size, self._points.values()))
                 self.is_loaded = True
 
@@ -151,9 +154,37 @@ class Workflow:
                 endings = children.endings(self.execution.claim, MOST_BYTES - self._step_bytes)
             except sizes.TooLarge:
                 self._refuse_size(call, "loading its children's results")
+            for some in endings.values():
+                some[:] = [self._decrypted_ending(call, each) for each in some]
             self.endings = endings
             self._child_bytes = sum(each.size for each in chain(*endings.values()))
         return endings.get(call[:2], [])
+
+    def decrypted(self, call: Call, text: str | None) -> str | None:
+        """Return stored JSON in plain, or stop the run if it cannot be decrypted."""
+        execution = self.execution
+        if not (text and (execution.claim.is_encrypted or encryption.is_encrypted(text))):
+            return text
+        try:
+            plain = encryption.decrypt_json(text)
+        except encryption.Unreadable as error:
+            self.halt(call, error)
+        # A plain workflow has read an encrypted child's data, and may repeat it in its own error.
+        if not execution.claim.is_encrypted:
+            with self.writing:
+                execution.encrypt_writes()
+        return plain
+
+    def _decrypted_point(self, call: Call, point: Checkpoint) -> Checkpoint:
+        result = self.decrypted(call, point.result_json)
+        return Checkpoint(result, point.error_type, self._error(call, point.error_text), *point[3:])
+
+    def _decrypted_ending(self, call: Call, ending: children.Ending) -> children.Ending:
+        value, error = self.decrypted(call, ending.value_json), self._error(call, ending.error_text)
+        return children.Ending(ending.state, value, ending.error_type, error, ending.child_id)
+
+    def _error(self, call: Call, text: str | None) -> str | None:
+        return self.decrypted(call, text) if encryption.is_encrypted(text) else text
 
     def _refuse_size(self, call: Call, what: str) -> NoReturn:
         error = GiveUp(_TOO_LARGE.format(what, MOST_BYTES / 2**20))

@@ -121,7 +121,7 @@ class Receive(WaitAction):
     def finish_if_over(self, run: Workflow, call: Call, now: datetime) -> None:
         until = self._until(run, call, now)
         if event := inbox.first(run.execution.claim.id, self.events):
-            text = event.value_json
+            text = run.decrypted(call, event.value_json)
             if self.kind == "any":
                 text = f"[{json.dumps(event.name)},{text}]"
             point = Checkpoint(text, until=until)

@@ -5,7 +5,7 @@ from datetime import datetime
 from ...reports import reading
 from ...reports.jobs import STATES
 from ...reports.names import ORDERS
-from . import acting, explaining, showing
+from . import acting, explaining, rekeying, showing
 from .output import Answer
 
 
@@ -118,6 +118,7 @@ def add_to(command: ArgumentParser) -> None:
         either.add_argument("--queue")
 
     add("prune", acting.prune, "Delete now what has outlived its retention.")
+    add("rekey", rekeying.rekey, "Rewrite what is encrypted, or should be, under the first key.")
 
     parser = add("import-beat", acting.import_beat, "Take over django-celery-beat's rows.")
     parser.add_argument("--dry-run", action="store_true", help="Say what would happen.")

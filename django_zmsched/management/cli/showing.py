@@ -198,7 +198,7 @@ def jobs(options: Namespace) -> Answer:
     cells = [
         (
             *(job.id, job.name, job.queue, standing(job, now), job.attempts),
-            job.finished_at or (job.next_attempt_at != NEVER and job.next_attempt_at) or None,
+            job.finished_at or (job.next_attempt_at < NEVER and job.next_attempt_at) or None,
             (job.key or "")[:40],
             job.error_type,
         )

@@ -21,6 +21,7 @@ from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
 from ..service import stop
+from ..worker import keys
 from ..worker.pipeline import Pipeline, PipelineService
 
 _LOCKED_PAUSE = 0.02
@@ -43,7 +44,7 @@ class Receiver(PipelineService):
     role = "receiver"
 
     def __init__(self) -> None:
-        self.jobs = registry.load(None).jobs
+        self.jobs, _ = keys.runnable(registry.load(None).jobs)
         middleware.hooks()
         require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)

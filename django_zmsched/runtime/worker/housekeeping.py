@@ -3,17 +3,19 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 from uuid import UUID
 
+from django.db.models import Q
+
 from ... import clock, conf
 from ...models import Job
-from ...store import batches
+from ...store import batches, db
 from ...store.bookmarks import horizon
-from ...store.jobs import applying, promotion, results, sweeps
+from ...store.jobs import applying, missing_keys, promotion, results, sweeps
 from ...store.limits import admission, parking, redeploys
 from ...store.limits.catalog import Catalog
 from ...store.workflows import children, deadlocks, inbox
@@ -46,8 +48,9 @@ class Housekeeping:
     Each task handles a limited number of rows in one pass, so that none holds up the others.
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, queues: Collection[str] | None = None) -> None:
         self._pipeline, self._jobs = pipeline, pipeline.jobs
+        self._ours = Q(name__in=[*self._jobs]) & (Q() if queues is None else Q(queue__in=queues))
         self._catalog = Catalog({name: spec.limits for name, spec in self._jobs.items()})
         self._atomic = {name for name, spec in self._jobs.items() if spec.atomic}
         self.wake = threading.Event()
@@ -66,6 +69,7 @@ class Housekeeping:
             "telling parents": _Task(lambda agenda: agenda.deliver, children.deliver),
             "closing batches": _Task(lambda agenda: agenda.wake, batches.follow_notices),
             "waking jobs": _Task(lambda agenda: agenda.wake, inbox.wake),
+            "waking encrypted jobs": _Task(self._next_keys_at, self._follow_keys),
             "looking for deadlocks": _Task(lambda agenda: agenda.wake, self._end_deadlocks),
         }
         self._due: dict[str, datetime] = {}
@@ -78,7 +82,7 @@ class Housekeeping:
         }
         #: The monotonic time until which each of those limits rests.
         self._rates_rest: dict[str, float] = {}
-        self._looked_at = self._next_review = self._next_page = -math.inf
+        self._looked_at = self._next_review = self._next_page = self._next_keys = -math.inf
         self._page_below: UUID | None = None
         self._waits_for_rates = False
 
@@ -161,6 +165,18 @@ class Housekeeping:
         pause = max(conf.settings().poll_interval, horizon.rest_after(began))
         self._next_page = clock.elapsed() + (0 if found else pause)
         return found
+
+    def _next_keys_at(self, agenda: sweeps.Agenda) -> datetime | None:
+        return agenda.now if agenda.awaited_key and clock.elapsed() >= self._next_keys else None
+
+    def _follow_keys(self, now: datetime) -> int:
+        """Wake the jobs that wait for a key of ours, and note the keys that we lack."""
+        began, woken = time.monotonic(), missing_keys.wake(self._ours)
+        self._pipeline.keys.note_lack(missing_keys.lacking(self._ours))
+        # Pause, since a replica without the key may claim the same jobs again at once.
+        pause = max(conf.settings().poll_interval, horizon.rest_after(began))
+        self._next_keys = clock.elapsed() + (0 if woken >= db.BATCH else pause)
+        return woken
 
     def _admit(self, now: datetime) -> int:
         """Make ready the jobs that their limits now allow.

@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ... import encryption
 from ...common.health import Problem
 from ...declare import jobspec
 from ...declare.jobspec import JobSpec
@@ -32,13 +33,15 @@ from ...execution.runners.isolated.pool import Pool
 from ...execution.runners.isolated.program import Program
 from ...execution.runners.isolated.runner import IsolatedExecution
 from ...models.jobs import DETAIL
+from ...store import encrypting
 from ...store.bookmarks import horizon
 from ...store.jobs import claims, lifecycle
 from ...store.records import Claim, ClaimKey
-from ...store.transitions import AfterCleanUps, Dead, Refiled, Transition
+from ...store.transitions import AfterCleanUps, Dead, LacksKey, Refiled, Transition
 from ..heartbeat import Heartbeat
 from ..service import Service
 from .crews import Crew, Share
+from .keys import KeyWatch
 from .quarantine import Quarantine
 from .writer import Writer
 
@@ -72,6 +75,7 @@ class Pipeline:
             for share in shares or [Share(jobs, 1)]
         ]
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
+        self.keys = KeyWatch(self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
     # The thread that claims jobs calls the following methods.
@@ -91,6 +95,7 @@ class Pipeline:
                 execution = JobExecution(claim, spec, self.lease, report)
                 if self._program and execution.wants_isolation():
                     execution = IsolatedExecution(execution, self.children)
+                execution.decrypt()
                 if fate := refusal(claim, execution.attempts_allowed):
                     self.writer.submit(Transition(claim, spec, fate))
                 elif execution.options.after_cleanups:
@@ -103,10 +108,18 @@ class Pipeline:
                     self.quarantine.add(BulkExecution([execution]) if spec.bulk else execution)
                 else:
                     fit.append(BulkExecution([execution]) if spec.bulk else execution)
+            except encryption.MissingKey as error:
+                self.writer.submit(self._without_key(claim, spec, error.fingerprint))
             except Exception as error:  # The job's row holds values that cannot be read.
                 failure = failure_of(error)
                 self.writer.submit(Transition(claim, spec, Dead("damaged"), failure=failure))
         return fit
+
+    def _without_key(self, claim: Claim, spec: JobSpec, fingerprint: str) -> Transition:
+        self.keys.note_lack([fingerprint])
+        # Waiting would clear the mark of a job that has `rerun=False` and may have run.
+        has_crashed = claim.crashes >= lifecycle.CRASHED
+        return Transition(claim, spec, Dead("crashed") if has_crashed else LacksKey(fingerprint))
 
     def accept_together(self, crew: Crew, claimed: Iterable[Claim]) -> list[JobExecution]:
         """Like `accept`, for items of one bulk job. Those that may start are given one call."""
@@ -215,7 +228,11 @@ class PipelineService(Service):
     def load(self) -> tuple[int, dict[str, Any]]:
         running = self.running()
         progress = {each.claim.id: [*each.progress] for each in running if each.progress}
-        details = {each.claim.id + DETAIL: each.detail_json for each in running if each.detail_json}
+        details = {
+            each.claim.id + DETAIL: encrypting.of_claim(each.claim, each.detail_json)
+            for each in running
+            if each.detail_json
+        }
         return len(running), {**progress, **details}
 
     def keep_hold(self) -> float:
@@ -244,3 +261,4 @@ class PipelineService(Service):
             yield from crew.slots.problems()
         yield from self.pipeline.writer.problems()
         yield from self.pipeline.children.problems()
+        yield from self.pipeline.keys.problems()

@@ -20,7 +20,7 @@ from ...store import db, wakeups
 from ...store.jobs import endings
 from ..loop import Duty, Loop
 from ..service import Grace, stop
-from . import crews
+from . import crews, keys
 from .claimer import Claimer
 from .housekeeping import SPACING, Housekeeping
 from .listener import Listener
@@ -45,7 +45,8 @@ class WorkerService(PipelineService):
         owns_process: bool = False,
     ) -> None:
         super().__init__(clock, lease, grace)
-        self._jobs, self._observers, self.max_jobs = registry.jobs, observers, max_jobs or math.inf
+        self._jobs, self._lack_of_keys = keys.runnable(registry.jobs)
+        self._observers, self.max_jobs = observers, max_jobs or math.inf
         concurrency = values.optional(values.count)(concurrency, "concurrency")
         self._shares = crews.shares(self._jobs, concurrency)
         if isinstance(queues, str):
@@ -74,7 +75,7 @@ class WorkerService(PipelineService):
             for queue, transport in self._transports.items()
             if threaded
         }
-        self.housekeeping = Housekeeping(pipeline)
+        self.housekeeping = Housekeeping(pipeline, self._queues)
         for_all = self.housekeeping.wake, self._queues, self._publishers, self.max_jobs
         self.claimers = [Claimer(pipeline, crew, *for_all) for crew in pipeline.crews]
 
@@ -262,6 +263,7 @@ class WorkerService(PipelineService):
 
     def problems(self) -> Iterator[Problem]:
         yield from super().problems()
+        yield from self._lack_of_keys
         for claimer in self.claimers:
             yield from claimer.watch.problems(self.heartbeat.outage.reachable_since)
         for publisher in self._publishers.values():

@@ -8,13 +8,14 @@ from datetime import datetime
 from functools import partial
 from typing import assert_never
 
+from ... import encryption
 from ...common import values
 from ...common.logs import log_job
 from ...declare.adapters import Revision
 from ...declare.jobspec import JobSpec
 from ...declare.results import NEVER_RETURNED, PENDING, missing, unstorable
 from ...models import Job
-from .. import db, faults, requests
+from .. import db, encrypting, faults, requests
 from .. import transitions as to
 from ..limits import starts
 from ..records import LOST_COMMIT, PASSING, Call, Claim, ClaimKey, Failure, Wait
@@ -55,7 +56,7 @@ def apply(transitions: Sequence[Transition], lease: float) -> Receipt:
                 what = f"is done, with no result kept: {faults.summary(error)}"
                 log_job(logging.WARNING, transition.claim, what)
 
-    for transition, error in faults.isolate(transitions, store):
+    for transition, error in faults.isolate(encrypting.transitions(transitions), store):
         key, again = transition.claim.key, partial(store_or_simplify, transition)
         step = f"stored as {type(transition.fate).__name__.lower()}"
         match damage.set_aside(claims.matching(key), key[0], step, error, again):
@@ -107,7 +108,7 @@ def _keep_turns(transitions: Sequence[Transition]) -> None:
     """Tell rate limits which claimed jobs never started, so that those do not count as starts."""
     unstarted: dict[str, list[Claim]] = defaultdict(list)
     for each in transitions:
-        if each.claim.limit_key and isinstance(each.fate, to.HandedBack):
+        if each.claim.limit_key and isinstance(each.fate, to.HandedBack | to.LacksKey):
             unstarted[each.claim.limit_key].append(each.claim)
     for held in unstarted.values():
         for some in db.slices(held):
@@ -206,6 +207,8 @@ def _move_on(job: Job, now: datetime, transition: Transition, lease: float) -> N
             lifecycle.hand_back(job, now)
         case to.Deferred():
             lifecycle.defer(job, now, fate.delay)
+        case to.LacksKey():
+            lifecycle.await_key(job, now, fate.fingerprint)
         case to.Refiled():
             # The job no longer counts against its old limit, so another job may now be allowed.
             requests.admission([job.limit_key], now)
@@ -260,7 +263,7 @@ def _replay_for_revived_child(job: Job, now: datetime, call: Call) -> bool:
 
 
 def _set_back(job: Job, now: datetime, fate: to.SetBack) -> None:
-    why = fate.cause.message
+    why = encryption.shown(fate.cause.message)
     if lifecycle.set_back(job, now, fate.cause, fate.patience):
         what = f"spends an attempt, after {job.setbacks} runs in a row to no end"
         log_job(logging.ERROR, job, f"{what}: {why}")

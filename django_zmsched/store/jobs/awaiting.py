@@ -9,6 +9,9 @@ from ...models.schema import Stamp
 from .. import db, wakeups
 from ..records import Awaited, Call
 
+#: Makes a link wait again. The child's old ending goes, since `rekey` leaves such rows alone.
+AGAIN = {"state": "awaited", "value_json": None, "error_text": None}
+
 
 def link(waiter: str, call: Call | Awaited, children: Sequence[tuple[str, bool]]) -> None:
     """Record that the job or batch with the id `waiter` waits for these children.

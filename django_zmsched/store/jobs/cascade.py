@@ -13,7 +13,7 @@ from ...models import InboxItem, Job, Step
 from ...models.jobs import FAILED, UNFINISHED
 from ...models.schema import Stamp
 from .. import db, requests
-from . import changes, cleanups, joins, lifecycle
+from . import awaiting, changes, cleanups, joins, lifecycle
 
 #: Maps the ids of jobs that were changed to the states that they had before.
 States = dict[UUID, str]
@@ -188,6 +188,6 @@ def _tell_parents(ids: Sequence[UUID], now: datetime) -> list[UUID]:
         replayed += [parent.id for parent in dead]
     reopened = list(failed.filter(Exists(call.filter(finished_at=None))).values_list("pk"))
     for some in db.slices(reopened):
-        db.rows(InboxItem).filter(pk__in=[pk for (pk,) in some]).update(state="awaited")
+        db.rows(InboxItem).filter(pk__in=[pk for (pk,) in some]).update(**awaiting.AGAIN)
     requests.deadlock_check_of_parents(linked, now)
     return replayed

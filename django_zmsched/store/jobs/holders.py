@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
-from ... import payloads
+from ... import encryption, payloads
 from ...declare.prepared import Prepared
 from ...models import Job
 from ...models.schema import Stamp
@@ -114,9 +114,17 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
     return True
 
 
+def _has_arguments(job: Job, prepared: Prepared) -> bool:
+    # A missing key raises, since a wrong guess would repeat a workflow's steps, or skip them.
+    try:
+        return payloads.same(encryption.decrypt(job.payload_json), prepared.payload_json)
+    except encryption.Tampered:
+        return False
+
+
 def _replace(job: Job, prepared: Prepared, row: Row, now: datetime) -> None:
     is_undone = job.state == "cancelled" and job.checkpoints and cleanups.were_enqueued([job.id])
-    if is_undone or not payloads.same(job.payload_json, prepared.payload_json):
+    if is_undone or not _has_arguments(job, prepared):
         cascade.start_over(job, now)
     had_failed, was = job.finished, job.options
     requests.admission([job.limit_key], now)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain, groupby, islice
 from typing import NamedTuple, TypeVar
 from uuid import UUID
 
-from ... import payloads
+from ... import encryption, payloads
 from ...common.logs import interrupts_main_thread, logger
 from ...common.spool import SortedSpool
 from ...declare import middleware
@@ -82,8 +82,16 @@ def insert_on_failure(
 ) -> None:
     """Enqueue a failed job's `on_failure` job, with the same correlation id and metadata."""
     prepared = unattended(prepare_on_failure(follower, failed, correlation_id))
-    with suppress(ValueError, TypeError):
-        prepared.metadata |= payloads.decode(metadata_json or "{}")
+    if encryption.is_encrypted(metadata_json) and encryption.fingerprints():
+        prepared.encrypted = True
+    try:
+        prepared.metadata |= payloads.decode(encryption.decrypt(metadata_json or "{}"))
+    except encryption.MissingKey:
+        # The metadata may name a tenant, so keep it for a replica that can read it.
+        new_rows.store_follower(prepared, metadata_json or "", db.now())
+        return
+    except (ValueError, TypeError):
+        pass
     insert(prepared)
 
 

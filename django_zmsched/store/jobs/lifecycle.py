@@ -32,7 +32,7 @@ from ..records import Awaited, Failure, Patience, Wait, new_claim_id
 MAX_EVENTS = 50
 #: Consecutive repeats of these events are stored as one, so that a job which snoozes all day does
 #: not push its failures out of its history.
-_FOLDED = ("snoozed", "handed-back", "no-process", "not-published", "cancel-too-late")
+_FOLDED = ("snoozed", "handed-back", "no-process", "no-key", "not-published", "cancel-too-late")
 #: After two crashes a job gets a process to itself. After two more there, it is marked dead.
 RUNS_ALONE, CRASHED = 2, 4
 #: While a job with `rerun=False` runs, its `crashes` is set to this. If its replica dies, the job
@@ -44,6 +44,8 @@ START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
+#: The kind of wait, in `waits_for`, of a job that a replica could not decrypt.
+AWAITS_KEY = "key"
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None, fair_key: str | None) -> str:
@@ -66,7 +68,7 @@ def expires_of(job: Job) -> datetime | timedelta | None:
 
 
 def note(job: Job, now: datetime, event: str, **details: Any) -> None:
-    history = job.history
+    history = job.stored_history
     if event in _FOLDED and history and history[-1]["event"] == event:
         details["times"] = history.pop().get("times", 1) + 1
     history.append({"at": now, "event": event, "token": job.token, **details})
@@ -219,6 +221,29 @@ def defer(job: Job, now: datetime, delay: timedelta) -> None:
     _line_up(job, now, now + delay)
 
 
+def await_key(job: Job, now: datetime, fingerprint: str) -> None:
+    """Set aside a job that its replica cannot decrypt, until `wake_in_place`. It spends nothing."""
+    note(job, now, "no-key", replica=job.replica, key=fingerprint)
+    if job.crashes >= MAY_HAVE_RUN:  # A workflow has stopped between two steps, as at any wait.
+        job.crashes = 0
+    job.published_for = job.next_attempt_at
+    _line_up(job, now, instant_of_key(fingerprint))
+    job.waits_for = f"{AWAITS_KEY}:{fingerprint}"
+
+
+def instant_of_key(fingerprint: str) -> datetime:
+    """Return the `next_attempt_at` of the jobs that wait for this key; see `missing_keys`."""
+    return NEVER + (1 + int(fingerprint, 16)) * timedelta.resolution
+
+
+def fingerprint_at(instant: datetime) -> str:
+    return f"{(instant - NEVER) // timedelta.resolution - 1:08x}"
+
+
+def wake_in_place(job: Job, now: datetime) -> None:
+    _line_up(job, now, min(now, _place_in_line(job)))
+
+
 def refile(job: Job, now: datetime, filing: Filing) -> None:
     """Requeue a job under the limit keys that the worker's code computes for it.
 
@@ -289,8 +314,9 @@ def publish(job: Job, now: datetime, lease: float) -> None:
 
 
 def _place_in_line(job: Job) -> datetime:
-    """Return when the job's attempt was due. A published job keeps that in `published_for`."""
-    return (job.published_for or job.due_at) if job.state == "published" else job.next_attempt_at
+    """Return when the job's attempt was due, even if `next_attempt_at` holds something else."""
+    is_elsewhere = job.state == "published" or job.next_attempt_at > NEVER
+    return (job.published_for or job.due_at) if is_elsewhere else job.next_attempt_at
 
 
 def pick_up(job: Job, now: datetime, replica: str) -> None:

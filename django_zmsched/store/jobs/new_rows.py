@@ -8,7 +8,7 @@ from ...declare import bulk, middleware
 from ...declare.prepared import Prepared
 from ...models import Job
 from ...models.jobs import CLAIMABLE
-from .. import db, engines, requests, wakeups
+from .. import db, encrypting, engines, requests, wakeups
 from ..engines.sql import FRESH
 from ..records import Row
 from . import keys, lifecycle
@@ -63,7 +63,7 @@ def of(prepared: Prepared, now: datetime, batch_id: str | None = None) -> Row:
         row["bulk_group"] = bulk.digest(prepared.group, context)
     if batch_id:
         row["batch_id"] = batch_id
-    return row
+    return encrypting.new_row(row) if prepared.encrypted else row
 
 
 def is_ready(row: Row) -> bool:
@@ -92,7 +92,7 @@ def store(rows: list[Row]) -> set[str]:
 
 
 def store_follower(prepared: Prepared, metadata_json: str, now: datetime) -> UUID:
-    """Insert a job that `followers.decode` has returned, and return its id."""
+    """Insert a job with metadata that is stored already, maybe encrypted. Returns its id."""
     store([row := of(prepared, now) | {"metadata_json": metadata_json}])
     announce([row], now)
     return UUID(row["id"])

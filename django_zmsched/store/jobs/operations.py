@@ -8,13 +8,13 @@ from uuid import UUID
 
 from django.db.models import Exists, OuterRef, Q
 
-from ... import payloads
+from ... import encryption, payloads
 from ...common import current, values
 from ...declare.prepared import check_expiry
 from ...exceptions import InvalidOption
 from ...models import Job, PausedQueue
 from ...models.jobs import UNFINISHED
-from .. import db, wakeups
+from .. import db, encrypting, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 from .cascade import States
@@ -112,12 +112,13 @@ def hurry(which: Q) -> Changed:
 
 def send(which: Q, name: str, value: object, dedupe_key: str | None) -> set[str]:
     """Send an event to the unfinished jobs that match, and return their names."""
-    name, value_json = values.name(name, "the event's name"), payloads.encode(value, "the value")
+    name = values.name(name, "the event's name")
+    text = payloads.escaped(payloads.encode(value, "the value"))
     dedupe_key = values.optional(values.key)(dedupe_key, "dedupe_key")
-    names = dict(db.rows(Job).filter(which, finished_at=None).values_list("pk", "name"))
-    for id in names:
-        inbox.put(id, name, value_json, dedupe_key)
-    return set(names.values())
+    found = encrypting.secrecy(db.rows(Job).filter(which, finished_at=None))
+    for id, _, is_secret in found:
+        inbox.put(id, name, encryption.encrypt(text) if is_secret else text, dedupe_key)
+    return {job_name for _, job_name, _ in found}
 
 
 @db.transactional

@@ -7,7 +7,7 @@ from django.db.models import Q, QuerySet
 
 from ...declare.results import NEVER_RETURNED, PENDING
 from ...models import Job, Replica
-from .. import db, engines, requests, wakeups
+from .. import db, encrypting, engines, requests, wakeups
 from ..bookmarks import indexes, looks
 from ..records import Claim, ClaimKey
 from ..transitions import Transition
@@ -52,7 +52,7 @@ def mark_done(done: Transition, lease: float, *, again: bool = False, last: bool
     Returns False if this worker has lost the job. Pass `again` if this run has marked the job done
     before, and that was not rolled back. Pass `last` if nothing but the commit follows.
     """
-    claim = done.claim
+    claim, [done] = done.claim, encrypting.transitions([done])
     if claim.awaited_at:
         wakeups.announce()
     if claim.limit_key:
@@ -79,7 +79,7 @@ def mark_all_done(done: Sequence[Transition], others: Sequence[Claim], lease: fl
         found = rows.order_by("pk").values_list("id", "token", "claim_id", "state")
         if {(str(id), *rest) for id, *rest in found} != {(*key, "running") for key in some}:
             return False
-    return not complete(done)
+    return not complete(encrypting.transitions(done))
 
 
 def pending() -> QuerySet[Job]:

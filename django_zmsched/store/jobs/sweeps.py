@@ -26,10 +26,16 @@ class Agenda(NamedTuple):
     open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
+    #: Any instant that lies beyond `NEVER`, which shows that some job waits for an encryption key.
+    awaited_key: datetime | None
 
 
 def _earliest(column: str, source: str) -> str:
     return f"(SELECT {column} FROM {source} ORDER BY {column} LIMIT 1)"
+
+
+_LATER = f"{JOB} WHERE state = 'pending' AND stage = 'later'"
+_AWAITED_KEY = _earliest("next_attempt_at", f"{_LATER} AND next_attempt_at > %s")
 
 
 def agenda() -> Agenda:
@@ -40,16 +46,17 @@ def agenda() -> Agenda:
     if marks := looks.look(indexes.FOR_HOUSEKEEPING):
         return _agenda_from(marks)
     instants = (
-        _earliest("next_attempt_at", f"{JOB} WHERE state = 'pending' AND stage = 'later'"),
+        _earliest("next_attempt_at", _LATER),
         _earliest("expires_at", f"{JOB} WHERE state = 'pending' AND expires_at IS NOT NULL"),
         _earliest("next_attempt_at", f"{JOB} WHERE state = 'published'"),
         _earliest("at", AdmissionRequest._meta.db_table),
         f"(SELECT created_at FROM {Batch._meta.db_table} WHERE state = 'open' LIMIT 1)",
         _earliest("awaited_at", f"{JOB} WHERE awaited_at IS NOT NULL AND finished_at IS NOT NULL"),
         _earliest("notice_at", f"{InboxItem._meta.db_table} WHERE notice_at IS NOT NULL"),
+        _AWAITED_KEY,
     )
     try:
-        return Agenda(*db.now_and(*instants))
+        return Agenda(*db.now_and(*instants, params=[db.stored_instant(lifecycle.NEVER)]))
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
@@ -58,8 +65,9 @@ def agenda() -> Agenda:
 
 
 def _agenda_from(marks: looks.Bookmarks) -> Agenda:
+    now, awaited_key = db.now_and(_AWAITED_KEY, params=[db.stored_instant(lifecycle.NEVER)])
     return Agenda(
-        db.now(),
+        now,
         promote=marks.earliest(indexes.LATER),
         expire=marks.earliest(indexes.EXPIRING),
         recall=marks.earliest(indexes.PUBLISHED),
@@ -67,6 +75,7 @@ def _agenda_from(marks: looks.Bookmarks) -> Agenda:
         open_batch=None,
         deliver=marks.earliest(indexes.AWAITED),
         wake=marks.earliest(indexes.NOTICES),
+        awaited_key=awaited_key,
     )
 
 

@@ -112,8 +112,9 @@ class PostgreSQL(Vendor):
             super().update_each(connection, instances, fields)
             return
         meta = instances[0]._meta
+        # Read `vars`, since the attribute of a `DecryptingTextField` would give its plain text.
         rows = [
-            {field.column: getattr(each, field.attname) for field in (meta.pk, *fields)}
+            {field.column: vars(each)[field.attname] for field in (meta.pk, *fields)}
             for each in instances
         ]
         table, key = meta.db_table, meta.pk.column

@@ -4,7 +4,7 @@ from django.db.models import QuerySet
 
 from ...exceptions import LeaseLost
 from ...models import Step
-from .. import db, engines
+from .. import db, encrypting, engines
 from ..records import Call, Checkpoint, Claim, Record, StepWrite
 from . import sizes
 
@@ -31,6 +31,7 @@ def save(write: StepWrite) -> Checkpoint:
 
     An atomic step's checkpoint commits with the step's writes. Any other gets its own transaction.
     """
-    if (point := engines.current().save_step(write)) is None:
+    stored = encrypting.checkpoint(write)
+    if (point := engines.current().save_step(write._replace(point=stored))) is None:
         raise LeaseLost(f"the claim on job {write.claim.id} is gone")
-    return point
+    return write.point if point is stored else point

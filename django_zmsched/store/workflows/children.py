@@ -6,6 +6,7 @@ and report them. So the code that ends a job does not have to look for its paren
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -44,6 +45,8 @@ def of(job_id: UUID | str) -> QuerySet[InboxItem]:
 
 def start(claim: Claim, call: Call, jobs: Iterable[Prepared], now: datetime) -> None:
     """Enqueue the children of a `ctx.call` or `ctx.gather`, in its checkpoint's transaction."""
+    if claim.is_encrypted:  # Their arguments and results are part of the workflow's data.
+        jobs = (replace(each, encrypted=True) for each in jobs)
     for placed in inserts.insert_awaited(jobs, own_id := UUID(claim.id).hex, now):
         if any(each.id == own_id for each in placed):
             raise GiveUp(f"{call.name}: a child has this job's own key, and so is this job")
@@ -73,7 +76,7 @@ def await_again(job_id: str, call: Call, failed: Collection[Ending], now: dateti
     links = of(job_id).filter(name=call.name, use=call.use)
     awaiting.mark_existing(ids := revived(job_id, call, lock=True), now)
     for some in db.slices(ids):
-        links.filter(child_id__in=some).update(state="awaited")
+        links.filter(child_id__in=some).update(**awaiting.AGAIN)
     standing = links.exclude(state="done").values_list("child_id", "state")
     return set(standing) != {(each.child_id, each.state) for each in failed}
 

@@ -6,7 +6,6 @@ from uuid import UUID
 
 from django.db.models import QuerySet
 
-from ... import payloads
 from ...exceptions import InvalidOption
 from ...models import InboxItem, Job
 from ...models.jobs import UNFINISHED
@@ -54,7 +53,7 @@ def put(job_id: UUID, name: str, value_json: str, dedupe_key: str | None) -> Non
         allowance = min(MOST_EVENTS - unreceived(job_id).count(), _MOST_UNCOUNTED)
     if allowance <= 0:
         raise InvalidOption(f"job {job_id} has {MOST_EVENTS:,} events waiting, and takes no more")
-    now, value_json = db.now(), payloads.escaped(value_json)
+    now = db.now()
     event = InboxItem(job_id=job_id, name=name, state="sent", value_json=value_json)
     event.key_digest, event.sent_at, event.notice_at = digest, now, now
     event.allowance = allowance - 1

@@ -34,6 +34,7 @@ class ChildExecution(JobExecution):
         # Use the attempts and timeout that the replica sent. After a deploy, this process may have
         # newer code that declares different ones.
         self.attempts_allowed, self.timeout = start.attempts, start.timeout
+        self.payload_json, self.metadata_json = start.payload_json, start.metadata_json
         self._interrupts, self._tell = interrupts, tell
         interrupts.exits = spec.handler.adapter.pool is not None
         self.after_checkpoint = lambda: tell(messages.Checkpointed())
@@ -60,6 +61,10 @@ class ChildExecution(JobExecution):
             return await handler
         finally:
             self._interrupts.inside = self._interrupts.loop = None
+
+    def encrypt_writes(self) -> None:
+        super().encrypt_writes()
+        self._tell(messages.Decrypted())
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
         self._interrupts.cancel(task)

@@ -9,7 +9,7 @@ from ...outcome import Outcome
 
 #: Increase the number whenever a message changes. After a deploy, a replica may start a child
 #: process from newer code, and it refuses one whose version differs from its own.
-VERSION = 4, Claim._fields, Outcome.__match_args__
+VERSION = 5, Claim._fields, Outcome.__match_args__
 
 
 class Setup(NamedTuple):
@@ -27,6 +27,9 @@ class Ready(NamedTuple):
 
 class Start(NamedTuple):
     claim: Claim
+    #: The claim's texts, decrypted.
+    payload_json: str
+    metadata_json: str | None
     #: The job's declared name. Its row, and so `claim`, may have an alias of that name instead.
     name: str
     attempts: int
@@ -46,6 +49,10 @@ class Progressed(NamedTuple):
 
 class Checkpointed(NamedTuple):
     """The job has written a checkpoint."""
+
+
+class Decrypted(NamedTuple):
+    """A plain job has read something encrypted, so its outcome is to be encrypted."""
 
 
 class Announced(NamedTuple):

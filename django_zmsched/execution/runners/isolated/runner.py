@@ -126,7 +126,8 @@ class _InChild:
             if not execution.atomic:
                 self._start_timer()
             policy = execution.attempts_allowed, execution.timeout
-            child.send(messages.Start(execution.claim, execution.name, *policy, now))
+            texts = execution.payload_json, execution.metadata_json
+            child.send(messages.Start(execution.claim, *texts, execution.name, *policy, now))
             ended = self._await_end()
             self._take(ended)
             stays, patience = ended.stays, EXIT_HOOKS
@@ -170,6 +171,8 @@ class _InChild:
                     self._execution.progress, self._execution.detail_json = progress, detail_json
                 case messages.Checkpointed():
                     self._execution.note_checkpoint(self._execution.claim.advanced())
+                case messages.Decrypted():
+                    self._execution.encrypt_writes()
                 case messages.Announced(only_ready):
                     wakeups.tell_local(only_ready)
                 case messages.TimerStarted():
