@@ -50,6 +50,11 @@ PROGRAMS = [
     "mysql --scenario programs --programs 300",
     "sqlite --scenario programs --programs 150",
 ]
+ENCRYPTED = [
+    "postgres --encrypted --jobs 10000 --faults 30 --failovers 1 --seconds 55 --relay",
+    "mysql --encrypted --jobs 3000 --faults 20 --seconds 40",
+    "sqlite --encrypted --jobs 1500 --faults 10 --seconds 30",
+]
 MIGRATION = [
     "postgres --scenario migration --jobs 2000000",
     "mysql --scenario migration --jobs 200000",
@@ -60,6 +65,7 @@ PLANS = {
         "postgres --jobs 100000 --faults 200 --failovers 5 --seconds 330 --relay",
         "mysql --jobs 3000 --faults 20 --seconds 40",
         "sqlite --jobs 1500 --faults 10 --seconds 30",
+        *ENCRYPTED,
         *PROGRAMS,
         *UPGRADE,
         *MIGRATION,
@@ -70,6 +76,7 @@ PLANS = {
         SHORT_UPGRADE,
     ],
     "programs": PROGRAMS,
+    "encrypted": ENCRYPTED,
     "upgrade": UPGRADE,
     "migration": MIGRATION,
     "guards": [
@@ -93,6 +100,7 @@ def parse():
     add("--failovers", type=int, default=0, help="so many of the faults, on PostgreSQL")
     add("--seconds", type=float, default=60, help="how long the load lasts")
     add("--replicas", type=int, default=3)
+    add("--encrypted", action="store_true", help="encrypt every job, and rekey throughout")
     add("--relay", action="store_true", help="run some of the jobs on Celery")
     add(
         "--without",
@@ -103,12 +111,14 @@ def parse():
 
 
 def run_storm(options, folder, database, apps, starts, server, stack):
-    from . import faults, relay, storm
+    from . import encryption, faults, relay, storm
 
     options.settings = {
         **apps,
         "zmsched": {"LEASE": faults.LEASE, "POLL_INTERVAL": faults.POLL},
     }
+    if options.encrypted:
+        options.settings["zmsched"] |= encryption.settings_for(encryption.OF_REPLICAS)
     fleet = Fleet(folder, database)
     stack.callback(fleet.kill)
     celery = options.relay and stack.enter_context(relay.Celery(fleet, options.settings))

@@ -133,8 +133,9 @@ class Load:
 
     def _cancel_in_mid_run(self):
         """When replicas are behind, the jobs of the last round have not started."""
-        slow = Job.objects.filter(state="running", name="atomic", payload_json__contains="seconds")
-        key = persist(lambda: slow.values_list("dedupe_key", flat=True).last())
+        running = Job.objects.filter(state="running", name="atomic").order_by("-pk")
+        slow = persist(lambda: [each for each in running.all() if "seconds" in each.payload])
+        key = slow and slow[0].dedupe_key
         if key and self._chance.random() < 0.3 and persist(lambda: tasks.atomic.cancel(key)):
             self.promises.cancelled.add(key)
 

@@ -13,7 +13,7 @@ from django_zmsched.models import Batch, Job, Run
 from django_zmsched.models.jobs import UNFINISHED
 from tests.support.threads import in_thread
 
-from . import snapshot
+from . import encryption, snapshot
 from .audit import recoveries
 from .bulk.audit import BulkAudit, await_pruning
 from .bulk.load import BulkLoad
@@ -39,6 +39,7 @@ def run(options, fleet, server, relay, starts):
         )
 
     began = time.monotonic()
+    rekeying = encryption.Rekeying() if options.encrypted else None
     with Faults(start, options.replicas, server, options.seed, relay) as faults:
         load = BulkLoad(options.jobs, options.seconds, options.seed, relay=bool(relay))
         loading, deadline = in_thread(load.run), time.monotonic() + options.seconds
@@ -59,12 +60,14 @@ def run(options, fleet, server, relay, starts):
         if old:
             old.wait()
         watch.stop()
+        if rekeying:
+            rekeying.stop()
         faults.unclean_exits += filter(None, [seat.process.stop() for seat in faults.seats])
     print(f"\n{connection.display_name}, seed {options.seed}, {time.monotonic() - began:.0f} s")
     if relay and relay.exits:
         print(f"Celery:    its worker exited, and was started again, {relay.exits} times")
     audit = BulkAudit(load.promises, starts, faults.forgotten, faults.touches)
-    return _report(audit, faults, watch, old)
+    return _report(audit, faults, watch, old, rekeying)
 
 
 def await_the_end(endless):
@@ -94,7 +97,7 @@ def listed(counts):
     return ", ".join(f"{count:,} {what}" for what, count in counts.most_common())
 
 
-def _report(audit, faults, watch, old):
+def _report(audit, faults, watch, old, rekeying):
     instants = Counter()
     for outcome, count in Run.objects.values_list("outcome", "count"):
         instants[outcome] += count
@@ -132,6 +135,9 @@ def _report(audit, faults, watch, old):
     if old:
         print(f"Snapshot:  {old.summary()}")
         checks["each replica worked by bookmarks under the old snapshot"] = old.breaches()
+    if rekeying:
+        print(f"Rekey:     {rekeying.rewritten:,} rows rewritten in {rekeying.runs} runs")
+        checks |= rekeying.checks()
     return judge(checks)
 
 

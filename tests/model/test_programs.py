@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from . import guards, shrinking, trial
+from . import guards, keys, shrinking, trial
 from .generator import generate
 
 PROGRAMS, AT_A_TIME = 100, 20
@@ -27,6 +27,12 @@ def test_generated_programs_keep_to_the_model(transactional_db, first):
 @pytest.mark.parametrize("count", [5, pytest.param(40, marks=pytest.mark.slow)])
 def test_generated_programs_keep_to_the_model_by_bookmarks(transactional_db, bookmarks, count):
     hold_to_the_model(range(PROGRAMS, PROGRAMS + count))
+
+
+@pytest.mark.parametrize("count", [5, pytest.param(20, marks=pytest.mark.slow)])
+def test_generated_programs_keep_to_the_model_while_encryption_changes(transactional_db, count):
+    breaches = {seed: keys.run(generate(seed)).breach for seed in range(10 * count, 11 * count)}
+    assert breaches == dict.fromkeys(breaches)
 
 
 @pytest.mark.once

@@ -1,7 +1,6 @@
 """Runs one program in this thread, on a fake clock, and has the model follow each move."""
 
 from datetime import UTC, datetime, timedelta
-from functools import cache
 from itertools import count
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -45,7 +44,7 @@ class Verdict(NamedTuple):
     left_open: str | None = None
 
 
-@cache
+@conf.cached
 def _handlers():
     return registry.load([tasks])
 
@@ -152,7 +151,7 @@ class Recorder(tasks.Witness):
             self.saw("remark", repr(error))
 
 
-def record(program):
+def record(program, before_each=lambda: None):
     """Returns the moves, and leaves nothing in the database."""
     clock = FakeClock(datetime(2030, 1, 1, tzinfo=UTC))
     with TemporaryDirectory() as folder, clock:
@@ -160,6 +159,7 @@ def record(program):
         with mock.patch.object(tasks, "witness", recorder):
             try:
                 for action in program.actions:
+                    before_each()
                     recorder.act(action)
             except (Exception, Endless) as error:
                 recorder.saw("fault", repr(error))
@@ -205,5 +205,5 @@ def _follow(model, move, *details):
             getattr(model, move)(*details)
 
 
-def run(program):
-    return judge(program, record(program))
+def run(program, before_each=lambda: None):
+    return judge(program, record(program, before_each))

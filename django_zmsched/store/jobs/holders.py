@@ -6,6 +6,7 @@ from datetime import datetime
 
 from ... import encryption, payloads
 from ...declare.prepared import Prepared
+from ...exceptions import InvalidPayload
 from ...models import Job
 from ...models.schema import Stamp
 from .. import db, engines, requests
@@ -115,10 +116,15 @@ def _extend_expiry(job: Job, expires_at: datetime | None) -> bool:
 
 
 def _has_arguments(job: Job, prepared: Prepared) -> bool:
-    # A missing key raises, since a wrong guess would repeat a workflow's steps, or skip them.
     try:
         return payloads.same(encryption.decrypt(job.payload_json), prepared.payload_json)
-    except encryption.Tampered:
+    except encryption.Unreadable as error:
+        # A wrong guess would repeat a workflow's steps, so the caller has to give the job up first.
+        is_given_up = job.state == "cancelled" and not lifecycle.is_orphan(job)
+        if isinstance(error, encryption.MissingKey) and not is_given_up:
+            raise InvalidPayload(
+                f"job {job} cannot be replaced until it is cancelled: {error}"
+            ) from None
         return False
 
 

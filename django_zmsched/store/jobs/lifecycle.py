@@ -236,6 +236,10 @@ def instant_of_key(fingerprint: str) -> datetime:
     return NEVER + (1 + int(fingerprint, 16)) * timedelta.resolution
 
 
+#: The instants of all keys lie after the first of these, and not after the second.
+KEY_INSTANTS = NEVER, instant_of_key("ffffffff")
+
+
 def fingerprint_at(instant: datetime) -> str:
     return f"{(instant - NEVER) // timedelta.resolution - 1:08x}"
 

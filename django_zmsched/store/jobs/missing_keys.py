@@ -18,7 +18,9 @@ def _waiting(which: Q) -> QuerySet[Job]:
 
 def lacking(which: Q) -> list[str]:
     """Return the fingerprints of the keys that these jobs wait for, and this process lacks."""
-    instants = db.distinct(_waiting(which), "next_attempt_at", after=lifecycle.NEVER)
+    after, last = lifecycle.KEY_INSTANTS
+    jobs = _waiting(which).filter(next_attempt_at__lte=last)
+    instants = db.distinct(jobs, "next_attempt_at", after)
     wanted = map(lifecycle.fingerprint_at, instants)
     return [each for each in wanted if each not in encryption.fingerprints()]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import QuerySet
 
@@ -26,7 +26,7 @@ class Agenda(NamedTuple):
     open_batch: datetime | None
     deliver: datetime | None
     wake: datetime | None
-    #: Any instant that lies beyond `NEVER`, which shows that some job waits for an encryption key.
+    #: The date of some job that waits for an encryption key. It only shows whether there is any.
     awaited_key: datetime | None
 
 
@@ -35,7 +35,14 @@ def _earliest(column: str, source: str) -> str:
 
 
 _LATER = f"{JOB} WHERE state = 'pending' AND stage = 'later'"
-_AWAITED_KEY = _earliest("next_attempt_at", f"{_LATER} AND next_attempt_at > %s")
+_AWAITED_KEY = _earliest(
+    "next_attempt_at", f"{_LATER} AND next_attempt_at > %s AND next_attempt_at <= %s"
+)
+
+
+def _now_and_awaited_key(*between: str) -> tuple[Any, ...]:
+    bounds = [*map(db.stored_instant, lifecycle.KEY_INSTANTS)]
+    return db.now_and(*between, _AWAITED_KEY, params=bounds)
 
 
 def agenda() -> Agenda:
@@ -53,10 +60,9 @@ def agenda() -> Agenda:
         f"(SELECT created_at FROM {Batch._meta.db_table} WHERE state = 'open' LIMIT 1)",
         _earliest("awaited_at", f"{JOB} WHERE awaited_at IS NOT NULL AND finished_at IS NOT NULL"),
         _earliest("notice_at", f"{InboxItem._meta.db_table} WHERE notice_at IS NOT NULL"),
-        _AWAITED_KEY,
     )
     try:
-        return Agenda(*db.now_and(*instants, params=[db.stored_instant(lifecycle.NEVER)]))
+        return Agenda(*_now_and_awaited_key(*instants))
     except Exception as error:
         if not faults.is_bad_row(error):
             raise
@@ -65,7 +71,7 @@ def agenda() -> Agenda:
 
 
 def _agenda_from(marks: looks.Bookmarks) -> Agenda:
-    now, awaited_key = db.now_and(_AWAITED_KEY, params=[db.stored_instant(lifecycle.NEVER)])
+    now, awaited_key = _now_and_awaited_key()
     return Agenda(
         now,
         promote=marks.earliest(indexes.LATER),

@@ -64,6 +64,8 @@ if SYSTEM == "zmsched":
     ]
     if module := os.environ.get("BENCH_MODULE"):
         ZMSCHED = {"MODULES": ["tasks", module]}
+        if module == "encrypted":
+            ZMSCHED["ENCRYPTION_KEYS"] = [f"{'bench' * 8}key="]
         if kept := int(os.environ.get("BENCH_RETENTION", "0")):
             ZMSCHED["RETENTION"] = {"finished": kept, "dead": kept}
 elif SYSTEM == "procrastinate":
