@@ -12,7 +12,7 @@ def encrypted(lab: Lab) -> Iterator[Figure]:
     def rate(handler: str) -> float:
         with lab.site() as site:
             load = {"handler": handler, "count": lab.backlog()}
-            return site.using(BENCH_MODULE="encrypted").run("common.drain", **load)
+            return site.using(BENCH_MODULE="encrypted").run("encryption.drain", **load)
 
     loads = {
         "Encrypted no-ops": (partial(rate, "encrypted"), 0.5),
