@@ -41,6 +41,12 @@ class MissingKey(Unreadable):
         return f"it is encrypted under the key {self.fingerprint}, which ENCRYPTION_KEYS lacks"
 
 
+class Decrypted(str):
+    """A text that remembers its encrypted form, so that copying or saving it leaks nothing."""
+
+    stored: str
+
+
 class _Keys(NamedTuple):
     fernet: "MultiFernet"
     fingerprints: tuple[str, ...]
@@ -119,6 +125,11 @@ def decrypt_json(text: str) -> str:
     except (ValueError, RecursionError):
         raise Tampered from None
     return text
+
+
+def most_stored(size: int, texts: int) -> int:
+    """Return how many bytes so many texts of this size in all can take, if they are encrypted."""
+    return size * 4 // 3 + 120 * texts if _keys() else size
 
 
 def shown(text: str | None) -> str:

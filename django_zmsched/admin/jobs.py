@@ -19,11 +19,17 @@ from ..models import Job
 from ..reports import jobs, names, queues, timeline, words, workflows
 from ..reports.replicas import Cluster
 from ..store import db
-from ..store.jobs import operations
+from ..store.jobs import lifecycle, operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
 from .fields import sentence
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
 from .job_forms import EventForm
+
+
+def _has_date(job: Job) -> bool:
+    if job.state == "pending" and job.waits_for:
+        return bool(workflows.first_ends([job]))
+    return not lifecycle.key_awaited_at(job.next_attempt_at)
 
 
 class JobAdmin(Pages):
@@ -108,7 +114,7 @@ class JobAdmin(Pages):
             callback_of=callback_of,
             flow=workflows.read(row),
             sleeps=any(call.kind == "sleep" for call in workflows.awaited(row)),
-            has_date=not row.waits_for or row.state != "pending" or workflows.first_ends([row]),
+            has_date=_has_date(row),
             entries=timeline.entries(row),
             data={k: words.pretty(v) for k, v in stored.items() if v and sees_data(request)},
         )

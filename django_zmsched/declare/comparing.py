@@ -15,6 +15,7 @@ from django.utils.datastructures import MultiValueDict
 from django.utils.safestring import SafeString
 
 from .. import compat
+from ..encryption import Decrypted
 from ..payloads import Noted
 from .hints import STORABLE, base_of, is_a, is_dataclass, is_model, real
 
@@ -117,7 +118,9 @@ class _Comparison:
         if not (issubclass(was, now) or (issubclass(was, tuple) and now is list)):
             return False
         is_quantity = issubclass(was, _QUANTITIES) and not issubclass(was, Enum)
-        return is_quantity or issubclass(was, Choices | SafeString) or self._waiver(sent)
+        return (
+            is_quantity or issubclass(was, Choices | SafeString | Decrypted) or self._waiver(sent)
+        )
 
     def _of_one_type(self, sent: Any, back: Any, allow: Allow) -> Difference | None:
         kind = _kind(sent)
@@ -215,7 +218,7 @@ def _is_ordinary_dict(kind: type) -> bool:
 def _is_plain(kind: type) -> bool:
     if kind in (set, frozenset):
         return False
-    return kind in (*STORABLE, SafeString, type(None)) or _is_ordinary_dict(kind)
+    return kind in (*STORABLE, SafeString, Decrypted, type(None)) or _is_ordinary_dict(kind)
 
 
 def _are_equal(sent: Any, back: Any) -> bool:

@@ -36,18 +36,12 @@ class UnicodeTextField(TextField):
         return {**super().db_parameters(connection), "collation": collation}
 
 
-class _Decrypted(str):
-    """A text that remembers its encrypted form, so that copying or saving it leaks nothing."""
-
-    stored: str
-
-
 class _Decrypting(DeferredAttribute):
     def __get__(self, instance: Any, cls: Any = None) -> Any:
         stored: Any = super().__get__(instance, cls)
         if not (isinstance(stored, str) and encryption.is_encrypted(stored)):
             return stored
-        plain = _Decrypted(encryption.shown(stored))
+        plain = encryption.Decrypted(encryption.shown(stored))
         plain.stored = stored
         return plain
 
@@ -56,7 +50,7 @@ class _Decrypting(DeferredAttribute):
 
 
 def _as_stored(value: Any) -> Any:
-    return value.stored if isinstance(value, _Decrypted) else value
+    return value.stored if isinstance(value, encryption.Decrypted) else value
 
 
 class DecryptingTextField(UnicodeTextField):

@@ -21,7 +21,8 @@ from ..declare import registry
 from ..models import Job, LimitKey, Run, Schedule
 from ..models.jobs import CLAIMABLE, FINISHED, Progress
 from ..store import batches, db
-from ..store.jobs import keys
+from ..store.jobs import keys, lifecycle
+from ..store.jobs.missing_keys import AWAITS_KEY
 from ..store.workflows import children
 from .words import Tally
 
@@ -48,16 +49,18 @@ def in_state(state: str) -> Q:
 
 def waiting(stage: str, now: datetime) -> list[Q]:
     later = Q(state="pending", stage="later")
+    ahead = later & Q(next_attempt_at__gt=now) & ~AWAITS_KEY
     return {
         # A due job stays `later` until a replica marks it `ready`, so look in both stages.
         "due": [
             *(Q(state="pending", stage=e) for e in CLAIMABLE),
             later & Q(next_attempt_at__lte=now),
+            later & AWAITS_KEY,
         ],
         "held": [_HELD],
-        "later": [later & Q(next_attempt_at__gt=now)],
-        "retrying": [later & Q(next_attempt_at__gt=now, attempts__gt=0, waits_for=None)],
-        "waiting": [later & Q(next_attempt_at__gt=now, waits_for__isnull=False)],
+        "later": [ahead],
+        "retrying": [ahead & Q(attempts__gt=0, waits_for=None)],
+        "waiting": [ahead & Q(waits_for__isnull=False)],
     }[stage]
 
 
@@ -69,7 +72,7 @@ def standing(job: Job, now: datetime) -> str:
         return str(job.state)
     if job.stage == "held":
         return "held"
-    if job.next_attempt_at <= now:
+    if job.next_attempt_at <= now or lifecycle.key_awaited_at(job.next_attempt_at):
         return "due"
     return "waiting" if job.waits_for else "retrying" if job.attempts else "later"
 

@@ -77,7 +77,7 @@ def census(cluster: Cluster) -> Census:
 
     capped: dict[str, set[str]] = defaultdict(set)
     for queue in db.distinct(lines.later(), "queue"):
-        later = lines.later().filter(next_attempt_at__gt=now, queue=queue)[: CAP + 1].count()
+        later = table.filter(*jobs.waiting("later", now), queue=queue)[: CAP + 1].count()
         counts["later"][queue] = min(later, CAP)
         if later > CAP:
             capped["later"].add(queue)

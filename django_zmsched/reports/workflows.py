@@ -183,8 +183,6 @@ def explain_wait(job: Job, now: datetime) -> str:
     facts = {"name": name, "at": at and words.stamp(at), "in": at and words.relative(at, now)}
     if name == cleanups.AWAITED.name:
         return _("It has started over, and begins once its clean-ups have finished.")
-    if kind == lifecycle.AWAITS_KEY:
-        return _("Waiting for a replica that has the encryption key %s.") % name
     if kind == "any":
         return _explain_any(job, at, now)
     if kind == "sleep":

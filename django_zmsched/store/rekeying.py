@@ -106,6 +106,14 @@ class _Table(NamedTuple):
 
 
 _OF_A_JOB = ("payload_json", "metadata_json", "result_json", "detail_json", "error_text", "error")
+_JOBS = _Table(
+    Job,
+    dict.fromkeys(_OF_A_JOB, _whole) | {"history_json": _history},
+    _by_job("pk"),
+    # Under REPEATABLE READ, a write to a running job's row would make its `mark_done()` fail.
+    busy=Q(state="running"),
+)
+_CLEAN_UPS = _JOBS._replace(wanted=lambda rows: [True] * len(rows))
 #: Replicas copy encrypted texts from one table to another. Each table stands before those that get
 #: its texts, so that no old text can be copied to where we have already been.
 _TABLES = (
@@ -120,13 +128,7 @@ _TABLES = (
         lambda rows: [False] * len(rows),
     ),
     _Table(Step, {"result_json": _step_result, "error_text": _whole}, _by_job("job_id")),
-    # Under REPEATABLE READ, a write to a running job's row would make its `mark_done()` fail.
-    _Table(
-        Job,
-        dict.fromkeys(_OF_A_JOB, _whole) | {"history_json": _history},
-        _by_job("pk"),
-        Q(state="running"),
-    ),
+    _JOBS,
     _Table(InboxItem, {"value_json": _whole, "error_text": _whole}, _in_inbox),
     _Table(
         TaskState, {"text": _whole}, lambda rows: [jobspec.is_encrypted_by_default()] * len(rows)
@@ -141,19 +143,28 @@ def count() -> int:
 def rekey(report: Report) -> Iterator[int]:
     """Go through every table, filling in `report`. Yields how many rows each page had."""
     for table in _TABLES:
-        left: list[Any] = []
+        left: list[tuple[_Table, Any]] = []
         for page in _pages(table):
-            left += _rewrite(table, page, report)
+            left += [(table, pk) for pk in _rewrite(table, page, report)]
+            for some in db.slices(_enqueued_clean_ups(page) if table.model is Step else [], 50):
+                left += [(_CLEAN_UPS, pk) for pk in _rewrite(_CLEAN_UPS, some, report)]
             yield len(page)
         deadline, again = time.monotonic() + conf.settings().lease, Report()
         while left and time.monotonic() < deadline:
             time.sleep(0.1)
-            left = [pk for some in db.slices(left, 50) for pk in _rewrite(table, some, again)]
+            left = [(its, pk) for its, pk in left if _rewrite(its, [pk], again)]
         report.rewritten += again.rewritten
         report.busy += len(left)
     # These jobs waited for a key that they no longer need, and that replicas may lack.
-    while missing_keys.wake(Q()):
+    while missing_keys.wake(Q(), db.BATCH):
         pass
+
+
+def _enqueued_clean_ups(step_ids: Sequence[int]) -> list[UUID]:
+    """Return the jobs that these steps have enqueued for encrypted workflows. No link has them."""
+    steps = db.rows(Step).filter(pk__in=step_ids, kind=cleanups.KIND).exclude(until=None)
+    workflows = _encrypted_jobs(steps.values_list("job_id", flat=True))
+    return [each.job_id for each in cleanups.of([*workflows]) if each.job_id]
 
 
 def _pages(table: _Table) -> Iterator[list[Any]]:

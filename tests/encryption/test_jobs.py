@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
 
 from django_zmsched import Worker, batch, bulk_job, enqueue, job
+from django_zmsched.execution.workflows import run
 from django_zmsched.models import Job
 from django_zmsched.testing import drain, enqueued
 from tests.app import guarded
@@ -52,6 +53,26 @@ def test_a_job_reads_back_plain_and_saving_it_stores_nothing_plain():
     assert enqueued(guarded.alarm)[0].result == {"user": "SECRET"}
     failed.save(), failed.replay()
     assert "SECRET" not in everything_stored() + serializers.serialize("json", [failed])
+
+
+def test_a_traceback_can_be_passed_on_as_any_text():
+    failed = verify.enqueue("a", True)
+    drain()
+    assert record.enqueue("k", fresh(failed).error).payload["detail"].endswith("bad a\n")
+
+
+def test_a_workflow_has_as_much_room_as_a_plain_one(monkeypatch):
+    monkeypatch.setattr(run, "MOST_BYTES", 300_000)
+    monkeypatch.setattr(run, "MOST_CALLS", 3)
+
+    @job(name="large", encrypted=True)
+    def large(ctx):
+        ctx.step("fill", lambda: "x" * 299_000)
+        return ctx.receive("go")
+
+    row = large.enqueue()
+    drain(), row.send("go", 1), drain()
+    assert fresh(row).result == 1
 
 
 def test_limits_and_typed_arguments():

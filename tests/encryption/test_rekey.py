@@ -40,6 +40,16 @@ def test_turning_it_on_encrypts_what_a_waiting_job_stores_next_and_rekey_the_res
     assert fresh(waiting).result == ANSWER and len(notes("scanned")) == 2
 
 
+def test_turning_it_on_covers_clean_ups_and_what_an_on_failure_job_inherits():
+    cancelled = plain_onboard.enqueue("SECRET")
+    parts.worker([plain_onboard, record]).run_inline()
+    cancelled.cancel()
+    job(name="verify")(verify._function).using(metadata={"who": "SECRET"}).enqueue("a", True)
+    drain(), rekey()
+    assert notes("forgot") == ["SECRET"] and enqueued(guarded.alarm)[0].result == {"who": "SECRET"}
+    assert "SECRET" not in everything_stored()
+
+
 def test_turning_it_off_leaves_a_waiting_job_encrypted_to_its_end(keys):
     waiting = onboard.enqueue("SECRET")
     drain()

@@ -1,5 +1,6 @@
 """Values that have been tampered with, and keys that a replica lacks."""
 
+import asyncio
 from datetime import timedelta
 from io import StringIO
 
@@ -8,13 +9,14 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, call_command
 from django.db import transaction
 
-from django_zmsched import InvalidPayload, Worker, batch, encryption, enqueue_many, job
+from django_zmsched import Fixed, InvalidPayload, Worker, batch, encryption, enqueue_many, job
 from django_zmsched.models import InboxItem, Job, Replica, Step
 from django_zmsched.store import db
+from django_zmsched.store.jobs import gauges, missing_keys
 from django_zmsched.testing import drain, enqueued
 from tests.app import guarded
 from tests.app.guarded import Card, charge, onboard, scores, verify
-from tests.app.tasks import record
+from tests.app.tasks import gated, record
 from tests.support import parts
 from tests.support.keys import everything_stored, key, rekey
 from tests.support.scenes import fresh
@@ -166,6 +168,49 @@ class TestAMissingKey:
         keys(2, 1)
         drain()
         assert notes("charged") == [*"201"] and fresh(first).next_attempt_at == first.due_at
+
+    def test_the_job_still_counts_as_due(self, keys, clock):
+        waiting = verify.enqueue("a")
+        clock.advance(3600)
+        keys(2)
+        drain()
+        found = gauges.read()
+        assert (found.oldest_due_seconds, found.queue_due_jobs["default"]) == (3600, 1)
+        for state, is_listed in {"due": True, "later": False}.items():
+            call_command("zmsched", "jobs", f"--state={state}", stdout=(said := StringIO()))
+            assert (str(waiting.pk) in said.getvalue()) == is_listed
+
+    def test_a_move_meanwhile_does_not_make_a_retry_wait_for_an_event(self, keys, clock):
+        async def flaky():
+            tries.append(1)
+            await asyncio.sleep(0)
+            raise ValueError
+
+        @job(name="both", encrypted=True, backoff=Fixed(10))
+        async def both(ctx):
+            await asyncio.gather(ctx.astep("ask", flaky), ctx.areceive("reply"))
+
+        tries, _ = [], both.using(dedupe_key="k").enqueue()
+        drain(), clock.advance(20), keys(2), drain()
+        both.move("k", due_at=clock.now() + timedelta(seconds=60))
+        keys(1), clock.advance(60), drain()
+        assert len(tries) == 2
+
+    def test_a_busy_replica_wakes_only_about_as_many_as_it_can_start(self, keys, running, tmp_path):
+        keys(1, JOB_DEFAULTS={"encrypted": True})
+        enqueue_many(gated.prepare(str(tmp_path)) for _ in range(150))
+        keys(2), drain(), keys(1, POLL_INTERVAL=60)
+        running(Worker([gated], concurrency=1)).start()
+        until((tmp_path / "started").exists)
+        assert missing_keys.waiting().count() == 50
+        (tmp_path / "go").touch()
+        until(lambda: Job.objects.filter(state="done").count() == 150)
+
+    def test_an_encrypted_on_failure_does_not_keep_a_plain_job_from_dying(self, keys):
+        alarm = job(name="secret alarm", encrypted=True)(lambda job_id: None)
+        row = job(name="plain", attempts=1, on_failure=alarm)(lambda: 1 / 0).enqueue()
+        keys(), drain()
+        assert fresh(row).state == "dead" and len(enqueued(alarm)) == 1
 
     def test_of_an_event_stops_a_workflow_between_its_steps(self, keys):
         waiting = onboard.enqueue("a")

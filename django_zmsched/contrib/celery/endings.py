@@ -1,6 +1,7 @@
 """Tells Celery when a job is cancelled, expires or crashes, which happens outside its task code."""
 
 import signal
+from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
@@ -13,9 +14,11 @@ from ...declare.adapters import Adapter
 from ...declare.jobspec import DeclaredJob
 from ...declare.prepared import Prepared
 from ...enqueueing import api
+from ...exceptions import Snooze
 from ...models import Job
 from ...models.jobs import FAILED
 from ...store import db
+from ...store.jobs import new_rows
 from . import failures, internals, messages, pools, task_states
 from .adoption import Adoption, adoptions
 from .worker_signals import HOSTNAME
@@ -26,6 +29,8 @@ REPORT = "django_zmsched.report_celery_end"
 #: A job that ends for one of these reasons ended because its task raised. Celery saw that
 #: exception, so it need not be told.
 _FIRST = 1000
+#: The seconds after which another replica may try a report that this one cannot decrypt.
+_WITHOUT_KEY = 10
 
 
 def note(job_id: UUID, name: str, state: str, reason: str) -> None:
@@ -42,19 +47,28 @@ def note(job_id: UUID, name: str, state: str, reason: str) -> None:
     if reason in _SEEN:
         return
     job = db.rows(Job).get(pk=job_id)
-    if task is None and f'"{messages.SENT}"' not in encryption.decrypt(job.payload_json):
+    try:
+        payload_json, metadata = encryption.decrypt(job.payload_json), dict(job.metadata)
+    except encryption.MissingKey:
+        if task or job.dedupe_key:  # Leave the hooks to a replica that has the key.
+            with db.write():
+                new_rows.store_follower(_report_of(job), job.metadata_json or "{}", db.now())
+        return
+    if task is None and f'"{messages.SENT}"' not in payload_json:
         return
     # The task's failure hooks may need context, such as a tenant, that middleware restores from the
     # job's metadata. Middleware runs only around a job, so call the hooks from a new job.
-    needs_surroundings = job.metadata and middleware.hooks()[1]
+    needs_surroundings = metadata and middleware.hooks()[1]
     if task is None or needs_surroundings or messages.PACKED in job.options.others:
-        arguments = payloads.encode({"job_id": str(job_id)}, "payload")
-        later = Prepared(REPORT, arguments, job.queue, _FIRST, metadata=dict(job.metadata))
-        later.correlation_id = job.correlation_id
-        later.encrypted = encryption.is_encrypted(job.metadata_json)
-        api.submit(later)
+        is_secret = encryption.is_encrypted(job.payload_json)
+        api.submit(replace(_report_of(job), metadata=metadata, encrypted=is_secret))
     else:
         _tell(task, job)
+
+
+def _report_of(job: Job) -> Prepared:
+    arguments = payloads.encode({"job_id": str(job.id)}, "payload")
+    return Prepared(REPORT, arguments, job.queue, _FIRST, correlation_id=job.correlation_id)
 
 
 class _Reporter(DeclaredJob):
@@ -78,7 +92,10 @@ def _report(job_id: str) -> None:
     job = db.rows(Job).filter(pk=job_id, state__in=FAILED).first()
     if job and (task := _task(job.name)):
         task.app.set_current()
-        _tell(task, job)
+        try:
+            _tell(task, job)
+        except encryption.MissingKey:
+            raise Snooze(_WITHOUT_KEY) from None
 
 
 def _task(name: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.db.models import Q
 
+from ... import encryption
 from ...declare import registry
 from ...exceptions import InvalidPayload
 from ...models import Job, Replica
@@ -26,8 +27,12 @@ def _tasks(adoption: Adoption) -> Q:
     """Match the app's jobs: those named after its tasks, and any holding a Celery message."""
     registry.project()  # Import all tasks, since a web process may not have them yet.
     names = [*filter(adoption.takes, adoption.app.tasks)]
-    # Of the unfinished jobs, only a sent task has a `dedupe_key` that it does not hold.
-    return Q(name__in=names) | Q(dedupe_key__isnull=False, key_scope=None)
+    has_message = Q(payload_json__contains=f'"{messages.SENT}": {{"headers"')
+    # An encrypted message cannot be searched, but its task's id is a key that dedupes nothing.
+    has_task_id = Q(dedupe_key__isnull=False, key_scope=None, dedupe_seconds=0)
+    is_encrypted = Q(payload_json__startswith=encryption.PREFIX)
+    natives = registry.project().jobs.keys() - set(names)
+    return Q(name__in=names) | has_message | (is_encrypted & has_task_id & ~Q(name__in=natives))
 
 
 def _workers(adoption: Adoption) -> list[Replica]:

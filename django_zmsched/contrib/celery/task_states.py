@@ -47,16 +47,22 @@ def read_many(task_ids: Sequence[str]) -> list[TaskState]:
     return [found[each] for each in digests if each in found]
 
 
-def _kept(text: str) -> str:
-    return encryption.encrypt(text) if jobspec.is_encrypted_by_default() else text
+def _kept(text: str, job_id: UUID | None) -> str:
+    """Encrypt a state if tasks are encrypted, or if its job is from the time when they were."""
+    if jobspec.is_encrypted_by_default():
+        return encryption.encrypt(text)
+    secret = db.rows(Job).filter(payload_json__startswith=encryption.PREFIX)
+    is_secret = job_id and encryption.fingerprints() and secret.filter(pk=job_id).exists()
+    return encryption.encrypt(text) if is_secret else text
 
 
 @db.retried
 def write(
     task_id: str, text: str, job_id: UUID | None, *, stands: bool, chord: str | None = None
 ) -> None:
+    text = _kept(text, job_id)
     state = TaskState(
-        keys.digest(task_id), db.now(), job_id, stands, chord and keys.digest(chord), _kept(text)
+        keys.digest(task_id), db.now(), job_id, stands, chord and keys.digest(chord), text
     )
     names_target = db.connection().features.supports_update_conflicts_with_target
     with db.savepoint_if_needed():
@@ -78,7 +84,8 @@ def leave(task_id: str, text: str, job_id: UUID) -> None:
     kept, newest = read(task_id), newest_job(task_id)
     if newest and newest.id != job_id:
         return
-    digest, fields = keys.digest(task_id), {"job_id": job_id, "stands": True, "text": _kept(text)}
+    text = _kept(text, job_id)
+    digest, fields = keys.digest(task_id), {"job_id": job_id, "stands": True, "text": text}
     outdated = Q(job_id=job_id, stands=False)
     if kept and kept.job_id != job_id:
         outdated |= Q(job_id=kept.job_id)

@@ -137,7 +137,8 @@ class Workflow:
                 if self.is_ordered:
                     starts.hold_line(self.execution.claim)
                 try:
-                    records = checkpoints.read(self.execution.claim, MOST_BYTES)
+                    room = encryption.most_stored(MOST_BYTES, MOST_CALLS)
+                    records = checkpoints.read(self.execution.claim, room)
                 except sizes.TooLarge:
                     self._refuse_size(call, "loading its checkpoints")
                 self.history = History(records)
@@ -151,7 +152,8 @@ class Workflow:
         """Return the outcomes so far of this call's children. One query reads every call's."""
         if (endings := self.endings) is None:
             try:
-                endings = children.endings(self.execution.claim, MOST_BYTES - self._step_bytes)
+                room = encryption.most_stored(MOST_BYTES - self._step_bytes, 2 * children.MOST)
+                endings = children.endings(self.execution.claim, room)
             except sizes.TooLarge:
                 self._refuse_size(call, "loading its children's results")
             for some in endings.values():

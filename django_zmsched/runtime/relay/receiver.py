@@ -5,10 +5,12 @@ import math
 import os
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
+from ...common.health import Problem
 from ...common.logs import logger
 from ...declare import middleware, registry
 from ...execution.base import Execution
@@ -44,7 +46,7 @@ class Receiver(PipelineService):
     role = "receiver"
 
     def __init__(self) -> None:
-        self.jobs, _ = keys.runnable(registry.load(None).jobs)
+        self.jobs, self._lack_of_keys = keys.runnable(registry.load(None).jobs)
         middleware.hooks()
         require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)
@@ -87,6 +89,10 @@ class Receiver(PipelineService):
             # job's message will be sent again, or its result will be stored later.
             if not self._execution_of(delivery) and not self.heartbeat.vouches_for(self):
                 return
+
+    def problems(self) -> Iterator[Problem]:
+        yield from super().problems()
+        yield from self._lack_of_keys
 
     def _start(self) -> None:
         program = Program.needed_by(self.jobs)

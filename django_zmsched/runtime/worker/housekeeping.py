@@ -13,7 +13,7 @@ from django.db.models import Q
 
 from ... import clock, conf
 from ...models import Job
-from ...store import batches, db
+from ...store import batches
 from ...store.bookmarks import horizon
 from ...store.jobs import applying, missing_keys, promotion, results, sweeps
 from ...store.limits import admission, parking, redeploys
@@ -33,6 +33,8 @@ _CROWDED_REST = 0.5
 #: all those versions. So a limit that has only a rate then rests for this fraction of a poll, after
 #: a check that has let fewer than `_MANY` jobs through.
 _RATE_REST, _MANY = 0.25, 200
+#: How many jobs that wait for an encryption key are woken at a time, at least.
+_FEW_WOKEN = 100
 _ADMITTING = "admitting limited jobs"
 
 
@@ -82,7 +84,9 @@ class Housekeeping:
         }
         #: The monotonic time until which each of those limits rests.
         self._rates_rest: dict[str, float] = {}
-        self._looked_at = self._next_review = self._next_page = self._next_keys = -math.inf
+        self._looked_at = self._next_review = self._next_page = -math.inf
+        #: We look for jobs that wait for a key at this time, or once so many jobs have started.
+        self._next_keys = -math.inf, math.inf
         self._page_below: UUID | None = None
         self._waits_for_rates = False
 
@@ -96,6 +100,7 @@ class Housekeeping:
 
     def do_all(self) -> bool:
         """Run each due task once in the calling thread. Returns whether anything changed."""
+        self._next_keys = -math.inf, math.inf
         self._read_agenda()
         changed = [self._tasks[name].do(now) for name, now in self._due.items()]
         return any(changed) or bool(self._crowded)
@@ -109,9 +114,11 @@ class Housekeeping:
         if _ADMITTING not in self._due:
             self._crowded.clear()
         self._waits_for_rates = False
-        # Any finished job may complete an open batch, so have each stored result wake us.
+        # Any finished job may complete an open batch, or make room for one that waits for a key. So
+        # have each stored result wake us.
         listeners = self._pipeline.writer.listeners
-        if agenda.open_batch or "closing batches" in self._due:
+        is_waking = agenda.awaited_key and self._next_keys[1] < math.inf
+        if agenda.open_batch or "closing batches" in self._due or is_waking:
             listeners.add(self.wake)
         else:
             listeners.discard(self.wake)
@@ -167,15 +174,18 @@ class Housekeeping:
         return found
 
     def _next_keys_at(self, agenda: sweeps.Agenda) -> datetime | None:
-        return agenda.now if agenda.awaited_key and clock.elapsed() >= self._next_keys else None
+        at, started = self._next_keys
+        is_due = clock.elapsed() >= at or self._pipeline.started() >= started
+        return agenda.now if agenda.awaited_key and is_due else None
 
     def _follow_keys(self, now: datetime) -> int:
         """Wake the jobs that wait for a key of ours, and note the keys that we lack."""
-        began, woken = time.monotonic(), missing_keys.wake(self._ours)
+        began, slots = time.monotonic(), sum(crew.size for crew in self._pipeline.crews)
+        woken = missing_keys.wake(self._ours, max(_FEW_WOKEN, 2 * slots))
         self._pipeline.keys.note_lack(missing_keys.lacking(self._ours))
-        # Pause, since a replica without the key may claim the same jobs again at once.
+        # Wake more only as we run them. A replica without the key would put them all back again.
         pause = max(conf.settings().poll_interval, horizon.rest_after(began))
-        self._next_keys = clock.elapsed() + (0 if woken >= db.BATCH else pause)
+        self._next_keys = clock.elapsed() + pause, self._pipeline.started() + (woken or math.inf)
         return woken
 
     def _admit(self, now: datetime) -> int:

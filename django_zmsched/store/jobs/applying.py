@@ -280,4 +280,4 @@ def end_unsuccessfully(job: Job, now: datetime, spec: JobSpec, state: str, reaso
     if reason == "deadlocked":
         log_job(logging.ERROR, job, f"is dead, because {job.error_text}")
     if spec.on_failure:
-        inserts.insert_on_failure(spec.on_failure, job.id, job.correlation_id, job.metadata_json)
+        inserts.insert_on_failure(spec, job.id, job.correlation_id, job.metadata_json)

@@ -67,7 +67,7 @@ def _mark_dead(job: QuerySet[Job], error_type: str, why: str) -> bool:
             # before, and the damaged job must be marked dead regardless.
             with suppress(Exception), db.write():
                 inherited = _read(id, "correlation_id"), _read(id, "metadata_json")
-                inserts.insert_on_failure(spec.on_failure, id, *inherited)
+                inserts.insert_on_failure(spec, id, *inherited)
     return bool(found)
 
 

@@ -13,6 +13,7 @@ from ...declare import registry
 from ...models import Job, PausedQueue, Replica
 from .. import db, engines, lines, snapshots
 from ..bookmarks import horizon, indexes, looks
+from . import missing_keys
 
 MOST_COUNTED = 100_000
 #: The replicas that were alive when `_odd_claims` last found none, and until when that is trusted.
@@ -46,10 +47,16 @@ def read() -> Gauges:
         max(waits.values(), default=0),
         *_odd_claims(now),
         engine.count_published(),
-        {q: engine.count_due(q, now, MOST_COUNTED) if q in waits else 0 for q in queues},
+        {q: count_due(q, now, MOST_COUNTED) if q in waits else 0 for q in queues},
         {queue: waits.get(queue, 0) for queue in queues},
         snapshots.oldest(),
     )
+
+
+def count_due(queue: str, now: datetime, most: int) -> int:
+    """Count a queue's due jobs, up to `most`. Those that wait for an encryption key are due too."""
+    lacking_keys = missing_keys.waiting().filter(queue=queue)[:most].count()
+    return min(engines.current().count_due(queue, now, most) + lacking_keys, most)
 
 
 def _odd_claims(now: datetime) -> tuple[int, int]:
@@ -92,7 +99,10 @@ def oldest_due(now: datetime) -> dict[tuple[str, str], datetime]:
     by_name = lines.come_due(now).order_by().values_list("queue", "name")
     come_due = by_name.annotate(Min("next_attempt_at"))
     oldest: dict[tuple[str, str], datetime] = {}
-    for queue, name, at in (*come_due, *engines.current().oldest_ready()):
+    lacking_keys = (
+        missing_keys.waiting().values_list("queue", "name").annotate(Min("published_for"))
+    )
+    for queue, name, at in (*come_due, *lacking_keys, *engines.current().oldest_ready()):
         oldest[queue, name] = min(at, oldest.get((queue, name), at))
     return oldest
 

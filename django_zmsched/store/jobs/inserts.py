@@ -13,7 +13,7 @@ from ... import encryption, payloads
 from ...common.logs import interrupts_main_thread, logger
 from ...common.spool import SortedSpool
 from ...declare import middleware
-from ...declare.jobspec import DeclaredJob
+from ...declare.jobspec import JobSpec
 from ...declare.prepared import Prepared, for_one_job, prepare_on_failure
 from ...models import Job
 from .. import db, engines, requests, wakeups
@@ -78,12 +78,14 @@ def unattended(prepared: Prepared) -> Prepared:
 
 
 def insert_on_failure(
-    follower: DeclaredJob, failed: UUID, correlation_id: str | None, metadata_json: str | None
+    spec: JobSpec, failed: UUID, correlation_id: str | None, metadata_json: str | None
 ) -> None:
     """Enqueue a failed job's `on_failure` job, with the same correlation id and metadata."""
-    prepared = unattended(prepare_on_failure(follower, failed, correlation_id))
-    if encryption.is_encrypted(metadata_json) and encryption.fingerprints():
-        prepared.encrypted = True
+    assert spec.on_failure
+    prepared = unattended(prepare_on_failure(spec.on_failure, failed, correlation_id))
+    # With no key at all it is stored plain, since it then holds nothing that was encrypted.
+    is_secret = prepared.encrypted or spec.encrypted or encryption.is_encrypted(metadata_json)
+    prepared.encrypted = is_secret and bool(encryption.fingerprints())
     try:
         prepared.metadata |= payloads.decode(encryption.decrypt(metadata_json or "{}"))
     except encryption.MissingKey:

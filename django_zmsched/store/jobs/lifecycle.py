@@ -44,8 +44,8 @@ START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
-#: The kind of wait, in `waits_for`, of a job that a replica could not decrypt.
-AWAITS_KEY = "key"
+#: That of a job that waits for an encryption key lies between these, a microsecond for each key.
+KEY_INSTANTS = NEVER + timedelta(days=1), NEVER + timedelta(days=1, microseconds=2**32 - 1)
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None, fair_key: str | None) -> str:
@@ -228,20 +228,17 @@ def await_key(job: Job, now: datetime, fingerprint: str) -> None:
         job.crashes = 0
     job.published_for = job.next_attempt_at
     _line_up(job, now, instant_of_key(fingerprint))
-    job.waits_for = f"{AWAITS_KEY}:{fingerprint}"
 
 
 def instant_of_key(fingerprint: str) -> datetime:
     """Return the `next_attempt_at` of the jobs that wait for this key; see `missing_keys`."""
-    return NEVER + (1 + int(fingerprint, 16)) * timedelta.resolution
+    return KEY_INSTANTS[0] + int(fingerprint, 16) * timedelta.resolution
 
 
-#: The instants of all keys lie after the first of these, and not after the second.
-KEY_INSTANTS = NEVER, instant_of_key("ffffffff")
-
-
-def fingerprint_at(instant: datetime) -> str:
-    return f"{(instant - NEVER) // timedelta.resolution - 1:08x}"
+def key_awaited_at(instant: datetime) -> str | None:
+    """Return the fingerprint of the key that a job with this `next_attempt_at` waits for."""
+    first, last = KEY_INSTANTS
+    return f"{(instant - first) // timedelta.resolution:08x}" if first <= instant <= last else None
 
 
 def wake_in_place(job: Job, now: datetime) -> None:
@@ -319,7 +316,7 @@ def publish(job: Job, now: datetime, lease: float) -> None:
 
 def _place_in_line(job: Job) -> datetime:
     """Return when the job's attempt was due, even if `next_attempt_at` holds something else."""
-    is_elsewhere = job.state == "published" or job.next_attempt_at > NEVER
+    is_elsewhere = job.state == "published" or key_awaited_at(job.next_attempt_at)
     return (job.published_for or job.due_at) if is_elsewhere else job.next_attempt_at
 
 

@@ -11,22 +11,25 @@ from ...models import Job
 from .. import db
 from . import changes, lifecycle, sweeps
 
+#: Matches those jobs among the pending ones whose stage is `later`.
+AWAITS_KEY = Q(next_attempt_at__range=lifecycle.KEY_INSTANTS)
 
-def _waiting(which: Q) -> QuerySet[Job]:
-    return changes.jobs().filter(which, state="pending", stage="later")
+
+def waiting() -> QuerySet[Job]:
+    return changes.jobs().filter(AWAITS_KEY, state="pending", stage="later")
 
 
 def lacking(which: Q) -> list[str]:
     """Return the fingerprints of the keys that these jobs wait for, and this process lacks."""
-    after, last = lifecycle.KEY_INSTANTS
-    jobs = _waiting(which).filter(next_attempt_at__lte=last)
-    instants = db.distinct(jobs, "next_attempt_at", after)
-    wanted = map(lifecycle.fingerprint_at, instants)
+    instants = db.distinct(waiting().filter(which), "next_attempt_at")
+    wanted = filter(None, map(lifecycle.key_awaited_at, instants))
     return [each for each in wanted if each not in encryption.fingerprints()]
 
 
-def wake(which: Q) -> int:
-    """Give a batch of jobs that wait for a key of ours their places back. Returns how many."""
+def wake(which: Q, most: int) -> int:
+    """Give the first jobs that wait for a key of ours their places back. Returns how many."""
     instants = [*map(lifecycle.instant_of_key, encryption.fingerprints())]
-    jobs = _waiting(which).filter(next_attempt_at__in=instants)
-    return sweeps.sweep(jobs, "woken", lifecycle.wake_in_place)
+    jobs = waiting().filter(which, next_attempt_at__in=instants)
+    first = jobs.order_by("-priority", "published_for", "id").values_list("pk", flat=True)
+    chosen = jobs.filter(pk__in=[*first[: min(most, db.BATCH)]])
+    return sweeps.sweep(chosen, "woken", lifecycle.wake_in_place)

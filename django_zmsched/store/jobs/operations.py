@@ -18,6 +18,7 @@ from .. import db, encrypting, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 from .cascade import States
+from .missing_keys import AWAITS_KEY
 
 #: Matches jobs that are in `ctx.sleep`, alone or together with other waits. It does not match a job
 #: that only waits for an event named "sleep".
@@ -25,9 +26,10 @@ _SLEEPS = Q(waits_for__startswith="sleep:") | Q(
     Q(waits_json__startswith='[["sleep", ') | Q(waits_json__contains='], ["sleep", '),
     waits_for__startswith="any:",
 )
+_MAY_HURRY = Q(Q(waits_for=None) | _SLEEPS, ~AWAITS_KEY, state="pending", stage="later")
 #: For each action that an operator can take, the jobs to which it applies.
 APPLIES = {
-    "run": Q(Q(waits_for=None) | _SLEEPS, state="pending", stage="later") | Q(state="published"),
+    "run": _MAY_HURRY | Q(state="published"),
     "move": Q(state__in=UNFINISHED),
     "cancel": Q(state__in=UNFINISHED),
     "replay": Q(state="dead", finished_at__isnull=False),

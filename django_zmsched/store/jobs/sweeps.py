@@ -35,9 +35,7 @@ def _earliest(column: str, source: str) -> str:
 
 
 _LATER = f"{JOB} WHERE state = 'pending' AND stage = 'later'"
-_AWAITED_KEY = _earliest(
-    "next_attempt_at", f"{_LATER} AND next_attempt_at > %s AND next_attempt_at <= %s"
-)
+_AWAITED_KEY = _earliest("next_attempt_at", f"{_LATER} AND next_attempt_at BETWEEN %s AND %s")
 
 
 def _now_and_awaited_key(*between: str) -> tuple[Any, ...]:
