@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from .declare.backoff import Fixed as Fixed
     from .declare.decorators import cron as cron
     from .declare.decorators import interval as interval
+    from .declare.decorators import rrule as rrule
     from .declare.prepared import Prepared as Prepared
     from .enqueueing.api import abatch as abatch
     from .enqueueing.api import aenqueue_many as aenqueue_many
@@ -40,11 +41,12 @@ if TYPE_CHECKING:  # `as` tells a type checker that the name is exported.
     from .store.schedules.leases import DatabaseLeaseStore as DatabaseLeaseStore
     from .store.schedules.leases import LeaseStore as LeaseStore
     from .triggers.cron import CronTrigger as CronTrigger
+    from .triggers.recurrence import RRuleTrigger as RRuleTrigger
 
 _HOMES = {
     "clock": "Clock",
     "declare.backoff": "Exponential Fixed",
-    "declare.decorators": "cron interval",
+    "declare.decorators": "cron interval rrule",
     "declare.prepared": "Prepared",
     "enqueueing.api": "abatch aenqueue_many batch enqueue enqueue_many",
     "enqueueing.functions": "JobFunction bulk_job job",
@@ -57,6 +59,7 @@ _HOMES = {
     "runtime.worker.publisher": "Message Transport",
     "store.schedules.leases": "DatabaseLeaseStore LeaseStore",
     "triggers.cron": "CronTrigger",
+    "triggers.recurrence": "RRuleTrigger",
 }
 
 if not TYPE_CHECKING:

@@ -150,6 +150,8 @@ def _database() -> Iterator[CheckMessage]:
 
 
 def _surprises(spec: ScheduleSpec) -> Iterator[CheckMessage]:
+    if spec.definition.rrule:
+        yield from _zone_left_out(spec, spec.definition.rrule)
     if not spec.definition.cron:
         return
     expression = dialect.parse(spec.definition.cron)
@@ -169,11 +171,15 @@ def _surprises(spec: ScheduleSpec) -> Iterator[CheckMessage]:
             "for 'the third Friday', FRI#3.",
             id="zmsched.W001",
         )
-    follows_wall_time = len(expression.hours) < 24 or expression.fields[3:] != ("*", "*", "*")
+    if len(expression.hours) < 24 or expression.fields[3:] != ("*", "*", "*"):
+        yield from _zone_left_out(spec, spec.definition.cron)
+
+
+def _zone_left_out(spec: ScheduleSpec, expression: str) -> Iterator[CheckMessage]:
     local = django_settings.TIME_ZONE
-    if follows_wall_time and not spec.zone_given and local not in ("UTC", "Etc/UTC"):
+    if not spec.zone_given and local not in ("UTC", "Etc/UTC"):
         yield Warning(
-            f"{spec.name}: {spec.definition.cron!r} has no time_zone, so it is read in UTC, "
+            f"{spec.name}: {expression!r} has no time_zone, so it is read in UTC, "
             f"and not in TIME_ZONE ({local}).",
             hint=f"Say time_zone={local!r}, or time_zone='UTC'.",
             id="zmsched.W002",

@@ -17,9 +17,9 @@ REFERENCE = (Path(__file__).parents[1] / "docs/api.rst").read_text(encoding="utf
 NAMES = {
     "": """Aborted Clock CronTrigger DatabaseLeaseStore Exponential Failed Fixed GiveUp
         InvalidOption InvalidPayload InvalidSchedule JobContext JobFunction LeaseLost LeaseStore
-        Limit Message Prepared Retry Runtime ScheduleContext Scheduler Skipped Snooze Transport
-        Worker abatch aenqueue_many batch bulk_job cron current_context enqueue enqueue_many
-        interval job""",
+        Limit Message Prepared RRuleTrigger Retry Runtime ScheduleContext Scheduler Skipped Snooze
+        Transport Worker abatch aenqueue_many batch bulk_job cron current_context enqueue
+        enqueue_many interval job rrule""",
     ".admin": "register",
     ".backend": "ZmschedBackend",
     ".contrib.celery": "CeleryTransport adopt register",
@@ -33,6 +33,7 @@ NAMES = {
 }
 MEMBERS = {
     "CronTrigger": "next_after",
+    "RRuleTrigger": "next_after",
     "JobContext": """acall agather aon_cancel areceive areceive_any asleep astep attempt batch call
         correlation_id dedupe_key due_at enqueued_at gather idempotency_key items job_id
         last_attempt mark_done metadata name on_cancel payload progress receive receive_any
@@ -49,6 +50,7 @@ PARAMETERS = {
     "Exponential": "base cap",
     "Limit": "name key running rate ordered",
     "Message": "job_id token name queue correlation_id",
+    "RRuleTrigger": "rule starts_at time_zone",
     "Runtime": "schedulers workers grace",
     "Scheduler": "tasks clock leases lease grace on_error on_skipped",
     "Skipped": "name scheduled_for reason count",
@@ -64,7 +66,7 @@ ATTRIBUTES = {
         progress_detail debounce_key fair_key acancel areplay async_wait""",
     "Lease": "key holder expires_at",
     "Run": "name scheduled_for count started_at finished_at job_id error outcome",
-    "Schedule": "name cron every time_zone next_at paused",
+    "Schedule": "name cron every rrule time_zone starts_at ends_at next_at paused ended",
 }
 
 
@@ -113,7 +115,7 @@ def test_models(name):
         (
             schedulespec.DEFINING | schedulespec._RUNNING,
             """cron every runs name aliases time_zone timeout tolerance catch_up jitter atomic
-            enabled payload expires""",
+            enabled payload expires rrule starts_at ends_at overlap queue priority""",
         ),
         (
             prepared._READERS,

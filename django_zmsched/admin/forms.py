@@ -2,7 +2,7 @@ import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import UTC, datetime, time, timedelta
 from itertools import takewhile
 from typing import Any
 
@@ -22,9 +22,17 @@ from ..reports.replicas import Cluster
 from ..reports.schedules import Summary
 from ..store import db
 from ..store.schedules import definitions
+from ..triggers import bounds, cron, dialect
 from .fields import DurationField, JobSelect, json_field, sentence
 
 CATCH_UP = [("none", _("Skip them")), ("latest", _("Run the latest")), ("all", _("Run all"))]
+OVERLAP = [
+    ("skip", _("Skip the instant")),
+    ("wait", _("Wait for it")),
+    ("allow", _("Run beside it")),
+]
+#: The fields whose columns have another name.
+_COLUMNS = {"payload": "payload_json", "queue": "own_queue", "priority": "own_priority"}
 
 
 def key_of(row: Schedule) -> str:
@@ -45,14 +53,37 @@ def _payload_help(job_name: str) -> str:
 
 def _shown(field: str, value: Any, other: Any) -> str:
     """Show one of a field's two values. A long text is cut to where it differs from the other."""
+    if isinstance(value, int):
+        return str(value)
     if not value:
         return gettext("none")
+    if isinstance(value, datetime):
+        return words.stamp(value)
     if isinstance(value, timedelta):
         return words.exact(value)
-    if field == "catch_up":
-        return f"“{dict(CATCH_UP)[value]}”"
+    if field in ("catch_up", "overlap"):
+        return f"“{dict(CATCH_UP + OVERLAP).get(value, value)}”"
     alike = len(list(takewhile(bool, map(operator.eq, value, other or ""))))
     return f"“{Truncator(f'…{value[alike - 100 :]}' if alike > 200 else value).chars(300)}”"
+
+
+def _typed_bounds(row: Schedule) -> dict[str, str]:
+    """Return a row's start and end as a user would type them, in the schedule's zone."""
+    try:
+        zone = cron.zone(row.time_zone)
+    except ValueError:
+        zone = UTC  # The row is broken, and the form is there to mend it.
+    typed = {}
+    if row.starts_at:
+        start = row.starts_at.astimezone(zone)
+        typed["starts_at"] = reading.spell_bound(start)
+        # The clocks may skip the wall time that a rule starts at, which then only `dtstart` has.
+        if row.dtstart and row.dtstart != f"{start:%Y-%m-%dT%H:%M:%S}":
+            typed["starts_at"] = row.dtstart.replace("T", " ")
+    if row.ends_at:
+        end = row.ends_at.astimezone(zone)
+        typed["ends_at"] = str(end.date()) if end.time() == time.max else reading.spell_bound(end)
+    return typed
 
 
 class ScheduleForm(forms.Form):
@@ -61,13 +92,34 @@ class ScheduleForm(forms.Form):
     cron = forms.CharField(
         label=_("Cron expression"), required=False, help_text=_("Such as 0 9 * * MON.")
     )
-    time_zone = forms.CharField(
-        label=_("Time zone"), required=False, help_text=_("Such as Asia/Tokyo. Empty means UTC.")
+    rrule = forms.CharField(
+        label=_("Recurrence rule"),
+        required=False,
+        # A one-line input would drop the line breaks of a pasted rule, and join its parts.
+        widget=forms.Textarea({"rows": 2, "spellcheck": "false"}),
+        help_text=_("Instead of a cron expression, such as FREQ=WEEKLY;INTERVAL=2;BYDAY=FR."),
     )
     every = DurationField(
         label=_("Interval"),
         required=False,
         help_text=_("Instead of a cron expression, such as 90s, 5m or 1h 30m."),
+    )
+    time_zone = forms.CharField(
+        label=_("Time zone"), required=False, help_text=_("Such as Asia/Tokyo. Empty means UTC.")
+    )
+    starts_at = forms.CharField(
+        label=_("Starts at"),
+        required=False,
+        help_text=_("Such as 2027-03-01 09:00, in that zone. A rule needs it, and counts from it."),
+    )
+    ends_at = forms.CharField(
+        label=_("Ends at"), required=False, help_text=_("A time, or a day, which is included.")
+    )
+    overlap = forms.ChoiceField(
+        label=_("While the last job is unfinished"),
+        required=False,
+        choices=[("", _("Default")), *OVERLAP],
+        help_text=_("The default is to skip, or to wait if all missed instants are run."),
     )
     catch_up = forms.ChoiceField(label=_("Missed instants"), required=False, choices=CATCH_UP)
     tolerance = DurationField(
@@ -79,12 +131,19 @@ class ScheduleForm(forms.Form):
     expires = DurationField(
         label=_("Expires"), required=False, help_text=_("Cancels a job not started by then.")
     )
+    queue = forms.CharField(label=_("Queue"), required=False, help_text=_("Default: the job's."))
+    priority = forms.IntegerField(
+        label=_("Priority"), required=False, help_text=_("Default: the job's.")
+    )
     payload = json_field(_("Payload"), "")
 
     #: A hash of the definition that the form was opened with. It reveals a concurrent edit.
     version = forms.CharField(required=False, widget=forms.HiddenInput)
 
-    _OPTIONS = ("cron", "time_zone", "every", "catch_up", "tolerance", "jitter", "expires")
+    _OPTIONS = (
+        *("cron", "rrule", "time_zone", "every", "starts_at", "ends_at", "overlap", "catch_up"),
+        *("tolerance", "jitter", "expires", "queue", "priority"),
+    )
 
     def __init__(self, data: Any, row: Schedule | None, *, sees_data: bool) -> None:
         super().__init__(data, label_suffix="")
@@ -93,6 +152,8 @@ class ScheduleForm(forms.Form):
         if row:
             names = {row.job_name}
             self.initial = {option: getattr(row, option) or None for option in self._OPTIONS}
+            self.initial |= {"queue": row.own_queue, "priority": row.own_priority}
+            self.initial |= _typed_bounds(row)
             self.initial |= {"job": row.job_name, "name": key_of(row), "payload": row.payload_json}
             self.initial["version"] = _version(row)
             self.fields["job"].disabled = self.fields["name"].disabled = True
@@ -114,9 +175,12 @@ class ScheduleForm(forms.Form):
             # An interval takes no time zone, but the form fills in UTC for one, so ignore that.
             del options["time_zone"]
         self._check_together(options)
-        for option in options.keys() - self.errors.keys():
+        for option in options.keys() - self.errors.keys() - {"starts_at", "ends_at"}:
             with self._errors_under(option):
                 schedulespec.DEFINING[option](options[option], f"the {self[option].label}".lower())
+                if option == "cron" and not (self._row and self._is_same_cron(self._row)):
+                    dialect.parse_new(options["cron"])
+        self._read_bounds(options)
         spec = registry.project().jobs.get(given.get("job", ""))
         if "job" in given and not spec:
             self.add_error("job", _("This job is gone from the code."))
@@ -134,6 +198,27 @@ class ScheduleForm(forms.Form):
             self._definition = schedulespec.stored(self._spec, options)
         return given
 
+    def _is_same_cron(self, row: Schedule) -> bool:
+        return bool(self.cleaned_data["cron"].upper().split() == row.cron.upper().split())
+
+    def _read_bounds(self, options: dict[str, Any]) -> None:
+        """Replace the typed start and end with dates, and check them with the rule."""
+        if "time_zone" in self.errors:
+            return
+        zone = cron.zone(options.get("time_zone", "UTC"))
+        for option, what in (("starts_at", "the start"), ("ends_at", "the end")):
+            if option in options:
+                with self._errors_under(option):
+                    options[option] = bounds.read(reading.read_bound(options[option], zone), what)
+        if "rrule" in options and "starts_at" not in options:
+            self.add_error("starts_at", _("A rule needs a start."))
+        if not self.errors.keys() & {"starts_at", "ends_at", "rrule"}:
+            with self._errors_under("rrule"):
+                schedulespec.read_bounds({**options, "ends_at": None})
+            if "rrule" not in self.errors:
+                with self._errors_under("ends_at"):
+                    schedulespec.read_bounds(options)
+
     def _payload(self, spec: JobSpec) -> dict[str, Any]:
         typed = self.cleaned_data.get("payload")
         if typed is not None and not (self._row and typed == self._row.payload_json):
@@ -143,11 +228,11 @@ class ScheduleForm(forms.Form):
         return schedulespec.read_payload(stored, "the payload")
 
     def _check_together(self, options: dict[str, Any]) -> None:
-        if ("cron" in options) == ("every" in options) and "every" not in self.errors:
-            self.add_error(None, _("Give either a cron expression or an interval."))
+        if len(options.keys() & schedulespec.TRIGGERS) != 1 and "every" not in self.errors:
+            self.add_error(None, _("Give either a cron expression, a rule or an interval."))
         elif "every" in options:
             if options["every"] > schedulespec.LONGEST_INTERVAL:
-                self.add_error("every", _("At most 24 days. Beyond that, use a cron expression."))
+                self.add_error("every", _("At most 24 days. Beyond that, use cron or a rule."))
             if "time_zone" in options:
                 self.add_error("time_zone", _("An interval has no time zone. Leave this empty."))
             if options.get("catch_up", "none") != "none":
@@ -159,6 +244,8 @@ class ScheduleForm(forms.Form):
             yield
         except ValueError as error:
             text = re.sub(r"as time_zone=\S+", "in the time zone field", str(error))
+            if field != "payload":
+                text = text.replace("starts_at", "the start").replace("ends_at", "the end")
             if field in self.fields:
                 self.add_error(field, sentence(text))
             else:  # The error might quote the payload, which this user may not see.
@@ -191,7 +278,7 @@ class ScheduleForm(forms.Form):
         """Say, for each field, what saving this form would overwrite."""
         text = _("%(label)s: %(stored)s is stored, and you have %(own)s.")
         for field in (*self._OPTIONS, "payload"):
-            column = "payload_json" if field == "payload" else field
+            column = _COLUMNS.get(field, field)
             theirs, own = getattr(stored, column), getattr(self._definition, column)
             if field in self.fields and theirs != own:
                 shown = {"stored": _shown(field, theirs, own), "own": _shown(field, own, theirs)}

@@ -14,7 +14,7 @@ from ..reports.replicas import Cluster
 from ..reports.schedules import Summary, rows
 from ..store.schedules import cursors, definitions
 from .base import ModelAdmin, Operation, Pages, paged, require, sees_data
-from .forms import CATCH_UP, ScheduleForm, key_of
+from .forms import CATCH_UP, OVERLAP, ScheduleForm, key_of
 from .runs import how_job_stands
 
 
@@ -55,6 +55,7 @@ class ScheduleAdmin(Pages):
             "job_stands": how_job_stands(request, summary.link, cluster),
             "payload": words.pretty(row.payload_json) if shows_payload else "",
             "catch_up": dict(CATCH_UP).get(row.catch_up, row.catch_up),
+            "overlap": dict(OVERLAP).get(summary.overlap, summary.overlap),
             "may_delete": row.stored and self.has_delete_permission(request),
         }
         if editable:

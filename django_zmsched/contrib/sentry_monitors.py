@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 from sentry_sdk.crons import capture_checkin
 
+from ..common.logs import logger
 from ..declare import registry
 from ..declare.schedulespec import CLUSTER, ScheduleSpec
 from ..exceptions import Snooze, Waiting
@@ -18,6 +20,7 @@ from ..execution import errors
 from ..execution.context import Context, JobContext, execution_of
 from ..execution.expecting import expects
 from ..triggers import dialect
+from ..triggers.bounds import TICK
 
 _LONGEST_SLUG = 50
 #: The cap on a monitor's run time and margin, as Sentry refuses more. It is also sent for a run
@@ -35,6 +38,8 @@ def checked_in(ctx: Context) -> Iterator[None]:
         yield
         return
     slug, config, began, status = slug_of(name), monitor(spec, instant), time.monotonic(), "error"
+    if config is None:
+        _say_unmonitored(name, slug)
     id = None
     # If the interval is under a minute, every replica may report a run in the same minute. To stay
     # under Sentry's rate limit, report only the end of such a run, and not its start.
@@ -51,6 +56,12 @@ def checked_in(ctx: Context) -> Iterator[None]:
         capture_checkin(slug, id, status, time.monotonic() - began, config)
 
 
+@cache
+def _say_unmonitored(name: str, slug: str) -> None:
+    text = "Sentry cannot express when %s fires. It checks in only if you create the monitor %s."
+    logger.warning(text, name, slug)
+
+
 def _is_quick(spec: ScheduleSpec) -> bool:
     return spec.definition.every is not None and spec.definition.every < timedelta(minutes=1)
 
@@ -62,6 +73,9 @@ def _is_first_in_its_minute(spec: ScheduleSpec, instant: datetime) -> bool:
     """
     if spec.definition.cron:
         return instant.second not in dialect.parse(spec.definition.cron).seconds[1:]
+    if spec.definition.rrule:
+        instant = instant.astimezone(UTC)
+        return spec.timing.after(instant.replace(second=0, microsecond=0) - TICK) >= instant
     minute = instant.timestamp() // 60
     repeated, _last_minute[spec.name] = _last_minute.get(spec.name) == minute, minute
     return not (repeated and _is_quick(spec))
@@ -82,6 +96,8 @@ def monitor(spec: ScheduleSpec, instant: datetime) -> Any:
     The allowed lateness depends on the run that follows `instant`, as the clocks may change first.
     """
     definition, timeout = spec.definition, spec.job.timeout if spec.job else spec.timeout
+    if definition.rrule or definition.ends_at:
+        return None  # Sentry knows no rules, and would report every instant after an end as missed.
     margin = (definition.tolerance + definition.jitter).total_seconds()
     schedule: dict[str, Any]
     if definition.every:

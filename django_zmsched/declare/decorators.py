@@ -1,7 +1,7 @@
-"""Defines `@cron` and `@interval`. They only record options, so Django need not be set up."""
+"""Defines the schedule decorators. They only record options, so Django need not be set up."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import tzinfo
+from datetime import date, tzinfo
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from ..common.values import Duration
@@ -18,6 +18,11 @@ class TimingOptions(TypedDict, total=False):
     jitter: Duration
     payload: Mapping[str, Any] | None
     expires: Duration | None
+    starts_at: date | None
+    ends_at: date | None
+    overlap: Literal["skip", "wait", "allow"] | None
+    queue: str | None
+    priority: int | None
 
 
 class ScheduleOptions(TimingOptions, total=False):
@@ -37,6 +42,11 @@ def cron(expression: str, **options: Unpack[ScheduleOptions]) -> Callable[[T], T
 def interval(every: Duration, **options: Unpack[ScheduleOptions]) -> Callable[[T], T]:
     """Run a function, a method or a class's `run` repeatedly, with `every` between runs."""
     return _declare("@interval", Declaration("every", every, options))
+
+
+def rrule(rule: str, **options: Unpack[ScheduleOptions]) -> Callable[[T], T]:
+    """Run a function, a method or a class's `run` by a rule of RFC 5545, from `starts_at` on."""
+    return _declare("@rrule", Declaration("rrule", rule, options))
 
 
 def _declare(decorator: str, declaration: Declaration) -> Callable[[T], T]:

@@ -47,7 +47,7 @@ class Registry:
             if isinstance(task, ModuleType):
                 self._read_module(task)
             elif not self._add(task):
-                self.problems.append(f"{task!r} declares no @job, @cron or @interval")
+                self.problems.append(f"{task!r} declares no @job, @cron, @interval or @rrule")
         self.problems += [
             f"{name}: {uses} {kind}s have this name or alias; give each its own name="
             for (kind, name), uses in self._names.items()

@@ -1,24 +1,27 @@
-"""Holds what `@cron` and `@interval` record, and reads it into a checked `ScheduleSpec`."""
+"""Holds what the schedule decorators record, and reads it into a checked `ScheduleSpec`."""
 
 import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from datetime import timedelta
-from functools import cached_property, lru_cache
+from datetime import UTC, timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import payloads
 from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
-from ..triggers import cron, dialect, timing
+from ..triggers import bounds, cron, dialect, rules, timing
+from ..triggers.recurrence import Recurrence
+from .definition import OVERLAPS, Definition
 from .handlers import Handler
 from .jobspec import ATOMIC_ASYNC, JobSpec
 from .origins import Origin
 
 CLUSTER, REPLICA = "once-per-cluster", "once-per-replica"
+TRIGGERS = ("cron", "every", "rrule")
 LONGEST_INTERVAL = timedelta(milliseconds=2**31 - 1)
-#: The name of the attribute in which `@cron` and `@interval` record schedules on their target.
+#: The name of the attribute in which the decorators record schedules on their target.
 MARK = "_zmsched_schedules"
 
 
@@ -27,38 +30,6 @@ class Declaration(NamedTuple):
     trigger: object
     options: Mapping[str, Any]
     origin: Origin | None = None
-
-
-@dataclass(frozen=True)
-class Definition:
-    """The part of a schedule that replicas must agree on. Each field is a column of `Schedule`."""
-
-    cron: str = ""
-    every: timedelta | None = None
-    time_zone: str = "UTC"
-    tolerance: timedelta = timedelta(seconds=60)
-    catch_up: str = "none"
-    jitter: timedelta = timedelta()
-    enabled: bool = True
-    job_name: str = ""
-    #: Copied from the job, so that a replica without the job's code can still enqueue it.
-    queue: str = "default"
-    priority: int = 0
-    payload_json: str = "{}"
-    expires: timedelta | None = None
-
-    def timing(self, name: str) -> timing.Timing:
-        every = self.every and values.duration(self.every, "the interval")
-        trigger = every or _trigger(self.cron, self.time_zone)
-        offset = timing.offset(name, self.jitter)
-        return timing.Timing(trigger, self.tolerance, self.catch_up, offset)
-
-    def same_instants(self, other: "Definition") -> bool:
-        fields = ("cron", "every", "time_zone", "enabled")
-        return all(getattr(self, each) == getattr(other, each) for each in fields)
-
-
-_trigger = lru_cache(maxsize=1024)(cron.Calendar)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,6 +68,11 @@ def _cron(value: object, what: str) -> str:
     return text.lower() if text.startswith("@") else text.upper()
 
 
+def _new_cron(value: object, what: str) -> str:
+    dialect.parse_new(value)
+    return _cron(value, what)
+
+
 def _defining(job: object) -> dict[str, values.Reader]:
     takes_any = isinstance(job, JobSpec) and job.handler.adapter.takes_any_interval
     return {**DEFINING, "every": _any_interval} if takes_any else DEFINING
@@ -109,7 +85,7 @@ def _any_interval(value: object, what: str) -> timedelta:
 def _every(value: object, what: str) -> timedelta:
     if (every := _any_interval(value, what)) > LONGEST_INTERVAL:
         raise InvalidOption(
-            "the interval is over 2,147,483,647 ms (24.8 days); use @cron, or cron=, instead"
+            "the interval is over 2,147,483,647 ms (24.8 days); use @cron, cron= or a rule"
         )
     return every
 
@@ -122,6 +98,9 @@ def read_payload(value: object, what: str) -> dict[str, Any]:
 DEFINING: dict[str, values.Reader] = {
     "cron": _cron,
     "every": _every,
+    "rrule": lambda value, what: rules.parse(value).text,
+    "starts_at": values.optional(bounds.read),
+    "ends_at": values.optional(bounds.read),
     "time_zone": lambda value, what: str(cron.zone(value)),
     "tolerance": values.duration,
     "catch_up": values.choice("none", "latest", "all"),
@@ -129,7 +108,11 @@ DEFINING: dict[str, values.Reader] = {
     "enabled": values.flag,
     "payload": values.optional(read_payload),
     "expires": values.optional(values.duration),
+    "overlap": values.optional(values.choice(*OVERLAPS)),
+    "queue": values.optional(values.queue),
+    "priority": values.optional(values.integer),
 }
+_OF_THE_JOB = ("payload", "queue", "priority")
 _RUNNING: dict[str, values.Reader] = {
     "runs": values.choice(CLUSTER, REPLICA),
     "name": values.optional(values.name),
@@ -148,23 +131,48 @@ def define(options: Mapping[str, Any], job: JobSpec | None, problems: list[str])
             for option in ("time_zone", "catch_up")
             if options.get(option, "none") != "none"
         ]
-    payload = options.pop("payload", None)
+    try:
+        options |= read_bounds(options)
+    except ValueError as error:
+        problems.append(str(error))
+    payload, queue, priority = (options.pop(each, None) for each in _OF_THE_JOB)
     if job is None:
         if payload is not None or options.get("expires"):
             problems.append("payload and expires need a durable schedule: put it over @job")
+        if queue or priority is not None or options.get("overlap") not in (None, "skip"):
+            problems.append("overlap, queue and priority need a durable schedule: put it over @job")
         return Definition(**options)
     try:
         options["payload_json"] = payload_json(job, payload)
     except InvalidPayload as error:
         problems.append(str(error))
-    return Definition(job_name=job.name, queue=job.queue, priority=job.priority, **options)
+    options |= {"own_queue": queue, "queue": queue or job.queue, "own_priority": priority}
+    options["priority"] = job.priority if priority is None else priority
+    return Definition(job_name=job.name, **options)
+
+
+def read_bounds(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of a `Definition` that follow from the bounds, the zone and the rule."""
+    zone = cron.zone(options.get("time_zone", "UTC"))
+    start = options.get("starts_at") and bounds.start(options["starts_at"], zone)
+    end = options.get("ends_at") and bounds.end(options["ends_at"], zone)
+    found: dict[str, Any] = {}
+    if "rrule" in options:
+        if not start:
+            raise InvalidSchedule("a rule needs starts_at, which is its DTSTART")
+        rule = Recurrence(options["rrule"], start, zone)
+        start = rule.start
+        found = {"dtstart": f"{start:%Y-%m-%dT%H:%M:%S}", "count_ends_at": rule.count_ends_at}
+    if start and end and end < start:
+        raise InvalidSchedule(f"ends_at ({options['ends_at']}) is before starts_at ({start})")
+    return {**found, "starts_at": start and start.astimezone(UTC), "ends_at": end}
 
 
 def stored(job: JobSpec, given: Mapping[str, Any]) -> Definition:
     """Return the definition for `job.schedule()`. An option of None counts as not given."""
     given = {option: value for option, value in given.items() if value is not None}
-    if ("cron" in given) == ("every" in given):
-        raise InvalidSchedule("a schedule takes either cron or every")
+    if len(given.keys() & TRIGGERS) != 1:
+        raise InvalidSchedule("a schedule takes either cron, every or rrule")
     options = values.read_all(given, {k: v for k, v in _defining(job).items() if k != "enabled"})
     payload_json(job, options.get("payload"))
     problems: list[str] = []
@@ -199,7 +207,12 @@ def read(
     given = {**declared.options, declared.kind: declared.trigger}
     if given.get("time_zone", "") is None:
         del given["time_zone"]
-    options = values.read_all(given, _defining(target) | _RUNNING, problems)
+    readers = {**_defining(target), **_RUNNING, "cron": _new_cron}
+    options = values.read_all(given, readers, problems)
+    if others := [each for each in TRIGGERS if each in declared.options]:
+        problems.append(f"{others[0]} is no option; a schedule has only its decorator's timing")
+    if "starts_at" in given.keys() - options.keys():
+        options.pop("rrule", None)  # Its start was refused, so do not also report it as missing.
     if "runs" not in given:
         problems.append(f"runs is missing; it has no default, so say {CLUSTER!r} or {REPLICA!r}")
     if target is None:

@@ -189,13 +189,15 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         *,
         cron: str | None = None,
         every: Duration | None = None,
+        rrule: str | None = None,
         **options: Unpack[TimingOptions],
     ) -> Schedule:
         """Create or update a schedule for this job that is stored in the database, not in code."""
         from ..store.schedules import definitions
 
         name = values.name(name, "name")
-        definition = schedulespec.stored(spec_of(self), {"cron": cron, "every": every, **options})
+        given = {"cron": cron, "every": every, "rrule": rrule, **options}
+        definition = schedulespec.stored(spec_of(self), given)
         registry.expect(self)
         return definitions.store(spec_of(self).names, name, definition)
 
@@ -205,9 +207,12 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         *,
         cron: str | None = None,
         every: Duration | None = None,
+        rrule: str | None = None,
         **options: Unpack[TimingOptions],
     ) -> Schedule:
-        return await sync_to_async(self.schedule)(name, cron=cron, every=every, **options)
+        return await sync_to_async(self.schedule)(
+            name, cron=cron, every=every, rrule=rrule, **options
+        )
 
     def unschedule(self, name: str) -> bool:
         """Remove a stored schedule. Returns False if there is none of this name."""

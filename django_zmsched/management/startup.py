@@ -18,9 +18,11 @@ from ..declare.registry import Registry
 from ..execution.runners import inline
 from ..execution.runners.isolated import platforms
 from ..models import Job, Schedule
+from ..models.schedules import IN_CODE
 from ..runtime.worker import crews
 from ..store import connections, db
 from ..triggers import dialect
+from ..triggers.bounds import END
 
 
 def require_tables() -> None:
@@ -57,7 +59,7 @@ class DatabaseCheck:
 
     def _check(self) -> None:
         require_tables()
-        coded = db.rows(Schedule).filter(fingerprint__gt="")
+        coded = db.rows(Schedule).filter(IN_CODE)
         self.next_instants, self.passed = dict(coded.values_list("fingerprint", "next_at")), True
 
     def _keep_trying(self) -> None:
@@ -84,9 +86,10 @@ def schedule_lines(registry: Registry, stored: dict[str, datetime]) -> Iterator[
     width = max(map(len, registry.schedules), default=0)
     for name, spec in sorted(registry.schedules.items()):
         timing, next_at = spec.timing, stored.get(spec.fingerprint)
-        if next_at is None or (spec.definition.cron and next_at < now):
+        if next_at is None or (not spec.definition.every and next_at < now):
             next_at = timing.after(now)
         when = f"next {timing.local(next_at).isoformat(' ', 'seconds')}"
+        when = when if next_at < END else "ended"
         when = when if spec.definition.enabled else "disabled"
         yield f"  {name:{width}}  {timing}, {spec.runs}, {when}"
 

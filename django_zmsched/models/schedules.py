@@ -6,17 +6,25 @@ from uuid import UUID
 from django.db import models
 from django.utils.translation import gettext_lazy as _
 
-from ..declare.schedulespec import Definition
+from ..declare.definition import Definition
+from ..triggers.bounds import END
 from .schema import ExactCharField, PartialIndex, StampField, UnicodeTextField
 
 _LOSSES = ("released", "expired", "died", "shut-down", "gone", "lease-lost")
+#: A stored schedule has this fingerprint, and not an empty one, if it has a rule, a bound or an
+#: option that release 1.1 would ignore. That release then takes it for another version's code, and
+#: leaves it alone. It sorts before every hash.
+CALENDAR = "-"
+STORED = ("", CALENDAR)
+#: The rows of the schedules in the code. The first condition is that of their index.
+IN_CODE = models.Q(fingerprint__gt="") & models.Q(fingerprint__gt=CALENDAR)
 
 
 class Schedule(models.Model):
     """The state of a once-per-cluster schedule, with a copy of its current definition."""
 
     name = ExactCharField(_("name"), max_length=401)
-    #: A hash of the definition in the code. It is empty if the schedule exists only as this row.
+    #: A hash of the definition in the code. A schedule that is only this row has one of `STORED`.
     fingerprint = ExactCharField(max_length=20, default="")
     #: The schedule's former names, so that replicas with older code still find this row.
     aliases = models.JSONField(default=list)
@@ -33,8 +41,17 @@ class Schedule(models.Model):
     priority = models.IntegerField(_("priority"), default=0)
     payload_json = UnicodeTextField(default="{}")
     expires = models.DurationField(_("expires"), null=True, blank=True)
+    rrule = models.TextField(_("recurrence rule"), null=True, blank=True)
+    starts_at = models.DateTimeField(_("starts at"), null=True, blank=True)
+    ends_at = models.DateTimeField(_("ends at"), null=True, blank=True)
+    dtstart = models.CharField(max_length=19, null=True)
+    count_ends_at = models.DateTimeField(null=True)
+    overlap = models.CharField(_("overlap"), max_length=10, null=True, blank=True)
+    own_queue = ExactCharField(max_length=100, null=True)
+    own_priority = models.IntegerField(null=True)
 
     #: The next instant to fire. Each earlier one was fired, recorded as skipped or put in `owed`.
+    #: It is `END` if there is none.
     next_at = models.DateTimeField(_("next instant"))
     #: When the scheduler looks at the row next. It is NULL if the schedule is disabled or broken.
     fire_at = models.DateTimeField(null=True)
@@ -43,7 +60,7 @@ class Schedule(models.Model):
     run_requested = models.BooleanField(default=False)
     run_requested_at = models.DateTimeField(null=True)
     #: Unix times of instants that were due but had not run when the schedule was paused or
-    #: redefined, or whose last job an outage had held up. They still run, ahead of `next_at`.
+    #: redefined, or that wait for its last job. They still run, ahead of `next_at`.
     owed = models.JSONField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)
@@ -68,7 +85,12 @@ class Schedule(models.Model):
 
     @property
     def stored(self) -> bool:
-        return not self.fingerprint
+        return self.fingerprint in STORED
+
+    @property
+    def ended(self) -> bool:
+        """Whether no instant is left to run."""
+        return self.next_at >= END and not self.owed
 
     @property
     def owed_instants(self) -> list[datetime]:

@@ -9,9 +9,11 @@ from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..models import Job, Run, Schedule
+from ..models.schedules import STORED
 from ..store import clock_steps, db
 from ..store.jobs.lifecycle import NEVER
 from ..store.schedules import rewinding
+from ..triggers.bounds import END
 from . import jobs, snapshots, words
 from .queues import CAP, Census
 from .replicas import Cluster
@@ -115,7 +117,7 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
         resting = dict(_resting(cluster))
         yield from list(resting.values())[:_MOST]
         late = table.filter(fire_at__lt=cluster.now - LATE, paused=False).exclude(name__in=resting)
-        ours = late.filter(fingerprint="") | late.filter(name__in=cluster.declared)
+        ours = late.filter(fingerprint__in=STORED) | late.filter(name__in=cluster.declared)
         for row in ours.defer("payload_json").order_by("fire_at")[:_MOST]:
             assert row.fire_at is not None
             text = _("Schedule %(name)s is %(age)s overdue.")
@@ -123,7 +125,7 @@ def _schedules(cluster: Cluster) -> Iterator[Finding]:
                 text = _("A request to run schedule %(name)s has waited %(age)s.")
             text %= {"name": row.name, "age": words.span(cluster.now - row.fire_at)}
             yield Finding("error", text, "schedule", {"name": row.name})
-    elif cluster.working and table.filter(fire_at__isnull=False).exists():
+    elif cluster.working and table.filter(fire_at__lt=END).exists():
         yield Finding("error", _("No live replica runs schedules."), "schedule")
     yield from _clock_gone_back(cluster)
     last_run = db.rows(Run).filter(pk=OuterRef("last_run_id"))
@@ -154,9 +156,14 @@ def _clock_gone_back(cluster: Cluster) -> Iterator[Finding]:
     text = _("The database's clock has gone back: runs are on record until %s from now.")
     yield Finding("warning", text % words.span(latest - now), "run")
     rows = db.rows(Schedule).filter(name__in=ahead.values("name"), fire_at__gt=now, error="")
-    for row in rows.exclude(cron="").order_by("-fire_at")[:_MOST]:
-        timing = row.definition.timing(row.name)
+    for row in rows.filter(every=None).order_by("-fire_at")[:_MOST]:
+        try:
+            timing = row.definition.timing(row.name)
+        except (ValueError, OverflowError):
+            continue  # A broken definition has no instants.
         if row.fire_at and row.fire_at > timing.after(now) + timing.offset + clock_steps.SMALLEST:
             text = _("Schedule %(name)s is silent until %(next)s: its instants ran early.")
+            if row.ended:
+                text = _("Schedule %(name)s has ended: its last instants ran early.")
             text %= {"name": row.name, "next": words.stamp(row.fire_at)}
             yield Finding("error", text, "schedule", {"name": row.name})

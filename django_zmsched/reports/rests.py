@@ -9,6 +9,7 @@ from django.utils.translation import gettext as _
 
 from .. import conf
 from ..models import Lease, Replica, Run, Schedule
+from ..models.schedules import IN_CODE
 from ..store import db
 from ..store.jobs.lifecycle import NEVER
 from ..store.schedules import attendance
@@ -61,7 +62,7 @@ class Rests:
     def names(self) -> list[str]:
         """Return the schedules whose last run was cut short. No other can be resting."""
         last = db.rows(Run).filter(_CUT_SHORT, pk=OuterRef("last_run_id"))
-        coded = db.rows(Schedule).filter(Exists(last), fingerprint__gt="")
+        coded = db.rows(Schedule).filter(Exists(last), IN_CODE)
         return list(coded.values_list("name", flat=True))
 
     @cached_property

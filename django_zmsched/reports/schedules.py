@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Self
@@ -12,7 +12,7 @@ from django.utils.translation import ngettext
 
 from .. import payloads
 from ..declare import registry
-from ..declare.schedulespec import Definition
+from ..declare.definition import Definition
 from ..exceptions import InvalidPayload
 from ..models import Schedule
 from ..store import db
@@ -20,8 +20,11 @@ from ..store.jobs.lifecycle import NEVER
 from ..store.schedules import predecessors
 from ..store.schedules.predecessors import Predecessor
 from ..triggers import dialect
+from ..triggers.bounds import END
+from ..triggers.cron import Cron
+from ..triggers.recurrence import Recurrence
 from ..triggers.timing import Timing
-from . import causes, crons, runs, words
+from . import causes, crons, recurrences, runs, words
 from .replicas import Cluster
 from .rests import Rest, Rests
 
@@ -34,11 +37,28 @@ def upcoming(timing: Timing, first: datetime, count: int = 5) -> list[datetime]:
 
     An interval is counted from the previous run, so its jitter adds up from run to run.
     """
-    instants = [first]
+    instants: list[datetime] = []
     drift = timing.offset if isinstance(timing.trigger, timedelta) else timedelta()
-    while len(instants) < count:
-        instants.append(timing.after(instants[-1] + drift))
-    return [timing.local(instant + timing.offset) for instant in instants]
+    while first < END and len(instants) < count:
+        instants.append(timing.local(first + timing.offset))
+        first = timing.after(first + drift)
+    return instants
+
+
+def describe(timing: Timing | None) -> str:
+    """Return a rule or a cron expression in words, or "" if there are none for it."""
+    trigger = timing and timing.trigger
+    if isinstance(trigger, Recurrence):
+        return recurrences.describe(trigger)
+    return crons.describe(trigger.expression) if isinstance(trigger, Cron) else ""
+
+
+def cautions(timing: Timing | None) -> list[str]:
+    """List warnings about what may surprise, such as `*/7`, which restarts every hour."""
+    trigger = timing and timing.trigger
+    if isinstance(trigger, Recurrence):
+        return [*recurrences.cautions(trigger)]
+    return [*dialect.parse(trigger.expression).uneven_steps()] if isinstance(trigger, Cron) else []
 
 
 def rows() -> QuerySet[Schedule]:
@@ -86,13 +106,15 @@ class Summary:
         return None
 
     @cached_property
+    def _definition(self) -> Definition:
+        # Leave out the payload: it is deferred, so `row.definition` would query for it.
+        names = (each.name for each in fields(Definition) if each.name != "payload_json")
+        return Definition(**{name: getattr(self.row, name) for name in names})
+
+    @cached_property
     def _timing(self) -> Timing | None:
-        row = self.row
         try:
-            # Build the definition by hand: `row.definition` would query for the deferred payload.
-            lateness = row.tolerance, row.catch_up, row.jitter
-            plain = Definition(row.cron, row.every, row.time_zone, *lateness)
-            return plain.timing(row.name)
+            return self._definition.timing(self.row.name)
         except (ValueError, OverflowError):
             return None
 
@@ -126,6 +148,8 @@ class Summary:
         declared = row.name in self.cluster.declared or row.name in registry.project().schedules
         if not row.stored and not declared:
             return "inert"
+        if row.ended:
+            return "ended"
         if row.paused:
             return "paused"
         if self.rest:
@@ -154,6 +178,10 @@ class Summary:
                 "%s instants from before a pause, a change or an outage have yet to be caught up.",
                 owed,
             )
+            if self._timing and self._timing.waits and self.blocker:
+                left = ngettext(
+                    "%s instant waits for its turn.", "%s instants wait, and run in order.", owed
+                )
             sentences.append(left % words.count(owed))
         return " ".join(filter(None, sentences))
 
@@ -167,13 +195,14 @@ class Summary:
             "broken": _("Its definition cannot be used, so it does not fire. %s") % self.row.error,
             "disabled": _("The code declares it with enabled=False."),
             "inert": _("It is gone from the code. Its history and its pause are kept."),
+            "ended": _("It has no instant left."),
             "paused": _("Instants are passed over until it is resumed."),
             "overdue": "" if self.blocker else overdue,
         }
         return texts.get(self.state, "")
 
     def _about_blocker(self) -> str:
-        if self.blocker is None:
+        if self.blocker is None or self.row.ended:
             return ""
         if self.row.every:
             return _("Its next run waits for the one in progress.")
@@ -220,17 +249,29 @@ class Summary:
 
     @property
     def trigger(self) -> str:
-        return _("every %s") % words.exact(self.row.every) if self.row.every else self.row.cron
+        row = self.row
+        return _("every %s") % words.exact(row.every) if row.every else row.cron or row.rrule or ""
 
     @property
     def description(self) -> str:
-        return crons.describe(self.row.cron) if self._timing and not self.row.every else ""
+        return describe(self._timing)
 
     @property
     def cautions(self) -> list[str]:
-        """List warnings about uneven cron steps, such as `*/7`, which restarts every hour."""
-        is_cron = self._timing and not self.row.every
-        return list(dialect.parse(self.row.cron).uneven_steps()) if is_cron else []
+        return cautions(self._timing)
+
+    @property
+    def bounds(self) -> list[datetime | None]:
+        """Return `starts_at` and `ends_at`, in the schedule's zone."""
+        timing, both = self._timing, (self.row.starts_at, self.row.ends_at)
+        return [timing.local(each) if each and timing else each for each in both]
+
+    @property
+    def overlap(self) -> str:
+        if self.row.overlap:
+            return str(self.row.overlap)
+        allows = predecessors.overlaps(self.row, registry.project().jobs)
+        return "allow" if allows else self._definition.overlap_in_force
 
     @cached_property
     def _cursor(self) -> datetime:
@@ -242,7 +283,8 @@ class Summary:
         row, busy = self.row, self._last.busy
         if not row.every or not busy or busy.manual:
             return row.next_at
-        return max(row.next_at, (busy.until or self.cluster.now) + row.every)
+        following = max(row.next_at, (busy.until or self.cluster.now) + row.every)
+        return self._timing.bounded(following) if self._timing else following
 
     @property
     def _rest_ends(self) -> datetime | None:
@@ -254,8 +296,10 @@ class Summary:
         """Return the next instant that will run, or None if that is not known."""
         if self._rest_ends and self._timing:
             plan = self._timing.plan(self._cursor, self._rest_ends, None)
-            return plan.fire or plan.next_at
-        return self._cursor if self.state in ("active", "overdue") else None
+            following = plan.fire or plan.next_at
+        else:
+            following = self._cursor if self.state in ("active", "overdue") else END
+        return following if following < END else None
 
     @property
     def starts_at(self) -> datetime | None:

@@ -38,6 +38,7 @@ _LABELS = {
     "overdue": _("overdue"),
     "resting": _("resting"),
     "inert": _("inert"),
+    "ended": _("ended"),
     "disabled": _("disabled"),
     "broken": _("broken"),
     "released": _("released"),

@@ -1,12 +1,9 @@
-"""Turns a cron expression into instants. croniter finds the dates; zones are resolved here."""
+"""Turns a cron expression into instants. croniter finds the dates; zones are named here."""
 
-import math
 import re
 import reprlib
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Iterator, Sequence
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, time, tzinfo
 from functools import cache, lru_cache
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -14,11 +11,9 @@ from croniter import croniter
 
 from ..common import values
 from ..exceptions import InvalidSchedule
-from .dialect import Expression, parse
+from . import dialect, walltimes
+from .walltimes import DAY, Calendar, Times
 
-DAY = timedelta(days=1)
-#: Some firing times, given as a base Unix time and ascending offsets from it in seconds.
-Stretch = tuple[int, Sequence[int]]
 _ABBREVIATED = {
     abbreviation: places
     for abbreviations, places in {
@@ -43,7 +38,8 @@ class CronTrigger:
     """Finds the instants of a cron expression in a time zone."""
 
     def __init__(self, expression: str, time_zone: str | tzinfo = "UTC") -> None:
-        self._calendar = Calendar(expression, time_zone)
+        dialect.parse_new(expression)
+        self._calendar = Cron(expression, time_zone)
         self.expression, self.time_zone = self._calendar.expression, str(self._calendar.zone)
 
     def __repr__(self) -> str:
@@ -51,54 +47,24 @@ class CronTrigger:
 
     def next_after(self, instant: datetime) -> datetime:
         """Return the first instant strictly after `instant`, in UTC."""
-        if not isinstance(instant, datetime) or instant.utcoffset() is None:
-            raise InvalidSchedule(f"next_after() needs an aware datetime, not {instant!r}")
-        return self._calendar.next_after(instant)
+        following = self._calendar.next_after(walltimes.aware(instant))
+        assert following is not None  # The dialect refuses a date that never comes.
+        return following
 
 
-class Calendar:
+class Cron(Calendar):
     """Does the work of the public `CronTrigger`, and also counts instants for the scheduler."""
 
     def __init__(self, expression: str, time_zone: str | tzinfo) -> None:
-        self._parsed = parse(expression)
+        self._parsed = dialect.parse(expression)
         self.zone = zone(time_zone)
         self.expression = " ".join(expression.split())
 
-    def next_after(self, instant: datetime) -> datetime:
-        base, offsets, first = next(self._after(instant))
-        return datetime.fromtimestamp(base + offsets[first], UTC)
-
-    def between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
-        """Count the firing times in (after, until], and also return the newest `keep` of them."""
-        count = 0
-        newest: deque[int] = deque(maxlen=keep)
-        for base, offsets, first in self._after(after):
-            end = max(first, bisect_right(offsets, _unix(until) - base))
-            count += end - first
-            newest.extend(base + each for each in offsets[max(first, end - keep) : end])
-            if end < len(offsets):
-                break
-        return count, [datetime.fromtimestamp(each, UTC) for each in newest]
-
-    def _after(self, instant: datetime) -> Iterator[tuple[int, Sequence[int], int]]:
-        """Yield the firing times that come after `instant`, one day at a time.
-
-        Each item has a base Unix time, the day's firing times as offsets from it in seconds, and
-        the index of the first offset that is after `instant`.
-        """
-        after = _unix(instant)
-        # Start some days early, since a clock change can push a firing time into the next day.
-        day = instant.astimezone(self.zone).date() - 3 * DAY
+    def _days(self, first: date) -> Iterator[tuple[date, Times]]:
+        parsed, day = self._parsed, first - DAY
+        times = walltimes.times_of(parsed.hours, parsed.minutes, parsed.seconds)
         while True:
-            day = _next_date(self._parsed.dates, day)
-            base, offsets = _instants_on(self._parsed, self.zone, day)
-            # Around a clock change, the instants of two dates may interleave, so merge them.
-            while not _steady(self.zone, day) and _next_date(self._parsed.dates, day) == day + DAY:
-                day += DAY
-                other, more = _instants_on(self._parsed, self.zone, day)
-                offsets = sorted({*offsets, *(other - base + each for each in more)})
-            if (first := bisect_right(offsets, after - base)) < len(offsets):
-                yield base, offsets, first
+            yield (day := _next_date(parsed.dates, day)), times
 
 
 def zone(name: object) -> tzinfo:
@@ -143,10 +109,6 @@ def _zones() -> dict[str, str]:
     return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
-def _unix(instant: datetime) -> int:
-    return math.floor(instant.replace(microsecond=0).timestamp())
-
-
 @lru_cache(maxsize=16_384)
 def _next_date(dates: tuple[tuple[str, str, str], ...], after: date) -> date:
     return min(
@@ -160,38 +122,3 @@ def _next_date(dates: tuple[tuple[str, str, str], ...], after: date) -> date:
         .date()
         for day, month, weekday in dates
     )
-
-
-def _steady(zone: tzinfo, day: date) -> bool:
-    edges = [time(fold=0), time(fold=1), time(23, 59, 59, fold=0), time(23, 59, 59, fold=1)]
-    return len({datetime.combine(day, edge, zone).utcoffset() for edge in edges}) == 1
-
-
-@lru_cache(maxsize=1024)
-def _times(hours: Sequence[int], minutes: Sequence[int], seconds: Sequence[int]) -> list[int]:
-    return [h * 3600 + m * 60 + s for h in hours for m in minutes for s in seconds]
-
-
-def _instants_on(parsed: Expression, zone: tzinfo, day: date) -> Stretch:
-    if _steady(zone, day):
-        midnight = _unix(datetime.combine(day, time(), zone))
-        return midnight, _times(parsed.hours, parsed.minutes, parsed.seconds)
-    return _instants_around_transition(parsed, zone, day)
-
-
-@lru_cache(maxsize=32)
-def _instants_around_transition(parsed: Expression, zone: tzinfo, day: date) -> Stretch:
-    real_time = len(parsed.hours) == 24
-    minutes: set[int] = set()
-    for hour in parsed.hours:
-        for minute in parsed.minutes:
-            # When the clocks go back and a time occurs twice, fold=0 gives the earlier one. When
-            # they go forward and skip a time, fold=0 gives a time after the gap.
-            first, second = (
-                _unix(datetime.combine(day, time(hour, minute, fold=fold), zone)) for fold in (0, 1)
-            )
-            if not real_time:
-                minutes.add(first)
-            elif first <= second:
-                minutes.update((first, second))
-    return 0, sorted(minute + second for minute in minutes for second in parsed.seconds)

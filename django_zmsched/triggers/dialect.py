@@ -92,6 +92,15 @@ DAY = Field("day of month", 1, 31)
 MONTH = Field("month", 1, 12, "jan feb mar apr may jun jul aug sep oct nov dec")
 WEEKDAY = Field("day of week", 0, 7, "sun mon tue wed thu fri sat")
 FIELDS = (SECOND, MINUTE, HOUR, DAY, MONTH, WEEKDAY)
+#: For each field: how many values it has, what a step counts, and a rule's frequency for that.
+_STEPS = {
+    SECOND: (60, "seconds", "SECONDLY"),
+    MINUTE: (60, "minutes", "MINUTELY"),
+    HOUR: (24, "hours", "HOURLY"),
+    DAY: (31, "days", "DAILY"),
+    MONTH: (12, "months", "MONTHLY"),
+    WEEKDAY: (7, "days", "DAILY"),
+}
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,7 @@ class Expression:
         return _takes_either(self.fields[3], self.fields[5], self.says_both)
 
     def uneven_steps(self) -> Iterator[str]:
-        """Yield a warning for each step that misleads: `*/90` is not every 90 minutes."""
+        """Yield a warning for each step that misleads: `*/45` is not every 45 minutes."""
         for field, text in zip(FIELDS, self.fields, strict=True):
             for item in text.split(","):
                 if step := field.step_of(item):
@@ -160,6 +169,30 @@ def parse(expression: object) -> Expression:
     except InvalidSchedule as error:
         shown = repr(expression[:80]) if isinstance(expression, str) else reprlib.repr(expression)
         raise InvalidSchedule(f"bad cron expression {shown}: {error}") from None
+
+
+def parse_new(expression: object) -> Expression:
+    """Read an expression that no schedule has yet, and also refuse a step larger than its field.
+
+    A stored schedule may already have such a step, and goes on firing, so `parse` accepts it.
+    """
+    parsed = parse(expression)
+    for field, text in zip(FIELDS, parsed.fields, strict=True):
+        size, unit, frequency = _STEPS[field]
+        for item in text.split(","):
+            if (step := field.step_of(item)) > size:
+                [only] = field.expand([item])
+                # In a day field, a leading * also decides how the two day fields combine.
+                same = f"*/{size}" if item[0] == "*" and field in (DAY, WEEKDAY) else only
+                interval = f", or an interval of {step} {unit}" * (field in (SECOND, MINUTE, HOUR))
+                why = (
+                    f"the step is larger than the field, so it means only {only}. For every {step} "
+                    f"{unit}, use the rule FREQ={frequency};INTERVAL={step}{interval}; "
+                    f"to fire as this would, write {same}"
+                )
+                shown = repr(str(expression)[:80])
+                raise InvalidSchedule(f"bad cron expression {shown}: {field.refuse(item, why)}")
+    return parsed
 
 
 def _split(expression: object) -> list[str]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from .cron import Calendar
+from .bounds import END, TICK
+from .walltimes import Calendar
 
 MAX_CATCH_UP = 1000
-TICK = timedelta(microseconds=1)
 _CLOCK_SLACK = timedelta(seconds=2)
 
 
@@ -46,48 +46,94 @@ class Timing:
     catch_up: str = "none"
     #: The schedule's jitter: a fixed delay between each scheduled time and the start of its run.
     offset: timedelta = timedelta()
+    #: The bounds of the instants, both inclusive.
+    starts_at: datetime | None = None
+    ends_at: datetime | None = None
+    #: Whether an instant that comes during the last job waits for it, and is not skipped.
+    waits: bool = False
 
     def __str__(self) -> str:
         if isinstance(self.trigger, Calendar):
-            return f"{self.trigger.expression} ({self.trigger.zone})"
-        return f"every {self.trigger.total_seconds():.10g} s"
+            text = f"{self.trigger.expression} ({self.trigger.zone})"
+        else:
+            text = f"every {self.trigger.total_seconds():.10g} s"
+        for word, bound in (("from", self.starts_at), ("until", self.ends_at)):
+            text += f" {word} {self.local(bound):%Y-%m-%d %H:%M:%S}" if bound else ""
+        return text
 
     def local(self, instant: datetime) -> datetime:
         zone = self.trigger.zone if isinstance(self.trigger, Calendar) else UTC
         return instant.astimezone(zone)
 
+    def first(self, now: datetime) -> datetime:
+        """Return the first instant of a schedule that is new. It may start at this very moment."""
+        return self.after(now - TICK if now == self.starts_at else now)
+
     def after(self, instant: datetime) -> datetime:
-        if isinstance(self.trigger, Calendar):
-            return self.trigger.next_after(instant)
-        return instant + self.trigger
+        """Return the instant that follows, or `END` if there is none."""
+        start = self.starts_at if self.starts_at and instant < self.starts_at else None
+        if isinstance(self.trigger, timedelta):
+            return self.bounded(start or instant + self.trigger)
+        return self.bounded(self.trigger.next_after(start - TICK if start else instant) or END)
+
+    def bounded(self, instant: datetime) -> datetime:
+        return END if instant > (self.ends_at or END) else instant
+
+    def _between(self, after: datetime, until: datetime, keep: int) -> tuple[int, list[datetime]]:
+        assert isinstance(self.trigger, Calendar)
+        return self.trigger.between(after, min(until, self.ends_at or END), keep)
 
     def plan(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
         """Decide what to fire and to skip, from `next_at`, the first instant not yet handled."""
         if isinstance(self.trigger, timedelta):
             return self._plan_interval(self.trigger, next_at, now, busy)
+        if self.waits:
+            return self._plan_waiting([], next_at, now, busy)
         if busy and next_at + self.offset > busy.since:
             # Skip the times that came due while the previous run was going, even if it has ended.
             overlap = self._skip_during(busy, next_at, now)
             if busy.until is None:
                 return overlap
-            rest = self._plan_cron(self.trigger, overlap.next_at, now)
+            rest = self._plan_due(overlap.next_at, now)
             return replace(rest, skips=overlap.skips + rest.skips)
         if busy and busy.until is None:
             # These times came due before the current run began. Only catch_up="all" keeps them.
             if self.catch_up == "all":
                 return Plan(next_at)
             return self.skip("missed", next_at, now, "overtaken")
-        return self._plan_cron(self.trigger, next_at, now)
+        return self._plan_due(next_at, now)
 
     def _skip_during(self, busy: Busy, next_at: datetime, now: datetime) -> Plan:
-        end = now if busy.until is None else min(now, busy.until - TICK)
-        return self.skip("still-running", next_at, end)
+        return self.hold_up(next_at, now if busy.until is None else min(now, busy.until - TICK))
+
+    def hold_up(self, next_at: datetime, until: datetime) -> Plan:
+        """Return a plan for instants that came during a run: they are skipped, or wait as owed."""
+        if self.waits:
+            return replace(self, catch_up="all", waits=False).settle(next_at, until, None)
+        return self.skip("still-running", next_at, until)
+
+    def _plan_waiting(
+        self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
+    ) -> Plan:
+        """Put the due instants in line behind those that are `owed`, and fire the first if free."""
+        due = self.settle(next_at, now, busy)
+        line = sorted([*owed, *(due.owed or ())])
+        missed = [Skip("missed", at, at, 1, "overtaken") for at in line[:-MAX_CATCH_UP]]
+        line = line[-MAX_CATCH_UP:]
+        # The first in line lies ahead if the clock has been set back.
+        fires = line and line[0] <= now and not (busy and busy.until is None)
+        return Plan(due.next_at, line.pop(0) if fires else None, missed + due.skips, line)
 
     def settle(self, next_at: datetime, now: datetime, busy: Busy | None) -> Plan:
         """Return a plan that moves `next_at` past all due times, but fires none of them now.
 
         The times that still have to run are listed in the plan's `owed`.
         """
+        if self.waits:
+            held = self._skip_during(busy, next_at, now) if busy else Plan(next_at)
+            free = replace(self, waits=False).settle(held.next_at, now, None)
+            owed = [*(held.owed or ()), *(free.owed or ())]
+            return Plan(free.next_at, skips=held.skips + free.skips, owed=owed)
         plan = self.plan(next_at, now, busy)
         # If due times remain, they are waiting for the current run to end. Plan again as if it had.
         if plan.fire is None and plan.next_at + self.offset <= now:
@@ -95,8 +141,8 @@ class Timing:
         if plan.fire is None:
             return replace(plan, owed=[])
         rest: list[datetime] = []
-        if isinstance(self.trigger, Calendar):
-            _, rest = self.trigger.between(plan.fire, now - self.offset, MAX_CATCH_UP)
+        if isinstance(self.trigger, Calendar) and plan.next_at + self.offset <= now:
+            _, rest = self._between(plan.fire, now - self.offset, MAX_CATCH_UP)
         next_at = self.after(rest[-1]) if rest else plan.next_at
         return Plan(next_at, skips=plan.skips, owed=[plan.fire, *rest])
 
@@ -106,7 +152,10 @@ class Timing:
         """Fire or skip the `owed` times, as the schedule's `catch_up` option says.
 
         These came due before a pause or a redefinition, or in an outage, and have not run yet.
+        If the schedule waits, they are its line, and all of them run.
         """
+        if self.waits:
+            return self._plan_waiting(owed, next_at, now, busy)
         if busy and busy.since < owed[0] + self.offset and isinstance(self.trigger, Calendar):
             # This run is from before the outage, and no part of the catching up. So the times that
             # come while it goes on are skipped as usual.
@@ -120,7 +169,7 @@ class Timing:
         if self.catch_up != "all" and next_at + self.offset <= now:
             kept = []
         elif isinstance(self.trigger, timedelta):
-            next_at = now + self.trigger
+            next_at = self.after(now)
         elif self.catch_up == "none" and self.is_late(owed[-1], now):
             kept, remark = [], None
         missed = [Skip("missed", at, at, 1, remark) for at in owed[: len(owed) - len(kept)]]
@@ -136,17 +185,17 @@ class Timing:
         if next_at + self.offset > now:
             return Plan(next_at)
         if isinstance(self.trigger, timedelta):
-            return Plan(now + self.trigger, skips=[Skip(reason, next_at, next_at, 1, remark)])
-        count, newest = self.trigger.between(next_at, now - self.offset, keep=1)
+            return Plan(self.after(now), skips=[Skip(reason, next_at, next_at, 1, remark)])
+        count, newest = self._between(next_at, now - self.offset, keep=1)
         last = newest[0] if newest else next_at
         return Plan(self.after(last), skips=[Skip(reason, next_at, last, count + 1, remark)])
 
-    def _plan_cron(self, trigger: Calendar, next_at: datetime, now: datetime) -> Plan:
+    def _plan_due(self, next_at: datetime, now: datetime) -> Plan:
         horizon = now - self.offset
         if next_at > horizon:
             return Plan(next_at)
         keep = MAX_CATCH_UP if self.catch_up == "all" else 1
-        _, newest = trigger.between(next_at, horizon, keep)
+        _, newest = self._between(next_at, horizon, keep)
         fire = [next_at, *newest][-keep:][0]
         if self.catch_up == "none" and self.is_late(fire, now):
             return self.skip("missed", next_at, now)
@@ -163,8 +212,8 @@ class Timing:
         # An interval counts from the end of the last run, or from now if that run is still going.
         # An end that lies well in the future is ignored: the clock has since been set back.
         if busy and (busy.until or now) <= now + _CLOCK_SLACK:
-            next_at = max(next_at, (busy.until or now) + every)
-        return Plan(now + every, next_at) if next_at + self.offset <= now else Plan(next_at)
+            next_at = self.bounded(max(next_at, (busy.until or now) + every))
+        return Plan(self.after(now), next_at) if next_at + self.offset <= now else Plan(next_at)
 
 
 def offset(name: str, jitter: timedelta) -> timedelta:

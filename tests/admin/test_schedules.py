@@ -126,7 +126,7 @@ def test_preview_add_edit_and_delete(admin_client):
     [
         ({"job": "os.system"}, "not one of the available choices"),
         ({"cron": "61 * * * *"}, "minute field"),
-        ({"cron": ""}, "either a cron expression or an interval"),
+        ({"cron": ""}, "either a cron expression, a rule or an interval"),
         ({"time_zone": "Mars/Base"}, "Mars/Base"),
         ({"tolerance": "0"}, "tolerance must be a positive duration, not 0 s"),
         ({"expires": "-5"}, "not -5 s"),

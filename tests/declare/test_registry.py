@@ -437,13 +437,8 @@ def test_a_module_that_discovery_does_not_reach_is_named(app, settings, imported
 @pytest.mark.parametrize(
     ("expression", "said"),
     [
-        (
-            "*/90 * * * *",
-            "*/90 in the minute field means only 0, because a step starts again after 59",
-        ),
-        ("*/45 * * * *", "means only 0, 45,"),
-        ("0 */36 * * *", "hour field means only 0,"),
-        ("0 0 */45 * *", "day of month field means only 1,"),
+        ("*/45 * * * *", "*/45 in the minute field means only 0, 45, because a step starts again"),
+        ("0 */7 * * *", "hour field means only 0, 7, 14, 21,"),
         ("0 9-17/12 * * *", "means only 9,"),
     ],
 )

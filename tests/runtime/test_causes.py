@@ -152,7 +152,9 @@ def test_a_kill_in_a_job_does_not_cost_the_catching_up(start, clock, catch_up, m
 @pytest.mark.parametrize(("catch_up", "minutes"), [("all", [1, 2, 4]), ("latest", [1, 4])])
 def test_between_two_gaps_that_job_blocks_as_usual(start, clock, catch_up, minutes):
     seen = []
-    task = durable(lambda ctx: seen.append(ctx.scheduled_for.minute), catch_up=catch_up)
+    task = durable(
+        lambda ctx: seen.append(ctx.scheduled_for.minute), catch_up=catch_up, overlap="skip"
+    )
     step(clock, 60, first := start(task))
     first.shutdown(), clock.advance(70)
     step(clock, 60, second := start(task))

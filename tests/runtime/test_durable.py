@@ -154,8 +154,8 @@ def test_stored_schedules_join_the_transaction_and_belong_to_their_job(db):
 @pytest.mark.parametrize(
     ("options", "error", "said"),
     [
-        ({}, InvalidSchedule, "either cron or every"),
-        ({"cron": "@daily", "every": 5}, InvalidSchedule, "either cron or every"),
+        ({}, InvalidSchedule, "either cron, every or rrule"),
+        ({"cron": "@daily", "every": 5}, InvalidSchedule, "either cron, every or rrule"),
         ({"cron": "0 25 * * *"}, InvalidSchedule, "hour field"),
         ({"every": 5, "time_zone": "UTC"}, InvalidSchedule, "does not apply to an interval"),
         ({"every": 5, "payload": {"kee": 1}}, InvalidPayload, "did you mean 'key'"),

@@ -128,7 +128,7 @@ def test_an_instant_within_its_tolerance_is_not_blamed_on_that(declare, clock):
 @pytest.mark.parametrize(
     ("when", "expected"),
     [
-        ({"cron": "* * * * *", "catch_up": "all"}, ["ran", "still-running"]),
+        ({"cron": "* * * * *", "catch_up": "all", "overlap": "skip"}, ["ran", "still-running"]),
         ({"every": 60}, ["ran"]),
     ],
     ids=str,

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from django_zmsched import enqueue
-from django_zmsched.declare.schedulespec import Definition
+from django_zmsched.declare.definition import Definition
 from django_zmsched.models import Job, Replica, Run
 from django_zmsched.store import db
 from django_zmsched.store.schedules import definitions, runs

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -7,6 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from django_zmsched import CronTrigger, InvalidSchedule
+from django_zmsched.triggers.cron import Cron
 
 
 def cases(name):
@@ -20,11 +22,30 @@ def following(trigger, instant, count):
 
 @cases("cron_vectors.json")
 def test_dialect(case):
-    trigger = CronTrigger(case["expression"], case["time_zone"])
+    # Not `CronTrigger`, which refuses the large steps that stored schedules may still have.
+    trigger = Cron(case["expression"], case["time_zone"])
     expected = [datetime.fromisoformat(each) for each in case["next"]]
     after = datetime.fromisoformat(case["after"])
     assert following(trigger, after, len(expected)) == expected
-    assert trigger._calendar.between(after, expected[-1], keep=2) == (len(expected), expected[-2:])
+    assert trigger.between(after, expected[-1], keep=2) == (len(expected), expected[-2:])
+
+
+@pytest.mark.parametrize(
+    ("expression", "meant", "same"),
+    [
+        ("*/90 * * * *", "FREQ=MINUTELY;INTERVAL=90, or an interval of 90 minutes", "0"),
+        ("5-59/61 * * * * *", "FREQ=SECONDLY;INTERVAL=61", "5"),
+        ("0 */36 * * *", "FREQ=HOURLY;INTERVAL=36", "0"),
+        ("0 0 */100,1-7 * MON", "FREQ=DAILY;INTERVAL=100", "*/31"),
+        ("0 0 1 */18 *", "FREQ=MONTHLY;INTERVAL=18", "1"),
+        ("0 0 1-7 * */14", "FREQ=DAILY;INTERVAL=14", "*/7"),
+    ],
+)
+def test_a_step_larger_than_its_field_is_refused_with_what_to_write(expression, meant, same):
+    with pytest.raises(InvalidSchedule, match=f"{meant}.*write {re.escape(same)}$"):
+        CronTrigger(expression)
+    rewritten, now = re.sub(r"[-*\d]+/\d+", same, expression), datetime(2026, 1, 14, tzinfo=UTC)
+    assert following(CronTrigger(rewritten), now, 9) == following(Cron(expression, "UTC"), now, 9)
 
 
 @cases("cron_refused.json")

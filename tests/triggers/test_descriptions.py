@@ -15,7 +15,7 @@ import pytest
 
 from django_zmsched import InvalidSchedule
 from django_zmsched.reports import crons
-from django_zmsched.triggers.cron import Calendar
+from django_zmsched.triggers.cron import Cron
 from django_zmsched.triggers.dialect import MACROS
 
 pytest.importorskip("cron_descriptor")
@@ -173,7 +173,7 @@ def end_of(day):
 
 
 def compare(expression, start):
-    trigger, words = Calendar(expression, "UTC"), crons.describe(expression)
+    trigger, words = Cron(expression, "UTC"), crons.describe(expression)
     if not words:
         assert "#4" in expression and version("cron_descriptor").startswith("2.0.")
         return
@@ -216,7 +216,7 @@ def test_they_do_for_generated_expressions():
     while checked < 200:
         expression, start = an_expression(dice), date(2027, 1, 1) + DAY * dice.randrange(1500)
         try:
-            Calendar(expression, "UTC")
+            Cron(expression, "UTC")
         except InvalidSchedule:
             continue
         check(expression, start)

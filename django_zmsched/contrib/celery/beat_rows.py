@@ -13,6 +13,7 @@ from django.db import router, transaction
 from django.utils import timezone
 
 from ...declare import registry, schedulespec
+from ...declare.definition import Definition
 from ...declare.jobspec import JobSpec
 from ...declare.prepared import prepare
 from ...declare.schedulespec import ScheduleSpec
@@ -114,17 +115,20 @@ class _Row:
             first = max(filter(None, [row.clocked.clocked_time, row.start_time]))
         else:
             given = {**self._timing(), "payload": payload, "expires": row.expire_seconds or None}
+            if not isinstance(spec.handler.adapter, CeleryAdapter):
+                given["ends_at"] = row.expires  # A task's message carries that date itself.
             definition = schedulespec.stored(spec, given)
             first = self._first_instant(definition)
+            if definition.ends_at and first > definition.ends_at:
+                return Move(row.name, "left", f"it ends at {_shown(row.expires)}, before it is due")
         if row.clocked or row.one_off:
             dated = {"due_at": first} | ({"expires": options.expiry(expires)} if expires else {})
             inserts.insert(inserts.unattended(prepare(spec.name, spec, payload, dated)))
             return Move(row.name, "job", f"{spec.name} at {_shown(first)}")
-        if row.expires and not isinstance(spec.handler.adapter, CeleryAdapter):
-            raise ValueError("it has an end date, which a job's schedule cannot have")
         stored = definitions.store(spec.names, row.name, definition, first=first)
         text = f"{spec.name}, {definition.timing(stored.name)}, first at {_shown(first)}"
-        ends = f"; its jobs expire from {_shown(row.expires)} on" if row.expires else ""
+        has_expiry = row.expires and not definition.ends_at
+        ends = f"; its jobs expire from {_shown(row.expires)} on" if has_expiry else ""
         return Move(row.name, "schedule", text + ends)
 
     def _payload(self, spec: JobSpec) -> dict[str, Any]:
@@ -161,7 +165,7 @@ class _Row:
         zone = row.crontab.timezone if has_zone else self._app.timezone
         return beat.of_crontab(self._app, row.crontab.schedule, zone)
 
-    def _first_instant(self, definition: schedulespec.Definition) -> datetime:
+    def _first_instant(self, definition: Definition) -> datetime:
         """Return the first firing time, counted from the last run so none is lost or repeated."""
         row, timing = self._row, definition.timing("")
         start: datetime | None = row.start_time

@@ -5,7 +5,7 @@ from datetime import datetime
 from ...reports import reading
 from ...reports.jobs import STATES
 from ...reports.names import ORDERS
-from . import acting, explaining, showing
+from . import acting, explaining, showing, timetable
 from .output import Answer
 
 
@@ -56,9 +56,11 @@ def add_to(command: ArgumentParser) -> None:
     parser = add("schedules", showing.schedules, "List the cluster's schedules.")
     parser.add_argument("search", nargs="?", default="", help="Part of a name.")
 
-    parser = add("next", showing.next_instants, "Show when a cron expression fires.")
+    parser = add("next", timetable.next_instants, "Show when a cron expression or a rule fires.")
     parser.add_argument("expression")
     parser.add_argument("--time-zone", default="UTC")
+    parser.add_argument("--starts-at", metavar="DATE", help="A day or a time. A rule needs it.")
+    parser.add_argument("--ends-at", metavar="DATE")
     parser.add_argument("--after", type=_instant, metavar="DATE", help="Default: now.")
     parser.add_argument("--count", type=_count, default=5)
 

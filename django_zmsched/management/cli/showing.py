@@ -1,19 +1,16 @@
 from argparse import Namespace
 from typing import Any
 
-from ... import clock
 from ...common import values
 from ...declare import registry
-from ...declare.schedulespec import Definition
 from ...models import Job, Lease
-from ...reports import crons, limits, names, problems, queues, runs, snapshots, words
+from ...reports import limits, names, problems, queues, runs, snapshots, words
 from ...reports.jobs import Filter, containing, standing
 from ...reports.leases import holdings
 from ...reports.replicas import Cluster
-from ...reports.schedules import Summary, rows, upcoming
+from ...reports.schedules import Summary, rows
 from ...store import db
 from ...store.jobs.lifecycle import NEVER
-from ...triggers import dialect
 from . import timetable
 from .output import Answer, table
 
@@ -170,16 +167,6 @@ def job_names(options: Namespace) -> Answer:
     counts = ["done/h", "failed/h", "done/d", "failed/d"]
     headings = ["name", "queue", "handled", *counts, "median", "p95", "last error"]
     return Answer(data, table(headings, cells, "No job has such a name."))
-
-
-def next_instants(options: Namespace) -> Answer:
-    timing = Definition(cron=options.expression, time_zone=options.time_zone).timing("")
-    now = clock.current().now()
-    instants = upcoming(timing, timing.after(options.after or now), options.count)
-    cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
-    described = crons.describe(options.expression) or crons.describe_needs()
-    cautions = dialect.parse(options.expression).uneven_steps()
-    return Answer(instants, filter(None, [described, *cautions, *table([], cells)]))
 
 
 def leases(options: Namespace) -> Answer:

@@ -1,15 +1,46 @@
-"""Lays out schedules and their runs for `zmsched schedules`, with the admin's reasons."""
+"""Lays out schedules and their runs for `zmsched schedules` and `zmsched next`."""
 
+import re
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ... import clock
+from ...common import values
+from ...declare import schedulespec
+from ...declare.definition import Definition
+from ...exceptions import InvalidSchedule
 from ...models.jobs import FAILED
+from ...reports import crons, reading, words
 from ...reports.runs import Link, Story
-from ...reports.schedules import Summary
-from .output import table
+from ...reports.schedules import Summary, cautions, describe, upcoming
+from ...triggers import cron, dialect
+from .output import Answer, table
 
 #: A last run that stands so needs no note below the table.
 _UNREMARKABLE = ("done", "running", "pending", "published", "enqueued", "paused")
+
+
+def next_instants(options: Namespace) -> Answer:
+    is_rule = re.search(r"FREQ|RRULE|=.*;", options.expression.upper())
+    if not is_rule:
+        dialect.parse_new(options.expression)
+    elif not options.starts_at:
+        raise InvalidSchedule("a rule needs --starts-at, which is its DTSTART")
+    zone = cron.zone(options.time_zone)
+    given = {"rrule" if is_rule else "cron": options.expression, "time_zone": zone}
+    for bound in ("starts_at", "ends_at"):
+        if typed := getattr(options, bound):
+            given[bound] = reading.read_bound(typed, zone)
+    read, now = values.read_all(given, schedulespec.DEFINING), clock.current().now()
+    timing = Definition(**read | schedulespec.read_bounds(read)).timing("")
+    instants = upcoming(timing, timing.after(options.after or now), options.count)
+    cells = [(f"{at:%a}", at.isoformat(" "), words.relative(at, now)) for at in instants]
+    lines = [describe(timing) or crons.describe_needs(), *cautions(timing)]
+    lines += table([], cells) if cells else []
+    if len(instants) < options.count:
+        lines.append("After that, it has ended." if instants else "It has no instant left.")
+    return Answer(instants, filter(None, lines))
 
 
 def facts_of(
@@ -17,7 +48,7 @@ def facts_of(
 ) -> dict[str, Any]:
     row = summary.row
     outcome, ending = (last.run.outcome, last.run.ending) if last else (None, None)
-    defined = ("every", "time_zone", "tolerance", "catch_up", "jitter", "expires")
+    defined = ("every", "rrule", "time_zone", "tolerance", "catch_up", "jitter", "expires")
     return {
         "name": row.name,
         "state": summary.state,
@@ -25,6 +56,10 @@ def facts_of(
         "stored": row.stored,
         "cron": row.cron or None,
         **{each: getattr(row, each) for each in defined},
+        "bounds": {"starts_at": row.starts_at, "ends_at": row.ends_at},
+        "overlap": summary.overlap,
+        "queue": row.own_queue,
+        "priority": row.own_priority,
         "next_at": summary.next_at,
         "starts_at": summary.starts_at,
         "last_outcome": ending if ending in FAILED else outcome,
@@ -53,7 +88,7 @@ def lines(found: Sequence[Summary], lasts: Mapping[str, Story]) -> Iterator[str]
     listed = [(each, lasts.get(each.row.name)) for each in found]
     cells = [
         (
-            *(each.row.name, each.trigger, each.row.cron and each.row.time_zone),
+            *(each.row.name, each.trigger, "" if each.row.every else each.row.time_zone),
             *(each.state, each.starts_at, last and last.run.ending),
         )
         for each, last in listed

@@ -48,6 +48,22 @@ def read_datetime(text: str) -> datetime:
     raise _refusal(message, text, zone=own, like=_spelled(wall.replace(tzinfo=own)))
 
 
+def read_bound(text: str, zone: tzinfo) -> date:
+    """Read a schedule's start or end: a day, or a time that is in `zone` unless it names one."""
+    example = "2027-03-01 09:00"
+    typed = _match(rf"{_DAY}(?:(?:,? |T| T ){_CLOCK}{_ZONE})?", text, example)
+    if not typed["hour"]:
+        return _day(typed, text, example)
+    wall = datetime.combine(_day(typed, text, example), _clock(typed, text, example))
+    with timezone.override(zone):
+        return _zoned(wall, typed["zone"], text) if typed["zone"] else wall.replace(tzinfo=zone)
+
+
+def spell_bound(instant: datetime) -> str:
+    """Write a time in its own zone, so that `read_bound` reads it back."""
+    return _spelled(instant if instant.fold else instant.replace(tzinfo=None))
+
+
 def read_date(text: str) -> date:
     return _day(_match(_DAY, text, example := "2027-03-01"), text, example)
 
@@ -117,7 +133,7 @@ def _zoned(wall: datetime, zone: str, text: str) -> datetime:
 
 
 def _spelled(instant: datetime) -> str:
-    return instant.isoformat(" ", "auto" if instant.second else "minutes")
+    return instant.isoformat(" ", "auto" if instant.second or instant.microsecond else "minutes")
 
 
 def _unreadable(text: str, example: str) -> InvalidOption:

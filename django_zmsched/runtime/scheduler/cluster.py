@@ -11,6 +11,7 @@ from ...declare.registry import Registry
 from ...declare.schedulespec import CLUSTER
 from ...execution.observers import Skipped
 from ...models import Run
+from ...models.schedules import STORED
 from ...store import clock_steps, db, faults
 from ...store.schedules import cursors, definitions, rewinding
 from ...store.schedules.cursors import Due
@@ -40,7 +41,7 @@ class ClusterSchedules:
         self._first_seen = db.injected_now()
         #: Hashes of due schedules that another version of the code defined. We do not fire those.
         self._foreign: set[str] = set()
-        #: The next instant of each cron schedule. If that instant passes without a run in this
+        #: The next instant of each cron or rule. If that instant passes without a run in this
         #: process, another replica has fired it.
         self._expected: dict[str, datetime] = {}
         #: For each schedule, the last instant that we reported as skipped with `lease-not-held`. It
@@ -56,13 +57,15 @@ class ClusterSchedules:
         if peers == self.synced_among and elapsed < self._next_sync and step == self._step_seen:
             return
         rewinding.revive()
+        if step != self._step_seen or self.synced_among is None:
+            rewinding.revive_waiting()
         self._step_seen = step
         specs = list(self.specs.values())
         in_force = definitions.sync(specs, self._first_seen) if specs else {}
         self._expected = {
             name: min(next_at, self._expected.get(name, next_at))
             for name, next_at in in_force.items()
-            if self.specs[name].definition.cron and self.specs[name].definition.enabled
+            if not self.specs[name].definition.every and self.specs[name].definition.enabled
         }
         self.active.close_unknown(heartbeat.name)
         # If the database holds another code version's definition of one of our schedules, sync
@@ -110,7 +113,7 @@ class ClusterSchedules:
     def _fire(self, by: datetime, heartbeat: Heartbeat) -> bool:
         """Fire a batch of due schedules. Returns True on any progress, as more may be due."""
         due = cursors.due(by, self._ignored())
-        foreign = {each.fingerprint for each in due} - self._fingerprints - {""}
+        foreign = {each.fingerprint for each in due} - self._fingerprints - {*STORED}
         self._foreign |= foreign
         if any(each.fingerprint in foreign and each.name in self.specs for each in due):
             self._next_sync = min(self._next_sync, clock.elapsed() + 1)

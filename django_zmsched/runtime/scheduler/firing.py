@@ -133,6 +133,7 @@ def fire(firer: Firer, due: Collection[cursors.Due], by: datetime) -> Fired:
         before, last = row.fire_at, lasts[row.id].that_counts(row, firer.registry.jobs)
         try:
             timing = row.definition.timing(row.name)
+            row.next_at = timing.bounded(row.next_at)  # In case the end was moved by hand.
             gap = rewinding.still_open(missed_early.get(row.name, []), timing, now)
             turn = _Turn(row, timing, now, gap, last, attendance, firer.lapses)
             decide = _enqueue if row.job_name else _start_here
@@ -196,12 +197,15 @@ def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
     given: dict[str, Any] = {option: value for option, value in options.items() if value}
     if spec is None:
         given |= _place(row.job_name, row)
+    own = {"queue": row.own_queue, "priority": row.own_priority}
+    own = {option: value for option, value in own.items() if value is not None}
     try:
-        prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given)
+        prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given | own)
     except InvalidPayload:
         # The payload does not fit the job as our code declares it. Enqueue it unchecked, since a
         # replica with newer code may accept it. Otherwise the job dies as `invalid-payload`.
-        prepared = prepare(row.job_name, None, arguments, given | _place(row.job_name, spec or row))
+        given |= _place(row.job_name, spec or row)
+        prepared = prepare(row.job_name, None, arguments, given | own)
     # Add the offset in UTC. In another time zone Python would add it to the wall-clock time, which
     # gives the wrong instant when daylight saving time ends.
     start = instant.astimezone(UTC) + turn.timing.offset
@@ -281,16 +285,29 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
         if choice.plan.owed is not None:
             row.owed_instants = choice.plan.owed
         cursors.aim(row, timing, reached)
-        waits = row.job_name or (choice.occupied and row.every)
+        goes_on = choice.instant and row.overlap == "allow"
+        waits = (row.job_name and not goes_on) or (choice.occupied and row.every)
         if waits and row.fire_at and row.fire_at <= now:
             # The schedule is still due, but has to wait for its last run or job to end. Move
             # `fire_at` to when we will check again, so that it does not look overdue.
-            row.fire_at = now + timedelta(seconds=0.1 if choice.instant else 1)
+            row.fire_at = now + (timedelta(seconds=0.1) if choice.instant else _patience(turn))
     elif gap:
         row.fire_at = reached + timing.offset
     if gap and not rewinding.shorten(gap, timing, reached):
         # The wrongly missed instants are all handled. Look again at once, in case there are more.
         row.fire_at = now
+
+
+def _patience(turn: _Turn) -> timedelta:
+    """Return how long to leave a schedule whose instant waits for its last run or job.
+
+    Thousands may wait for weeks, so the pause grows with that job's age, from 1 to 30 seconds. It
+    does not under a test's clock, where a job of any age ends between two ticks.
+    """
+    age = turn.now - (turn.last.fired_at or turn.now)
+    if not (turn.timing.waits and turn.last.busy) or turn.last.busy.until or db.injected_now():
+        age = timedelta()
+    return min(max(age / 100, timedelta(seconds=1)), timedelta(seconds=30))
 
 
 def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:

@@ -15,7 +15,7 @@ _SET_BACK = timedelta(minutes=1)
 
 class LocalSchedules:
     def __init__(self, specs: Iterable[ScheduleSpec], now: datetime, pool: RunPool) -> None:
-        self._next_at = {spec: spec.timing.after(now) for spec in specs}
+        self._next_at = {spec: spec.timing.first(now) for spec in specs}
         self._last: dict[ScheduleSpec, ScheduleExecution] = {}
         #: The instants fired most recently, so that setting the clock back does not repeat them.
         self._fired = {spec: deque[datetime](maxlen=1000) for spec in self._next_at}

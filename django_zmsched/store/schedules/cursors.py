@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ...models import Schedule
+from ...models.schedules import STORED
 from ...triggers.timing import Timing
 from .. import db
 from ..bookmarks import indexes, looks
@@ -70,7 +71,7 @@ def save(rows: list[Schedule]) -> None:
 def set_aside(due: Due, why: str) -> None:
     """Stop firing a broken schedule, until the code or a user writes its definition again."""
     row = db.rows(Schedule).filter(pk=due.id, fingerprint=due.fingerprint)
-    if due.fingerprint:
+    if due.fingerprint not in STORED:
         # No code has this fingerprint, so `definitions.sync` will rewrite the row from the code.
         row.update(fingerprint="damaged")
     else:

@@ -2,15 +2,19 @@
 
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
 from django.db.models import Q
 
 from ...common.logs import logger
-from ...declare.schedulespec import Definition, ScheduleSpec
+from ...declare.definition import Definition
+from ...declare.schedulespec import ScheduleSpec
 from ...models import Replica, Run, Schedule
+from ...models.schedules import CALENDAR, IN_CODE, STORED
+from ...triggers import dialect
+from ...triggers.bounds import END
 from ...triggers.timing import Skip
 from .. import db
 from . import cursors, predecessors, runs
@@ -26,7 +30,7 @@ class _Deploy:
             serves.get("schedules", {}) for serves in live.values_list("serves", flat=True)
         ]
         self._holding = dict(ChainMap(*reversed(self._declared)))
-        coded = db.rows(Schedule).filter(fingerprint__gt="")
+        coded = db.rows(Schedule).filter(IN_CODE)
         columns = ("name", "fingerprint", "aliases", "next_at")
         self.rows: dict[str, Any] = {
             row.name: row for row in coded.values_list(*columns, named=True)
@@ -154,7 +158,7 @@ def _new(
     first: datetime | None = None,
 ) -> Schedule:
     row = Schedule(name=name, fingerprint=fingerprint, **asdict(definition))
-    row.next_at = first or definition.timing(name).after(now)
+    row.next_at = first or definition.timing(name).first(now)
     _aim(row)
     return row
 
@@ -166,17 +170,40 @@ def _aim(row: Schedule) -> None:
 def _wind_up(row: Schedule, new: Definition | None, now: datetime) -> None:
     """Account for the due instants of a definition that is being replaced or, for None, removed."""
     goes_on = new is not None and new.enabled
-    catches_up = goes_on and new and "none" not in (row.catch_up, new.catch_up)
+    catches_up = goes_on and new and _keeps_late(row.definition) and _keeps_late(new)
     skip_as = "paused" if row.paused else "" if catches_up else "missed"
     cursors.account(row, now, skip_as, changed=True)
-    if not goes_on:
-        dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants]
-        runs.record([runs.skipped(row.name, skip, None, now) for skip in dropped])
-        row.owed = None
+    # An end that is moved into the past also ends what was owed for the time after it.
+    kept = [at for at in row.owed_instants if goes_on and new and at <= (new.ends_at or END)]
+    dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants[len(kept) :]]
+    runs.record([runs.skipped(row.name, skip, None, now) for skip in dropped])
+    row.owed_instants = kept
+
+
+def _keeps_late(definition: Definition) -> bool:
+    return definition.catch_up != "none" or (definition.overlap == "wait" and not definition.every)
+
+
+def _keeps_cursor(row: Schedule, new: Definition, now: datetime) -> bool:
+    """Whether the new definition agrees with the old on the next instant and on all that are due.
+
+    So moving the end loses no due instant, and keeps an interval's cadence.
+    """
+    if row.error or not new.same_pattern(row.definition):
+        return False
+    if new.starts_at != row.starts_at:
+        has_started = (row.starts_at or now) <= now
+        if not (has_started and (new.starts_at or row.next_at) <= row.next_at < END):
+            return False
+    if new.ends_at == row.ends_at:
+        return True
+    sooner = min(filter(None, (row.ends_at, new.ends_at)))
+    endless = replace(new, ends_at=None).timing(row.name)
+    return bool(row.next_at <= sooner and endless.after(sooner) > now)
 
 
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
-    if row.error or not definition.same_instants(row.definition):
+    if not _keeps_cursor(row, definition, now):
         _wind_up(row, definition, now)
         # Start after the last recorded instant, so that none fires twice if the clock went back.
         history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
@@ -201,7 +228,12 @@ def stored_name(job_name: str, key: str) -> str:
 
 def _stored(job_names: Collection[str], key: str) -> Q:
     names = [stored_name(each, key) for each in job_names]
-    return Q(name__in=names, job_name__in=job_names, fingerprint="")
+    return Q(name__in=names, job_name__in=job_names, fingerprint__in=STORED)
+
+
+def _stored_fingerprint(of: Definition) -> str:
+    newer = (of.rrule, of.starts_at, of.ends_at, of.overlap, of.own_queue, of.own_priority)
+    return "" if all(each is None for each in newer) else CALENDAR
 
 
 @db.transactional
@@ -215,15 +247,18 @@ def store(
     """
     name, now = stored_name(job_names[0], key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
-    if not (found := list(existing)):
+    found, fingerprint = list(existing), _stored_fingerprint(definition)
+    if definition.cron and all(row.cron != definition.cron for row in found):
+        dialect.parse_new(definition.cron)
+    if not found:
         names = tuple(stored_name(each, key) for each in job_names)
         # Of two callers that create it at once, the second waits here and then updates it.
-        _insert({names: _new(name, definition, "", now, first)})
+        _insert({names: _new(name, definition, fingerprint, now, first)})
         if not (found := list(existing.all())):
             raise ValueError(f"{name} is taken, by the code or by another job; choose another")
     row = _merged(found, name)
     if row.definition != definition or row.error or len(job_names) > 1:
-        _redefine(row, definition, "", now)
+        _redefine(row, definition, fingerprint, now)
     return row
 
 

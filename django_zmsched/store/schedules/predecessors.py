@@ -41,8 +41,7 @@ class Predecessor(NamedTuple):
             # This holds even if the schedule has since been put over a job.
             return Predecessor(run)
         if row.job_name:
-            spec = jobs.get(row.job_name)
-            if job is None or (spec and spec.handler.adapter.overlaps):
+            if job is None or overlaps(row, jobs):
                 return Predecessor()
             return Predecessor(run if run and run.job_id == job.id else None, job)
         # The schedule was over a job. Wait for that job, unless it may never run for lack of code.
@@ -90,6 +89,13 @@ class Predecessor(NamedTuple):
         # A process that fires no schedules, such as a relay's worker, may have been running it.
         ran = job.started_at and job.started_at < absence.until
         return None if ran and (job.finished_at or attendance.is_running(job.replica)) else absence
+
+
+def overlaps(row: Schedule, jobs: Mapping[str, JobSpec]) -> bool:
+    """Whether the schedule's jobs may run side by side. An adopted task's do, unless it is told."""
+    if row.overlap:
+        return bool(row.overlap == "allow")
+    return row.job_name in jobs and jobs[row.job_name].handler.adapter.overlaps
 
 
 def of_each(rows: Sequence[Schedule]) -> dict[int, Predecessor]:

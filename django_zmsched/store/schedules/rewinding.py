@@ -27,6 +27,17 @@ def revive() -> None:
         _revive(some, now)
 
 
+def revive_waiting() -> None:
+    """Make a schedule due now if its instants wait for a job. No run shows that it looked ahead.
+
+    It reads the whole table, so it is for a replica's start and for a step of the clock.
+    """
+    now = db.now()
+    waiting = db.rows(Schedule).filter(owed__isnull=False, paused=False, fire_at__gt=now)
+    for some in db.slices(list(waiting.values_list("name", flat=True))):
+        _revive(some, now)
+
+
 @db.transactional
 def _revive(names: Sequence[str], now: datetime) -> None:
     rows = list(db.lock_available(db.rows(Schedule).filter(name__in=names, fire_at__gt=now)))
@@ -35,13 +46,13 @@ def _revive(names: Sequence[str], now: datetime) -> None:
         if row.every:
             # An interval schedule has no fixed instants that could fire twice, so its `next_at` can
             # safely be moved back.
-            row.next_at = min(row.next_at, now + row.every)
+            row.next_at = min(row.next_at, max(now, row.starts_at or now) + row.every)
     db.update_each(rows, ["next_at", "fire_at"])
 
 
 def missed_early(rows: Iterable[Schedule], now: datetime) -> dict[str, list[Run]]:
     """Return, by schedule, the records of missed instants that are dated in the future."""
-    names = [row.name for row in rows if row.cron and row.next_at > now]
+    names = [row.name for row in rows if not row.every and row.next_at > now]
     early = db.rows(Run).filter(name__in=names, outcome="missed", finished_at__gt=now)
     found: dict[str, list[Run]] = {}
     for run in early.order_by("scheduled_for"):

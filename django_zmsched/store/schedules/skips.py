@@ -6,7 +6,8 @@ from datetime import datetime
 
 from ...models import Run, Schedule
 from ...models.schedules import Cause
-from ...triggers.timing import TICK, Plan, Skip, Timing
+from ...triggers.bounds import TICK
+from ...triggers.timing import Plan, Skip, Timing
 from . import runs
 from .attendance import Attendance
 from .predecessors import Predecessor
@@ -32,14 +33,15 @@ def plan_if_stranded(
     if not (stranded := absence and last.stranded(absence, attendance)):
         return None
     assert stranded.until is not None
-    before = timing.skip("still-running", row.next_at, (stranded.since or start) - TICK)
+    before = timing.hold_up(row.next_at, (stranded.since or start) - TICK)
     if timing.catch_up == "none":
         during = timing.skip("missed", before.next_at, stranded.until)
     else:
         during = timing.settle(before.next_at, stranded.until, None)
     if during.next_at == before.next_at:
         return None
-    return replace(during, skips=before.skips + during.skips)
+    owed = [*(before.owed or ()), *(during.owed or ())]
+    return replace(during, skips=before.skips + during.skips, owed=owed)
 
 
 def settle(row: Schedule, timing: Timing, last: Predecessor, attendance: Attendance) -> Plan:
