@@ -104,13 +104,7 @@ class Timing:
         return self._plan_due(next_at, now)
 
     def _skip_during(self, busy: Busy, next_at: datetime, now: datetime) -> Plan:
-        return self.hold_up(next_at, now if busy.until is None else min(now, busy.until - TICK))
-
-    def hold_up(self, next_at: datetime, until: datetime) -> Plan:
-        """Return a plan for instants that came during a run: they are skipped, or wait as owed."""
-        if self.waits:
-            return replace(self, catch_up="all", waits=False).settle(next_at, until, None)
-        return self.skip("still-running", next_at, until)
+        return self.skip("still-running", next_at, _held_until(busy, now))
 
     def _plan_waiting(
         self, owed: list[datetime], next_at: datetime, now: datetime, busy: Busy | None
@@ -130,8 +124,12 @@ class Timing:
         The times that still have to run are listed in the plan's `owed`.
         """
         if self.waits:
-            held = self._skip_during(busy, next_at, now) if busy else Plan(next_at)
-            free = replace(self, waits=False).settle(held.next_at, now, None)
+            plain = replace(self, waits=False)
+            # All instants that came during the last job are owed, and the rest as `catch_up` says.
+            held = Plan(next_at)
+            if busy:
+                held = replace(plain, catch_up="all").settle(next_at, _held_until(busy, now), None)
+            free = plain.settle(held.next_at, now, None)
             owed = [*(held.owed or ()), *(free.owed or ())]
             return Plan(free.next_at, skips=held.skips + free.skips, owed=owed)
         plan = self.plan(next_at, now, busy)
@@ -214,6 +212,10 @@ class Timing:
         if busy and (busy.until or now) <= now + _CLOCK_SLACK:
             next_at = self.bounded(max(next_at, (busy.until or now) + every))
         return Plan(self.after(now), next_at) if next_at + self.offset <= now else Plan(next_at)
+
+
+def _held_until(busy: Busy, now: datetime) -> datetime:
+    return now if busy.until is None else min(now, busy.until - TICK)
 
 
 def offset(name: str, jitter: timedelta) -> timedelta:

@@ -176,6 +176,15 @@ def test_rows_of_every_kind(app, add, rows, clock, tick):
     assert drain() == 1 and Job.objects.get(state="done").result == 3
 
 
+def test_a_ported_row_keeps_its_end(app, rows, clock):
+    hourly = rows.IntervalSchedule.objects.create(every=1, period="hours")
+    for name, minutes in (("late", 90), ("soon", 30)):
+        fields = {"interval": hourly, "expires": clock.now() + timedelta(minutes=minutes)}
+        rows.PeriodicTask.objects.create(name=name, task="record", args='["a"]', **fields)
+    assert [outcome for outcome, _ in import_beat().values()] == ["schedule", "left"]
+    assert Schedule.objects.get().ends_at == clock.now() + timedelta(minutes=90)
+
+
 @pytest.fixture
 def copied(app, add, rows):
     """An entry in the code, and the row that beat has made of it."""

@@ -9,7 +9,7 @@ from cronsim import CronSim
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from django_zmsched import InvalidPayload, ScheduleContext, Scheduler, conf, cron, interval
+from django_zmsched import InvalidPayload, ScheduleContext, Scheduler, conf, cron, interval, rrule
 from django_zmsched.contrib import sentry_monitors
 from django_zmsched.declare import registry
 from django_zmsched.declare.registry import Registry
@@ -122,6 +122,23 @@ def test_cluster_schedules_check_in_and_stored_ones_do_not(clock, sent):
     }
     every = check_ins[2]["monitor_config"]["schedule"]
     assert every == {"type": "interval", "value": 2, "unit": "minute"}
+
+
+def test_sentry_is_told_no_schedule_that_it_cannot_express(clock, sent, monkeypatch, caplog):
+    assert sentry_monitors.monitor(spec_of("@daily", ends_at=clock.now()), clock.now()) is None
+    options = {"runs": "once-per-cluster", "name": "payroll", "starts_at": clock.now()}
+    task = rrule("FREQ=SECONDLY;INTERVAL=30", **options)(lambda: None)
+    monkeypatch.setitem(
+        registry.project().schedules, "payroll", Registry([task]).schedules["payroll"]
+    )
+    sentry_monitors._say_unmonitored.cache_clear()
+    scheduler = Scheduler([task], leases=conf.lease_store())
+    for _ in range(4):
+        scheduler.tick(), clock.advance(30)
+    scheduler.shutdown()
+    check_ins = [(each["status"], each.get("monitor_config")) for each in sent.of("check_in")]
+    assert check_ins == [("in_progress", None), ("ok", None)] * 2
+    assert caplog.text.count("Sentry cannot express when payroll fires") == 1
 
 
 def test_long_and_foreign_names_get_slugs_of_their_own():

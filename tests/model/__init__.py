@@ -10,6 +10,7 @@
     guards      takes fixes out of the product, to show that the model would notice
     bulk        a second model, of bulk jobs and `keep`
     turns       a third, of who gets a slot or a limit's room while many jobs run at once
+    calendars   a fourth, of a schedule's bounds, `overlap` and `catch_up`
 
 For a long run: python -m tests.model sqlite --programs 5000 --seed 1
 

@@ -18,6 +18,7 @@ from tests.support.servers import MariaDB, Postgres
 
 from . import guards
 from .bulk import generator as bulk_generator
+from .calendars import language as calendars
 from .generator import generate
 from .turns import language as turns
 
@@ -28,6 +29,7 @@ COUNTED = {
     "workflows": {"begin": "runs", "enter": "steps", "deadlock": "deadlocks", **_SHARED},
     "bulk": {"begin": "calls", "raise_": "of them raised", "leave": "parents", **_SHARED},
     "turns": {"start": "starts", "act": "actions"},
+    "calendars": {"record": "records", "act": "actions"},
 }
 
 
@@ -67,12 +69,14 @@ def set_up(kind, stack):
 def run(options, model):
     from . import shrinking, trial
     from .bulk import trial as bulk_trial
+    from .calendars import trial as calendars_trial
     from .turns import trial as turns_trial
 
     make, try_out, shrink = {
         "workflows": (generate, trial.run, shrinking.shrink),
         "bulk": (bulk_generator.generate, bulk_trial.run, bulk_trial.shrink),
         "turns": (turns.generate, turns_trial.run, turns_trial.shrink),
+        "calendars": (calendars.generate, calendars_trial.run, calendars_trial.shrink),
     }[model]
     began, moves, left_open, failures, ran = time.monotonic(), Counter(), Counter(), 0, 0
     while ran < options.programs and failures < options.failures:

@@ -151,6 +151,22 @@ def _teams():
     yield mock.patch.object(parking, "may_have_siblings", return_value=False)
 
 
+def _line():
+    """An instant that comes during the last job is skipped, though its schedule is to wait."""
+    from django_zmsched.declare.definition import Definition
+
+    yield mock.patch.object(Definition, "overlap_in_force", "skip")
+
+
+def _end():
+    """Instants are counted and caught up past a schedule's end."""
+    from django_zmsched.triggers.timing import Timing
+
+    yield mock.patch.object(
+        Timing, "_between", lambda self, *span, **keep: self.trigger.between(*span, **keep)
+    )
+
+
 GUARDS = {
     "checkpoint": _checkpoint,
     "branch": _branch,
@@ -167,4 +183,6 @@ GUARDS = {
     "ring": _ring,
     "marks": _marks,
     "teams": _teams,
+    "line": _line,
+    "end": _end,
 }

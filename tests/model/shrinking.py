@@ -83,3 +83,12 @@ def _is_whole(program):
 
     places = [*program.scripts, program.actions]
     return all(fits(part, within) for within in places for part in parts(within))
+
+
+def by_actions(run, program, verdict):
+    """Leave out each action that the breach does not need."""
+    for n in reversed(range(len(program.actions))):
+        smaller = replace(program, actions=program.actions[:n] + program.actions[n + 1 :])
+        if (its := run(smaller)).breach:
+            program, verdict = smaller, its
+    return program, verdict

@@ -304,10 +304,14 @@ def _patience(turn: _Turn) -> timedelta:
     Thousands may wait for weeks, so the pause grows with that job's age, from 1 to 30 seconds. It
     does not under a test's clock, where a job of any age ends between two ticks.
     """
-    age = turn.now - (turn.last.fired_at or turn.now)
-    if not (turn.timing.waits and turn.last.busy) or turn.last.busy.until or db.injected_now():
-        age = timedelta()
+    busy, age = turn.last.busy, timedelta()
+    if turn.timing.waits and busy and busy.until is None and _has_real_clock():
+        age = turn.now - busy.since
     return min(max(age / 100, timedelta(seconds=1)), timedelta(seconds=30))
+
+
+def _has_real_clock() -> bool:
+    return db.injected_now() is None
 
 
 def _record_skips(turn: _Turn, choice: _Choice, fired: Fired) -> None:

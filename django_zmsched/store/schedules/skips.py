@@ -25,6 +25,8 @@ def plan_if_stranded(
     That run did not hold them up, so they are missed or owed, as `catch_up` says. Returns None if
     there are no such instants. The asking replica's `lapses` add the outages of the database.
     """
+    if timing.waits:
+        return None  # An instant waits for an unfinished job, whatever has held that up.
     start, busy = row.next_at + timing.offset, last.busy
     if row.every or not busy or not busy.since < start <= (busy.until or attendance.now):
         return None
@@ -33,15 +35,14 @@ def plan_if_stranded(
     if not (stranded := absence and last.stranded(absence, attendance)):
         return None
     assert stranded.until is not None
-    before = timing.hold_up(row.next_at, (stranded.since or start) - TICK)
+    before = timing.skip("still-running", row.next_at, (stranded.since or start) - TICK)
     if timing.catch_up == "none":
         during = timing.skip("missed", before.next_at, stranded.until)
     else:
         during = timing.settle(before.next_at, stranded.until, None)
     if during.next_at == before.next_at:
         return None
-    owed = [*(before.owed or ()), *(during.owed or ())]
-    return replace(during, skips=before.skips + during.skips, owed=owed)
+    return replace(during, skips=before.skips + during.skips)
 
 
 def settle(row: Schedule, timing: Timing, last: Predecessor, attendance: Attendance) -> Plan:

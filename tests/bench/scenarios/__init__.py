@@ -48,6 +48,7 @@ SCENARIOS = {
     "idle": schedules.idle,
     "lateness": schedules.lateness,
     "due-together": schedules.due_together,
+    "rules": schedules.rules,
     "limit": coordination.limit,
     "fair": tenants.fair,
     "several-limits": tenants.several_limits,

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from statistics import median
 
 from tests.bench.lab import Lab, Site
 from tests.bench.report import Figure
@@ -37,3 +38,17 @@ def due_together(lab: Lab) -> Iterator[Figure]:
     count = lab.size(10_000)
     seconds = lab.run("schedules.due_together", replicas=2, count=count)
     yield Figure(f"{count:,} stored schedules due at once have run in", seconds, "s", ("under", 10))
+
+
+def rules(lab: Lab) -> Iterator[Figure]:
+    """Rules against crons, in pairs, so that a busy machine slows both alike."""
+    count = lab.size(10_000)
+    pairs = [
+        [lab.run("schedules.firing", count=count, kind=kind) for kind in ("rule", "cron")]
+        for _ in lab.rounds()
+    ]
+    seconds = median(rule["time"] for rule, _ in pairs)
+    yield Figure(f"{count:,} stored rules due at once are fired in", seconds, "s")
+    for cost in ("time", "CPU time", "statements"):
+        ratio = median(rule[cost] / cron[cost] for rule, cron in pairs)
+        yield Figure(f"Their {cost}, against that of crons", ratio, "times", ("at most", 2))

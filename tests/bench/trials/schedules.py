@@ -1,12 +1,16 @@
 import re
 import statistics
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
-from django.db import transaction
+from django.db import connection, transaction
 
-from django_zmsched.models import Schedule
+from django_zmsched import DatabaseLeaseStore, Scheduler
+from django_zmsched.declare import definition
+from django_zmsched.models import Job, Schedule
+from django_zmsched.testing import FakeClock
 from tests.bench.ledger import ledger
 from tests.bench.project import tasks
 from tests.bench.systems.base import System
@@ -62,6 +66,47 @@ def due_together(system: System, replicas: int, count: int) -> float:
         finished = workers.finish(range(count))
         expect(system.count("done"), count, "stored results")
     return finished - _monotonic(instant)
+
+
+def firing(system: System, count: int, kind: str) -> dict[str, float]:
+    """What it costs one scheduler to enqueue the jobs of many schedules that share an instant.
+
+    The crons are all alike. No two rules are: each has its own start, up to 27 years back.
+    """
+    instant, statements = datetime(2030, 8, 30, 9, tzinfo=ZoneInfo("Europe/Berlin")), []
+    with FakeClock(instant - timedelta(hours=1)) as clock:
+        with transaction.atomic():
+            for n in range(count):
+                when = {"cron": "0 9 30 * *"}
+                if kind == "rule":
+                    when = {"rrule": _rule(n), "starts_at": instant - timedelta(days=n)}
+                tasks.noop.schedule(
+                    f"tenant-{n}", **when, time_zone=instant.tzinfo, payload={"n": n}
+                )
+        scheduler = Scheduler([tasks.noop], leases=DatabaseLeaseStore())
+        scheduler.tick()
+        definition._rule.cache_clear()  # A replica has not seen the rules that it fires.
+        clock.advance(3600)
+        began, cpu = time.monotonic(), time.process_time()
+        with connection.execute_wrapper(lambda run, *call: statements.append(1) or run(*call)):
+            scheduler.tick()
+        cost = {"time": time.monotonic() - began, "CPU time": time.process_time() - cpu}
+        scheduler.shutdown()
+    expect(Job.objects.count(), count, "enqueued jobs")
+    return {**cost, "statements": len(statements)}
+
+
+def _rule(n: int) -> str:
+    """Return a rule that has Friday, 30 August 2030, if it starts `n` days before."""
+    if n % 14 == 0:
+        return "FREQ=WEEKLY;INTERVAL=2"
+    return (
+        "FREQ=MONTHLY;BYMONTHDAY=28,29,30;BYSETPOS=-1",
+        f"FREQ=MONTHLY;BYMONTHDAY=30;COUNT={n // 27 + 12}",
+        "FREQ=MONTHLY;BYDAY=MO,TU,WE,TH,FR;BYSETPOS=-1",
+        f"FREQ=DAILY;INTERVAL={n}",
+        f"FREQ=YEARLY;BYMONTH=8;BYDAY=-1FR;UNTIL={2031 + n % 50}1231",
+    )[n % 5]
 
 
 def _store(count: int, instant: float) -> None:

@@ -1,7 +1,6 @@
 """Runs a program on a worker that is turned by hand, and has the model follow each start."""
 
 import random
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from django_zmsched import Limit, Retry, enqueue_many, job
@@ -9,6 +8,7 @@ from django_zmsched.models import Job as Row
 from django_zmsched.testing import FakeClock
 from tests.support.hands import HandWorker
 
+from .. import shrinking
 from ..reference.state import Broken
 from ..trial import Verdict, empty_the_tables
 from .language import KINDS, LIMITS, PAGED, Cancel, End, Enqueue, Pass, Resize
@@ -106,9 +106,4 @@ def run(program):
 
 
 def shrink(program, verdict):
-    """Leave out each action that the breach does not need."""
-    for n in reversed(range(len(program.actions))):
-        smaller = replace(program, actions=program.actions[:n] + program.actions[n + 1 :])
-        if (its := run(smaller)).breach:
-            program, verdict = smaller, its
-    return program, verdict
+    return shrinking.by_actions(run, program, verdict)
