@@ -133,7 +133,10 @@ class ScheduleForm(forms.Form):
     )
     queue = forms.CharField(label=_("Queue"), required=False, help_text=_("Default: the job's."))
     priority = forms.IntegerField(
-        label=_("Priority"), required=False, help_text=_("Default: the job's.")
+        label=_("Priority"),
+        required=False,
+        widget=forms.TextInput,
+        help_text=_("Default: the job's."),
     )
     payload = json_field(_("Payload"), "")
 

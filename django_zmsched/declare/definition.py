@@ -11,6 +11,11 @@ from ..triggers.recurrence import Recurrence
 from ..triggers.walltimes import Calendar
 
 OVERLAPS = ("skip", "wait", "allow")
+#: The fields that release 1.1 neither reads nor writes. They are None unless a schedule uses them.
+CALENDAR_FIELDS = (
+    *("rrule", "starts_at", "ends_at", "dtstart", "count_ends_at"),
+    *("overlap", "own_queue", "own_priority"),
+)
 _read_overlap = values.choice(*OVERLAPS)
 
 

@@ -15,7 +15,7 @@ from .. import conf
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """Records one use of `@job`, `@cron` or `@interval`."""
+    """Records one use of `@job`, `@cron`, `@interval` or `@rrule`."""
 
     kind: str
     name: str

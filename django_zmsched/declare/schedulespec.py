@@ -13,7 +13,7 @@ from ..common import values
 from ..exceptions import InvalidOption, InvalidPayload, InvalidSchedule
 from ..triggers import bounds, cron, dialect, rules, timing
 from ..triggers.recurrence import Recurrence
-from .definition import OVERLAPS, Definition
+from .definition import CALENDAR_FIELDS, OVERLAPS, Definition
 from .handlers import Handler
 from .jobspec import ATOMIC_ASYNC, JobSpec
 from .origins import Origin
@@ -57,7 +57,10 @@ class ScheduleSpec:
 
     @cached_property
     def fingerprint(self) -> str:
-        described = json.dumps([self.name, asdict(self.definition)], default=str)
+        # Unused calendar fields are left out, so that both releases fire a schedule in a rollout.
+        fields = asdict(self.definition).items()
+        used = {name: v for name, v in fields if v is not None or name not in CALENDAR_FIELDS}
+        described = json.dumps([self.name, used], default=str)
         return hashlib.sha256(described.encode()).hexdigest()[:20]
 
 

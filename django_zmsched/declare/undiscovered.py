@@ -13,7 +13,7 @@ from . import origins
 from .registry import Registry
 
 _IMPORTS_US = re.compile(rb"^\s*(from|import) django_zmsched\b", re.MULTILINE)
-_DECORATED = re.compile(rb"^\s*@(django_zmsched\.)?(job|cron|interval)\b", re.MULTILINE)
+_DECORATED = re.compile(rb"^\s*@(django_zmsched\.)?(job|cron|interval|rrule)\b", re.MULTILINE)
 
 
 class Miss(NamedTuple):

@@ -10,8 +10,8 @@ from .bounds import END, TICK
 from .ruledays import HORIZON, RuleDays
 from .walltimes import DAY, Calendar, Times, unix
 
-#: Counting to COUNT may take this much work, in days with instants. It is a century of them.
-_MOST_WORK = 37_000
+#: Counting to COUNT may take this much work, in days with instants, and reach this far.
+_MOST_WORK, _MOST_YEARS = 37_000, 1000
 #: Listing this many wall times anew takes about as long as counting one day.
 _TIMES_PER_DAY = 40
 
@@ -78,10 +78,11 @@ class Recurrence(Calendar):
                 # across the end.
                 return last + ((self.next_after(last) or last) - last) / 2
             left -= len(offsets) - first
+            # Days share their lists of times, so a list costs work only when it is first seen.
             if id(offsets) not in seen and not isinstance(offsets, range):
                 seen[id(offsets)], work = offsets, work + len(offsets) // _TIMES_PER_DAY
             years = (base - unix(self.start)) / (365.25 * walltimes.DAY_SECONDS)
-            if (work := work + 1) > _MOST_WORK or years > 4 * HORIZON:
+            if (work := work + 1) > _MOST_WORK or years > _MOST_YEARS:
                 why = "its COUNT is too costly to reach; leave it out, or end it with UNTIL"
                 raise rules.refuse(self.expression, why)
         return END

@@ -8,6 +8,7 @@ so a search can begin at any day.
 from bisect import bisect_left
 from calendar import isleap
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import MAXYEAR, date, datetime, time
 from functools import cache, lru_cache
 from itertools import groupby
@@ -70,32 +71,36 @@ class RuleDays:
 
     def since(self, first: date) -> Iterator[tuple[date, Times]]:
         """Yield each day from `first` on that has wall times, until there is none for a century."""
-        search = _Search(self._filter, first.year + HORIZON)
+        search = _Search(self._filter, first.toordinal(), first.year + HORIZON)
         walk = self._in_long_periods if self._has_long_periods else self._in_short_periods
-        for ordinal, times in walk(search, first) if self._times else ():
+        for ordinal, times in walk(search) if self._times else ():
             if (day := date.fromordinal(ordinal)) >= first:
                 search.last_year = day.year + HORIZON
                 yield day, times
 
-    def _in_short_periods(self, search: "_Search", first: date) -> Iterator[tuple[int, Times]]:
+    def _in_short_periods(self, search: "_Search") -> Iterator[tuple[int, Times]]:
         interval, per_day = self._rule.interval, DAY_SECONDS // self._unit
         by_phase: dict[int, Times] = {}
-        for day in search.matching(first):
+        for day in search:
             # The phase is the number of the day's first period that INTERVAL does not pass over.
-            if (phase := (self._first_period - day * per_day) % interval) < per_day:
-                if (times := by_phase.get(phase)) is None:
-                    starts = range(phase * self._unit, DAY_SECONDS, interval * self._unit)
-                    times = by_phase[phase] = _times_from(starts, self._limits, self._times)
-                if times:
-                    yield day, times
+            if (phase := (self._first_period - day * per_day) % interval) >= per_day:
+                search.next_day = day + phase // per_day
+                continue
+            if (times := by_phase.get(phase)) is None:
+                starts = range(phase * self._unit, DAY_SECONDS, interval * self._unit)
+                times = by_phase[phase] = _times_from(starts, self._limits, self._times)
+            if times:
+                yield day, times
 
-    def _in_long_periods(self, search: "_Search", first: date) -> Iterator[tuple[int, Times]]:
+    def _in_long_periods(self, search: "_Search") -> Iterator[tuple[int, Times]]:
         rule = self._rule
         # BYSETPOS counts from the start of a period, so the search has to begin there.
-        days = search.matching(self._start_of_period(first) if rule.bysetpos else first)
+        if rule.bysetpos:
+            search.next_day = self._first_day(self._period(search.next_day))
         by_size: dict[int, Sequence[tuple[int, Times]]] = {}
-        for period, group in groupby(days, self._period):
-            if (period - self._first_period) % rule.interval:
+        for period, group in groupby(search, self._period):
+            if ahead := (self._first_period - period) % rule.interval:
+                search.next_day = self._first_day(period + ahead)
                 continue
             if not rule.bysetpos:
                 yield from ((day, self._times) for day in group)
@@ -109,28 +114,33 @@ class RuleDays:
         if self._rule.freq == "WEEKLY":
             return (ordinal - 1 - self._rule.wkst) // 7  # Day 1 is a Monday.
         day = date.fromordinal(ordinal)
-        return day.year * 12 + day.month if self._rule.freq == "MONTHLY" else day.year
+        return day.year * 12 + day.month - 1 if self._rule.freq == "MONTHLY" else day.year
 
-    def _start_of_period(self, day: date) -> date:
+    def _first_day(self, period: int) -> int:
         if self._rule.freq == "WEEKLY":
-            return date.fromordinal(day.toordinal() - (day.weekday() - self._rule.wkst) % 7)
-        return day.replace(month=day.month if self._rule.freq == "MONTHLY" else 1, day=1)
+            return period * 7 + 1 + self._rule.wkst
+        year, month = divmod(period, 12) if self._rule.freq == "MONTHLY" else (period, 0)
+        return date(year, month + 1, 1).toordinal()
 
 
+@dataclass
 class _Search:
-    """Walks the days that match a filter. Its caller moves `last_year` on as it finds times."""
+    """Yields the ordinals of the days that match a filter, from `next_day` to `last_year`.
 
-    def __init__(self, chosen: DayFilter, last_year: int) -> None:
-        self._filter, self.last_year = chosen, last_year
+    Its caller moves those two on: to pass over what INTERVAL leaves out, and as it finds times.
+    """
 
-    def matching(self, first: date) -> Iterator[int]:
-        """Yield the ordinal of each matching day from `first` on."""
-        year = first.year
-        while year <= min(self.last_year, LAST_YEAR):
-            new_year, days = date(year, 1, 1).toordinal(), _days_of(self._filter, _twin(year))
-            for each in days[bisect_left(days, first.toordinal() - new_year) :]:
-                yield new_year + each
-            year += 1
+    chosen: DayFilter
+    next_day: int
+    last_year: int
+
+    def __iter__(self) -> Iterator[int]:
+        while (year := date.fromordinal(self.next_day).year) <= min(self.last_year, LAST_YEAR):
+            new_year, days = date(year, 1, 1).toordinal(), _days_of(self.chosen, _twin(year))
+            while (index := bisect_left(days, self.next_day - new_year)) < len(days):
+                self.next_day = new_year + days[index] + 1
+                yield new_year + days[index]
+            self.next_day = max(self.next_day, new_year + 365 + isleap(year))
 
 
 def day_filter(rule: Rule, start: datetime) -> DayFilter:

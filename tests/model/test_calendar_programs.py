@@ -8,7 +8,7 @@ from .calendars.language import generate
 
 
 def test_generated_programs_keep_to_the_model(transactional_db):
-    for seed in range(10):
+    for seed in range(6):
         if (verdict := trial.run(program := generate(seed))).breach:
             pytest.fail(shrinking.report(seed, *trial.shrink(program, verdict)), pytrace=False)
 

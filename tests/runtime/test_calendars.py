@@ -282,6 +282,14 @@ def test_a_damaged_row_breaks_only_itself_until_it_is_saved(start, clock, damage
     assert len(enqueued()) == 3
 
 
+def test_an_end_that_a_rollback_has_left_in_the_row_is_taken_out(start, clock):
+    task = cron("* * * * *", runs=CLUSTER)(job(lambda: None))
+    start(task).shutdown()
+    Schedule.objects.update(ends_at=at("09:00"))
+    step(clock, 60, start(task))
+    assert fired() == ["01"]
+
+
 def test_a_large_step_is_refused_unless_the_row_has_it(start, clock):
     with pytest.raises(InvalidSchedule, match="FREQ=MINUTELY;INTERVAL=90"):
         save(cron="*/90 * * * *")

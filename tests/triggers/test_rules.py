@@ -108,6 +108,8 @@ def test_random_rules_agree_with_dateutil_walking_from_the_start(seeds=range(600
         start = datetime(dice.choice([1996, 2026, 2095]), 1, 1, tzinfo=UTC)
         start += timedelta(seconds=dice.randrange(4 * 365 * 86400))
         expected = list(islice(rrulestr(rule, dtstart=start), 30))
+        if len(expected) < 30 or expected[-1].year > start.year + 200:
+            continue  # It is so rare that it may be refused.
         trigger = RRuleTrigger(rule, start)
         if "WEEKLY" in rule and "BYSETPOS" in rule:
             # In the first week dateutil counts from DTSTART, and the RFC from the week's start.

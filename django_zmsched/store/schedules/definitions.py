@@ -9,7 +9,7 @@ from typing import Any
 from django.db.models import Q
 
 from ...common.logs import logger
-from ...declare.definition import Definition
+from ...declare.definition import CALENDAR_FIELDS, Definition
 from ...declare.schedulespec import ScheduleSpec
 from ...models import Replica, Run, Schedule
 from ...models.schedules import CALENDAR, IN_CODE, STORED
@@ -31,7 +31,7 @@ class _Deploy:
         ]
         self._holding = dict(ChainMap(*reversed(self._declared)))
         coded = db.rows(Schedule).filter(IN_CODE)
-        columns = ("name", "fingerprint", "aliases", "next_at")
+        columns = ("name", "fingerprint", "aliases", "next_at", *CALENDAR_FIELDS)
         self.rows: dict[str, Any] = {
             row.name: row for row in coded.values_list(*columns, named=True)
         }
@@ -51,7 +51,11 @@ class _Deploy:
     def outdated(self, spec: ScheduleSpec) -> bool:
         if not self.written(spec) or self.rows_of(spec) != {spec.name}:
             return True
-        return not set(spec.aliases) <= set(self.rows[spec.name].aliases)
+        row = self.rows[spec.name]
+        # After a rollback, release 1.1 has written its fingerprint and left these as they were.
+        if any(getattr(row, each) != getattr(spec.definition, each) for each in CALENDAR_FIELDS):
+            return True
+        return not set(spec.aliases) <= set(row.aliases)
 
     def rows_of(self, spec: ScheduleSpec) -> set[str]:
         """Return the names of this schedule's rows, including one that newer code has renamed.
@@ -175,7 +179,8 @@ def _wind_up(row: Schedule, new: Definition | None, now: datetime) -> None:
     cursors.account(row, now, skip_as, changed=True)
     # An end that is moved into the past also ends what was owed for the time after it.
     kept = [at for at in row.owed_instants if goes_on and new and at <= (new.ends_at or END)]
-    dropped = [Skip("missed", at, at, 1, "redefined") for at in row.owed_instants[len(kept) :]]
+    gone = sorted({*row.owed_instants} - {*kept})
+    dropped = [Skip("missed", at, at, 1, "redefined") for at in gone]
     runs.record([runs.skipped(row.name, skip, None, now) for skip in dropped])
     row.owed_instants = kept
 
@@ -232,8 +237,7 @@ def _stored(job_names: Collection[str], key: str) -> Q:
 
 
 def _stored_fingerprint(of: Definition) -> str:
-    newer = (of.rrule, of.starts_at, of.ends_at, of.overlap, of.own_queue, of.own_priority)
-    return "" if all(each is None for each in newer) else CALENDAR
+    return "" if all(getattr(of, each) is None for each in CALENDAR_FIELDS) else CALENDAR
 
 
 @db.transactional
