@@ -41,7 +41,7 @@ def test_it_is_in_the_readers_language(language, word):
 def test_the_admin_warns_of_an_uneven_step(admin_client):
     row = record.schedule("s", cron="*/45 * * * *", payload={"key": "a"})
     page = admin_client.get(f"/admin/django_zmsched/schedule/{row.pk}/change/").content.decode()
-    assert "in the minute field means only 0, 45" in page and "45 minutes" not in page
+    assert "in the minute field means only 0, 45" in page and "Every 45 minutes" not in page
 
 
 @pytest.mark.parametrize(

@@ -207,7 +207,7 @@ def test_a_line_from_a_clock_that_was_ahead_fires_at_its_true_times(start, clock
     save(**MINUTELY, overlap="wait")
     scheduler = start()
     step(clock, 60, scheduler), step(clock, 1800, scheduler)
-    set_back(clock, 1800), scheduler.shutdown()
+    set_back(clock, 1800), scheduler.shutdown(), drain()
     work(clock, scheduler := start(), 3)
     assert fired() == ["01"]
     work(clock, scheduler, 2, 60)
