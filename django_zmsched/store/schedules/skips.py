@@ -6,7 +6,8 @@ from datetime import datetime
 
 from ...models import Run, Schedule
 from ...models.schedules import Cause
-from ...triggers.timing import TICK, Plan, Skip, Timing
+from ...triggers.bounds import TICK
+from ...triggers.timing import Plan, Skip, Timing
 from . import runs
 from .attendance import Attendance
 from .predecessors import Predecessor
@@ -24,6 +25,8 @@ def plan_if_stranded(
     That run did not hold them up, so they are missed or owed, as `catch_up` says. Returns None if
     there are no such instants. The asking replica's `lapses` add the outages of the database.
     """
+    if timing.waits:
+        return None  # An instant waits for an unfinished job, whatever has held that up.
     start, busy = row.next_at + timing.offset, last.busy
     if row.every or not busy or not busy.since < start <= (busy.until or attendance.now):
         return None
