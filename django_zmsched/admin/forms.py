@@ -12,7 +12,7 @@ from django.utils.text import Truncator
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from .. import payloads
+from .. import encryption, payloads
 from ..common import values
 from ..declare import registry, schedulespec
 from ..declare.jobspec import JobSpec
@@ -157,7 +157,8 @@ class ScheduleForm(forms.Form):
             self.initial = {option: getattr(row, option) or None for option in self._OPTIONS}
             self.initial |= {"queue": row.own_queue, "priority": row.own_priority}
             self.initial |= _typed_bounds(row)
-            self.initial |= {"job": row.job_name, "name": key_of(row), "payload": row.payload_json}
+            self.initial |= {"job": row.job_name, "name": key_of(row)}
+            self.initial["payload"] = encryption.shown(row.payload_json)
             self.initial["version"] = _version(row)
             self.fields["job"].disabled = self.fields["name"].disabled = True
         job = self.fields["job"]
@@ -224,10 +225,10 @@ class ScheduleForm(forms.Form):
 
     def _payload(self, spec: JobSpec) -> dict[str, Any]:
         typed = self.cleaned_data.get("payload")
-        if typed is not None and not (self._row and typed == self._row.payload_json):
+        if typed is not None and not (self._row and typed == self.initial["payload"]):
             return reading.read_payload(typed, spec.handler)
         # A payload that was not edited, or that this user may not see, is kept as it is stored.
-        stored = payloads.decode(self._row.payload_json if self._row else "{}")
+        stored = payloads.decode(encryption.decrypt(self._row.payload_json if self._row else "{}"))
         return schedulespec.read_payload(stored, "the payload")
 
     def _check_together(self, options: dict[str, Any]) -> None:
@@ -283,9 +284,10 @@ class ScheduleForm(forms.Form):
         for field in (*self._OPTIONS, "payload"):
             column = _COLUMNS.get(field, field)
             theirs, own = getattr(stored, column), getattr(self._definition, column)
+            theirs = encryption.shown(theirs) if field == "payload" else theirs
             if field in self.fields and theirs != own:
                 shown = {"stored": _shown(field, theirs, own), "own": _shown(field, own, theirs)}
                 yield text % {"label": self[field].label, **shown}
 
     def _store(self) -> Schedule:
-        return definitions.store(self._spec.names, self._key, self._definition)
+        return definitions.store(self._spec, self._key, self._definition)

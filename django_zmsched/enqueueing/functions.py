@@ -200,7 +200,7 @@ class JobFunction(DeclaredJob, Enqueuer[P, Result], Generic[P, F, Result]):
         given = {"cron": cron, "every": every, "rrule": rrule, **options}
         definition = schedulespec.stored(spec_of(self), given)
         registry.expect(self)
-        return definitions.store(spec_of(self).names, name, definition)
+        return definitions.store(spec_of(self), name, definition)
 
     async def aschedule(
         self,

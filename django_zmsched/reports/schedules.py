@@ -10,7 +10,7 @@ from django.db.models.lookups import LessThan
 from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
-from .. import payloads
+from .. import encryption, payloads
 from ..declare import registry
 from ..declare.definition import Definition
 from ..exceptions import InvalidPayload
@@ -132,7 +132,9 @@ class Summary:
             return "" if elsewhere else _("Its job %s is gone from the code.") % row.job_name
         try:
             if payload := row.short_payload if hasattr(row, "short_payload") else row.payload_json:
-                spec.handler.check(payloads.decode(payload))
+                spec.handler.check(payloads.decode(encryption.decrypt(payload)))
+        except encryption.MissingKey:
+            return ""  # Its jobs wait for a replica that has the key.
         except InvalidPayload as error:
             return _("Its payload no longer fits its job: %s.") % error
         return ""

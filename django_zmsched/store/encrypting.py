@@ -13,12 +13,16 @@ from django.db.models.functions import Left
 
 from .. import encryption
 from ..declare import followers, jobspec, registry
+from ..declare.definition import Definition
 from ..declare.results import NEVER_RETURNED, PENDING
 from ..encryption import encrypt
 from ..models import Job
 from . import transitions as to
 from .records import Checkpoint, Claim, Failure, Row, StepWrite
 from .transitions import Transition
+
+#: A schedule with this payload has nothing to hide, and so needs no key.
+NO_PAYLOAD = "{}"
 
 
 def is_wanted(name: str) -> bool:
@@ -35,6 +39,15 @@ def secrecy(jobs: QuerySet[Job]) -> list[tuple[UUID, str, bool]]:
 
 def new_row(row: Row) -> Row:
     return row | {e: encrypt(row[e]) for e in ("payload_json", "metadata_json") if e in row}
+
+
+def schedule(new: Definition, is_secret: bool, stored: str = "") -> Definition:
+    """Return a definition as it is to be stored. `stored` is the payload that its row has now."""
+    if not is_secret or new.payload_json == NO_PAYLOAD:
+        return new
+    # No two encryptions are alike, and saving the same payload again must change nothing.
+    is_same = encryption.is_under_first_key(stored) and encryption.shown(stored) == new.payload_json
+    return replace(new, payload_json=stored if is_same else encrypt(new.payload_json))
 
 
 def of_claim(claim: Claim, text: str) -> str:

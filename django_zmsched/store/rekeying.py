@@ -90,6 +90,10 @@ def _by_job(*columns: str) -> Callable[[Sequence[Any]], Iterable[bool]]:
     return wanted
 
 
+def _has_secret_payload(row: Schedule) -> bool:
+    return row.payload_json != encrypting.NO_PAYLOAD and encrypting.is_wanted(row.job_name)
+
+
 def _in_inbox(rows: Sequence[InboxItem]) -> Iterable[bool]:
     # PostgreSQL's statement that delivers a child's ending would miss a link that we rewrite.
     wanted = _by_job("job_id", "child_id")(rows)
@@ -117,11 +121,7 @@ _CLEAN_UPS = _JOBS._replace(wanted=lambda rows: [True] * len(rows))
 #: Replicas copy encrypted texts from one table to another. Each table stands before those that get
 #: its texts, so that no old text can be copied to where we have already been.
 _TABLES = (
-    _Table(
-        Schedule,
-        {"payload_json": _whole},
-        lambda rows: [bool(e.job_name) and encrypting.is_wanted(e.job_name) for e in rows],
-    ),
+    _Table(Schedule, {"payload_json": _whole}, lambda rows: map(_has_secret_payload, rows)),
     _Table(
         Batch,
         {"then_json": _follower, "on_failure_json": _follower},

@@ -14,7 +14,9 @@ from tests.support.threads import in_thread
 from .load import persist
 
 #: The replicas write under another key than this process, so there is always something to rewrite.
-OF_REPLICAS, OURS = (1, 2), (2, 1)
+OF_REPLICAS, OURS = (1, 2, 3), (2, 1, 3)
+#: One more replica has only this key, and so has to put back nearly every job that it claims.
+OF_STRANGER = (3,)
 
 
 def settings_for(numbers):
@@ -22,7 +24,9 @@ def settings_for(numbers):
 
 
 class Rekeying:
-    def __init__(self):
+    def __init__(self, fleet, of_replicas):
+        own = of_replicas | {"zmsched": of_replicas["zmsched"] | settings_for(OF_STRANGER)}
+        self._stranger = fleet.start(env={"CHAOS_SEAT": "-1"}, **own)
         # The short lease is how long a run waits for the jobs that are running.
         settings.ZMSCHED = {**settings_for(OURS), "LEASE": 1}
         conf.forget()
@@ -42,15 +46,18 @@ class Rekeying:
     def stop(self):
         self._over.set()
         self._thread.result(300)
+        self._stranger.stop()
 
     def checks(self):
         """Call it once the replicas have stopped."""
         plain = [*Job.objects.exclude(payload_json__startswith=encryption.PREFIX)]
         beside_replicas = self.rewritten
         self._run()
-        old = f"{encryption.PREFIX}{encryption.fingerprints()[1]}"
+        stored, (_, *old) = everything_stored(), encryption.fingerprints()
+        put_back = Job.objects.filter(history_json__contains='"no-key"').exists()
         return {
             "each job was stored encrypted": plain,
             "rekey rewrote rows beside the replicas": ["none"] * (not beside_replicas),
-            "a last rekey left nothing under the old key": [old] * (old in everything_stored()),
+            "a last rekey left nothing under an old key": [e for e in old if f"${e}$" in stored],
+            "a replica without the key put jobs back": ["none"] * (not put_back),
         }

@@ -39,7 +39,7 @@ def run(options, fleet, server, relay, starts):
         )
 
     began = time.monotonic()
-    rekeying = encryption.Rekeying() if options.encrypted else None
+    rekeying = encryption.Rekeying(fleet, options.settings) if options.encrypted else None
     with Faults(start, options.replicas, server, options.seed, relay) as faults:
         load = BulkLoad(options.jobs, options.seconds, options.seed, relay=bool(relay))
         loading, deadline = in_thread(load.run), time.monotonic() + options.seconds

@@ -170,6 +170,7 @@ def test_the_admin_shows_data_only_under_view_job_data(admin_client, django_user
         page = admin_client.get(url).text
         assert all(text in page for text in texts) and "$fernet$" not in page
         assert "SECRET" not in client.get(url).text and client.get(url).status_code == 200
+    assert "SECRET" not in everything_stored()
     call_command("zmsched", "explain", str(jobs[0].pk), stdout=(said := StringIO()))
     assert "ValueError: bad SECRET" in said.getvalue() and "$fernet$" not in said.getvalue()
 

@@ -10,6 +10,8 @@ from django.core.management import call_command
 
 from .rows import sql
 
+_APPS = ("django_zmsched", "admin")
+
 
 def key(number):
     """A Fernet key that is the same in every process."""
@@ -22,5 +24,6 @@ def rekey():
 
 
 def everything_stored():
-    tables = [each._meta.db_table for each in apps.get_app_config("django_zmsched").get_models()]
+    ours = (each for each in apps.get_models() if each._meta.app_label in _APPS)
+    tables = [each._meta.db_table for each in ours]
     return "\n".join(repr(row) for table in tables for row in sql(f"SELECT * FROM {table}"))

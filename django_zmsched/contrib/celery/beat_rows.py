@@ -125,7 +125,7 @@ class _Row:
             dated = {"due_at": first} | ({"expires": options.expiry(expires)} if expires else {})
             inserts.insert(inserts.unattended(prepare(spec.name, spec, payload, dated)))
             return Move(row.name, "job", f"{spec.name} at {_shown(first)}")
-        stored = definitions.store(spec.names, row.name, definition, first=first)
+        stored = definitions.store(spec, row.name, definition, first=first)
         text = f"{spec.name}, {definition.timing(stored.name)}, first at {_shown(first)}"
         has_expiry = row.expires and not definition.ends_at
         ends = f"; its jobs expire from {_shown(row.expires)} on" if has_expiry else ""

@@ -4,17 +4,14 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
 from django.db import Error
 
-from ... import conf, payloads
 from ...common.logs import logger
-from ...declare.jobspec import JobSpec
-from ...declare.prepared import Prepared, prepare
+from ...declare.prepared import Prepared
 from ...declare.registry import Registry
-from ...exceptions import InvalidPayload
 from ...execution.context import firing_id
 from ...execution.observers import Skipped
 from ...models import Run, Schedule
@@ -26,6 +23,7 @@ from ...store.schedules.attendance import Attendance
 from ...store.schedules.leases import LeaseStore
 from ...store.schedules.predecessors import Predecessor
 from ...triggers.timing import Busy, Plan, Timing
+from . import preparing
 from .lapses import Lapses
 
 
@@ -54,10 +52,6 @@ def release(leases: LeaseStore, name: str, holder: str) -> None:
         raise
     except BaseException:
         logger.exception("The lease of %s could not be released, and will run out", name)
-
-
-def _place(name: str, of: JobSpec | Schedule) -> dict[str, Any]:
-    return {"queue": conf.route(name) or of.queue, "priority": of.priority}
 
 
 class Firer(NamedTuple):
@@ -177,35 +171,16 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
 
 def _enqueue(firer: Firer, turn: _Turn, fired: Fired) -> _Choice:
     """Decide what to do for a due schedule that enqueues a job, and prepare the job if it fires."""
-    row, spec = turn.row, firer.registry.jobs.get(turn.row.job_name)
     if instant := (choice := _choose(turn, turn.last.busy)).instant:
-        prepared = _prepare(spec, turn, instant)
+        prepared = _prepare(firer, turn, instant)
         fired.records.append(run := _new_run(firer, turn, choice, "enqueued", finished_at=turn.now))
-        fired.jobs.append((row, run, prepared))
+        fired.jobs.append((turn.row, run, prepared))
     return choice
 
 
-def _prepare(spec: JobSpec | None, turn: _Turn, instant: datetime) -> Prepared:
+def _prepare(firer: Firer, turn: _Turn, instant: datetime) -> Prepared:
     row, instant = turn.row, turn.timing.local(instant)
-    arguments = payloads.decode(row.payload_json)
-    if not isinstance(arguments, dict):
-        raise ValueError("the payload must be a dict of arguments by name")
-    # A `Noted` dict is taken as already converted for storage, so it is not converted again.
-    if not isinstance(arguments, payloads.Noted):
-        arguments = payloads.Noted(arguments, {})
-    options = {"correlation_id": firing_id(row.name, instant), "expires": row.expires}
-    given: dict[str, Any] = {option: value for option, value in options.items() if value}
-    if spec is None:
-        given |= _place(row.job_name, row)
-    own = {"queue": row.own_queue, "priority": row.own_priority}
-    own = {option: value for option, value in own.items() if value is not None}
-    try:
-        prepared = prepare(spec.name if spec else row.job_name, spec, arguments, given | own)
-    except InvalidPayload:
-        # The payload does not fit the job as our code declares it. Enqueue it unchecked, since a
-        # replica with newer code may accept it. Otherwise the job dies as `invalid-payload`.
-        given |= _place(row.job_name, spec or row)
-        prepared = prepare(row.job_name, None, arguments, given | own)
+    prepared = preparing.job_of(row, firer.registry, firing_id(row.name, instant))
     # Add the offset in UTC. In another time zone Python would add it to the wall-clock time, which
     # gives the wrong instant when daylight saving time ends.
     start = instant.astimezone(UTC) + turn.timing.offset

@@ -10,13 +10,14 @@ from django.db.models import Q
 
 from ...common.logs import logger
 from ...declare.definition import CALENDAR_FIELDS, Definition
+from ...declare.jobspec import JobSpec
 from ...declare.schedulespec import ScheduleSpec
 from ...models import Replica, Run, Schedule
 from ...models.schedules import CALENDAR, IN_CODE, STORED
 from ...triggers import dialect
 from ...triggers.bounds import END
 from ...triggers.timing import Skip
-from .. import db
+from .. import db, encrypting
 from . import cursors, predecessors, runs
 
 
@@ -108,14 +109,18 @@ def _write(specs: Sequence[ScheduleSpec], since: datetime | None) -> None:
             row = _merged(found, spec.name)
             known_as = {*names, *spec.aliases, *(name for each in found for name in each.aliases)}
             row.aliases = sorted(known_as - {spec.name})
-            _redefine(row, spec.definition, spec.fingerprint, now)
+            _redefine(row, _as_stored(spec), spec.fingerprint, now)
         else:
             fresh[spec.names] = row = _new(
-                spec.name, spec.definition, spec.fingerprint, since or now
+                spec.name, _as_stored(spec), spec.fingerprint, since or now
             )
             row.aliases = sorted(spec.aliases)
             row.paused = bool(spec.job and spec.job.handler.adapter.starts_paused(spec.name))
     _insert(fresh)
+
+
+def _as_stored(spec: ScheduleSpec) -> Definition:
+    return encrypting.schedule(spec.definition, bool(spec.job and spec.job.encrypted))
 
 
 def create(spec: ScheduleSpec) -> None:
@@ -123,7 +128,7 @@ def create(spec: ScheduleSpec) -> None:
 
     This is for callers that need the row before any replica has started and written it.
     """
-    _insert({spec.names: _new(spec.name, spec.definition, spec.fingerprint, db.now())})
+    _insert({spec.names: _new(spec.name, _as_stored(spec), spec.fingerprint, db.now())})
 
 
 def _insert(rows: Mapping[tuple[str, ...], Schedule]) -> None:
@@ -242,18 +247,19 @@ def _stored_fingerprint(of: Definition) -> str:
 
 @db.transactional
 def store(
-    job_names: Sequence[str], key: str, definition: Definition, first: datetime | None = None
+    job: JobSpec, key: str, definition: Definition, first: datetime | None = None
 ) -> Schedule:
     """Create or update a schedule that is defined at run time, and not in the code.
 
-    `job_names` has the job's current name, followed by its former names. `first` sets the first
-    instant of a new schedule, for one that is imported from another scheduler.
+    `first` sets the first instant of a new schedule, for one imported from another scheduler.
     """
-    name, now = stored_name(job_names[0], key), db.now()
+    job_names, name, now = job.names, stored_name(job.name, key), db.now()
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
     found, fingerprint = list(existing), _stored_fingerprint(definition)
     if definition.cron and all(row.cron != definition.cron for row in found):
         dialect.parse_new(definition.cron)
+    stored = found[0].payload_json if found else ""
+    definition = encrypting.schedule(definition, job.encrypted, stored)
     if not found:
         names = tuple(stored_name(each, key) for each in job_names)
         # Of two callers that create it at once, the second waits here and then updates it.
