@@ -58,10 +58,9 @@ class Audit:
         ]
 
     def _damage_unexplained(self):
-        dead = Job.objects.filter(
-            state="dead", reason="damaged", error__contains="attempts must be"
-        )
-        return sorted(self.promises.damaged ^ set(dead.values_list("dedupe_key", flat=True)))
+        dead = Job.objects.filter(state="dead", reason="damaged")
+        explained = {job.dedupe_key for job in dead if "attempts must be" in job.error}
+        return sorted(self.promises.damaged ^ explained)
 
     def _never_ran(self):
         """A failover may take a plain job's own write, since no marker ties that to its end."""

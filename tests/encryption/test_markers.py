@@ -78,7 +78,7 @@ def test_no_marker_of_an_encrypted_job_reaches_the_database(fleet, tmp_path, mon
         store_everything(fleet, "SECRET", **on)
         assert found("SECRET") == [set(), set()]
         # Without encryption the same search finds each marker, so it does look in the right place.
-        store_everything(fleet, "OPEN")
+        store_everything(fleet, "OPEN", ENCRYPTION_KEYS=[key(1)])
         in_dump, in_log = found("OPEN")
         assert in_log == places and len(in_dump) > 30
 

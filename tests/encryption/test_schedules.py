@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 
-from django_zmsched import DatabaseLeaseStore, Scheduler, cron, job
+from django_zmsched import DatabaseLeaseStore, Scheduler, cron, encryption, job
 from django_zmsched.models import Schedule
 from django_zmsched.testing import drain, enqueued
 from tests.admin.test_calendars import save_as_shown
@@ -56,7 +56,7 @@ def test_a_replica_without_the_key_loses_no_instant(fire, keys, others):
 
 
 def test_one_in_the_code_is_encrypted_too_and_outlives_its_key(fire, keys):
-    @cron("0 11 * * *", runs="once-per-cluster", payload={"token": "SECRET"})
+    @cron("0 11 * * *", runs="once-per-cluster", overlap="allow", payload={"token": "SECRET"})
     @job(name="daily", encrypted=True)
     def daily(token):
         pass
@@ -84,8 +84,8 @@ def test_the_admin_shows_and_edits_it_and_stores_nothing_plain(clock, admin_clie
     page = admin_client.get(f"{SCHEDULES}{row.pk}/change/").text
     assert "SECRET" in page and "$fernet$" not in page
     assert save_as_shown(admin_client, row, payload='{"passport": "SECRET 2"}').status_code == 302
-    assert fresh(row).payload_json != row.payload_json and "SECRET" not in everything_stored()
     edited = fresh(row).payload_json
+    assert "SECRET 2" in encryption.decrypt(edited) and "SECRET" not in everything_stored()
     keys(2)
     assert "ENCRYPTION_KEYS lacks" in save_as_shown(admin_client, row, priority="5").text
     assert fresh(row).payload_json == edited
