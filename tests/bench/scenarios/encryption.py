@@ -16,6 +16,6 @@ def encrypted(lab: Lab) -> Iterator[Figure]:
 
     loads = {
         "Encrypted no-ops": (partial(rate, "encrypted"), 0.5),
-        "The same, with a result": (partial(rate, "encrypted_echo"), 0.33),
+        "The same, with a result": (partial(rate, "encrypted_echo"), 0.5),
     }
     return against_plain(lab, loads)
