@@ -104,12 +104,13 @@ def test_models(name):
         (
             conf._READERS,
             """LEASE GRACE CONCURRENCY POLL_INTERVAL RESUME_AFTER MODULES LEASE_STORE MIDDLEWARE
-            LISTEN JOB_DEFAULTS RETENTION QUEUES ROUTES EAGER""",
+            LISTEN JOB_DEFAULTS RETENTION QUEUES ROUTES EAGER ENCRYPTION_KEYS""",
         ),
         (
             jobspec._READERS,
             """name aliases queue priority attempts backoff retry_on timeout atomic dedupe_for
-            on_failure limit isolated kill_after max_memory rerun throws expires keep fair_by""",
+            on_failure limit isolated kill_after max_memory rerun throws expires keep fair_by
+            encrypted""",
         ),
         (bulk.READERS, "size wait group_by"),
         (
@@ -136,7 +137,7 @@ def test_commands():
     flags = """queues concurrency processes no-schedules no-jobs burst max-seconds max-jobs
         max-memory http reload"""
     subcommands = """status health schedules next leases release limits set-limit unset-limit jobs
-        names explain enqueue send run cancel move replay pause resume prune import-beat"""
+        names explain enqueue send run cancel move replay pause resume prune rekey import-beat"""
     assert re.findall(r"\[--([\w-]+)", usage("runscheduler"))[:11] == flags.split()
     assert re.findall(r"^    ([\w-]+)  ", usage("zmsched"), re.MULTILINE) == subcommands.split()
 

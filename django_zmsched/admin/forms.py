@@ -2,7 +2,7 @@ import operator
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from typing import Any
 
@@ -82,7 +82,8 @@ def _typed_bounds(row: Schedule) -> dict[str, str]:
             typed["starts_at"] = row.dtstart.replace("T", " ")
     if row.ends_at:
         end = row.ends_at.astimezone(zone)
-        typed["ends_at"] = str(end.date()) if end.time() == time.max else reading.spell_bound(end)
+        is_whole_day = bounds.end(end.date(), zone) == row.ends_at
+        typed["ends_at"] = str(end.date()) if is_whole_day else reading.spell_bound(end)
     return typed
 
 

@@ -163,6 +163,13 @@ def read_bounds(options: Mapping[str, Any]) -> dict[str, Any]:
     if "rrule" in options:
         if not start:
             raise InvalidSchedule("a rule needs starts_at, which is its DTSTART")
+        given, freq = options["starts_at"], rules.parse(options["rrule"]).freq
+        counts_days = freq in ("WEEKLY", "MONTHLY", "YEARLY")
+        if counts_days and given.day != start.day and "time_zone" not in options:
+            raise InvalidSchedule(
+                f"starts_at ({given}) is on another day in UTC, in which the rule would be read; "
+                "say which zone you mean as time_zone=..."
+            )
         rule = Recurrence(options["rrule"], start, zone)
         start = rule.start
         found = {"dtstart": f"{start:%Y-%m-%dT%H:%M:%S}", "count_ends_at": rule.count_ends_at}

@@ -25,6 +25,7 @@ class Migration(migrations.Migration):
                 ),
                 "own_queue": ExactCharField(max_length=100, null=True),
                 "own_priority": models.IntegerField(null=True),
+                "keeps_owed": models.BooleanField(null=True),
             },
         ),
     ]

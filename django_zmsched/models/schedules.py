@@ -62,6 +62,8 @@ class Schedule(models.Model):
     #: Unix times of instants that were due but had not run when the schedule was paused or
     #: redefined, or that wait for its last job. They still run, ahead of `next_at`.
     owed = models.JSONField(null=True)
+    #: Set if those had waited when `overlap` became "allow". They run whatever `catch_up` says.
+    keeps_owed = models.BooleanField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)
     error = UnicodeTextField(_("error"), default="")
@@ -99,6 +101,7 @@ class Schedule(models.Model):
     @owed_instants.setter
     def owed_instants(self, instants: Sequence[datetime]) -> None:
         self.owed = [each.timestamp() for each in instants] or None
+        self.keeps_owed = self.keeps_owed if instants else None
 
     @property
     def definition(self) -> Definition:

@@ -24,7 +24,10 @@ def read(value: object, what: str) -> date:
 def start(value: date, zone: tzinfo) -> datetime:
     """Return a start in the zone. A wall time of that zone is kept, even if the clocks skip it."""
     if isinstance(value, datetime):
-        return value if str(value.tzinfo) == str(zone) else value.astimezone(zone)
+        if str(value.tzinfo) != str(zone):
+            return value.astimezone(zone)
+        # `fold` only tells the two passes of a repeated time apart.
+        return value.replace(fold=value.astimezone(UTC).astimezone(zone).fold)
     return datetime.combine(value, time(), zone)
 
 

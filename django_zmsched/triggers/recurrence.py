@@ -35,6 +35,9 @@ class RRuleTrigger:
 class Recurrence(Calendar):
     """Does the work of the public `RRuleTrigger`, and also counts instants for the scheduler."""
 
+    #: Whether the start itself fires, in place of its wall time's first pass.
+    _adds_start = False
+
     def __init__(
         self, text: str, start: datetime, zone: tzinfo, count_ends_at: datetime | None = None
     ) -> None:
@@ -43,6 +46,7 @@ class Recurrence(Calendar):
         self.expression, self.zone, self.start = rule.text, zone, start.replace(microsecond=0)
         self._wall_times = RuleDays(rule, self.start)
         self._before_start, self._end = self.start.astimezone(UTC) - TICK, END
+        self._adds_start = self._is_second_pass()
         if self.next_after(self._before_start) is None:
             raise rules.refuse(text, f"it never fires in the {HORIZON} years from starts_at")
         #: For a rule with COUNT, a time between its last instant and the one that would follow.
@@ -53,6 +57,14 @@ class Recurrence(Calendar):
             if self.next_after(self._before_start) is None:
                 raise rules.refuse(text, "it never fires, as UNTIL comes before its first instant")
 
+    def _is_second_pass(self) -> bool:
+        """Whether the rule has the start's wall time, but an hour before, as the clocks go back."""
+        start, first_pass = self.start.astimezone(UTC), self.start.replace(fold=0).astimezone(UTC)
+        if first_pass >= start or self.next_after(self._before_start) == start:
+            return False
+        base, offsets, first = next(super()._after(first_pass - TICK), (0, (0,), 0))
+        return base + offsets[first] == unix(first_pass)
+
     def _days(self, first: date) -> Iterator[tuple[date, Times]]:
         last = self._end.date() + DAY
         return takewhile(lambda each: each[0] <= last, self._wall_times.since(first))
@@ -61,6 +73,8 @@ class Recurrence(Calendar):
         if instant >= self._end:
             return
         last = unix(self._end)
+        if self._adds_start and instant <= self._before_start < self._end:
+            yield unix(self.start), (0,), 0
         for base, offsets, first in super()._after(max(instant, self._before_start)):
             if base + offsets[-1] > last:
                 if (end := bisect_right(offsets, last - base)) > first:

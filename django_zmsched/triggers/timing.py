@@ -111,7 +111,7 @@ class Timing:
     ) -> Plan:
         """Put the due instants in line behind those that are `owed`, and fire the first if free."""
         due = self.settle(next_at, now, busy)
-        line = sorted([*owed, *(due.owed or ())])
+        line = sorted({*owed, *(due.owed or ())})
         missed = [Skip("missed", at, at, 1, "overtaken") for at in line[:-MAX_CATCH_UP]]
         line = line[-MAX_CATCH_UP:]
         # The first in line lies ahead if the clock has been set back.
@@ -207,6 +207,8 @@ class Timing:
             if busy.until is None:
                 return Plan(next_at)
             busy = None
+        if busy and busy.until and next_at == self.starts_at:
+            busy = None  # It begins anew at its start, whenever it last ran.
         # An interval counts from the end of the last run, or from now if that run is still going.
         # An end that lies well in the future is ignored: the clock has since been set back.
         if busy and (busy.until or now) <= now + _CLOCK_SLACK:

@@ -33,6 +33,13 @@ def save_as_shown(client, row, **changes):
     return client.post(url, typed | changes)
 
 
+def test_an_end_just_before_a_repeated_hour_is_saved_as_it_was(admin_client):
+    last = datetime(2026, 4, 4, 23, 59, 59, 999_999, tzinfo=(zone := ZoneInfo("America/Santiago")))
+    row = record.schedule("c", cron="@daily", time_zone=zone, ends_at=last, payload={"key": "a"})
+    assert save_as_shown(admin_client, row).status_code == 302
+    assert fresh(row).ends_at == last.astimezone(UTC)
+
+
 def test_a_rule_is_previewed_saved_and_ends(admin_client, zmsched):
     preview = admin_client.post(f"{SCHEDULES}add/", RULE | {"_preview": ""})
     assert [f"{at:%d %H:%M}" for at in preview.context["preview"]["instants"]] == [

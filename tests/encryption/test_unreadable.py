@@ -10,7 +10,7 @@ from django.core.management import CommandError, call_command
 from django.db import transaction
 
 from django_zmsched import Fixed, InvalidPayload, Worker, batch, encryption, enqueue_many, job
-from django_zmsched.models import InboxItem, Job, Replica, Step
+from django_zmsched.models import InboxItem, Job, Step
 from django_zmsched.store import db
 from django_zmsched.store.jobs import gauges, missing_keys
 from django_zmsched.testing import drain, enqueued
@@ -49,6 +49,14 @@ def tamper(rows, column, harm=HARMS["its middle"]):
 def explanation(row):
     call_command("zmsched", "explain", str(row.pk), stdout=(said := StringIO()))
     return said.getvalue()
+
+
+def ill_health():
+    try:
+        call_command("zmsched", "health", stdout=StringIO())
+    except CommandError as error:
+        return str(error)
+    return ""
 
 
 def test_every_change_of_one_character_is_noticed_or_changes_nothing():
@@ -273,9 +281,7 @@ class TestAMissingKey:
         keys(*others, LEASE=1, POLL_INTERVAL=0.05)
         for _ in range(2):
             (worker := running(Worker([verify, guarded.alarm]))).start()
-            until(Replica.objects.filter(trouble__contains=says).exists)
-            with pytest.raises(CommandError, match=says):
-                call_command("zmsched", "health")
+            until(lambda: says in ill_health())
             worker.shutdown()
 
     @pytest.mark.slow

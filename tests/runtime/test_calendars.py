@@ -26,7 +26,7 @@ from django_zmsched.runtime.scheduler import firing
 from django_zmsched.store import db as store
 from django_zmsched.store import pruning
 from django_zmsched.store.schedules import cursors
-from django_zmsched.testing import drain, enqueued
+from django_zmsched.testing import FakeClock, drain, enqueued
 from django_zmsched.triggers import timing
 from django_zmsched.triggers.recurrence import Recurrence
 from tests.app.tasks import record
@@ -229,6 +229,78 @@ def test_a_long_wait_is_looked_at_less_often(start, clock, monkeypatch, age, pau
     monkeypatch.setattr(firing, "_has_real_clock", lambda: True)
     step(clock, age, scheduler)
     assert Schedule.objects.get().fire_at == store.now() + timedelta(seconds=pause)
+
+
+def test_that_pause_makes_no_instant_late(start, clock, monkeypatch):
+    monkeypatch.setattr(firing, "_has_real_clock", lambda: True)
+    save(cron="* * * * *", tolerance=5, overlap="wait")
+    step(clock, 60, scheduler := start()), step(clock, 3655, scheduler), drain()
+    for _ in range(31):
+        step(clock, 1, scheduler)
+    assert skipped() == [] and at("11:02") in Schedule.objects.get().owed_instants
+
+
+@pytest.mark.parametrize("change", [{"ends_at": at("20:00")}, {"time_zone": BERLIN}])
+def test_a_waiting_instant_fires_once_if_a_save_reads_an_earlier_time(start, clock, change):
+    hourly = {"cron": "0 * * * *", "overlap": "wait", "ends_at": at("12:00")}
+    save(**hourly)
+    step(clock, 3600, scheduler := start()), step(clock, 3600, scheduler)
+    with FakeClock(at("11:59:59")):
+        assert save(**hourly | change).next_at > at("12:00")
+    work(clock, scheduler, 4)
+    assert fired("%H") == ["11", "12"]
+
+
+def test_an_instant_behind_one_that_was_owed_is_still_too_late(start, clock):
+    name, scheduler = save(cron="0 * * * *").name, start()
+    clock.advance(3605)
+    cursors.set_paused(name, True), cursors.set_paused(name, False)
+    step(clock, 5400, scheduler), step(clock, 1, scheduler)
+    assert (fired(), [outcome for _, outcome, _ in skipped()]) == ([], ["missed", "missed"])
+
+
+def test_allowing_overlap_runs_the_instants_that_wait(start, clock):
+    save(cron="0 * * * *", overlap="wait")
+    step(clock, 3600, scheduler := start()), step(clock, 3 * 3600 + 600, scheduler)
+    save(cron="0 * * * *", overlap="allow")
+    for _ in range(4):
+        step(clock, 1, scheduler)
+    assert (fired("%H"), skipped()) == (["11", "12", "13", "14"], [])
+
+
+def test_an_interval_that_has_run_begins_anew_at_a_later_start(start, clock):
+    save(every=7 * DAY, starts_at=at("11:00"))
+    work(clock, scheduler := start(), 1, 3600), drain()
+    save(every=7 * DAY, starts_at=at("12:00"))
+    step(clock, 3600, scheduler)
+    assert fired("%d %H") == ["14 11", "14 12"]
+
+
+def test_an_interval_keeps_its_cadence_while_its_end_is_put_off_again_and_again(start, clock):
+    scheduler = start()
+    for _ in range(16):
+        save(every=7 * DAY, starts_at=at("11:00"), ends_at=clock.now() + timedelta(days=3))
+        step(clock, 3600, scheduler), drain(), step(clock, DAY - 3600, scheduler)
+    assert fired("%d %H") == ["14 11", "21 11", "28 11"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "second"),
+    [("MONTHLY", "11-25 02:30"), ("DAILY", "10-26 02:30"), ("HOURLY", "10-25 03:30")],
+)
+def test_a_start_in_the_second_pass_of_a_repeated_hour_fires(start, clock, rule, second):
+    first = datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=BERLIN)
+    save(rrule=f"FREQ={rule};COUNT=2", starts_at=first, time_zone=BERLIN)
+    found = [f"{each:%m-%d %H:%M%z}" for each in summary().upcoming]
+    assert found == ["10-25 02:30+0100", f"{second}+0100"]
+
+
+def test_a_start_that_is_on_another_day_in_utc_needs_its_zone(start):
+    first = datetime(2026, 3, 1, tzinfo=BERLIN)
+    with pytest.raises(InvalidSchedule, match="on another day in UTC"):
+        save(rrule="FREQ=MONTHLY", starts_at=first)
+    assert save(rrule="FREQ=MONTHLY", starts_at=first, time_zone="UTC").next_at == first
+    assert save(rrule="FREQ=DAILY", starts_at=first).next_at == first
 
 
 def test_allowed_overlap_catches_up_at_once_with_jitter_and_expiry(start, clock):

@@ -155,6 +155,8 @@ def _choose(turn: _Turn, busy: Busy | None) -> _Choice:
     elif busy and (stranded := turn.plan_if_stranded()):
         plan = replace(stranded, owed=[*row.owed_instants, *(stranded.owed or ())])
     elif row.owed:
+        if row.keeps_owed:
+            timing = replace(timing, waits=True)
         plan = timing.plan_owed(row.owed_instants, turn.first, now, busy)
     elif row.fire_at and row.fire_at > start and not (row.run_requested or gap):
         # The row says to fire later than we would now, for instance because the schedule used to
@@ -260,12 +262,14 @@ def _advance(turn: _Turn, choice: _Choice | None, fired: Fired) -> None:
         if choice.plan.owed is not None:
             row.owed_instants = choice.plan.owed
         cursors.aim(row, timing, reached)
-        goes_on = choice.instant and row.overlap == "allow"
-        waits = (row.job_name and not goes_on) or (choice.occupied and row.every)
+        is_blocked = choice.occupied or (choice.instant and row.overlap != "allow")
+        waits = (row.job_name and is_blocked) or (choice.occupied and row.every)
         if waits and row.fire_at and row.fire_at <= now:
             # The schedule is still due, but has to wait for its last run or job to end. Move
             # `fire_at` to when we will check again, so that it does not look overdue.
             row.fire_at = now + (timedelta(seconds=0.1) if choice.instant else _patience(turn))
+            if timing.waits and (following := reached + timing.offset) > now:
+                row.fire_at = min(row.fire_at, following)  # Or the pause would make that one late.
     elif gap:
         row.fire_at = reached + timing.offset
     if gap and not rewinding.shorten(gap, timing, reached):

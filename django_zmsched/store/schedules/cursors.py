@@ -14,7 +14,7 @@ from . import predecessors, runs, skips
 from .attendance import Attendance
 
 STATE = [
-    *("next_at", "fire_at", "owed", "run_requested", "run_requested_at"),
+    *("next_at", "fire_at", "owed", "keeps_owed", "run_requested", "run_requested_at"),
     *("last_run_id", "last_job_id", "error"),
 ]
 

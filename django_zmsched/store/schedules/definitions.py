@@ -202,6 +202,8 @@ def _keeps_cursor(row: Schedule, new: Definition, now: datetime) -> bool:
     if row.error or not new.same_pattern(row.definition):
         return False
     if new.starts_at != row.starts_at:
+        if new.every and new.starts_at and new.starts_at > now:
+            return False
         has_started = (row.starts_at or now) <= now
         if not (has_started and (new.starts_at or row.next_at) <= row.next_at < END):
             return False
@@ -212,13 +214,27 @@ def _keeps_cursor(row: Schedule, new: Definition, now: datetime) -> bool:
     return bool(row.next_at <= sooner and endless.after(sooner) > now)
 
 
+def _new_cursor(row: Schedule, new: Definition, now: datetime) -> datetime:
+    timing = new.timing(row.name)
+    history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
+    recorded = history.values_list("scheduled_for", "through").first() or ()
+    latest = max([*filter(None, recorded), *row.owed_instants], default=None)
+    # Start after what is recorded or owed, so that nothing fires twice if the clock went back.
+    if latest and latest >= now:
+        return timing.after(latest)
+    # An interval whose end is moved keeps its cadence, unless its next run would have passed.
+    if latest and new.every and new.same_pattern(row.definition) and timing.after(latest) > now:
+        return timing.after(latest)
+    return timing.first(now)
+
+
 def _redefine(row: Schedule, definition: Definition, fingerprint: str, now: datetime) -> None:
     if not _keeps_cursor(row, definition, now):
         _wind_up(row, definition, now)
-        # Start after the last recorded instant, so that none fires twice if the clock went back.
-        history = db.rows(Run).filter(name=row.name, manual=False).order_by("-scheduled_for")
-        latest = history.values_list("scheduled_for", "through").first() or ()
-        row.next_at = definition.timing(row.name).after(max([now, *filter(None, latest)]))
+        row.next_at = _new_cursor(row, definition, now)
+    has_line = row.owed and (row.keeps_owed or row.overlap == "wait")
+    is_allowed = definition.overlap == "allow" and not definition.every
+    row.keeps_owed = bool(has_line and is_allowed) or None
     for field, value in asdict(definition).items():
         setattr(row, field, value)
     row.fingerprint, row.error, was = fingerprint, "", row.fire_at
@@ -253,9 +269,10 @@ def store(
 
     `first` sets the first instant of a new schedule, for one imported from another scheduler.
     """
-    job_names, name, now = job.names, stored_name(job.name, key), db.now()
+    job_names, name = job.names, stored_name(job.name, key)
     existing = db.rows(Schedule).filter(_stored(job_names, key)).select_for_update()
-    found, fingerprint = list(existing), _stored_fingerprint(definition)
+    # The time is read under the lock, since the schedule may fire while we wait for that.
+    found, now, fingerprint = list(existing), db.now(), _stored_fingerprint(definition)
     if definition.cron and all(row.cron != definition.cron for row in found):
         dialect.parse_new(definition.cron)
     stored = found[0].payload_json if found else ""

@@ -64,7 +64,7 @@ class ChildExecution(JobExecution):
 
     def encrypt_writes(self) -> None:
         super().encrypt_writes()
-        self._tell(messages.Decrypted())
+        self._tell(messages.ReadEncrypted())
 
     def cancel(self, task: "asyncio.Task[Any]") -> None:
         self._interrupts.cancel(task)

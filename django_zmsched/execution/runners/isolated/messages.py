@@ -51,7 +51,7 @@ class Checkpointed(NamedTuple):
     """The job has written a checkpoint."""
 
 
-class Decrypted(NamedTuple):
+class ReadEncrypted(NamedTuple):
     """A plain job has read something encrypted, so its outcome is to be encrypted."""
 
 

@@ -171,7 +171,7 @@ class _InChild:
                     self._execution.progress, self._execution.detail_json = progress, detail_json
                 case messages.Checkpointed():
                     self._execution.note_checkpoint(self._execution.claim.advanced())
-                case messages.Decrypted():
+                case messages.ReadEncrypted():
                     self._execution.encrypt_writes()
                 case messages.Announced(only_ready):
                     wakeups.tell_local(only_ready)
