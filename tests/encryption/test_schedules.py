@@ -65,6 +65,16 @@ def test_one_in_the_code_is_encrypted_too_and_outlives_its_key(fire, keys):
     assert enqueued(daily)[1].payload == {"token": "SECRET"} and "SECRET" not in everything_stored()
 
 
+def test_a_replica_with_no_key_does_not_store_the_codes_payload_plain(fire, keys):
+    @cron("0 11 * * *", runs="once-per-cluster", overlap="allow", payload={"token": "SECRET"})
+    @job(name="daily", encrypted=True)
+    def daily(token):
+        pass
+
+    fire(daily), keys(), fire(daily), keys(1)
+    assert enqueued(daily)[1].payload == {"token": "SECRET"} and "SECRET" not in everything_stored()
+
+
 def test_a_payload_that_was_tampered_with_breaks_that_schedule_alone(fire):
     harmed, _ = stored("harmed"), stored("whole")
     tamper(Schedule.objects.filter(pk=harmed.pk), "payload_json")

@@ -37,7 +37,8 @@ def _arguments(row: Schedule, registry: Registry) -> payloads.Noted:
     try:
         text = encryption.decrypt(row.payload_json)
     except encryption.MissingKey:
-        declared = registry.schedules.get(row.name)
+        # The code has this payload too, but using it takes some key to encrypt it with.
+        declared = registry.schedules.get(row.name) if encryption.fingerprints() else None
         if not declared or declared.fingerprint != row.fingerprint:
             raise
         text = declared.definition.payload_json
