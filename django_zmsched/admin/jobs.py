@@ -19,7 +19,7 @@ from ..models import Job
 from ..reports import jobs, names, queues, timeline, words, workflows
 from ..reports.replicas import Cluster
 from ..store import db
-from ..store.jobs import lifecycle, operations
+from ..store.jobs import key_dates, operations
 from .base import PAGE_SIZE, Operation, Pager, Pages, page_number, paged, require, sees_data
 from .fields import sentence
 from .job_actions import ACTIONS, Action, describe_filter, filter_of
@@ -29,7 +29,7 @@ from .job_forms import EventForm
 def _has_date(job: Job) -> bool:
     if job.state == "pending" and job.waits_for:
         return bool(workflows.first_ends([job]))
-    return not lifecycle.key_awaited_at(job.next_attempt_at)
+    return not key_dates.fingerprint_at(job.next_attempt_at)
 
 
 class JobAdmin(Pages):

@@ -40,6 +40,7 @@ class BulkExecution(JobExecution):
         self.strangers: dict[JobExecution, str | None] = {}
 
     def _go_by(self, item: JobExecution) -> None:
+        """Make this item the one that stands for the call, in logs and for middleware."""
         self.claim, self.attempts_allowed = item.claim, item.attempts_allowed
         self.payload_json, self.metadata_json = item.payload_json, item.metadata_json
 

@@ -80,7 +80,7 @@ def _classify(job: JobExecution, error: BaseException | None) -> Outcome:
 
 def _unreadable(error: Unreadable) -> Outcome:
     if isinstance(error, MissingKey):
-        return Outcome("no-key", key=error.fingerprint)
+        return Outcome("no-key", missing_key=error.fingerprint)
     return Outcome("raised", failure=failure_of(error), fatal_reason="damaged")
 
 

@@ -61,7 +61,7 @@ def decide(
             assert outcome.wait is not None
             return to.Suspended(outcome.wait)
         case "no-key":
-            return to.LacksKey(outcome.key)
+            return to.LacksKey(outcome.missing_key)
         case "rejected":
             return to.Rejected(outcome.failed_call)
         case "snoozed":

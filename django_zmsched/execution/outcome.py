@@ -59,8 +59,8 @@ class Outcome:
     wait: Wait | None = None
     #: The workflow step or wait whose stored failure the handler did not catch.
     failed_call: Call | None = None
-    #: The fingerprint of the key that was missing.
-    key: str = ""
+    #: The fingerprint of the encryption key that this replica lacked.
+    missing_key: str = ""
 
 
 UNSTARTED = Outcome("unstarted")

@@ -35,8 +35,9 @@ class Progress(NamedTuple):
     total: float | None
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
+def _decrypted(event: dict[str, Any]) -> dict[str, Any]:
+    texts = (each for each in ERROR_TEXTS if isinstance(event.get(each), str))
+    return event | {each: encryption.shown(event[each]) for each in texts}
 
 
 def _is_event(entry: object) -> bool:
@@ -296,10 +297,7 @@ class Job(models.Model):
     @property
     def history(self) -> list[dict[str, Any]]:
         """The events between the enqueue and the end. Each is a dict with `at` and `event`."""
-        return [
-            event | {k: encryption.shown(event[k]) for k in ERROR_TEXTS if _is_text(event.get(k))}
-            for event in self.stored_history
-        ]
+        return [*map(_decrypted, self.stored_history)]
 
     @property
     def stored_history(self) -> list[dict[str, Any]]:

@@ -62,7 +62,8 @@ class Schedule(models.Model):
     #: Unix times of instants that were due but had not run when the schedule was paused or
     #: redefined, or that wait for its last job. They still run, ahead of `next_at`.
     owed = models.JSONField(null=True)
-    #: Set if those had waited when `overlap` became "allow". They run whatever `catch_up` says.
+    #: Set if `overlap` went from "wait" to "allow" while instants were waiting in `owed`. They
+    #: then all run, whatever `catch_up` says.
     keeps_owed = models.BooleanField(null=True)
     last_run_id = models.UUIDField(null=True)
     last_job_id = models.UUIDField(null=True)

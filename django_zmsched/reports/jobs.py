@@ -21,8 +21,7 @@ from ..declare import registry
 from ..models import Job, LimitKey, Run, Schedule
 from ..models.jobs import CLAIMABLE, FINISHED, Progress
 from ..store import batches, db
-from ..store.jobs import keys, lifecycle
-from ..store.jobs.missing_keys import AWAITS_KEY
+from ..store.jobs import key_dates, keys
 from ..store.workflows import children
 from .words import Tally
 
@@ -49,13 +48,13 @@ def in_state(state: str) -> Q:
 
 def waiting(stage: str, now: datetime) -> list[Q]:
     later = Q(state="pending", stage="later")
-    ahead = later & Q(next_attempt_at__gt=now) & ~AWAITS_KEY
+    ahead = later & Q(next_attempt_at__gt=now) & ~key_dates.AWAITS_KEY
     return {
         # A due job stays `later` until a replica marks it `ready`, so look in both stages.
         "due": [
             *(Q(state="pending", stage=e) for e in CLAIMABLE),
             later & Q(next_attempt_at__lte=now),
-            later & AWAITS_KEY,
+            later & key_dates.AWAITS_KEY,
         ],
         "held": [_HELD],
         "later": [ahead],
@@ -72,7 +71,7 @@ def standing(job: Job, now: datetime) -> str:
         return str(job.state)
     if job.stage == "held":
         return "held"
-    if job.next_attempt_at <= now or lifecycle.key_awaited_at(job.next_attempt_at):
+    if job.next_attempt_at <= now or key_dates.fingerprint_at(job.next_attempt_at):
         return "due"
     return "waiting" if job.waits_for else "retrying" if job.attempts else "later"
 

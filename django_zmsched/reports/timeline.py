@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 from .. import conf
 from ..declare import registry
 from ..models import Job
-from ..store.jobs import lifecycle
+from ..store.jobs import key_dates, lifecycle
 from . import held, turns, words, workflows
 from .jobs import standing
 from .replicas import Cluster
@@ -55,7 +55,7 @@ def explain(job: Job, cluster: Cluster, *, with_message: bool = True) -> str:
             text = _("Running on %(replica)s for %(age)s.")
         case _ if job.crashes >= lifecycle.MAY_HAVE_RUN:
             text = _("Its run was cut short, and it has rerun=False. A replica will mark it dead.")
-        case _ if key := lifecycle.key_awaited_at(job.next_attempt_at):
+        case _ if key := key_dates.fingerprint_at(job.next_attempt_at):
             return _("Waiting for a replica that has the encryption key %s.") % key
         case "held" if cluster.handles(job.name, job.queue) or not cluster.working:
             return held.explain(job, cluster)

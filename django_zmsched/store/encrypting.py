@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from uuid import UUID
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.db.models.functions import Left
 
 from .. import encryption
@@ -23,6 +23,8 @@ from .transitions import Transition
 
 #: A schedule with this payload has nothing to hide, and so needs no key.
 NO_PAYLOAD = "{}"
+#: Matches the jobs whose rows are encrypted.
+ENCRYPTED = Q(payload_json__startswith=encryption.PREFIX)
 
 
 def is_wanted(name: str) -> bool:
@@ -51,6 +53,7 @@ def schedule(new: Definition, is_secret: bool, stored: str = "") -> Definition:
 
 
 def of_claim(claim: Claim, text: str) -> str:
+    """Encrypt a text if it belongs to a run of an encrypted job."""
     return encrypt(text) if claim.is_encrypted else text
 
 
@@ -60,6 +63,7 @@ def result(text: str) -> str:
 
 
 def checkpoint(write: StepWrite) -> Checkpoint:
+    """Return the checkpoint of this write as it is to be stored."""
     point = write.point
     if not write.claim.is_encrypted:
         return point
@@ -72,6 +76,7 @@ def checkpoint(write: StepWrite) -> Checkpoint:
 
 
 def transitions(plain: Sequence[Transition]) -> Sequence[Transition]:
+    """Return the transitions, with the texts of those of encrypted jobs encrypted."""
     if not encryption.fingerprints():
         return plain
     return [_transition(each) if each.claim.is_encrypted else each for each in plain]

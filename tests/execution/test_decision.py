@@ -24,7 +24,7 @@ FATES = [
     (Outcome("setback", cause=CAUSE), to.SetBack(CAUSE, PASSING), None),
     (Outcome("setback", cause=CAUSE, is_lasting=True), to.SetBack(CAUSE, LASTING), None),
     (Outcome("revoked"), to.SetBack(LOST_COMMIT, PASSING), None),
-    (Outcome("no-key", key="0a1b2c3d"), to.LacksKey("0a1b2c3d"), None),
+    (Outcome("no-key", missing_key="0a1b2c3d"), to.LacksKey("0a1b2c3d"), None),
     (Outcome("snoozed", delay=MINUTE), to.Snoozed(MINUTE), None),
     (Outcome("waiting", wait=WAIT), to.Suspended(WAIT), None),
     (replace(RAISED, kind="rejected"), to.Rejected(), None),

@@ -6,12 +6,12 @@ from typing import Any
 
 from django.db.models import Q
 
-from ... import encryption
 from ...declare import registry
 from ...exceptions import InvalidPayload
 from ...models import Job, Replica
 from ...reports.replicas import Cluster
 from ...store import db, lines
+from ...store.encrypting import ENCRYPTED
 from ...store.jobs import lifecycle, operations
 from . import current, endings, failures, messages, options, task_states
 from .adoption import BUILT_IN, Adoption
@@ -30,9 +30,8 @@ def _tasks(adoption: Adoption) -> Q:
     has_message = Q(payload_json__contains=f'"{messages.SENT}": {{"headers"')
     # An encrypted message cannot be searched, but its task's id is a key that dedupes nothing.
     has_task_id = Q(dedupe_key__isnull=False, key_scope=None, dedupe_seconds=0)
-    is_encrypted = Q(payload_json__startswith=encryption.PREFIX)
     natives = registry.project().jobs.keys() - set(names)
-    return Q(name__in=names) | has_message | (is_encrypted & has_task_id & ~Q(name__in=natives))
+    return Q(name__in=names) | has_message | (ENCRYPTED & has_task_id & ~Q(name__in=natives))
 
 
 def _workers(adoption: Adoption) -> list[Replica]:

@@ -10,6 +10,7 @@ from ... import encryption
 from ...declare import jobspec
 from ...models import Job, TaskState
 from ...store import db
+from ...store.encrypting import ENCRYPTED
 from ...store.jobs import keys, lifecycle, operations
 
 
@@ -51,9 +52,9 @@ def _kept(text: str, job_id: UUID | None) -> str:
     """Encrypt a state if tasks are encrypted, or if its job is from the time when they were."""
     if jobspec.is_encrypted_by_default():
         return encryption.encrypt(text)
-    secret = db.rows(Job).filter(payload_json__startswith=encryption.PREFIX)
-    is_secret = job_id and encryption.fingerprints() and secret.filter(pk=job_id).exists()
-    return encryption.encrypt(text) if is_secret else text
+    if job_id and encryption.fingerprints() and db.rows(Job).filter(ENCRYPTED, pk=job_id).exists():
+        return encryption.encrypt(text)
+    return text
 
 
 @db.retried

@@ -20,7 +20,7 @@ from ...store import db, pruning
 from ...store.jobs import operations
 from ...store.schedules import cursors, runs
 from ...store.workflows import inbox
-from .output import Answer, table, with_progress
+from .output import Answer, counted_rows, table, with_progress
 from .showing import facts_of, filter_of, misspelt
 
 Change = Callable[[Q], operations.Changed]
@@ -172,7 +172,7 @@ def release(options: Namespace) -> Answer:
 
 def prune(options: Namespace) -> Answer:
     count = sum(with_progress(pruning.prune(), None, options.stderr))
-    return _changed(count, f"Pruned {words.count(count)} row{'s' * (count != 1)}.")
+    return _changed(count, f"Pruned {counted_rows(count)}.")
 
 
 def import_beat(options: Namespace) -> Answer:

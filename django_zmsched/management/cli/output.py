@@ -30,6 +30,10 @@ def printable(line: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
 
 
+def counted_rows(count: int) -> str:
+    return f"{words.count(count)} row{'s' * (count != 1)}"
+
+
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return words.stamp(value)

@@ -2,11 +2,11 @@ from argparse import Namespace
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ... import conf, encryption
+from ... import encryption
 from ...declare import registry
 from ...reports import words
 from ...store import rekeying
-from .output import Answer, with_progress
+from .output import Answer, counted_rows, with_progress
 
 _MOST_NAMED = 10
 
@@ -14,24 +14,24 @@ _MOST_NAMED = 10
 def rekey(options: Namespace) -> Answer:
     # With a wrong setting or declaration, we could miss a job that is meant to be encrypted.
     registry.load(None)
-    if not conf.settings().encryption_keys:
+    if not (fingerprints := encryption.fingerprints()):
         raise ImproperlyConfigured('rekey needs a key in ZMSCHED["ENCRYPTION_KEYS"]')
-    report, first = rekeying.Report(), encryption.fingerprints()[0]
+    report, first = rekeying.Report(), fingerprints[0]
     read = sum(with_progress(rekeying.rekey(report), rekeying.count(), options.stderr))
-    lines = [f"Rewrote {words.count(report.rewritten)} of {_rows(read)} under the key {first}."]
+    lines = [
+        f"Rewrote {words.count(report.rewritten)} of {counted_rows(read)} under the key {first}."
+    ]
     if report.busy:
-        lines.append(f"{_rows(report.busy)} stayed running or locked. Run rekey again.")
+        lines.append(f"{counted_rows(report.busy)} stayed running or locked. Run rekey again.")
     for key, count in report.lacking.items():
-        lines.append(f"{_rows(count)} cannot be read without the key {key}.")
+        lines.append(f"{counted_rows(count)} cannot be read without the key {key}.")
     if damaged := [*dict.fromkeys(report.damaged)]:
-        lines.append(f"{_rows(len(damaged))} had damaged text: {', '.join(damaged[:_MOST_NAMED])}.")
+        lines.append(
+            f"{counted_rows(len(damaged))} had damaged text: {', '.join(damaged[:_MOST_NAMED])}."
+        )
     # Damage does not count, since no key would cure it.
     is_complete = not (report.busy or report.lacking)
     if is_complete:
         lines.append("Nothing that is stored needs another key.")
     data = {"changed": report.rewritten, "busy": report.busy, "lacking": report.lacking}
     return Answer({**data, "damaged": damaged, "text": " ".join(lines)}, lines, is_complete)
-
-
-def _rows(count: int) -> str:
-    return f"{words.count(count)} row{'s' * (count != 1)}"

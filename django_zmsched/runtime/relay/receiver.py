@@ -23,7 +23,7 @@ from ...store.jobs import messages
 from ...store.records import ClaimKey
 from ..loop import Duty
 from ..service import stop
-from ..worker import keys
+from ..worker import key_watch
 from ..worker.pipeline import Pipeline, PipelineService
 
 _LOCKED_PAUSE = 0.02
@@ -46,7 +46,7 @@ class Receiver(PipelineService):
     role = "receiver"
 
     def __init__(self) -> None:
-        self.jobs, self._lack_of_keys = keys.runnable(registry.load(None).jobs)
+        self.jobs, self._lack_of_keys = key_watch.runnable(registry.load(None).jobs)
         middleware.hooks()
         require_real_threads({name: spec.handler for name, spec in self.jobs.items()})
         super().__init__(None, None, None)

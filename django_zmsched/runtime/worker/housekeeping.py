@@ -182,7 +182,7 @@ class Housekeeping:
         """Wake the jobs that wait for a key of ours, and note the keys that we lack."""
         began, slots = time.monotonic(), sum(crew.size for crew in self._pipeline.crews)
         woken = missing_keys.wake(self._ours, max(_FEW_WOKEN, 2 * slots))
-        self._pipeline.keys.note_lack(missing_keys.lacking(self._ours))
+        self._pipeline.key_watch.note_lack(missing_keys.lacking(self._ours))
         # Wake more only as we run them. A replica without the key would put them all back again.
         pause = max(conf.settings().poll_interval, horizon.rest_after(began))
         self._next_keys = clock.elapsed() + pause, self._pipeline.started() + (woken or math.inf)

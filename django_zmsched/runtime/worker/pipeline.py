@@ -41,7 +41,7 @@ from ...store.transitions import AfterCleanUps, Dead, LacksKey, Refiled, Transit
 from ..heartbeat import Heartbeat
 from ..service import Service
 from .crews import Crew, Share
-from .keys import KeyWatch
+from .key_watch import KeyWatch
 from .quarantine import Quarantine
 from .writer import Writer
 
@@ -75,7 +75,7 @@ class Pipeline:
             for share in shares or [Share(jobs, 1)]
         ]
         self.quarantine = Quarantine(self.crews, self.writer, self.lease)
-        self.keys = KeyWatch(self.lease)
+        self.key_watch = KeyWatch(self.lease)
         self._strays_due = time.monotonic() + self.lease / 3
 
     # The thread that claims jobs calls the following methods.
@@ -116,7 +116,7 @@ class Pipeline:
         return fit
 
     def _without_key(self, claim: Claim, spec: JobSpec, fingerprint: str) -> Transition:
-        self.keys.note_lack([fingerprint])
+        self.key_watch.note_lack([fingerprint])
         # Waiting would clear the mark of a job that has `rerun=False` and may have run.
         has_crashed = claim.crashes >= lifecycle.CRASHED
         return Transition(claim, spec, Dead("crashed") if has_crashed else LacksKey(fingerprint))
@@ -261,4 +261,4 @@ class PipelineService(Service):
             yield from crew.slots.problems()
         yield from self.pipeline.writer.problems()
         yield from self.pipeline.children.problems()
-        yield from self.pipeline.keys.problems()
+        yield from self.pipeline.key_watch.problems()

@@ -20,7 +20,7 @@ from ...store import db, wakeups
 from ...store.jobs import endings
 from ..loop import Duty, Loop
 from ..service import Grace, stop
-from . import crews, keys
+from . import crews, key_watch
 from .claimer import Claimer
 from .housekeeping import SPACING, Housekeeping
 from .listener import Listener
@@ -45,7 +45,7 @@ class WorkerService(PipelineService):
         owns_process: bool = False,
     ) -> None:
         super().__init__(clock, lease, grace)
-        self._jobs, self._lack_of_keys = keys.runnable(registry.jobs)
+        self._jobs, self._lack_of_keys = key_watch.runnable(registry.jobs)
         self._observers, self.max_jobs = observers, max_jobs or math.inf
         concurrency = values.optional(values.count)(concurrency, "concurrency")
         self._shares = crews.shares(self._jobs, concurrency)

@@ -28,6 +28,7 @@ from ...declare.limits import Filing
 from ...exceptions import InvalidPayload
 from ...models import Job
 from ..records import Awaited, Failure, Patience, Wait, new_claim_id
+from . import key_dates
 
 MAX_EVENTS = 50
 #: Consecutive repeats of these events are stored as one, so that a job which snoozes all day does
@@ -44,8 +45,6 @@ START_WITHIN = 1.0
 LONGEST_WAIT_FOR_PICK_UP = timedelta(hours=6)
 #: The `next_attempt_at` of a job that waits with no timeout.
 NEVER = datetime(9900, 1, 1, tzinfo=UTC)
-#: That of a job that waits for an encryption key lies between these, a microsecond for each key.
-KEY_INSTANTS = NEVER + timedelta(days=1), NEVER + timedelta(days=1, microseconds=2**32 - 1)
 
 
 def stage_for(at: datetime, now: datetime, limit_key: str | None, fair_key: str | None) -> str:
@@ -227,18 +226,7 @@ def await_key(job: Job, now: datetime, fingerprint: str) -> None:
     if job.crashes >= MAY_HAVE_RUN:  # A workflow has stopped between two steps, as at any wait.
         job.crashes = 0
     job.published_for = job.next_attempt_at
-    _line_up(job, now, instant_of_key(fingerprint))
-
-
-def instant_of_key(fingerprint: str) -> datetime:
-    """Return the `next_attempt_at` of the jobs that wait for this key; see `missing_keys`."""
-    return KEY_INSTANTS[0] + int(fingerprint, 16) * timedelta.resolution
-
-
-def key_awaited_at(instant: datetime) -> str | None:
-    """Return the fingerprint of the key that a job with this `next_attempt_at` waits for."""
-    first, last = KEY_INSTANTS
-    return f"{(instant - first) // timedelta.resolution:08x}" if first <= instant <= last else None
+    _line_up(job, now, key_dates.of(fingerprint))
 
 
 def wake_in_place(job: Job, now: datetime) -> None:
@@ -316,7 +304,7 @@ def publish(job: Job, now: datetime, lease: float) -> None:
 
 def _place_in_line(job: Job) -> datetime:
     """Return when the job's attempt was due, even if `next_attempt_at` holds something else."""
-    is_elsewhere = job.state == "published" or key_awaited_at(job.next_attempt_at)
+    is_elsewhere = job.state == "published" or key_dates.fingerprint_at(job.next_attempt_at)
     return (job.published_for or job.due_at) if is_elsewhere else job.next_attempt_at
 
 

@@ -18,7 +18,7 @@ from .. import db, encrypting, wakeups
 from ..workflows import inbox
 from . import cascade, changes, joins, keys, lifecycle, wait_ends
 from .cascade import States
-from .missing_keys import AWAITS_KEY
+from .key_dates import AWAITS_KEY
 
 #: Matches jobs that are in `ctx.sleep`, alone or together with other waits. It does not match a job
 #: that only waits for an event named "sleep".

@@ -10,7 +10,7 @@ from ...models import AdmissionRequest, Batch, InboxItem, Job
 from .. import db, faults
 from ..bookmarks import indexes, looks
 from ..engines.sql import JOB
-from . import changes, damage, lifecycle
+from . import changes, damage, key_dates, lifecycle
 
 
 class Agenda(NamedTuple):
@@ -39,7 +39,7 @@ _AWAITED_KEY = _earliest("next_attempt_at", f"{_LATER} AND next_attempt_at BETWE
 
 
 def _now_and_awaited_key(*between: str) -> tuple[Any, ...]:
-    bounds = [*map(db.stored_instant, lifecycle.KEY_INSTANTS)]
+    bounds = [*map(db.stored_instant, key_dates.RANGE)]
     return db.now_and(*between, _AWAITED_KEY, params=bounds)
 
 
